@@ -76,9 +76,13 @@ def shuffled(positions: ArrayLike, rows: int, seed: int, epoch: int) -> NDArray[
     return result.astype(np.int64)
 
 
-def split_order(rows: int, seed: int) -> NDArray[np.int64]:
-    """For setting rows aside: the order of an epoch that no training reaches."""
-    return shuffled(np.arange(rows), rows, seed, epoch=2**47)
+def split_order(rows: int, seed: int, labels: NDArray[Any] | None = None) -> NDArray[np.int64]:
+    """For setting rows aside: the order of an epoch that no training reaches.
+
+    With a label for each row it goes class by class, so every nth row is a stratified sample.
+    """
+    order = shuffled(np.arange(rows), rows, seed, epoch=2**47)
+    return order if labels is None else order[np.argsort(labels[order], kind="stable")]
 
 
 def uniform(shape: tuple[int, ...], bound: float, seed: int, stream: int) -> NDArray[np.float32]:

@@ -72,8 +72,9 @@ class Pass:
         stage, self.errors = "from_gradient" if is_gradient else "from_targets", {}
         self._engine.run_once(self._compiled, stage, given)
         self.errors = (self._compiled.traced.errors or {})[stage]
-        totals = self._compiled.program.totals(range(1))[0]
-        return None if is_gradient else loss_of(totals, self._engine.network)
+        if is_gradient:
+            return None
+        return loss_of(self._compiled.program.totals(range(1))[0], self._engine.network)
 
 
 def inspect(engine: Engine, x: ArrayLike, y: ArrayLike) -> Inspection:

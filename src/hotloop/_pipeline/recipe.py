@@ -152,11 +152,10 @@ class Recipe:
         if fraction == 0:
             return whole, None
         count = len(whole.x)
-        order = random.split_order(count, self.seed)
         groups = np.zeros(count, np.intp)
         if is_stratified:
             groups = np.unique(encoding.labels(whole.targets), return_inverse=True)[1]
-        order = order[np.argsort(groups[order], kind="stable")]
+        order = random.split_order(count, self.seed, groups)
         # Every nth row of each class in turn; never its first, so that training sees every class.
         is_held = np.diff(np.floor(np.arange(count + 1) * fraction + 0.5)) > 0
         is_held &= np.diff(groups[order], prepend=-1) == 0

@@ -56,6 +56,7 @@ TEAM = np.dtype(
 )
 CLAIM_STRIDE = 16
 STOPPED = 2**62
+_CORES = os.cpu_count() or 1
 
 
 def run(settings: NDArray[Any], threads: int, steps: int, caller_waits: bool) -> None:
@@ -73,7 +74,7 @@ def run(settings: NDArray[Any], threads: int, steps: int, caller_waits: bool) ->
     team["steps"], team["threads"], team["claims"] = steps, threads, claims.ctypes.data
     team["yield_processor"] = _yield_address()
     member = functools.partial(_member_function(), team.ctypes)
-    most_helpers = max(threads, os.cpu_count() or 1)
+    most_helpers = max(threads, _CORES)
     try:
         helpers = [
             workers("team").submit(functools.partial(member, index), most_helpers)
