@@ -93,6 +93,10 @@ def test_info():
         ("train --lr 1e30 --model mlp:8,8", "training diverged"),
         ("predict notes.txt notes.txt --out p.npz", "a .csv or an .npy file"),
         ("sweep --lr 1e-3;1e-2", "numbers with commas between"),
+        ("sweep --lr 1e-3,0.001", "lr has the value 0.001 more than once"),
+        ("sweep --folds 1", "--folds must be between 2"),
+        ("sweep --folds 2 --validation 0.1", "either --folds or --validation"),
+        ("sweep --lr 1e30 --model mlp:8,8", "every member of the sweep diverged"),
         ("sweep --validation 0", "needs validation rows"),
         ("eval notes.txt notes.txt", "not a safetensors file"),
     ],
@@ -125,3 +129,12 @@ def test_sweep(device, scoring, tmp_path):
     assert [row["lr"] for row in result["table"]] == [1e-2, 1e-6] and result["metric"] == "accuracy"
     assert len(result["members"]) == (12 if scoring else 6) and result["table"][0]["score"] > 0.9
     assert hl.load(tmp_path / "best", "cpu").evaluate(x + 500, y)["accuracy"] > 0.9
+
+
+def test_the_table_of_a_sweep_marks_what_diverged(device, tmp_path):
+    options = ("--lr", "1e30,1e-2", "--seeds", 2, "--model", "mlp:16,16", "--epochs", 5)
+    table = hotloop("sweep", *options, "--device", device, cwd=tmp_path)
+    header, best, worst = (line.split() for line in table.splitlines())
+    assert header == ["lr", "weight_decay", "accuracy", "spread", "members", "diverged"]
+    assert best[0] == "0.01" and float(best[2]) > 0.85 and best[4:] == ["2", "0"]
+    assert worst == ["1e+30", "0", "-", "-", "2", "2"] and not list(tmp_path.iterdir())

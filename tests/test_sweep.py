@@ -1,16 +1,68 @@
 """Sweeps."""
 
+import pickle
+from collections import Counter
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from support import assert_close, assert_same_bits, blobs, classifier, joined, regressor
+from support import (
+    assert_close,
+    assert_same_bits,
+    blobs,
+    classifier,
+    joined,
+    regressor,
+    run_python,
+)
 
 import hotloop as hl
-from hotloop import optim
-from hotloop._sweep.sweep import fold_of_each_row
+from hotloop import nn, optim
+from hotloop._backends.interface import Program, Storage
+from hotloop._backends.reference import ReferenceBackend
+from hotloop._backends.reference.interpreter import Interpreter
+from hotloop._sweep import scoring
+from hotloop._sweep.folds import fold_rows
 
 pytestmark = pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered")
 X, Y = blobs()
 COURSE = {"epochs": 4, "batch_size": 16}
+
+
+class GridProgram(Program):
+    """Members side by side in one `Storage`, as in a GPU's resident plan."""
+
+    def __init__(self, backend, graph, capacity, storage):
+        super().__init__(backend, capacity, storage)
+        self.graph, self.interpreters = graph, []
+        buffers = storage.parameters, storage.gradients, storage.moments, storage.clock
+        histories = self.history.view((storage.members, 1024), self.history.dtype)
+        for index in range(storage.members):
+            own = (replace(each, address=each.address + index * each.nbytes) for each in buffers)
+            record = self.record.rows(index, index + 1)
+            self.interpreters.append(
+                Interpreter(Storage(storage.layout, 1, *own), record, histories.row(index))
+            )
+
+    def run(self, stage, steps):
+        with np.errstate(all="ignore"):
+            for interpreter, feed in zip(self.interpreters, self.feeds, strict=False):
+                for _ in range(steps):
+                    interpreter.run_batch(self.graph.stages[stage], feed)
+
+    def read(self, tensor, rows):
+        raise NotImplementedError
+
+
+@pytest.fixture(autouse=True)
+def grid_on_the_reference(monkeypatch):
+    """The CPU takes one member at a time, so this tests groups where there is no GPU."""
+
+    def lanes(backend, graph, capacity, layout, members):
+        return [backend], min(members, 5)
+
+    monkeypatch.setattr(ReferenceBackend, "lanes", lanes)
+    monkeypatch.setattr(ReferenceBackend, "compile", lambda *arguments: GridProgram(*arguments))
 
 
 @pytest.mark.parametrize(
@@ -45,14 +97,14 @@ def test_folds_of_different_lengths(device):
     result = hl.sweep(
         regressor(device), x, y, grid={"seed": range(2)}, folds=3, split_seed=5, **COURSE
     )
-    places = fold_of_each_row(97, 3, 5, None)
+    folds = list(fold_rows(97, 3, 5, None, x.nbytes))
     assert result.metric == "r2" and [m["fold"] for m in result.members] == [0, 1, 2] * 2
     for member in result.members:
-        alone, is_held = regressor(device, seed=member["seed"]), places == member["fold"]
-        alone.fit(x[~is_held], y[~is_held], **COURSE)
-        assert member["score"] == pytest.approx(
-            alone.evaluate(x[is_held], y[is_held])["r2"], abs=1e-5
-        )
+        alone, (rows, held) = regressor(device, seed=member["seed"]), folds[member["fold"]]
+        alone.fit(x[rows], y[rows], **COURSE)
+        metrics = alone.evaluate(x[held], y[held])
+        assert member["score"] == pytest.approx(metrics["r2"], abs=1e-5)
+        assert member["loss"] == pytest.approx(metrics["loss"], rel=1e-5)
     scores = [member["score"] for member in result.members]
     assert result.table == [
         pytest.approx(
@@ -61,11 +113,60 @@ def test_folds_of_different_lengths(device):
     ]
 
 
-def test_folds_are_stratified():
-    labels = np.repeat([0, 1], [80, 20])
-    places = fold_of_each_row(100, 5, 0, labels)
-    assert [np.bincount(labels[places == fold]).tolist() for fold in range(5)] == [[16, 4]] * 5
-    assert not np.array_equal(places, fold_of_each_row(100, 5, 1, labels))
+def test_each_row_is_scored_once_and_never_by_a_model_that_saw_it():
+    folds = list(fold_rows(100, 7, 0, None, 0))
+    assert sorted(np.concatenate([held for _, held in folds])) == list(range(100))
+    assert all(sorted([*rows, *held]) == list(range(100)) for rows, held in folds)
+    assert not np.array_equal(folds[0][1], next(fold_rows(100, 7, 1, None, 0))[1])
+
+
+@pytest.mark.parametrize(
+    ("loss", "bias"), [("cross_entropy", [1, 0]), ("binary_cross_entropy", [-1])]
+)
+def test_folds_are_stratified(loss, bias):
+    """A model that always answers 0 is right for the share of that class in the fold."""
+    model = hl.Model([nn.Dense(len(bias))], 1, loss=loss, device="cpu")
+    model.set_weights({"0.bias": bias})
+    x, y = np.zeros((100, 1)), np.repeat([0, 1], [80, 20])
+    result = hl.sweep(model, x, y, grid={"lr": 0}, folds=5, **COURSE)
+    assert [member["score"] for member in result.members] == [0.8] * 5
+
+
+def test_scores_are_those_of_evaluate(device, monkeypatch):
+    """With bytes for inputs, constants, class weights, and more members than totals are kept."""
+    monkeypatch.setattr(scoring, "HISTORY_LENGTH", 2)
+    layers = [nn.Normalize(100, 20), nn.Dense(8), nn.ReLU(), nn.Dense(3)]
+    loss = hl.losses.CrossEntropy(class_weights=[1, 2, 5])
+    model = hl.Model(layers, 5, loss=loss, device=device, precision="float32")
+    x = (100 + 20 * X).astype(np.uint8)
+    held_out = x[:33].astype(float), Y[:33]
+    result = hl.sweep(model, x, Y, grid={"seed": range(7)}, validation=held_out, **COURSE)
+    for member, trained in zip(result.members, result.models, strict=True):
+        found = {"loss": member["loss"], "accuracy": member["score"]}
+        assert found == pytest.approx(trained.evaluate(*held_out), rel=1e-6)
+
+
+def test_a_member_costs_few_copies(monkeypatch):
+    """On a GPU each is a wait. Scoring takes the weights in and the predictions out."""
+    monkeypatch.setattr(ReferenceBackend, "lanes", lambda self, *sizes: ([self], sizes[-1]))
+    calls = Counter()
+    for name in ("upload", "download", "place", "reserve"):
+
+        def counted(*arguments, name=name, original=getattr(ReferenceBackend, name)):  # noqa: B008
+            calls[name] += 1
+            return original(*arguments)
+
+        monkeypatch.setattr(ReferenceBackend, name, counted)
+
+    def count(members):
+        model, y = regressor("reference"), X[:, :2]
+        calls.clear()
+        hl.sweep(
+            model, X, y, grid={"seed": range(members)}, validation=(X, y), epochs=1, batch_size=101
+        )
+        return calls.copy()
+
+    assert count(30) - count(10) == {"upload": 20, "download": 20}
 
 
 def test_a_diverged_member_is_marked_and_harms_no_other(device):
@@ -91,6 +192,25 @@ def test_a_diverged_member_is_marked_and_harms_no_other(device):
         run([1e30]).best.predict(X)
 
 
+@pytest.mark.parametrize("schedule", [float, optim.Plateau], ids=["constant", "plateau"])
+def test_a_diverged_member_stops_where_it_would_alone(device, schedule):
+    """One row's loss overflows. A later epoch would reach it after other steps."""
+
+    def build(seed=0):
+        return regressor(device, optimizer=optim.SGD(schedule(0.01)), seed=seed)
+
+    x, y = X[:64], X[:64, :2].astype(np.float64)
+    rows, held = next(fold_rows(64, 2, 0, None, 0))
+    y[rows[0]] = 1e200 if device == "reference" else 1e30
+    result = hl.sweep(build(), x, y, grid={"seed": range(3)}, folds=2, epochs=4, batch_size=4)
+    for seed in range(3):
+        alone = build(seed)
+        with pytest.raises(hl.DivergenceError):
+            alone.fit(x[rows], y[rows], validation=(x[held], y[held]), epochs=4, batch_size=4)
+        assert result.members[2 * seed]["diverged"]
+        assert_close(joined(result.models[2 * seed].weights()), joined(alone.weights()), "float32")
+
+
 def test_the_best_model_and_the_ensemble(device):
     grid = {"lr": [1e-5, 3e-2], "seed": range(3)}
     result = hl.sweep(classifier(device), X, Y, grid=grid, validation=(X, Y), **COURSE)
@@ -103,6 +223,58 @@ def test_the_best_model_and_the_ensemble(device):
         result.ensemble.predict(X), np.mean([m.predict(X) for m in finalists], axis=0), "float32"
     )
     np.testing.assert_array_equal(result.ensemble.predict_classes(X), probabilities.argmax(axis=1))
+
+
+def test_a_result_can_be_shown_and_pickled(device):
+    result = hl.sweep(classifier(device), X, Y, grid={"seed": range(2)}, folds=2, **COURSE)
+    assert "4 members" in repr(result) and "Ensemble of 4" in repr(result.ensemble)
+    copy = pickle.loads(pickle.dumps(result))
+    assert copy.table == result.table
+    np.testing.assert_array_equal(copy.ensemble.predict(X), result.ensemble.predict(X))
+
+
+def test_a_bad_ensemble():
+    for models in ([], ["model"], classifier("cpu")):
+        with pytest.raises(hl.InputError, match="one or more Models"):
+            hl.Ensemble(models)
+    with pytest.raises(hl.InputError, match="the same shapes"):
+        hl.Ensemble([classifier("cpu"), regressor("cpu")])
+    with pytest.raises(hl.InputError, match="predict_classes is for classifiers"):
+        hl.Ensemble([regressor("cpu")]).predict_classes(X)
+
+
+INTERRUPTED_SWEEP = """
+import os, signal, sys, threading, time
+import numpy as np, hotloop as hl
+device, width, batch_size, seeds = sys.argv[1], *map(int, sys.argv[2:])
+layers = [hl.nn.Dense(width), hl.nn.ReLU(), hl.nn.Dense(width), hl.nn.Dense(1)]
+model = hl.Model(layers, 4, optimizer=hl.optim.SGD(), device=device)
+x = np.random.default_rng(0).normal(size=(40_000, 4))
+def sweep(rows, epochs):
+    grid = {"lr": [1e30, 1e-4] if seeds > 2 else 1e-4, "seed": range(seeds)}
+    return hl.sweep(model, x[:rows], x[:rows, 0], grid=grid, epochs=epochs, batch_size=batch_size,
+                    validation=(x[:99], x[:99, 0]))
+sent = []
+def interrupt():
+    sent.append(time.perf_counter())
+    os.kill(os.getpid(), signal.SIGINT)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+table = sweep(99, 1).table
+threading.Timer(1, interrupt).start()
+try:
+    sweep(40_000, 10**6)
+except KeyboardInterrupt:
+    print(time.perf_counter() - sent[0])
+assert sweep(99, 1).table == table
+"""
+
+
+@pytest.mark.variants("cpu", "cuda")
+@pytest.mark.parametrize(
+    "sizes", [(16, 8, 40), (1024, 40_000, 2)], ids=["after diverged members", "in a long step"]
+)
+def test_ctrl_c_stops_a_sweep_within_a_second(device, sizes):
+    assert float(run_python("-c", INTERRUPTED_SWEEP, device, *sizes)) < 1
 
 
 def test_without_seeds_members_go_on_from_the_model(device):
@@ -131,11 +303,16 @@ def test_more_members_than_one_grid_holds(device):
     [
         ({"grid": {"learning_rate": [1]}}, "a key of grid must be one of lr"),
         ({"grid": {"lr": []}}, "at least one value for lr"),
-        ({"grid": {"seed": [1, 1]}}, "none twice"),
+        ({"grid": {"seed": [1, 2, 2]}}, "seed has the value 2 more than once"),
+        ({"grid": {"lr": "1e-3"}}, "lr must be a finite number, not '1e-3'"),
+        ({"grid": {"lr": np.array(1e-3)}}, "lr must be a finite number"),
         ({"grid": {"lr": [-1]}}, "lr must be at least 0"),
         ({"grid": {"seed": range(10**12)}}, "at most 100,000 members"),
         ({"grid": [1e-3]}, "grid must be a dict"),
         ({"folds": None}, "either validation"),
+        ({"validation": (X, Y)}, "not both"),
+        ({"split_seed": -1}, "split_seed must be between 0"),
+        ({"epochs": 0}, "epochs must be between 1"),
         ({"folds": 1}, "folds must be between 2"),
         ({"folds": 200}, "at least as many rows"),
     ],
@@ -143,3 +320,13 @@ def test_more_members_than_one_grid_holds(device):
 def test_a_bad_sweep(options, message):
     with pytest.raises(hl.InputError, match=message):
         hl.sweep(classifier("cpu"), X, Y, **{"grid": {}, "folds": 2, **COURSE, **options})
+
+
+@pytest.mark.unguarded
+def test_a_sweep_too_large_for_memory_is_refused_at_once():
+    model = hl.Model([nn.Dense(2048)], 2048, device="cpu")
+    x = np.zeros((2, 2048))
+    with pytest.raises(hl.OutOfMemoryError, match="100,000 trained models"):
+        hl.sweep(model, x, x, grid={"seed": range(100_000)}, validation=(x, x), **COURSE)
+    with pytest.raises(hl.OutOfMemoryError, match="each of 1,000 folds"):
+        next(fold_rows(10**6, 1000, 0, None, data_bytes=10**12))

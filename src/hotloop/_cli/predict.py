@@ -96,14 +96,15 @@ def _predictions(loaded: Model | Pipeline, x: Array) -> tuple[Array, dict[Any, A
     if isinstance(loaded, Pipeline):
         if loaded.classes is None:
             return loaded.predict(x), {}
-        probabilities = loaded.predict_proba(x)
-        return loaded.predict(x), dict(zip(loaded.classes, probabilities.T, strict=True))
+        labels, probabilities = loaded._classify(x)
+        return labels, dict(zip(loaded.classes, probabilities.T, strict=True))
     arrays.require_finite("the data", x)
     if not isinstance(loaded.loss, ClassifierLoss):
         return loaded.predict(x), {}
-    probabilities = loaded.predict_proba(x).reshape(len(x), -1)
+    classes, probabilities = loaded._classify(x)
+    probabilities = probabilities.reshape(len(x), -1)
     first_class = 1 if probabilities.shape[1] == 1 else 0
-    return loaded.predict_classes(x), dict(enumerate(probabilities.T, first_class))
+    return classes, dict(enumerate(probabilities.T, first_class))
 
 
 def _write_csv(file: Any, predictions: Array, probabilities: dict[Any, Array]) -> None:

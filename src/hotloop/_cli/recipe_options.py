@@ -34,15 +34,13 @@ def fraction_or_path(text: str | None) -> float | Path | None:
     return Path(text)
 
 
-def announce(training: Training, data: Path | None, name: str) -> None:
+def announce(training: Training, data: Path | None, name: str, folds: int | None = None) -> None:
     if data is None:
         say("No data given, so using 8x8 handwritten digits (E. Alpaydin and C. Kaynak, UCI).")
     pipeline, model = training.pipeline, training.pipeline.model
     held_out = len(training.held_out.x) if training.held_out else 0
-    say(
-        f"Data:  {len(training.rows.x):,} training and {held_out:,} validation rows "
-        f"of shape {model.input_shape}"
-    )
+    rows = f"rows in {folds:,} folds," if folds else f"training and {held_out:,} validation rows"
+    say(f"Data:  {len(training.rows.x):,} {rows} of shape {model.input_shape}")
     say(
         f"Task:  {pipeline.task}"
         + (f", {len(pipeline.classes)} classes" if pipeline.classes else "")

@@ -10,7 +10,8 @@ from hotloop._cli.output import DeviceOption, JsonOption, check_destination, pri
 from hotloop._errors import InputError
 from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.search import search
-from hotloop._sweep.members import MOST_MEMBERS
+from hotloop._sweep.folds import MOST_FOLDS
+from hotloop._sweep.members import MOST_MEMBERS, checked_grid
 
 
 def sweep(
@@ -35,13 +36,17 @@ def sweep(
 ) -> None:
     """Train a model for each setting and seed, and rank the settings."""
     began = time.perf_counter()
-    grid = {
-        "lr": _numbers("--lr", lr),
-        "weight_decay": _numbers("--weight-decay", weight_decay),
-        "seed": range(seed, seed + checks.integer("--seeds", seeds, high=MOST_MEMBERS)),
-    }
-    if folds is not None and validation is not None:
-        raise InputError("give either --folds or --validation")
+    grid = checked_grid(
+        {
+            "lr": _numbers("--lr", lr),
+            "weight_decay": _numbers("--weight-decay", weight_decay),
+            "seed": range(seed, seed + checks.integer("--seeds", seeds, high=MOST_MEMBERS)),
+        }
+    )
+    if folds is not None:
+        checks.integer("--folds", folds, low=2, high=MOST_FOLDS)
+        if validation is not None:
+            raise InputError("give either --folds or --validation")
     held_out = options.fraction_or_path(validation) if folds is None else 0
     if out:
         check_destination(out, data, held_out if isinstance(held_out, Path) else None)
@@ -49,23 +54,22 @@ def sweep(
         task, model, epochs, batch_size, grid["lr"][0], schedule, device, precision, seed
     )
     training = recipe.prepare(data, held_out)
-    options.announce(training, data, model)
+    options.announce(training, data, model, folds)
     result, best = search(training, grid, folds, progress=True)
     seconds = time.perf_counter() - began
     if out:
         best.save(out)
     if as_json:
         found = {"metric": result.metric, "table": result.table, "members": result.members}
-        print_json({"device": best.model.device, "seconds": seconds, **found})
+        where = {"device": best.model.device, "precision": best.model.precision}
+        print_json({**where, "seconds": seconds, **found})
     else:
         columns = ("lr", "weight_decay", "score", "spread", "members", "diverged")
         print(*(f"{result.metric if name == 'score' else name:>12}" for name in columns))
         for row in result.table:
             print(*(f"{_cell(row[name]):>12}" for name in columns))
-    say(
-        f"Trained {len(result.members):,} models in {seconds:.2f} s."
-        + (f" The best is in {out}." if out else "")
-    )
+    keeping = f"The best is in {out}." if out else "To keep the best, add --out model.safetensors."
+    say(f"Trained {len(result.members):,} models in {seconds:.2f} s. {keeping}")
 
 
 def _numbers(flag: str, text: str) -> list[float]:

@@ -225,8 +225,8 @@ class Model:
             checks.integer("epochs", epochs, low=0),
             min(checks.integer("batch_size", batch_size), examples.rows),
             checks.flag("shuffle", shuffle),
-            is_wanted(progress),
         )
+        show_progress = is_wanted(progress)
 
         def after_epoch(history: History) -> bool:
             if isinstance(schedule := self._optimizer.lr, optim.Plateau):
@@ -248,6 +248,7 @@ class Model:
                 self._update,
                 self._settings,
                 after_epoch if needs_python else None,
+                show_progress,
             )
         finally:
             self._fit_steps = None
@@ -266,20 +267,21 @@ class Model:
 
     def predict_proba(self, x: ArrayLike) -> Array:
         """A probability for each output: by softmax, or by sigmoid for binary_cross_entropy."""
-        loss, outputs = self._classifier_loss("predict_proba"), self.predict(x)
-        folded = self._engine.network.folds_last_layer
-        return np.asarray(outputs) if folded else loss._probabilities(outputs)
+        return self._probabilities(self._classifier_loss("predict_proba"), self.predict(x))
 
     def predict_classes(self, x: ArrayLike) -> Array:
         """The likeliest label of each row; for several binary outputs, 0 or 1 for each."""
-        self._classifier_loss("predict_classes")
-        return self._classes(self.predict(x), self._engine.network.folds_last_layer)
+        loss = self._classifier_loss("predict_classes")
+        return classes_of(loss, self.predict(x), self._engine.network.folds_last_layer)
 
-    def _classes(self, outputs: Array, are_probabilities: bool) -> Array:
-        if np.isnan(outputs).any():
-            row = np.argwhere(np.isnan(outputs))[0, 0]
-            raise InputError(f"row {row} has no class: its output is NaN, as NaN in x makes it")
-        return self._classifier_loss("predict_classes")._classes(outputs, are_probabilities)
+    def _classify(self, x: ArrayLike) -> tuple[Array, Array]:
+        """The classes and the probabilities, from one pass."""
+        loss, outputs = self._classifier_loss("predict_classes"), self.predict(x)
+        classes = classes_of(loss, outputs, self._engine.network.folds_last_layer)
+        return classes, self._probabilities(loss, outputs)
+
+    def _probabilities(self, loss: ClassifierLoss, outputs: Array) -> Array:
+        return outputs if self._engine.network.folds_last_layer else loss._probabilities(outputs)
 
     def _classifier_loss(self, call: str) -> ClassifierLoss:
         if not isinstance(self.loss, ClassifierLoss):
@@ -412,6 +414,13 @@ class Model:
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically. `hotloop.load` opens it on any device."""
         snapshot.write(path, self._snapshot())
+
+
+def classes_of(loss: ClassifierLoss, outputs: Array, are_probabilities: bool) -> Array:
+    if np.isnan(outputs).any():
+        row = np.argwhere(np.isnan(outputs))[0, 0]
+        raise InputError(f"row {row} has no class: its output is NaN, as NaN in x makes it")
+    return loss._classes(outputs, are_probabilities)
 
 
 def _checked_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:

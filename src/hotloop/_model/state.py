@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from hotloop._backends.interface import Backend, Storage
+from hotloop._backends.layout import Layout
 from hotloop._backends.memory import Buffer, require_host_memory
 from hotloop._backends.records import CLOCK
 from hotloop._model.arrays import Array, contiguous, require_finite
@@ -21,13 +23,36 @@ class Learned:
     """All that training changes, on the host and in no device's layout."""
 
     weights: Arrays
-    moments: dict[str, Arrays] = field(default_factory=dict)
-    clock: dict[str, int] = field(default_factory=dict)
+    moments: dict[str, Arrays]
+    clock: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The same in a device's layout, which is quicker to come by."""
+
+    network: Network
+    layout: Layout
+    parameters: Array
+    moments: dict[str, Array]
+    clock: Any  # a CLOCK record
+
+    def unpack(self) -> Learned:
+        network, layout = self.network, self.layout
+        return Learned(
+            _by_name(self.parameters, network, layout),
+            {name: _by_name(flat, network, layout) for name, flat in self.moments.items()},
+            _counters(self.clock),
+        )
 
 
 @dataclass(frozen=True)
 class State:
-    """Reads and writes one model's `Storage` by name."""
+    """Reads and writes one model's `Storage` by name.
+
+    In a sweep, other members' storage follows it. A copy to or from a GPU is a wait, so `load`,
+    `packed` and `parameter_rows` reach any number of them with one copy for each buffer.
+    """
 
     network: Network
     backend: Backend
@@ -38,13 +63,14 @@ class State:
     def allocate(
         cls, network: Network, backend: Backend, moment_names: tuple[str, ...], members: int = 1
     ) -> list["State"]:
-        """For several members, each buffer's parts lie one after another."""
+        """For several members, each buffer's parts lie one after another. `load` comes next."""
         layout, real = backend.layout(network.parameters), backend.real
         shapes = (layout.size,), (layout.trained_size,), (len(moment_names), layout.trained_size)
         what = f"a model of {network.parameter_count:,} parameters"
         backend.require_memory(members * sum(map(math.prod, shapes)) * real.itemsize, what)
-        wholes = [backend.zeros((members, *shape), real) for shape in shapes]
-        wholes.append(backend.zeros((members, 1), CLOCK))
+        wholes = [backend.allocate((members, *shape), real) for shape in shapes]
+        wholes.append(backend.allocate((members, 1), CLOCK))
+        backend.fill(wholes[1], 0)  # the gradients, whose padding no kernel need write
         require_host_memory(3 * layout.size * real.itemsize, what)
         parts = ([whole.row(index) for whole in wholes] for index in range(members))
         return [
@@ -57,27 +83,50 @@ class State:
         storage = self.storage
         return storage.parameters.nbytes + storage.gradients.nbytes + storage.moments.nbytes
 
-    def load(self, learned: Learned | None, seed: int) -> None:
-        """Without `learned`, start anew from `seed`."""
-        learned = learned or Learned(self.network.initial_weights(seed))
-        self._replace(self.storage.parameters, {**self.network.constants(), **learned.weights})
-        self.backend.fill(self.storage.moments, 0)
-        for name, arrays in learned.moments.items():
-            self._replace(self._moment(name), arrays)
-        counters = tuple(learned.clock.get(name, 0) for name in _COUNTERS)
-        self.backend.upload(self.storage.clock, np.array([counters], CLOCK))
+    def load(self, learned: Learned | None, *seeds: int) -> None:
+        """Load a member for each seed: with `learned`, or without it anew from that seed."""
+        backend, storage = self.backend, self.storage
+        parameters, moments, clocks = (
+            _of_members(buffer, len(seeds))
+            for buffer in (storage.parameters, storage.moments, storage.clock)
+        )
+        rows = np.zeros(parameters.shape, backend.real)
+        self._pack_checked(self.network.constants() | (learned.weights if learned else {}), rows[0])
+        rows[1:] = rows[0]
+        if learned is None:
+            self._draw_weights(rows, seeds)
+        backend.upload(parameters, rows)
 
-    def _replace(self, buffer: Buffer, arrays: Arrays) -> None:
+        if learned is None:
+            backend.fill(moments, 0)
+            backend.fill(clocks, 0)
+            return
+        rows = np.zeros(moments.shape, backend.real)
+        for name, flat in zip(self.moment_names, rows[0], strict=True):
+            self._pack_checked(learned.moments[name], flat)
+        rows[1:] = rows[0]
+        backend.upload(moments, rows)
+        counters = tuple(learned.clock[name] for name in _COUNTERS)
+        backend.upload(clocks, np.array([[counters]] * len(seeds), CLOCK))
+
+    def _draw_weights(self, rows: Array, seeds: tuple[int, ...]) -> None:
+        drawn: dict[int, Array] = {}
+        for row, seed in zip(rows, seeds, strict=True):
+            if seed in drawn:
+                row[:] = drawn[seed]
+            else:
+                self.storage.layout.pack(self.network.initial_weights(seed), row)
+                drawn[seed] = row
+
+    def _pack_checked(self, arrays: Arrays, flat: Array) -> None:
         """Values from a float64 model may not fit this device's type."""
-        converted = {name: contiguous(array, buffer.dtype) for name, array in arrays.items()}
+        converted = {name: contiguous(array, flat.dtype) for name, array in arrays.items()}
         for name, array in converted.items():
             require_finite(name, array)
-        self.write(buffer, converted)
+        self.storage.layout.pack(converted, flat)
 
     def read(self, buffer: Buffer) -> Arrays:
-        """The trained parameters' parts of a flat buffer, in the order of the layers."""
-        arrays = self.storage.layout.unpack(self.backend.download(buffer))
-        return {parameter.name: arrays[parameter.name] for parameter in self.network.trained}
+        return _by_name(self.backend.download(buffer), self.network, self.storage.layout)
 
     def write(self, buffer: Buffer, arrays: Mapping[str, Array]) -> None:
         flat = self.backend.download(buffer)
@@ -85,12 +134,38 @@ class State:
         self.backend.upload(buffer, flat)
 
     def clock(self) -> dict[str, int]:
-        record = self.backend.download(self.storage.clock)[0]
-        return {name: int(record[name]) for name in _COUNTERS}
+        return _counters(self.backend.download(self.storage.clock)[0])
 
     def learned(self) -> Learned:
-        moments = {name: self.read(self._moment(name)) for name in self.moment_names}
-        return Learned(self.read(self.storage.parameters), moments, self.clock())
+        return self.packed(1)[0].unpack()
 
-    def _moment(self, name: str) -> Buffer:
-        return self.storage.moments.row(self.moment_names.index(name))
+    def parameter_rows(self, members: int) -> Array:
+        """(members, layout.size)"""
+        return self.backend.download(_of_members(self.storage.parameters, members))
+
+    def packed(self, members: int) -> list[Packed]:
+        storage, names = self.storage, self.moment_names
+        copies = (
+            self.backend.download(_of_members(buffer, members))
+            for buffer in (storage.parameters, storage.moments, storage.clock)
+        )
+        return [
+            Packed(
+                self.network, storage.layout, flat, dict(zip(names, moments, strict=True)), clock[0]
+            )
+            for flat, moments, clock in zip(*copies, strict=True)
+        ]
+
+
+def _of_members(first: Buffer, members: int) -> Buffer:
+    return replace(first, shape=(members, *first.shape))
+
+
+def _by_name(flat: Array, network: Network, layout: Layout) -> Arrays:
+    """The trained parameters' parts of a flat buffer, in the order of the layers."""
+    arrays = layout.unpack(flat)
+    return {parameter.name: arrays[parameter.name] for parameter in network.trained}
+
+
+def _counters(clock: Any) -> dict[str, int]:
+    return {name: int(clock[name]) for name in _COUNTERS}

@@ -1,15 +1,17 @@
 """`fit`: the loop around a program that runs many steps, and many epochs, by itself."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hotloop._backends.interface import Feed, Program
+from hotloop._backends.memory import Buffer
 from hotloop._backends.records import HISTORY_LENGTH
 from hotloop._errors import DivergenceError
 from hotloop._graph.ops import Update
+from hotloop._graph.values import Source
 from hotloop._model.arrays import Examples
 from hotloop._model.engine import Engine, bound
 from hotloop._model.inference import Evaluator, accuracy_of, evaluating, loss_of
@@ -33,14 +35,13 @@ class History:
 
 @dataclass(frozen=True)
 class Course:
-    """What one `fit` call is to do."""
+    """What one `fit` call is to do, or one member of a sweep."""
 
     examples: Examples
     validation: Examples | None
     epochs: int
-    batch_size: int
+    batch_size: int  # at most the rows
     shuffle: bool
-    show_progress: bool
 
     @property
     def steps_per_epoch(self) -> int:
@@ -50,6 +51,12 @@ class Course:
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch
 
+    def feed(
+        self, sources: Mapping[Source, Buffer], seed: int, settings: tuple[float, ...]
+    ) -> Feed:
+        """`sources` holds the examples on the device."""
+        return Feed(sources, self.examples.rows, self.batch_size, seed, self.shuffle, settings)
+
 
 def fit(
     engine: Engine,
@@ -57,6 +64,7 @@ def fit(
     update: Update,
     settings: Callable[[], tuple[float, ...]],
     after_epoch: Callable[[History], bool] | None,
+    show_progress: bool,
 ) -> History:
     """Train. `after_epoch` may change the `settings`, and returns True to stop."""
     variant, rows = course.examples.variant, course.examples.rows
@@ -65,14 +73,13 @@ def fit(
         course.batch_size,
         lambda: engine.network.training(variant, update, keeps_gradients=False),
     )
-    sources = engine.place(compiled, course.examples)
-    feed = Feed(sources, rows, course.batch_size, engine.seed, course.shuffle, settings())
+    feed = course.feed(engine.place(compiled, course.examples), engine.seed, settings())
     with ExitStack() as stack:
         evaluator = None
         if course.validation:
             evaluator = stack.enter_context(evaluating(engine, course.validation, "validate"))
         program = stack.enter_context(bound(compiled.program, feed))
-        bar = stack.enter_context(ProgressBar(course.epochs, rows, course.show_progress))
+        bar = stack.enter_context(ProgressBar(course.epochs, rows, show_progress))
         log = _Log(engine, course, compiled.program, evaluator, bar)
         pacer = Pacer(program)
         epoch_steps, done = course.steps_per_epoch, 0
@@ -136,8 +143,6 @@ class _Log:
         if passes and self._evaluator and course.validation:
             totals = self._evaluator.program.totals(epochs)
             self._append(totals, course.validation.rows, history.val_loss, history.val_accuracy)
-        if not course.show_progress:
-            return
         position = int(status["position"])
         metrics = {name: values[-1] for name, values in vars(history).items() if values}
         if position and (network.loss._is_mean or not metrics):

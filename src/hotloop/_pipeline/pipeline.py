@@ -66,6 +66,11 @@ class Pipeline:
         """(rows, classes)"""
         return self.model.predict_proba(self._inputs(_inputs_of(data)))
 
+    def _classify(self, x: Array) -> tuple[Array, Array]:
+        """The labels and the probabilities, from one pass."""
+        numbers, probabilities = self.model._classify(self._inputs(x))
+        return np.array(self.classes)[numbers], probabilities
+
     def evaluate(self, data: Any, y: Any = None) -> dict[str, float]:
         """As `Model.evaluate`, with a regression's scores in the target's own units."""
         return self._evaluate(as_dataset(data if y is None else (data, y)).to_score)

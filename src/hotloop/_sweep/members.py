@@ -3,15 +3,19 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from hotloop import _checks as checks
 from hotloop import optim
 from hotloop._errors import InputError
 from hotloop._model.arrays import Examples
 from hotloop._model.snapshot import LARGEST_SEED, Snapshot
+from hotloop._model.state import Packed
 from hotloop.optim._schedules import ScheduleState
 
 MOST_MEMBERS = 100_000
@@ -31,13 +35,14 @@ class Split:
 class Member:
     setting: dict[str, float]
     split: Split
-    state: Snapshot  # before training, and then after
+    state: Snapshot  # its `learned` stays what it starts from
+    trained: Packed | None = None
     metrics: dict[str, float] | None = None  # stays None if it diverged
 
 
 def make_members(start: Snapshot, grid: Any, splits: list[Split]) -> list[Member]:
     """Setting by setting, then seed by seed, then fold by fold."""
-    values = _checked_grid(grid)
+    values = checked_grid(grid)
     seeds = values.pop("seed", None)
     if math.prod(map(len, values.values())) * len(seeds or [0]) * len(splits) > MOST_MEMBERS:
         raise InputError(f"a sweep has at most {MOST_MEMBERS:,} members")
@@ -48,29 +53,33 @@ def make_members(start: Snapshot, grid: Any, splits: list[Split]) -> list[Member
         if "lr" in setting and start.learned:
             origin = start.learned.clock["step"]
             state = dataclasses.replace(state, schedule_state=ScheduleState(origin))
-        fresh = {"learned": None, "schedule_state": ScheduleState()}
-        states = [dataclasses.replace(state, seed=seed, **fresh) for seed in seeds or ()]  # type: ignore[arg-type]
+        states = [
+            dataclasses.replace(state, seed=seed, learned=None, schedule_state=ScheduleState())
+            for seed in seeds or ()
+        ]
         members += [Member(setting, split, each) for each in states or [state] for split in splits]
     return members
 
 
-def _checked_grid(grid: Any) -> dict[str, list[Any]]:
+def checked_grid(grid: Any) -> dict[str, list[Any]]:
     if not isinstance(grid, Mapping):
         raise InputError(f'grid must be a dict such as {{"lr": [1e-3, 3e-3]}}, not {grid!r}')
     checked = {}
     for key, values in grid.items():
         checks.choice("a key of grid", key, _KEYS)
-        listed = (
-            itertools.islice(values, MOST_MEMBERS + 1) if isinstance(values, Iterable) else [values]
-        )
+        is_list = np.iterable(values) and not isinstance(values, str | bytes)
+        listed = itertools.islice(values, MOST_MEMBERS + 1) if is_list else [values]
         checked[key] = [
             checks.integer(key, value, 0, LARGEST_SEED)
             if key == "seed"
             else checks.number(key, value, low=0)
             for value in listed
         ]
-        if not checked[key] or len(set(checked[key])) < len(checked[key]):
-            raise InputError(f"grid needs at least one value for {key}, and none twice")
+        if not checked[key]:
+            raise InputError(f"grid needs at least one value for {key}")
+        ((commonest, count),) = Counter(checked[key]).most_common(1)
+        if count > 1:
+            raise InputError(f"{key} has the value {commonest} more than once")
     return checked
 
 

@@ -1,16 +1,17 @@
 """What a sweep returns."""
 
+import dataclasses
 import functools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, final, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hotloop._errors import DivergenceError
+from hotloop._errors import DivergenceError, InputError
 from hotloop._model.arrays import Array
-from hotloop._model.model import Model
+from hotloop._model.model import Model, classes_of
 from hotloop._model.snapshot import Snapshot
 from hotloop._sweep.members import Member
 
@@ -19,8 +20,19 @@ from hotloop._sweep.members import Member
 class Ensemble:
     """Several models of one shape, averaged."""
 
-    def __init__(self, models: Sequence[Model]) -> None:
-        self.models = list(models)
+    def __init__(self, models: Iterable[Model]) -> None:
+        self.models = list(models) if isinstance(models, Iterable) else []
+        if not self.models or not all(isinstance(model, Model) for model in self.models):
+            raise InputError("an Ensemble takes a list of one or more Models")
+        first = self.models[0]
+        for model in self.models:
+            if (model.input_shape, model.output_shape) != (first.input_shape, first.output_shape):
+                raise InputError(
+                    f"an Ensemble's models must have the same shapes, unlike {first} and {model}"
+                )
+
+    def __repr__(self) -> str:
+        return f"<Ensemble of {len(self.models):,} like {self.models[0]!r}>"
 
     def predict(self, x: ArrayLike) -> Array:
         return self._mean(lambda model: model.predict(x))
@@ -30,7 +42,8 @@ class Ensemble:
 
     def predict_classes(self, x: ArrayLike) -> Array:
         """By the mean of the probabilities."""
-        return self.models[0]._classes(self.predict_proba(x), are_probabilities=True)
+        loss = self.models[0]._classifier_loss("predict_classes")
+        return classes_of(loss, self.predict_proba(x), are_probabilities=True)
 
     def _mean(self, answer: Callable[[Model], Array]) -> Array:
         first = answer(self.models[0])
@@ -39,22 +52,34 @@ class Ensemble:
 
 
 class _Models(Sequence[Model]):
-    """Each is put on the device when it is first asked for."""
+    """Each is unpacked and put on the device when it is first asked for."""
 
-    def __init__(self, states: Sequence[Snapshot], restore: Callable[[Snapshot], Model]) -> None:
-        self._length = len(states)
-        self._model = functools.cache(lambda index: restore(states[index]))
+    def __init__(self, members: Sequence[Member], restore: Callable[[Snapshot], Model]) -> None:
+        self._states = [(member.state, member.trained) for member in members]
+        self._restore = restore
+        self._restored: dict[int, Model] = {}
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} models>"
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._states)
 
     @overload
     def __getitem__(self, index: int) -> Model: ...
     @overload
     def __getitem__(self, index: slice) -> list[Model]: ...
     def __getitem__(self, index: int | slice) -> Model | list[Model]:
-        chosen = range(self._length)[index]
+        chosen = range(len(self))[index]
         return list(map(self._model, chosen)) if isinstance(chosen, range) else self._model(chosen)
+
+    def _model(self, index: int) -> Model:
+        if index not in self._restored:
+            state, trained = self._states[index]
+            assert trained is not None
+            model = self._restore(dataclasses.replace(state, learned=trained.unpack()))
+            self._restored.setdefault(index, model)
+        return self._restored[index]
 
 
 @final
@@ -68,7 +93,7 @@ class SweepResult:
         self, members: Sequence[Member], metric: str, restore: Callable[[Snapshot], Model]
     ) -> None:
         self.metric = metric
-        self.models: Sequence[Model] = _Models([member.state for member in members], restore)
+        self.models: Sequence[Model] = _Models(members, restore)
         self.members = [self._describe(member) for member in members]
         by_setting: dict[tuple[tuple[str, float], ...], list[int]] = {}
         for index, member in enumerate(members):
@@ -79,6 +104,9 @@ class SweepResult:
         rows.sort(key=lambda row: _rank(row[0]))
         self.table = [summary for summary, _ in rows]
         self._finalists = [index for index in rows[0][1] if not self.members[index]["diverged"]]
+
+    def __repr__(self) -> str:
+        return f"<SweepResult of {len(self.members):,} members by {self.metric}: {self.table[0]}>"
 
     @property
     def best(self) -> Model:

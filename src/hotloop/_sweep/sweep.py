@@ -1,25 +1,22 @@
+import functools
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from hotloop import _checks as checks
 from hotloop._errors import InputError
-from hotloop._graph import random
 from hotloop._graph.values import Source
 from hotloop._model import arrays
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.model import Model
 from hotloop._model.progress import ProgressBar, is_wanted
-from hotloop._model.snapshot import LARGEST_SEED
+from hotloop._model.training import Course
+from hotloop._sweep.folds import fold_rows
 from hotloop._sweep.members import Split, make_members
 from hotloop._sweep.result import SweepResult
-from hotloop._sweep.running import Course, train_members
-from hotloop.losses import CrossEntropy
+from hotloop._sweep.running import train_members
 from hotloop.losses._loss import ClassifierLoss
-
-MOST_FOLDS = 1000
 
 
 def sweep(
@@ -44,17 +41,23 @@ def sweep(
     if not isinstance(model, Model):
         raise InputError(f"sweep takes a Model, not {type(model).__name__}")
     if (validation is None) == (folds is None):
-        raise InputError("sweep needs either validation=(x, y) or folds=5 to score its members")
+        raise InputError(
+            "sweep needs either validation=(x, y) or folds=5 to score its members, and not both"
+        )
     network, real = model._engine.network, model._real
     examples = arrays.examples(x, y, network, real)
     if folds is None:
         splits = [Split(examples, arrays.validation_examples(validation, network, real))]
     else:
-        labels = examples.arrays[Source.TARGETS] if isinstance(model.loss, CrossEntropy) else None
-        places = fold_of_each_row(examples.rows, folds, split_seed, labels)
+        targets = examples.arrays[Source.TARGETS]
+        has_labels = isinstance(model.loss, ClassifierLoss) and targets.shape[1] == 1
+        data_bytes = sum(array.nbytes for array in examples.arrays.values())
+        pairs = fold_rows(
+            examples.rows, folds, split_seed, targets[:, 0] if has_labels else None, data_bytes
+        )
         splits = [
-            Split(_take(examples, places != fold), _take(examples, places == fold), fold)
-            for fold in range(folds)
+            Split(_take(examples, trained_on), _take(examples, scored_on), fold)
+            for fold, (trained_on, scored_on) in enumerate(pairs)
         ]
     return sweep_splits(model, splits, grid, epochs, batch_size, shuffle, progress)
 
@@ -68,37 +71,30 @@ def sweep_splits(
     shuffle: bool,
     progress: bool | None,
 ) -> SweepResult:
-    course = Course(
-        checks.integer("epochs", epochs),
-        checks.integer("batch_size", batch_size),
-        checks.flag("shuffle", shuffle),
-    )
-    members = make_members(model._snapshot(), grid, splits)
-    rows = sum(member.split.training.rows for member in members)
-    with ProgressBar(course.epochs, rows, is_wanted(progress)) as bar:
-        train_members(
-            model._engine.backend,
-            members,
-            course,
-            lambda share: bar.show(round(share * course.epochs * rows), {}),
+    epochs, batch_size = checks.integer("epochs", epochs), checks.integer("batch_size", batch_size)
+    shuffle = checks.flag("shuffle", shuffle)
+    courses = {
+        split: Course(
+            split.training, split.validation, epochs, min(batch_size, split.training.rows), shuffle
+        )
+        for split in splits
+    }
+    with model._lock:  # the members borrow its backend, which serves one thread at a time
+        members = make_members(model._snapshot(), grid, splits)
+        rows = sum(member.split.training.rows for member in members)
+        with ProgressBar(epochs, rows, is_wanted(progress)) as bar:
+            train_members(
+                model._engine.backend,
+                members,
+                courses,
+                lambda share: bar.show(round(share * epochs * rows), {}),
+            )
+        restore = functools.partial(
+            Model._restore, device=model.device, threads=model._threads, plan=model._plan
         )
     metric = "accuracy" if isinstance(model.loss, ClassifierLoss) else "r2"
-    options = model.device, model._threads, model._plan
-    return SweepResult(members, metric, lambda state: Model._restore(state, *options))
+    return SweepResult(members, metric, restore)
 
 
-def fold_of_each_row(rows: int, folds: int, split_seed: int, labels: Array | None) -> Array:
-    """Shuffled, and stratified if there are labels."""
-    folds = checks.integer("folds", folds, low=2, high=MOST_FOLDS)
-    if folds > rows:
-        raise InputError(f"{folds} folds need at least as many rows, and there are {rows}")
-    order = random.split_order(rows, checks.integer("split_seed", split_seed, 0, LARGEST_SEED))
-    if labels is not None:
-        order = order[np.argsort(labels.ravel()[order], kind="stable")]
-    places = np.empty(rows, np.intp)
-    places[order] = np.arange(rows) % folds
-    return places
-
-
-def _take(examples: Examples, chosen: Array) -> Examples:
-    return Examples({source: array[chosen] for source, array in examples.arrays.items()})
+def _take(examples: Examples, rows: Array) -> Examples:
+    return Examples({source: array[rows] for source, array in examples.arrays.items()})
