@@ -9,9 +9,14 @@ from benchmarks.workloads import Workload
 
 @dataclass(frozen=True)
 class Ceilings:
-    hardware: str
     flops_a_second: dict[str, float]
     bytes_a_second: float
+
+    def __str__(self) -> str:
+        rates = [
+            f"{rate / 1e12:.3g} TFLOP/s in {name}" for name, rate in self.flops_a_second.items()
+        ]
+        return f"{', '.join(rates)}, {self.bytes_a_second / 1e9:,.0f} GB/s"
 
     def floor_seconds(self, workload: Workload) -> float:
         computing = workload.flops / self.flops_a_second[workload.precision]
@@ -21,8 +26,6 @@ class Ceilings:
 def measure(device: str) -> Ceilings:
     import numpy as np
     import torch
-
-    import hotloop as hl
 
     def best_seconds(work: Callable[[], object]) -> float:
         times = []
@@ -46,5 +49,4 @@ def measure(device: str) -> Ceilings:
         rates = {"float32": max(product_rate(matrix), product_rate(matrix.numpy()))}
     source, destination = (torch.randn(1 << 27, device=device) for _ in range(2))
     bandwidth = 2 * source.nbytes / best_seconds(lambda: destination.copy_(source))
-    hardware = next(found.description for found in hl.devices() if found.name.startswith(device))
-    return Ceilings(hardware, rates, bandwidth)
+    return Ceilings(rates, bandwidth)

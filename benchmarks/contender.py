@@ -1,96 +1,146 @@
-"""One library in one form, in a process of its own that waits until it is told to train."""
+"""One library in one form, in a process of its own that waits until it is told to run."""
 
 import importlib
 import multiprocessing
 import os
 import resource
+import statistics
+import tempfile
 import time
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
+from typing import Any
 
+from benchmarks.forms import Form
+from benchmarks.runner import Runner, UnfitError
 from benchmarks.workloads import Workload
 
-_SHORT_RUN_SECONDS = 0.05
-_LONG_RUN_FACTOR = 7
-_WARM_UP_SECONDS = {"cpu": 0.7, "cuda": 0.05}
+_COMPILING_TIMEOUT_SECONDS = 900
+_RUN_TIMEOUT_SECONDS = 60
+_EXIT_TIMEOUT_SECONDS = 30
+
+
+class ContenderError(Exception):
+    """A contender raised an exception, died or stopped answering. Its process has ended."""
 
 
 @dataclass(frozen=True)
-class Form:
-    library: str
-    name: str
-    one_core: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.library} {self.name}{', one core' if self.one_core else ''}".strip()
-
-
-def forms(device: str) -> list[Form]:
-    """hotloop first."""
-    names = {"torch": ["eager", "compiled"], "jax": ["scan", "unrolled"]}
-    if device == "cuda":
-        names["torch"].insert(1, "graph")
-    cores = [False, True] if device == "cpu" else [False]
-    peers = [
-        Form(library, name, one) for library in names for name in names[library] for one in cores
-    ]
-    plans = ["", "layered"] if device == "cuda" else [""]
-    return [*(Form("hotloop", plan) for plan in plans), *peers]
+class Facts:
+    steps_a_repeat: int
+    peak_bytes: int
+    plan: str | None
 
 
 class Contender:
     def __init__(self, form: Form, workload: Workload, device: str) -> None:
         self.form = form
-        self._batches = workload.batches
-        self._epochs = 0
-        self._warm_up_seconds = _WARM_UP_SECONDS[device]
+        self.workload = workload
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, form, workload, device))
         self._process.start()
         theirs.close()
 
-    def wait_until_compiled(self) -> None:
-        self._pipe.recv()
+    def __str__(self) -> str:
+        return f"{self.form} on {self.workload.name}"
 
-    def train_seconds(self, epochs: int) -> float:
-        self._pipe.send(epochs)
-        return float(self._pipe.recv())
+    def wait_until_ready(self) -> None:
+        """It has then compiled, unless its form has an empty cache. May raise `UnfitError`."""
+        self._receive(_COMPILING_TIMEOUT_SECONDS)
 
-    def step_seconds(self) -> float:
-        """The difference between a long and a short run, over the steps between."""
-        if not self._epochs:
-            epoch_seconds = max((self.train_seconds(3) - self.train_seconds(1)) / 2, 1e-3)
-            self._epochs = max(1, round(_SHORT_RUN_SECONDS / epoch_seconds))
-        # Untimed: the last contender's threads stop spinning, and idle cores come up to speed.
-        began = time.perf_counter()
-        while time.perf_counter() - began < self._warm_up_seconds:
-            self.train_seconds(self._epochs)
-        short, long = (
-            self.train_seconds(self._epochs),
-            self.train_seconds(_LONG_RUN_FACTOR * self._epochs),
-        )
-        return (long - short) / ((_LONG_RUN_FACTOR - 1) * self._epochs * self._batches)
+    def seconds(self, repeats: int, calls: int = 1) -> float:
+        """Of a run of `repeats`: the median over `calls` such runs."""
+        return float(self._ask((repeats, calls)))
 
-    def finish(self) -> int:
-        """Ends the process, and returns its peak memory in bytes."""
-        self._pipe.send("finish")
-        peak = int(self._pipe.recv())
+    def facts(self) -> Facts:
+        facts: Facts = self._ask("facts")
+        return facts
+
+    def dismiss(self) -> None:
+        self._pipe.close()
+
+    def wait_until_gone(self, timeout_seconds: float) -> None:
+        self._process.join(timeout_seconds)
+        self._process.kill()
         self._process.join()
-        return peak
+
+    def _ask(self, request: object) -> Any:
+        with suppress(ConnectionError):  # it has died, which `_receive` reports
+            self._pipe.send(request)
+        return self._receive(_RUN_TIMEOUT_SECONDS)
+
+    def _receive(self, timeout_seconds: float) -> Any:
+        if not wait([self._pipe, self._process.sentinel], timeout_seconds):
+            self.wait_until_gone(0)
+            raise ContenderError(f"{self} gave no answer in {timeout_seconds} s")
+        with suppress(EOFError, ConnectionError):
+            if self._pipe.poll():
+                answer = self._pipe.recv()
+                if not isinstance(answer, Exception):
+                    return answer
+                self.wait_until_gone(_EXIT_TIMEOUT_SECONDS)
+                raise type(answer)(f"{self}: {answer}")
+        self.wait_until_gone(_EXIT_TIMEOUT_SECONDS)
+        raise ContenderError(f"{self} died with exit code {self._process.exitcode}")
+
+
+@contextmanager
+def started(entries: Iterable[tuple[Form, Workload]], device: str) -> Iterator[list[Contender]]:
+    """The processes start together and end together, since each takes seconds over both."""
+    contenders = []
+    timeout_seconds = 0  # after an error or Ctrl-C, some are still compiling
+    try:
+        for form, workload in entries:
+            contenders.append(Contender(form, workload, device))
+        yield contenders
+        timeout_seconds = _EXIT_TIMEOUT_SECONDS
+    finally:
+        for contender in contenders:
+            contender.dismiss()
+        for contender in contenders:
+            contender.wait_until_gone(timeout_seconds)
 
 
 def _serve(pipe: Connection, form: Form, workload: Workload, device: str) -> None:
     if form.one_core:  # before any import, since the libraries size their thread pools by it
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    trainer = importlib.import_module(f"benchmarks.with_{form.library}").Trainer(
-        workload, device, form.name
-    )
-    trainer.train(1)
-    pipe.send("ready")
-    while (epochs := pipe.recv()) != "finish":
+    with ExitStack() as stack:
+        if form.empty_cache:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            os.environ["HOTLOOP_CACHE_DIR"] = os.environ["CUDA_CACHE_PATH"] = folder
+        try:
+            library = importlib.import_module(f"benchmarks.with_{form.library}")
+            runner = library.prepare(workload, device, form.name)
+            if not form.empty_cache:
+                runner.run(1)
+            pipe.send("ready")
+            for request in _requests(pipe):
+                pipe.send(_facts(runner, device) if request == "facts" else _time(runner, *request))
+        except UnfitError as error:
+            pipe.send(error)
+        except Exception:
+            pipe.send(ContenderError(traceback.format_exc()))
+
+
+def _requests(pipe: Connection) -> Iterator[Any]:
+    with suppress(EOFError):
+        while True:
+            yield pipe.recv()
+
+
+def _time(runner: Runner, repeats: int, calls: int) -> float:
+    times = []
+    for _ in range(calls):
         began = time.perf_counter()
-        trainer.train(epochs)
-        pipe.send(time.perf_counter() - began)
+        runner.run(repeats)
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def _facts(runner: Runner, device: str) -> Facts:
     resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    pipe.send(trainer.peak_gpu_bytes() if device == "cuda" else resident)
+    peak = runner.peak_gpu_bytes() if device == "cuda" else resident
+    return Facts(runner.steps_a_repeat, peak, runner.plan())

@@ -9,10 +9,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.contender import Contender, Form
+from benchmarks.contender import started
+from benchmarks.forms import AUTO
+from benchmarks.timing import calibrate
 from benchmarks.workloads import Workload
 
 _REPEATS = 3
+_SHARED_RUN_SECONDS = 1.0
 
 
 def startup_seconds(mnist: Path, device: str) -> tuple[float, float]:
@@ -45,15 +48,12 @@ def startup_seconds(mnist: Path, device: str) -> tuple[float, float]:
 
 def sharing_slowdown(workload: Workload) -> float:
     """How many times longer the slower of two trainings at once takes than one alone."""
-    pair = [Contender(Form("hotloop", ""), workload, "cpu") for _ in range(2)]
-    for contender in pair:
-        contender.wait_until_compiled()
-    epochs = max(1, round(1 / (pair[0].step_seconds() * workload.batches)))
     ratios = []
-    with ThreadPoolExecutor(2) as pool:
+    with started([(AUTO, workload)] * 2, "cpu") as pair, ThreadPoolExecutor(2) as pool:
+        for contender in pair:
+            contender.wait_until_ready()
+        epochs = calibrate(pair[0].seconds, _SHARED_RUN_SECONDS).long
         for _ in range(_REPEATS):
-            alone = pair[0].train_seconds(epochs)
-            ratios.append(max(pool.map(lambda one: one.train_seconds(epochs), pair)) / alone)
-    for contender in pair:
-        contender.finish()
+            alone = pair[0].seconds(epochs)
+            ratios.append(max(pool.map(lambda one: one.seconds(epochs), pair)) / alone)
     return float(statistics.median(ratios))

@@ -1,32 +1,118 @@
-"""hotloop, through the public `fit`, with shuffling on."""
+"""hotloop, through the public `fit`, `sweep` and `predict`, with shuffling on."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import hotloop as hl
-from benchmarks.workloads import Workload
+from benchmarks.runner import Runner, UnfitError
+from benchmarks.workloads import SWEEP_RATES, SWEEP_SEEDS, Workload
+
+_VALIDATION_ROWS = 16
 
 
-class Trainer:
-    def __init__(self, workload: Workload, device: str, form: str) -> None:
-        layers = [
-            layer for units in workload.widths[1:] for layer in (hl.nn.Dense(units), hl.nn.ReLU())
-        ]
-        self._model = hl.Model(
-            layers[:-1],
-            workload.widths[0],
-            loss=workload.loss,
-            device=device,
-            precision=workload.precision,
-            plan=form or "auto",
-        )
+def prepare(workload: Workload, device: str, form: str) -> Runner:
+    kinds: dict[str, Callable[[Workload, hl.Model], Runner]] = {
+        "training": _Training,
+        "sweep": _Sweep,
+        "inference": _Inference,
+    }
+    kind = kinds[workload.task]
+    if form == "auto":
+        return kind(workload, _model(workload, device, form))
+    try:
+        model = _model(workload, device, form)
+        model.explain(workload.batch_size)  # `predict` would pass over a plan that does not fit
+        runner = kind(workload, model)
+        runner.run(1)
+    except hl.InputError as error:
+        raise UnfitError(str(error)) from error
+    return runner
+
+
+def _model(workload: Workload, device: str, plan: str) -> hl.Model:
+    layers = [
+        layer for units in workload.widths[1:] for layer in (hl.nn.Dense(units), hl.nn.ReLU())
+    ]
+    return hl.Model(
+        layers[:-1],
+        workload.widths[0],
+        loss=workload.loss,
+        device=device,
+        precision=workload.precision,
+        plan=plan,
+    )
+
+
+class _ModelRunner(Runner):
+    def __init__(self, workload: Workload, model: hl.Model) -> None:
         self._workload = workload
-        self._data = workload.data()
-
-    def train(self, epochs: int) -> None:
-        self._model.fit(
-            *self._data, epochs=epochs, batch_size=self._workload.batch_size, progress=False
-        )
+        self._model = model
 
     def peak_gpu_bytes(self) -> int:
         backend: Any = self._model._engine.backend
         return int(backend.gpu.peak_bytes)
+
+
+class _Training(_ModelRunner):
+    def __init__(self, workload: Workload, model: hl.Model) -> None:
+        super().__init__(workload, model)
+        self.steps_a_repeat = workload.batches
+        self._data = workload.data()
+
+    def run(self, repeats: int) -> None:
+        self._model.fit(
+            *self._data, epochs=repeats, batch_size=self._workload.batch_size, progress=False
+        )
+
+    def plan(self) -> str:
+        """Only here, since `explain` describes neither a sweep nor inference."""
+        explanation = self._model.explain(self._workload.batch_size)
+        return explanation.removeprefix("Plan: ").partition(",")[0]
+
+
+class _Sweep(_ModelRunner):
+    def __init__(self, workload: Workload, model: hl.Model) -> None:
+        super().__init__(workload, model)
+        self.steps_a_repeat = workload.batches
+        self._data = workload.data()
+
+    def run(self, repeats: int) -> None:
+        x, y = self._data
+        result = hl.sweep(
+            self._model,
+            x,
+            y,
+            grid={"lr": SWEEP_RATES, "seed": SWEEP_SEEDS},
+            epochs=repeats,
+            batch_size=self._workload.batch_size,
+            validation=(x[:_VALIDATION_ROWS], y[:_VALIDATION_ROWS]),
+            progress=False,
+        )
+        if any(member["diverged"] for member in result.members):
+            raise RuntimeError("a member diverged, and so skipped some of its steps")
+
+
+class _Inference(_ModelRunner):
+    """A run is one call, from a float32 PyTorch tensor into another."""
+
+    def __init__(self, workload: Workload, model: hl.Model) -> None:
+        import torch  # only here, or it would count towards every workload's memory on the CPU
+
+        super().__init__(workload, model)
+
+        @functools.cache
+        def arrays(batches: int) -> list[Any]:
+            rows, widths = batches * workload.batch_size, (workload.widths[0], workload.widths[-1])
+            tensors = [torch.randn(rows, width, device=model.device) for width in widths]
+            return tensors if tensors[0].is_cuda else [tensor.numpy() for tensor in tensors]
+
+        self._arrays = arrays
+        self._wait = (torch.cpu if model.device == "cpu" else torch.cuda).synchronize
+        arrays(1)  # now, or it would count as compiling
+        self._wait()
+
+    def run(self, repeats: int) -> None:
+        x, out = self._arrays(repeats)
+        self._model.predict(x, out=out)
+        self._wait()
