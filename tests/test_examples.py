@@ -1,0 +1,70 @@
+"""The scripts in examples/: shortened on the CPU, and as they stand on a GPU."""
+
+import re
+import subprocess
+
+import numpy as np
+import pytest
+from conftest import MNIST
+from PIL import Image
+from support import ROOT, python_command, run_python
+
+pytestmark = pytest.mark.variants("cpu", "cuda")
+EXAMPLES = ROOT / "examples"
+PHOTOGRAPH = MNIST.parent / "astronaut.png"
+SMALL_FIT = ("--size", 128, "--width", 64, "--batch-size", 512)
+
+
+def run_example(name, device, *arguments, shortened):
+    options = shortened if device == "cpu" else ()
+    return run_python(EXAMPLES / name, *arguments, *options, "--device", device)
+
+
+def figure(output, label):
+    return float(re.search(rf"{label}: (\S+)", output)[1])
+
+
+def test_fitting_a_photograph(device, tmp_path):
+    if not PHOTOGRAPH.is_file():
+        pytest.skip(f"needs the photograph {PHOTOGRAPH.name}, which is not in the repository")
+    out = tmp_path / "fitted.png"
+    output = run_example("fit_photograph.py", device, PHOTOGRAPH, "--out", out, shortened=SMALL_FIT)
+    assert figure(output, "PSNR") > 29
+    with Image.open(out) as fitted:
+        assert fitted.size == ((128, 128) if device == "cpu" else (512, 512))
+
+
+def test_the_psnr_is_that_of_the_written_picture(device, tmp_path):
+    """Wider than it is high, with an edge, fine stripes and an alpha channel."""
+    rows, columns = np.indices((80, 120))
+    disc = np.hypot(rows - 30, columns - 45) < 22
+    stripes = np.sin(columns * 0.7 + rows * 0.3) * (rows > 55)
+    channels = [40 + 180 * disc, 128 + 100 * stripes, 2 * columns, np.full(disc.shape, 255)]
+    picture = np.stack(channels, axis=-1).astype(np.uint8)
+    Image.fromarray(picture).save(tmp_path / "drawn.png")
+    files = (tmp_path / "drawn.png", "--out", tmp_path / "fitted.png")
+    output = run_example("fit_photograph.py", device, *files, *SMALL_FIT, shortened=())
+    with Image.open(tmp_path / "fitted.png") as fitted:
+        errors = np.asarray(fitted, float) - picture[..., :3]
+    psnr = 20 * np.log10(255 / np.sqrt(np.mean(errors**2)))
+    assert psnr > 35 and figure(output, "PSNR") == pytest.approx(psnr, abs=0.01)
+
+
+def test_a_file_that_is_no_picture():
+    done = subprocess.run(**python_command(EXAMPLES / "fit_photograph.py", __file__))
+    assert done.returncode and "cannot read the picture" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_the_search_for_a_learning_rate(device):
+    output = run_example("search_learning_rate.py", device, shortened=("--epochs", 10))
+    assert f"Trained 256 networks on {device}" in output
+    assert 0.01 < figure(output, "Best rate") < 0.3
+    assert figure(output, "the best member") > 0.95 and figure(output, "the ensemble") > 0.97
+
+
+def test_learning_quaternions(device):
+    shortened = ("--rows", 32_768, "--epochs", 10)
+    output = run_example("learn_quaternions.py", device, shortened=shortened)
+    assert figure(output, "length from 1") < 1e-5
+    assert figure(output, "new rotations") < (11 if device == "cpu" else 7)
