@@ -10,7 +10,6 @@ from hypothesis import settings
 import hotloop as hl
 from hotloop._backends.cpu import backend as cpu_backend
 from hotloop._backends.cpu import machine
-from hotloop._backends.cuda import choice
 from hotloop._backends.cuda.limits import Limits
 from hotloop._backends.host import HostBackend
 
@@ -48,14 +47,19 @@ def device(request, monkeypatch):
     """ "cpu-avx512" and the like force a vector width, which LLVM splits where it must.
 
     "cuda-sm75" and the like hold the planner to a lesser card's limits, and
-    "cuda-layered" keeps it from the resident plan, which small networks get otherwise.
+    "cuda-layered" and "cuda-fused" replace "auto", which gives small networks the resident plan.
     """
     name, _, variant = request.param.partition("-")
     if variant in VECTORS:
         processor = dataclasses.replace(machine.host_processor(), vectors=VECTORS[variant])
         monkeypatch.setattr(cpu_backend, "host_processor", lambda: processor)
-    elif variant == "layered":
-        monkeypatch.setattr(choice, "make_resident_plan", lambda *arguments: "a test forbids it")
+    elif variant in ("layered", "fused"):
+        from hotloop._backends.cuda import backend
+
+        def choose(wanted, *arguments, original=backend.choose_plan):
+            return original(variant if wanted == "auto" else wanted, *arguments)
+
+        monkeypatch.setattr(backend, "choose_plan", choose)
     elif variant:
         from hotloop._backends.cuda.driver import Gpu
 

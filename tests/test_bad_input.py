@@ -186,7 +186,7 @@ def test_auto_mentions_a_missing_extra_once(driver):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered")
+@pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered", "cuda-fused")
 def test_a_loss_that_turns_nan_stops_before_the_update(device, precision):
     """One row overflows the loss. The steps before it count, and nothing after."""
     x, _ = blobs(400)
@@ -207,7 +207,7 @@ def test_a_loss_that_turns_nan_stops_before_the_update(device, precision):
     assert_same_bits(model.weights(), expected.weights())
 
 
-@pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered")
+@pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered", "cuda-fused")
 def test_an_update_that_overflows_spoils_no_weight(device):
     huge = 1e200 if device == "reference" else 1e25
     model = build([nn.Dense(1)], 2, loss="mae", optimizer=optim.SGD(huge), device=device)

@@ -186,7 +186,7 @@ def test_a_long_chain_of_pointwise_layers(device):
     assert_close(model.gradients()["0.weight"], twin.gradients()["0.weight"], "float64")
 
 
-@pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered")
+@pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered", "cuda-fused")
 def test_rows_without_weight_count_for_nothing(device):
     x, y = blobs(8)
     model = classifier(device, optimizer=optim.SGD(0))

@@ -14,7 +14,7 @@ from hotloop import nn, optim
 from hotloop._model import inference
 
 
-@pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered")
+@pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered", "cuda-fused")
 def test_fit_learns_and_reports(device):
     model, held_out = classifier(device, optimizer=optim.Adam(1e-2)), blobs(50, seed=1)
     history = model.fit(*blobs(), epochs=12, batch_size=16, validation=held_out)
@@ -29,7 +29,7 @@ def test_fit_learns_and_reports(device):
 
 
 @pytest.mark.parametrize("loss", ["mse", "sum_of_squares"])
-@pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered")
+@pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered", "cuda-fused")
 def test_an_epoch_counts_every_row_once(device, loss):
     model, (x, _) = regressor(device, loss=loss, optimizer=optim.SGD(0)), blobs()
     history = model.fit(x, x[:, :2], epochs=2, batch_size=10)
@@ -58,7 +58,7 @@ def test_binary_classes(device):
 
 
 @pytest.mark.parametrize("validation", [None, blobs(3)])
-@pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered")
+@pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered", "cuda-fused")
 def test_more_epochs_than_the_device_records(device, validation):
     x, y = blobs(4)
     options = {"batch_size": 4, "validation": validation}
@@ -69,7 +69,7 @@ def test_more_epochs_than_the_device_records(device, validation):
 
 
 @pytest.mark.parametrize("precision", ["auto", "bfloat16"])
-@pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered")
+@pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered", "cuda-fused")
 def test_callbacks_change_no_bit_and_can_stop(device, precision):
     x, y = blobs()
     plain, watched = (classifier(device, precision=precision) for _ in range(2))
@@ -114,7 +114,7 @@ def rates_used(device, lr, epochs, fits=1, **options):
     return np.diff(biases)
 
 
-@pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered")
+@pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered", "cuda-fused")
 def test_cosine_spans_each_fit_or_its_own_steps(device):
     half_wave = [1, 0.5 + 0.5**1.5, 0.5, 0.5 - 0.5**1.5]
     np.testing.assert_allclose(rates_used(device, optim.Cosine(1), 4, fits=2), half_wave * 2)

@@ -24,7 +24,7 @@ from hotloop._backends.reference.interpreter import Interpreter
 from hotloop._sweep import scoring
 from hotloop._sweep.folds import fold_rows
 
-pytestmark = pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered")
+pytestmark = pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered", "cuda-fused")
 X, Y = blobs()
 COURSE = {"epochs": 4, "batch_size": 16}
 

@@ -12,7 +12,7 @@ from hotloop._backends.interface import Backend
 from hotloop._errors import DeviceError, InputError
 
 PRECISIONS = ("auto", "float64", "float32", "tf32", "bfloat16")
-PLANS = ("auto", "layered", "resident")
+PLANS = ("auto", "layered", "fused", "resident")
 _NO_DRIVER = "no NVIDIA driver was found; install one if this machine has an NVIDIA GPU"
 
 

@@ -115,10 +115,10 @@ class Formula:
             values.append(operations[step.operation](*operands))
         return [values[index] for index in self.results]
 
-    def __call__(self, *arguments: Expr) -> list[Expr]:
-        """Use this formula inside another."""
+    def __call__(self, *arguments: Expr, **replaced: Callable[..., Expr]) -> list[Expr]:
+        """Use this formula inside another, with some of its operations `replaced`."""
         tracers = {step.operation: partial(_apply, step.operation) for step in self.steps}
-        return self.emit({**tracers, "constant": _lift}, arguments)
+        return self.emit({**tracers, "constant": _lift, **replaced}, arguments)
 
     def uses(self, argument: int) -> bool:
         return argument in self.results or any(argument in step.operands for step in self.steps)

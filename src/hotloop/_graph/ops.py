@@ -19,6 +19,11 @@ class Op:
     def writes(self) -> tuple[Value, ...]:
         return tuple(self._values(written=True))
 
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Those it reads, and then those it writes."""
+        return tuple(value for value in (*self.reads, *self.writes) if isinstance(value, Tensor))
+
     def _values(self, written: bool) -> Iterator[Value]:
         for field in fields(self):
             if field.name.startswith("output") == written:
@@ -103,6 +108,10 @@ class BiasGradient(Op):
 
     error: Tensor
     output: Gradient
+
+
+Product = Dense | DenseInputGradient  # of a tensor and a weight
+GradientOp = DenseWeightGradient | BiasGradient
 
 
 @dataclass(frozen=True)
@@ -225,7 +234,7 @@ class Graph:
     def flops_per_row(self) -> int:
         """The arithmetic in the products, which is nearly all of it."""
         ops = list(map(unfused, self.ops))
-        weights = [op.weight for op in ops if isinstance(op, Dense | DenseInputGradient)]
+        weights = [op.weight for op in ops if isinstance(op, Product)]
         weights += [op.output.parameter for op in ops if isinstance(op, DenseWeightGradient)]
         return sum(2 * weight.size for weight in weights)
 

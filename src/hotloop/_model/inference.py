@@ -39,7 +39,8 @@ def predict(engine: Engine, x: Any, out: Any) -> Any:
     capacity = engine.inference_capacity(rows)
     compiled = engine.compiled(("predict", variant), capacity, lambda: network.prediction(variant))
     pacer = Pacer(compiled.program)
-    for start, stop in _parts(rows, capacity, inputs.nbytes + results.nbytes):
+    host_bytes = sum(array.nbytes for array in (inputs, results) if isinstance(array, np.ndarray))
+    for start, stop in _parts(rows, capacity, max(1, host_bytes)):
         if isinstance(inputs, Buffer):
             sources = {Source.INPUTS: inputs.rows(start, stop)}
         else:

@@ -89,13 +89,15 @@ class Network:
     def prediction(self, variant: Variant) -> Traced:
         builder = Builder(training=False)
         output = self._emit_forward(builder, variant)[-1]
-        return _single_stage([*builder.ops, ops.Scatter(output), ops.Advance()])
+        return _single_stage(
+            [*builder.ops, ops.Scatter(output), ops.Advance()], keeps_gradients=False
+        )
 
     def evaluation(self, variant: Variant) -> Traced:
         builder = Builder(training=False)
         activations = self._emit_forward(builder, variant)
         self._emit_loss(builder, activations, variant, with_gradient=False)
-        return _single_stage([*builder.ops, ops.Advance()])
+        return _single_stage([*builder.ops, ops.Advance()], keeps_gradients=False)
 
     def training(self, variant: Variant, update: ops.Update, keeps_gradients: bool) -> Traced:
         builder = Builder(training=True)
@@ -105,7 +107,7 @@ class Network:
         return _single_stage([*builder.ops, *gradient_ops, update, advance], keeps_gradients)
 
     def update(self, update: ops.Update) -> Traced:
-        return _single_stage([update, ops.Advance(steps=True)])
+        return _single_stage([update, ops.Advance(steps=True)], keeps_gradients=True)
 
     def staged(self, variant: Variant, training: bool, keeps_everything: bool) -> Traced:
         """A "forward" stage, then either "from_targets" or "from_gradient" as the backward pass."""
@@ -165,7 +167,7 @@ class Network:
         return backward(forward_ops, self._loss_input(activations), gradient)
 
 
-def _single_stage(stage: list[ops.Op], keeps_gradients: bool = True) -> Traced:
+def _single_stage(stage: list[ops.Op], keeps_gradients: bool) -> Traced:
     return Traced(prune(ops.Graph({"step": tuple(stage)}, keeps_gradients=keeps_gradients)))
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 from hotloop._backends.cpu import pointwise, products, rowwise, update
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import CACHE_LINE
-from hotloop._backends.cpu.plan import GRADIENT_OPS, Phase, Plan
+from hotloop._backends.cpu.plan import Phase, Plan
 from hotloop._backends.cpu.team import PhaseKind
 from hotloop._backends.interface import Storage
 from hotloop._backends.memory import Buffer
@@ -248,7 +248,7 @@ class Lowering:
             {"settings": self._run_field("settings"), "coefficients": coefficients},
         )
         for gradient_op in gradient_ops:
-            assert isinstance(gradient_op, GRADIENT_OPS)
+            assert isinstance(gradient_op, ops.GradientOp)
             if isinstance(gradient_op, ops.DenseWeightGradient):
                 yield from self._weight_gradient(gradient_op, op.rule)
             else:

@@ -32,7 +32,6 @@ _FEWEST_ROWS_PER_SHARE = 4
 # A large batch has several shares for each thread, so that a fast core can relieve a slow one.
 _BALANCING_SHARES = 4
 _BALANCING_ROWS = 1024
-GRADIENT_OPS = (ops.DenseWeightGradient, ops.BiasGradient)
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def make_plan(
         worthwhile = min(worthwhile, capacity // _FEWEST_ROWS_PER_SHARE)
     threads = threads or max(1, min(usable_cores(), worthwhile))
 
-    gradient_ops = [op for op in graph.ops if isinstance(op, GRADIENT_OPS)]
+    gradient_ops = [op for op in graph.ops if isinstance(op, ops.GradientOp)]
     saved = {value for op in gradient_ops for value in op.reads if isinstance(value, Tensor)}
     saved_size = capacity * sum(tensor.width for tensor in saved)
     weights_outweigh_batch = threads * layout.trained_size > saved_size
@@ -145,6 +144,6 @@ def _split(stage: tuple[ops.Op, ...], gradient_phase: PhaseKind) -> Stage:
                 by_kind[PhaseKind.ONCE].append(op)
             case _:
                 by_kind[
-                    gradient_phase if isinstance(op, GRADIENT_OPS) else PhaseKind.OWN_ROWS
+                    gradient_phase if isinstance(op, ops.GradientOp) else PhaseKind.OWN_ROWS
                 ].append(op)
     return Stage(tuple(Phase(kind, tuple(some)) for kind, some in by_kind.items() if some), advance)

@@ -7,13 +7,13 @@ from cuda.bindings import driver
 from cuda.core.utils import StridedMemoryView
 from numpy.typing import NDArray
 
-from hotloop._backends.cuda.choice import choose_plan
+from hotloop._backends.cuda.choice import Choice, choose_plan
 from hotloop._backends.cuda.driver import Gpu
 from hotloop._backends.cuda.limits import resolve_precision
-from hotloop._backends.cuda.lowering.context import arrange
-from hotloop._backends.cuda.plan import Plan
+from hotloop._backends.cuda.lowering.context import Context, arrange
+from hotloop._backends.cuda.plan import Plan, make_plan
 from hotloop._backends.cuda.program import CudaProgram
-from hotloop._backends.cuda.resident.plan import ResidentPlan
+from hotloop._backends.cuda.resident.plan import ResidentPlan, make_resident_plan
 from hotloop._backends.cuda.resident.program import ResidentProgram
 from hotloop._backends.interface import Backend, Explanation, Program, Storage
 from hotloop._backends.layout import Layout
@@ -80,41 +80,44 @@ class CudaBackend(Backend):
     def synchronize(self) -> None:
         self.gpu.synchronize()
 
-    def _choose(
-        self, graph: Graph, capacity: int, layout: Layout, members: int = 1
-    ) -> tuple[Plan | ResidentPlan, str]:
-        limits = self.gpu.limits
-        return choose_plan(
-            self._wanted_plan, graph, capacity, layout, self.precision, limits, members
-        )
+    def _context(self, graph: Graph, capacity: int, layout: Layout) -> Context:
+        return Context(graph, capacity, layout, self.precision, self.gpu.limits)
 
     def lanes(
         self, graph: Graph, capacity: int, layout: Layout, members: int
     ) -> tuple[list[Backend], int]:
         width = min(members, _MEMBERS_A_MULTIPROCESSOR * self.gpu.limits.multiprocessors)
-        plan, _ = self._choose(graph, capacity, layout, width)
-        return [self], width if isinstance(plan, ResidentPlan) else 1
+        choice = choose_plan(self._wanted_plan, self._context(graph, capacity, layout), width)
+        return [self], width if choice.plan == "resident" else 1
+
+    def _plan(
+        self, graph: Graph, capacity: int, layout: Layout, members: int
+    ) -> tuple[Choice, Plan | ResidentPlan]:
+        context = self._context(graph, capacity, layout)
+        choice = choose_plan(self._wanted_plan, context, members)
+        if choice.chain and choice.plan == "resident":
+            return choice, make_resident_plan(context, choice.chain, members)
+        return choice, make_plan(context, choice.chain)
 
     def compile(self, graph: Graph, capacity: int, storage: Storage) -> Program:
-        plan, _ = self._choose(graph, capacity, storage.layout, storage.members)
+        _, plan = self._plan(graph, capacity, storage.layout, storage.members)
         if isinstance(plan, ResidentPlan):
             return ResidentProgram(self, self.gpu, capacity, storage, plan)
         self.require_memory(plan.buffers.nbytes, f"a batch of {capacity:,} rows")
         return CudaProgram(self, self.gpu, capacity, storage, plan)
 
     def explain(self, graph: Graph, capacity: int, layout: Layout) -> Explanation:
-        plan, reason = self._choose(graph, capacity, layout)
+        choice, plan = self._plan(graph, capacity, layout, members=1)
         if isinstance(plan, ResidentPlan):
-            lines = [f"One kernel runs many steps, each with {len(plan.phases)} barriers."]
-            for number, phase in enumerate(plan.phases, 1):
-                lines.append(f"  {number}. {'; '.join(job.title for job in phase if job.title)}")
-            return Explanation("resident", reason, lines, plan.shared_bytes)
+            assert choice.chain
+            lines = ["Kernels: one block runs many steps a launch.", f"  1. {choice.chain}"]
+            return Explanation(choice.plan, choice.reason, lines, plan.shared_bytes)
         launches = [launch for stage in plan.stages.values() for launch in stage]
         lines = [f"Kernels: {len(launches)} a step, replayed from a CUDA graph."]
         for number, launch in enumerate(launches, 1):
             titles = "; ".join(job.title for job in launch.jobs)
             lines.append(f"  {number}. {titles} [blocks: {launch.blocks:,}]")
-        return Explanation("layered", reason, lines, plan.buffers.nbytes)
+        return Explanation(choice.plan, choice.reason, lines, plan.buffers.nbytes)
 
 
 def _is_c_ordered(shape: tuple[int, ...], strides: tuple[int, ...] | None) -> bool:

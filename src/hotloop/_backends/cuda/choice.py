@@ -1,46 +1,56 @@
 """Which plan runs a graph, and why."""
 
-from hotloop._backends.cuda.limits import Limits
-from hotloop._backends.cuda.plan import Plan, make_plan
-from hotloop._backends.cuda.resident.plan import ResidentPlan, make_resident_plan
-from hotloop._backends.layout import Layout
+import math
+from dataclasses import dataclass
+
+from hotloop._backends.cuda import cost
+from hotloop._backends.cuda.chain.layout import Chain
+from hotloop._backends.cuda.chain.search import find_chain
+from hotloop._backends.cuda.lowering.context import Context
+from hotloop._backends.cuda.resident.plan import find_resident_chain, resident_registers
 from hotloop._errors import InputError
-from hotloop._graph import ops
 
-# Rough costs in microseconds, from Hopper. They only have to rank the plans.
-_LAUNCH = 1.7
-_PHASE = 0.5
-_MEMBERS_THAT_PAY = 16
-_PRODUCTS_A_MICROSECOND = {"tf32": 170_000, "float32": 50_000}
+_REASONS = {
+    "resident": "The weights and the optimizer's state fit in one block.",
+    "fused": "A warp can take its rows through these layers without leaving the chip.",
+}
 
 
-def choose_plan(
-    wanted: str,
-    graph: ops.Graph,
-    capacity: int,
-    layout: Layout,
-    precision: str,
-    limits: Limits,
-    members: int = 1,
-) -> tuple[Plan | ResidentPlan, str]:
-    """`wanted` concerns the loop of `fit`. Single steps and inference always run layered."""
-    layered = make_plan(graph, capacity, layout, precision, limits)
-    if graph.keeps_gradients or wanted == "layered":
-        return layered, "It was asked for."
-    resident = make_resident_plan(graph, capacity, layout, precision, limits, members)
-    if isinstance(resident, str):
-        if wanted == "resident":
-            raise InputError(f'the resident plan does not fit: {resident}. Use plan="auto".')
-        return layered, f"The resident plan does not fit: {resident}."
-    if wanted == "resident":
-        return resident, "It was asked for."
-    if members >= _MEMBERS_THAT_PAY:
-        return resident, "Each member has a block of its own."
-    if precision not in _PRODUCTS_A_MICROSECOND:
-        return layered, f"One multiprocessor of most GPUs is too slow in {precision}."
-    estimate = (
-        _PHASE * len(resident.phases) + resident.products / _PRODUCTS_A_MICROSECOND[precision]
-    )
-    if estimate > members * _LAUNCH * len(layered.launches):
-        return layered, "A step is too much work for the resident plan's one multiprocessor."
-    return resident, "The weights, the optimizer's state and a batch fit in one block."
+@dataclass(frozen=True)
+class Choice:
+    plan: str
+    reason: str
+    chain: Chain | None = None
+
+
+def choose_plan(wanted: str, context: Context, members: int = 1) -> Choice:
+    """`members` of a sweep train at once in the resident plan, and else one after another."""
+    if context.graph.keeps_gradients:
+        return Choice("layered", "Only this plan keeps a step's gradients and tensors.")
+    if wanted == "layered":
+        return Choice("layered", "It was asked for.")
+    trains = context.update is not None
+    if wanted != "auto" and trains:
+        chain = find_chain(context) if wanted == "fused" else find_resident_chain(context)
+        if isinstance(chain, str):
+            raise InputError(f'the {wanted} plan does not fit: {chain}. Use plan="auto".')
+        return Choice(wanted, "It was asked for.", chain)
+
+    found = {"resident": find_resident_chain(context)} if trains else {}
+    found["fused"] = find_chain(context)
+    chains = {plan: chain for plan, chain in found.items() if isinstance(chain, Chain)}
+    cycles = {"layered": members * cost.layered(context, context.graph.ops)}
+    if "fused" in chains:
+        cycles["fused"] = members * cost.fused(context, chains["fused"]) * (wanted != "fused")
+    if "resident" in chains:
+        waves = math.ceil(members / context.limits.multiprocessors)
+        registers = resident_registers(context, chains["resident"])
+        cycles["resident"] = waves * cost.resident(context, chains["resident"], registers)
+    best = min(cycles, key=cycles.__getitem__)
+    reasons = [_REASONS[best]] if best in _REASONS else []
+    for plan, chain in found.items():
+        if plan == best:
+            break
+        verdict = f"does not fit: {chain}" if isinstance(chain, str) else "would be slower"
+        reasons.append(f"The {plan} plan {verdict}.")
+    return Choice(best, " ".join(reasons), chains.get(best))

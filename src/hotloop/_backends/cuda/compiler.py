@@ -40,7 +40,7 @@ def supported_capabilities() -> list[int]:
 def _compile(source: str, capability: int) -> bytes:
     options = ProgramOptions(
         name="hotloop.cu",
-        arch=f"sm_{capability}",
+        arch="sm_90a" if capability == 90 else f"sm_{capability}",  # "a" allows `wgmma`
         std="c++17",
         include_path=str(KERNELS),
         device_as_default_execution_space=True,

@@ -1,12 +1,13 @@
 """Formulas and records as CUDA C++. Only numbers and fixed names ever reach the source."""
 
 import math
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from hotloop._backends.cuda.limits import THREADS
+from hotloop._backends.cuda.limits import Limits
 from hotloop._backends.records import CLOCK, HISTORY_LENGTH, RUN, TOTALS
 from hotloop._graph.formula import Formula
 
@@ -56,18 +57,30 @@ def statements(
     return lines + [f"{result} = {value};" for result, value in zip(results, values, strict=True)]
 
 
+def call(function: str, template: Sequence[object], *arguments: object) -> str:
+    constants = [str(c).lower() if isinstance(c, bool) else str(c) for c in template]
+    specialised = f"{function}<{', '.join(constants)}>" if constants else function
+    return f"{specialised}({', '.join(map(str, arguments))})"
+
+
 def function(parameters: str, lines: Sequence[str]) -> str:
-    return "\n".join([f"[=]({parameters}) {{", *(f"    {line}" for line in lines), "  }"])
+    return braced(f"[&]({parameters})", lines)
 
 
-def preamble(precision: str, trains: bool) -> str:
+def braced(head: str, lines: Sequence[str]) -> str:
+    return "\n".join([f"{head} {{", *(textwrap.indent(line, "  ") for line in lines), "}"])
+
+
+def preamble(precision: str, limits: Limits, threads: int, coefficients: int) -> str:
+    """`coefficients` counts the update's, and is 0 without one."""
     return "\n".join(
         [
             f"using Real = {'double' if precision == 'float64' else 'float'};",
-            f"constexpr int kThreads = {THREADS};",
+            f"constexpr int kThreads = {threads};",
             f"constexpr int kHistoryLength = {HISTORY_LENGTH};",
-            f"constexpr bool kTrains = {str(trains).lower()};",
-            f"constexpr bool kRoundsWeights = {str(precision == 'bfloat16').lower()};",
+            f"constexpr int kCoefficients = {max(1, coefficients)};",
+            f"constexpr bool kTrains = {str(coefficients > 0).lower()};",
+            f"constexpr bool kHasWarpgroups = {str(limits.has_warpgroups).lower()};",
             _struct("Run", RUN),
             _struct("Clock", CLOCK),
             _struct("Totals", TOTALS),

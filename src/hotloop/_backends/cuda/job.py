@@ -5,10 +5,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, Self
 
+from hotloop._backends.cuda import emitter
+from hotloop._backends.cuda.limits import THREADS
+
 # Enough for `sum_block` and `sum_down`.
 _LEAST_SHARED_BYTES = 8192
-# Keeps a kernel's arguments under CUDA's 4 KB.
-_MOST_JOBS_TOGETHER = 12
+# Keep a kernel's arguments under CUDA's 4 KB, and the time to compile it short.
+_MOST_ARGUMENTS = 500
+_MOST_KINDS_OF_JOB = 10
+SMALL_JOBS = 4  # the blocks on a multiprocessor of a job that needs few registers
 
 
 @dataclass(frozen=True)
@@ -43,12 +48,16 @@ class Job:
     header: str
     blocks: int = 1
     shared_bytes: int = _LEAST_SHARED_BYTES
+    # A job that shares its launch with a chain takes the chain's.
+    threads: int = THREADS
+    blocks_a_multiprocessor: int = 2  # which limits its registers
     function: str = ""
     call: str = ""
+    prelude: str = ""  # may run beside the launch before, so reads only what that does not write
     arguments: list[Argument] = field(default_factory=list)
     reads: list[Hashable] = field(default_factory=list)
     writes: list[Hashable] = field(default_factory=list)
-    # As soon as its inputs are ready, in the launch before the last, or in the last.
+    # As soon as its inputs are ready; in the last launch so far; or in a new one, after all.
     placement: Literal["early", "late", "last"] = "early"
 
     def argument(self, kind: str, value: Hashable, offset: int = 0) -> str:
@@ -64,9 +73,7 @@ class Job:
         return self.argument(kind, scratch)
 
     def calling(self, function: str, template: Sequence[object], *arguments: object) -> Self:
-        constants = [str(c).lower() if isinstance(c, bool) else str(c) for c in template]
-        specialised = f"{function}<{', '.join(constants)}>" if constants else function
-        self.function, self.call = function, f"{specialised}({', '.join(map(str, arguments))})"
+        self.function, self.call = function, emitter.call(function, template, *arguments)
         return self
 
 
@@ -80,21 +87,38 @@ def schedule(jobs: Sequence[Job]) -> list[list[Job]]:
         index = max((written_in.get(value, -1) + 1 for value in job.reads), default=0)
         if job.placement == "late":
             index = max(index, len(sets) - 1)
-        while index < len(sets) and len(sets[index]) >= _MOST_JOBS_TOGETHER:
+        while index < len(sets) and not _fit_together([*sets[index], job]):
             index += 1
         if index == len(sets):
             sets.append([])
         sets[index].append(job)
         written_in.update(dict.fromkeys(job.writes, index))
     sets.append([job for job in jobs if job.placement == "last"])
-    # Blocks start in order, so a job with one block, and so perhaps a long one, goes first.
-    return [sorted(some, key=lambda job: job.blocks > 1) for some in sets if some]
+    return [sorted(some, key=_start_order) for some in sets if some]
+
+
+def _start_order(job: Job) -> tuple[bool, int]:
+    """Blocks start in order, so the long ones go first: a job's only one, and then large tiles."""
+    return job.blocks > 1, -job.shared_bytes
+
+
+def _fit_together(jobs: Sequence[Job]) -> bool:
+    return (
+        sum(1 + len(job.arguments) for job in jobs) <= _MOST_ARGUMENTS
+        and len({job.call for job in jobs}) <= _MOST_KINDS_OF_JOB
+    )
 
 
 @dataclass(frozen=True)
 class Launch:
     preamble: str
     jobs: Sequence[Job]
+    rows: Stored | Scratch  # a record that starts with the batch's rows
+    rows_are_settled: bool  # the launch before does not write them
+
+    @property
+    def threads(self) -> int:
+        return min(job.threads for job in self.jobs)
 
     @property
     def blocks(self) -> int:
@@ -112,38 +136,54 @@ class Launch:
     @property
     def arguments(self) -> list[Argument]:
         found = [Argument("Run*", Stored("record")), Argument("Clock*", Stored("clock"))]
+        found.append(Argument("int64*", self.rows))
         for job in self.jobs:
             found += [Argument("int", job.blocks), *job.arguments]
         return found
 
     @cached_property
     def source(self) -> str:
-        """Block counts are arguments, so the same kernel serves any number of rows."""
+        """Block counts are arguments, so the same kernel serves any number of rows.
+
+        Jobs that differ only in their arguments share their code.
+        """
         headers = dict.fromkeys(("random.cuh", *(job.header for job in self.jobs)))
         parts = [self.preamble, *(f'#include "{header}"' for header in headers)]
-        parameters, dispatch = ["Run* run", "Clock* clock"], []
+        parameters = ["Run* run", "Clock* clock", "const int64* stored_rows"]
+        records = ", ".join(parameters)
+        alike: dict[tuple[str, ...], list[int]] = {}
         for number, job in enumerate(self.jobs):
-            own = [f", {argument.kind} a{index}" for index, argument in enumerate(job.arguments)]
-            parts.append(
-                f"\nINLINE void job{number}(Block block, Run* run, Clock* clock{''.join(own)}) {{\n"
-                f"  {job.call};\n}}"
-            )
-            names = [f"job{number}_a{index}" for index in range(len(job.arguments))]
-            parameters.append(f"int blocks{number}")
-            parameters += [f"{a.kind} {name}" for a, name in zip(job.arguments, names, strict=True)]
-            passed = ", ".join([f"{{index, blocks{number}}}", "run", "clock", *names])
-            dispatch += [
-                f"  if (index < blocks{number}) return job{number}({passed});",
-                f"  index -= blocks{number};",
+            parameters += [f"{kind} job{number}_{name}" for kind, name in _variables(job)]
+            alike.setdefault((job.call, *(a.kind for a in job.arguments)), []).append(number)
+        body = ["int index = blockIdx.x;"]
+        for first, *others in alike.values():
+            variables = _variables(self.jobs[first])
+            own = "".join(f", {kind} {name}" for kind, name in variables[1:])
+            head = f"\nINLINE void job{first}(Block block, {records}{own})"
+            lines = [self.jobs[first].prelude, "follow_previous_kernel();"]
+            if self.rows_are_settled:
+                lines.insert(0, "const int rows = read_rows_early(stored_rows);")
+            else:
+                lines.append("const int rows = *stored_rows;")
+            parts.append(emitter.braced(head, [*lines, f"{self.jobs[first].call};"]))
+            lines = [f"{kind} {name} = job{first}_{name};" for kind, name in variables]
+            for number in others:
+                taken = " ".join(f"{name} = job{number}_{name};" for _, name in variables)
+                lines.append(f"if (index >= blocks) {{ index -= blocks; {taken} }}")
+            passed = ", ".join(["run", "clock", "stored_rows", *(n for _, n in variables[1:])])
+            lines += [
+                f"if (index < blocks) return job{first}({{index, blocks}}, {passed});",
+                "index -= blocks;",
             ]
-        return "\n".join(
-            [
-                *parts,
-                '\nextern "C" __global__ __launch_bounds__(kThreads, 2)',
-                f"void {self.name}({', '.join(parameters)}) {{",
-                "  follow_previous_kernel();",
-                "  int index = blockIdx.x;",
-                *dispatch[:-1],
-                "}\n",
-            ]
+            body.append(emitter.braced("", lines))
+        blocks = min(job.blocks_a_multiprocessor for job in self.jobs)
+        head = (
+            f'\nextern "C" __global__ __launch_bounds__(kThreads, {blocks})\n'
+            f"void {self.name}({', '.join(parameters)})"
         )
+        return "\n".join([*parts, emitter.braced(head, body), ""])
+
+
+def _variables(job: Job) -> list[tuple[str, str]]:
+    """The type and the name of its block count, and of each argument."""
+    return [("int", "blocks"), *((a.kind, f"a{index}") for index, a in enumerate(job.arguments))]

@@ -18,6 +18,11 @@ class Limits:
         return self.capability >= 80
 
     @property
+    def has_warpgroups(self) -> bool:
+        """Hopper's `wgmma`, which later GPUs have dropped."""
+        return self.capability == 90
+
+    @property
     def overlaps_launches(self) -> bool:
         return self.capability >= 90
 

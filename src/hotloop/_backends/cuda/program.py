@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from hotloop._backends.cuda import compiler
 from hotloop._backends.cuda.driver import Gpu
 from hotloop._backends.cuda.job import Argument, Launch, Stored
-from hotloop._backends.cuda.limits import THREADS
 from hotloop._backends.cuda.lowering.context import stride
 from hotloop._backends.cuda.plan import Plan
 from hotloop._backends.interface import Backend, Program, Storage
@@ -65,7 +64,7 @@ class CudaProgram(Program):
                 arguments[id(launch)] = [self._resolve(argument) for argument in launch.arguments]
             configuration = LaunchConfig(
                 grid=launch.blocks,
-                block=THREADS,
+                block=launch.threads,
                 shmem_size=launch.shared_bytes,
                 programmatic_stream_serialization=self._gpu.limits.overlaps_launches,
             )

@@ -11,7 +11,12 @@ constexpr int kWarp = 32;
 constexpr int kWarps = kThreads / kWarp;
 constexpr uint32 kAllLanes = 0xffffffff;
 
-extern __shared__ __align__(16) char shared_memory[];
+extern __shared__ __align__(128) char shared_memory[];
+
+template <class T>
+INLINE T* on_chip(int offset) {
+  return reinterpret_cast<T*>(shared_memory + offset);
+}
 
 struct Block {
   int index;
@@ -20,6 +25,18 @@ struct Block {
   INLINE int64 thread() const { return int64{index} * kThreads + threadIdx.x; }
   INLINE int64 threads() const { return int64{count} * kThreads; }
 };
+
+// Nearly every load depends on the batch's rows, so they are read while the previous kernel runs if
+// that does not write them. One thread does it, since many would queue at one address of the L2.
+INLINE int read_rows_early(const volatile int64* rows) {
+  if (threadIdx.x == 0) {
+    *on_chip<int>(0) = *rows;
+  }
+  __syncthreads();
+  const int count = *on_chip<int>(0);
+  __syncthreads();
+  return count;
+}
 
 constexpr int divide_up(int value, int divisor) {
   return (value + divisor - 1) / divisor;
@@ -50,6 +67,17 @@ INLINE Quad<Real> load_quad(const T* source) {
   return make_quad([&](int i) { return static_cast<Real>(stored[i]); });
 }
 
+// Past the L1 cache.
+INLINE Quad<Real> load_fresh_quad(const Real* source) {
+  Quad<Real> quad;
+#pragma unroll
+  for (int part = 0; part < sizeof(quad) / sizeof(uint4); ++part) {
+    const uint4 words = __ldcg(reinterpret_cast<const uint4*>(source) + part);
+    memcpy(reinterpret_cast<uint4*>(&quad) + part, &words, sizeof(words));
+  }
+  return quad;
+}
+
 INLINE void store_quad(Real* destination, const Quad<Real>& quad) {
   *reinterpret_cast<Quad<Real>*>(destination) = quad;
 }
@@ -67,24 +95,37 @@ INLINE void store_quad(Bfloat16* destination, const Quad<Real>& quad) {
 }
 #endif
 
+template <int kWidth>
+INLINE Quad<Real> padded(int column, const Quad<Real>& quad) {
+  return make_quad([&](int i) { return column + i < kWidth ? quad[i] : Real{0}; });
+}
+
 // A tensor or a parameter: rows of `kWidth` values, each padded with zeros to a multiple of 8.
-template <class T, int kWidth_, int kPitch_ = divide_up(kWidth_, 8) * 8>
+template <class T, int kWidth_>
 struct Rows {
   using Element = T;
   static constexpr int kWidth = kWidth_;
   static constexpr int kStride = divide_up(kWidth, 8) * 8;
   static constexpr int kQuads = kStride / 4;
-  static constexpr int kPitch = kPitch_;  // from row to row; more than kStride in shared memory
 
   T* data;
 
-  INLINE T* at(int row, int column) const { return data + int64{row} * kPitch + column; }
+  INLINE T* at(int row, int column) const { return data + int64{row} * kStride + column; }
   INLINE Quad<Real> load(int row, int column) const { return load_quad(at(row, column)); }
+  INLINE Real first(int row) const { return *at(row, 0); }
   INLINE void store(int row, int column, const Quad<Real>& quad) const {
-    store_quad(at(row, column),
-               make_quad([&](int i) { return column + i < kWidth ? quad[i] : Real{0}; }));
+    store_quad(at(row, column), padded<kWidth>(column, quad));
   }
 };
+
+// The tensor cores arrange a warp as 8 rows of 4 lanes.
+INLINE int lane_row() {
+  return threadIdx.x % kWarp / 4;
+}
+
+INLINE int lane_column() {
+  return threadIdx.x % 4;
+}
 
 // Combines a value over each aligned group of `kLanes` lanes. The whole warp must take part.
 template <int kLanes, class T, class Combine>
@@ -110,7 +151,7 @@ INLINE double2 sum_block(double2 value) {
   }
   __syncthreads();
   if (threadIdx.x == 0) {
-    for (int warp = 1; warp < kThreads / kWarp; ++warp) {
+    for (int warp = 1; warp < kWarps; ++warp) {
       value = {value.x + by_warp[warp].x, value.y + by_warp[warp].y};
     }
   }

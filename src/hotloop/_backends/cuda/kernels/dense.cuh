@@ -2,11 +2,18 @@
 //
 // A sum over a long batch is cut into parts of `part_rows` rows, each with its own blocks and its
 // own copy of the result. `sum_parts` then adds the copies in a fixed order, so no atomics are
-// used.
+// used. A gradient goes to a sink: sink(offset)(quad) stores it, or updates the parameter with it.
 #pragma once
 
 #include "common.cuh"
+#include "step.cuh"
 #include "tile_product.cuh"
+
+INLINE auto storing_sink(Real* gradient) {
+  return [=](int64 offset) {
+    return [=](const Quad<Real>& quad) { store_quad(gradient + offset, quad); };
+  };
+}
 
 // Forward, epilogue(left * weight^T); or else the input gradient, epilogue(left * weight).
 template <class T, bool kForward, int kOutputs, class Left, class Weight, class Epilogue>
@@ -22,28 +29,31 @@ INLINE void dense(Block block, int rows, Left left, Weight weight, Epilogue epil
 }
 
 // error^T * input. Overwrites its part's copy, with zeros if the batch ends before the part.
-template <class T, class Input, class Error>
+template <class T, class Input, class Error, class Sink>
 INLINE void dense_weight_gradient(Block block, int rows, int part_rows, Input input, Error error,
-                                  Real* copies) {
+                                  Sink sink) {
   constexpr int kTilesAcross = divide_up(Input::kStride, T::kColumns);
   constexpr int kTiles = divide_up(Error::kWidth, T::kRows) * kTilesAcross;
   const int part = block.index / kTiles;
   const int tile = block.index % kTiles;
   const int first = min(part * part_rows, rows);
-  const Rows<Real, Input::kWidth> gradient{copies + int64{part} * Error::kWidth * Input::kStride};
+  const int64 first_output = int64{part} * Error::kWidth;
   tile_product<T>(
       MatrixOperand<false, Error>{error, rows}, MatrixOperand<false, Input>{input, rows},
       tile / kTilesAcross * T::kRows, tile % kTilesAcross * T::kColumns, Error::kWidth,
-      Input::kStride, first, first + min(part_rows, rows - first),
-      [&](int row, int column, const Quad<Real>& quad) { gradient.store(row, column, quad); });
+      Input::kStride, first, first + min(part_rows, rows - first), [&](int row, int column) {
+        const auto finish = sink((first_output + row) * Input::kStride + column);
+        return [=](const Quad<Real>& quad) { finish(padded<Input::kWidth>(column, quad)); };
+      });
 }
 
 // Adds terms(index, column) for index < count. A block takes `kQuads` quads of the `columns`
 // columns, and its threads share the indices.
-template <int kQuads, class Terms>
-INLINE void sum_down(int64 first_quad, int64 columns, int count, Terms terms, Real* result) {
+template <int kQuads, class Terms, class Sink>
+INLINE void sum_down(int64 first_quad, int64 columns, int count, Terms terms, Sink sink) {
   constexpr int kThreadsDown = kThreads / kQuads;
   const int64 column = (first_quad + threadIdx.x % kQuads) * 4;
+  const auto finish = sink(min(column, columns - 4));
   Quad<Real> total{};
   if (column < columns) {
 #pragma unroll 8
@@ -52,33 +62,40 @@ INLINE void sum_down(int64 first_quad, int64 columns, int count, Terms terms, Re
       total = make_quad([&](int i) { return total[i] + term[i]; });
     }
   }
-  Quad<Real>* totals = reinterpret_cast<Quad<Real>*>(shared_memory);
+  // The lanes of a warp that share a quad, and then the warps.
+  constexpr int kApart = kQuads < kWarp ? kWarp : kQuads;
+#pragma unroll
+  for (int distance = kQuads; distance < kWarp; distance *= 2) {
+    total =
+        make_quad([&](int i) { return total[i] + __shfl_xor_sync(kAllLanes, total[i], distance); });
+  }
+  Quad<Real>* totals = on_chip<Quad<Real>>(0);
   totals[threadIdx.x] = total;
   __syncthreads();
   if (threadIdx.x < kQuads && column < columns) {
-#pragma unroll 8
-    for (int other = 1; other < kThreadsDown; ++other) {
-      const Quad<Real> term = totals[other * kQuads + threadIdx.x];
+#pragma unroll
+    for (int other = kApart; other < kThreads; other += kApart) {
+      const Quad<Real> term = totals[other + threadIdx.x];
       total = make_quad([&](int i) { return total[i] + term[i]; });
     }
-    store_quad(result + column, total);
+    finish(total);
   }
 }
 
-template <int kQuads, class Error>
-INLINE void bias_gradient(Block block, int rows, int part_rows, Error error, Real* copies) {
+template <int kQuads, class Error, class Sink>
+INLINE void bias_gradient(Block block, int rows, int part_rows, Error error, Sink sink) {
   constexpr int kBlocksAcross = divide_up(Error::kQuads, kQuads);
   const int part = block.index / kBlocksAcross;
   const int first = min(part * part_rows, rows);
   sum_down<kQuads>(
       block.index % kBlocksAcross * kQuads, Error::kStride, min(part_rows, rows - first),
       [&](int row, int column) { return error.load(first + row, column); },
-      copies + int64{part} * Error::kStride);
+      [&](int64 column) { return sink(int64{part} * Error::kStride + column); });
 }
 
-template <int kQuads>
-INLINE void sum_parts(Block block, const Real* copies, int parts, int64 size, Real* result) {
+template <int kQuads, class Sink>
+INLINE void sum_parts(Block block, const Real* copies, int parts, int64 size, Sink sink) {
   sum_down<kQuads>(
       int64{block.index} * kQuads, size, parts,
-      [&](int part, int64 column) { return load_quad(copies + part * size + column); }, result);
+      [&](int part, int64 column) { return load_quad(copies + part * size + column); }, sink);
 }

@@ -1,7 +1,10 @@
 // Jobs in which each quad of a tensor is independent: gather, map and scatter.
 //
-// An epilogue is a generated function of (row, column, produced quad). It loads its other inputs,
-// applies the fused formulas and stores the outputs.
+// An epilogue is a generated function. epilogue(row, column) starts to load its other inputs, and
+// returns a function of the produced quad, which applies the fused formulas and stores the outputs.
+//
+// A `Worker` is a `Block` with its operands in memory, or a warp of a chain with them in registers
+// (patch.cuh). A warp visits all of its 16 rows, even those past the batch.
 #pragma once
 
 #include "common.cuh"
@@ -17,17 +20,24 @@ INLINE void for_each_quad(Block block, int rows, Visit visit) {
   }
 }
 
+template <class T>
+INLINE T* source_array(const Run* run, int source) {
+  T* array = reinterpret_cast<T*>(run->sources[source]);
+  __builtin_assume(__isGlobal(array));
+  return array;
+}
+
 // The caller's arrays have no padding, and may start anywhere.
 template <int kWidth, class T>
 INLINE bool holds_whole_quads(const T* array) {
   return kWidth % 4 == 0 && reinterpret_cast<uint64>(array) % alignof(Quad<T>) == 0;
 }
 
-// order[row] is the number in the data set of a row of the batch.
-template <class T, int kWidth, class Order, class Epilogue>
-INLINE void gather(Block block, const Run* run, Order order, int source, Epilogue epilogue) {
-  const T* data = reinterpret_cast<const T*>(run->sources[source]);
-  for_each_quad<kWidth>(block, run->rows, [&](int row, int column) {
+template <class T, int kWidth, class Epilogue>
+INLINE void gather(Block block, const Run* run, int rows, BatchOrder order, int source,
+                   Epilogue epilogue) {
+  const T* data = source_array<const T>(run, source);
+  for_each_quad<kWidth>(block, rows, [&](int row, int column) {
     const T* values = data + int64{order[row]} * kWidth + column;
     Quad<Real> quad;
     if (holds_whole_quads<kWidth>(data) && column < kWidth) {
@@ -35,15 +45,18 @@ INLINE void gather(Block block, const Run* run, Order order, int source, Epilogu
     } else {
       quad = make_quad([&](int i) { return column + i < kWidth ? Real(values[i]) : Real{0}; });
     }
-    epilogue(row, column, quad);
+    epilogue(row, column)(quad);
   });
 }
 
-template <class Input>
-INLINE void scatter(Block block, const Run* run, int source, Input input) {
+template <class Worker, class Input>
+INLINE void scatter(Worker worker, const Run* run, int rows, int source, const Input& input) {
   constexpr int kWidth = Input::kWidth;
-  Real* results = reinterpret_cast<Real*>(run->sources[source]) + run->position * kWidth;
-  for_each_quad<kWidth>(block, run->rows, [&](int row, int column) {
+  Real* results = source_array<Real>(run, source) + run->position * kWidth;
+  for_each_quad<kWidth>(worker, rows, [&](auto row, auto column) {
+    if (row >= rows) {
+      return;
+    }
     const Quad<Real> quad = input.load(row, column);
     Real* destination = results + int64{row} * kWidth + column;
     if (holds_whole_quads<kWidth>(results) && column < kWidth) {

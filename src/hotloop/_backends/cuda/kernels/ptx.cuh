@@ -13,7 +13,8 @@ struct Bfloat16 {
 };
 
 // Waits until the previous kernel has finished, and lets the next one get as far as this point.
-// That hides most of a launch. No kernel touches global memory before it.
+// That hides most of a launch. Before it, only what earlier kernels wrote may be read, and only
+// past the L1 cache, which may be stale.
 INLINE void follow_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -38,6 +39,10 @@ INLINE void start_copy(void* destination, const void* source, bool inside) {
 
 INLINE void prefetch_to_l1(uint64 address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+INLINE void prefetch_to_l2(uint64 address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 INLINE void close_copy_group() {
@@ -75,7 +80,24 @@ INLINE double sqrt_roughly(double x) {
   return sqrt(x);
 }
 
+// max(x, 0), which keeps NaN.
+template <class T>
+INLINE T rectify(T x) {
+  return x < 0 ? 0 : x;
+}
+
 #if __CUDA_ARCH__ >= 800
+
+INLINE float rectify(float x) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
+}
+
+INLINE uint32 rectify_to_bfloat16_pair(float low, float high) {
+  uint32 pair;
+  asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
 
 // Both round to nearest, and keep NaN. `low` lands in the low half.
 INLINE uint32 round_to_bfloat16_pair(float low, float high) {
@@ -109,6 +131,14 @@ INLINE void load_matrices_transposed(uint32 (&words)[4], const void* row) {
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(shared_address(row))
                : "memory");
+}
+
+// The reverse of `load_matrices`, from sm_90 on.
+INLINE void store_matrices(void* row, const uint32 (&words)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+      : "memory");
 }
 
 // sums[16, 8] += a[16, 8] * b[8, 8]

@@ -7,62 +7,109 @@
 #include "common.cuh"
 #include "rowwise.cuh"
 
+// Moves copies of the two records to the next batch.
+template <bool kCountsDraws>
+INLINE void move_on(Run& run, Clock& clock) {
+  clock.step += kTrains;
+  clock.draws += kCountsDraws;
+  run.position += run.rows;
+  if (run.position == run.dataset_rows) {
+    run.position = 0;
+    clock.epoch += run.shuffle;
+  }
+  run.rows = min(run.batch_size, run.dataset_rows - run.position);
+}
+
+// Calls work(run, clock, rows) with the records as they will be in the next training step.
+template <class Work>
+INLINE void for_next_batch(const Run* run, const Clock* clock, Work work) {
+  Run next_run = *run;
+  Clock next_clock = *clock;
+  move_on<true>(next_run, next_clock);
+  work(&next_run, &next_clock, static_cast<int>(next_run.rows));
+}
+
+// What is the same for all weights in one update.
+struct alignas(16) Coefficients {
+  Real values[kCoefficients];
+};
+
+// What the jobs of a step's last launch read instead of the record, which `advance` is changing.
+struct Prepared {
+  int64 rows;  // first, as in `Run`
+  Coefficients coefficients;
+};
+
 // formula(step, settings, coefficients) works in float64.
 template <class Formula>
-INLINE void prepare_update(Run* run, const Clock* clock, Real* coefficients, Formula formula) {
+INLINE void prepare_update(Run* run, const Clock* clock, Prepared* prepared, Formula formula) {
   if (threadIdx.x == 0) {
-    formula(static_cast<double>(clock->step), run->settings, coefficients);
+    prepared->rows = run->rows;
+    formula(static_cast<double>(clock->step), run->settings, prepared->coefficients.values);
     if (run->overflowed) {
       run->diverged = 1;
     }
   }
 }
 
-// All trained parameters as one array of `size`. `rounded` is their bfloat16 copy, or nullptr.
+INLINE void store_rounded(decltype(nullptr), int64, const Quad<Real>&) {}
+
+template <class Rounded>
+INLINE void store_rounded(Rounded* rounded, int64 offset, const Quad<Real>& quad) {
+  store_quad(rounded + offset, quad);
+}
+
+// A sink (see dense.cuh) that updates the weights. `rounded` is their bfloat16 copy, or nullptr.
 // rule(weight&, gradient, is_bias, moments&, coefficients) returns whether it overflowed.
-template <int kMoments, int kCoefficients, class Rounded, class Rule>
-INLINE void update(Block block, Run* run, Real* weights, const Real* gradients, Real* moments,
-                   Rounded rounded, const Real* coefficients, int64 first_bias, int64 size,
-                   Rule rule) {
-  const bool diverged = run->diverged;
-  Real shared_by_all[kCoefficients];
-#pragma unroll
-  for (int c = 0; c < kCoefficients; ++c) {
-    shared_by_all[c] = coefficients[c];
-  }
-#pragma unroll 1
-  for (int64 offset = 4 * block.thread(); offset < size; offset += 4 * block.threads()) {
-    Quad<Real> weight = load_quad(weights + offset);
-    const Quad<Real> gradient = load_quad(gradients + offset);
-    Real state[4][kMoments + 1];  // one more, since an array cannot be empty
+template <int kMoments, class Rounded, class Rule>
+INLINE auto updating_sink(Run* run, const Prepared* prepared, Real* weights, Real* moments,
+                          int64 moment_stride, Rounded rounded, int64 first_bias, Rule rule) {
+  return [=](int64 offset) {
+    const int64 diverged = run->diverged;  // tested only later, so that nothing waits for it
+    const auto coefficients = prepared->coefficients;
+    const Quad<Real> old_weight = load_quad(weights + offset);
+    Quad<Real> old_moments[kMoments + 1];  // one more, since an array cannot be empty
 #pragma unroll
     for (int m = 0; m < kMoments; ++m) {
-      const Quad<Real> moment = load_quad(moments + m * size + offset);
+      old_moments[m] = load_quad(moments + m * moment_stride + offset);
+    }
+    return [=](const Quad<Real>& gradient) {
+      if (diverged) {
+        return;
+      }
+      Quad<Real> weight = old_weight;
+      Real state[4][kMoments + 1];
+      bool overflowed = false;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        state[i][m] = moment[i];
+#pragma unroll
+        for (int m = 0; m < kMoments; ++m) {
+          state[i][m] = old_moments[m][i];
+        }
+        overflowed |=
+            rule(weight[i], gradient[i], offset >= first_bias, state[i], coefficients.values);
       }
-    }
-    bool overflowed = false;
+      if (overflowed) {
+        run->overflowed = 1;
+      }
+      store_quad(weights + offset, weight);
+      store_rounded(rounded, offset, weight);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      overflowed |= rule(weight[i], gradient[i], offset >= first_bias, state[i], shared_by_all);
-    }
-    // Tested only now, so that the loads above need not wait for the flag.
-    if (diverged) {
-      return;
-    }
-    if (overflowed) {
-      run->overflowed = 1;
-    }
-    store_quad(weights + offset, weight);
-    if constexpr (kRoundsWeights) {
-      store_quad(rounded + offset, weight);
-    }
-#pragma unroll
-    for (int m = 0; m < kMoments; ++m) {
-      store_quad(moments + m * size + offset, make_quad([&](int i) { return state[i][m]; }));
-    }
+      for (int m = 0; m < kMoments; ++m) {
+        store_quad(moments + m * moment_stride + offset,
+                   make_quad([&](int i) { return state[i][m]; }));
+      }
+    };
+  };
+}
+
+// All trained parameters as one array of `size`.
+template <class Sink>
+INLINE void update(Block block, const Real* gradients, int64 size, Sink sink) {
+#pragma unroll 1
+  for (int64 offset = 4 * block.thread(); offset < size; offset += 4 * block.threads()) {
+    const auto finish = sink(offset);
+    finish(load_quad(gradients + offset));
   }
 }
 
@@ -77,20 +124,16 @@ INLINE void round_weights(Block block, const Real* weights, Rounded* rounded, in
 template <bool kCountsDraws>
 INLINE void finish_batch(Run* run, Clock* clock, Totals* history, Run now, Clock time,
                          Totals batch) {
-  time.step += kTrains;
-  time.draws += kCountsDraws;
+  move_on<kCountsDraws>(now, time);
   Totals totals{now.loss + batch.loss, now.mass + batch.mass, now.hits + batch.hits};
-  now.position += now.rows;
-  if (now.position == now.dataset_rows) {
+  if (now.position == 0) {
     history[now.passes % kHistoryLength] = totals;
     totals = {};
-    now.position = 0;
     run->passes = now.passes + 1;
-    time.epoch += now.shuffle;
   }
   run->steps = now.steps + 1;
   run->position = now.position;
-  run->rows = min(now.batch_size, now.dataset_rows - now.position);
+  run->rows = now.rows;
   run->loss = totals.loss;
   run->mass = totals.mass;
   run->hits = totals.hits;
@@ -108,7 +151,7 @@ INLINE void advance(Run* run, Clock* clock, Totals* history, const double2* loss
   for (int index = threadIdx.x; index < loss_warps; index += kThreads) {
     batch = {batch.x + losses[index].x, batch.y + losses[index].y};
   }
-  const double mass = batch_mass(run, mass_sums);
+  const double mass = batch_mass(now.rows, mass_sums);
   batch = sum_block(batch);
   if (threadIdx.x == 0 && !now.diverged) {
     finish_batch<kCountsDraws>(run, clock, history, now, time, {batch.x, mass, batch.y});

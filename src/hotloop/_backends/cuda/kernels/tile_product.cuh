@@ -20,7 +20,7 @@ struct Tiling {
   static constexpr int kStages = kStages_;
   static constexpr int kWarpsAcross = kColumns / kWarpColumns;
   static constexpr int kWarpsInPlane = kRows / kWarpRows * kWarpsAcross;
-  static constexpr int kPlanes = kThreads / kWarp / kWarpsInPlane;
+  static constexpr int kPlanes = kWarps / kWarpsInPlane;
   static constexpr int kSumStride = kColumns + 8;
 
   static_assert(kDepth % (kPlanes * Unit::kStep) == 0);
@@ -101,8 +101,8 @@ struct MatrixOperand {
 };
 
 // The tile at (row, column), summed over depths from `first_depth` to `last_depth`, which is a
-// whole number of slices or the operands' end. epilogue(row, column, quad) sees each of its quads
-// that is within `rows` and `columns`.
+// whole number of slices or the operands' end. The epilogue (see pointwise.cuh) gets each of its
+// quads that is within `rows` and `columns`.
 template <class T, class A, class B, class Epilogue>
 INLINE void tile_product(A a, B b, int row, int column, int rows, int columns, int first_depth,
                          int last_depth, Epilogue epilogue) {
@@ -136,53 +136,78 @@ INLINE void tile_product(A a, B b, int row, int column, int rows, int columns, i
   for (int slice = 0; slice < T::kStages - 1; ++slice) {
     start_loading(slice);
   }
-#pragma unroll 1
-  for (int slice = 0; slice < slices; ++slice) {
-    wait_for_copies<T::kStages - 2>();
-    // This slice has arrived for every thread, and every warp has left the one before it.
-    __syncthreads();
-    start_loading(slice + T::kStages - 1);
-    const auto own_a = TileA{stage(slice)}.from(warp_row, plane * T::Unit::kStep);
-    const auto own_b = TileB{stage(slice) + TileA::kSize}.from(warp_column, plane * T::Unit::kStep);
-#pragma unroll
-    for (int depth = 0; depth < T::kDepth; depth += T::kPlanes * T::Unit::kStep) {
-      T::Unit::accumulate(sums, own_a.from(0, depth), own_b.from(0, depth));
-    }
-  }
-  __syncthreads();
-
   const auto shared_sum = [](int plane, int tile_row, int tile_column) {
     return reinterpret_cast<Real*>(shared_memory) + (plane * T::kRows + tile_row) * T::kSumStride +
            tile_column;
   };
-  struct alignas(2 * sizeof(Real)) Pair {
-    Real first;
-    Real second;
-  };
+  const auto multiply = [&] {
+#pragma unroll 1
+    for (int slice = 0; slice < slices; ++slice) {
+      wait_for_copies<T::kStages - 2>();
+      // This slice has arrived for every thread, and every warp has left the one before it.
+      __syncthreads();
+      start_loading(slice + T::kStages - 1);
+      const auto own_a = TileA{stage(slice)}.from(warp_row, plane * T::Unit::kStep);
+      const auto own_b =
+          TileB{stage(slice) + TileA::kSize}.from(warp_column, plane * T::Unit::kStep);
 #pragma unroll
-  for (int m = 0; m < 2 * kM; ++m) {
-#pragma unroll
-    for (int n = 0; n < kN; ++n) {
-      Real* pair =
-          shared_sum(plane, warp_row + 8 * m + lane_row(), warp_column + 8 * n + 2 * lane_column());
-      *reinterpret_cast<Pair*>(pair) = {sums[m / 2][n][m % 2 * 2], sums[m / 2][n][m % 2 * 2 + 1]};
+      for (int depth = 0; depth < T::kDepth; depth += T::kPlanes * T::Unit::kStep) {
+        T::Unit::accumulate(sums, own_a.from(0, depth), own_b.from(0, depth));
+      }
     }
-  }
-  __syncthreads();
+    __syncthreads();
+
+    struct alignas(2 * sizeof(Real)) Pair {
+      Real first;
+      Real second;
+    };
+#pragma unroll
+    for (int m = 0; m < 2 * kM; ++m) {
+#pragma unroll
+      for (int n = 0; n < kN; ++n) {
+        Real* pair = shared_sum(plane, warp_row + 8 * m + lane_row(),
+                                warp_column + 8 * n + 2 * lane_column());
+        *reinterpret_cast<Pair*>(pair) = {sums[m / 2][n][m % 2 * 2], sums[m / 2][n][m % 2 * 2 + 1]};
+      }
+    }
+    __syncthreads();
+  };
 
   constexpr int kQuadsAcross = T::kColumns / 4;
-#pragma unroll 2
-  for (int quad = threadIdx.x; quad < T::kRows * kQuadsAcross; quad += kThreads) {
-    const int tile_row = quad / kQuadsAcross;
-    const int tile_column = quad % kQuadsAcross * 4;
-    Quad<Real> total = load_quad(shared_sum(0, tile_row, tile_column));
+  constexpr int kRowsAtOnce = kThreads / kQuadsAcross;
+  const int tile_column = threadIdx.x % kQuadsAcross * 4;
+  // Starts this thread's epilogue in one of its rows, and returns the function that finishes it.
+  const auto begin = [&](int turn) {
+    const int tile_row = turn * kRowsAtOnce + threadIdx.x / kQuadsAcross;
+    const auto finish =
+        epilogue(min(row + tile_row, rows - 1), min(column + tile_column, columns - 4));
+    return [=] {
+      if (tile_row < T::kRows && row + tile_row < rows && column + tile_column < columns) {
+        Quad<Real> total = load_quad(shared_sum(0, tile_row, tile_column));
 #pragma unroll
-    for (int other = 1; other < T::kPlanes; ++other) {
-      const Quad<Real> part = load_quad(shared_sum(other, tile_row, tile_column));
-      total = make_quad([&](int i) { return total[i] + part[i]; });
+        for (int other = 1; other < T::kPlanes; ++other) {
+          const Quad<Real> part = load_quad(shared_sum(other, tile_row, tile_column));
+          total = make_quad([&](int i) { return total[i] + part[i]; });
+        }
+        finish(total);
+      }
+    };
+  };
+  // A small tile is soon done, so its epilogue's loads had better be under way.
+  constexpr int kTurns = divide_up(T::kRows, kRowsAtOnce);
+  if constexpr (kTurns > 2) {
+    multiply();
+  }
+#pragma unroll 1
+  for (int turn = 0; turn < kTurns; turn += 2) {
+    const auto finish_first = begin(turn);
+    const auto finish_second = begin(turn + 1);
+    if constexpr (kTurns <= 2) {
+      multiply();
     }
-    if (row + tile_row < rows && column + tile_column < columns) {
-      epilogue(row + tile_row, column + tile_column, total);
+    finish_first();
+    if constexpr (kTurns > 1) {
+      finish_second();
     }
   }
 }

@@ -9,14 +9,9 @@
 #include "common.cuh"
 
 // An operand in shared memory. `outer` is the result's row for a, and its column for b.
-//
-// `kInterleaved` reorders each run of 8 rows in memory, to avoid bank conflicts at a stride of
-// 4 (mod 8). Along the depth, a tf32 fragment takes the even rows and then the odd ones, which
-// changes no product if both operands do it. Along the outer dimension, see `outer_of`.
-template <class T, int kStride, bool kDepthIsContiguous_, bool kInterleaved_ = false>
+template <class T, int kStride, bool kDepthIsContiguous_>
 struct StridedTile {
   static constexpr bool kDepthIsContiguous = kDepthIsContiguous_;
-  static constexpr bool kInterleaved = kInterleaved_;
 
   T* data;
 
@@ -26,20 +21,7 @@ struct StridedTile {
   }
 
   INLINE T* at(int outer, int depth) const { return from(outer, depth).data; }
-
-  // Which of 8 rows of a goes to row `index` of the sums.
-  static INLINE int outer_of(int index) {
-    return kInterleaved && kDepthIsContiguous ? index % 2 * 4 + index / 2 : index;
-  }
 };
-
-INLINE int lane_row() {
-  return threadIdx.x % kWarp / 4;
-}
-
-INLINE int lane_column() {
-  return threadIdx.x % 4;
-}
 
 // Plain fused multiply-adds: true float32 and float64 on any GPU.
 struct PlainUnit {
@@ -64,7 +46,7 @@ struct PlainUnit {
     }
 #pragma unroll
     for (int m = 0; m < 2 * kM; ++m) {
-      const Quad<Real> left = load_run(a.from(A::outer_of(lane_row()), 0), 8 * m);
+      const Quad<Real> left = load_run(a.from(lane_row(), 0), 8 * m);
 #pragma unroll
       for (int k = 0; k < kStep; ++k) {
 #pragma unroll
@@ -92,20 +74,18 @@ struct TensorUnit {
   static INLINE Tile quarter(Tile tile, int index) {
     const int outer_half = kDepthFirst ? index / 2 : index % 2;
     const int depth_half = kDepthFirst ? index % 2 : index / 2;
-    return tile.from(
-        outer_half * 8,
-        depth_half * (Tile::kInterleaved && !Tile::kDepthIsContiguous ? 1 : kStep / 2));
+    return tile.from(outer_half * 8, depth_half * (kStep / 2));
   }
 
   template <bool kDepthFirst, class Tile>
   static INLINE void load_fragment(uint32 (&words)[4], Tile tile, int outer) {
     const Tile lanes_quarter = quarter<kDepthFirst>(tile, threadIdx.x % kWarp / 8);
     if constexpr (Tile::kDepthIsContiguous) {
-      load_matrices(words, lanes_quarter.from(Tile::outer_of(threadIdx.x % 8), 0).at(outer, 0));
+      load_matrices(words, lanes_quarter.from(threadIdx.x % 8, 0).at(outer, 0));
     } else if constexpr (!kIsTf32) {
       load_matrices_transposed(words, lanes_quarter.from(0, threadIdx.x % 8).at(outer, 0));
     } else {
-      const Tile own = tile.from(lane_row(), lane_column() * (Tile::kInterleaved ? 2 : 1));
+      const Tile own = tile.from(lane_row(), lane_column());
 #pragma unroll
       for (int w = 0; w < 4; ++w) {
         words[w] = __float_as_uint(*quarter<kDepthFirst>(own, w).at(outer, 0));
@@ -156,7 +136,7 @@ struct Float64TensorUnit {
     }
 #pragma unroll
     for (int m = 0; m < 2 * kM; ++m) {
-      const double left = *a.from(A::outer_of(lane_row()), lane_column()).at(8 * m, 0);
+      const double left = *a.from(lane_row(), lane_column()).at(8 * m, 0);
 #pragma unroll
       for (int n = 0; n < kN; ++n) {
         multiply_float64(sums[m / 2][n][m % 2 * 2], sums[m / 2][n][m % 2 * 2 + 1], left, right[n]);

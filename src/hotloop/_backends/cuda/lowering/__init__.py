@@ -11,18 +11,18 @@ from hotloop._graph import ops
 # A `Fused` goes by its producer.
 _LOWERINGS: dict[type[ops.Op], Callable[[Context, Any], list[Job]]] = {
     ops.Gather: pointwise.gather,
-    ops.Scatter: pointwise.scatter,
-    ops.Map: pointwise.element_map,
-    ops.QuadMap: pointwise.quad_map,
+    ops.Scatter: pointwise.pointwise,
+    ops.Map: pointwise.pointwise,
+    ops.QuadMap: pointwise.pointwise,
     ops.Dense: dense.product,
     ops.DenseInputGradient: dense.product,
     ops.DenseWeightGradient: dense.weight_gradient,
     ops.BiasGradient: dense.bias_gradient,
-    ops.Softmax: rowwise.softmax,
-    ops.SoftmaxGradient: rowwise.softmax_gradient,
+    ops.Softmax: rowwise.rowwise,
+    ops.SoftmaxGradient: rowwise.rowwise,
     ops.SumMasses: rowwise.sum_masses,
-    ops.CrossEntropy: rowwise.cross_entropy,
-    ops.PointwiseLoss: rowwise.pointwise_loss,
+    ops.CrossEntropy: rowwise.rowwise,
+    ops.PointwiseLoss: rowwise.rowwise,
     ops.Update: step.update,
     ops.Advance: step.advance,
 }
@@ -30,8 +30,3 @@ _LOWERINGS: dict[type[ops.Op], Callable[[Context, Any], list[Job]]] = {
 
 def lower_op(context: Context, op: ops.Op) -> list[Job]:
     return _LOWERINGS[type(ops.unfused(op))](context, op)
-
-
-def lower_stage(context: Context, stage: tuple[ops.Op, ...]) -> list[Job]:
-    context.mass_sums = context.loss_sums = None
-    return [job for op in stage for job in lower_op(context, op)]

@@ -1,12 +1,14 @@
 """The jobs of dense.cuh."""
 
 import math
+from functools import partial
 
 from hotloop._backends.cuda import tiling
-from hotloop._backends.cuda.job import Job, Scratch, Stored
+from hotloop._backends.cuda.job import SMALL_JOBS, Job, Scratch, Stored
 from hotloop._backends.cuda.limits import THREADS
-from hotloop._backends.cuda.lowering.context import Context, job_for, stride
-from hotloop._backends.cuda.lowering.pointwise import map_function
+from hotloop._backends.cuda.lowering.context import Context, done_with, job_for, stride
+from hotloop._backends.cuda.lowering.pointwise import epilogue_function
+from hotloop._backends.cuda.lowering.step import updating_sink
 from hotloop._graph import ops
 from hotloop._graph.values import Gradient
 
@@ -18,21 +20,23 @@ def product(context: Context, op: ops.Fused) -> list[Job]:
     producer = op.producer
     assert not isinstance(producer, ops.Gather)
     is_forward = isinstance(producer, ops.Dense)
-    left = producer.input if isinstance(producer, ops.Dense) else producer.error
+    left = producer.tensors[0]
     shape = tiling.Product(
         context.tiled_rows, stride(producer.output.width), left.width, (True, is_forward)
     )
     tile, _ = tiling.choose(shape, context.unit, context.limits)
     blocks = math.ceil(context.capacity / tile.rows) * math.ceil(shape.columns / tile.columns)
     job = _tiled_job(op, tile, shape, blocks)
+    if not is_forward:
+        job.writes.append(done_with(producer.weight))
     arguments = [
         context.operand(job, left),
         context.weight(job, producer.weight),
-        map_function(context, job, op.epilogue, is_epilogue=True),
+        epilogue_function(partial(context.operand, job), op.epilogue),
     ]
     return [
         job.calling(
-            "dense", [tile, is_forward, producer.weight.shape[0]], "block", context.rows, *arguments
+            "dense", [tile, is_forward, producer.weight.shape[0]], "block", "rows", *arguments
         )
     ]
 
@@ -44,10 +48,10 @@ def weight_gradient(context: Context, op: ops.DenseWeightGradient) -> list[Job]:
     tile, part_rows = tiling.choose(shape, context.unit, context.limits)
     parts = math.ceil(context.capacity / part_rows)
     job = _tiled_job(op, tile, shape, parts * tile.tiles(shape))
-    copies, summing = _in_parts(context, job, op.output, parts)
-    arguments = [job.argument("int", part_rows), *context.operands(job, op.input, op.error), copies]
+    sink, summing = _in_parts(context, job, op.output, parts)
+    arguments = [job.argument("int", part_rows), *context.operands(job, op.input, op.error), sink]
     return [
-        job.calling("dense_weight_gradient", [tile], "block", context.rows, *arguments),
+        job.calling("dense_weight_gradient", [tile], "block", "rows", *arguments),
         *summing,
     ]
 
@@ -62,9 +66,9 @@ def bias_gradient(context: Context, op: ops.BiasGradient) -> list[Job]:
     )
     parts = math.ceil(context.capacity / part_rows)
     job = job_for(op, _HEADER, parts * across)
-    copies, summing = _in_parts(context, job, op.output, parts)
-    arguments = [job.argument("int", part_rows), context.operand(job, op.error), copies]
-    return [job.calling("bias_gradient", [quads], "block", context.rows, *arguments), *summing]
+    sink, summing = _in_parts(context, job, op.output, parts)
+    arguments = [job.argument("int", part_rows), context.operand(job, op.error), sink]
+    return [job.calling("bias_gradient", [quads], "block", "rows", *arguments), *summing]
 
 
 def _tiled_job(op: ops.Op, tile: tiling.Tiling, shape: tiling.Product, blocks: int) -> Job:
@@ -75,20 +79,41 @@ def _tiled_job(op: ops.Op, tile: tiling.Tiling, shape: tiling.Product, blocks: i
 
 
 def _in_parts(context: Context, job: Job, gradient: Gradient, parts: int) -> tuple[str, list[Job]]:
-    """Where `job` writes its copies of a gradient, and the job that sums them if it is needed."""
-    placement = context.layout.placements[gradient.parameter]
-    result = Stored("gradients", placement.offset)
+    """Where `job` puts its gradient, and the job that sums the parts if it is needed."""
     if parts == 1:
-        return job.argument("Real*", result), []
-    copies = Scratch(parts * placement.size * context.unit.sum_itemsize)
-    job.writes = [copies]
+        return _sink(context, job, gradient), []
+    copies, total = sum_parts(context, job, gradient, parts)
+    return f"storing_sink({copies})", [total]
+
+
+def sum_parts(context: Context, job: Job, gradient: Gradient, parts: int) -> tuple[str, Job]:
+    """Where `job` writes its copies of a gradient, and the job that sums them."""
+    size = context.layout.placements[gradient.parameter].size
+    copies = Scratch(parts * size * context.unit.sum_itemsize)
+    job.writes = [*(value for value in job.writes if value != gradient), copies]
     quads = 8 if parts > 32 else 64
-    title, blocks = f"SumParts({gradient.parameter.name})", math.ceil(placement.size / (4 * quads))
-    total = Job(title, _HEADER, blocks, reads=[copies], writes=[gradient])
+    title, blocks = f"SumParts({gradient.parameter.name})", math.ceil(size / (4 * quads))
+    total = Job(
+        title,
+        _HEADER,
+        blocks,
+        blocks_a_multiprocessor=SMALL_JOBS,
+        reads=[copies],
+        writes=[gradient],
+    )
     arguments = [
         total.argument("Real*", copies),
         total.argument("int", parts),
-        total.argument("int64", placement.size),
-        total.argument("Real*", result),
+        total.argument("int64", size),
+        _sink(context, total, gradient),
     ]
-    return job.argument("Real*", copies), [total.calling("sum_parts", [quads], "block", *arguments)]
+    return job.argument("Real*", copies), total.calling("sum_parts", [quads], "block", *arguments)
+
+
+def _sink(context: Context, job: Job, gradient: Gradient) -> str:
+    offset = context.layout.placements[gradient.parameter].offset
+    if not context.updates_directly:
+        return f"storing_sink({job.argument('Real*', Stored('gradients', offset))})"
+    job.title += "+Update"
+    job.reads.append(done_with(gradient.parameter))
+    return updating_sink(context, job, offset)

@@ -1,72 +1,85 @@
 """The jobs of pointwise.cuh, and the epilogue that a `Map` becomes."""
 
+from functools import partial
+
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.job import Job
-from hotloop._backends.cuda.lowering.context import Context, job_for
+from hotloop._backends.cuda.lowering.context import Context, Namer, job_for
 from hotloop._graph import ops
 from hotloop._graph.values import Parameter, Source
 
 _HEADER = "pointwise.cuh"
-_PLACE = "int row, int column"
+_PLACE = "auto row, auto column"
 
 
-def map_function(context: Context, job: Job, op: ops.Map, is_epilogue: bool) -> str:
-    lines = []
-    for index, value in enumerate(op.inputs):
-        if is_epilogue and index == 0:
-            quad = "produced"
-        else:
-            row = "0" if isinstance(value, Parameter) else "row"
-            quad = f"{context.operand(job, value)}.load({row}, column)"
-        lines.append(f"const Quad<Real> x{index} = {quad};")
-    lines += [f"Quad<Real> y{index};" for index in range(len(op.outputs))]
+def _map_parts(name: Namer, op: ops.Map, first_input: int) -> tuple[list[str], list[str]]:
+    """The lines that load the inputs from `first_input` on, and those that do the rest."""
+    loads = []
+    for index, value in list(enumerate(op.inputs))[first_input:]:
+        row = "0" if isinstance(value, Parameter) else "row"
+        loads.append(f"const Quad<Real> x{index} = {name(value)}.load({row}, column);")
     arguments = [f"x{index}[i]" for index in range(len(op.inputs))]
     results = [f"y{index}[i]" for index in range(len(op.outputs))]
-    body = [f"  {line}" for line in emitter.statements(op.formula, arguments, results)]
-    lines += ["#pragma unroll", "for (int i = 0; i < 4; ++i) {", *body, "}"]
-    for index, tensor in enumerate(op.outputs):
-        lines.append(f"{context.operand(job, tensor)}.store(row, column, y{index});")
-    return emitter.function(_PLACE + (", const Quad<Real>& produced" if is_epilogue else ""), lines)
+    body = emitter.statements(op.formula, arguments, results)
+    return loads, [
+        *(f"Quad<Real> y{index};" for index in range(len(op.outputs))),
+        "#pragma unroll",
+        emitter.braced("for (int i = 0; i < 4; ++i)", body),
+        *(f"{name(y)}.store(row, column, y{index});" for index, y in enumerate(op.outputs)),
+    ]
+
+
+def epilogue_function(name: Namer, op: ops.Map) -> str:
+    loads, rest = _map_parts(name, op, first_input=1)
+    copied = "".join(f", x{index}" for index in range(1, len(op.inputs)))
+    finish = emitter.braced(f"return [&, row, column{copied}](const Quad<Real>& x0)", rest)
+    return emitter.function(_PLACE, [*loads, f"{finish};"])
+
+
+def _quad_function(name: Namer, op: ops.QuadMap) -> str:
+    arguments = [f"x{index}[{i}]" for index in range(len(op.inputs)) for i in range(4)]
+    lines = [
+        f"const Quad<Real> x{index} = {name(tensor)}.load(row, column);"
+        for index, tensor in enumerate(op.inputs)
+    ]
+    lines += [
+        "Quad<Real> y;",
+        *emitter.statements(op.formula, arguments, [f"y[{i}]" for i in range(4)]),
+        f"{name(op.output)}.store(row, column, y);",
+    ]
+    return emitter.function(_PLACE, lines)
+
+
+Pointwise = ops.Map | ops.QuadMap | ops.Scatter
+
+
+def pointwise_call(name: Namer, op: Pointwise, worker: str) -> str:
+    if isinstance(op, ops.Scatter):
+        results = Source.RESULTS.value
+        return emitter.call("scatter", [], worker, "run", "rows", results, name(op.input))
+    if isinstance(op, ops.Map):
+        loads, rest = _map_parts(name, op, first_input=0)
+        function = emitter.function(_PLACE, loads + rest)
+    else:
+        function = _quad_function(name, op)
+    return emitter.call("for_each_quad", [op.tensors[0].width], worker, "rows", function)
+
+
+def pointwise(context: Context, op: Pointwise) -> list[Job]:
+    job = job_for(op, _HEADER, context.blocks_for_quads(op.tensors[0].width))
+    job.function = "scatter" if isinstance(op, ops.Scatter) else "map"
+    job.call = pointwise_call(partial(context.operand, job), op, "block")
+    return [job]
+
+
+def element_kind(op: ops.Gather) -> str:
+    return "uint8" if op.dtype == "uint8" else "Real"
 
 
 def gather(context: Context, op: ops.Fused) -> list[Job]:
     producer, width = op.producer, op.producer.output.width
     assert isinstance(producer, ops.Gather)
     job = job_for(op, _HEADER, context.blocks_for_quads(width))
-    kind = "uint8" if producer.dtype == "uint8" else "Real"
-    epilogue = map_function(context, job, op.epilogue, is_epilogue=True)
-    return [
-        job.calling(
-            "gather", [kind, width], "block", "run", context.order, producer.source.value, epilogue
-        )
-    ]
-
-
-def scatter(context: Context, op: ops.Scatter) -> list[Job]:
-    job = job_for(op, _HEADER, context.blocks_for_quads(op.input.width))
-    return [
-        job.calling(
-            "scatter", [], "block", "run", Source.RESULTS.value, context.operand(job, op.input)
-        )
-    ]
-
-
-def element_map(context: Context, op: ops.Map) -> list[Job]:
-    width = op.outputs[0].width
-    job = job_for(op, _HEADER, context.blocks_for_quads(width))
-    function = map_function(context, job, op, is_epilogue=False)
-    return [job.calling("for_each_quad", [width], "block", context.rows, function)]
-
-
-def quad_map(context: Context, op: ops.QuadMap) -> list[Job]:
-    job = job_for(op, _HEADER, context.blocks_for_quads(op.output.width))
-    *inputs, output = context.operands(job, *op.inputs, op.output)
-    arguments = [f"x{index}[{i}]" for index in range(len(inputs)) for i in range(4)]
-    lines = [
-        *(f"const Quad<Real> x{index} = {x}.load(row, column);" for index, x in enumerate(inputs)),
-        "Quad<Real> y;",
-        *emitter.statements(op.formula, arguments, [f"y[{i}]" for i in range(4)]),
-        f"{output}.store(row, column, y);",
-    ]
-    function = emitter.function(_PLACE, lines)
-    return [job.calling("for_each_quad", [op.output.width], "block", context.rows, function)]
+    epilogue = epilogue_function(partial(context.operand, job), op.epilogue)
+    arguments = ["block", "run", "rows", "BatchOrder(run, clock)", producer.source.value, epilogue]
+    return [job.calling("gather", [element_kind(producer), width], *arguments)]

@@ -1,69 +1,65 @@
 """The jobs of rowwise.cuh."""
 
+from functools import partial
+
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.job import Job, Scratch
-from hotloop._backends.cuda.limits import THREADS, WARP
-from hotloop._backends.cuda.lowering.context import Context, job_for, stride
+from hotloop._backends.cuda.limits import WARP
+from hotloop._backends.cuda.lowering.context import Context, Namer, job_for, stride
 from hotloop._graph import ops
 from hotloop._graph.values import Source
 
 _HEADER = "rowwise.cuh"
 LOSS_BYTES_A_WARP = 16
 
-
-def softmax(context: Context, op: ops.Softmax) -> list[Job]:
-    job, lanes = _row_job(context, op, op.input.width)
-    operands = context.operands(job, op.input, op.output)
-    return [job.calling("softmax", [lanes], "block", context.rows, *operands)]
+Loss = ops.CrossEntropy | ops.PointwiseLoss
+Rowwise = ops.Softmax | ops.SoftmaxGradient | Loss
 
 
-def softmax_gradient(context: Context, op: ops.SoftmaxGradient) -> list[Job]:
-    job, lanes = _row_job(context, op, op.error.width)
-    operands = context.operands(job, op.probabilities, op.error, op.output)
-    return [job.calling("softmax_gradient", [lanes], "block", context.rows, *operands)]
+def rowwise_call(name: Namer, op: Rowwise, lanes: int, worker: str) -> str:
+    """`lanes` share a row. A loss needs `mass`, the batch's, and returns its thread's sums."""
+    match op:
+        case ops.Softmax():
+            return emitter.call("softmax", [lanes], worker, "rows", name(op.input), name(op.output))
+        case ops.SoftmaxGradient():
+            operands = map(name, (op.probabilities, op.error, op.output))
+            return emitter.call("softmax_gradient", [lanes], worker, "rows", *operands)
+    shared = [worker, "rows", "mass", *map(name, (op.prediction, op.target, op.row_weights))]
+    if isinstance(op, ops.CrossEntropy):
+        own = name(op.class_weights), name(op.output), emitter.literal(op.smoothing)
+        return emitter.call("cross_entropy", [lanes], *shared, *own)
+    formula = emitter.function(
+        "Real y, Real target, Real& loss, Real& gradient, Real& hit",
+        emitter.statements(op.formula, ["y", "target"], ["loss", "gradient", "hit"]),
+    )
+    return emitter.call("pointwise_loss", [op.mean], *shared, name(op.output), formula)
+
+
+def rowwise(context: Context, op: Rowwise) -> list[Job]:
+    quads = stride(op.tensors[0].width) // 4
+    lanes = min(WARP, 1 << (quads - 1).bit_length())
+    threads_a_row = quads if isinstance(op, ops.PointwiseLoss) else lanes
+    job = job_for(op, _HEADER, context.blocks_for(context.capacity * threads_a_row))
+    job.function = "loss" if isinstance(op, Loss) else "softmax"
+    job.call = rowwise_call(partial(context.operand, job), op, lanes, "block")
+    if isinstance(op, Loss):
+        job.call = f"{find_mass(context, job)}\n{report_loss(context, job, job.call)}"
+    return [job]
 
 
 def sum_masses(context: Context, op: ops.SumMasses) -> list[Job]:
     job = job_for(op, _HEADER, WARP)
     context.mass_sums = Scratch(8 * WARP)
     job.writes.append(context.mass_sums)
-    sums = job.argument("double*", context.mass_sums)
-    return [job.calling("sum_masses", [], "block", "run", context.order, Source.MASSES.value, sums)]
+    arguments = [Source.MASSES.value, job.argument("double*", context.mass_sums)]
+    return [job.calling("sum_masses", [], "block", "run", "BatchOrder(run, clock)", *arguments)]
 
 
-def cross_entropy(context: Context, op: ops.CrossEntropy) -> list[Job]:
-    job, lanes = _row_job(context, op, op.prediction.width)
-    arguments = [
-        *context.operands(
-            job, op.prediction, op.target, op.row_weights, op.class_weights, op.output
-        ),
-        *_sums(context, job),
-        emitter.literal(op.smoothing),
-    ]
-    return [job.calling("cross_entropy", [lanes], "block", "run", *arguments)]
+def find_mass(context: Context, job: Job) -> str:
+    return f"const double mass = batch_mass(rows, {job.reading('double*', context.mass_sums)});"
 
 
-def pointwise_loss(context: Context, op: ops.PointwiseLoss) -> list[Job]:
-    job = job_for(op, _HEADER, context.blocks_for_quads(op.prediction.width))
-    arguments = [
-        *context.operands(job, op.prediction, op.target, op.row_weights, op.output),
-        *_sums(context, job),
-        emitter.function(
-            "Real y, Real target, Real& loss, Real& gradient, Real& hit",
-            emitter.statements(op.formula, ["y", "target"], ["loss", "gradient", "hit"]),
-        ),
-    ]
-    return [job.calling("pointwise_loss", [op.mean], "block", "run", *arguments)]
-
-
-def _row_job(context: Context, op: ops.Op, width: int) -> tuple[Job, int]:
-    """The job, and how many lanes share a row."""
-    lanes = min(WARP, 1 << (stride(width) // 4 - 1).bit_length())
-    return job_for(op, _HEADER, context.blocks_for(context.capacity * lanes)), lanes
-
-
-def _sums(context: Context, job: Job) -> list[str]:
-    """The masses that a loss reads, and the sums by warp that it writes."""
-    context.loss_sums = Scratch(LOSS_BYTES_A_WARP * job.blocks * THREADS // WARP)
+def report_loss(context: Context, job: Job, sums: str) -> str:
+    context.loss_sums = Scratch(LOSS_BYTES_A_WARP * job.blocks * job.threads // WARP)
     job.writes.append(context.loss_sums)
-    return [job.reading("double*", context.mass_sums), job.argument("double2*", context.loss_sums)]
+    return f"report_loss(block, run, {sums}, {job.argument('double2*', context.loss_sums)})"

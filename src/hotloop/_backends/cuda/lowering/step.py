@@ -1,7 +1,7 @@
 """The jobs of step.cuh."""
 
 from hotloop._backends.cuda import emitter
-from hotloop._backends.cuda.job import Job, Scratch, Stored
+from hotloop._backends.cuda.job import SMALL_JOBS, Job, Stored
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.rowwise import LOSS_BYTES_A_WARP
 from hotloop._graph import ops
@@ -21,13 +21,13 @@ def coefficient_function(op: ops.Update) -> str:
     )
 
 
-def rule_function(op: ops.Update, is_rough: bool = False) -> str:
+def rule_function(op: ops.Update) -> str:
     moments = [f"moments[{index}]" for index in range(op.moments)]
     lines = emitter.statements(
         op.rule,
         ["weight", "gradient", "is_bias", *moments, *_coefficient_names(op)],
         ["const Real overflowed", "weight", *moments],
-        is_rough=is_rough,
+        is_rough=True,
     )
     return emitter.function(
         "Real& weight, Real gradient, Real is_bias, Real* moments, const Real* coefficients",
@@ -35,26 +35,39 @@ def rule_function(op: ops.Update, is_rough: bool = False) -> str:
     )
 
 
-def update(context: Context, op: ops.Update) -> list[Job]:
-    layout, count = context.layout, len(op.coefficients.results)
-    coefficients = Scratch(count * context.unit.sum_itemsize)
-    # One thread's float64 takes microseconds, so it runs beside the last weight gradient.
-    prepare = Job("PrepareUpdate", _HEADER, writes=[coefficients], placement="late")
-    table = prepare.argument("Real*", coefficients)
-    prepare.calling("prepare_update", [], "run", "clock", table, coefficient_function(op))
-
-    job = Job("Update", _HEADER, context.blocks_for(layout.trained_size // 4), placement="last")
-    arguments = [
-        job.argument("Real*", Stored("parameters")),
-        job.argument("Real*", Stored("gradients")),
-        job.argument("Real*", Stored("moments")),
-        job.reading("Bfloat16*", context.rounded_weights),
-        job.reading("Real*", coefficients),
-        job.argument("int64", layout.first_bias),
+def updating_sink(context: Context, job: Job, offset: int) -> str:
+    """For the parameters from `offset` on."""
+    op, layout, rounded = context.update, context.layout, "nullptr"
+    assert op is not None
+    if context.rounded_weights:
+        rounded = job.argument("Bfloat16*", context.rounded_weights, 2 * offset)
+    return emitter.call(
+        "updating_sink",
+        [op.moments],
+        "run",
+        job.reading("Prepared*", context.prepared),
+        job.argument("Real*", Stored("parameters", offset)),
+        job.argument("Real*", Stored("moments", offset)),
         job.argument("int64", layout.trained_size),
+        rounded,
+        job.argument("int64", layout.first_bias - offset),
         rule_function(op),
-    ]
-    return [prepare, job.calling("update", [op.moments, count], "block", "run", *arguments)]
+    )
+
+
+def update(context: Context, op: ops.Update) -> list[Job]:
+    # One thread's float64 takes microseconds, so it runs beside the step's first job.
+    prepare = Job(
+        "PrepareUpdate", _HEADER, blocks_a_multiprocessor=SMALL_JOBS, writes=[context.prepared]
+    )
+    prepared = prepare.argument("Prepared*", context.prepared)
+    prepare.calling("prepare_update", [], "run", "clock", prepared, coefficient_function(op))
+    if context.updates_directly:
+        return [prepare]
+    size = context.layout.trained_size
+    job = Job("Update", _HEADER, context.blocks_for(size // 4), placement="last")
+    arguments = [job.argument("Real*", Stored("gradients")), job.argument("int64", size)]
+    return [prepare, job.calling("update", [], "block", *arguments, updating_sink(context, job, 0))]
 
 
 def round_weights(context: Context) -> Job:
@@ -69,7 +82,12 @@ def round_weights(context: Context) -> Job:
 
 
 def advance(context: Context, op: ops.Advance) -> list[Job]:
-    job, losses = Job("Advance", _HEADER, placement="last"), context.loss_sums
+    job = Job("Advance", _HEADER, blocks_a_multiprocessor=SMALL_JOBS, placement="last")
+    losses = context.loss_sums
+    if context.updates_directly:
+        # Every job that reads the records leads to an update or to the loss, so is over by then.
+        job.placement = "late"
+        job.reads.append(context.prepared)
     arguments = [
         job.argument("Totals*", Stored("history")),
         job.reading("double2*", losses),

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 from hotloop._backends.cuda import compiler
 from hotloop._backends.cuda.driver import Gpu
 from hotloop._backends.cuda.limits import THREADS
-from hotloop._backends.cuda.resident.plan import NAME, ResidentPlan
+from hotloop._backends.cuda.resident.plan import ResidentPlan
+from hotloop._backends.cuda.resident.source import NAME
 from hotloop._backends.interface import Backend, Program, Storage
 from hotloop._graph.values import Tensor
 

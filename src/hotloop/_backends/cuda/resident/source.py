@@ -1,101 +1,123 @@
-"""Writes the body of the resident kernel."""
+"""Writes the resident kernel."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 
-from hotloop._backends.cuda.job import Argument, Job, Scratch, Stored
+from hotloop._backends.cuda import emitter
+from hotloop._backends.cuda.chain.layout import Chain
+from hotloop._backends.cuda.chain.source import ChainWriter
+from hotloop._backends.cuda.job import Job, Stored
 from hotloop._backends.cuda.lowering import step
-from hotloop._backends.cuda.resident.lowering import Holder
-from hotloop._backends.layout import Layout
+from hotloop._backends.cuda.lowering.context import Context
 from hotloop._graph import ops
+from hotloop._graph.values import Role, Source
 
-PREPARED_STEPS = 64
+NAME = "hotloop_resident"
+PREPARED_STEPS = 32
+_KINDS = {
+    "run": "Run",
+    "clock": "Clock",
+    "table": "Coefficients",
+    "by_warp": "double2",
+    "orders": "uint32",
+}
 
 
-@dataclass(frozen=True)
-class Writer:
-    layout: Layout
-    offsets: Mapping[Hashable, int]
-    holders: Sequence[Holder]
+def resident_source(context: Context, chain: Chain, offsets: Mapping[str, int], blocks: int) -> str:
+    """`blocks` share a multiprocessor."""
+    update, layout, job = context.update, context.layout, Job("", "")
+    assert update is not None
+    writer = ChainWriter(context, chain, job)
+    loads: list[str] = []
+    updates, saves = [], []
+    for index, gradient in enumerate(chain.gradients):
+        for parameter in (op.output.parameter for op in gradient.layer.gradient_ops):
+            name, offset = f"parameter{len(loads)}", layout.placements[parameter].offset
+            home = f"{{parameters + {offset}, moments + {offset}, {layout.trained_size}}}"
+            kind = f"ResidentBias<{gradient}, {update.moments}>"
+            if parameter.role == Role.WEIGHT:
+                kind = f"ResidentWeight<{gradient}, {chain.unit.element}, {update.moments}>"
+            loads.append(f"{kind} {name}({writer.on_chip(parameter)}, {home});")
+            updates.append(f"overflowed |= {name}.update(gradient{index}, now, rule);")
+            saves.append(f"{name}.save({home});")
+    one_step = _one_step(context, chain, writer, update, updates)
+    body = [
+        "const int64 member = blockIdx.x;",
+        "stored_run += member;",
+        "stored_clock += member;",
+        "history += member * kHistoryLength;",
+        f"parameters += member * {layout.size};",
+        f"moments += member * {update.moments * layout.trained_size};",
+        "if (stored_run->diverged || stored_run->overflowed) return;",
+        *(f"{kind}* {name} = on_chip<{kind}>({offsets[name]});" for name, kind in _KINDS.items()),
+        *(f"{a.kind} a{index} = {_constant(a.value)};" for index, a in enumerate(job.arguments)),
+        f"const auto rule = {step.rule_function(update)};",
+        "copy_record(run, stored_run);",
+        "copy_record(clock, stored_clock);",
+        *writer.declare_sources("stored_run"),
+        f"find_rows(stored_run, stored_clock, orders, {', '.join(writer.sources)});",
+        *loads,
+        "meet_warps();",
+        "#pragma unroll 1",
+        emitter.braced("for (int step = 0; step < steps; ++step)", one_step),
+        "__syncthreads();",
+        "copy_record(stored_run, run);",
+        "copy_record(stored_clock, clock);",
+        *saves,
+    ]
+    head = (
+        f'\nextern "C" __global__ __launch_bounds__(kThreads, {blocks})\n'
+        f"void {NAME}(Run* stored_run, Clock* stored_clock, Totals* history, Real* parameters,\n"
+        "    Real* moments, int steps)"
+    )
+    preamble = context.preamble()
+    return "\n".join([preamble, '#include "resident.cuh"', emitter.braced(head, body), ""])
 
-    def body(
-        self,
-        phases: Sequence[Sequence[Job]],
-        update: ops.Update,
-        scratches: Sequence[Scratch],
-        shared_bytes: int,
-        find_rows: Job,
-    ) -> list[str]:
-        run, clock, table, order = (self.offsets[scratch] for scratch in scratches)
-        one_step = [
-            "const int rows = run->rows;",
-            "bool overflowed = false;",
-            f"const auto* coefficients = prepare_updates<{PREPARED_STEPS}, "
-            f"{len(update.coefficients.results)}>(step, run, clock, on_chip<Real>({table}), "
-            f"{step.coefficient_function(update)});",
-        ]
-        for phase in phases[:-1]:
-            one_step += [*map(self._call, phase), "__syncthreads();"]
-            if any(job.function in ("cross_entropy", "pointwise_loss") for job in phase):
-                one_step.append("if (run->diverged) break;")
-        one_step += [
-            *map(self._call, phases[-1]),
-            "if (__syncthreads_or(overflowed)) {",
-            "  if (threadIdx.x == 0) run->overflowed = 1;",
-            "  break;",
-            "}",
-        ]
-        return [
-            "const int64 member = blockIdx.x;",
-            "stored_run += member;",
-            "stored_clock += member;",
-            "history += member * kHistoryLength;",
-            f"parameters += member * {self.layout.size};",
-            f"moments += member * {update.moments * self.layout.trained_size};",
-            "if (stored_run->diverged || stored_run->overflowed) return;",
-            "constexpr Block block{0, 1};",
-            f"Run* run = on_chip<Run>({run});",
-            f"Clock* clock = on_chip<Clock>({clock});",
-            f"int* order = on_chip<int>({order});",
-            f"const auto rule = {step.rule_function(update, is_rough=True)};",
-            *(
-                f"{h.kind} {h.name}(on_chip<Real>({self.offsets[h.parameter]}));"
-                for h in self.holders
-            ),
-            f"clear_shared_memory({shared_bytes});",
-            "__syncthreads();",
-            "copy_record(run, stored_run);",
-            "copy_record(clock, stored_clock);",
-            *self._transfers(to_chip=True),
-            "__syncthreads();",
-            self._call(find_rows),
-            "__syncthreads();",
-            "#pragma unroll 1",
-            "for (int step = 0; step < steps; ++step) {",
-            *(f"  {line}" for line in one_step),
-            "}",
-            "__syncthreads();",
-            "copy_record(stored_run, run);",
-            "copy_record(stored_clock, clock);",
-            *self._transfers(to_chip=False),
-        ]
 
-    def _transfers(self, to_chip: bool) -> list[str]:
-        lines = []
-        for holder in self.holders:
-            offset = self.layout.placements[holder.parameter].offset
-            home = f"{{parameters + {offset}, moments + {offset}, {self.layout.trained_size}}}"
-            lines.append(f"{holder.name}.transfer<{str(to_chip).lower()}>({home});")
-        return lines
+def _one_step(
+    context: Context, chain: Chain, writer: ChainWriter, update: ops.Update, updates: list[str]
+) -> list[str]:
+    capacity, team_rows = context.capacity, chain.team.rows
+    is_weighted = any(isinstance(op, ops.SumMasses) for op in context.graph.ops)
+    mass = f"warp_mass(run, order, {Source.MASSES.value})" if is_weighted else "rows"
+    preparing = emitter.call(
+        "prepare_updates",
+        [PREPARED_STEPS],
+        *("step", "run", "clock", "table", step.coefficient_function(update)),
+    )
+    is_last = "true" if capacity <= team_rows else f"first + {team_rows} >= rows"
+    turn = [
+        f"const bool is_last = {is_last};",
+        "const WarpRows warp{first + kPatchSize * own_warp()};",
+        "const uint32 index = order[row_to_gather(warp, rows)];",
+        *writer.turn(gathers_ahead=False),
+        "if (is_last) report_loss(Block{0, 1}, run, losses, by_warp);",
+        *writer.accumulate(),
+        "if (is_last) break;",
+        "__syncthreads();",
+    ]
+    return [
+        "const int rows = run->rows;",
+        f"const uint32* order = orders + step % 2 * {capacity};",
+        f"const double mass = {mass};",
+        f"{preparing};",
+        f"uint32* next_order = orders + (step + 1) % 2 * {capacity};",
+        f"find_next_rows(run, clock, next_order, {', '.join(writer.sources)});",
+        "double2 losses{};",
+        *writer.declare_gradients(),
+        "#pragma unroll 1",
+        emitter.braced(f"for (int first = 0;; first += {team_rows})", turn),
+        "if (run->diverged) break;",
+        "chip_advance(run, clock, history, by_warp, mass);",
+        f"const Coefficients now = table[step % {PREPARED_STEPS}];",
+        "bool overflowed = false;",
+        *updates,
+        "publish_to_warpgroups();",
+        emitter.braced(
+            "if (__syncthreads_or(overflowed))",
+            ["if (threadIdx.x == 0) run->overflowed = 1;", "break;"],
+        ),
+    ]
 
-    def _call(self, job: Job) -> str:
-        names = (f"{a.kind} a{index} = {self._value(a)}; " for index, a in enumerate(job.arguments))
-        return f"{{ {''.join(names)}{job.call}; }}"
 
-    def _value(self, argument: Argument) -> str:
-        value = argument.value
-        if isinstance(value, int):
-            return str(value)
-        if isinstance(value, Stored):
-            return f"{value.buffer} + {value.offset}"
-        return f"on_chip<{argument.kind.removesuffix('*')}>({self.offsets[value]})"
+def _constant(value: object) -> str:
+    return f"{value.buffer} + {value.offset}" if isinstance(value, Stored) else str(value)

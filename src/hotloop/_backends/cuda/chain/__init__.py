@@ -1,0 +1,1 @@
+"""Chains: a warp takes its rows through many layers in its registers. See kernels/chain.cuh."""

@@ -1,0 +1,298 @@
+"""Where a chain keeps each value, and how much of a multiprocessor that takes."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from hotloop._backends.cuda.chain.shortcuts import shorten
+from hotloop._backends.cuda.limits import WARP, Limits
+from hotloop._backends.cuda.lowering.context import Context
+from hotloop._graph import ops
+from hotloop._graph.formula import Formula
+from hotloop._graph.ops import Op
+from hotloop._graph.values import Mask, Parameter, Role, Tensor
+
+PATCH = 16
+MOST_REGISTERS = 255
+# A chain is straight-line code. More takes too long to compile, and outgrows the GPU's cache.
+MOST_INSTRUCTIONS = 9000
+_WARPGROUP = 4
+_LOOP_REGISTERS = 36
+_REGISTER_FILE = 1 << 16
+_SHARED_BYTES_RESERVED_A_BLOCK = 1024
+_MOST_WARPS = 16  # on a multiprocessor; more would each get too few registers
+_INSTRUCTIONS = {"divide": 9, "sqrt": 9, "exp": 8, "log1p": 25, "tanh": 16, "erf": 22}
+
+
+def patches(size: int) -> int:
+    return math.ceil(size / PATCH)
+
+
+def weight_patches(weight: Parameter) -> int:
+    return math.prod(map(patches, weight.shape))
+
+
+@dataclass(frozen=True)
+class PatchUnit:
+    """An arithmetic unit of patch_product.cuh, and what a product of two patches costs a warp."""
+
+    name: str
+    element: str
+    cycles: int
+    instructions: int
+
+
+_WARPGROUPS = PatchUnit("WarpgroupPatches", "Bfloat16", 10, 1)
+_UNITS = {
+    "bfloat16": PatchUnit("TensorPatches", "Bfloat16", 18, 3),
+    "tf32": PatchUnit("TensorPatches", "Tf32", 36, 9),
+    "float32": PatchUnit("PlainPatches", "Real", 170, 38),
+    "float64": PatchUnit("PlainPatches", "Real", 340, 44),
+}
+
+
+def _unit(context: Context, warps_together: int) -> PatchUnit:
+    has_warpgroups = context.limits.has_warpgroups and warps_together % _WARPGROUP == 0
+    is_bfloat16 = context.precision == "bfloat16"
+    return _WARPGROUPS if has_warpgroups and is_bfloat16 else _UNITS[context.precision]
+
+
+@dataclass(frozen=True)
+class Team:
+    """A block's warps. The first `strips` of them have rows, and all of them find gradients."""
+
+    warps: int
+    strips: int
+
+    @property
+    def rows(self) -> int:
+        return PATCH * self.strips
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The ops that find a dense layer's gradients."""
+
+    weight: ops.DenseWeightGradient
+    bias: ops.BiasGradient | None
+
+    @property
+    def gradient_ops(self) -> list[ops.GradientOp]:
+        return [self.weight, *([self.bias] if self.bias else [])]
+
+
+def layers_of(stage: Sequence[ops.Op]) -> list[Layer]:
+    biases = {op.error: op for op in stage if isinstance(op, ops.BiasGradient)}
+    weights = (op for op in stage if isinstance(op, ops.DenseWeightGradient))
+    return [Layer(op, biases.get(op.error)) for op in weights]
+
+
+@dataclass(frozen=True)
+class LayerGradient:
+    """The template arguments of chain.cuh's `LayerGradient`, and a warp's patches each way."""
+
+    layer: Layer
+    unit: PatchUnit
+    warps_down: int
+    warps_across: int
+    first_warp: int
+    down: int
+    across: int
+
+    def __str__(self) -> str:
+        shape = self.layer.weight.output.parameter.shape
+        sizes = (*shape, self.warps_down, self.warps_across, self.first_warp)
+        return f"LayerGradient<{self.unit.name}, {', '.join(map(str, sizes))}>"
+
+
+def _divide(context: Context, layer: Layer, team: Team, first_warp: int) -> LayerGradient:
+    """The fewest patches a warp, on the fewest warps."""
+    outputs, inputs = map(patches, layer.weight.output.parameter.shape)
+    options = []
+    for warps_down in (count for count in (8, 4, 2, 1) if count <= team.warps):
+        across = math.ceil(inputs / (team.warps // warps_down))
+        unit = _unit(context, warps_down)
+        first = first_warp - first_warp % (_WARPGROUP if unit == _WARPGROUPS else 1)
+        down, warps_across = math.ceil(outputs / warps_down), math.ceil(inputs / across)
+        options.append(LayerGradient(layer, unit, warps_down, warps_across, first, down, across))
+    return min(options, key=lambda g: (g.down * g.across, g.warps_down * g.warps_across, g.down))
+
+
+@dataclass(frozen=True)
+class Link:
+    """An op, and the tensors that it reads and that are no longer in the registers."""
+
+    op: ops.Op
+    recalled: tuple[Tensor, ...]
+
+    @property
+    def product(self) -> ops.Product | None:
+        producer = ops.unfused(self.op)
+        return producer if isinstance(producer, ops.Product) else None
+
+
+def _link(chained: Sequence[ops.Op]) -> Iterator[Link]:
+    """A tensor stays in the registers until the next product."""
+    held: set[object] = set()
+    for op in chained:
+        link = Link(op, tuple(v for v in op.reads if isinstance(v, Tensor) and v not in held))
+        held = {*op.writes} if link.product else {*held, *link.recalled, *op.writes}
+        yield link
+
+
+@dataclass(frozen=True)
+class Chain:
+    links: tuple[Link, ...]
+    gradients: tuple[LayerGradient, ...]  # those that are found on chip
+    team: Team
+    unit: PatchUnit
+    offsets: Mapping[Tensor | Parameter, int]  # of the parameters and the stash, in shared memory
+    in_memory: frozenset[Tensor]
+    shared_bytes: int
+    working_registers: int
+    gradient_registers: int
+    # The next turn's inputs are loaded during the chain. Otherwise it is during the gradients.
+    keeps_inputs_ahead: bool
+
+    def __str__(self) -> str:
+        text = f"a chain of {', '.join(map(ops.op_name, self.ops))}"
+        if names := [each.layer.weight.output.parameter.name for each in self.gradients]:
+            text += f", with the gradients of {', '.join(names)}"
+        return f"{text}, {self.team.rows} rows at a time"
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return tuple(link.op for link in self.links)
+
+    @property
+    def all_ops(self) -> tuple[Op, ...]:
+        return *self.ops, *(op for each in self.gradients for op in each.layer.gradient_ops)
+
+    @property
+    def weights(self) -> list[Parameter]:
+        return [v for v in self.offsets if isinstance(v, Parameter) and v.role == Role.WEIGHT]
+
+    @property
+    def registers(self) -> int:
+        return self.working_registers + self.gradient_registers
+
+    @property
+    def products(self) -> int:
+        """Of two patches, on a warp's way through the chain."""
+        return sum(weight_patches(link.product.weight) for link in self.links if link.product)
+
+    @property
+    def pointwise_instructions(self) -> int:
+        return sum(map(_pointwise_instructions, self.ops))
+
+    @property
+    def instructions(self) -> int:
+        summing = sum(g.down * g.across * g.unit.instructions for g in self.gradients)
+        multiplying = self.products * self.unit.instructions + self.team.strips * summing
+        return self.pointwise_instructions + multiplying
+
+    def blocks_a_multiprocessor(self, limits: Limits, registers: int, shared_bytes: int) -> int:
+        reserved = _SHARED_BYTES_RESERVED_A_BLOCK
+        return min(
+            (limits.shared_bytes + reserved) // (shared_bytes + reserved),
+            _REGISTER_FILE // (WARP * self.team.warps * registers),
+            _MOST_WARPS // self.team.warps,
+        )
+
+
+def _pointwise_instructions(op: ops.Op) -> int:
+    """A rough count. A lane has 8 values of each patch."""
+    mapped = shorten(op.epilogue).epilogue if isinstance(op, ops.Fused) else op
+    formula = getattr(mapped, "formula", None)
+    each = 25  # a softmax or a cross-entropy
+    if isinstance(formula, Formula):
+        operations = (step.operation for step in formula.steps if step.operands)
+        each = sum(_INSTRUCTIONS.get(operation, 1) for operation in operations)
+        each = each // 4 if isinstance(op, ops.QuadMap) else each
+    each += 12 * sum(isinstance(value, Mask) for value in op.reads) + len(mapped.tensors) // 2
+    return 8 * patches(mapped.tensors[0].width) * each
+
+
+def lay_out(
+    context: Context,
+    chained: Sequence[ops.Op],
+    on_chip: Sequence[Layer],
+    team: Team,
+    spare_bytes: float,
+) -> Chain:
+    """`on_chip` are the layers whose gradients it finds.
+
+    What only the chain itself reads again is stashed too, while the total is within `spare_bytes`.
+    """
+    itemsize, real_size = context.unit.itemsize, context.unit.sum_itemsize
+    links = tuple(_link(chained))
+    offsets: dict[Tensor | Parameter, int] = {}
+    shared_bytes = 0
+
+    def place(value: Tensor | Parameter, limit: float = math.inf) -> None:
+        nonlocal shared_bytes
+        if isinstance(value, Tensor):
+            nbytes = team.rows * PATCH * patches(value.width) * itemsize
+        elif value.role == Role.WEIGHT:
+            nbytes = PATCH * PATCH * weight_patches(value) * itemsize
+        else:
+            nbytes = 2 * PATCH * patches(value.size) * real_size
+        if value not in offsets and shared_bytes + nbytes <= limit:
+            offsets[value] = shared_bytes
+            shared_bytes += nbytes
+
+    for value in (value for op in chained for value in op.reads):
+        if isinstance(value, Parameter) and value.role != Role.CONSTANT:
+            place(value)
+    gradients, first_warp = [], 0
+    for layer in on_chip:
+        place(layer.weight.input)
+        place(layer.weight.error)
+        gradients.append(gradient := _divide(context, layer, team, first_warp))
+        first_warp = (
+            gradient.first_warp + gradient.warps_down * gradient.warps_across
+        ) % team.warps
+    written = {value for op in chained for value in op.writes}
+    recalled = [tensor for link in links for tensor in link.recalled]
+    for tensor in recalled:
+        if tensor in written or recalled.count(tensor) > 1:
+            place(tensor, spare_bytes)
+
+    inside = {*map(id, chained), *(id(op) for layer in on_chip for op in layer.gradient_ops)}
+    shared = {value for op in context.graph.ops if id(op) not in inside for value in op.tensors}
+    in_memory = shared & {tensor for op in chained for tensor in op.tensors}
+    in_memory |= {tensor for tensor in recalled if tensor not in offsets}
+    working = max(_registers(context, link, offsets) for link in links)
+    first = ops.unfused(chained[0])
+    ahead = 0
+    if isinstance(first, ops.Gather) and not on_chip and first.output.width <= 2 * PATCH:
+        ahead = 2 * patches(first.output.width) * real_size
+    return Chain(
+        links,
+        tuple(gradients),
+        team,
+        _unit(context, team.strips),
+        offsets,
+        frozenset(in_memory),
+        shared_bytes,
+        _LOOP_REGISTERS + working + ahead,
+        sum(g.down * (8 * g.across + 2) for g in gradients) * real_size // 4,
+        ahead > 0,
+    )
+
+
+def _registers(context: Context, link: Link, stashed: Mapping[Tensor | Parameter, int]) -> int:
+    """A rough count. An op's results take the place of what it has read."""
+
+    def size(tensor: Tensor, is_rounded: bool = False) -> int:
+        itemsize = context.unit.itemsize if is_rounded else context.unit.sum_itemsize
+        return 2 * patches(tensor.width) * itemsize
+
+    if link.product is None:
+        read = [value for value in link.op.reads if isinstance(value, Tensor)]
+        return sum(map(size, read or link.op.tensors[:1]))
+    left, result = link.product.tensors
+    others = [tensor for tensor in link.recalled if tensor != left]
+    # From memory they are read before the product, and from the stash after it.
+    early = sum(size(t, t in context.rounded_tensors) for t in others if t not in stashed)
+    return size(result) + early + size(left, is_rounded=True)

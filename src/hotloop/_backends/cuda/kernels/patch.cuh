@@ -1,0 +1,320 @@
+// Patches: 16 by 16 values in a warp's registers, and matrices of them in shared memory.
+//
+// Lane 4 * g + t holds rows 2 * g and 2 * g + 1, and of each the quad from column 4 * t. The tensor
+// cores number a lane's rows and columns otherwise, but all operands are renumbered alike. So one
+// product's result is the next one's operand where it lies, and pointwise work sees whole quads.
+#pragma once
+
+#include "common.cuh"
+#include "rowwise.cuh"
+
+constexpr int kPatchSize = 16;
+
+constexpr int patches_for(int size) {
+  return divide_up(size, kPatchSize);
+}
+
+struct Tf32 {};
+
+// `T` is what `store` rounds to.
+template <class T>
+struct Patch {
+  Real values[2][4];  // as two of the tensor cores' results: the even columns, and the odd ones
+
+  INLINE Real& at(int row, int column) { return values[column % 2][2 * row + column / 2]; }
+  INLINE Real at(int row, int column) const { return values[column % 2][2 * row + column / 2]; }
+
+  INLINE Quad<Real> load(int row) const {
+    return make_quad([&](int column) { return at(row, column); });
+  }
+
+  INLINE void store(int row, const Quad<Real>& quad) {
+#pragma unroll
+    for (int column = 0; column < 4; ++column) {
+      at(row, column) = rounded(T{}, quad[column]);
+    }
+  }
+
+  INLINE void store_rectified(int row, const Quad<Real>& quad) {
+    store(row, make_quad([&](int i) { return rectify(quad[i]); }));
+  }
+
+ private:
+  static INLINE Real rounded(Real, Real value) { return value; }
+#if __CUDA_ARCH__ >= 800
+  static INLINE Real rounded(Tf32, Real value) {
+    return __uint_as_float(round_to_tf32(__float_as_uint(value)));
+  }
+#endif
+};
+
+#if __CUDA_ARCH__ >= 800
+template <>
+struct Patch<Bfloat16> {
+  uint32 words[4];  // each row's even columns, then each row's odd ones
+
+  INLINE Quad<Real> load(int row) const {
+    return make_quad([&](int column) {
+      const uint32 word = words[row + column % 2 * 2];
+      return __uint_as_float(column < 2 ? word << 16 : word & 0xffff0000);
+    });
+  }
+
+  INLINE void store(int row, const Quad<Real>& quad) {
+    words[row] = round_to_bfloat16_pair(quad[0], quad[2]);
+    words[row + 2] = round_to_bfloat16_pair(quad[1], quad[3]);
+  }
+
+  INLINE void store_rectified(int row, const Quad<Real>& quad) {
+    words[row] = rectify_to_bfloat16_pair(quad[0], quad[2]);
+    words[row + 2] = rectify_to_bfloat16_pair(quad[1], quad[3]);
+  }
+};
+#endif
+
+template <class To, class From>
+struct Conversion {
+  static INLINE Patch<To> of(const Patch<From>& from) {
+    Patch<To> to;
+    to.store(0, from.load(0));
+    to.store(1, from.load(1));
+    return to;
+  }
+};
+
+template <class T>
+struct Conversion<T, T> {
+  static INLINE Patch<T> of(const Patch<T>& patch) { return patch; }
+};
+
+template <class To, class From>
+INLINE Patch<To> converted(const Patch<From>& patch) {
+  return Conversion<To, From>::of(patch);
+}
+
+// A row or a column that this lane holds. `slot` says in which registers, and is a constant.
+struct Own {
+  int value;
+  int slot;
+
+  INLINE operator int() const { return value; }
+};
+
+INLINE Own own_column(int patch) {
+  return {kPatchSize * patch + 4 * lane_column(), patch};
+}
+
+// The `Worker` (see pointwise.cuh) that a warp is: it has 16 rows.
+struct WarpRows {
+  int first;
+
+  INLINE Own row(int slot) const { return {first + 2 * lane_row() + slot, slot}; }
+};
+
+template <int kWidth, int kLanes, class Visit>
+INLINE void for_own_columns(Own /* row */, Visit visit) {
+#pragma unroll
+  for (int patch = 0; patch < patches_for(kWidth); ++patch) {
+    visit(own_column(patch));
+  }
+}
+
+template <int kWidth, class Visit>
+INLINE void for_each_quad(WarpRows warp, int /* rows */, Visit visit) {
+#pragma unroll
+  for (int index = 0; index < 2 * patches_for(kWidth); ++index) {
+    visit(warp.row(index % 2), own_column(index / 2));
+  }
+}
+
+template <int kWidth, int kLanes, class Visit>
+INLINE void for_each_row(WarpRows warp, int rows, Visit visit) {
+  static_assert(kLanes == 4);
+#pragma unroll
+  for (int slot = 0; slot < 2; ++slot) {
+    visit(SharedRow<kWidth, kLanes, Own>{warp.row(slot), warp.row(slot) < rows});
+  }
+}
+
+// A warp's 16 rows of a tensor, padded with zeros. It has the methods of `Rows`.
+template <class T, int kWidth_>
+struct Strip {
+  static constexpr int kWidth = kWidth_;
+  static constexpr int kPatches = patches_for(kWidth);
+
+  Patch<T> patches[kPatches];
+
+  INLINE Quad<Real> load(Own row, Own column) const { return patches[column.slot].load(row.slot); }
+
+  // The whole warp must take part.
+  INLINE Real first(Own row) const {
+    return __shfl_sync(kAllLanes, patches[0].load(row.slot)[0], 0, 4);
+  }
+
+  INLINE void store(Own row, Own column, const Quad<Real>& quad) {
+    patches[column.slot].store(row.slot, padded_at(column, quad));
+  }
+
+  static INLINE Quad<Real> padded_at(Own column, const Quad<Real>& quad) {
+    return column.slot < kWidth / kPatchSize ? quad : padded<kWidth>(column, quad);
+  }
+};
+
+// Between a quad in memory and a row of a patch. bfloat16 only has to be put in order.
+template <class T, class Stored>
+INLINE void read_quad(Patch<T>& patch, int row, const Stored* source, bool is_inside) {
+  patch.store(row, is_inside ? load_quad(source) : Quad<Real>{});
+}
+
+template <class T, class Stored>
+INLINE void write_quad(const Patch<T>& patch, int row, Stored* destination) {
+  store_quad(destination, patch.load(row));
+}
+
+#if __CUDA_ARCH__ >= 800
+constexpr uint32 kLowHalves = 0x5410;
+constexpr uint32 kHighHalves = 0x7632;
+
+INLINE void read_quad(Patch<Bfloat16>& patch, int row, const Bfloat16* source, bool is_inside) {
+  const uint2 pairs = is_inside ? *reinterpret_cast<const uint2*>(source) : uint2{};
+  patch.words[row] = __byte_perm(pairs.x, pairs.y, kLowHalves);
+  patch.words[row + 2] = __byte_perm(pairs.x, pairs.y, kHighHalves);
+}
+
+INLINE void write_quad(const Patch<Bfloat16>& patch, int row, Bfloat16* destination) {
+  *reinterpret_cast<uint2*>(destination) = {
+      __byte_perm(patch.words[row], patch.words[row + 2], kLowHalves),
+      __byte_perm(patch.words[row], patch.words[row + 2], kHighHalves)};
+}
+#endif
+
+// A patch of a `Rows` that has `rows` rows. What lies outside it reads as zero.
+template <class T, class Matrix>
+INLINE Patch<T> read_patch(Matrix matrix, int rows, WarpRows warp, int across) {
+  Patch<T> patch;
+  const int column = own_column(across);
+#pragma unroll
+  for (int slot = 0; slot < 2; ++slot) {
+    read_quad(patch, slot, matrix.at(warp.row(slot), column),
+              warp.row(slot) < rows && column < Matrix::kStride);
+  }
+  return patch;
+}
+
+template <class T, class Matrix>
+INLINE void write_patch(const Patch<T>& patch, Matrix matrix, int rows, WarpRows warp, int across) {
+  const int column = own_column(across);
+#pragma unroll
+  for (int slot = 0; slot < 2; ++slot) {
+    if (warp.row(slot) < rows && column < Matrix::kStride) {
+      write_quad(patch, slot, matrix.at(warp.row(slot), column));
+    }
+  }
+}
+
+// A matrix of patches in shared memory, which can be read as it is or transposed.
+//
+// A patch is 8 by 8 squares of 2 by 2 values. A lane has two of them either way, and the
+// exclusive or spreads those of any eight lanes over all the banks.
+template <class T, int kWidth_>
+struct ChipMatrix {
+  using Element = T;
+  static constexpr int kWidth = kWidth_;
+
+  Quad<Real>* squares;
+
+  INLINE explicit ChipMatrix(int offset) : squares(on_chip<Quad<Real>>(offset)) {}
+
+  // Here and in `load`, the arguments are places in the matrix as it is read.
+  template <bool kTransposed>
+  INLINE Quad<Real>& square(int down, int across, int row, int column) const {
+    if constexpr (kTransposed) {
+      return square<false>(across, down, column, row);
+    } else {
+      return (squares + (8 * row + (row ^ column)))[64 * (down * patches_for(kWidth) + across)];
+    }
+  }
+
+  template <bool kTransposed>
+  static INLINE Real element(const Quad<Real>& square, int row, int column) {
+    return square[kTransposed ? column + 2 * row : row + 2 * column];
+  }
+
+  template <bool kTransposed, bool kIsRightOperand = false>
+  INLINE Patch<T> load(int down, int across) const {
+    Patch<T> patch;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Quad<Real> own =
+          square<kTransposed>(down, across, lane_row(), 2 * lane_column() + half);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        patch.at(i % 2, 2 * half + i / 2) = element<kTransposed>(own, i % 2, i / 2);
+      }
+    }
+    return patch;
+  }
+
+  INLINE void store(int down, int across, const Patch<T>& patch) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      square<false>(down, across, lane_row(), 2 * lane_column() + half) =
+          make_quad([&](int i) { return patch.at(i % 2, 2 * half + i / 2); });
+    }
+  }
+};
+
+#if __CUDA_ARCH__ >= 800
+// Each word of a patch, over the lanes, is a piece of 8 by 8 values in 128 bytes. `ldmatrix` and
+// the warpgroup's products read such pieces either way, without bank conflicts.
+template <int kWidth_>
+struct ChipMatrix<Bfloat16, kWidth_> {
+  using Element = Bfloat16;
+  static constexpr int kWidth = kWidth_;
+  static constexpr int kBytesAcross = 128;
+  static constexpr int kBytesDown = 2 * patches_for(kWidth) * kBytesAcross;
+
+  char* pieces;
+
+  INLINE explicit ChipMatrix(int offset) : pieces(on_chip<char>(offset)) {}
+
+  template <bool kTransposed>
+  static constexpr int piece_offset(int down, int across) {
+    return kTransposed ? piece_offset<false>(across, down)
+                       : down * kBytesDown + across * kBytesAcross;
+  }
+
+  // A right operand wants each row's two words in neighbouring registers.
+  template <bool kTransposed, bool kIsRightOperand = false>
+  INLINE Patch<Bfloat16> load(int down, int across) const {
+    const int low = threadIdx.x / 8 % 2;
+    const int high = threadIdx.x / 16 % 2;
+    const char* row = pieces + threadIdx.x % 8 * 16 +
+                      (kIsRightOperand ? piece_offset<kTransposed>(high, low)
+                                       : piece_offset<kTransposed>(low, high)) +
+                      piece_offset<kTransposed>(2 * down, 2 * across);
+    uint32 words[4];
+    if constexpr (kTransposed) {
+      load_matrices_transposed(words, row);
+    } else {
+      load_matrices(words, row);
+    }
+    return {{words[0], words[kIsRightOperand ? 2 : 1], words[kIsRightOperand ? 1 : 2], words[3]}};
+  }
+
+  INLINE void store(int down, int across, const Patch<Bfloat16>& patch) const {
+    char* corner = pieces + piece_offset<false>(2 * down, 2 * across);
+    if constexpr (kHasWarpgroups) {
+      store_matrices(corner + piece_offset<false>(threadIdx.x / 8 % 2, threadIdx.x / 16 % 2) +
+                         threadIdx.x % 8 * 16,
+                     patch.words);
+    } else {
+#pragma unroll
+      for (int w = 0; w < 4; ++w) {
+        reinterpret_cast<uint32*>(corner + piece_offset<false>(w % 2, w / 2))[threadIdx.x % kWarp] =
+            patch.words[w];
+      }
+    }
+  }
+};
+#endif

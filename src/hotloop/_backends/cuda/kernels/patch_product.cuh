@@ -1,0 +1,169 @@
+// Products of patches, on each kind of arithmetic unit.
+//
+// Each has the same `multiply`: sums[n] += the sum over k < kDepth of left(k) * right(n, k)^T,
+// where `right` is a `ChipMatrix` from its patch `first` on, read as it is or transposed.
+// Without `kAccumulates`, it overwrites the sums.
+#pragma once
+
+#include "patch.cuh"
+#include "warpgroup.cuh"
+
+template <int kCount>
+INLINE void clear(Patch<Real> (&patches)[kCount]) {
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+    patches[n] = {};
+  }
+}
+
+// Plain fused multiply-adds: true float32 and float64 on any GPU.
+struct PlainPatches {
+  template <int kDepth, bool kTransposed, bool kAccumulates, int kCount, class Left, class Right>
+  static INLINE void multiply(Patch<Real> (&sums)[kCount], Left left, Right right, int first) {
+    if constexpr (!kAccumulates) {
+      clear(sums);
+    }
+    // Each turn takes the quads that one lane of every four holds.
+#pragma unroll 1
+    for (int lane = 0; lane < 4; ++lane) {
+#pragma unroll
+      for (int k = 0; k < kDepth; ++k) {
+        Patch<Real> a = left(k);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          a.at(i / 4, i % 4) = __shfl_sync(kAllLanes, a.at(i / 4, i % 4), lane, 4);
+        }
+#pragma unroll
+        for (int index = 0; index < 4 * kCount; ++index) {
+          const int n = index / 4;
+          const int columns = index / 2 % 2;
+          const int depths = index % 2;
+          const Quad<Real> b = right.template square<kTransposed>(
+              first + n, k, 2 * lane_column() + columns, 2 * lane + depths);
+#pragma unroll
+          for (int i = 0; i < 8; ++i) {
+            Real& sum = sums[n].at(i % 2, 2 * columns + i / 2 % 2);
+            sum = fma(a.at(i % 2, 2 * depths + i / 4),
+                      Right::template element<kTransposed>(b, i / 2 % 2, i / 4), sum);
+          }
+        }
+      }
+    }
+  }
+};
+
+// Adds each of the lane's two rows to `sums`. A row's total is then the sum over its four lanes.
+template <class T>
+INLINE void add_rows(Real (&sums)[2], const Patch<T>& patch) {
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    sums[row] += (patch.at(row, 0) + patch.at(row, 1)) + (patch.at(row, 2) + patch.at(row, 3));
+  }
+}
+
+#if __CUDA_ARCH__ >= 800
+
+// One product with quarters is cheaper than unpacking.
+INLINE void add_rows(float (&sums)[2], const Patch<Bfloat16>& patch) {
+  constexpr uint32 kQuarters = 0x3e803e80;
+  float results[4] = {sums[0], 0, sums[1], 0};
+  multiply_bfloat16(results, patch.words, kQuarters, kQuarters);
+  sums[0] = results[0];
+  sums[1] = results[2];
+}
+
+// `mma.sync`, on tf32 or bfloat16.
+struct TensorPatches {
+  template <int kDepth, bool kTransposed, bool kAccumulates, int kCount, class Left, class Right>
+  static INLINE void multiply(Patch<Real> (&sums)[kCount], Left left, Right right, int first) {
+    if constexpr (!kAccumulates) {
+      clear(sums);
+    }
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k) {
+      const auto a = left(k);
+#pragma unroll
+      for (int n = 0; n < kCount; ++n) {
+        add_product(sums[n], a, right.template load<kTransposed, true>(first + n, k));
+      }
+    }
+  }
+
+ private:
+  template <class Sums>
+  static INLINE void add_product(Sums& sums, const Patch<Tf32>& a, const Patch<Tf32>& b) {
+#pragma unroll
+    for (int column = 0; column < 4; column += 2) {
+      const uint32 words[4] = {__float_as_uint(a.at(0, column)), __float_as_uint(a.at(1, column)),
+                               __float_as_uint(a.at(0, column + 1)),
+                               __float_as_uint(a.at(1, column + 1))};
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        multiply_tf32(sums.values[row], words, __float_as_uint(b.at(row, column)),
+                      __float_as_uint(b.at(row, column + 1)));
+      }
+    }
+  }
+
+  template <class Sums>
+  static INLINE void add_product(Sums& sums, const Patch<Bfloat16>& a, const Patch<Bfloat16>& b) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      multiply_bfloat16(sums.values[row], a.words, b.words[row], b.words[row + 2]);
+    }
+  }
+};
+
+// `wgmma`, on bfloat16. Four neighbouring warps must call it together, with the same `right`,
+// which they then read from shared memory once.
+struct WarpgroupPatches {
+  template <int kDepth, bool kTransposed, bool kAccumulates, int kCount, class Left, class Right>
+  static INLINE void multiply(Patch<Real> (&sums)[kCount], Left left, Right right, int first) {
+    Patch<Bfloat16> a[kDepth];
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k) {
+      a[k] = left(k);
+      pin(a[k].words);
+    }
+    if constexpr (kAccumulates) {
+      pin_sums(sums);
+    }
+    const auto offset = [](int n, int k) {
+      return Right::template piece_offset<kTransposed>(n, k);
+    };
+    const uint64 corner =
+        describe_operand(right.pieces + offset(2 * first, 0), offset(1, 0), offset(0, 1));
+    open_warpgroup_products();
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k) {
+      const auto start = [&](auto patches, int n) {
+        start_warpgroup_product<kTransposed>(patches, sums[n].values[0], a[k].words,
+                                             corner + offset(2 * n, 2 * k) / 16,
+                                             kAccumulates || k > 0);
+      };
+#pragma unroll
+      for (int n = 0; n + 4 <= kCount; n += 4) {
+        start(Columns<64>{}, n);
+      }
+      if constexpr (kCount % 4 >= 2) {
+        start(Columns<32>{}, kCount / 4 * 4);
+      }
+      if constexpr (kCount % 2 == 1) {
+        start(Columns<16>{}, kCount - 1);
+      }
+    }
+    finish_warpgroup_products();
+    pin_sums(sums);
+  }
+
+ private:
+  template <class Sums, int kCount>
+  static INLINE void pin_sums(Sums (&sums)[kCount]) {
+#pragma unroll
+    for (int index = 0; index < 2 * kCount; ++index) {
+      pin(sums[index / 2].values[index % 2]);
+    }
+  }
+};
+
+#endif

@@ -1,0 +1,49 @@
+"""Takes the gather of a small batch off a training step's path: the step before does it.
+
+The first layer's weight gradient still reads the old batch then. So the first product reads a
+tensor of its own, and all else a copy that is made beside it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hotloop._backends.cuda import emitter
+from hotloop._backends.cuda.job import Job
+from hotloop._backends.cuda.lowering.context import Context
+from hotloop._backends.cuda.lowering.pointwise import gather
+from hotloop._graph import ops
+from hotloop._graph.formula import trace
+from hotloop._graph.values import Tensor
+
+# Copying more values than this takes longer than the launch that it saves.
+_MOST_VALUES = 1 << 19
+
+
+def gather_ahead(
+    context: Context, stage: tuple[ops.Op, ...], chained: Sequence[ops.Op]
+) -> tuple[tuple[ops.Op, ...], list[Job], list[Job]]:
+    """The stage that results, the jobs before a series of steps, and those that each step adds."""
+    if not context.updates_directly:
+        return stage, [], []
+    inputs, product, *rest = stage
+    if not (
+        isinstance(inputs, ops.Fused)
+        and isinstance(product, ops.Fused)
+        and isinstance(product.producer, ops.Dense)
+        and inputs.writes == (product.producer.input,)
+        and context.capacity * product.producer.input.width <= _MOST_VALUES
+        and product not in chained
+    ):
+        return stage, [], []
+    early = Tensor(product.producer.input.shape)
+    if product.producer.input in context.rounded_tensors:
+        context.rounded_tensors.add(early)
+    early_inputs = replace(inputs, epilogue=replace(inputs.epilogue, outputs=(early,)))
+    product = replace(product, producer=replace(product.producer, input=early))
+    copy = ops.Map(trace(lambda x: x, 1), (early,), inputs.epilogue.outputs)
+    (job,) = gather(context, early_inputs)
+    work = emitter.function("const Run* run, const Clock* clock, int rows", [f"{job.call};"])
+    job.call, job.header = emitter.call("for_next_batch", [], "run", "clock", work), "step.cuh"
+    job.title += " for the next step"
+    job.reads += [*product.writes, *copy.writes]
+    return (product, copy, *rest), gather(context, early_inputs), [job]

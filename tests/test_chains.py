@@ -1,0 +1,159 @@
+"""The fused and the resident plan, against the reference backend."""
+
+import dataclasses
+import math
+
+import cases
+import numpy as np
+import pytest
+from support import GRADIENT_TOLERANCES, assert_close, assert_same_bits, blobs, classifier, joined
+
+import hotloop as hl
+from hotloop import nn, optim
+from hotloop._backends.cuda import cost
+from hotloop._backends.cuda.chain import search
+
+pytestmark = pytest.mark.variants("cuda")
+PRECISIONS = ["float64", "float32", "tf32", "bfloat16"]
+# Each stands in for the planner's costs, so that it takes a chain of another form.
+FORMS = {
+    "whole": lambda chain: (-len(chain.links), -len(chain.gradients)),
+    "gradients_outside": lambda chain: (-len(chain.links), len(chain.gradients)),
+    "last_layer": lambda chain: (len(chain.links), -len(chain.gradients)),
+}
+
+
+def prefer(monkeypatch, form, team=None):
+    monkeypatch.setattr(cost, "fused", lambda context, chain: np.dot(FORMS[form](chain), (100, 1)))
+    if team:
+        monkeypatch.setattr(search, "_TEAMS", (team,))
+
+
+def check_training(device, precision, case, plan, rows):
+    """Shuffled, with a short last batch, and for odd seeds with sample weights."""
+    x, y = case.x[:rows], case.y[:rows]
+    batch_size, steps = len(x) // 2 + 1, 40
+    if is_rounded := precision in ("tf32", "bfloat16"):
+        # ReLU's flips and Adam part longer runs.
+        case, steps = dataclasses.replace(case, optimizer=optim.SGD(1e-3, momentum=0.5)), 2
+    epochs = steps // math.ceil(len(x) / batch_size)
+    weights = np.random.default_rng(0).integers(1, 9, len(x)) / 4 if case.seed % 2 else None
+    model, reference = case.model(device, precision, plan=plan), case.model("reference", "auto")
+    assert_close(model.predict(x), reference.predict(x), model.precision, "prediction")
+    found, expected = model.evaluate(x, y), reference.evaluate(x, y)
+    assert_close(found["loss"], expected["loss"], model.precision, "evaluation")
+
+    before = joined(model.weights())
+    found, expected = (
+        each.fit(x, y, epochs=epochs, batch_size=batch_size, sample_weight=weights)
+        for each in (model, reference)
+    )
+    assert_close(found.loss, expected.loss, model.precision, "loss")
+    changes = (joined(each.weights()) - before for each in (model, reference))
+    tolerances = GRADIENT_TOLERANCES | {"float32": 3e-2 if is_rounded else 5e-3, "bfloat16": 0.1}
+    assert_close(*changes, model.precision, "change", tolerances)
+    if precision == "float64":
+        assert found.accuracy == expected.accuracy
+
+
+@pytest.mark.parametrize("seed", cases.SEEDS)
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_random_resident_networks(device, precision, seed):
+    case = cases.draw(seed, widest=24 if precision == "float64" else 33)
+    check_training(device, precision, case, "resident", rows=300)
+
+
+@pytest.mark.parametrize("seed", cases.SEEDS)
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_random_fused_networks(device, precision, seed, monkeypatch):
+    turn = seed + PRECISIONS.index(precision)
+    prefer(monkeypatch, [*FORMS, "whole"][turn % 4], search._TEAMS[turn // 4 % len(search._TEAMS)])
+    case = cases.draw(seed, widest={"float64": 33, "float32": 64}.get(precision, 100))
+    check_training(device, precision, case, "fused", rows=1031)
+
+
+@pytest.mark.variants("cuda-sm75", "cuda-sm89")
+@pytest.mark.parametrize("plan", ["fused", "resident"])
+@pytest.mark.parametrize(("seed", "precision"), [(5, "auto"), (7, "bfloat16"), (12, "bfloat16")])
+def test_within_the_limits_of_lesser_cards(device, precision, seed, plan):
+    check_training(device, precision, cases.draw(seed, widest=33), plan, rows=1031)
+
+
+def check_whole_numbers(device, precision, plan, widths, rows):
+    """Sparse weights keep every value small enough for bfloat16. Returns the plan's description."""
+    generator = np.random.default_rng(0)
+    x, y = (generator.integers(-1, 2, (rows, width)) for width in (widths[0], widths[-1]))
+    options = {"loss": "sum_of_squares", "optimizer": optim.SGD(1), "precision": precision}
+    layers = [layer for width in widths[1:] for layer in (nn.Dense(width), nn.ReLU())][:-1]
+    model = hl.Model(layers, widths[0], device=device, plan=plan, **options)
+    reference = hl.Model(layers, widths[0], device="reference", **options)
+    weights = {
+        name: generator.choice([-1, 1], w.shape) * (generator.random(w.shape) < 2 / max(w.shape))
+        for name, w in model.weights().items()
+    }
+    for each in (model, reference):
+        each.set_weights(weights)
+    np.testing.assert_array_equal(model.predict(x), reference.predict(x))
+    for each in (model, reference):
+        each.fit(x, y, epochs=1, batch_size=rows)
+    assert_same_bits(model.weights(), reference.weights())
+    return model.explain(rows)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS[1:])
+@pytest.mark.parametrize(
+    ("widths", "rows"), [((16, 64, 64, 1), 64), ((7, 90, 40), 37), ((100, 9, 40), 230)], ids=str
+)
+def test_resident_products_of_whole_numbers_are_exact(device, precision, widths, rows):
+    assert "Plan: resident" in check_whole_numbers(device, precision, "resident", widths, rows)
+
+
+@pytest.mark.variants("cuda", "cuda-sm89")
+@pytest.mark.parametrize("precision", PRECISIONS[2:])
+@pytest.mark.parametrize("team", search._TEAMS, ids=str)
+@pytest.mark.parametrize(
+    "widths", [(32, 64, 64, 3), (9, 110, 70, 17), (32, 128, 128, 128, 3)], ids=str
+)
+def test_fused_products_of_whole_numbers_are_exact(device, precision, team, widths, monkeypatch):
+    """Enough rows for each block to take several turns."""
+    prefer(monkeypatch, "whole", team)
+    assert "a chain of" in check_whole_numbers(device, precision, "fused", widths, 40_003)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS[2:])
+def test_a_fused_run_repeats_bit_for_bit(device, precision):
+    first, second = (classifier(device, precision=precision, plan="fused") for _ in range(2))
+    for model in (first, second):
+        model.fit(*blobs(150_001), epochs=3, batch_size=100_000)
+    assert_same_bits(first.weights(), second.weights())
+
+
+@pytest.mark.parametrize("precision", PRECISIONS[2:])
+def test_resident_weights_keep_their_low_bits(device, precision):
+    """The products read rounded weights, but a step far below their last bit still counts."""
+    options = {"loss": "mae", "optimizer": optim.SGD(2**-22), "precision": precision}
+    model = hl.Model([nn.Dense(1, bias=False)], 1, device=device, plan="resident", **options)
+    model.set_weights({"0.weight": [[1]]})
+    model.fit([[1]], [[5]], epochs=101, batch_size=1)
+    assert model.weights()["0.weight"] == 1 + 101 * 2**-22
+
+
+def test_the_planner_says_why(device):
+    model = classifier(device)
+    assert "Plan: resident" in model.explain(32)
+    assert "Plan: fused" in model.explain(100_000)
+    assert "resident plan does not fit: a batch has at most 4,096 rows" in model.explain(100_000)
+    layers = [nn.Dense(2000), nn.ReLU(), nn.Dense(500)]
+    explanation = hl.Model(layers, 5, device=device).explain()
+    assert "Plan: layered" in explanation
+    assert "fused plan does not fit: even its last layer would need" in explanation
+    for plan in ("fused", "resident"):
+        model = hl.Model(layers, 5, device=device, plan=plan)
+        with pytest.raises(hl.InputError, match=f"{plan} plan does not fit.*shared memory"):
+            model.fit(np.ones((3, 5)), np.ones((3, 500)), epochs=1, batch_size=3)
+
+
+@pytest.mark.parametrize("plan", ["fused", "resident"])
+def test_they_need_a_gpu(plan):
+    with pytest.raises(hl.InputError, match=f"{plan} plan needs a GPU"):
+        classifier("cpu", plan=plan)
