@@ -1,35 +1,65 @@
-"""Runs every GPU kernel family in every precision, for `make sanitize` to watch."""
+"""Runs every GPU kernel family in every precision, for `make sanitize` to watch.
+
+python tests/sanitize.py [PLAN [PRECISION]] runs only a part, so that several can run at once.
+"""
+
+import itertools
+import sys
 
 import cases
 import numpy as np
 
 import hotloop as hl
+from hotloop import nn
 
+PRECISIONS = ("float64", "float32", "tf32", "bfloat16")
 # Between them: every kind of job, short batches, and sums that are cut into parts.
 SEEDS = (2, 4, 7)
 
-if __name__ == "__main__":
-    for precision in ("float64", "float32", "tf32", "bfloat16"):
-        for case in map(cases.draw, SEEDS):
-            model = case.model("cuda", precision)
-            x, y = (
-                np.concatenate([array] * (5000 // len(array) + 1))[:5003]
-                for array in (case.x, case.y)
-            )
-            history = model.fit(
-                x,
-                y,
-                epochs=1,
-                batch_size=5000,
-                sample_weight=np.ones(5003),
-                validation=(x[:9], y[:9]),
-            )
-            model.train_step(x[:77], y[:77])
-            assert np.isfinite(history.loss[0]) and np.isfinite(model.predict(x[:131])).all()
-    for precision, seed in zip(("float64", "float32", "tf32"), SEEDS, strict=True):
+
+def repeated(array, rows):
+    return np.resize(array, (rows, *array.shape[1:]))
+
+
+def train(model, x, y, batch_size):
+    x, y = (repeated(array, batch_size + 3) for array in (x, y))
+    options = {"sample_weight": np.ones(len(x)), "validation": (x[:9], y[:9])}
+    history = model.fit(x, y, epochs=2, batch_size=batch_size, **options)
+    assert np.isfinite(history.loss).all() and np.isfinite(model.predict(x[:131])).all()
+
+
+def layered(precision):
+    for seed, batch_size in zip(SEEDS, (1100, 1100, 40), strict=True):
+        case = cases.draw(seed, widest=129)
+        model = case.model("cuda", precision, plan="layered")
+        train(model, case.x, case.y, batch_size)
+        model.train_step(case.x[:77], case.y[:77])
+
+
+def fused(precision):
+    for seed, batch_size in zip(SEEDS, (5000, 700, 40), strict=True):
         case = cases.draw(seed, widest=33)
-        model, x, y = case.model("cuda", precision, plan="resident"), case.x[:17], case.y[:17]
-        model.fit(x, y, epochs=2, batch_size=11, sample_weight=np.ones(17))
-        result = hl.sweep(model, x, y, grid={"seed": range(3)}, epochs=3, batch_size=11, folds=2)
-        assert not result.table[0]["diverged"]
+        train(case.model("cuda", precision, plan="fused"), case.x, case.y, batch_size)
+    # Several turns for each block, with gradients on chip; and a chain after a layered product.
+    for inputs, batch_size in ((20, 40_000), (700, 100)):
+        layers = [nn.Dense(60), nn.ReLU(), nn.Dense(50), nn.ReLU(), nn.Dense(3)]
+        model = hl.Model(layers, inputs, device="cuda", precision=precision, plan="fused")
+        x = np.random.default_rng(0).normal(size=(100, inputs))
+        train(model, x, x[:, :3], batch_size)
+
+
+def resident(precision):
+    for seed, batch_size in zip(SEEDS, (11, 64, 200), strict=True):
+        case = cases.draw(seed, widest=24)
+        model = case.model("cuda", precision, plan="resident")
+        train(model, case.x, case.y, batch_size)
+    x, y = (repeated(array, 17) for array in (case.x, case.y))
+    result = hl.sweep(model, x, y, grid={"seed": range(3)}, epochs=3, batch_size=11, folds=2)
+    assert not result.table[0]["diverged"]
+
+
+if __name__ == "__main__":
+    plans = {run.__name__: run for run in (layered, fused, resident)}
+    for plan, precision in itertools.product(sys.argv[1:2] or plans, sys.argv[2:] or PRECISIONS):
+        plans[plan](precision)
     print("done")

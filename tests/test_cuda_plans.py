@@ -8,10 +8,11 @@ from conftest import LESSER_GPUS
 
 from hotloop import nn, optim
 from hotloop._backends.cuda import tiling
+from hotloop._backends.cuda.choice import choose_plan
 from hotloop._backends.cuda.limits import Limits, resolve_precision
-from hotloop._backends.cuda.lowering.context import arrange
+from hotloop._backends.cuda.lowering.context import Context, arrange
 from hotloop._backends.cuda.plan import make_plan
-from hotloop._backends.cuda.resident.plan import make_resident_plan
+from hotloop._backends.cuda.resident.plan import ResidentPlan, make_resident_plan
 from hotloop._backends.layout import Layout
 from hotloop._model.network import Network, Variant
 
@@ -29,9 +30,13 @@ EVERY_KERNEL = [
 DISTINCT = [(gpu, p) for gpu in GPUS for p in PRECISIONS if resolve_precision(p, GPUS[gpu]) == p]
 
 
-def plan(network, batch_size, precision, limits, graph=None):
+def plan(network, batch_size, precision, limits, wanted="layered", graph=None):
     graph = graph or network.training(Variant("uint8", True), optim.Adam()._emit(), False).graph
-    return make_plan(graph, batch_size, Layout(network.parameters, arrange), precision, limits)
+    context = Context(graph, batch_size, Layout(network.parameters, arrange), precision, limits)
+    choice = choose_plan(wanted, context)
+    if choice.plan == "resident":
+        return make_resident_plan(context, choice.chain, members=1)
+    return make_plan(context, choice.chain)
 
 
 @pytest.mark.parametrize(("gpu", "precision"), DISTINCT)
@@ -44,7 +49,8 @@ def test_every_kernel_family_compiles(gpu, precision):
     plans = [
         plan(classifier, 20_000, precision, limits),
         plan(regressor, 20_000, precision, limits),
-        plan(classifier, 64, precision, limits, classifier.prediction(Variant()).graph),
+        plan(classifier, 64, precision, limits, graph=classifier.prediction(Variant()).graph),
+        plan(regressor, 64, precision, limits, graph=regressor.update(optim.Adam()._emit()).graph),
     ]
     sources = {launch.source for each in plans for launch in each.launches}
     for cubin in [compiler.compile_soon(source, limits.capability) for source in sources]:
@@ -56,33 +62,72 @@ def test_launches_keep_within_the_devices_limits(gpu, precision):
     limits = GPUS[gpu]
     for width, batch_size in itertools.product([1, 8, 100, 4096, 100_000], [1, 50, 4096, 2**20]):
         network = Network([nn.Dense(width), nn.ReLU(), nn.Dense(width), nn.Dense(3)], 17, "mse")
-        for launch in plan(network, batch_size, precision, limits).launches:
+        made = plan(network, batch_size, precision, limits, "auto")
+        if isinstance(made, ResidentPlan):
+            assert made.shared_bytes <= limits.shared_bytes
+            made = plan(network, batch_size, precision, limits, "fused")
+        for launch in made.launches:
             assert launch.shared_bytes <= limits.shared_bytes
             assert 0 < launch.blocks < 2**31 and 8 * len(launch.arguments) <= 4096
 
 
 @pytest.mark.parametrize("seed", cases.SEEDS)
-def test_no_job_shares_a_launch_or_a_buffer_with_one_it_depends_on(seed):
-    case = cases.draw(seed)
-    made, written = (
-        plan(Network(case.layers, case.input_shape, case.loss), 5000, "tf32", GPUS["sm90"]),
-        set(),
-    )
+@pytest.mark.parametrize("batch_size", [100, 5000])
+@pytest.mark.parametrize("wanted", ["layered", "fused"])
+def test_no_job_shares_a_launch_or_a_buffer_with_one_it_depends_on(seed, batch_size, wanted):
+    case = cases.draw(seed, widest=260 if wanted == "layered" else 100)
+    network = Network(case.layers, case.input_shape, case.loss)
+    made, written = plan(network, batch_size, "tf32", GPUS["sm90"], wanted), set()
     for launch in made.launches:
         buffers = {a.value for a in launch.arguments if a.value in made.buffers.slots}
         assert len({made.buffers.slots[value] for value in buffers}) == len(buffers)
         assert {value for job in launch.jobs for value in job.reads} & buffers <= written
         written |= {value for job in launch.jobs for value in job.writes}
 
+    # An update overwrites weights, and the last launch the records, so no other job may read them.
+    *others, last = made.stages["step"]
+    assert all(job.title == "Advance" or job.title.endswith("+Update") for job in last.jobs)
+    updated = set()
+    for launch in (*others, last):
+        updated |= {job.writes[0].parameter for job in launch.jobs if job.title.endswith("+Update")}
+        assert updated.isdisjoint(value for job in launch.jobs for value in job.reads)
+    assert updated == set(network.trained)
 
-@pytest.mark.parametrize(("gpu", "precision"), [pair for pair in DISTINCT if pair[1] != "bfloat16"])
-def test_the_resident_kernel_compiles(gpu, precision):
+
+@pytest.mark.parametrize(("gpu", "precision"), DISTINCT)
+def test_the_chains_compile(gpu, precision):
     compiler = pytest.importorskip("hotloop._backends.cuda.compiler", reason="needs the GPU extra")
-    network, limits = Network([*EVERY_KERNEL, nn.Dense(3)], 6, "cross_entropy"), GPUS[gpu]
-    graph = network.training(Variant("uint8", True), optim.Adam()._emit(), False).graph
-    made = make_resident_plan(graph, 13, Layout(network.parameters, arrange), precision, limits, 1)
-    assert made.shared_bytes <= limits.shared_bytes
-    assert compiler.compile_now(made.source, limits.capability).startswith(b"\x7fELF")
+    layers = [nn.Dense(12) if isinstance(layer, nn.Dense) else layer for layer in EVERY_KERNEL]
+    network, limits = Network([*layers, nn.Dense(3)], 6, "cross_entropy"), GPUS[gpu]
+    wide = Network(
+        [nn.Dense(64 if precision == "bfloat16" else 9), nn.ReLU(), nn.Dense(3)], 20, "mse"
+    )
+    plans = [
+        plan(wide, 100_000, precision, limits, "fused"),
+        plan(wide, 100_000, precision, limits, "fused", wide.prediction(Variant()).graph),
+    ]
+    sources = [launch.source for each in plans for launch in each.launches]
+    sources.append(plan(network, 13, precision, limits, "resident").source)
+    for cubin in [compiler.compile_soon(source, limits.capability) for source in sources]:
+        assert cubin.result().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("widths", "batch_size", "precision", "expected"),
+    [
+        ((16, 64, 64, 1), 64, "tf32", "resident"),
+        ((784, 256, 128, 10), 128, "tf32", "fused"),
+        ((32, 128, 128, 128, 128, 3), 262_144, "bfloat16", "fused"),
+        ((192, 1000, 256), 64, "tf32", "layered"),
+    ],
+)
+def test_the_planner_chooses(widths, batch_size, precision, expected):
+    layers = [layer for width in widths[1:] for layer in (nn.Dense(width), nn.ReLU())][:-1]
+    network = Network(layers, widths[0], "mse")
+    graph = network.training(Variant(), optim.Adam()._emit(), False).graph
+    layout = Layout(network.parameters, arrange)
+    context = Context(graph, batch_size, layout, precision, GPUS["sm90"])
+    assert choose_plan("auto", context).plan == expected
 
 
 def test_a_card_without_tensor_cores_steps_down():

@@ -14,7 +14,10 @@ import hotloop as hl
 from hotloop import nn
 from hotloop._backends import cache
 
-pytestmark = [pytest.mark.variants("cpu", "cuda"), pytest.mark.unguarded]
+pytestmark = [
+    pytest.mark.variants("cpu", "cuda", "cuda-layered", "cuda-fused"),
+    pytest.mark.unguarded,
+]
 
 INTERRUPTED_FIT = """
 import os, signal, sys, threading, time

@@ -36,9 +36,11 @@ class Builder:
         self._masks += 1
         return Mask(self._masks - 1, min(round(zero_probability * 2**32), 2**32 - 1), width)
 
-    def gather(self, source: Source, dtype: str, shape: tuple[int, ...]) -> Tensor:
+    def gather(
+        self, source: Source, dtype: str, shape: tuple[int, ...], is_aligned: bool = True
+    ) -> Tensor:
         output = Tensor(shape)
-        self.ops.append(ops.Gather(source, dtype, output))
+        self.ops.append(ops.Gather(source, dtype, output, is_aligned))
         return output
 
     def map(

@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields
 from hotloop._graph.formula import Formula
 from hotloop._graph.values import Gradient, Mask, Operand, Parameter, Source, Tensor, Value
 
+ALIGNMENT = 16
+
 
 @dataclass(frozen=True)
 class Op:
@@ -40,6 +42,7 @@ class Gather(Op):
     source: Source
     dtype: str
     output: Tensor
+    is_aligned: bool = True  # the array starts at a multiple of `ALIGNMENT` bytes
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 from hotloop._backends.interface import Feed, Program
 from hotloop._backends.memory import Buffer, require_host_memory
 from hotloop._errors import InputError
+from hotloop._graph.ops import ALIGNMENT
 from hotloop._graph.values import Source
 from hotloop._model import arrays
 from hotloop._model.arrays import Array, Examples
@@ -35,7 +36,8 @@ def predict(engine: Engine, x: Any, out: Any) -> Any:
     if not rows:
         return out
 
-    variant = Variant("uint8" if inputs.dtype == np.uint8 else "real")
+    is_aligned = not isinstance(inputs, Buffer) or inputs.address % ALIGNMENT == 0
+    variant = Variant("uint8" if inputs.dtype == np.uint8 else "real", is_aligned=is_aligned)
     capacity = engine.inference_capacity(rows)
     compiled = engine.compiled(("predict", variant), capacity, lambda: network.prediction(variant))
     pacer = Pacer(compiled.program)

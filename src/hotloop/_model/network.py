@@ -31,6 +31,7 @@ class Variant:
 
     input_dtype: str = "real"  # or "uint8"
     weighted: bool = False
+    is_aligned: bool = True  # a caller's array on the device may not be
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,9 @@ class Network:
         return Traced(prune(ops.Graph(stages, frozenset(kept))), tuple(activations), errors)
 
     def _emit_forward(self, builder: Builder, variant: Variant) -> list[Tensor]:
-        activations = [builder.gather(Source.INPUTS, variant.input_dtype, self.input_shape)]
+        activations = [
+            builder.gather(Source.INPUTS, variant.input_dtype, self.input_shape, variant.is_aligned)
+        ]
         for index, layer in enumerate(self.layers):
             builder.scope = str(index)
             try:

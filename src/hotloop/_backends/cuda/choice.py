@@ -7,9 +7,13 @@ from hotloop._backends.cuda import cost
 from hotloop._backends.cuda.chain.layout import Chain
 from hotloop._backends.cuda.chain.search import find_chain
 from hotloop._backends.cuda.lowering.context import Context
-from hotloop._backends.cuda.resident.plan import find_resident_chain, resident_registers
+from hotloop._backends.cuda.resident.plan import find_resident_chain, resident_needs
 from hotloop._errors import InputError
 
+# A chain is straight-line code, and a thousand instructions take about half a second to compile.
+# The longer wait is for a plan that was asked for by name, and for a sweep's many members.
+_QUICK_TO_COMPILE = 4500
+_SLOW_TO_COMPILE = 15_000
 _REASONS = {
     "resident": "The weights and the optimizer's state fit in one block.",
     "fused": "A warp can take its rows through these layers without leaving the chip.",
@@ -31,20 +35,24 @@ def choose_plan(wanted: str, context: Context, members: int = 1) -> Choice:
         return Choice("layered", "It was asked for.")
     trains = context.update is not None
     if wanted != "auto" and trains:
-        chain = find_chain(context) if wanted == "fused" else find_resident_chain(context)
+        find = find_chain if wanted == "fused" else find_resident_chain
+        chain = find(context, _SLOW_TO_COMPILE)
         if isinstance(chain, str):
             raise InputError(f'the {wanted} plan does not fit: {chain}. Use plan="auto".')
         return Choice(wanted, "It was asked for.", chain)
 
-    found = {"resident": find_resident_chain(context)} if trains else {}
-    found["fused"] = find_chain(context)
+    most_instructions = _SLOW_TO_COMPILE if members > 1 else _QUICK_TO_COMPILE
+    found = {"resident": find_resident_chain(context, most_instructions)} if trains else {}
+    found["fused"] = find_chain(context, most_instructions)
     chains = {plan: chain for plan, chain in found.items() if isinstance(chain, Chain)}
-    cycles = {"layered": members * cost.layered(context, context.graph.ops)}
+    cycles = {}
+    if not (wanted == "fused" and "fused" in chains):  # which also holds for its inference
+        cycles["layered"] = members * cost.layered(context, context.graph.ops)
     if "fused" in chains:
-        cycles["fused"] = members * cost.fused(context, chains["fused"]) * (wanted != "fused")
+        cycles["fused"] = members * cost.fused(context, chains["fused"])
     if "resident" in chains:
         waves = math.ceil(members / context.limits.multiprocessors)
-        registers = resident_registers(context, chains["resident"])
+        registers = resident_needs(context, chains["resident"]).registers
         cycles["resident"] = waves * cost.resident(context, chains["resident"], registers)
     best = min(cycles, key=cycles.__getitem__)
     reasons = [_REASONS[best]] if best in _REASONS else []

@@ -1,45 +1,65 @@
 """Rough times of a step in each plan, in cycles of a Hopper GPU. They only have to rank them.
 
-They follow from the shapes and the device's limits, never from a timing.
+They follow from the shapes and the device's limits, never from a timing. The constants are a least
+squares fit to about a hundred timings of twenty networks, and are typically 15% off.
 """
 
 import math
 from collections.abc import Iterable
 
 from hotloop._backends.cuda.chain.job import spread
-from hotloop._backends.cuda.chain.layout import MOST_REGISTERS, PATCH, Chain, weight_patches
+from hotloop._backends.cuda.chain.layout import PATCH, Chain, patches, weight_patches
 from hotloop._backends.cuda.lowering.context import Context, stride
 from hotloop._graph import ops
 from hotloop._graph.values import Source, Tensor
 
-_LAUNCH = 4000
-_MEMORY_BYTES_A_CYCLE = 11  # for each multiprocessor
-_CACHE_BYTES_A_CYCLE = 25
-_WAIT_FOR_MEMORY = 600
-_WAIT_A_LINK = 120
-_CYCLES_AN_INSTRUCTION = 2
+# Of the layered plan's jobs.
+_LAUNCH = 2700
+_A_WEIGHT = 2.6  # that a product reads, with its update
+_A_DEPTH = 8.8  # a product's block goes through its depth in order
+_A_GRADIENT = 250
+_CUT_GRADIENT = 1800
+_CUT_ROWS = 512
+_MEMORY_BYTES_A_CYCLE = 11  # this and the next two are for each multiprocessor
+_CACHE_BYTES_A_CYCLE = 21
+_SUMMED_BYTES_A_CYCLE = 12
+# Of a chain.
+_FETCHING_AN_INSTRUCTION = 0.57  # when a kernel first runs it
+_AN_INSTRUCTION = 2
+_A_RECALL_FROM_MEMORY = 4900
+_WAIT_A_LINK = 67
+_A_MOVED_PATCH = 21  # to or from memory, which all of a multiprocessor's warps queue for
 _SCHEDULERS = 4
 # The share of its time in which a warp keeps the others from its scheduler.
-_BUSY = 0.6
-_UPDATE_A_PATCH = 450
-_SPILLED_REGISTER = 40
-_RESIDENT_STEP = 1500
+_BUSY = 0.72
+_BUSY_IN_STEP = 0.85  # the warps of one block all want the same unit at the same time
+# Of the resident plan.
+_RESIDENT_STEP = 860
+_UPDATE_A_PATCH = 680
+_SPILLED_REGISTER = 76
 
 
 def layered(context: Context, stage: Iterable[ops.Op]) -> float:
-    rows = context.tiled_rows / context.limits.multiprocessors
-    total = 0.0
-    for op in stage:
-        producer, multiplying = ops.unfused(op), 0.0
-        if isinstance(producer, ops.Product | ops.DenseWeightGradient):
-            products = math.prod(stride(tensor.width) for tensor in producer.tensors)
-            multiplying = rows * products / context.unit.products_per_cycle
-        moving = rows * _row_bytes(context, op.tensors) / _MEMORY_BYTES_A_CYCLE
-        if isinstance(producer, ops.Gather):
-            moving += rows * 4 * producer.output.width / _MEMORY_BYTES_A_CYCLE
-        total += max(multiplying, moving) + min(multiplying, moving) / 2
-        total += _LAUNCH * _has_own_launch(context, producer)
-    return total
+    return sum(_layered_op(context, op) for op in stage)
+
+
+def _layered_op(context: Context, op: ops.Op) -> float:
+    producer, multiprocessors = ops.unfused(op), context.limits.multiprocessors
+    rows = context.tiled_rows / multiprocessors
+    waiting: float = _LAUNCH * _has_own_launch(context, producer)
+    moving = rows * _row_bytes(context, op.tensors) / _MEMORY_BYTES_A_CYCLE
+    multiplying = 0.0
+    if isinstance(producer, ops.Product | ops.DenseWeightGradient):
+        weights = math.prod(stride(tensor.width) for tensor in producer.tensors)
+        multiplying = rows * weights / context.unit.products_per_cycle
+        moving += weights * _A_WEIGHT / multiprocessors / 2
+    if isinstance(producer, ops.Product):
+        waiting += _A_DEPTH * producer.tensors[0].width
+    elif isinstance(producer, ops.DenseWeightGradient):
+        waiting += _A_GRADIENT + _CUT_GRADIENT * (context.tiled_rows >= _CUT_ROWS)
+    elif isinstance(producer, ops.Gather):
+        moving += rows * 4 * producer.output.width / _MEMORY_BYTES_A_CYCLE
+    return waiting + max(multiplying, moving) + min(multiplying, moving) / 2
 
 
 def _has_own_launch(context: Context, op: ops.Op) -> bool:
@@ -60,10 +80,10 @@ def fused(context: Context, chain: Chain) -> float:
     moving = rows * _row_bytes(context, chain.in_memory) / _MEMORY_BYTES_A_CYCLE
     working = turns * _turn(chain, together)
     weights = PATCH * PATCH * sum(map(weight_patches, chain.weights))
-    loading = len(chain.weights) * _WAIT_FOR_MEMORY / 2
-    loading += together * weights * real_size / (2 * _CACHE_BYTES_A_CYCLE)
+    loading = _FETCHING_AN_INSTRUCTION * chain.needs.instructions
+    loading += together * weights * real_size / _CACHE_BYTES_A_CYCLE
     gradients = sum(each.layer.weight.output.parameter.size for each in chain.gradients)
-    summing = (together + blocks / multiprocessors) * gradients * real_size / _CACHE_BYTES_A_CYCLE
+    summing = (together + blocks / multiprocessors) * gradients * real_size / _SUMMED_BYTES_A_CYCLE
     inside = set(map(id, chain.all_ops))
     others = layered(context, (op for op in context.graph.ops if id(op) not in inside))
     return others + _LAUNCH + loading + max(working, moving) + min(working, moving) / 3 + summing
@@ -72,20 +92,26 @@ def fused(context: Context, chain: Chain) -> float:
 def resident(context: Context, chain: Chain, registers: int) -> float:
     turns = math.ceil(context.capacity / chain.team.rows)
     updating = _UPDATE_A_PATCH * sum(each.down * each.across for each in chain.gradients)
-    updating += _SPILLED_REGISTER * max(0, registers - MOST_REGISTERS)
+    updating += _SPILLED_REGISTER * max(0, registers - chain.team.most_registers)
     return _RESIDENT_STEP + turns * _turn(chain, 1) + updating
 
 
 def _turn(chain: Chain, blocks_together: int) -> float:
     def slowed(warps: int) -> float:
-        return max(1, _BUSY * blocks_together * warps / _SCHEDULERS)
+        busy = _BUSY if blocks_together > 1 else _BUSY_IN_STEP
+        return max(1, busy * blocks_together * warps / _SCHEDULERS)
+
+    def is_from_memory(tensor: Tensor) -> bool:
+        return tensor not in chain.offsets and tensor.width > PATCH  # a narrow one comes early
 
     waits = sum(
-        _WAIT_A_LINK + _WAIT_FOR_MEMORY / 2 * any(t not in chain.offsets for t in link.recalled)
+        _WAIT_A_LINK + _A_RECALL_FROM_MEMORY * any(map(is_from_memory, link.recalled))
         for link in chain.links
     )
     working = chain.products * chain.unit.cycles
-    working += chain.pointwise_instructions * _CYCLES_AN_INSTRUCTION
+    working += chain.other_instructions * _AN_INSTRUCTION
+    moved = sum(patches(tensor.width) for tensor in chain.in_memory)
+    waits += moved * chain.team.strips * blocks_together * _A_MOVED_PATCH
     summing = sum(
         _WAIT_A_LINK + chain.team.strips * each.down * each.across * each.unit.cycles
         for each in chain.gradients

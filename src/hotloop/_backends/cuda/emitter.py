@@ -71,7 +71,9 @@ def braced(head: str, lines: Sequence[str]) -> str:
     return "\n".join([f"{head} {{", *(textwrap.indent(line, "  ") for line in lines), "}"])
 
 
-def preamble(precision: str, limits: Limits, threads: int, coefficients: int) -> str:
+def preamble(
+    precision: str, limits: Limits, threads: int, coefficients: int, admits_next: bool
+) -> str:
     """`coefficients` counts the update's, and is 0 without one."""
     return "\n".join(
         [
@@ -79,6 +81,7 @@ def preamble(precision: str, limits: Limits, threads: int, coefficients: int) ->
             f"constexpr int kThreads = {threads};",
             f"constexpr int kHistoryLength = {HISTORY_LENGTH};",
             f"constexpr int kCoefficients = {max(1, coefficients)};",
+            f"constexpr bool kAdmitsNextKernel = {str(admits_next).lower()};",
             f"constexpr bool kTrains = {str(coefficients > 0).lower()};",
             f"constexpr bool kHasWarpgroups = {str(limits.has_warpgroups).lower()};",
             _struct("Run", RUN),

@@ -40,7 +40,7 @@ class Argument:
     offset: int = 0
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
     """One call of a function in `header`, on `blocks` blocks. `reads` and `writes` order jobs."""
 
@@ -48,12 +48,13 @@ class Job:
     header: str
     blocks: int = 1
     shared_bytes: int = _LEAST_SHARED_BYTES
-    # A job that shares its launch with a chain takes the chain's.
     threads: int = THREADS
     blocks_a_multiprocessor: int = 2  # which limits its registers
     function: str = ""
     call: str = ""
     prelude: str = ""  # may run beside the launch before, so reads only what that does not write
+    # All that the call reads before it waits for the launch before, if it can do that waiting.
+    early_reads: list[Hashable] | None = None
     arguments: list[Argument] = field(default_factory=list)
     reads: list[Hashable] = field(default_factory=list)
     writes: list[Hashable] = field(default_factory=list)
@@ -102,6 +103,11 @@ def _start_order(job: Job) -> tuple[bool, int]:
     return job.blocks > 1, -job.shared_bytes
 
 
+def threads_of(jobs: Sequence[Job]) -> int:
+    """Only a chain has a number of its own, and the jobs that can run beside one take any."""
+    return next((job.threads for job in jobs if job.threads != THREADS), THREADS)
+
+
 def _fit_together(jobs: Sequence[Job]) -> bool:
     return (
         sum(1 + len(job.arguments) for job in jobs) <= _MOST_ARGUMENTS
@@ -115,10 +121,11 @@ class Launch:
     jobs: Sequence[Job]
     rows: Stored | Scratch  # a record that starts with the batch's rows
     rows_are_settled: bool  # the launch before does not write them
+    written_before: frozenset[Hashable]  # by that launch
 
     @property
     def threads(self) -> int:
-        return min(job.threads for job in self.jobs)
+        return threads_of(self.jobs)
 
     @property
     def blocks(self) -> int:
@@ -133,6 +140,10 @@ class Launch:
         """What a profiler shows."""
         return "hotloop_" + "_".join(dict.fromkeys(job.function for job in self.jobs))
 
+    def _starts_early(self, job: Job) -> bool:
+        reads = job.early_reads
+        return self.rows_are_settled and reads is not None and self.written_before.isdisjoint(reads)
+
     @property
     def arguments(self) -> list[Argument]:
         found = [Argument("Run*", Stored("record")), Argument("Clock*", Stored("clock"))]
@@ -140,6 +151,16 @@ class Launch:
         for job in self.jobs:
             found += [Argument("int", job.blocks), *job.arguments]
         return found
+
+    def _body(self, job: Job) -> str:
+        starts_early = self._starts_early(job)
+        lines = [job.prelude, "" if starts_early else "follow_previous_kernel();"]
+        if self.rows_are_settled:
+            lines.insert(0, "const int rows = read_rows_early(stored_rows);")
+        else:
+            lines.append("const int rows = *stored_rows;")
+        lines += [f"constexpr bool kStartsEarly = {str(starts_early).lower()};", f"{job.call};"]
+        return "\n".join(filter(None, lines))
 
     @cached_property
     def source(self) -> str:
@@ -154,18 +175,13 @@ class Launch:
         alike: dict[tuple[str, ...], list[int]] = {}
         for number, job in enumerate(self.jobs):
             parameters += [f"{kind} job{number}_{name}" for kind, name in _variables(job)]
-            alike.setdefault((job.call, *(a.kind for a in job.arguments)), []).append(number)
+            alike.setdefault((self._body(job), *(a.kind for a in job.arguments)), []).append(number)
         body = ["int index = blockIdx.x;"]
         for first, *others in alike.values():
             variables = _variables(self.jobs[first])
             own = "".join(f", {kind} {name}" for kind, name in variables[1:])
             head = f"\nINLINE void job{first}(Block block, {records}{own})"
-            lines = [self.jobs[first].prelude, "follow_previous_kernel();"]
-            if self.rows_are_settled:
-                lines.insert(0, "const int rows = read_rows_early(stored_rows);")
-            else:
-                lines.append("const int rows = *stored_rows;")
-            parts.append(emitter.braced(head, [*lines, f"{self.jobs[first].call};"]))
+            parts.append(emitter.braced(head, [self._body(self.jobs[first])]))
             lines = [f"{kind} {name} = job{first}_{name};" for kind, name in variables]
             for number in others:
                 taken = " ".join(f"{name} = job{number}_{name};" for _, name in variables)

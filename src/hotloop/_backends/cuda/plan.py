@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from hotloop._backends.cuda.chain.job import lower_chain
 from hotloop._backends.cuda.chain.layout import Chain
-from hotloop._backends.cuda.job import Job, Launch, Scratch, Stored, schedule
+from hotloop._backends.cuda.job import Job, Launch, Scratch, Stored, schedule, threads_of
 from hotloop._backends.cuda.lowering import lower_op
 from hotloop._backends.cuda.lowering.ahead import gather_ahead
 from hotloop._backends.cuda.lowering.context import Context
@@ -38,7 +38,10 @@ def make_plan(context: Context, chain: Chain | None = None) -> Plan:
         stage, before, ahead = gather_ahead(context, stage, chain.ops if chain else ())
         *jobs, advance = _lower(context, stage, chain)
         advance.reads += [value for job in ahead for value in job.writes]
-        stages[name] = _launches(context, schedule([*jobs, *ahead, advance]))
+        sets = schedule([*jobs, *ahead, advance])
+        for job in ahead:
+            _move_to_idle_launch(sets, job, context.limits.multiprocessors)
+        stages[name] = _launches(context, sets)
         first_jobs += before
     if context.rounded_weights:
         first_jobs.append(round_weights(context))
@@ -58,15 +61,31 @@ def make_plan(context: Context, chain: Chain | None = None) -> Plan:
     )
 
 
+def _move_to_idle_launch(sets: list[list[Job]], job: Job, multiprocessors: int) -> None:
+    """To the first before the last in which its blocks get multiprocessors of their own."""
+    first = next(index for index, jobs in enumerate(sets) if job in jobs)
+    sets[first].remove(job)
+    fitting = (
+        jobs
+        for jobs in sets[first:-1]
+        if job.blocks + sum(other.blocks for other in jobs) <= multiprocessors
+    )
+    next(fitting, sets[first]).append(job)
+
+
 def _launches(context: Context, sets: Sequence[Sequence[Job]]) -> list[Launch]:
     """The last launch writes the record, and a step's first launch the prepared copy of it."""
-    launches = []
+    launches, written = [], frozenset[Hashable]()
     for index, jobs in enumerate(sets):
-        preamble = context.preamble(min(job.threads for job in jobs))
-        if context.updates_directly and 0 < index == len(sets) - 1:
-            launches.append(Launch(preamble, jobs, context.prepared, rows_are_settled=index > 1))
-        else:
-            launches.append(Launch(preamble, jobs, Stored("record"), rows_are_settled=index > 0))
+        is_last = index == len(sets) - 1
+        # After an update, a kernel could read nothing early, and its blocks would crowd onto the
+        # multiprocessors that come free first.
+        admits_next = not (is_last and context.update)
+        preamble = context.preamble(threads_of(jobs), admits_next)
+        is_prepared = context.updates_directly and is_last and index > 0
+        rows = context.prepared if is_prepared else Stored("record")
+        launches.append(Launch(preamble, jobs, rows, index > is_prepared, written))
+        written = frozenset(value for job in jobs for value in job.writes)
     return launches
 
 

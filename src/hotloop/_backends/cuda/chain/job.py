@@ -3,12 +3,13 @@
 import math
 
 from hotloop._backends.cuda import emitter
-from hotloop._backends.cuda.chain.layout import Chain, weight_patches
+from hotloop._backends.cuda.chain.layout import PATCH, Chain, weight_patches
 from hotloop._backends.cuda.chain.source import ChainWriter
 from hotloop._backends.cuda.job import Job
 from hotloop._backends.cuda.limits import WARP, Limits
 from hotloop._backends.cuda.lowering.context import Context, done_with
 from hotloop._backends.cuda.lowering.dense import sum_parts
+from hotloop._backends.cuda.lowering.pointwise import find_results
 from hotloop._backends.cuda.lowering.rowwise import Loss, find_mass, report_loss
 from hotloop._graph import ops
 from hotloop._graph.values import Parameter, Role
@@ -19,7 +20,7 @@ _PATCHES_IN_FLIGHT = 10
 
 def spread(chain: Chain, rows: int, limits: Limits) -> tuple[int, int]:
     """The fewest turns that a block can have, and the fewest blocks that then suffice."""
-    at_once = chain.blocks_a_multiprocessor(limits, chain.registers, chain.shared_bytes)
+    at_once = chain.needs.blocks_a_multiprocessor(chain.team, limits)
     all_turns = math.ceil(rows / chain.team.rows)
     turns = math.ceil(all_turns / (at_once * limits.multiprocessors))
     return turns, math.ceil(all_turns / turns)
@@ -29,7 +30,7 @@ def lower_chain(context: Context, chain: Chain) -> list[Job]:
     """The chain's job, and those that sum the blocks' copies of each gradient."""
     written = [value for op in chain.ops for value in op.writes]
     _, blocks = spread(chain, context.capacity, context.limits)
-    together = chain.blocks_a_multiprocessor(context.limits, chain.registers, chain.shared_bytes)
+    together = chain.needs.blocks_a_multiprocessor(chain.team, context.limits)
     if context.update:  # a kernel for inference serves any number of blocks
         together = min(together, math.ceil(blocks / context.limits.multiprocessors))
     job = Job(
@@ -45,7 +46,7 @@ def lower_chain(context: Context, chain: Chain) -> list[Job]:
     )
     writer = ChainWriter(context, chain, job)
     has_loss = any(isinstance(op, Loss) for op in chain.ops)
-    lines = []
+    lines = [find_results(op) for op in chain.ops if isinstance(op, ops.Scatter)]
     if has_loss:
         lines += [find_mass(context, job), "double2 losses{};"]
     loads = _load_parameters(context, chain, writer, job)
@@ -54,16 +55,16 @@ def lower_chain(context: Context, chain: Chain) -> list[Job]:
         job.prelude, loads = "\n".join(loads), []
     if writer.sources:
         inputs = writer.sources[0]
-        lines += [*writer.declare_sources("run"), f"decltype({inputs}.gather(0)) ahead;"]
-        loads.append(f"ahead = {inputs}.gather(index);")
+        lines += [*writer.declare_sources("run"), f"decltype(gather_strip({inputs}, 0)) ahead;"]
+        is_narrow = chain.ops[0].tensors[0].width <= 2 * PATCH  # so it has room beside the loads
+        loads.insert(0 if is_narrow else len(loads), f"ahead = gather_strip({inputs}, index);")
     turn = writer.turn(gathers_ahead=True)
     if chain.gradients:
         turn += [*writer.accumulate(), "__syncthreads();"]
     arguments = [
-        *("block", "run", "clock", "rows"),
+        *("block", "rows", "BatchOrder(run, clock)" if writer.sources else "BatchOrder()"),
         emitter.function("uint32 index", loads),
         emitter.function("WarpRows warp, uint32 index, uint32 next_index", turn),
-        *writer.sources,
     ]
     lines += writer.declare_gradients()
     lines.append(emitter.call("for_each_turn", [chain.team.strips], *arguments) + ";")

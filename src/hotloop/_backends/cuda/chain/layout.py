@@ -3,20 +3,21 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from hotloop._backends.cuda.chain.shortcuts import shorten
 from hotloop._backends.cuda.limits import WARP, Limits
 from hotloop._backends.cuda.lowering.context import Context
+from hotloop._backends.memory import round_up
 from hotloop._graph import ops
 from hotloop._graph.formula import Formula
 from hotloop._graph.ops import Op
 from hotloop._graph.values import Mask, Parameter, Role, Tensor
 
 PATCH = 16
-MOST_REGISTERS = 255
-# A chain is straight-line code. More takes too long to compile, and outgrows the GPU's cache.
-MOST_INSTRUCTIONS = 9000
+_MOST_REGISTERS = 255
 _WARPGROUP = 4
+_BANK_BYTES = 128
 _LOOP_REGISTERS = 36
 _REGISTER_FILE = 1 << 16
 _SHARED_BYTES_RESERVED_A_BLOCK = 1024
@@ -42,12 +43,12 @@ class PatchUnit:
     instructions: int
 
 
-_WARPGROUPS = PatchUnit("WarpgroupPatches", "Bfloat16", 10, 1)
+_WARPGROUPS = PatchUnit("WarpgroupPatches", "Bfloat16", 23, 1)
 _UNITS = {
-    "bfloat16": PatchUnit("TensorPatches", "Bfloat16", 18, 3),
-    "tf32": PatchUnit("TensorPatches", "Tf32", 36, 9),
-    "float32": PatchUnit("PlainPatches", "Real", 170, 38),
-    "float64": PatchUnit("PlainPatches", "Real", 340, 44),
+    "bfloat16": PatchUnit("TensorPatches", "Bfloat16", 25, 3),
+    "tf32": PatchUnit("TensorPatches", "Tf32", 76, 15),
+    "float32": PatchUnit("PlainPatches", "Real", 390, 38),
+    "float64": PatchUnit("PlainPatches", "Real", 880, 44),
 }
 
 
@@ -67,6 +68,28 @@ class Team:
     @property
     def rows(self) -> int:
         return PATCH * self.strips
+
+    @property
+    def most_registers(self) -> int:
+        return min(_MOST_REGISTERS, _REGISTER_FILE // (WARP * self.warps))
+
+
+@dataclass(frozen=True)
+class Needs:
+    """A kernel's, roughly. Of a thread's `registers`, so many can wait in the L1 cache."""
+
+    shared_bytes: int
+    instructions: int
+    registers: int
+    spillable: int = 0
+
+    def blocks_a_multiprocessor(self, team: Team, limits: Limits) -> int:
+        reserved = _SHARED_BYTES_RESERVED_A_BLOCK
+        return min(
+            (limits.shared_bytes + reserved) // (self.shared_bytes + reserved),
+            _REGISTER_FILE // (WARP * team.warps * min(self.registers, team.most_registers)),
+            _MOST_WARPS // team.warps,
+        )
 
 
 @dataclass(frozen=True)
@@ -172,39 +195,40 @@ class Chain:
     def weights(self) -> list[Parameter]:
         return [v for v in self.offsets if isinstance(v, Parameter) and v.role == Role.WEIGHT]
 
-    @property
-    def registers(self) -> int:
-        return self.working_registers + self.gradient_registers
-
-    @property
+    @cached_property
     def products(self) -> int:
         """Of two patches, on a warp's way through the chain."""
         return sum(weight_patches(link.product.weight) for link in self.links if link.product)
 
-    @property
-    def pointwise_instructions(self) -> int:
-        return sum(map(_pointwise_instructions, self.ops))
-
-    @property
-    def instructions(self) -> int:
-        summing = sum(g.down * g.across * g.unit.instructions for g in self.gradients)
-        multiplying = self.products * self.unit.instructions + self.team.strips * summing
-        return self.pointwise_instructions + multiplying
-
-    def blocks_a_multiprocessor(self, limits: Limits, registers: int, shared_bytes: int) -> int:
-        reserved = _SHARED_BYTES_RESERVED_A_BLOCK
-        return min(
-            (limits.shared_bytes + reserved) // (shared_bytes + reserved),
-            _REGISTER_FILE // (WARP * self.team.warps * registers),
-            _MOST_WARPS // self.team.warps,
+    @cached_property
+    def other_instructions(self) -> int:
+        """On that way: the formulas, and moving patches to and from memory and the stash."""
+        moved = [v for op in self.ops for v in op.writes if isinstance(v, Tensor)]
+        moved += [tensor for link in self.links for tensor in link.recalled]
+        moving = sum(
+            patches(tensor.width) * (4 * (tensor in self.offsets) + 12 * (tensor in self.in_memory))
+            for tensor in moved
         )
+        return moving + sum(map(_pointwise_instructions, self.ops))
+
+    @cached_property
+    def needs(self) -> Needs:
+        """In the fused plan."""
+        loading = 40 * sum(map(weight_patches, self.weights)) // self.team.warps
+        summing = sum(
+            g.down * (self.team.strips * (g.across * g.unit.instructions + 12) + 20 * g.across)
+            for g in self.gradients
+        )
+        chain = self.products * self.unit.instructions + self.other_instructions
+        registers = self.working_registers + self.gradient_registers
+        return Needs(self.shared_bytes, loading + chain + summing, registers)
 
 
 def _pointwise_instructions(op: ops.Op) -> int:
     """A rough count. A lane has 8 values of each patch."""
     mapped = shorten(op.epilogue).epilogue if isinstance(op, ops.Fused) else op
     formula = getattr(mapped, "formula", None)
-    each = 25  # a softmax or a cross-entropy
+    each = 50  # a softmax or a cross-entropy
     if isinstance(formula, Formula):
         operations = (step.operation for step in formula.steps if step.operands)
         each = sum(_INSTRUCTIONS.get(operation, 1) for operation in operations)
@@ -225,7 +249,7 @@ def lay_out(
     What only the chain itself reads again is stashed too, while the total is within `spare_bytes`.
     """
     itemsize, real_size = context.unit.itemsize, context.unit.sum_itemsize
-    links = tuple(_link(chained))
+    links, unit = tuple(_link(chained)), _unit(context, team.strips)
     offsets: dict[Tensor | Parameter, int] = {}
     shared_bytes = 0
 
@@ -236,10 +260,10 @@ def lay_out(
         elif value.role == Role.WEIGHT:
             nbytes = PATCH * PATCH * weight_patches(value) * itemsize
         else:
-            nbytes = 2 * PATCH * patches(value.size) * real_size
+            nbytes = PATCH * patches(value.size) * (16 if unit == _WARPGROUPS else real_size)
         if value not in offsets and shared_bytes + nbytes <= limit:
             offsets[value] = shared_bytes
-            shared_bytes += nbytes
+            shared_bytes += round_up(nbytes, _BANK_BYTES)
 
     for value in (value for op in chained for value in op.reads):
         if isinstance(value, Parameter) and value.role != Role.CONSTANT:
@@ -271,7 +295,7 @@ def lay_out(
         links,
         tuple(gradients),
         team,
-        _unit(context, team.strips),
+        unit,
         offsets,
         frozenset(in_memory),
         shared_bytes,

@@ -1,13 +1,13 @@
 """Finds the fused plan's chain: which layers it takes, on what team, with which gradients."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from hotloop._backends.cuda import cost
 from hotloop._backends.cuda.chain.layout import (
-    MOST_INSTRUCTIONS,
-    MOST_REGISTERS,
     Chain,
     Layer,
+    Needs,
     Team,
     lay_out,
     layers_of,
@@ -17,7 +17,9 @@ from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.memory import format_bytes
 from hotloop._graph import ops
 
-_TEAMS = (Team(8, 8), Team(4, 4), Team(8, 4), Team(8, 2))
+_TEAMS = (Team(8, 8), Team(4, 4), Team(8, 4), Team(8, 2), Team(8, 1))
+# Without gradients, the team is the same for any number of rows: the first of these that fits.
+_INFERENCE_TEAMS = (Team(16, 16), Team(8, 8))
 _MOST_LAYERS = 16
 
 
@@ -27,35 +29,40 @@ def chainable(stage: Sequence[ops.Op]) -> list[ops.Op]:
     return [op for op in stage if not isinstance(op, others)]
 
 
-def obstacle(context: Context, chain: Chain, registers: int, shared_bytes: int) -> str | None:
+def obstacle(context: Context, chain: Chain, needs: Needs, most_instructions: int) -> str | None:
     """Why a kernel around this chain cannot run, as the end of a sentence."""
-    if shared_bytes > (limit := context.limits.shared_bytes):
+    if needs.shared_bytes > (limit := context.limits.shared_bytes):
         return (
-            f"would need {format_bytes(shared_bytes)} of shared memory, "
+            f"would need {format_bytes(needs.shared_bytes)} of shared memory, "
             f"and a block has {format_bytes(limit)}"
         )
-    if registers > MOST_REGISTERS:
-        return f"would need about {registers} registers a thread, and there are {MOST_REGISTERS}"
-    if chain.instructions > MOST_INSTRUCTIONS:
-        return "would be too much code for one kernel"
+    if needs.registers - needs.spillable > chain.team.most_registers:
+        return "would need more registers than a block has"
+    if needs.instructions > most_instructions:
+        return "would take too long to compile"
     return None
 
 
-def find_chain(context: Context) -> Chain | str:
+def find_chain(context: Context, most_instructions: int) -> Chain | str:
     """The fastest by `cost`, or why there is none."""
     stage = context.graph.ops
     found: list[Chain] = []
     reason = "the network has no dense layer"
     for chained in _tails(chainable(stage)):
-        bare = lay_out(context, chained, [], _TEAMS[0], 0)
-        if problem := obstacle(context, bare, bare.registers, bare.shared_bytes):
+        bare = lay_out(context, chained, [], _INFERENCE_TEAMS[-1], 0)
+        if problem := obstacle(context, bare, bare.needs, most_instructions):
             reason = f"even its last layer {problem}"
             break
         layers = [
             layer for layer in layers_of(stage) if layer.weight.output.parameter in bare.offsets
         ]
-        for team in _TEAMS if layers else _TEAMS[:1]:
-            found += _with_gradients(context, chained, layers, team)
+        teams = _TEAMS if layers else _INFERENCE_TEAMS
+        fitting = [
+            each
+            for team in teams
+            for each in _forms(context, chained, layers, team, most_instructions)
+        ]
+        found += fitting if layers else fitting[:1]
     return min(found, key=lambda chain: cost.fused(context, chain)) if found else reason
 
 
@@ -72,16 +79,19 @@ def _tails(path: Sequence[ops.Op]) -> Iterator[Sequence[ops.Op]]:
             yield [op for op in tail if not isinstance(ops.unfused(op), ops.Gather)]
 
 
-def _with_gradients(
-    context: Context, chained: Sequence[ops.Op], layers: Sequence[Layer], team: Team
+def _forms(
+    context: Context,
+    chained: Sequence[ops.Op],
+    layers: Sequence[Layer],
+    team: Team,
+    most_instructions: int,
 ) -> Iterator[Chain]:
     """With no gradient on chip, and with as many as fit: first those that take least room."""
     ranked = sorted(layers, key=lambda layer: weight_patches(layer.weight.output.parameter))
     # Two small teams share a multiprocessor.
-    spare_bytes = context.limits.shared_bytes * team.warps // 8 - 1024
-    yield lay_out(context, chained, [], team, spare_bytes)
-    for count in range(len(ranked), 0, -1):
-        chain = lay_out(context, chained, ranked[:count], team, spare_bytes)
-        if not obstacle(context, chain, chain.registers, chain.shared_bytes):
-            yield chain
-            return
+    spare_bytes = context.limits.shared_bytes * min(team.warps, 8) // 8 - 1024
+    for counts in ([0], range(len(ranked), 0, -1)):
+        chains = (lay_out(context, chained, ranked[:count], team, spare_bytes) for count in counts)
+        yield from islice(
+            (c for c in chains if not obstacle(context, c, c.needs, most_instructions)), 1
+        )

@@ -9,8 +9,8 @@ from hotloop._backends.cuda.job import Job
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.pointwise import (
     Pointwise,
-    element_kind,
     epilogue_function,
+    gathered,
     pointwise_call,
 )
 from hotloop._backends.cuda.lowering.rowwise import Loss, Rowwise, rowwise_call
@@ -48,16 +48,12 @@ class ChainWriter:
         return list(map(_source, self._gathers))
 
     def declare_sources(self, run: str) -> list[str]:
-        return [
-            f"const Gathered<{op.source.value}, {element_kind(op)}, {op.output.width}> "
-            f"{_source(op)}({run});"
-            for op in self._gathers
-        ]
+        return [f"const auto {_source(op)} = {gathered(op, run)};" for op in self._gathers]
 
     def on_chip(self, value: Tensor | Parameter) -> str:
         offset = self._chain.offsets[value]
         if isinstance(value, Parameter) and value.role == Role.BIAS:
-            return f"ChipBias<{value.size}>({offset})"
+            return f"{self._chain.unit.name}::Bias({offset})"
         width = value.width if isinstance(value, Tensor) else value.shape[1]
         return f"ChipMatrix<{self._chain.unit.element}, {width}>({offset})"
 
@@ -77,7 +73,7 @@ class ChainWriter:
         for link in links:
             lines += self._link(link)
             if carried and link is links[0 if self._chain.keeps_inputs_ahead else -1]:
-                lines.append(f"ahead = {self.sources[0]}.gather(next_index);")
+                lines.append(f"ahead = gather_strip({self.sources[0]}, next_index);")
         team = self._chain.team
         has_rows = "" if team.strips == team.warps else f"if (own_warp() < {team.strips})"
         return [emitter.braced(has_rows, lines)]
@@ -112,7 +108,7 @@ class ChainWriter:
         if op in self._produced:
             return ""
         self._produced[op] = op.source.name.lower()
-        return f"const auto {self._produced[op]} = {_source(op)}.gather(index);"
+        return f"const auto {self._produced[op]} = gather_strip({_source(op)}, index);"
 
     def _link(self, link: Link) -> Iterator[str]:
         op, chain = link.op, self._chain
@@ -150,11 +146,10 @@ class ChainWriter:
         producer, unit = op.producer, self._chain.unit.name
         if isinstance(producer, ops.Gather):
             return self._gather(producer)
-        operands = [self._strips[producer.tensors[0]], self.on_chip(producer.weight)]
-        template: list[object] = [unit, isinstance(producer, ops.Dense), producer.output.width]
-        if bias := shorten(op.epilogue).bias:
-            operands.append(self.on_chip(bias))
-            template = [unit]
+        bias = shorten(op.epilogue).bias
+        start = self.on_chip(bias) if bias else "Zeros{}"
+        operands = start, self._strips[producer.tensors[0]], self.on_chip(producer.weight)
+        template = [unit, isinstance(producer, ops.Dense), producer.output.width]
         self._count += 1
         self._produced[producer] = f"product{self._count}"
         product = emitter.call("chain_product", template, *operands)

@@ -67,38 +67,6 @@ class FetchedWeight {
   Patch<Real> patches_[kCount];
 };
 
-// A bias in shared memory, laid out as the sums that it starts: each value is there for two rows.
-template <int kWidth>
-struct ChipBias {
-  Quad<Real>* quads;
-
-  INLINE explicit ChipBias(int offset) : quads(on_chip<Quad<Real>>(offset)) {}
-
-  INLINE Real get(int output) const { return quad(output)[output / 2 % 2]; }
-
-  INLINE void set(int output, Real value) const {
-    quad(output)[output / 2 % 2] = quad(output)[2 + output / 2 % 2] = value;
-  }
-
-  INLINE Patch<Real> load(int across) const {
-    Patch<Real> patch;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Quad<Real> values = quads[8 * across + 4 * half + lane_column()];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        patch.values[half][i] = values[i];
-      }
-    }
-    return patch;
-  }
-
- private:
-  INLINE Quad<Real>& quad(int output) const {
-    return quads[output / kPatchSize * 8 + output % 2 * 4 + output / 4 % 4];
-  }
-};
-
 // As `FetchedWeight`. The model's storage pads a bias with zeros to more than a whole patch.
 template <int kWidth>
 class FetchedBias {
@@ -107,7 +75,8 @@ class FetchedBias {
     for_own([&](int i, int output) { values_[i] = __ldcg(bias.at(0, output)); });
   }
 
-  INLINE void put(ChipBias<kWidth> chip) const {
+  template <class Bias>
+  INLINE void put(Bias chip) const {
     for_own([&](int i, int output) { chip.set(output, values_[i]); });
   }
 
@@ -127,47 +96,17 @@ class FetchedBias {
   Real values_[divide_up(kPadded, kThreads)] = {};
 };
 
-// An array of the data set. `index` is a row's number in it.
-template <int kSource, class T, int kWidth>
-struct Gathered {
-  static constexpr int kRowBytes = kWidth * sizeof(T);
-
-  const T* data;
-
-  INLINE explicit Gathered(const Run* run) : data(source_array<const T>(run, kSource)) {}
-
-  template <class Prefetch>
-  INLINE void prefetch(uint32 index, Prefetch prefetch) const {
-    const uint64 row = reinterpret_cast<uint64>(data) + uint64{index} * kRowBytes;
-#pragma unroll 4
-    for (int offset = 0; offset < kRowBytes - 1; offset += 64) {
-      prefetch(row + offset);
-    }
-    prefetch(row + kRowBytes - 1);
-  }
-
-  // Lane r gives the index of the warp's row r.
-  INLINE Strip<Real, kWidth> gather(uint32 index) const {
-    const T* rows[2];
-#pragma unroll
-    for (int slot = 0; slot < 2; ++slot) {
-      rows[slot] = data + uint64{__shfl_sync(kAllLanes, index, 2 * lane_row() + slot)} * kWidth;
-    }
-    Strip<Real, kWidth> strip;
-    if (holds_whole_quads<kWidth>(data)) {
-      for_each_quad<kWidth>(WarpRows{}, 0, [&](Own row, Own column) {
-        read_quad(strip.patches[column.slot], row.slot, rows[row.slot] + column, column < kWidth);
-      });
-    } else {
-      for_each_quad<kWidth>(WarpRows{}, 0, [&](Own row, Own column) {
-        strip.store(row, column, make_quad([&](int i) {
-                      return column + i < kWidth ? Real(rows[row.slot][column + i]) : Real{0};
-                    }));
-      });
-    }
-    return strip;
-  }
-};
+// Lane r gives the number in the data set of the warp's row r.
+template <class Source>
+INLINE Strip<Real, Source::kWidth> gather_strip(Source source, uint32 index) {
+  const uint32 indices[2] = {__shfl_sync(kAllLanes, index, 2 * lane_row()),
+                             __shfl_sync(kAllLanes, index, 2 * lane_row() + 1)};
+  Strip<Real, Source::kWidth> strip;
+  for_each_quad<Source::kWidth>(WarpRows{}, 0, [&](Own row, Own column) {
+    strip.patches[column.slot].store(row.slot, source.load(indices[row.slot], column));
+  });
+  return strip;
+}
 
 // The row of the batch whose index this lane gives. Those past the batch repeat its last, so their
 // values are as finite as its; the loss gives them no gradient.
@@ -175,25 +114,12 @@ INLINE int row_to_gather(WarpRows warp, int rows) {
   return min(warp.first + static_cast<int>(threadIdx.x % kPatchSize), rows - 1);
 }
 
-// Forward, left * weight^T; or else the input gradient, left * weight.
-template <class Unit, bool kForward, int kWidth, class Left, class Weight>
-INLINE Strip<Real, kWidth> chain_product(const Left& left, Weight weight) {
+// Forward, start + left * weight^T; or else the input gradient, left * weight.
+template <class Unit, bool kForward, int kWidth, class Start, class Left, class Weight>
+INLINE Strip<Real, kWidth> chain_product(Start start, const Left& left, Weight weight) {
   Strip<Real, kWidth> result;
-  Unit::template multiply<Left::kPatches, !kForward, false>(
-      result.patches, [&](int k) { return left.patches[k]; }, weight, 0);
-  return result;
-}
-
-// Forward, bias + left * weight^T.
-template <class Unit, int kWidth, class Left, class Weight>
-INLINE Strip<Real, kWidth> chain_product(const Left& left, Weight weight, ChipBias<kWidth> bias) {
-  Strip<Real, kWidth> result;
-#pragma unroll
-  for (int across = 0; across < patches_for(kWidth); ++across) {
-    result.patches[across] = bias.load(across);
-  }
-  Unit::template multiply<Left::kPatches, false, true>(
-      result.patches, [&](int k) { return left.patches[k]; }, weight, 0);
+  Unit::template multiply<Left::kPatches, !kForward>(
+      result.patches, start, [&](int k) { return left.patches[k]; }, weight, 0);
   return result;
 }
 
@@ -287,8 +213,8 @@ struct LayerGradient {
         errors[k] = error.template load<true>(down, k);
         add_rows(bias_sums[m], errors[k]);
       }
-      Unit::template multiply<kStrips, true, true>(
-          sums[m], [&](int k) { return errors[k]; }, input, first_across());
+      Unit::template multiply<kStrips, true>(
+          sums[m], OldSums{}, [&](int k) { return errors[k]; }, input, first_across());
     }
   }
 
@@ -369,35 +295,18 @@ struct LayerGradient {
   }
 };
 
-// The fused plan's loop. A block takes turns of `kStrips` warps' rows, and has each turn's rows of
-// the `sources` fetched during the one before. It calls begin(index) once, and then
-// turn(warp, index, next_index), with the indices that `gather` wants.
-template <int kStrips, class Begin, class Turn, class... Sources>
-INLINE void for_each_turn(Block block, const Run* run, const Clock* clock, int rows, Begin begin,
-                          Turn turn, Sources... sources) {
+// The fused plan's loop. A block takes turns of `kStrips` warps' rows. It calls begin(index) once,
+// and then turn(warp, index, next_index), with the indices that `gather_strip` wants.
+template <int kStrips, class Begin, class Turn>
+INLINE void for_each_turn(Block block, int rows, BatchOrder order, Begin begin, Turn turn) {
   constexpr int kRows = kStrips * kPatchSize;
-  const BatchOrder order(run, clock);
   const auto warp_at = [](int first) { return WarpRows{first + kPatchSize * own_warp()}; };
-  const auto index_at = [&](int first) -> uint32 {
-    return sizeof...(Sources) ? order[row_to_gather(warp_at(first), rows)] : 0;
-  };
-  const auto prefetch = [&](uint32 index) {
-    if (threadIdx.x % kWarp < kPatchSize && own_warp() < kStrips) {
-      (sources.prefetch(index, prefetch_to_l2), ...);
-    }
-  };
-  uint32 index = index_at(block.index * kRows);
-  prefetch(index);
+  uint32 index = order[row_to_gather(warp_at(block.index * kRows), rows)];
   begin(index);
   meet_warps();
 #pragma unroll 1
   for (int first = block.index * kRows; first < rows; first += block.count * kRows) {
-    const int next = first + block.count * kRows;
-    uint32 next_index = 0;
-    if (next < rows) {
-      next_index = index_at(next);
-      prefetch(next_index);
-    }
+    const uint32 next_index = order[row_to_gather(warp_at(first + block.count * kRows), rows)];
     turn(warp_at(first), index, next_index);
     index = next_index;
   }

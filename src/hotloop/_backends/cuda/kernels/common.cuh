@@ -26,6 +26,13 @@ struct Block {
   INLINE int64 threads() const { return int64{count} * kThreads; }
 };
 
+INLINE void follow_previous_kernel() {
+  wait_for_previous_kernel();
+  if constexpr (kAdmitsNextKernel) {
+    admit_next_kernel();
+  }
+}
+
 // Nearly every load depends on the batch's rows, so they are read while the previous kernel runs if
 // that does not write them. One thread does it, since many would queue at one address of the L2.
 INLINE int read_rows_early(const volatile int64* rows) {

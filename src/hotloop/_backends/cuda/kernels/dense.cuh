@@ -2,7 +2,8 @@
 //
 // A sum over a long batch is cut into parts of `part_rows` rows, each with its own blocks and its
 // own copy of the result. `sum_parts` then adds the copies in a fixed order, so no atomics are
-// used. A gradient goes to a sink: sink(offset)(quad) stores it, or updates the parameter with it.
+// used. A gradient goes to a sink: sink(offset)()(quad) stores it, or updates the parameter with
+// it.
 #pragma once
 
 #include "common.cuh"
@@ -11,25 +12,27 @@
 
 INLINE auto storing_sink(Real* gradient) {
   return [=](int64 offset) {
-    return [=](const Quad<Real>& quad) { store_quad(gradient + offset, quad); };
+    return [=] { return [=](const Quad<Real>& quad) { store_quad(gradient + offset, quad); }; };
   };
 }
 
 // Forward, epilogue(left * weight^T); or else the input gradient, epilogue(left * weight).
-template <class T, bool kForward, int kOutputs, class Left, class Weight, class Epilogue>
+template <class T, bool kStartsEarly, bool kForward, int kOutputs, class Left, class Weight,
+          class Epilogue>
 INLINE void dense(Block block, int rows, Left left, Weight weight, Epilogue epilogue) {
   constexpr int kColumns = kForward ? Rows<Real, kOutputs>::kStride : Weight::kStride;
   constexpr int kTilesAcross = divide_up(kColumns, T::kColumns);
   const int row = block.index / kTilesAcross * T::kRows;
   if (row < rows) {
-    tile_product<T>(
+    tile_product<T, kStartsEarly>(
         MatrixOperand<true, Left>{left, rows}, MatrixOperand<kForward, Weight>{weight, kOutputs},
-        row, block.index % kTilesAcross * T::kColumns, rows, kColumns, 0, Left::kWidth, epilogue);
+        row, block.index % kTilesAcross * T::kColumns, rows, kColumns, 0, Left::kWidth,
+        [&](int row, int column) { return [=] { return epilogue(row, column); }; });
   }
 }
 
 // error^T * input. Overwrites its part's copy, with zeros if the batch ends before the part.
-template <class T, class Input, class Error, class Sink>
+template <class T, bool kStartsEarly, class Input, class Error, class Sink>
 INLINE void dense_weight_gradient(Block block, int rows, int part_rows, Input input, Error error,
                                   Sink sink) {
   constexpr int kTilesAcross = divide_up(Input::kStride, T::kColumns);
@@ -38,13 +41,11 @@ INLINE void dense_weight_gradient(Block block, int rows, int part_rows, Input in
   const int tile = block.index % kTiles;
   const int first = min(part * part_rows, rows);
   const int64 first_output = int64{part} * Error::kWidth;
-  tile_product<T>(
+  tile_product<T, kStartsEarly>(
       MatrixOperand<false, Error>{error, rows}, MatrixOperand<false, Input>{input, rows},
       tile / kTilesAcross * T::kRows, tile % kTilesAcross * T::kColumns, Error::kWidth,
-      Input::kStride, first, first + min(part_rows, rows - first), [&](int row, int column) {
-        const auto finish = sink((first_output + row) * Input::kStride + column);
-        return [=](const Quad<Real>& quad) { finish(padded<Input::kWidth>(column, quad)); };
-      });
+      Input::kStride, first, first + min(part_rows, rows - first),
+      [&](int row, int column) { return sink((first_output + row) * Input::kStride + column); });
 }
 
 // Adds terms(index, column) for index < count. A block takes `kQuads` quads of the `columns`
@@ -53,13 +54,22 @@ template <int kQuads, class Terms, class Sink>
 INLINE void sum_down(int64 first_quad, int64 columns, int count, Terms terms, Sink sink) {
   constexpr int kThreadsDown = kThreads / kQuads;
   const int64 column = (first_quad + threadIdx.x % kQuads) * 4;
-  const auto finish = sink(min(column, columns - 4));
+  const auto finish = sink(min(column, columns - 4))();
   Quad<Real> total{};
-  if (column < columns) {
-#pragma unroll 8
-    for (int index = threadIdx.x / kQuads; index < count; index += kThreadsDown) {
-      const Quad<Real> term = terms(index, column);
-      total = make_quad([&](int i) { return total[i] + term[i]; });
+  // Whole runs, so that even a short sum has all its loads in flight together.
+  constexpr int kRun = 8;
+#pragma unroll 1
+  for (int first = threadIdx.x / kQuads; first < count && column < columns;
+       first += kRun * kThreadsDown) {
+    Quad<Real> run[kRun];
+#pragma unroll
+    for (int n = 0; n < kRun; ++n) {
+      const int index = first + n * kThreadsDown;
+      run[n] = index < count ? terms(index, column) : Quad<Real>{};
+    }
+#pragma unroll
+    for (int n = 0; n < kRun; ++n) {
+      total = make_quad([&](int i) { return total[i] + run[n][i]; });
     }
   }
   // The lanes of a warp that share a quad, and then the warps.

@@ -1,28 +1,52 @@
 // Products of patches, on each kind of arithmetic unit.
 //
-// Each has the same `multiply`: sums[n] += the sum over k < kDepth of left(k) * right(n, k)^T,
-// where `right` is a `ChipMatrix` from its patch `first` on, read as it is or transposed.
-// Without `kAccumulates`, it overwrites the sums.
+// Each has the same `multiply`: sums[n] = start + the sum over k < kDepth of left(k) * right(n,
+// k)^T, where `right` is a `ChipMatrix` from its patch `first` on, read as it is or transposed.
+// `start` is `Zeros`, `OldSums`, or the unit's kind of `Bias` in shared memory.
 #pragma once
 
 #include "patch.cuh"
 #include "warpgroup.cuh"
 
-template <int kCount>
-INLINE void clear(Patch<Real> (&patches)[kCount]) {
+struct Zeros {
+  INLINE void begin(Patch<Real>& sums, int /* across */) const { sums = {}; }
+};
+
+struct OldSums {
+  INLINE void begin(Patch<Real>&, int /* across */) const {}
+};
+
+struct PlainBias {
+  Real* values;
+
+  INLINE explicit PlainBias(int offset) : values(on_chip<Real>(offset)) {}
+
+  INLINE Real get(int output) const { return values[output]; }
+  INLINE void set(int output, Real value) const { values[output] = value; }
+
+  INLINE void begin(Patch<Real>& sums, int across) const {
+    const Quad<Real> quad = load_quad(values + own_column(across));
+    sums.store(0, quad);
+    sums.store(1, quad);
+  }
+};
+
+template <int kCount, class Start>
+INLINE void begin_sums(Patch<Real> (&sums)[kCount], Start start) {
 #pragma unroll
   for (int n = 0; n < kCount; ++n) {
-    patches[n] = {};
+    start.begin(sums[n], n);
   }
 }
 
 // Plain fused multiply-adds: true float32 and float64 on any GPU.
 struct PlainPatches {
-  template <int kDepth, bool kTransposed, bool kAccumulates, int kCount, class Left, class Right>
-  static INLINE void multiply(Patch<Real> (&sums)[kCount], Left left, Right right, int first) {
-    if constexpr (!kAccumulates) {
-      clear(sums);
-    }
+  using Bias = PlainBias;
+
+  template <int kDepth, bool kTransposed, int kCount, class Start, class Left, class Right>
+  static INLINE void multiply(Patch<Real> (&sums)[kCount], Start start, Left left, Right right,
+                              int first) {
+    begin_sums(sums, start);
     // Each turn takes the quads that one lane of every four holds.
 #pragma unroll 1
     for (int lane = 0; lane < 4; ++lane) {
@@ -74,11 +98,12 @@ INLINE void add_rows(float (&sums)[2], const Patch<Bfloat16>& patch) {
 
 // `mma.sync`, on tf32 or bfloat16.
 struct TensorPatches {
-  template <int kDepth, bool kTransposed, bool kAccumulates, int kCount, class Left, class Right>
-  static INLINE void multiply(Patch<Real> (&sums)[kCount], Left left, Right right, int first) {
-    if constexpr (!kAccumulates) {
-      clear(sums);
-    }
+  using Bias = PlainBias;
+
+  template <int kDepth, bool kTransposed, int kCount, class Start, class Left, class Right>
+  static INLINE void multiply(Patch<Real> (&sums)[kCount], Start start, Left left, Right right,
+                              int first) {
+    begin_sums(sums, start);
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
       const auto a = left(k);
@@ -117,46 +142,101 @@ struct TensorPatches {
 // `wgmma`, on bfloat16. Four neighbouring warps must call it together, with the same `right`,
 // which they then read from shared memory once.
 struct WarpgroupPatches {
-  template <int kDepth, bool kTransposed, bool kAccumulates, int kCount, class Left, class Right>
-  static INLINE void multiply(Patch<Real> (&sums)[kCount], Left left, Right right, int first) {
+  // Loading a bias into every lane would take more of shared memory's time than the product does.
+  // So it is one more step of the depth: three bfloat16 hold each value exactly, and meet ones.
+  struct Bias {
+    uint4* rows;
+
+    INLINE explicit Bias(int offset) : rows(on_chip<uint4>(offset)) {}
+
+    INLINE Real get(int output) const {
+      const uint4 parts = row(output);
+      return __uint_as_float(parts.x) + __uint_as_float(parts.y) + __uint_as_float(parts.z);
+    }
+
+    INLINE void set(int output, float value) const {
+      const auto take_part = [&] {
+        const uint32 part = __float_as_uint(value) & 0xffff0000;
+        value -= __uint_as_float(part);
+        return part;
+      };
+      row(output) = {take_part(), take_part(), take_part(), 0};
+    }
+
+   private:
+    INLINE uint4& row(int output) const {
+      return rows[output / kPatchSize * kPatchSize + output % 2 * 8 + output % kPatchSize / 2];
+    }
+  };
+
+  template <int kDepth, bool kTransposed, int kCount, class Start, class Left, class Right>
+  static INLINE void multiply(Patch<Real> (&sums)[kCount], Start start, Left left, Right right,
+                              int first) {
     Patch<Bfloat16> a[kDepth];
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
       a[k] = left(k);
       pin(a[k].words);
     }
-    if constexpr (kAccumulates) {
-      pin_sums(sums);
-    }
+    const bool has_begun = open(sums, start);
     const auto offset = [](int n, int k) {
       return Right::template piece_offset<kTransposed>(n, k);
     };
-    const uint64 corner =
-        describe_operand(right.pieces + offset(2 * first, 0), offset(1, 0), offset(0, 1));
-    open_warpgroup_products();
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
-      const auto start = [&](auto patches, int n) {
-        start_warpgroup_product<kTransposed>(patches, sums[n].values[0], a[k].words,
-                                             corner + offset(2 * n, 2 * k) / 16,
-                                             kAccumulates || k > 0);
-      };
-#pragma unroll
-      for (int n = 0; n + 4 <= kCount; n += 4) {
-        start(Columns<64>{}, n);
-      }
-      if constexpr (kCount % 4 >= 2) {
-        start(Columns<32>{}, kCount / 4 * 4);
-      }
-      if constexpr (kCount % 2 == 1) {
-        start(Columns<16>{}, kCount - 1);
-      }
+      const uint64 b =
+          describe_operand(right.pieces + offset(2 * first, 0), offset(1, 0), offset(0, 1));
+      step<kTransposed>(sums, a[k], b + offset(0, 2 * k) / 16, offset(2, 0), has_begun || k > 0);
     }
     finish_warpgroup_products();
     pin_sums(sums);
   }
 
  private:
+  template <class Sums>
+  static INLINE bool open(Sums&, Zeros) {
+    open_warpgroup_products();
+    return false;
+  }
+
+  template <class Sums>
+  static INLINE bool open(Sums& sums, OldSums) {
+    pin_sums(sums);
+    open_warpgroup_products();
+    return true;
+  }
+
+  template <class Sums>
+  static INLINE bool open(Sums& sums, Bias bias) {
+    // Both halves of the depth read the same pieces, and so the second meets zeros.
+    constexpr uint32 kOnes = 0x3f803f80;
+    constexpr int kPieceBytes = 128;
+    Patch<Bfloat16> ones{{kOnes, kOnes, 0, 0}};
+    pin(ones.words);
+    open_warpgroup_products();
+    step<false>(sums, ones, describe_operand(bias.rows, kPieceBytes, 0), 2 * kPieceBytes, false);
+    return true;
+  }
+
+  template <bool kTransposed, class Sums, int kCount>
+  static INLINE void step(Sums (&sums)[kCount], const Patch<Bfloat16>& a, uint64 b, int patch_bytes,
+                          bool accumulates) {
+    const auto start = [&](auto columns, int n) {
+      start_warpgroup_product<kTransposed>(columns, sums[n].values[0], a.words,
+                                           b + n * patch_bytes / 16, accumulates);
+    };
+#pragma unroll
+    for (int n = 0; n + 4 <= kCount; n += 4) {
+      start(Columns<64>{}, n);
+    }
+    if constexpr (kCount % 4 >= 2) {
+      start(Columns<32>{}, kCount / 4 * 4);
+    }
+    if constexpr (kCount % 2 == 1) {
+      start(Columns<16>{}, kCount - 1);
+    }
+  }
+
   template <class Sums, int kCount>
   static INLINE void pin_sums(Sums (&sums)[kCount]) {
 #pragma unroll

@@ -27,39 +27,53 @@ INLINE T* source_array(const Run* run, int source) {
   return array;
 }
 
-// The caller's arrays have no padding, and may start anywhere.
-template <int kWidth, class T>
-INLINE bool holds_whole_quads(const T* array) {
-  return kWidth % 4 == 0 && reinterpret_cast<uint64>(array) % alignof(Quad<T>) == 0;
-}
+// An array of the data set. Its rows have no padding.
+template <class T, int kWidth_, bool kIsAligned>
+struct Gathered {
+  static constexpr int kWidth = kWidth_;
 
-template <class T, int kWidth, class Epilogue>
-INLINE void gather(Block block, const Run* run, int rows, BatchOrder order, int source,
-                   Epilogue epilogue) {
-  const T* data = source_array<const T>(run, source);
-  for_each_quad<kWidth>(block, rows, [&](int row, int column) {
-    const T* values = data + int64{order[row]} * kWidth + column;
-    Quad<Real> quad;
-    if (holds_whole_quads<kWidth>(data) && column < kWidth) {
-      quad = load_quad(values);
+  const T* data;
+
+  INLINE Gathered(const Run* run, int source) : data(source_array<const T>(run, source)) {}
+
+  INLINE const T* row(uint32 index) const { return data + uint64{index} * kWidth; }
+
+  INLINE Quad<Real> load(uint32 index, int column) const {
+    const T* values = row(index) + column;
+    if constexpr (kIsAligned && kWidth % 4 == 0) {
+      return column < kWidth ? load_quad(values) : Quad<Real>{};
     } else {
-      quad = make_quad([&](int i) { return column + i < kWidth ? Real(values[i]) : Real{0}; });
+      return make_quad([&](int i) { return column + i < kWidth ? Real(values[i]) : Real{0}; });
     }
-    epilogue(row, column)(quad);
+  }
+};
+
+template <class Source, class Epilogue>
+INLINE void gather(Block block, int rows, Source source, BatchOrder order, Epilogue epilogue) {
+  for_each_quad<Source::kWidth>(block, rows, [&](int row, int column) {
+    const auto finish = epilogue(row, column);
+    finish(source.load(order[row], column));
   });
 }
 
+template <int kWidth>
+INLINE Real* batch_results(const Run* run, int source) {
+  return source_array<Real>(run, source) + run->position * kWidth;
+}
+
+// The caller's array has no padding, and may start anywhere.
 template <class Worker, class Input>
-INLINE void scatter(Worker worker, const Run* run, int rows, int source, const Input& input) {
+INLINE void scatter(Worker worker, int rows, Real* results, const Input& input) {
   constexpr int kWidth = Input::kWidth;
-  Real* results = source_array<Real>(run, source) + run->position * kWidth;
+  const bool holds_whole_quads =
+      kWidth % 4 == 0 && reinterpret_cast<uint64>(results) % alignof(Quad<Real>) == 0;
   for_each_quad<kWidth>(worker, rows, [&](auto row, auto column) {
     if (row >= rows) {
       return;
     }
     const Quad<Real> quad = input.load(row, column);
     Real* destination = results + int64{row} * kWidth + column;
-    if (holds_whole_quads<kWidth>(results) && column < kWidth) {
+    if (holds_whole_quads && column < kWidth) {
       store_quad(destination, quad);
       return;
     }

@@ -12,12 +12,17 @@ struct Bfloat16 {
   unsigned short bits;
 };
 
-// Waits until the previous kernel has finished, and lets the next one get as far as this point.
-// That hides most of a launch. Before it, only what earlier kernels wrote may be read, and only
+// A kernel may start once the one before has called `admit_next_kernel`, which hides most of a
+// launch. Until it has waited for that one, it may read only what earlier kernels wrote, and only
 // past the L1 cache, which may be stale.
-INLINE void follow_previous_kernel() {
+INLINE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
@@ -39,10 +44,6 @@ INLINE void start_copy(void* destination, const void* source, bool inside) {
 
 INLINE void prefetch_to_l1(uint64 address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
-INLINE void prefetch_to_l2(uint64 address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 INLINE void close_copy_group() {

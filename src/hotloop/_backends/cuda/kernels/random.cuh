@@ -39,10 +39,12 @@ struct Mask {
 // Which row of the data set each row of the current batch is.
 class BatchOrder {
  public:
+  BatchOrder() = default;  // for a job that gathers nothing
+
   INLINE BatchOrder(const Run* run, const Clock* clock)
       : position_(run->position),
         rows_(run->dataset_rows),
-        shuffles_(run->shuffle),
+        shuffles_(kTrains && run->shuffle),  // other kernels are spared the code
         keys_(draw(run->seed, kShuffleStream, clock->epoch, 0, 0)) {}
 
   INLINE int64 operator[](int row) const {
@@ -76,8 +78,8 @@ class BatchOrder {
     return high << low_bits | low;
   }
 
-  uint32 position_;
-  uint32 rows_;
-  bool shuffles_;
-  Quad<uint32> keys_;
+  uint32 position_ = 0;
+  uint32 rows_ = 0;
+  bool shuffles_ = false;
+  Quad<uint32> keys_ = {};
 };

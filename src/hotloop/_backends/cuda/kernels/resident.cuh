@@ -21,13 +21,24 @@ INLINE int thread_from_end() {
   return kThreads - 1 - threadIdx.x;
 }
 
+template <class Source>
+INLINE void prefetch_row(Source source, uint32 index) {
+  constexpr int kBytes = Source::kWidth * sizeof(*source.data);
+  const uint64 row = reinterpret_cast<uint64>(source.row(index));
+#pragma unroll 4
+  for (int offset = 0; offset < kBytes - 1; offset += 32) {
+    prefetch_to_l1(row + offset);
+  }
+  prefetch_to_l1(row + kBytes - 1);
+}
+
 // Works out a batch's rows, and has them fetched.
 template <class... Sources>
 INLINE void find_rows(const Run* run, const Clock* clock, uint32* order, Sources... sources) {
 #pragma unroll 1
   for (int row = thread_from_end(); row < run->rows; row += kThreads) {
     const uint32 index = order[row] = BatchOrder(run, clock)[row];
-    (sources.prefetch(index, prefetch_to_l1), ...);
+    (prefetch_row(sources, index), ...);
   }
 }
 
@@ -167,10 +178,10 @@ class ResidentWeight {
 };
 
 // The same for a bias. The model's storage pads it with zeros to more than a whole patch.
-template <class Gradient, int kMoments>
+template <class Gradient, class Bias, int kMoments>
 class ResidentBias {
  public:
-  INLINE ResidentBias(ChipBias<Gradient::kOutputs> chip, Home home) : chip_(chip) {
+  INLINE ResidentBias(Bias chip, Home home) : chip_(chip) {
     Gradient::for_own_biases([&](int m, int output) {
       chip_.set(output, home.weights[output]);
 #pragma unroll
@@ -204,6 +215,6 @@ class ResidentBias {
   }
 
  private:
-  ChipBias<Gradient::kOutputs> chip_;
+  Bias chip_;
   Real moments_[Gradient::kDown][kMoments + 1] = {};
 };

@@ -65,40 +65,42 @@ template <int kMoments, class Rounded, class Rule>
 INLINE auto updating_sink(Run* run, const Prepared* prepared, Real* weights, Real* moments,
                           int64 moment_stride, Rounded rounded, int64 first_bias, Rule rule) {
   return [=](int64 offset) {
-    const int64 diverged = run->diverged;  // tested only later, so that nothing waits for it
-    const auto coefficients = prepared->coefficients;
-    const Quad<Real> old_weight = load_quad(weights + offset);
+    const Quad<Real> old_weight = load_fresh_quad(weights + offset);
     Quad<Real> old_moments[kMoments + 1];  // one more, since an array cannot be empty
 #pragma unroll
     for (int m = 0; m < kMoments; ++m) {
-      old_moments[m] = load_quad(moments + m * moment_stride + offset);
+      old_moments[m] = load_fresh_quad(moments + m * moment_stride + offset);
     }
-    return [=](const Quad<Real>& gradient) {
-      if (diverged) {
-        return;
-      }
-      Quad<Real> weight = old_weight;
-      Real state[4][kMoments + 1];
-      bool overflowed = false;
+    return [=] {
+      const int64 diverged = run->diverged;  // tested only later, so that nothing waits for it
+      const Coefficients coefficients = prepared->coefficients;
+      return [=](const Quad<Real>& gradient) {
+        if (diverged) {
+          return;
+        }
+        Quad<Real> weight = old_weight;
+        Real state[4][kMoments + 1];
+        bool overflowed = false;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+        for (int i = 0; i < 4; ++i) {
+#pragma unroll
+          for (int m = 0; m < kMoments; ++m) {
+            state[i][m] = old_moments[m][i];
+          }
+          overflowed |=
+              rule(weight[i], gradient[i], offset >= first_bias, state[i], coefficients.values);
+        }
+        if (overflowed) {
+          run->overflowed = 1;
+        }
+        store_quad(weights + offset, weight);
+        store_rounded(rounded, offset, weight);
 #pragma unroll
         for (int m = 0; m < kMoments; ++m) {
-          state[i][m] = old_moments[m][i];
+          store_quad(moments + m * moment_stride + offset,
+                     make_quad([&](int i) { return state[i][m]; }));
         }
-        overflowed |=
-            rule(weight[i], gradient[i], offset >= first_bias, state[i], coefficients.values);
-      }
-      if (overflowed) {
-        run->overflowed = 1;
-      }
-      store_quad(weights + offset, weight);
-      store_rounded(rounded, offset, weight);
-#pragma unroll
-      for (int m = 0; m < kMoments; ++m) {
-        store_quad(moments + m * moment_stride + offset,
-                   make_quad([&](int i) { return state[i][m]; }));
-      }
+      };
     };
   };
 }
@@ -108,7 +110,7 @@ template <class Sink>
 INLINE void update(Block block, const Real* gradients, int64 size, Sink sink) {
 #pragma unroll 1
   for (int64 offset = 4 * block.thread(); offset < size; offset += 4 * block.threads()) {
-    const auto finish = sink(offset);
+    const auto finish = sink(offset)();
     finish(load_quad(gradients + offset));
   }
 }

@@ -101,9 +101,12 @@ struct MatrixOperand {
 };
 
 // The tile at (row, column), summed over depths from `first_depth` to `last_depth`, which is a
-// whole number of slices or the operands' end. The epilogue (see pointwise.cuh) gets each of its
-// quads that is within `rows` and `columns`.
-template <class T, class A, class B, class Epilogue>
+// whole number of slices or the operands' end. epilogue(row, column)()(quad) gets each of its quads
+// that is within `rows` and `columns`; each of the first two calls may start loads.
+//
+// With `kStartsEarly`, it does the waiting for the previous kernel, which must not write `b` or
+// what the first of those calls loads.
+template <class T, bool kStartsEarly, class A, class B, class Epilogue>
 INLINE void tile_product(A a, B b, int row, int column, int rows, int columns, int first_depth,
                          int last_depth, Epilogue epilogue) {
   using Element = typename T::Unit::Element;
@@ -116,12 +119,28 @@ INLINE void tile_product(A a, B b, int row, int column, int rows, int columns, i
   const int slices = divide_up(last_depth - first_depth, T::kDepth);
   auto a_loader = a.template loader<TileA>(row, first_depth);
   auto b_loader = b.template loader<TileB>(column, first_depth);
-  const auto start_loading = [&](int slice) {
+  const auto start_b = [&](int slice) { b_loader.start_next(TileB{stage(slice) + TileA::kSize}); };
+  const auto start_loading = [&](int slice, bool with_b) {
     if (slice < slices) {
       a_loader.start_next(TileA{stage(slice)});
-      b_loader.start_next(TileB{stage(slice) + TileA::kSize});
+      if (with_b) {
+        start_b(slice);
+      }
     }
     close_copy_group();
+  };
+  const auto fill_stages = [&] {
+    if constexpr (kStartsEarly) {
+#pragma unroll 1
+      for (int slice = 0; slice < min(slices, T::kStages - 1); ++slice) {
+        start_b(slice);
+      }
+      follow_previous_kernel();
+    }
+#pragma unroll 1
+    for (int slice = 0; slice < T::kStages - 1; ++slice) {
+      start_loading(slice, !kStartsEarly);
+    }
   };
 
   const int warp = threadIdx.x / kWarp;
@@ -132,10 +151,6 @@ INLINE void tile_product(A a, B b, int row, int column, int rows, int columns, i
   constexpr int kN = T::kWarpColumns / 8;
   Real sums[kM][kN][4] = {};
 
-#pragma unroll 1
-  for (int slice = 0; slice < T::kStages - 1; ++slice) {
-    start_loading(slice);
-  }
   const auto shared_sum = [](int plane, int tile_row, int tile_column) {
     return reinterpret_cast<Real*>(shared_memory) + (plane * T::kRows + tile_row) * T::kSumStride +
            tile_column;
@@ -146,7 +161,7 @@ INLINE void tile_product(A a, B b, int row, int column, int rows, int columns, i
       wait_for_copies<T::kStages - 2>();
       // This slice has arrived for every thread, and every warp has left the one before it.
       __syncthreads();
-      start_loading(slice + T::kStages - 1);
+      start_loading(slice + T::kStages - 1, true);
       const auto own_a = TileA{stage(slice)}.from(warp_row, plane * T::Unit::kStep);
       const auto own_b =
           TileB{stage(slice) + TileA::kSize}.from(warp_column, plane * T::Unit::kStep);
@@ -176,38 +191,45 @@ INLINE void tile_product(A a, B b, int row, int column, int rows, int columns, i
   constexpr int kQuadsAcross = T::kColumns / 4;
   constexpr int kRowsAtOnce = kThreads / kQuadsAcross;
   const int tile_column = threadIdx.x % kQuadsAcross * 4;
-  // Starts this thread's epilogue in one of its rows, and returns the function that finishes it.
-  const auto begin = [&](int turn) {
-    const int tile_row = turn * kRowsAtOnce + threadIdx.x / kQuadsAcross;
-    const auto finish =
-        epilogue(min(row + tile_row, rows - 1), min(column + tile_column, columns - 4));
-    return [=] {
-      if (tile_row < T::kRows && row + tile_row < rows && column + tile_column < columns) {
-        Quad<Real> total = load_quad(shared_sum(0, tile_row, tile_column));
-#pragma unroll
-        for (int other = 1; other < T::kPlanes; ++other) {
-          const Quad<Real> part = load_quad(shared_sum(other, tile_row, tile_column));
-          total = make_quad([&](int i) { return total[i] + part[i]; });
-        }
-        finish(total);
-      }
-    };
+  const auto tile_row = [](int turn) -> int {
+    return turn * kRowsAtOnce + threadIdx.x / kQuadsAcross;
   };
-  // A small tile is soon done, so its epilogue's loads had better be under way.
+  const auto begin = [&](int turn) {
+    return epilogue(min(row + tile_row(turn), rows - 1), min(column + tile_column, columns - 4));
+  };
+  const auto end = [&](int turn, const auto& finish) {
+    if (tile_row(turn) < min(T::kRows, rows - row) && column + tile_column < columns) {
+      Quad<Real> total = load_quad(shared_sum(0, tile_row(turn), tile_column));
+#pragma unroll
+      for (int other = 1; other < T::kPlanes; ++other) {
+        const Quad<Real> part = load_quad(shared_sum(other, tile_row(turn), tile_column));
+        total = make_quad([&](int i) { return total[i] + part[i]; });
+      }
+      finish(total);
+    }
+  };
   constexpr int kTurns = divide_up(T::kRows, kRowsAtOnce);
-  if constexpr (kTurns > 2) {
+  // A small tile is soon done, so its epilogue's loads had better be under way.
+  constexpr bool kIsSmall = kTurns <= 2;
+  if constexpr (!kIsSmall) {
+    fill_stages();
     multiply();
   }
 #pragma unroll 1
   for (int turn = 0; turn < kTurns; turn += 2) {
-    const auto finish_first = begin(turn);
-    const auto finish_second = begin(turn + 1);
-    if constexpr (kTurns <= 2) {
+    const auto first = begin(turn);
+    const auto second = begin(turn + 1);
+    if constexpr (kIsSmall) {
+      fill_stages();
+    }
+    const auto finish_first = first();
+    const auto finish_second = second();
+    if constexpr (kIsSmall) {
       multiply();
     }
-    finish_first();
+    end(turn, finish_first);
     if constexpr (kTurns > 1) {
-      finish_second();
+      end(turn + 1, finish_second);
     }
   }
 }

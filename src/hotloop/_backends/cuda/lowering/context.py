@@ -70,8 +70,10 @@ class Context:
             products = [op for op in map(ops.unfused, graph.ops) if isinstance(op, _PRODUCTS)]
             self.rounded_tensors = {v for op in products for v in op.reads if isinstance(v, Tensor)}
 
-    def preamble(self, threads: int = THREADS) -> str:
-        return emitter.preamble(self.precision, self.limits, threads, self._coefficients)
+    def preamble(self, threads: int = THREADS, admits_next: bool = False) -> str:
+        return emitter.preamble(
+            self.precision, self.limits, threads, self._coefficients, admits_next
+        )
 
     def nbytes(self, value: Tensor) -> int:
         itemsize = 2 if value in self.rounded_tensors else self.unit.sum_itemsize

@@ -27,6 +27,7 @@ def product(context: Context, op: ops.Fused) -> list[Job]:
     tile, _ = tiling.choose(shape, context.unit, context.limits)
     blocks = math.ceil(context.capacity / tile.rows) * math.ceil(shape.columns / tile.columns)
     job = _tiled_job(op, tile, shape, blocks)
+    job.early_reads = [producer.weight]
     if not is_forward:
         job.writes.append(done_with(producer.weight))
     arguments = [
@@ -36,7 +37,11 @@ def product(context: Context, op: ops.Fused) -> list[Job]:
     ]
     return [
         job.calling(
-            "dense", [tile, is_forward, producer.weight.shape[0]], "block", "rows", *arguments
+            "dense",
+            [tile, "kStartsEarly", is_forward, producer.weight.shape[0]],
+            "block",
+            "rows",
+            *arguments,
         )
     ]
 
@@ -48,10 +53,11 @@ def weight_gradient(context: Context, op: ops.DenseWeightGradient) -> list[Job]:
     tile, part_rows = tiling.choose(shape, context.unit, context.limits)
     parts = math.ceil(context.capacity / part_rows)
     job = _tiled_job(op, tile, shape, parts * tile.tiles(shape))
+    job.early_reads = [op.input, op.output.parameter]
     sink, summing = _in_parts(context, job, op.output, parts)
     arguments = [job.argument("int", part_rows), *context.operands(job, op.input, op.error), sink]
     return [
-        job.calling("dense_weight_gradient", [tile], "block", "rows", *arguments),
+        job.calling("dense_weight_gradient", [tile, "kStartsEarly"], "block", "rows", *arguments),
         *summing,
     ]
 

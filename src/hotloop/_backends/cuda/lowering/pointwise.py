@@ -54,9 +54,9 @@ Pointwise = ops.Map | ops.QuadMap | ops.Scatter
 
 
 def pointwise_call(name: Namer, op: Pointwise, worker: str) -> str:
+    """A scatter needs `results`, from `find_results`."""
     if isinstance(op, ops.Scatter):
-        results = Source.RESULTS.value
-        return emitter.call("scatter", [], worker, "run", "rows", results, name(op.input))
+        return emitter.call("scatter", [], worker, "rows", "results", name(op.input))
     if isinstance(op, ops.Map):
         loads, rest = _map_parts(name, op, first_input=0)
         function = emitter.function(_PLACE, loads + rest)
@@ -67,13 +67,19 @@ def pointwise_call(name: Namer, op: Pointwise, worker: str) -> str:
 
 def pointwise(context: Context, op: Pointwise) -> list[Job]:
     job = job_for(op, _HEADER, context.blocks_for_quads(op.tensors[0].width))
-    job.function = "scatter" if isinstance(op, ops.Scatter) else "map"
-    job.call = pointwise_call(partial(context.operand, job), op, "block")
+    job.function, job.call = "map", pointwise_call(partial(context.operand, job), op, "block")
+    if isinstance(op, ops.Scatter):
+        job.function, job.call = "scatter", f"{find_results(op)}\n{job.call}"
     return [job]
 
 
-def element_kind(op: ops.Gather) -> str:
-    return "uint8" if op.dtype == "uint8" else "Real"
+def gathered(op: ops.Gather, run: str) -> str:
+    kind = "uint8" if op.dtype == "uint8" else "Real"
+    return emitter.call("Gathered", [kind, op.output.width, op.is_aligned], run, op.source.value)
+
+
+def find_results(op: ops.Scatter) -> str:
+    return f"Real* results = batch_results<{op.input.width}>(run, {Source.RESULTS.value});"
 
 
 def gather(context: Context, op: ops.Fused) -> list[Job]:
@@ -81,5 +87,5 @@ def gather(context: Context, op: ops.Fused) -> list[Job]:
     assert isinstance(producer, ops.Gather)
     job = job_for(op, _HEADER, context.blocks_for_quads(width))
     epilogue = epilogue_function(partial(context.operand, job), op.epilogue)
-    arguments = ["block", "run", "rows", "BatchOrder(run, clock)", producer.source.value, epilogue]
-    return [job.calling("gather", [element_kind(producer), width], *arguments)]
+    arguments = [gathered(producer, "run"), "BatchOrder(run, clock)", epilogue]
+    return [job.calling("gather", [], "block", "rows", *arguments)]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from hotloop._backends.cuda.chain.layout import (
-    MOST_REGISTERS,
     Chain,
+    Needs,
     Team,
     lay_out,
     layers_of,
@@ -23,8 +23,7 @@ from hotloop._backends.records import CLOCK, RUN
 _WARPS = THREADS // WARP
 # One multiprocessor is no match for all of them long before this.
 _MOST_ROWS = 4096
-# The optimizer's state is used once a step, so some of it can wait in the L1 cache.
-_SPILLED_REGISTERS = 128
+_UPDATE_INSTRUCTIONS = 340  # for a patch, with loading and saving its state
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class ResidentPlan:
     shared_bytes: int
 
 
-def find_resident_chain(context: Context) -> Chain | str:
+def find_resident_chain(context: Context, most_instructions: int) -> Chain | str:
     """With as many rows at a time as fit; or why there is none."""
     stage = context.graph.ops
     if not (layers := layers_of(stage)):
@@ -44,10 +43,7 @@ def find_resident_chain(context: Context) -> Chain | str:
     even_shares = {math.ceil(all_strips / turns) for turns in range(1, all_strips + 1)}
     for strips in sorted((count for count in even_shares if count <= _WARPS), reverse=True):
         chain = lay_out(context, chainable(stage), layers, Team(_WARPS, strips), math.inf)
-        registers = resident_registers(context, chain) - _SPILLED_REGISTERS
-        problem = obstacle(
-            context, chain, max(registers, chain.working_registers), _offsets(context, chain)[1]
-        )
+        problem = obstacle(context, chain, resident_needs(context, chain), most_instructions)
         if problem is None:
             return chain
     return f"the network {problem}"
@@ -56,19 +52,23 @@ def find_resident_chain(context: Context) -> Chain | str:
 def make_resident_plan(context: Context, chain: Chain, members: int) -> ResidentPlan:
     offsets, shared_bytes = _offsets(context, chain)
     # Two members on a multiprocessor fill each other's waits.
-    registers = min(resident_registers(context, chain), MOST_REGISTERS)
-    fitting = chain.blocks_a_multiprocessor(context.limits, registers, shared_bytes)
+    fitting = resident_needs(context, chain).blocks_a_multiprocessor(chain.team, context.limits)
     blocks = fitting if members > context.limits.multiprocessors else 1
     return ResidentPlan(resident_source(context, chain, offsets, blocks), shared_bytes)
 
 
-def resident_registers(context: Context, chain: Chain) -> int:
+def resident_needs(context: Context, chain: Chain) -> Needs:
     assert context.update is not None
     copies = context.update.moments + (context.precision == "bfloat16")  # of the exact weights
+    state = copies * chain.gradient_registers
     # With one turn a step, the gradients are found only once the chain's registers are free.
-    if context.capacity <= chain.team.rows:
-        return copies * chain.gradient_registers + chain.working_registers
-    return copies * chain.gradient_registers + chain.registers
+    has_one_turn = context.capacity <= chain.team.rows
+    working = chain.working_registers if has_one_turn else chain.needs.registers
+    updating = _UPDATE_INSTRUCTIONS * sum(each.down * each.across for each in chain.gradients)
+    # The optimizer's state is used only once a step, so the compiler may spill it.
+    return Needs(
+        _offsets(context, chain)[1], chain.needs.instructions + updating, working + state, state
+    )
 
 
 def _offsets(context: Context, chain: Chain) -> tuple[dict[str, int], int]:

@@ -33,7 +33,7 @@ def resident_source(context: Context, chain: Chain, offsets: Mapping[str, int], 
         for parameter in (op.output.parameter for op in gradient.layer.gradient_ops):
             name, offset = f"parameter{len(loads)}", layout.placements[parameter].offset
             home = f"{{parameters + {offset}, moments + {offset}, {layout.trained_size}}}"
-            kind = f"ResidentBias<{gradient}, {update.moments}>"
+            kind = f"ResidentBias<{gradient}, {chain.unit.name}::Bias, {update.moments}>"
             if parameter.role == Role.WEIGHT:
                 kind = f"ResidentWeight<{gradient}, {chain.unit.element}, {update.moments}>"
             loads.append(f"{kind} {name}({writer.on_chip(parameter)}, {home});")
