@@ -72,6 +72,15 @@ def test_random_fused_networks(device, precision, seed, monkeypatch):
     check_training(device, precision, case, "fused", rows=1031)
 
 
+@pytest.mark.parametrize("plan", ["fused", "resident"])
+@pytest.mark.parametrize("precision", PRECISIONS[2:])
+def test_rows_past_the_batch_stay_finite_after_a_softmax(device, precision, plan, monkeypatch):
+    prefer(monkeypatch, "whole")
+    layers = [nn.Dense(9), nn.Softmax(), nn.Tanh(), nn.Dense(3)]
+    case = cases.Case(0, layers, (5,), hl.losses.CrossEntropy(), optim.SGD(), *blobs())
+    check_training(device, precision, case, plan, rows=21)
+
+
 @pytest.mark.variants("cuda-sm75", "cuda-sm89")
 @pytest.mark.parametrize("plan", ["fused", "resident"])
 @pytest.mark.parametrize(("seed", "precision"), [(5, "auto"), (7, "bfloat16"), (12, "bfloat16")])
@@ -136,6 +145,18 @@ def test_resident_weights_keep_their_low_bits(device, precision):
     model.set_weights({"0.weight": [[1]]})
     model.fit([[1]], [[5]], epochs=101, batch_size=1)
     assert model.weights()["0.weight"] == 1 + 101 * 2**-22
+
+
+@pytest.mark.parametrize("plan", ["fused", "resident"])
+def test_a_saturated_sigmoid_keeps_its_gradient_in_tf32(device, plan):
+    """At 9 it is 1 - 1.2e-4, which would round to 1."""
+    options = {"loss": "mae", "optimizer": optim.SGD(1), "precision": "tf32", "plan": plan}
+    model = hl.Model([nn.Dense(1), nn.Sigmoid(), nn.Dense(1)], 1, device=device, **options)
+    model.set_weights({"0.weight": [[0]], "0.bias": [9], "2.weight": [[1]], "2.bias": [0]})
+    assert np.isnan(model.predict([[np.nan]]))
+    model.fit([[1]], [[5]], epochs=1, batch_size=1)
+    slope = math.exp(-9) / (1 + math.exp(-9)) ** 2
+    assert model.weights()["0.weight"].item() == pytest.approx(slope, rel=5e-3)
 
 
 def test_the_planner_says_why(device):

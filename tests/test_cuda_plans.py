@@ -1,6 +1,7 @@
 """Planning and compiling for GPUs, which needs none."""
 
 import itertools
+import time
 
 import cases
 import pytest
@@ -128,6 +129,16 @@ def test_the_planner_chooses(widths, batch_size, precision, expected):
     layout = Layout(network.parameters, arrange)
     context = Context(graph, batch_size, layout, precision, GPUS["sm90"])
     assert choose_plan("auto", context).plan == expected
+
+
+@pytest.mark.parametrize(
+    "layers", [[nn.Dense(8)] * 1000, [nn.Dense(8), *[nn.Normalize(0, 1)] * 180]]
+)
+def test_a_very_deep_network_is_planned_quickly_and_within_the_limits(layers):
+    network, began = Network(layers, 8, "mse"), time.process_time()
+    launches = plan(network, 5000, "tf32", GPUS["sm90"], "auto").launches
+    assert time.process_time() - began < 8
+    assert all(8 * len(launch.arguments) <= 4096 for launch in launches)
 
 
 def test_a_card_without_tensor_cores_steps_down():

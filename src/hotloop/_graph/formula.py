@@ -123,6 +123,18 @@ class Formula:
     def uses(self, argument: int) -> bool:
         return argument in self.results or any(argument in step.operands for step in self.steps)
 
+    def tests_only_sign(self, argument: int) -> bool:
+        zeros = {
+            self.arity + index
+            for index, step in enumerate(self.steps)
+            if step == Step("constant", (), 0.0)
+        }
+        return argument not in self.results and all(
+            step.operation in ("less", "less_equal") and zeros.intersection(step.operands)
+            for step in self.steps
+            if argument in step.operands
+        )
+
 
 def trace(function: Callable[..., Scalar | Sequence[Scalar]], arity: int) -> Formula:
     """Record what `function` does to `arity` scalars, without dead or repeated steps."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 from hotloop._graph.formula import Formula
 from hotloop._graph.values import Gradient, Mask, Operand, Parameter, Source, Tensor, Value
@@ -13,15 +14,15 @@ ALIGNMENT = 16
 class Op:
     """An op writes the values in its field `output` or `outputs`, and reads those in the others."""
 
-    @property
+    @cached_property
     def reads(self) -> tuple[Value, ...]:
         return tuple(self._values(written=False))
 
-    @property
+    @cached_property
     def writes(self) -> tuple[Value, ...]:
         return tuple(self._values(written=True))
 
-    @property
+    @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         """Those it reads, and then those it writes."""
         return tuple(value for value in (*self.reads, *self.writes) if isinstance(value, Tensor))
@@ -194,11 +195,11 @@ class Fused(Op):
     producer: Gather | Dense | DenseInputGradient
     epilogue: Map
 
-    @property
+    @cached_property
     def reads(self) -> tuple[Value, ...]:
         return self.producer.reads + self.epilogue.inputs[1:]
 
-    @property
+    @cached_property
     def writes(self) -> tuple[Value, ...]:
         return self.epilogue.outputs
 

@@ -17,6 +17,8 @@ from hotloop._model.network import Network, Variant
 Array = NDArray[Any]
 Real = np.dtype[Any]
 MOST_ROWS = 2**31 - 1
+# A batch's total weight, and its inverse, must fit in float32.
+_LARGEST_WEIGHT = 1e20
 
 
 @dataclass(frozen=True)
@@ -126,8 +128,14 @@ def targets(
             raise InputError(f"sample_weight is negative in row {weights.argmin()}")
         if not weights.any():
             raise InputError("sample_weight is zero in every row")
-    masses = (weights * network.loss._row_masses(checked)).astype(real)
-    return {Source.TARGETS: checked, Source.WEIGHTS: weights, Source.MASSES: masses}
+    masses = weights.astype(np.float64) * network.loss._row_masses(checked)
+    largest = masses.max()
+    if largest and not 1 / _LARGEST_WEIGHT <= largest <= _LARGEST_WEIGHT:
+        raise InputError(
+            f"the largest weight of a row, from sample_weight and class_weights, is {largest:.3g}; "
+            f"scale them so that it is from {1 / _LARGEST_WEIGHT:g} to {_LARGEST_WEIGHT:g}"
+        )
+    return {Source.TARGETS: checked, Source.WEIGHTS: weights, Source.MASSES: masses.astype(real)}
 
 
 def examples(

@@ -52,11 +52,11 @@ class CpuBackend(HostBackend):
     def lanes(
         self, graph: Graph, capacity: int, layout: Layout, members: int
     ) -> tuple[list[Backend], int]:
-        """A thread for each member wastes nothing on meetings. Few members get several each."""
+        """A thread for each member wastes nothing on meetings. A few members get several each."""
         threads = self._threads or usable_cores()
-        if members < threads:
+        if 2 * members <= threads:
             return [self], 1
-        return [CpuBackend(self.precision, threads=1) for _ in range(threads)], 1
+        return [CpuBackend(self.precision, threads=1) for _ in range(min(members, threads))], 1
 
     def explain(self, graph: Graph, capacity: int, layout: Layout) -> Explanation:
         plan = make_plan(graph, capacity, layout, self._target, self._threads)

@@ -11,8 +11,8 @@ from hotloop._backends.cuda.resident.plan import find_resident_chain, resident_n
 from hotloop._errors import InputError
 
 # A chain is straight-line code, and a thousand instructions take about half a second to compile.
-# The longer wait is for a plan that was asked for by name, and for a sweep's many members.
-_QUICK_TO_COMPILE = 4500
+# The longer wait is for a plan that was asked for by name, and for a sweep's grid of members.
+_QUICK_TO_COMPILE = 4000
 _SLOW_TO_COMPILE = 15_000
 _REASONS = {
     "resident": "The weights and the optimizer's state fit in one block.",
@@ -43,13 +43,14 @@ def choose_plan(wanted: str, context: Context, members: int = 1) -> Choice:
 
     most_instructions = _SLOW_TO_COMPILE if members > 1 else _QUICK_TO_COMPILE
     found = {"resident": find_resident_chain(context, most_instructions)} if trains else {}
-    found["fused"] = find_chain(context, most_instructions)
+    found["fused"] = find_chain(context, _QUICK_TO_COMPILE)
     chains = {plan: chain for plan, chain in found.items() if isinstance(chain, Chain)}
+    layered = cost.layered(context, context.graph.ops)
     cycles = {}
     if not (wanted == "fused" and "fused" in chains):  # which also holds for its inference
-        cycles["layered"] = members * cost.layered(context, context.graph.ops)
+        cycles["layered"] = members * layered
     if "fused" in chains:
-        cycles["fused"] = members * cost.fused(context, chains["fused"])
+        cycles["fused"] = members * (layered + cost.fused(context, chains["fused"]))
     if "resident" in chains:
         waves = math.ceil(members / context.limits.multiprocessors)
         registers = resident_needs(context, chains["resident"]).registers

@@ -1,7 +1,7 @@
 """Rough times of a step in each plan, in cycles of a Hopper GPU. They only have to rank them.
 
-They follow from the shapes and the device's limits, never from a timing. The constants are a least
-squares fit to about a hundred timings of twenty networks, and are typically 15% off.
+They follow from the shapes and the device's limits alone, so a choice is the same on every run. The
+constants were fitted to about a hundred timings of twenty networks, and are typically 15% off.
 """
 
 import math
@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from hotloop._backends.cuda.chain.job import spread
 from hotloop._backends.cuda.chain.layout import PATCH, Chain, patches, weight_patches
+from hotloop._backends.cuda.lowering.ahead import can_gather_ahead
 from hotloop._backends.cuda.lowering.context import Context, stride
 from hotloop._graph import ops
 from hotloop._graph.values import Source, Tensor
@@ -63,8 +64,8 @@ def _layered_op(context: Context, op: ops.Op) -> float:
 
 
 def _has_own_launch(context: Context, op: ops.Op) -> bool:
-    if isinstance(op, ops.Gather):  # a small training batch is gathered ahead
-        return op.source == Source.INPUTS and not context.updates_directly
+    if isinstance(op, ops.Gather):
+        return op.source == Source.INPUTS and not can_gather_ahead(context, op.output)
     return not isinstance(op, ops.GradientOp | ops.SumMasses | ops.Update)
 
 
@@ -73,6 +74,7 @@ def _row_bytes(context: Context, tensors: Iterable[Tensor]) -> float:
 
 
 def fused(context: Context, chain: Chain) -> float:
+    """What the chain adds to the layered plan's time: less than zero if it pays."""
     multiprocessors, real_size = context.limits.multiprocessors, context.unit.sum_itemsize
     turns, blocks = spread(chain, context.tiled_rows, context.limits)
     together = math.ceil(blocks / multiprocessors)
@@ -84,9 +86,8 @@ def fused(context: Context, chain: Chain) -> float:
     loading += together * weights * real_size / _CACHE_BYTES_A_CYCLE
     gradients = sum(each.layer.weight.output.parameter.size for each in chain.gradients)
     summing = (together + blocks / multiprocessors) * gradients * real_size / _SUMMED_BYTES_A_CYCLE
-    inside = set(map(id, chain.all_ops))
-    others = layered(context, (op for op in context.graph.ops if id(op) not in inside))
-    return others + _LAUNCH + loading + max(working, moving) + min(working, moving) / 3 + summing
+    running = max(working, moving) + min(working, moving) / 3
+    return _LAUNCH + loading + running + summing - layered(context, chain.all_ops)
 
 
 def resident(context: Context, chain: Chain, registers: int) -> float:

@@ -7,11 +7,12 @@ from typing import Literal, Self
 
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.limits import THREADS
+from hotloop._graph.values import Parameter
 
 # Enough for `sum_block` and `sum_down`.
 _LEAST_SHARED_BYTES = 8192
 # Keep a kernel's arguments under CUDA's 4 KB, and the time to compile it short.
-_MOST_ARGUMENTS = 500
+MOST_ARGUMENTS = 500
 _MOST_KINDS_OF_JOB = 10
 SMALL_JOBS = 4  # the blocks on a multiprocessor of a job that needs few registers
 
@@ -52,7 +53,7 @@ class Job:
     blocks_a_multiprocessor: int = 2  # which limits its registers
     function: str = ""
     call: str = ""
-    prelude: str = ""  # may run beside the launch before, so reads only what that does not write
+    prelude: str = ""  # loads parameters, perhaps while the launch before still runs
     # All that the call reads before it waits for the launch before, if it can do that waiting.
     early_reads: list[Hashable] | None = None
     arguments: list[Argument] = field(default_factory=list)
@@ -110,7 +111,7 @@ def threads_of(jobs: Sequence[Job]) -> int:
 
 def _fit_together(jobs: Sequence[Job]) -> bool:
     return (
-        sum(1 + len(job.arguments) for job in jobs) <= _MOST_ARGUMENTS
+        sum(1 + len(job.arguments) for job in jobs) <= MOST_ARGUMENTS
         and len({job.call for job in jobs}) <= _MOST_KINDS_OF_JOB
     )
 
@@ -119,7 +120,7 @@ def _fit_together(jobs: Sequence[Job]) -> bool:
 class Launch:
     preamble: str
     jobs: Sequence[Job]
-    rows: Stored | Scratch  # a record that starts with the batch's rows
+    record: Stored | Scratch  # one that starts with the batch's rows
     rows_are_settled: bool  # the launch before does not write them
     written_before: frozenset[Hashable]  # by that launch
 
@@ -147,12 +148,14 @@ class Launch:
     @property
     def arguments(self) -> list[Argument]:
         found = [Argument("Run*", Stored("record")), Argument("Clock*", Stored("clock"))]
-        found.append(Argument("int64*", self.rows))
+        found.append(Argument("int64*", self.record))
         for job in self.jobs:
             found += [Argument("int", job.blocks), *job.arguments]
         return found
 
     def _body(self, job: Job) -> str:
+        parameters = (value for value in job.reads if isinstance(value, Parameter))
+        assert not job.prelude or self.written_before.isdisjoint(parameters)
         starts_early = self._starts_early(job)
         lines = [job.prelude, "" if starts_early else "follow_previous_kernel();"]
         if self.rows_are_settled:

@@ -75,7 +75,7 @@ def _move_to_idle_launch(sets: list[list[Job]], job: Job, multiprocessors: int) 
 
 def _launches(context: Context, sets: Sequence[Sequence[Job]]) -> list[Launch]:
     """The last launch writes the record, and a step's first launch the prepared copy of it."""
-    launches, written = [], frozenset[Hashable]()
+    launches = []
     for index, jobs in enumerate(sets):
         is_last = index == len(sets) - 1
         # After an update, a kernel could read nothing early, and its blocks would crowd onto the
@@ -83,9 +83,9 @@ def _launches(context: Context, sets: Sequence[Sequence[Job]]) -> list[Launch]:
         admits_next = not (is_last and context.update)
         preamble = context.preamble(threads_of(jobs), admits_next)
         is_prepared = context.updates_directly and is_last and index > 0
-        rows = context.prepared if is_prepared else Stored("record")
-        launches.append(Launch(preamble, jobs, rows, index > is_prepared, written))
-        written = frozenset(value for job in jobs for value in job.writes)
+        record = context.prepared if is_prepared else Stored("record")
+        written = frozenset(value for job in sets[index - 1] for value in job.writes)
+        launches.append(Launch(preamble, jobs, record, index > is_prepared, written))
     return launches
 
 

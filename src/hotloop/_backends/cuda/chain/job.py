@@ -3,7 +3,7 @@
 import math
 
 from hotloop._backends.cuda import emitter
-from hotloop._backends.cuda.chain.layout import PATCH, Chain, weight_patches
+from hotloop._backends.cuda.chain.layout import NARROW_INPUTS, Chain, weight_patches
 from hotloop._backends.cuda.chain.source import ChainWriter
 from hotloop._backends.cuda.job import Job
 from hotloop._backends.cuda.limits import WARP, Limits
@@ -56,7 +56,7 @@ def lower_chain(context: Context, chain: Chain) -> list[Job]:
     if writer.sources:
         inputs = writer.sources[0]
         lines += [*writer.declare_sources("run"), f"decltype(gather_strip({inputs}, 0)) ahead;"]
-        is_narrow = chain.ops[0].tensors[0].width <= 2 * PATCH  # so it has room beside the loads
+        is_narrow = chain.ops[0].tensors[0].width <= NARROW_INPUTS
         loads.insert(0 if is_narrow else len(loads), f"ahead = gather_strip({inputs}, index);")
     turn = writer.turn(gathers_ahead=True)
     if chain.gradients:

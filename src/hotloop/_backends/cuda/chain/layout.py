@@ -15,12 +15,13 @@ from hotloop._graph.ops import Op
 from hotloop._graph.values import Mask, Parameter, Role, Tensor
 
 PATCH = 16
+NARROW_INPUTS = 2 * PATCH  # so few can wait in the registers during other work
 _MOST_REGISTERS = 255
 _WARPGROUP = 4
 _BANK_BYTES = 128
 _LOOP_REGISTERS = 36
 _REGISTER_FILE = 1 << 16
-_SHARED_BYTES_RESERVED_A_BLOCK = 1024
+RESERVED_BYTES_A_BLOCK = 1024  # of shared memory, by the system
 _MOST_WARPS = 16  # on a multiprocessor; more would each get too few registers
 _INSTRUCTIONS = {"divide": 9, "sqrt": 9, "exp": 8, "log1p": 25, "tanh": 16, "erf": 22}
 
@@ -46,7 +47,7 @@ class PatchUnit:
 _WARPGROUPS = PatchUnit("WarpgroupPatches", "Bfloat16", 23, 1)
 _UNITS = {
     "bfloat16": PatchUnit("TensorPatches", "Bfloat16", 25, 3),
-    "tf32": PatchUnit("TensorPatches", "Tf32", 76, 15),
+    "tf32": PatchUnit("TensorPatches", "ExactTf32", 76, 15),
     "float32": PatchUnit("PlainPatches", "Real", 390, 38),
     "float64": PatchUnit("PlainPatches", "Real", 880, 44),
 }
@@ -84,7 +85,7 @@ class Needs:
     spillable: int = 0
 
     def blocks_a_multiprocessor(self, team: Team, limits: Limits) -> int:
-        reserved = _SHARED_BYTES_RESERVED_A_BLOCK
+        reserved = RESERVED_BYTES_A_BLOCK
         return min(
             (limits.shared_bytes + reserved) // (self.shared_bytes + reserved),
             _REGISTER_FILE // (WARP * team.warps * min(self.registers, team.most_registers)),
@@ -93,7 +94,7 @@ class Needs:
 
 
 @dataclass(frozen=True)
-class Layer:
+class GradientOps:
     """The ops that find a dense layer's gradients."""
 
     weight: ops.DenseWeightGradient
@@ -104,17 +105,17 @@ class Layer:
         return [self.weight, *([self.bias] if self.bias else [])]
 
 
-def layers_of(stage: Sequence[ops.Op]) -> list[Layer]:
+def layers_of(stage: Sequence[ops.Op]) -> list[GradientOps]:
     biases = {op.error: op for op in stage if isinstance(op, ops.BiasGradient)}
     weights = (op for op in stage if isinstance(op, ops.DenseWeightGradient))
-    return [Layer(op, biases.get(op.error)) for op in weights]
+    return [GradientOps(op, biases.get(op.error)) for op in weights]
 
 
 @dataclass(frozen=True)
 class LayerGradient:
     """The template arguments of chain.cuh's `LayerGradient`, and a warp's patches each way."""
 
-    layer: Layer
+    layer: GradientOps
     unit: PatchUnit
     warps_down: int
     warps_across: int
@@ -128,7 +129,7 @@ class LayerGradient:
         return f"LayerGradient<{self.unit.name}, {', '.join(map(str, sizes))}>"
 
 
-def _divide(context: Context, layer: Layer, team: Team, first_warp: int) -> LayerGradient:
+def _divide(context: Context, layer: GradientOps, team: Team, first_warp: int) -> LayerGradient:
     """The fewest patches a warp, on the fewest warps."""
     outputs, inputs = map(patches, layer.weight.output.parameter.shape)
     options = []
@@ -240,7 +241,7 @@ def _pointwise_instructions(op: ops.Op) -> int:
 def lay_out(
     context: Context,
     chained: Sequence[ops.Op],
-    on_chip: Sequence[Layer],
+    on_chip: Sequence[GradientOps],
     team: Team,
     spare_bytes: float,
 ) -> Chain:
@@ -283,13 +284,13 @@ def lay_out(
             place(tensor, spare_bytes)
 
     inside = {*map(id, chained), *(id(op) for layer in on_chip for op in layer.gradient_ops)}
-    shared = {value for op in context.graph.ops if id(op) not in inside for value in op.tensors}
-    in_memory = shared & {tensor for op in chained for tensor in op.tensors}
+    tensors = {tensor for op in chained for tensor in op.tensors}
+    in_memory = {t for t in tensors if not inside.issuperset(map(id, context.users[t]))}
     in_memory |= {tensor for tensor in recalled if tensor not in offsets}
     working = max(_registers(context, link, offsets) for link in links)
     first = ops.unfused(chained[0])
     ahead = 0
-    if isinstance(first, ops.Gather) and not on_chip and first.output.width <= 2 * PATCH:
+    if isinstance(first, ops.Gather) and not on_chip and first.output.width <= NARROW_INPUTS:
         ahead = 2 * patches(first.output.width) * real_size
     return Chain(
         links,

@@ -5,14 +5,16 @@ from itertools import islice
 
 from hotloop._backends.cuda import cost
 from hotloop._backends.cuda.chain.layout import (
+    RESERVED_BYTES_A_BLOCK,
     Chain,
-    Layer,
+    GradientOps,
     Needs,
     Team,
     lay_out,
     layers_of,
     weight_patches,
 )
+from hotloop._backends.cuda.job import MOST_ARGUMENTS
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.memory import format_bytes
 from hotloop._graph import ops
@@ -38,6 +40,8 @@ def obstacle(context: Context, chain: Chain, needs: Needs, most_instructions: in
         )
     if needs.registers - needs.spillable > chain.team.most_registers:
         return "would need more registers than a block has"
+    if 2 * sum(len(op.reads) + len(op.writes) for op in chain.all_ops) > MOST_ARGUMENTS:
+        return "would have too many operands for one kernel"
     if needs.instructions > most_instructions:
         return "would take too long to compile"
     return None
@@ -82,14 +86,14 @@ def _tails(path: Sequence[ops.Op]) -> Iterator[Sequence[ops.Op]]:
 def _forms(
     context: Context,
     chained: Sequence[ops.Op],
-    layers: Sequence[Layer],
+    layers: Sequence[GradientOps],
     team: Team,
     most_instructions: int,
 ) -> Iterator[Chain]:
     """With no gradient on chip, and with as many as fit: first those that take least room."""
     ranked = sorted(layers, key=lambda layer: weight_patches(layer.weight.output.parameter))
     # Two small teams share a multiprocessor.
-    spare_bytes = context.limits.shared_bytes * min(team.warps, 8) // 8 - 1024
+    spare_bytes = context.limits.shared_bytes * min(team.warps, 8) // 8 - RESERVED_BYTES_A_BLOCK
     for counts in ([0], range(len(ranked), 0, -1)):
         chains = (lay_out(context, chained, ranked[:count], team, spare_bytes) for count in counts)
         yield from islice(

@@ -55,7 +55,7 @@ class ChainWriter:
         if isinstance(value, Parameter) and value.role == Role.BIAS:
             return f"{self._chain.unit.name}::Bias({offset})"
         width = value.width if isinstance(value, Tensor) else value.shape[1]
-        return f"ChipMatrix<{self._chain.unit.element}, {width}>({offset})"
+        return f"ChipMatrix<{self._element(value)}, {width}>({offset})"
 
     def declare_gradients(self) -> list[str]:
         return [f"{kind} gradient{index};" for index, kind in enumerate(self._chain.gradients)]
@@ -102,7 +102,18 @@ class ChainWriter:
 
     def _kind(self, tensor: Tensor) -> str:
         is_rounded = tensor in self._multiplied or tensor in self._context.rounded_tensors
-        return self._chain.unit.element if is_rounded else "Real"
+        return self._element(tensor) if is_rounded else "Real"
+
+    def _element(self, value: Tensor | Parameter) -> str:
+        """A derivative such as y * (1 - y) needs all of y. Rounding it for good is quicker."""
+        element = self._chain.unit.element
+        if element == "ExactTf32" and isinstance(value, Tensor):
+            return (
+                element
+                if any(_needs_digits(op, value) for op in self._context.users[value])
+                else "Tf32"
+            )
+        return element
 
     def _gather(self, op: ops.Gather) -> str:
         if op in self._produced:
@@ -123,7 +134,8 @@ class ChainWriter:
             yield self._define(tensor, f"unstash({self.on_chip(tensor)})")
         outputs = [value for value in op.writes if isinstance(value, Tensor)]
         for tensor in outputs:
-            yield f"Strip<{self._kind(tensor)}, {tensor.width}> {self._new(tensor)}{{}};"
+            kind = f"Strip<{self._kind(tensor)}, {tensor.width}>"
+            yield f"auto {self._new(tensor)} = {kind}::zeros();"
         yield f"{self._compute(op)};"
         for tensor in outputs:
             yield from self._stash(tensor)
@@ -175,3 +187,15 @@ class ChainWriter:
 
 def _source(op: ops.Gather) -> str:
     return f"all_{op.source.name.lower()}"
+
+
+def _needs_digits(op: ops.Op, tensor: Tensor) -> bool:
+    """Whether the op does more with the tensor than multiply it or test its sign."""
+    if tensor not in op.reads or isinstance(op, ops.GradientOp):
+        return False
+    mapped = op.epilogue if isinstance(op, ops.Fused) else op
+    if not isinstance(mapped, ops.Map):
+        return True
+    return tensor in mapped.inputs and not mapped.formula.tests_only_sign(
+        mapped.inputs.index(tensor)
+    )

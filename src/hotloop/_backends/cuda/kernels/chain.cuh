@@ -5,96 +5,11 @@
 // the rows of all the warps: after a barrier, each finds its own part of it from the stash.
 #pragma once
 
-#include "patch.cuh"
+#include "fetch.cuh"
+#include "layer_gradient.cuh"
 #include "patch_product.cuh"
 #include "pointwise.cuh"
 #include "random.cuh"
-
-INLINE int own_warp() {
-  return threadIdx.x / kWarp;
-}
-
-// A weight as the products read it. The tensor cores ignore a tf32's last 13 bits, so adding half
-// a unit rounds it, and can be undone.
-constexpr uint32 kHalfTf32Unit = 1 << 12;
-
-INLINE Patch<Tf32> as_weight(Tf32, const Patch<Real>& exact) {
-  Patch<Tf32> patch;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    patch.at(i / 4, i % 4) =
-        __uint_as_float(__float_as_uint(exact.at(i / 4, i % 4)) + kHalfTf32Unit);
-  }
-  return patch;
-}
-
-template <class T>
-INLINE Patch<T> as_weight(T, const Patch<Real>& exact) {
-  return converted<T>(exact);
-}
-
-// A block loads its parameters in two steps, so that many loads are in flight together. This is
-// each warp's patches from its `kFirst` on, `kCount` of them. They come past the L1 cache.
-template <int kOutputs, int kInputs, int kFirst, int kCount>
-class FetchedWeight {
- public:
-  INLINE explicit FetchedWeight(Rows<Real, kInputs> weight) {
-#pragma unroll
-    for (int i = 0; i < 2 * kCount; ++i) {
-      const int row = WarpRows{kPatchSize * down(i / 2)}.row(i % 2);
-      const int column = own_column(across(i / 2));
-      const bool is_inside = row < kOutputs && column < weight.kStride;
-      patches_[i / 2].store(i % 2,
-                            is_inside ? load_fresh_quad(weight.at(row, column)) : Quad<Real>{});
-    }
-  }
-
-  template <class T>
-  INLINE void put(ChipMatrix<T, kInputs> chip) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (down(i) < patches_for(kOutputs)) {
-        chip.store(down(i), across(i), as_weight(T{}, patches_[i]));
-      }
-    }
-  }
-
- private:
-  static INLINE uint32 number(int i) { return (kFirst + i) * kWarps + own_warp(); }
-  static INLINE int down(int i) { return number(i) / patches_for(kInputs); }
-  static INLINE int across(int i) { return number(i) % patches_for(kInputs); }
-
-  Patch<Real> patches_[kCount];
-};
-
-// As `FetchedWeight`. The model's storage pads a bias with zeros to more than a whole patch.
-template <int kWidth>
-class FetchedBias {
- public:
-  INLINE explicit FetchedBias(Rows<Real, kWidth> bias) {
-    for_own([&](int i, int output) { values_[i] = __ldcg(bias.at(0, output)); });
-  }
-
-  template <class Bias>
-  INLINE void put(Bias chip) const {
-    for_own([&](int i, int output) { chip.set(output, values_[i]); });
-  }
-
- private:
-  static constexpr int kPadded = kPatchSize * patches_for(kWidth);
-
-  template <class Visit>
-  static INLINE void for_own(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < divide_up(kPadded, kThreads); ++i) {
-      if (const int output = i * kThreads + threadIdx.x; output < kPadded) {
-        visit(i, output);
-      }
-    }
-  }
-
-  Real values_[divide_up(kPadded, kThreads)] = {};
-};
 
 // Lane r gives the number in the data set of the warp's row r.
 template <class Source>
@@ -158,21 +73,35 @@ INLINE Strip<T, kWidth> unstash(ChipMatrix<T, kWidth> chip) {
   return strip;
 }
 
+template <class Matrix>
+INLINE bool is_within_stride(Own column) {
+  return column.slot < Matrix::kStride / kPatchSize || column < Matrix::kStride;
+}
+
 template <class Matrix, class Held>
 INLINE void write_strip(WarpRows warp, int rows, Matrix matrix, const Held& strip) {
 #pragma unroll
-  for (int across = 0; across < Held::kPatches; ++across) {
-    write_patch(strip.patches[across], matrix, rows, warp, across);
+  for (int slot = 0; slot < 2; ++slot) {
+    if (const Own row = warp.row(slot); row < rows) {
+      auto* first = matrix.at(row, own_column(0));
+      for_own_columns<Held::kWidth, 4>(row, [&](Own column) {
+        if (is_within_stride<Matrix>(column)) {
+          write_quad(strip.patches[column.slot], slot, first + kPatchSize * column.slot);
+        }
+      });
+    }
   }
 }
 
+// Rows past the batch read as zeros.
 template <class T, class Matrix>
 INLINE Strip<T, Matrix::kWidth> read_strip(WarpRows warp, int rows, Matrix matrix) {
   Strip<T, Matrix::kWidth> strip;
-#pragma unroll
-  for (int across = 0; across < patches_for(Matrix::kWidth); ++across) {
-    strip.patches[across] = read_patch<T>(matrix, rows, warp, across);
-  }
+  for_each_quad<Matrix::kWidth>(warp, rows, [&](Own row, Own column) {
+    read_quad(strip.patches[column.slot], row.slot,
+              matrix.at(row, own_column(0)) + kPatchSize * column.slot,
+              row < rows && is_within_stride<Matrix>(column));
+  });
   return strip;
 }
 
@@ -185,115 +114,6 @@ INLINE void meet_warps() {
   publish_to_warpgroups();
   __syncthreads();
 }
-
-// A warp's part of a layer's gradients. From `kFirstWarp` on, a grid of warps divides the weight.
-template <class Unit, int kOutputs_, int kInputs_, int kWarpsDown, int kWarpsAcross, int kFirstWarp>
-struct LayerGradient {
-  static constexpr int kOutputs = kOutputs_;
-  static constexpr int kInputs = kInputs_;
-  static constexpr int kDown = divide_up(patches_for(kOutputs), kWarpsDown);
-  static constexpr int kAcross = divide_up(patches_for(kInputs), kWarpsAcross);
-
-  Patch<Real> sums[kDown][kAcross] = {};
-  Real bias_sums[kDown][2] = {};  // unused without a bias, and then never computed
-
-  // error^T * input, over `kStrips` warps' rows.
-  template <int kStrips, class Error, class Input>
-  INLINE void accumulate(Error error, Input input) {
-    if (!takes_part()) {
-      return;
-    }
-#pragma unroll
-    for (int m = 0; m < kDown; ++m) {
-      // A warp past the edge repeats the last patch, since a warpgroup's product needs all four.
-      const int down = min(patch_down(m), patches_for(kOutputs) - 1);
-      Patch<typename Error::Element> errors[kStrips];
-#pragma unroll
-      for (int k = 0; k < kStrips; ++k) {
-        errors[k] = error.template load<true>(down, k);
-        add_rows(bias_sums[m], errors[k]);
-      }
-      Unit::template multiply<kStrips, true>(
-          sums[m], OldSums{}, [&](int k) { return errors[k]; }, input, first_across());
-    }
-  }
-
-  // visit(m, n, down, across): sums[m][n] is that patch of the weight.
-  template <class Visit>
-  static INLINE void for_own_patches(Visit visit) {
-#pragma unroll
-    for (int index = 0; index < kDown * kAcross; ++index) {
-      const int m = index / kAcross;
-      const int n = index % kAcross;
-      const bool is_repeated = patches_for(kInputs) % kAcross != 0 &&
-                               first_across() + n < place() / kWarpsDown * kAcross;
-      if (has_outputs(m) && !is_repeated) {
-        visit(m, n, patch_down(m), first_across() + n);
-      }
-    }
-  }
-
-  // visit(m, output), in the one lane that has that bias.
-  template <class Visit>
-  static INLINE void for_own_biases(Visit visit) {
-#pragma unroll
-    for (int m = 0; m < kDown; ++m) {
-      if (has_outputs(m) && place() < kWarpsDown && lane_column() < 2) {
-        visit(m, kPatchSize * patch_down(m) + 2 * lane_row() + lane_column());
-      }
-    }
-  }
-
-  // The whole warp must take part.
-  INLINE void total_biases(Real (&totals)[kDown]) const {
-#pragma unroll
-    for (int m = 0; m < kDown; ++m) {
-      const Real even = sum_lanes<4>(bias_sums[m][0]);
-      const Real odd = sum_lanes<4>(bias_sums[m][1]);
-      totals[m] = lane_column() == 0 ? even : odd;
-    }
-  }
-
-  // Each block has a copy of the gradient, for `sum_parts`.
-  INLINE void write_weights(Block block, Real* copies) const {
-    using Copy = Rows<Real, kInputs>;
-    const Copy copy{copies + int64{block.index} * kOutputs * Copy::kStride};
-    for_own_patches([&](int m, int n, int down, int across) {
-      write_patch(sums[m][n], copy, kOutputs, WarpRows{kPatchSize * down}, across);
-    });
-  }
-
-  INLINE void write_biases(Block block, Real* copies) const {
-    constexpr int kStride = Rows<Real, kOutputs>::kStride;
-    Real totals[kDown];
-    total_biases(totals);
-    for_own_biases([&](int m, int output) {
-      if (output < kStride) {
-        copies[block.index * kStride + output] = totals[m];
-      }
-    });
-  }
-
- private:
-  static INLINE int place() { return (threadIdx.x / kWarp + kWarps - kFirstWarp) % kWarps; }
-
-  static INLINE bool takes_part() {
-    return kWarpsDown * kWarpsAcross == kWarps || place() < kWarpsDown * kWarpsAcross;
-  }
-
-  static INLINE int patch_down(int m) { return m * kWarpsDown + place() % kWarpsDown; }
-
-  static INLINE bool has_outputs(int m) {
-    return takes_part() &&
-           ((m + 1) * kWarpsDown <= patches_for(kOutputs) || patch_down(m) < patches_for(kOutputs));
-  }
-
-  // The last warps across move back inside the weight, and so repeat some patches.
-  static INLINE int first_across() {
-    return kWarpsAcross == 1 ? 0
-                             : min(place() / kWarpsDown * kAcross, patches_for(kInputs) - kAcross);
-  }
-};
 
 // The fused plan's loop. A block takes turns of `kStrips` warps' rows. It calls begin(index) once,
 // and then turn(warp, index, next_index), with the indices that `gather_strip` wants.

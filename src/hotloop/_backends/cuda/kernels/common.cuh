@@ -125,6 +125,10 @@ struct Rows {
   }
 };
 
+INLINE int own_warp() {
+  return threadIdx.x / kWarp;
+}
+
 // The tensor cores arrange a warp as 8 rows of 4 lanes.
 INLINE int lane_row() {
   return threadIdx.x % kWarp / 4;

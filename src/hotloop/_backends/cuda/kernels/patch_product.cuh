@@ -5,6 +5,7 @@
 // `start` is `Zeros`, `OldSums`, or the unit's kind of `Bias` in shared memory.
 #pragma once
 
+#include "chip_matrix.cuh"
 #include "patch.cuh"
 #include "warpgroup.cuh"
 
@@ -81,7 +82,8 @@ template <class T>
 INLINE void add_rows(Real (&sums)[2], const Patch<T>& patch) {
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    sums[row] += (patch.at(row, 0) + patch.at(row, 1)) + (patch.at(row, 2) + patch.at(row, 3));
+    const Quad<Real> quad = patch.load(row);
+    sums[row] += (quad[0] + quad[1]) + (quad[2] + quad[3]);
   }
 }
 
@@ -115,8 +117,9 @@ struct TensorPatches {
   }
 
  private:
-  template <class Sums>
-  static INLINE void add_product(Sums& sums, const Patch<Tf32>& a, const Patch<Tf32>& b) {
+  // On either kind of tf32.
+  template <class Sums, class A, class B>
+  static INLINE void add_product(Sums& sums, const Patch<A>& a, const Patch<B>& b) {
 #pragma unroll
     for (int column = 0; column < 4; column += 2) {
       const uint32 words[4] = {__float_as_uint(a.at(0, column)), __float_as_uint(a.at(1, column)),

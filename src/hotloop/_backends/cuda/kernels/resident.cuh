@@ -86,18 +86,9 @@ struct Home {
 };
 
 // A weight's exact values, from the products' copy or else from the registers.
-INLINE Patch<Real> exact_weight(const Patch<Real>& weight, const Patch<Real>& /* kept */) {
-  return weight;
-}
-
-INLINE Patch<Real> exact_weight(const Patch<Tf32>& weight, const Patch<Real>& /* kept */) {
-  Patch<Real> exact;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    exact.at(i / 4, i % 4) =
-        __uint_as_float(__float_as_uint(weight.at(i / 4, i % 4)) - kHalfTf32Unit);
-  }
-  return exact;
+template <class T>
+INLINE Patch<Real> exact_weight(const Patch<T>& weight, const Patch<Real>& /* kept */) {
+  return converted<Real>(weight);
 }
 
 #if __CUDA_ARCH__ >= 800
@@ -117,7 +108,7 @@ class ResidentWeight {
         return read_patch<Real>(Matrix{data}, Gradient::kOutputs, {kPatchSize * down}, across);
       };
       kept_[m][n] = read(home.weights);
-      chip_.store(down, across, as_weight(T{}, kept_[m][n]));
+      chip_.store(down, across, converted<T>(kept_[m][n]));
 #pragma unroll
       for (int moment = 0; moment < kMoments; ++moment) {
         moments_[m][n][moment] = read(home.moments + moment * home.moment_stride);
@@ -164,7 +155,7 @@ class ResidentWeight {
         }
       }
       kept_[m][n] = weight;
-      chip_.store(down, across, as_weight(T{}, weight));
+      chip_.store(down, across, converted<T>(weight));
     });
     return overflowed;
   }

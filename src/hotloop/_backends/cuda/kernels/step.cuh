@@ -1,6 +1,6 @@
 // The end of a step: the optimizer's update, and the move to the next batch.
 //
-// The two share a launch, so neither writes what the other reads: an overflow is noted in
+// The two may share a launch, so neither writes what the other reads: an overflow is noted in
 // run->overflowed, and only the next step's `prepare_update` turns it into run->diverged.
 #pragma once
 

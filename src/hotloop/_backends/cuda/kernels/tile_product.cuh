@@ -143,7 +143,7 @@ INLINE void tile_product(A a, B b, int row, int column, int rows, int columns, i
     }
   };
 
-  const int warp = threadIdx.x / kWarp;
+  const int warp = own_warp();
   const int plane = warp / T::kWarpsInPlane;
   const int warp_row = warp % T::kWarpsInPlane / T::kWarpsAcross * T::kWarpRows;
   const int warp_column = warp % T::kWarpsAcross * T::kWarpColumns;

@@ -19,19 +19,21 @@ from hotloop._graph.values import Tensor
 _MOST_VALUES = 1 << 19
 
 
+def can_gather_ahead(context: Context, inputs: Tensor) -> bool:
+    return context.updates_directly and context.capacity * inputs.width <= _MOST_VALUES
+
+
 def gather_ahead(
     context: Context, stage: tuple[ops.Op, ...], chained: Sequence[ops.Op]
 ) -> tuple[tuple[ops.Op, ...], list[Job], list[Job]]:
     """The stage that results, the jobs before a series of steps, and those that each step adds."""
-    if not context.updates_directly:
-        return stage, [], []
     inputs, product, *rest = stage
     if not (
         isinstance(inputs, ops.Fused)
         and isinstance(product, ops.Fused)
         and isinstance(product.producer, ops.Dense)
         and inputs.writes == (product.producer.input,)
-        and context.capacity * product.producer.input.width <= _MOST_VALUES
+        and can_gather_ahead(context, product.producer.input)
         and product not in chained
     ):
         return stage, [], []

@@ -47,6 +47,10 @@ class Context:
         graph = fuse(graph)
         has_gradients = any(isinstance(value, Gradient) for op in graph.ops for value in op.writes)
         self.graph = graph
+        self.users: dict[Tensor, list[ops.Op]] = {}  # that read it or write it
+        for op in graph.ops:
+            for tensor in op.tensors:
+                self.users.setdefault(tensor, []).append(op)
         self.precision = precision
         self.update = next((op for op in graph.ops if isinstance(op, ops.Update)), None)
         # Whether each gradient goes straight into its parameter's update.
@@ -63,7 +67,7 @@ class Context:
         # The current stage's partial sums, once an op has made them.
         self.mass_sums: Scratch | None = None
         self.loss_sums: Scratch | None = None
-        # In bfloat16, what the products read is stored rounded, and everything else in float32.
+        # In bfloat16, what the products read is rounded in memory, and everything else is float32.
         self.rounded_tensors: set[Tensor] = set()
         self.rounded_weights: Scratch | None = None  # once a job reads them
         if precision == "bfloat16":

@@ -122,4 +122,5 @@ def _sink(context: Context, job: Job, gradient: Gradient) -> str:
         return f"storing_sink({job.argument('Real*', Stored('gradients', offset))})"
     job.title += "+Update"
     job.reads.append(done_with(gradient.parameter))
+    job.writes.append(gradient.parameter)
     return updating_sink(context, job, offset)
