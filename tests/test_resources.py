@@ -82,6 +82,7 @@ def test_memory_is_flat_over_100_000_steps(device):
     assert seen[-1][0] - seen[-2][0] < 2e6 and seen[-1][1] == seen[-2][1]
 
 
+@pytest.mark.variants("cpu", "cuda")
 def test_memory_comes_back_when_a_model_is_dropped(device):
     """Without the garbage collector's help: a model is in no reference cycle."""
     x = np.ones((8, 4096), np.float32)

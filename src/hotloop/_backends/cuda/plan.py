@@ -91,7 +91,6 @@ def _launches(context: Context, sets: Sequence[Sequence[Job]]) -> list[Launch]:
 
 def _lower(context: Context, stage: Sequence[ops.Op], chain: Chain | None) -> list[Job]:
     """Each job comes after all that it must wait for."""
-
     chained = set(chain.all_ops if chain else ())
 
     def rank(op: ops.Op) -> int:

@@ -266,9 +266,11 @@ def lay_out(
             offsets[value] = shared_bytes
             shared_bytes += round_up(nbytes, _BANK_BYTES)
 
-    for value in (value for op in chained for value in op.reads):
-        if isinstance(value, Parameter) and value.role != Role.CONSTANT:
-            place(value)
+    # Biases go first, since compute-sanitizer takes a warpgroup to read twice a bias's bytes.
+    parameters = [value for op in chained for value in op.reads if isinstance(value, Parameter)]
+    for role in (Role.BIAS, Role.WEIGHT):
+        for parameter in (parameter for parameter in parameters if parameter.role == role):
+            place(parameter)
     gradients, first_warp = [], 0
     for layer in on_chip:
         place(layer.weight.input)

@@ -107,13 +107,10 @@ class ChainWriter:
     def _element(self, value: Tensor | Parameter) -> str:
         """A derivative such as y * (1 - y) needs all of y. Rounding it for good is quicker."""
         element = self._chain.unit.element
-        if element == "ExactTf32" and isinstance(value, Tensor):
-            return (
-                element
-                if any(_needs_digits(op, value) for op in self._context.users[value])
-                else "Tf32"
-            )
-        return element
+        if element != "ExactTf32" or isinstance(value, Parameter):
+            return element
+        is_exact = any(_needs_digits(op, value) for op in self._context.users[value])
+        return element if is_exact else "Tf32"
 
     def _gather(self, op: ops.Gather) -> str:
         if op in self._produced:
@@ -196,6 +193,5 @@ def _needs_digits(op: ops.Op, tensor: Tensor) -> bool:
     mapped = op.epilogue if isinstance(op, ops.Fused) else op
     if not isinstance(mapped, ops.Map):
         return True
-    return tensor in mapped.inputs and not mapped.formula.tests_only_sign(
-        mapped.inputs.index(tensor)
-    )
+    formula, inputs = mapped.formula, mapped.inputs
+    return tensor in inputs and not formula.tests_only_sign(inputs.index(tensor))

@@ -2,8 +2,10 @@
 //
 // A sum over a long batch is cut into parts of `part_rows` rows, each with its own blocks and its
 // own copy of the result. `sum_parts` then adds the copies in a fixed order, so no atomics are
-// used. A gradient goes to a sink: sink(offset)()(quad) stores it, or updates the parameter with
-// it.
+// used.
+//
+// A gradient goes to a sink, in three calls so that loads start early: sink(offset)()(quad).
+// The first may come before the previous kernel has ended, and the second before the sum is found.
 #pragma once
 
 #include "common.cuh"

@@ -54,6 +54,11 @@ INLINE double warp_mass(const Run* run, const uint32* order, int source) {
   return sum_lanes<kWarp>(some_masses(run, order, source, threadIdx.x % kWarp, kWarp));
 }
 
+// Volatile, or else the load would take in a neighbouring field, which `chip_advance` is writing.
+INLINE bool has_diverged(const volatile Run* run) {
+  return run->diverged;
+}
+
 INLINE void chip_advance(Run* run, Clock* clock, Totals* history, const double2* losses,
                          double mass) {
   if (thread_from_end() == 0) {

@@ -106,7 +106,7 @@ def _one_step(
         *writer.declare_gradients(),
         "#pragma unroll 1",
         emitter.braced(f"for (int first = 0;; first += {team_rows})", turn),
-        "if (run->diverged) break;",
+        "if (has_diverged(run)) break;",
         "chip_advance(run, clock, history, by_warp, mass);",
         f"const Coefficients now = table[step % {PREPARED_STEPS}];",
         "bool overflowed = false;",
