@@ -17,8 +17,10 @@ from hotloop._backends.cuda.plan import Plan
 from hotloop._backends.interface import Backend, Program, Storage
 from hotloop._graph.values import Tensor
 
-# Steps are replayed in graphs of about this many kernels, and the rest one step at a time.
+# Steps are replayed in graphs of about this many kernels, and the rest in shorter ones: launching
+# a graph takes the host about as long as a small step takes the GPU.
 _KERNELS_A_GRAPH = 256
+_STEPS_A_SHORT_GRAPH = 4
 _INTEGERS = {"int": ctypes.c_int32, "uint32": ctypes.c_uint32, "int64": ctypes.c_int64}
 
 
@@ -41,7 +43,8 @@ class CudaProgram(Program):
         many = max(1, _KERNELS_A_GRAPH // len(launches))
         with self._gpu.current():
             self._launch(self._gpu.stream, self._plan.prologue)
-            for length, count in ((many, steps // many), (1, steps % many)):
+            for length in (many, min(many, _STEPS_A_SHORT_GRAPH), 1):
+                count, steps = divmod(steps, length)
                 if count and (stage, length) not in self._graphs:
                     self._graphs[stage, length] = self._capture(list(launches) * length)
                 for _ in range(count):
