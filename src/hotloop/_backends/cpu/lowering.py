@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import singledispatchmethod
 from typing import Literal
 
@@ -151,20 +151,18 @@ class Lowering:
 
     @_lower.register
     def _softmax(self, op: ops.Softmax) -> Iterator[Call]:
-        yield rowwise.Softmax(), self._operands(op.input.width, **vars(op))
+        yield rowwise.Softmax(), self._operands(op.input.width, **_named_operands(op))
 
     @_lower.register
     def _softmax_gradient(self, op: ops.SoftmaxGradient) -> Iterator[Call]:
-        yield rowwise.SoftmaxGradient(), self._operands(op.error.width, **vars(op))
+        yield rowwise.SoftmaxGradient(), self._operands(op.error.width, **_named_operands(op))
 
     @_lower.register
     def _sum_masses(self, op: ops.SumMasses) -> Iterator[Call]:
         yield rowwise.SumMasses(), self._source(Source.MASSES)
 
     def _loss_operands(self, op: ops.CrossEntropy | ops.PointwiseLoss) -> Arguments:
-        operands = {
-            name: value for name, value in vars(op).items() if isinstance(value, Tensor | Parameter)
-        }
+        operands = _named_operands(op)
         return self._operands(op.prediction.width, **operands) | {
             "scalar_stride": self._target.stride(1)
         }
@@ -275,3 +273,9 @@ class Lowering:
             "parts": self._plan.shares if is_private else 1,
             "part_stride": self._storage.layout.trained_size,
         }
+
+
+def _named_operands(op: ops.Op) -> dict[str, Tensor | Parameter]:
+    """An op's fields are named as its kernel's arguments."""
+    values = {field.name: getattr(op, field.name) for field in fields(op)}
+    return {name: value for name, value in values.items() if isinstance(value, Tensor | Parameter)}
