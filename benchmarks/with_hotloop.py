@@ -54,12 +54,16 @@ class _ModelRunner(Runner):
         return int(backend.gpu.peak_bytes)
 
 
-class _Training(_ModelRunner):
+class _EpochRunner(_ModelRunner):
+    """A repeat is an epoch of the workload's data."""
+
     def __init__(self, workload: Workload, model: hl.Model) -> None:
         super().__init__(workload, model)
         self.steps_a_repeat = workload.batches
         self._data = workload.data()
 
+
+class _Training(_EpochRunner):
     def run(self, repeats: int) -> None:
         self._model.fit(
             *self._data, epochs=repeats, batch_size=self._workload.batch_size, progress=False
@@ -71,12 +75,7 @@ class _Training(_ModelRunner):
         return explanation.removeprefix("Plan: ").partition(",")[0]
 
 
-class _Sweep(_ModelRunner):
-    def __init__(self, workload: Workload, model: hl.Model) -> None:
-        super().__init__(workload, model)
-        self.steps_a_repeat = workload.batches
-        self._data = workload.data()
-
+class _Sweep(_EpochRunner):
     def run(self, repeats: int) -> None:
         x, y = self._data
         result = hl.sweep(
