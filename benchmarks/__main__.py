@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks import ceilings, machine, processes, report
-from benchmarks.forms import PLANS, Form, hotloop_forms, peer_forms
+from benchmarks.forms import PEERS, PLANS, Form, hotloop_forms, peer_forms
 from benchmarks.races import run_races
 from benchmarks.workloads import workloads
 
@@ -25,7 +25,15 @@ def parse_options() -> argparse.Namespace:
         help="hotloop's forms, of which the first is compared with the peers "
         "(default: auto, and on a GPU layered)",
     )
-    parser.add_argument(
+    peers = parser.add_mutually_exclusive_group()
+    peers.add_argument(
+        "--peers",
+        nargs="+",
+        choices=PEERS,
+        default=PEERS,
+        help="only these libraries or forms, and no two trainings at once (default: all)",
+    )
+    peers.add_argument(
         "--no-peers",
         action="store_true",
         help="time hotloop alone, without the hardware's limits or two trainings at once",
@@ -54,8 +62,9 @@ def main() -> None:
     entrants = {workload: hotloop_forms(workload, options.plans) for workload in options.workloads}
     if has_peers:
         for workload, forms in entrants.items():
-            forms += peer_forms(workload, device)
-        versions = [f"{name} {importlib.metadata.version(name)}" for name in ("torch", "jax")]
+            forms += peer_forms(workload, device, options.peers)
+        libraries = dict.fromkeys(peer.partition(":")[0] for peer in options.peers)
+        versions = [f"{name} {importlib.metadata.version(name)}" for name in libraries]
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             limits = pool.submit(ceilings.measure, device).result()
         heading += f": {limits}. {', '.join(versions)}"
@@ -67,7 +76,7 @@ def main() -> None:
         raise SystemExit(f"Failed: {'; '.join(failed)}. The errors are above.")
 
     tuned_for = [workload for workload in options.workloads if not workload.is_held_out]
-    if device == "cpu" and has_peers and tuned_for:
+    if device == "cpu" and has_peers and options.peers == PEERS and tuned_for:
         slowdowns = (f"`{w.name}` {processes.sharing_slowdown(w):.2f}x" for w in tuned_for)
         print(f"Two trainings at once, against one alone: {', '.join(slowdowns)}.\n")
     if options.mnist:

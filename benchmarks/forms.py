@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import UNROLLED_STEPS, Workload
 
 PLANS = ("auto", "layered", "fused", "resident")
+PEERS = (
+    *("torch", "torch:eager", "torch:graph", "torch:compiled"),
+    *("jax", "jax:scan", "jax:unrolled", "jax:jit"),
+)
 
 
 @dataclass(frozen=True)
@@ -26,18 +30,36 @@ FIRST_USE = Form("hotloop", "auto", empty_cache=True)
 
 
 def hotloop_forms(workload: Workload, plans: Sequence[str]) -> list[Form]:
-    # The layered plan trains a sweep's members one after another, which takes too long.
-    skipped = "layered" if workload.task == "sweep" else None
+    skipped = None
+    if workload.task == "sweep":  # layered, it trains the members one by one, which takes too long
+        skipped = "layered"
+    elif workload.is_convolutional:
+        skipped = "resident"
     return [*(Form("hotloop", plan) for plan in plans if plan != skipped), FIRST_USE]
 
 
-def peer_forms(workload: Workload, device: str) -> list[Form]:
+def peer_forms(workload: Workload, device: str, wanted: Sequence[str] = PEERS) -> list[Form]:
+    """`wanted` has whole libraries, or single forms as "library:form"."""
+    return [
+        form
+        for form in _suitable_peer_forms(workload, device)
+        if form.library in wanted or f"{form.library}:{form.name}" in wanted
+    ]
+
+
+def _suitable_peer_forms(workload: Workload, device: str) -> list[Form]:
     if workload.task == "inference":
         return [Form("torch", "graph"), Form("torch", "compiled"), Form("jax", "jit")]
     names = {"torch": ["eager", "compiled"], "jax": ["scan", "unrolled"]}
+    cores = [False]
     if device == "cuda":
         names["torch"].insert(1, "graph")
-    cores = [False, True] if device == "cpu" else [False]
+        if workload.is_convolutional and workload.batches < UNROLLED_STEPS:
+            names["jax"].remove("unrolled")  # the loop costs nothing beside steps this large
+    elif workload.is_convolutional:
+        names["jax"] = ["jit"]  # inside a scan, XLA's CPU convolutions are several times slower
+    else:
+        cores.append(True)  # only an MLP's step can be too small to share between cores
     return [
         Form(library, name, one) for library in names for name in names[library] for one in cores
     ]

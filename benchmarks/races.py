@@ -13,6 +13,9 @@ from benchmarks.runner import UnfitError
 from benchmarks.timing import Stopwatch
 from benchmarks.workloads import Workload
 
+# What a process's share of the machine has room for, besides its library.
+_NETWORK_BYTES_A_PROCESS = 1_300_000_000
+
 
 @dataclass
 class Race:
@@ -36,6 +39,11 @@ class Race:
         plan = f" ({self.chosen_plan})" if self.chosen_plan else ""
         return f"{self.workload.name}{plan}: {'; '.join(figures)}"
 
+    @property
+    def processes(self) -> int:
+        """One with a large network counts as several."""
+        return len(self.forms) * (1 + self.workload.rough_peak_bytes // _NETWORK_BYTES_A_PROCESS)
+
     def still_in(self, contenders: Sequence[Contender]) -> list[Contender]:
         out = self.unfit | self.failed
         return [c for c in contenders if c.workload == self.workload and c.form not in out]
@@ -57,7 +65,7 @@ def split_into_heats(races: Sequence[Race], most_processes: int) -> list[list[Ra
     """A workload's contenders stay together, even if they are more than `most_processes`."""
     heats: list[list[Race]] = []
     for race in races:
-        if not heats or sum(len(each.forms) for each in (*heats[-1], race)) > most_processes:
+        if not heats or sum(each.processes for each in (*heats[-1], race)) > most_processes:
             heats.append([])
         heats[-1].append(race)
     return heats

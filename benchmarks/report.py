@@ -11,6 +11,13 @@ from benchmarks.races import Race
 
 _ABSENT = "-"
 _FAILED = "failed"
+_TRAINING_TITLES = {  # by whether a workload is convolutional, and whether it is held out
+    (False, False): "microseconds a step",
+    (False, True): "held-out shapes, microseconds a step",
+    (True, False): "convolutional, microseconds a step",
+    (True, True): "held-out convolutional, microseconds a step",
+}
+_INFERENCE_TITLE = "`field` inference, microseconds"
 
 
 @dataclass(frozen=True)
@@ -50,21 +57,19 @@ def percentage(share: float) -> str:
 
 def tables(races: Sequence[Race], ours: Form, limits: Ceilings | None) -> str:
     """`ours` is the form that is compared with the peers and with the hardware's limit."""
-    tuned_for, held_out, inference = [], [], []
-    for race in races:
-        title = f"`{race.workload.name}`"
-        if race.workload.task == "inference":
-            inference.append(_Column("a batch among many", race, race.step_seconds))
-            inference.append(_Column("a whole call on one batch", race, race.call_seconds))
-        elif race.workload.is_held_out:
-            held_out.append(_Column(title, race, race.step_seconds))
-        else:
-            tuned_for.append(_Column(title, race, race.step_seconds))
-    titled = {
-        "microseconds a step": tuned_for,
-        "held-out shapes, microseconds a step": held_out,
-        "`field` inference, microseconds": inference,
+    titled: dict[str, list[_Column]] = {
+        title: [] for title in (*_TRAINING_TITLES.values(), _INFERENCE_TITLE)
     }
+    for race in races:
+        workload = race.workload
+        if workload.task == "inference":
+            titled[_INFERENCE_TITLE] += [
+                _Column("a batch among many", race, race.step_seconds),
+                _Column("a whole call on one batch", race, race.call_seconds),
+            ]
+        else:
+            title = _TRAINING_TITLES[workload.is_convolutional, workload.is_held_out]
+            titled[title].append(_Column(f"`{workload.name}`", race, race.step_seconds))
     return "\n".join(_table(title, each, ours, limits) for title, each in titled.items() if each)
 
 

@@ -16,12 +16,13 @@ class StackedNetwork:
 
     def __init__(self, workload: Workload, device: str) -> None:
         self._members = workload.members
+        arrays = list(workload.initial_weights().values())
         self._layers = [
             [
-                torch.tensor(array, device=device, requires_grad=True)
-                for array in (weight, bias.reshape(self._members, 1, -1))
+                torch.from_numpy(array.copy()).to(device).requires_grad_()
+                for array in (weight.swapaxes(1, 2), bias.reshape(self._members, 1, -1))
             ]
-            for weight, bias in workload.initial_weights()
+            for weight, bias in zip(arrays[::2], arrays[1::2], strict=True)
         ]
         self.parameters = [parameter for layer in self._layers for parameter in layer]
 

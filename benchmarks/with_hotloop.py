@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import hotloop as hl
+from benchmarks import layers
 from benchmarks.runner import Runner, UnfitError
 from benchmarks.workloads import SWEEP_RATES, SWEEP_SEEDS, Workload
 
@@ -19,9 +20,9 @@ def prepare(workload: Workload, device: str, form: str) -> Runner:
     }
     kind = kinds[workload.task]
     if form == "auto":
-        return kind(workload, _model(workload, device, form))
+        return kind(workload, build_model(workload, device, form))
     try:
-        model = _model(workload, device, form)
+        model = build_model(workload, device, form)
         model.explain(workload.batch_size)  # `predict` would pass over a plan that does not fit
         runner = kind(workload, model)
         runner.run(1)
@@ -30,18 +31,39 @@ def prepare(workload: Workload, device: str, form: str) -> Runner:
     return runner
 
 
-def _model(workload: Workload, device: str, plan: str) -> hl.Model:
-    layers = [
-        layer for units in workload.widths[1:] for layer in (hl.nn.Dense(units), hl.nn.ReLU())
-    ]
+def build_model(workload: Workload, device: str, plan: str) -> hl.Model:
     return hl.Model(
-        layers[:-1],
-        workload.widths[0],
+        [_layer(layer) for layer in workload.network.layers],
+        workload.network.input_shape,
         loss=workload.loss,
         device=device,
         precision=workload.precision,
         plan=plan,
     )
+
+
+def _layer(layer: layers.Layer) -> hl.nn.Layer:
+    match layer:
+        case layers.Dense(units):
+            return hl.nn.Dense(units)
+        case layers.Conv(channels, kernel, stride, padding, bias):
+            return hl.nn.Conv2d(channels, kernel, stride=stride, padding=padding, bias=bias)
+        case layers.MaxPool(kernel, stride):
+            return hl.nn.MaxPool2d(kernel, stride=stride)
+        case layers.AvgPool(kernel, stride):
+            return hl.nn.AvgPool2d(kernel, stride=stride)
+        case layers.GlobalAvgPool():
+            return hl.nn.GlobalAvgPool2d()
+        case layers.BatchNorm():
+            return hl.nn.BatchNorm()
+        case layers.ReLU():
+            return hl.nn.ReLU()
+        case layers.Flatten():
+            return hl.nn.Flatten()
+        case layers.Dropout(p):
+            return hl.nn.Dropout(p)
+        case layers.Residual(body, shortcut):
+            return hl.nn.Residual(list(map(_layer, body)), list(map(_layer, shortcut)))
 
 
 class _ModelRunner(Runner):
@@ -102,8 +124,8 @@ class _Inference(_ModelRunner):
 
         @functools.cache
         def arrays(batches: int) -> list[Any]:
-            rows, widths = batches * workload.batch_size, (workload.widths[0], workload.widths[-1])
-            tensors = [torch.randn(rows, width, device=model.device) for width in widths]
+            rows, shapes = batches * workload.batch_size, (model.input_shape, model.output_shape)
+            tensors = [torch.randn(rows, *shape, device=model.device) for shape in shapes]
             return tensors if tensors[0].is_cuda else [tensor.numpy() for tensor in tensors]
 
         self._arrays = arrays

@@ -1,14 +1,18 @@
-"""JAX with Optax: `lax.scan` over an epoch's ready batches, as it is ("scan") or "unrolled".
+"""JAX with Optax: `lax.scan` over an epoch's ready batches, as it is ("scan") or "unrolled",
+or a Python loop that calls one "jit" function a step.
 
 A sweep's members go through `vmap`, and share each batch. Inference is one "jit" function.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from benchmarks import autotuning
+from benchmarks.jax_network import channels_last, forward, initial_state, parameters_from
 from benchmarks.runner import Runner
 from benchmarks.workloads import UNROLLED_STEPS, Workload, member_rates
 
@@ -16,17 +20,21 @@ _RATE = 1e-3
 
 
 def prepare(workload: Workload, device: str, form: str) -> Runner:
-    return _Inference(workload) if workload.task == "inference" else _Training(workload, form)
+    if workload.task == "inference":
+        return _Inference(workload)
+    return _Training(workload, device, form)
+
+
+def loss_and_state(workload: Workload, parameters: Any, state: Any, x: Any, y: Any) -> Any:
+    output, state = forward(workload.network, parameters, state, x)
+    output = output.astype(jnp.float32)
+    if workload.loss == "cross_entropy":
+        return optax.softmax_cross_entropy_with_integer_labels(output, y).mean(), state
+    return jnp.square(output - y).mean(), state
 
 
 def _dtype(workload: Workload) -> Any:
     return jnp.bfloat16 if workload.precision == "bfloat16" else jnp.float32
-
-
-def _forward(parameters: Any, x: Any) -> Any:
-    for index, (weight, bias) in enumerate(parameters):
-        x = (jax.nn.relu(x) if index else x) @ weight.astype(x.dtype) + bias.astype(x.dtype)
-    return x
 
 
 def _descend(parameters: Any, directions: Any, rate: Any) -> Any:
@@ -34,61 +42,73 @@ def _descend(parameters: Any, directions: Any, rate: Any) -> Any:
 
 
 class _JaxRunner(Runner):
+    _compiled: Any
+
     def peak_gpu_bytes(self) -> int:
-        return int(jax.devices()[0].memory_stats()["peak_bytes_in_use"])
+        """The executable's own. The allocator's peak would count the trials of autotuning."""
+        memory = self._compiled.memory_analysis()
+        fresh_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        return int(memory.argument_size_in_bytes + memory.temp_size_in_bytes + fresh_outputs)
 
 
 class _Training(_JaxRunner):
-    def __init__(self, workload: Workload, form: str) -> None:
+    def __init__(self, workload: Workload, device: str, form: str) -> None:
         self.steps_a_repeat = workload.batches
+        x, y = workload.data()
         x, y = (
             array.reshape(workload.batches, workload.batch_size, *array.shape[1:])
-            for array in workload.data()
+            for array in (channels_last(x), y)
         )
-        self._batches = jnp.asarray(x, _dtype(workload)), jnp.asarray(y)
+        batches = jnp.asarray(x, _dtype(workload)), jnp.asarray(y)
         # `optax.adam` is this and one rate, where a sweep has a rate for each member.
         adam = optax.scale_by_adam()
-        parameters = jax.tree.map(jnp.asarray, workload.initial_weights())
-        self._state = parameters, adam.init(parameters)
+        parameters = parameters_from(workload.network, workload.initial_weights())
+        self._carried = parameters, initial_state(workload.network), adam.init(parameters)
 
-        def loss(parameters: Any, x: Any, y: Any) -> Any:
-            output = _forward(parameters, x).astype(jnp.float32)
-            if workload.loss == "cross_entropy":
-                return optax.softmax_cross_entropy_with_integer_labels(output, y).mean()
-            return jnp.square(output - y).mean()
-
-        gradient, descend = jax.grad(loss), _descend
-        rate = member_rates() if workload.task == "sweep" else _RATE
+        gradient = jax.grad(lambda *arguments: loss_and_state(workload, *arguments), has_aux=True)
+        descend, rate = _descend, member_rates() if workload.task == "sweep" else _RATE
         if workload.task == "sweep":
-            gradient, descend = jax.vmap(gradient, in_axes=(0, None, None)), jax.vmap(descend)
+            gradient, descend = jax.vmap(gradient, in_axes=(0, 0, None, None)), jax.vmap(descend)
 
-        def step(state: Any, batch: Any) -> tuple[Any, None]:
-            parameters, moments = state
-            directions, moments = adam.update(gradient(parameters, *batch), moments)
-            return (descend(parameters, directions, rate), moments), None
+        def step(carried: Any, batch: Any) -> Any:
+            parameters, state, moments = carried
+            gradients, state = gradient(parameters, state, *batch)
+            directions, moments = adam.update(gradients, moments)
+            return descend(parameters, directions, rate), state, moments
 
-        def epoch(state: Any, batches: Any) -> Any:
-            return jax.lax.scan(
-                step, state, batches, unroll=UNROLLED_STEPS if form == "unrolled" else 1
-            )[0]
+        def epoch(carried: Any, batches: Any) -> Any:
+            unroll = UNROLLED_STEPS if form == "unrolled" else 1
+            carried, _ = jax.lax.scan(
+                lambda carried, batch: (step(carried, batch), None), carried, batches, unroll=unroll
+            )
+            return carried
 
-        self._epoch = jax.jit(epoch, donate_argnums=0).lower(self._state, self._batches).compile()
+        self._calls = list(zip(*batches, strict=True)) if form == "jit" else [batches]
+        function = jax.jit(step if form == "jit" else epoch, donate_argnums=0)
+        lowered = function.lower(self._carried, self._calls[0])
+        autotunes = device == "cuda" and workload.is_convolutional
+        with autotuning.one_at_a_time() if autotunes else nullcontext():
+            self._compiled = lowered.compile()
 
     def run(self, repeats: int) -> None:
         for _ in range(repeats):
-            self._state = self._epoch(self._state, self._batches)
-        jax.block_until_ready(self._state)
+            for data in self._calls:
+                self._carried = self._compiled(self._carried, data)
+        jax.block_until_ready(self._carried)
 
 
 class _Inference(_JaxRunner):
     """The weights, the batch and the output are all in the workload's precision."""
 
     def __init__(self, workload: Workload) -> None:
-        arrays = workload.initial_weights(), workload.data()[0][: workload.batch_size]
+        network = workload.network
+        parameters = parameters_from(network, workload.initial_weights())
+        arrays = parameters, workload.data()[0][: workload.batch_size]
         self._arguments = jax.tree.map(lambda array: jnp.asarray(array, _dtype(workload)), arrays)
-        self._forward = jax.jit(_forward).lower(*self._arguments).compile()
+        function = jax.jit(lambda parameters, x: forward(network, parameters, {}, x)[0])
+        self._compiled = function.lower(*self._arguments).compile()
 
     def run(self, repeats: int) -> None:
         for _ in range(repeats):
-            output = self._forward(*self._arguments)
+            output = self._compiled(*self._arguments)
         output.block_until_ready()

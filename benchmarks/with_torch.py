@@ -1,16 +1,19 @@
-"""PyTorch with fused Adam, on ready batches.
+"""PyTorch with fused Adam, on ready batches. Images and their weights are channels-last.
 
 "eager" is the plain loop. "compiled" puts the loss and the optimizer through `torch.compile`.
 On a GPU, "graph" and "compiled" also replay each step from a CUDA graph.
 """
 
+import gc
 import itertools
 from collections.abc import Callable
 
 import torch
 
+from benchmarks import autotuning
 from benchmarks.runner import Runner
 from benchmarks.stacked_torch import FusedStackedAdam, StackedNetwork, TraceableStackedAdam
+from benchmarks.torch_network import sequential
 from benchmarks.workloads import Workload, member_rates
 
 # Enough for the optimizer to make its state, and for everything to be compiled.
@@ -18,8 +21,12 @@ _FIRST_STEPS = 3
 
 
 def prepare(workload: Workload, device: str, form: str) -> Runner:
-    torch.backends.cuda.matmul.allow_tf32 = True
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+    torch.backends.cudnn.benchmark = True
     is_compiled, is_graphed = form == "compiled", device == "cuda" and form != "eager"
+    if is_graphed:
+        # The default stream cannot be captured, and cuBLAS keeps a workspace for each one used.
+        torch.cuda.set_stream(torch.cuda.Stream())
     if workload.task == "inference":
         step = _inference_step(workload, device, is_compiled)
     else:
@@ -31,8 +38,16 @@ class _Steps(Runner):
     def __init__(self, step: Callable[[], object], device: str, is_graphed: bool) -> None:
         self._wait = (torch.cuda if device == "cuda" else torch.cpu).synchronize
         self._step = step  # a graph does not keep its tensors alive, but this does
-        self._graph = _capture(step) if is_graphed else None
+        self._graph: torch.cuda.CUDAGraph | None = None
         self.run(_FIRST_STEPS)
+        if device == "cuda":
+            # Autotuning is over. Its trials' workspaces are no part of what a step needs.
+            gc.collect()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        if is_graphed:  # a replay allocates nothing, so the peak is that of the capture
+            self._graph = _capture(step)
+        self.run(1)
 
     def run(self, repeats: int) -> None:
         step = self._graph.replay if self._graph else self._step
@@ -46,14 +61,8 @@ class _Steps(Runner):
 
 def _capture(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
     """The graph reads one batch where it lies, so it pays for no copy."""
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(_FIRST_STEPS):
-            step()
-    torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         step()
     return graph
 
@@ -67,6 +76,8 @@ def _training_step(
 ) -> Callable[[], None]:
     x, y = (torch.from_numpy(array).to(device) for array in workload.data())
     x = x.to(_dtype(workload))
+    if workload.is_convolutional:
+        x = x.to(memory_format=torch.channels_last)
     ready = list(zip(x.split(workload.batch_size), y.split(workload.batch_size), strict=True))
     batches = itertools.repeat(ready[0]) if is_graphed else itertools.cycle(ready)
     loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -80,8 +91,15 @@ def _training_step(
             else FusedStackedAdam(parameters, rates, capturable=is_graphed).step
         )
     else:
-        loss, parameters = _network(workload, device)
+        network = build_network(workload, device)
+        loss, parameters = loss_of(network, workload, device), list(network.parameters())
         update = torch.optim.Adam(parameters, fused=not is_compiled, capturable=is_graphed).step
+    if device == "cuda" and workload.is_convolutional:
+        # cuDNN remembers its choice for each shape, so the others need not wait for the compiler.
+        with autotuning.one_at_a_time():
+            loss(*ready[0]).backward()
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
     if is_compiled:
         loss, update = torch.compile(loss), torch.compile(update)
 
@@ -94,14 +112,13 @@ def _training_step(
     return step
 
 
-def _network(
-    workload: Workload, device: str
-) -> tuple[Callable[[torch.Tensor, torch.Tensor], torch.Tensor], list[torch.Tensor]]:
-    """Its loss on a batch, and its parameters."""
-    layers = [
-        layer for sizes in workload.layers for layer in (torch.nn.Linear(*sizes), torch.nn.ReLU())
-    ]
-    network = torch.nn.Sequential(*layers[:-1]).to(device)
+def build_network(workload: Workload, device: str) -> torch.nn.Module:
+    return sequential(workload.network.sequence).to(device, memory_format=torch.channels_last)
+
+
+def loss_of(
+    network: torch.nn.Module, workload: Workload, device: str
+) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
     criterion = (
         torch.nn.CrossEntropyLoss() if workload.loss == "cross_entropy" else torch.nn.MSELoss()
     )
@@ -112,26 +129,19 @@ def _network(
             output = network(x)
         return criterion(output.float(), y)
 
-    return loss, list(network.parameters())
+    return loss
 
 
 def _inference_step(workload: Workload, device: str, is_compiled: bool) -> Callable[[], object]:
     """The weights, the batch and the output are all in the workload's precision."""
     batch = torch.from_numpy(workload.data()[0][: workload.batch_size]).to(device, _dtype(workload))
-    *hidden, last = (
-        torch.nn.Linear(*sizes, device=device, dtype=batch.dtype).requires_grad_(False)
-        for sizes in workload.layers
-    )
-
-    def plain(x: torch.Tensor) -> torch.Tensor:
-        for layer in hidden:
-            x = layer(x).relu()
-        return last(x)
+    network = build_network(workload, device).to(batch.dtype).requires_grad_(False)
+    *hidden, last = (layer for layer in network if isinstance(layer, torch.nn.Linear))
 
     def fused(x: torch.Tensor) -> torch.Tensor:
         for layer in hidden:  # the bias and the ReLU in the product's own kernel
             x = torch._addmm_activation(layer.bias, x, layer.weight.T)
         return last(x)
 
-    forward = torch.compile(plain) if is_compiled else fused
+    forward = torch.compile(network) if is_compiled else fused
     return lambda: forward(batch)

@@ -1,11 +1,15 @@
-"""The networks that are timed. All use ReLU, biases and Adam."""
+"""What is timed: a network with its loss, batch and data. All train with Adam."""
 
-import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from benchmarks import networks
+from benchmarks.layers import BatchNorm, Conv, Placed, walk
+from benchmarks.networks import Network, mlp
 
 Array = NDArray[Any]
 
@@ -17,16 +21,27 @@ UNROLLED_STEPS = 10
 @dataclass(frozen=True)
 class Workload:
     name: str
-    widths: tuple[int, ...]
+    network: Network
     loss: str
     batch_size: int
     precision: str
     task: Literal["training", "sweep", "inference"] = "training"
     gpu_only: bool = False
+    largest_cpu_batch: int = 16_384
+    least_batches: int = 4
 
     @property
-    def layers(self) -> list[tuple[int, int]]:
-        return list(itertools.pairwise(self.widths))
+    def layers(self) -> list[Placed]:
+        return list(walk(self.network.sequence))
+
+    @property
+    def is_convolutional(self) -> bool:
+        return any(isinstance(placed.layer, Conv) for placed in self.layers)
+
+    @property
+    def parameter_count(self) -> int:
+        shapes = (shape for placed in self.layers for shape in placed.parameter_shapes.values())
+        return sum(map(math.prod, shapes))
 
     @property
     def members(self) -> int:
@@ -39,7 +54,7 @@ class Workload:
     @property
     def flops(self) -> int:
         """Of a step. Training has three products a layer, but no input gradient for the first."""
-        sizes = [inputs * outputs for inputs, outputs in self.layers]
+        sizes = [each.fan_in * math.prod(each.output_shape) for each in self.layers if each.fan_in]
         products = sum(sizes) if self.task == "inference" else 3 * sum(sizes) - sizes[0]
         return 2 * self.members * self.batch_size * products
 
@@ -47,67 +62,89 @@ class Workload:
     def least_bytes(self) -> int:
         """What a step must move through memory, if the weights stay in a cache: its batch."""
         has_labels = self.loss == "cross_entropy" and self.task != "inference"
-        return 4 * self.batch_size * (self.widths[0] + (1 if has_labels else self.widths[-1]))
+        targets = 1 if has_labels else self.network.outputs
+        return 4 * self.batch_size * (math.prod(self.network.input_shape) + targets)
+
+    @property
+    def rough_peak_bytes(self) -> int:
+        """Every layer's output, and each parameter with its gradient and moments, in float32."""
+        outputs = sum(math.prod(placed.output_shape) for placed in self.layers)
+        return 4 * self.members * (self.batch_size * outputs + 4 * self.parameter_count)
 
     @property
     def batches(self) -> int:
         """In the data set. An unrolled loop with steps left over takes twice as long to compile."""
-        count = max(4, min(100, 15_000_000_000 // self.flops))
+        count = max(self.least_batches, min(100, 15_000_000_000 // self.flops))
         return count if count < UNROLLED_STEPS else count - count % UNROLLED_STEPS
 
     def data(self) -> tuple[Array, Array]:
         generator, rows = np.random.default_rng(0), self.batches * self.batch_size
-        x = generator.standard_normal((rows, self.widths[0]), np.float32)
+        x = generator.standard_normal((rows, *self.network.input_shape), np.float32)
         if self.loss == "cross_entropy":
-            return x, generator.integers(self.widths[-1], size=rows)
-        return x, generator.standard_normal((rows, self.widths[-1]), np.float32)
+            return x, generator.integers(self.network.outputs, size=rows)
+        return x, generator.standard_normal((rows, self.network.outputs), np.float32)
 
-    def initial_weights(self) -> list[list[Array]]:
-        """A weight and a bias for each layer. In a sweep, their first axis is the member."""
+    def initial_weights(self) -> dict[str, Array]:
+        """As PyTorch names, shapes and draws them. In a sweep, their first axis is the member."""
         generator = np.random.default_rng(0)
         stack = (self.members,) if self.task == "sweep" else ()
-        return [
-            [
-                (generator.uniform(-1, 1, stack + shape) / inputs**0.5).astype(np.float32)
-                for shape in ((inputs, outputs), (outputs,))
-            ]
-            for inputs, outputs in self.layers
-        ]
+        weights = {}
+        for placed in self.layers:
+            for kind, shape in placed.parameter_shapes.items():
+                if isinstance(placed.layer, BatchNorm):
+                    array = np.full(stack + shape, kind == "weight", np.float32)
+                else:
+                    array = generator.random(stack + shape, np.float32)
+                    array = (2 * array - 1) / placed.fan_in**0.5
+                weights[f"{placed.name}.{kind}"] = array
+        return weights
 
 
 def member_rates() -> Array:
     return np.repeat(SWEEP_RATES, len(SWEEP_SEEDS)).astype(np.float32)
 
 
-_TINY = Workload("tiny", (16, 64, 64, 1), "mse", 64, "tf32")
-_FIELD = Workload("field", (32, 64, 64, 64, 64, 3), "mse", 262_144, "bfloat16")
+_TINY = Workload("tiny", mlp(16, 64, 64, 1), "mse", 64, "tf32")
+_FIELD = Workload("field", mlp(32, 64, 64, 64, 64, 3), "mse", 262_144, "bfloat16")
 _TUNED_FOR = [
     _TINY,
     replace(_TINY, name="sweep", task="sweep"),
-    Workload("mlp", (784, 256, 128, 10), "cross_entropy", 128, "tf32"),
+    Workload("mlp", mlp(784, 256, 128, 10), "cross_entropy", 128, "tf32"),
     _FIELD,
-    Workload("field128", (32, 128, 128, 128, 128, 3), "mse", 262_144, "bfloat16", gpu_only=True),
-    Workload("odd", (37, 100, 50, 7), "cross_entropy", 50, "tf32"),
-    Workload("wide", (512, 1024, 1024, 100), "cross_entropy", 512, "tf32"),
+    Workload("field128", mlp(32, 128, 128, 128, 128, 3), "mse", 262_144, "bfloat16", gpu_only=True),
+    Workload("odd", mlp(37, 100, 50, 7), "cross_entropy", 50, "tf32"),
+    Workload("wide", mlp(512, 1024, 1024, 100), "cross_entropy", 512, "tf32"),
     replace(_FIELD, name="inference", task="inference", gpu_only=True),
+    Workload("lenet", networks.LENET, "cross_entropy", 128, "tf32"),
+    Workload("cifar", networks.CIFAR, "cross_entropy", 100, "tf32"),
+    Workload("vgg", networks.VGG, "cross_entropy", 512, "bfloat16", largest_cpu_batch=64),
+    Workload("resnet9", networks.RESNET9, "cross_entropy", 512, "bfloat16", gpu_only=True),
+    Workload("vgg16", networks.VGG16, "cross_entropy", 32, "bfloat16", gpu_only=True),
 ]
 # Chosen before any timing. A shape that the planner is tuned for belongs in the list above.
 _HELD_OUT = [
-    Workload("linear", (203, 11), "cross_entropy", 1_000, "tf32"),
-    Workload("shallow", (57, 299, 5), "cross_entropy", 300, "bfloat16"),
-    Workload("table", (13, 45, 21, 1), "mse", 50, "tf32"),
-    Workload("points", (5, 51, 93, 51, 7), "mse", 100_000, "bfloat16"),
-    Workload("taper", (187, 251, 131, 67, 35, 19), "cross_entropy", 6_000, "bfloat16"),
-    Workload("deep", (23, 75, 75, 75, 75, 75, 75, 75, 9), "mse", 2_500, "tf32"),
+    Workload("linear", mlp(203, 11), "cross_entropy", 1_000, "tf32"),
+    Workload("shallow", mlp(57, 299, 5), "cross_entropy", 300, "bfloat16"),
+    Workload("table", mlp(13, 45, 21, 1), "mse", 50, "tf32"),
+    Workload("points", mlp(5, 51, 93, 51, 7), "mse", 100_000, "bfloat16"),
+    Workload("taper", mlp(187, 251, 131, 67, 35, 19), "cross_entropy", 6_000, "bfloat16"),
+    Workload("deep", mlp(23, 75, 75, 75, 75, 75, 75, 75, 9), "mse", 2_500, "tf32"),
+    Workload("speech", networks.SPEECH, "cross_entropy", 48, "tf32"),
+    Workload("strided", networks.STRIDED, "cross_entropy", 96, "bfloat16"),
 ]
-_LARGEST_CPU_BATCH = 16_384
 
 
 def workloads(device: str) -> dict[str, Workload]:
     if device == "cuda":
         return {workload.name: workload for workload in _TUNED_FOR + _HELD_OUT}
-    return {
-        w.name: replace(w, precision="float32", batch_size=min(w.batch_size, _LARGEST_CPU_BATCH))
-        for w in _TUNED_FOR + _HELD_OUT
-        if not w.gpu_only
-    }
+    return {w.name: _on_cpu(w) for w in _TUNED_FOR + _HELD_OUT if not w.gpu_only}
+
+
+def _on_cpu(workload: Workload) -> Workload:
+    return replace(
+        workload,
+        precision="float32",
+        batch_size=min(workload.batch_size, workload.largest_cpu_batch),
+        # No run is shorter than an epoch, and one of these steps can take half a second.
+        least_batches=2 if workload.is_convolutional else workload.least_batches,
+    )

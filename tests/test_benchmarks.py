@@ -4,20 +4,48 @@ import dataclasses
 import itertools
 import os
 import signal
+import threading
 
+import numpy as np
 import pytest
 import torch
 from support import ROOT, assert_close, run_python
+from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import contender, processes, report
+from benchmarks import autotuning, contender, layers, processes, report, with_hotloop, with_torch
 from benchmarks.ceilings import Ceilings
 from benchmarks.forms import AUTO, FIRST_USE, Form, hotloop_forms, peer_forms
+from benchmarks.networks import Network
 from benchmarks.races import Race, run_races, split_into_heats
 from benchmarks.stacked_torch import FusedStackedAdam, StackedNetwork, TraceableStackedAdam
 from benchmarks.timing import calibrate
-from benchmarks.workloads import member_rates, workloads
+from benchmarks.workloads import Workload, member_rates, workloads
 
 TINY, SWEEP = workloads("cpu")["tiny"], workloads("cpu")["sweep"]
+EVERY_KIND = Workload(
+    "every kind",
+    Network(
+        (2, 20, 28),
+        (
+            *(layers.Conv(4, 3, padding=1), layers.ReLU(), layers.MaxPool(2, 2)),
+            layers.Residual(
+                (layers.Conv(6, 3, 2, 1, bias=False), layers.BatchNorm()), (layers.Conv(6, 1, 2),)
+            ),
+            layers.Residual((layers.ReLU(), layers.Conv(6, 1))),
+            *(layers.MaxPool(3, 1), layers.AvgPool(2, 1), layers.Flatten(), layers.Dropout(0.0)),
+            *(layers.Dense(7), layers.ReLU(), layers.Dense(3)),
+        ),
+    ),
+    "cross_entropy",
+    batch_size=5,
+    precision="float32",
+)
+# No network has a use for both this and Flatten.
+GLOBALLY_POOLED = dataclasses.replace(
+    EVERY_KIND,
+    network=Network((1, 6, 5), (layers.Conv(4, 3), layers.GlobalAvgPool(), layers.Dense(3))),
+)
+same_networks = pytest.mark.parametrize("workload", [EVERY_KIND, GLOBALLY_POOLED, TINY])
 
 
 def rows_of(table):
@@ -77,6 +105,8 @@ def test_heats_keep_to_the_number_of_processes():
     races = [Race(TINY, [AUTO] * count) for count in (3, 2, 9, 1, 4, 1)]
     sizes = [[len(race.forms) for race in heat] for heat in split_into_heats(races, 5)]
     assert sizes == [[3, 2], [9], [1, 4], [1]]
+    large = [Race(workloads("cuda")["vgg16"], [AUTO]), Race(TINY, [AUTO])]
+    assert len(split_into_heats(large, 5)) == 2
 
 
 def test_the_tables_of_a_whole_run_on_a_gpu():
@@ -88,7 +118,10 @@ def test_the_tables_of_a_whole_run_on_a_gpu():
     races[0].failed.add(Form("jax", "scan"))
     del races[0].step_seconds[Form("jax", "scan")]
     limits = Ceilings({"tf32": SWEEP.flops / 1e-5, "bfloat16": 1e15}, 1e12)
-    main, held_out, inference = map(rows_of, report.tables(races, AUTO, limits).split("\n\n"))
+    tables = report.tables(races, AUTO, limits).split("\n\n")
+    main, held_out, convolutional, held_out_convolutional, inference = map(rows_of, tables)
+    assert convolutional["jax unrolled"] == ["80.0", "-", "-", "-", "-"]
+    assert len(held_out_convolutional["hotloop"]) == 2
     assert main["microseconds a step"][:3] == ["`tiny`", "`sweep`", "`mlp`"]
     assert main["hotloop layered"][:3] == ["20.0", "-", "20.0"] and main["jax scan"][0] == "failed"
     assert main["**fastest peer / hotloop**"][:3] == ["-", "**3.00x**", "**4.00x**"]
@@ -129,3 +162,107 @@ def test_the_count_of_operations():
     assert TINY.flops == 2 * 64 * (2 * 16 * 64 + 3 * 64 * 64 + 3 * 64)
     assert SWEEP.flops == 256 * TINY.flops
     assert workloads("cuda")["inference"].flops == 2 * 262_144 * (32 * 64 + 3 * 64 * 64 + 64 * 3)
+
+
+def test_the_counts_of_convolutional_networks():
+    lenet, vgg16 = workloads("cuda")["lenet"], workloads("cuda")["vgg16"]
+    first, rest = 28 * 28 * 6 * 25, 10 * 10 * 16 * 150 + 400 * 120 + 120 * 84 + 84 * 10
+    assert lenet.flops == 2 * 128 * (2 * first + 3 * rest)
+    assert lenet.least_bytes == 4 * 128 * (28 * 28 + 1)
+    # The published count is for 224x224, where the last pool leaves 7x7 and not 8x8.
+    assert vgg16.parameter_count == 138_357_544 + 512 * (64 - 49) * 4096
+
+
+@pytest.mark.parametrize("name", ["cifar", "vgg", "resnet9", "vgg16", "speech", "strided"])
+def test_pytorch_counts_the_same_operations_and_parameters(name):
+    workload = workloads("cuda")[name]
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        network = with_torch.build_network(workload, "meta")
+        network(torch.empty(workload.batch_size, *workload.network.input_shape)).sum().backward()
+    assert counter.get_total_flops() == workload.flops
+    assert sum(each.numel() for each in network.parameters()) == workload.parameter_count
+
+
+def test_peers_can_be_picked_and_unsuitable_forms_are_left_out():
+    def names(workload, device, *wanted):
+        return list(map(str, peer_forms(workloads(device)[workload], device, wanted)))
+
+    assert names("vgg", "cuda", "torch:compiled", "jax") == ["torch compiled", "jax scan"]
+    assert names("vgg", "cpu", "torch", "jax") == ["torch eager", "torch compiled", "jax jit"]
+    assert names("tiny", "cpu", "jax:scan") == ["jax scan", "jax scan, one core"]
+    assert hotloop_forms(EVERY_KIND, ["auto", "resident"]) == [AUTO, FIRST_USE]
+
+
+def test_autotuning_waits_its_turn(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    has_tuned = threading.Event()
+
+    def tune():
+        with autotuning.one_at_a_time():
+            has_tuned.set()
+
+    with autotuning.one_at_a_time():
+        threading.Thread(target=tune).start()
+        assert not has_tuned.wait(0.1)
+    assert has_tuned.wait(10)
+
+
+def pytorch_step(workload):
+    """Random weights and a batch, and from them the loss, the gradients and the statistics."""
+    generator = np.random.default_rng(0)
+    weights = {  # BatchNorm's ones and zeros would hide a mix-up
+        name: array + generator.uniform(-0.2, 0.2, array.shape).astype(np.float32)
+        for name, array in workload.initial_weights().items()
+    }
+    batch = [array[: workload.batch_size] for array in workload.data()]
+    network = with_torch.build_network(workload, "cpu")
+    parameters = dict(network.named_parameters())
+    assert parameters.keys() == weights.keys()
+    network.load_state_dict({n: torch.from_numpy(w) for n, w in weights.items()}, strict=False)
+    loss = with_torch.loss_of(network, workload, "cpu")(*map(torch.from_numpy, batch))
+    loss.backward()
+    gradients = {name: parameter.grad.numpy() for name, parameter in parameters.items()}
+    return weights, batch, (loss.item(), gradients, dict(network.named_buffers()))
+
+
+def assert_same_step(found, expected):
+    assert found[0] == pytest.approx(expected[0], rel=1e-5)
+    for found_arrays, expected_arrays in zip(found[1:], expected[1:], strict=True):
+        assert found_arrays.keys() == expected_arrays.keys()
+        for name, array in expected_arrays.items():
+            assert_close(found_arrays[name], array, "float32", name)
+
+
+@same_networks
+def test_hotloop_trains_the_same_network_as_pytorch(workload):
+    weights, (x, y), expected = pytorch_step(workload)
+    model = with_hotloop.build_model(workload, "reference", "auto")
+    model.set_weights(weights)
+    loss = model.train_step(x, y)
+    statistics = {name: array for name, array in model.weights().items() if name not in weights}
+    assert_same_step((loss, model.gradients(), statistics), expected)
+
+
+@pytest.fixture
+def jax(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    pytest.importorskip("optax", reason="needs the benchmark's dependency group")
+    return pytest.importorskip("jax")
+
+
+@same_networks
+def test_jax_trains_the_same_network_as_pytorch(workload, jax):
+    from benchmarks.jax_network import channels_last, initial_state, parameters_from
+    from benchmarks.with_jax import loss_and_state
+
+    weights, (x, y), (loss, gradients, statistics) = pytorch_step(workload)
+    network = workload.network
+    step = jax.value_and_grad(lambda *given: loss_and_state(workload, *given), has_aux=True)
+    (found_loss, state), found_gradients = jax.jit(step)(
+        parameters_from(network, weights), initial_state(network), channels_last(x), y
+    )
+    found_statistics = {name: array for name, array in state.items() if "running" in name}
+    assert_same_step(
+        (float(found_loss), found_gradients, found_statistics),
+        (loss, parameters_from(network, gradients), statistics),
+    )

@@ -1,0 +1,133 @@
+"""A described network as a JAX function, in training mode. Images are NHWC."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import layers
+from benchmarks.layers import Placed, Shape, walk
+from benchmarks.networks import Network
+from benchmarks.workloads import Array
+
+_EPSILON = 1e-5
+_MOMENTUM = 0.1
+
+
+def channels_last(batch: Array) -> Array:
+    return np.moveaxis(batch, 1, -1)
+
+
+def parameters_from(network: Network, weights: Mapping[str, Array]) -> dict[str, Any]:
+    """From PyTorch's layouts to those with which no step has to transpose anything."""
+    parameters = dict(weights)
+    flattened: Shape | None = None
+    for placed in walk(network.sequence):
+        name = f"{placed.name}.weight"
+        match placed.layer:
+            case layers.Conv():
+                parameters[name] = weights[name].transpose(2, 3, 1, 0)
+            case layers.Flatten():
+                flattened = placed.input_shape
+            case layers.Dense(units):
+                weight = weights[name]
+                if flattened:
+                    weight = channels_last(weight.reshape(units, *flattened)).reshape(units, -1)
+                parameters[name], flattened = weight.swapaxes(-1, -2), None
+    return {name: jnp.asarray(array) for name, array in parameters.items()}
+
+
+def initial_state(network: Network) -> dict[str, Any]:
+    """What a step changes besides the parameters: running statistics, and random keys."""
+    state = {}
+    for index, placed in enumerate(walk(network.sequence)):
+        match placed.layer:
+            case layers.BatchNorm():
+                state[f"{placed.name}.running_mean"] = jnp.zeros(placed.input_shape[0])
+                state[f"{placed.name}.running_var"] = jnp.ones(placed.input_shape[0])
+            case layers.Dropout():
+                state[f"{placed.name}.key"] = jax.random.key(index)
+    return state
+
+
+def forward(
+    network: Network, parameters: dict[str, Any], state: dict[str, Any], x: Any
+) -> tuple[Any, dict[str, Any]]:
+    """The output, in the type of `x`, and the next state."""
+    current = _Pass(parameters, dict(state))
+    return current.through(network.sequence, x), current.state
+
+
+@dataclass(frozen=True)
+class _Pass:
+    parameters: dict[str, Any]
+    state: dict[str, Any]
+
+    def through(self, sequence: list[Placed], x: Any) -> Any:
+        for placed in sequence:
+            x = self._layer(placed, x)
+        return x
+
+    def _layer(self, placed: Placed, x: Any) -> Any:
+        def parameter(kind: str) -> Any:
+            return self.parameters[f"{placed.name}.{kind}"].astype(x.dtype)
+
+        match placed.layer:
+            case layers.Dense():
+                return x @ parameter("weight") + parameter("bias")
+            case layers.Conv(stride=stride, padding=padding, bias=bias):
+                y = jax.lax.conv_general_dilated(
+                    x,
+                    parameter("weight"),
+                    (stride, stride),
+                    [(padding, padding)] * 2,
+                    dimension_numbers=("NHWC", "HWIO", "NHWC"),
+                )
+                return y + parameter("bias") if bias else y
+            case layers.MaxPool(kernel, stride):
+                return _max_pool(x, kernel, stride)
+            case layers.AvgPool(kernel, stride):
+                return _reduce_windows(x, 0.0, jax.lax.add, kernel, stride) / kernel**2
+            case layers.GlobalAvgPool():
+                return x.mean((1, 2))
+            case layers.BatchNorm():
+                return self._batch_norm(placed.name, x)
+            case layers.ReLU():
+                return jax.nn.relu(x)
+            case layers.Flatten():
+                return x.reshape(len(x), -1)
+            case layers.Dropout(p):
+                name = f"{placed.name}.key"
+                self.state[name], key = jax.random.split(self.state[name])
+                return jnp.where(jax.random.bernoulli(key, 1 - p, x.shape), x / (1 - p), 0)
+            case layers.Residual():
+                body, shortcut = placed.branches
+                return self.through(body, x) + self.through(shortcut, x)
+
+    def _batch_norm(self, name: str, x: Any) -> Any:
+        """As in Flax: in float32, with both moments from one pass over `x`."""
+        wide, axes, count = x.astype(jnp.float32), (0, 1, 2), x.size // x.shape[-1]
+        mean = wide.mean(axes)
+        variance = jnp.maximum(jnp.square(wide).mean(axes) - jnp.square(mean), 0)
+        for kind, value in (("mean", mean), ("var", variance * (count / (count - 1)))):
+            running = f"{name}.running_{kind}"
+            self.state[running] = (1 - _MOMENTUM) * self.state[running] + _MOMENTUM * value
+        scale = self.parameters[f"{name}.weight"] * jax.lax.rsqrt(variance + _EPSILON)
+        return ((wide - mean) * scale + self.parameters[f"{name}.bias"]).astype(x.dtype)
+
+
+def _max_pool(x: Any, kernel: int, stride: int) -> Any:
+    rows, height, width, channels = x.shape
+    if stride != kernel or height % kernel or width % kernel:
+        return _reduce_windows(x, -np.inf, jax.lax.max, kernel, stride)
+    # The gradient of a plain reduction fuses with its neighbours, and that of windows scatters.
+    tiles = x.reshape(rows, height // kernel, kernel, width // kernel, kernel, channels)
+    return tiles.max((2, 4))
+
+
+def _reduce_windows(x: Any, identity: float, operation: Any, kernel: int, stride: int) -> Any:
+    window, strides = (1, kernel, kernel, 1), (1, stride, stride, 1)
+    return jax.lax.reduce_window(x, identity, operation, window, strides, "VALID")

@@ -1,0 +1,156 @@
+"""A network's description, from which each library builds its own.
+
+These are not hotloop's layers, since importing those would count towards a peer's memory.
+Shapes leave out the batch, and images are (channels, height, width).
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Dense:
+    units: int
+
+
+@dataclass(frozen=True)
+class Conv:
+    channels: int
+    kernel: int
+    stride: int = 1
+    padding: int = 0
+    bias: bool = True
+
+
+@dataclass(frozen=True)
+class MaxPool:
+    kernel: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class AvgPool:
+    kernel: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class GlobalAvgPool:
+    pass
+
+
+@dataclass(frozen=True)
+class BatchNorm:
+    """Of images, with PyTorch's defaults."""
+
+
+@dataclass(frozen=True)
+class ReLU:
+    pass
+
+
+@dataclass(frozen=True)
+class Flatten:
+    pass
+
+
+@dataclass(frozen=True)
+class Dropout:
+    p: float
+
+
+@dataclass(frozen=True)
+class Residual:
+    body: "Layers"
+    shortcut: "Layers" = ()
+
+
+Layer = (
+    Dense
+    | Conv
+    | MaxPool
+    | AvgPool
+    | GlobalAvgPool
+    | BatchNorm
+    | ReLU
+    | Flatten
+    | Dropout
+    | Residual
+)
+Layers = tuple[Layer, ...]
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A layer in its network. Names and weights' shapes are those of PyTorch's `state_dict`."""
+
+    name: str
+    layer: Layer
+    input_shape: Shape
+
+    @property
+    def output_shape(self) -> Shape:
+        channels, *sides = self.input_shape
+        match self.layer:
+            case Dense(units):
+                return (units,)
+            case Conv(channels, kernel, stride, padding):
+                return channels, *((side + 2 * padding - kernel) // stride + 1 for side in sides)
+            case MaxPool(kernel, stride) | AvgPool(kernel, stride):
+                return channels, *((side - kernel) // stride + 1 for side in sides)
+            case GlobalAvgPool():
+                return (channels,)
+            case Flatten():
+                return (math.prod(self.input_shape),)
+            case Residual():
+                return self.branches[0][-1].output_shape
+            case BatchNorm() | ReLU() | Dropout():
+                return self.input_shape
+
+    @property
+    def branches(self) -> "list[list[Placed]]":
+        """A residual block's body and shortcut. Other layers have none."""
+        if not isinstance(self.layer, Residual):
+            return []
+        return [
+            place(self.layer.body, self.input_shape, f"{self.name}.body."),
+            place(self.layer.shortcut, self.input_shape, f"{self.name}.shortcut."),
+        ]
+
+    @property
+    def parameter_shapes(self) -> dict[str, Shape]:
+        inputs = self.input_shape[0]
+        match self.layer:
+            case Dense(units):
+                return {"weight": (units, inputs), "bias": (units,)}
+            case Conv(channels, kernel, bias=bias):
+                weight: dict[str, Shape] = {"weight": (channels, inputs, kernel, kernel)}
+                return weight | {"bias": (channels,)} if bias else weight
+            case BatchNorm():
+                return {"weight": (inputs,), "bias": (inputs,)}
+        return {}
+
+    @property
+    def fan_in(self) -> int:
+        """The products that are summed into one output."""
+        has_products = isinstance(self.layer, Dense | Conv)
+        return math.prod(self.parameter_shapes["weight"][1:]) if has_products else 0
+
+
+def place(layers: Layers, shape: Shape, prefix: str = "") -> list[Placed]:
+    sequence = []
+    for index, layer in enumerate(layers):
+        sequence.append(Placed(f"{prefix}{index}", layer, shape))
+        shape = sequence[-1].output_shape
+    return sequence
+
+
+def walk(sequence: list[Placed]) -> Iterator[Placed]:
+    """Every layer, with those inside residual blocks."""
+    for placed in sequence:
+        yield placed
+        for branch in placed.branches:
+            yield from walk(branch)

@@ -1,0 +1,132 @@
+"""The workloads' networks."""
+
+from dataclasses import dataclass
+
+from benchmarks.layers import (
+    AvgPool,
+    BatchNorm,
+    Conv,
+    Dense,
+    Dropout,
+    Flatten,
+    GlobalAvgPool,
+    Layers,
+    MaxPool,
+    Placed,
+    ReLU,
+    Residual,
+    Shape,
+    place,
+)
+
+
+@dataclass(frozen=True)
+class Network:
+    input_shape: Shape
+    layers: Layers
+
+    @property
+    def sequence(self) -> list[Placed]:
+        return place(self.layers, self.input_shape)
+
+    @property
+    def outputs(self) -> int:
+        return self.sequence[-1].output_shape[0]
+
+
+def mlp(inputs: int, *widths: int) -> Network:
+    return Network((inputs,), _dense(*widths))
+
+
+def _dense(*widths: int) -> Layers:
+    return tuple(layer for units in widths for layer in (Dense(units), ReLU()))[:-1]
+
+
+def _normalized(channels: int, kernel: int, stride: int = 1) -> Layers:
+    return Conv(channels, kernel, stride, padding=kernel // 2, bias=False), BatchNorm()
+
+
+def _blocks(*widths: int) -> Layers:
+    return tuple(layer for channels in widths for layer in (*_normalized(channels, 3), ReLU()))
+
+
+def _plain_blocks(*widths: int) -> Layers:
+    return tuple(layer for channels in widths for layer in (Conv(channels, 3, padding=1), ReLU()))
+
+
+def _basic_block(channels: int, stride: int) -> Layers:
+    """ResNet-18's."""
+    body = *_normalized(channels, 3, stride), ReLU(), *_normalized(channels, 3)
+    return Residual(body, _normalized(channels, 1, stride) if stride > 1 else ()), ReLU()
+
+
+_POOL = MaxPool(2, 2)
+
+LENET = Network(
+    (1, 28, 28),
+    (
+        *(Conv(6, 5, padding=2), ReLU(), _POOL),
+        *(Conv(16, 5), ReLU(), _POOL),
+        *(Flatten(), *_dense(120, 84, 10)),
+    ),
+)
+CIFAR = Network(
+    (3, 32, 32),
+    (
+        *(*_blocks(32), _POOL),
+        *(*_blocks(64), _POOL),
+        *(*_blocks(128, 128), _POOL),
+        *(*_blocks(256, 256), _POOL),
+        *(Flatten(), *_dense(1000, 10)),
+    ),
+)
+VGG = Network(
+    (3, 32, 32),
+    (
+        *(*_blocks(64, 64), _POOL),
+        *(*_blocks(128, 128), _POOL),
+        *(*_blocks(256, 256), _POOL),
+        *(Flatten(), Dense(10)),
+    ),
+)
+RESNET9 = Network(
+    (3, 32, 32),
+    (
+        *(*_blocks(64, 128), _POOL, Residual(_blocks(128, 128))),
+        *(*_blocks(256), _POOL),
+        *(*_blocks(512), _POOL, Residual(_blocks(512, 512))),
+        *(MaxPool(4, 4), Flatten(), Dense(10)),
+    ),
+)
+VGG16 = Network(
+    (3, 256, 256),
+    (
+        *(*_plain_blocks(64, 64), _POOL),
+        *(*_plain_blocks(128, 128), _POOL),
+        *(*_plain_blocks(256, 256, 256), _POOL),
+        *(*_plain_blocks(512, 512, 512), _POOL),
+        *(*_plain_blocks(512, 512, 512), _POOL, Flatten()),
+        *(Dense(4096), ReLU(), Dropout(0.5)),
+        *(Dense(4096), ReLU(), Dropout(0.5)),
+        Dense(1000),
+    ),
+)
+SPEECH = Network(
+    (1, 40, 98),  # a second's spectrogram
+    (
+        *(Conv(20, 5, padding=2), ReLU(), _POOL),
+        *(Conv(40, 3), ReLU(), MaxPool(3, 2)),
+        *(Conv(56, 3, padding=1), ReLU(), AvgPool(2, 2)),
+        *(Flatten(), *_dense(150, 12)),
+    ),
+)
+STRIDED = Network(
+    (3, 56, 56),
+    (
+        *(*_normalized(24, 5, stride=2), ReLU()),
+        *_basic_block(24, stride=1),
+        *_basic_block(48, stride=2),
+        *_basic_block(96, stride=2),
+        *(GlobalAvgPool(), Dense(37)),
+    ),
+)

@@ -1,0 +1,46 @@
+"""A described network as a PyTorch module."""
+
+import torch
+
+from benchmarks import layers
+from benchmarks.layers import Placed
+
+
+class _Residual(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, body: list[Placed], shortcut: list[Placed]) -> None:
+        super().__init__()
+        self.body, self.shortcut = sequential(body), sequential(shortcut)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.body(x) + self.shortcut(x)
+
+
+def sequential(sequence: list[Placed]) -> torch.nn.Sequential:
+    return torch.nn.Sequential(*(_module(placed, placed is sequence[0]) for placed in sequence))
+
+
+def _module(placed: Placed, shares_input: bool) -> torch.nn.Module:
+    inputs = placed.input_shape[0]
+    match placed.layer:
+        case layers.Dense(units):
+            return torch.nn.Linear(inputs, units)
+        case layers.Conv(channels, kernel, stride, padding, bias):
+            return torch.nn.Conv2d(inputs, channels, kernel, stride, padding, bias=bias)
+        case layers.MaxPool(kernel, stride):
+            return torch.nn.MaxPool2d(kernel, stride)
+        case layers.AvgPool(kernel, stride):
+            return torch.nn.AvgPool2d(kernel, stride)
+        case layers.GlobalAvgPool():
+            return torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+        case layers.BatchNorm():
+            norm = torch.nn.BatchNorm2d(inputs)
+            norm.num_batches_tracked = None  # unused with a momentum, but a kernel to count
+            return norm
+        case layers.ReLU():
+            return torch.nn.ReLU(inplace=not shares_input)
+        case layers.Flatten():
+            return torch.nn.Flatten()
+        case layers.Dropout(p):
+            return torch.nn.Dropout(p)
+        case layers.Residual():
+            return _Residual(*placed.branches)
