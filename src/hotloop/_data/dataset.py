@@ -1,7 +1,7 @@
 """What the readers return."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,27 +41,39 @@ class Part:
         return Part(self.name, self.x[rows], self.targets[rows])
 
 
-@dataclass(frozen=True)
-class Dataset:
-    """`validation` and `test` are the parts that the data's makers set aside, if they did."""
+class _MayHaveTargets(Protocol):
+    @property
+    def y(self) -> NDArray[Any] | None: ...
 
-    main: Part
-    validation: Part | None = None
-    test: Part | None = None
+
+_Part = TypeVar("_Part", bound=_MayHaveTargets, covariant=True)
+
+
+@dataclass(frozen=True)
+class Dataset(Generic[_Part]):
+    """`validation` and `test` are the parts that the data's makers set aside, if they did.
+
+    `holds_pixels` is for formats that can only hold images, with values from 0 to 255.
+    """
+
+    main: _Part
+    validation: _Part | None = None
+    test: _Part | None = None
+    holds_pixels: bool = False
 
     @property
-    def to_predict(self) -> Part:
+    def to_predict(self) -> _Part:
         return self.test or self.validation or self.main
 
     @property
-    def to_score(self) -> Part:
+    def to_score(self) -> _Part:
         """Never the training rows, where others were set aside."""
         return _first_with_targets(self.test, self.validation) or self.to_predict
 
     @property
-    def to_validate(self) -> Part | None:
+    def to_validate(self) -> _Part | None:
         return _first_with_targets(self.validation, self.test)
 
 
-def _first_with_targets(*parts: Part | None) -> Part | None:
+def _first_with_targets(*parts: _Part | None) -> _Part | None:
     return next((part for part in parts if part and part.y is not None), None)

@@ -28,7 +28,11 @@ def is_idx_name(path: Path) -> bool:
     return re.search(r"(^|[-_.])idx\d?([-_.]|$)", path.name, re.IGNORECASE) is not None
 
 
-def read_folder(folder: Path) -> Dataset:
+def is_idx_folder(folder: Path) -> bool:
+    return bool(_find(folder))
+
+
+def read_folder(folder: Path) -> Dataset[Part]:
     files = _find(folder)
     parts = {}
     for split in ("train", "test"):
@@ -39,11 +43,6 @@ def read_folder(folder: Path) -> Dataset:
             )
         elif labels:
             raise FileError(f"{folder} has {labels.name}, but not the images that go with it")
-    if not parts:
-        raise FileError(
-            f"{folder} has no data that hotloop reads: it looked for IDX files with names such as "
-            "train-images-idx3-ubyte and train-labels-idx1-ubyte, gzipped or not"
-        )
     return (
         Dataset(parts["train"], test=parts.get("test"))
         if "train" in parts
@@ -51,7 +50,7 @@ def read_folder(folder: Path) -> Dataset:
     )
 
 
-def read_file(path: Path) -> Dataset:
+def read_file(path: Path) -> Dataset[Part]:
     """A file of images, with the labels that lie beside it under the usual name."""
     key = _key(path)
     if key and key[1] == "labels":

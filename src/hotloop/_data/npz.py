@@ -35,7 +35,7 @@ _MEANINGS = {
 }
 
 
-def read_archive(path: Path) -> Dataset:
+def read_archive(path: Path) -> Dataset[Part]:
     with _damage_reported(path):
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MOST_UNPACKED_BYTES:
@@ -51,7 +51,7 @@ def read_archive(path: Path) -> Dataset:
     return Dataset(main, parts.get("validation"), parts.get("test"))
 
 
-def read_single(path: Path) -> Dataset:
+def read_single(path: Path) -> Dataset[Part]:
     with _damage_reported(path):
         return Dataset(Part(str(path), np.asarray(np.load(path, allow_pickle=False)), None))
 

@@ -1,0 +1,153 @@
+"""Images that are not decoded yet, since their size is the model's to decide."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotloop._backends.cpu.machine import usable_cores
+from hotloop._backends.memory import require_host_memory
+from hotloop._backends.workers import workers
+from hotloop._data.dataset import Part
+from hotloop._data.listing import File, abridged, warn_of_unused
+from hotloop._errors import FileError, InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+FORMATS = "JPEG, PNG, BMP, GIF, TIFF, WebP, AVIF, PGM or PPM"
+_ENDINGS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".webp", ".avif", ".pbm", ".pgm", ".ppm", ".pnm"),
+)
+_SIZES_SAMPLED = 101
+_MOST_THREADS = 16
+_FILE_BYTES_A_THREAD = 4096
+_LONGEST_TASK = 32  # in images. Ctrl-C waits for the tasks that have begun
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(_ENDINGS)
+
+
+@dataclass(frozen=True)
+class Images:
+    """Like a `Part`. `strays` are the places of those that have no target, though others do."""
+
+    name: str
+    sources: Sequence["File | Image"]
+    y: NDArray[Any] | None
+    strays: frozenset[int] = frozenset()
+
+    def __post_init__(self) -> None:
+        images = len(self.sources) - len(self.strays)
+        if self.y is not None and self.y.shape[:1] != (images,):
+            raise InputError(
+                f"{self.name} has {images:,} images, but targets of shape {self.y.shape}"
+            )
+
+    @property
+    def names(self) -> list[str]:
+        return [
+            source.name if isinstance(source, File) else f"image {index}"
+            for index, source in enumerate(self.sources)
+        ]
+
+    @property
+    def targets(self) -> NDArray[Any]:
+        if self.y is None:
+            raise InputError(
+                f"{self.name} has images but no classes, which this needs; "
+                "put each class's images in a subfolder with its name"
+            )
+        return self.y
+
+    def with_targets(self) -> "Images":
+        """Those that can be trained on or scored."""
+        targets, names = self.targets, self.names
+        warn_of_unused([names[i] for i in sorted(self.strays)], "they are in no class's folder")
+        kept = [source for i, source in enumerate(self.sources) if i not in self.strays]
+        return Images(self.name, kept, targets)
+
+    def usual_size(self, longest: int) -> tuple[int, int]:
+        """The median height and width of a sample, each image scaled down to `longest` first."""
+        from hotloop._data import decoding
+
+        sizes = []
+        sample = range(0, len(self.sources), math.ceil(len(self.sources) / _SIZES_SAMPLED))
+        faults = self._each(
+            sample, lambda i: sizes.append(decoding.size_within(self.sources[i], longest))
+        )
+        if not sizes:  # otherwise `decode` names these, with all the others
+            raise self._unreadable(faults)
+        height, width = np.sort(sizes, axis=0)[len(sizes) // 2].tolist()
+        return height, width
+
+    def decode(self, shape: tuple[int, ...]) -> Part:
+        """Bytes of shape (images, channels, height, width)."""
+        from hotloop._data import decoding
+
+        count = len(self.sources)
+        what = f"the {count:,} images of {self.name} at {shape[1]}x{shape[2]}"
+        require_host_memory(count * math.prod(shape), what)
+        x = np.empty((count, *shape), np.uint8)
+
+        def decode_one(index: int) -> None:
+            x[index] = decoding.pixels(self.sources[index], shape)
+
+        if faults := self._each(range(count), decode_one):
+            raise self._unreadable(faults)
+        return Part(self.name, x, None if self.strays else self.y)
+
+    def _each(self, indices: range, work: Callable[[int], None]) -> dict[int, str]:
+        """Work on these images in parallel. Returns what is wrong with those that failed."""
+        from hotloop._data import decoding
+
+        faults = {}
+
+        def run(task: range) -> None:
+            for index in task:
+                try:
+                    work(index)
+                except Exception as error:  # Pillow raises nearly any kind for a damaged file
+                    faults[index] = getattr(error, "strerror", None) or str(error) or repr(error)
+
+        # Pillow's own images may be one object many times, which threads cannot share.
+        if not isinstance(typical := self.sources[len(self.sources) // 2], File):
+            run(indices)
+            return faults
+        threads, futures = _threads_for(typical), []
+        length = min(_LONGEST_TASK, math.ceil(len(indices) / threads / 4))
+        with decoding.own_pixel_limit():
+            try:
+                for start in range(0, len(indices), length):
+                    task = partial(run, indices[start : start + length])
+                    futures.append(workers(f"decoding by {threads}").submit(task, threads))
+                for future in futures:
+                    future.result()
+            finally:
+                for future in futures:
+                    future.cancel()
+        return faults
+
+    def _unreadable(self, faults: dict[int, str]) -> FileError:
+        names = self.names
+        lines = [f"{names[index]}: {faults[index]}" for index in sorted(faults)]
+        if len(lines) == 1:
+            return FileError(f"cannot read {lines[0]}")
+        return FileError(
+            f"cannot read {len(lines):,} images; mend or remove them:\n  " + abridged(lines, "\n  ")
+        )
+
+
+def _threads_for(typical: File) -> int:
+    """A thumbnail's time is mostly Python's, so more threads would only queue for its lock."""
+    useful = _MOST_THREADS
+    with contextlib.suppress(OSError):  # decoding reports it
+        useful = 2 + len(typical.read()) // _FILE_BYTES_A_THREAD
+    return min(useful, usable_cores(), _MOST_THREADS)
