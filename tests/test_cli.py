@@ -6,12 +6,15 @@ import subprocess
 
 import numpy as np
 import pytest
+from conftest import MNIST
+from pictures import CLASSES, encoded, stripes, write_classes, write_files
 from support import blobs, classifier, python_command, run_python
 
 import hotloop as hl
 from hotloop._data.reading import DIGITS, read_dataset
 
 pytestmark = pytest.mark.variants("cpu", "cuda")
+CIFAR_SAMPLE = MNIST.parent / "cifar10-sample.zip"
 
 
 def hotloop(*arguments, **options):
@@ -70,6 +73,45 @@ def test_labels_stay_text_in_a_spreadsheet(tmp_path):
     assert {row["prediction"] for row in rows} == {"'=1+1", "a,b", "-1"}
 
 
+def test_images_from_a_folder_to_predictions(device, tmp_path):
+    names, on_device = ["007", "=cmd()"], ("--device", device)
+    write_classes(tmp_path / "data" / "train", 20, names)
+    write_classes(tmp_path / "data" / "test", 3, names)
+    options = ("--model", "lenet", "--image-size", "16x20", "--augment", "flip, crop", "--lr", 5e-3)
+    command = ("train", "data", *options, "--epochs", 30, *on_device, "--out", "model", "--json")
+    result = json.loads(hotloop(*command, cwd=tmp_path))
+    assert result["rows"] == 46 and result["validation"]["accuracy"] == 1
+    assert hl.load(tmp_path / "model", "reference").model.input_shape == (3, 16, 20)
+    scores = json.loads(hotloop("eval", "model", "data", *on_device, "--json", cwd=tmp_path))
+    assert scores == result["validation"]
+
+    files = {
+        "=1.JPG": stripes(1, 50),
+        "new/b, c.png": stripes(0, 51),
+        "new/d/é.png": stripes(1, 52),
+    }
+    write_files(tmp_path, {name: encoded(image) for name, image in files.items()})
+    table = hotloop("predict", "model", "=1.JPG", "new", *on_device, cwd=tmp_path)
+    header, *rows = csv.reader(table.splitlines())
+    assert header == ["file", "prediction", "probability_007", "probability_=cmd()"]
+    assert [row[:2] for row in rows] == [
+        ["'=1.JPG", "'=cmd()"],
+        ["new/b, c.png", "007"],
+        ["new/d/é.png", "'=cmd()"],
+    ]
+
+
+def test_a_sweep_on_images_augments_them(device, tmp_path):
+    write_classes(tmp_path / "data", 10)
+    options = ("--model", "lenet", "--lr", "1e-3,1e-2", "--epochs", 3, "--folds", 2, "--json")
+    plain, augmented = (
+        json.loads(hotloop("sweep", "data", *options, "--device", device, *more, cwd=tmp_path))
+        for more in ((), ("--augment", "crop", "--out", "best"))
+    )
+    assert len(plain["members"]) == 4 and plain["table"][0]["loss"] != augmented["table"][0]["loss"]
+    assert hl.load(tmp_path / "best", "reference").classes == CLASSES
+
+
 def test_info():
     assert hl.__version__ in hotloop("info")
     assert {"cpu", "reference"} <= {
@@ -84,6 +126,13 @@ def test_info():
         ("train notes.txt", "give an .npz file or a folder of IDX files"),
         ("train --model big", "there is no model 'big'"),
         ("train --model mlp:9999999,9999999", "not enough memory"),
+        ("train --model missing.toml", "cannot read missing.toml"),
+        ("train --model lenet", "smaller than 12x12"),
+        ("train --augment flip,blur", "--augment must be one of flip, crop, not 'blur'"),
+        ("train --image-size big", "--image-size takes a side or HEIGHTxWIDTH"),
+        ("train --model net.toml --out net.toml", "which this command reads"),
+        ("predict plain a.png", "does not know how its images were scaled"),
+        ("predict plain a.png a.npy", "a.npy holds arrays, not image files"),
         ("train --epochs 0", "epochs must be between 1"),
         ("train --epochs many", "Invalid value for '--epochs'"),
         ("train --validation 1.5", "validation must be between 0 and 1"),
@@ -102,7 +151,9 @@ def test_info():
     ],
 )
 def test_a_mistake_gets_one_message(arguments, message, tmp_path):
-    (tmp_path / "notes.txt").write_text("notes")
+    write_files(tmp_path, dict.fromkeys(("notes.txt", "net.toml", "a.png"), b"notes"))
+    np.save(tmp_path / "a.npy", np.ones((1, 5)))
+    classifier("reference").save(tmp_path / "plain")
     done = subprocess.run(**python_command("-m", "hotloop", *arguments.split()), cwd=tmp_path)
     assert done.returncode and message in done.stderr and "Traceback" not in done.stderr
     assert not done.stdout
@@ -117,6 +168,20 @@ def test_mnist(device, mnist, tmp_path):
         hl.load(tmp_path / "model", name).predict(images) for name in (device, "reference")
     )
     assert np.mean(here == there) > 0.999
+
+
+def test_lenet_on_mnist(device, mnist):
+    options = ("--model", "lenet", "--epochs", 5, "--device", device, "--json")
+    assert json.loads(hotloop("train", mnist, *options))["validation"]["accuracy"] >= 0.983
+
+
+@pytest.mark.variants("cuda")
+def test_cifar_on_a_sample_of_cifar_10(device):
+    if not CIFAR_SAMPLE.is_file():
+        pytest.skip(f"needs {CIFAR_SAMPLE.name}, which is not in the repository")
+    options = ("--model", "cifar", "--augment", "flip,crop", "--epochs", 30, "--device", device)
+    result = json.loads(hotloop("train", CIFAR_SAMPLE, *options, "--json"))
+    assert result["rows"] == 12_000 and result["validation"]["accuracy"] >= 0.73
 
 
 @pytest.mark.parametrize("scoring", [(), ("--folds", 2)], ids=["validation", "folds"])

@@ -17,72 +17,77 @@ from hotloop._cli.output import (
     say,
 )
 from hotloop._data.dataset import Part
-from hotloop._data.reading import read_dataset
-from hotloop._errors import FileError
+from hotloop._data.images import Images
+from hotloop._data.reading import read_dataset, read_several
+from hotloop._errors import FileError, InputError
 from hotloop._files import write_atomically
 from hotloop._model import arrays
 from hotloop._model.arrays import Array
 from hotloop._model.model import Model
-from hotloop._pipeline.pipeline import Pipeline, as_rows, load
+from hotloop._pipeline.pipeline import Pipeline, load
+from hotloop._pipeline.raw_data import as_rows
 from hotloop.losses._loss import ClassifierLoss
 
 ModelArgument = Annotated[Path, typer.Argument(help="A saved model.")]
-DataArgument = Annotated[
-    Path,
-    typer.Argument(
-        help="An .npz, .npy or IDX file, or a folder of IDX files. Its test part, if it has one."
-    ),
-]
+_DATA_HELP = (
+    "An .npz, .npy or IDX file, a folder of IDX files, CIFAR-10's binary batches, or images in "
+    "a folder or zip. Its test part, if it has one."
+)
 # What a spreadsheet would run: text that starts like a formula, and is not just a number.
 _FORMULA = re.compile(r"(?![-+][0-9.]*\Z)[-+=@\t\r]")
 
 
 def predict(
     model: ModelArgument,
-    data: DataArgument,
+    data: Annotated[list[Path], typer.Argument(help=f"{_DATA_HELP} Or any image files.")],
     out: Annotated[
         Path | None,
         typer.Option(help="Write CSV, or an .npy array of the predictions alone, here."),
     ] = None,
     device: DeviceOption = "auto",
 ) -> None:
-    """Write a CSV row for each row of the data: its prediction, and each class's probability."""
+    """Write a CSV row for each row or image: its prediction, and each class's probability."""
     if out:
-        check_destination(out, model, data)
+        check_destination(out, model, *data)
         if out.suffix.lower() not in ("", ".csv", ".txt", ".npy"):
             raise FileError(f"cannot write {out}: predictions go to a .csv or an .npy file")
-    loaded, part = load(model, device), _read(data, is_scored=False)
-    predictions, probabilities = _predictions(loaded, part.x)
+    loaded = load(model, device)
+    part = _read(data[0], is_scored=False) if len(data) == 1 else read_several(data)
+    predictions, probabilities = _predictions(loaded, part)
+    files = part.names if isinstance(part, Images) else None
     if out and out.suffix.lower() == ".npy":
         array_file = io.BytesIO()
         np.save(array_file, predictions)
         write_atomically(out, array_file.getvalue())
     elif out:
         text_file = io.StringIO()
-        _write_csv(text_file, predictions, probabilities)
+        _write_csv(text_file, files, predictions, probabilities)
         write_atomically(out, text_file.getvalue().encode())
     else:
-        _write_csv(sys.stdout, predictions, probabilities)
+        _write_csv(sys.stdout, files, predictions, probabilities)
     if out:
         say(f"Wrote {len(predictions):,} predictions to {out}.")
 
 
 def evaluate(
     model: ModelArgument,
-    data: DataArgument,
+    data: Annotated[Path, typer.Argument(help=_DATA_HELP)],
     device: DeviceOption = "auto",
     as_json: JsonOption = False,
 ) -> None:
     """Score a model on data with known targets."""
     loaded, part = load(model, device), _read(data, is_scored=True)
-    metrics = loaded.evaluate(as_rows(part.x), part.targets)
+    if isinstance(loaded, Pipeline):
+        metrics = loaded._evaluate(part)
+    else:
+        metrics = loaded.evaluate(_plain_rows(part), part.targets)
     if as_json:
         print_json(metrics)
     else:
-        print(f"{len(part.x):,} rows: {metrics_text(metrics)}")
+        print(f"{len(part.targets):,} rows: {metrics_text(metrics)}")
 
 
-def _read(path: Path, is_scored: bool) -> Part:
+def _read(path: Path, is_scored: bool) -> Part | Images:
     dataset = read_dataset(path)
     part = dataset.to_score if is_scored else dataset.to_predict
     if part is not dataset.main:
@@ -90,14 +95,24 @@ def _read(path: Path, is_scored: bool) -> Part:
     return part
 
 
-def _predictions(loaded: Model | Pipeline, x: Array) -> tuple[Array, dict[Any, Array]]:
+def _plain_rows(part: Part | Images) -> Array:
+    """For a model without an encoder."""
+    if isinstance(part, Images):
+        raise InputError(
+            "this model was saved from a hotloop.Model, which does not know how its images were "
+            "scaled; give it arrays like those that it was trained on, in an .npz or .npy file"
+        )
+    return as_rows(part.x)
+
+
+def _predictions(loaded: Model | Pipeline, part: Part | Images) -> tuple[Array, dict[Any, Array]]:
     """The answers, and each class's probabilities."""
-    x = as_rows(x)
     if isinstance(loaded, Pipeline):
         if loaded.classes is None:
-            return loaded.predict(x), {}
-        labels, probabilities = loaded._classify(x)
+            return loaded._predict(part), {}
+        labels, probabilities = loaded._classify(part)
         return labels, dict(zip(loaded.classes, probabilities.T, strict=True))
+    x = _plain_rows(part)
     arrays.require_finite("the data", x)
     if not isinstance(loaded.loss, ClassifierLoss):
         return loaded.predict(x), {}
@@ -107,11 +122,15 @@ def _predictions(loaded: Model | Pipeline, x: Array) -> tuple[Array, dict[Any, A
     return classes, dict(enumerate(probabilities.T, first_class))
 
 
-def _write_csv(file: Any, predictions: Array, probabilities: dict[Any, Array]) -> None:
+def _write_csv(
+    file: Any, files: list[str] | None, predictions: Array, probabilities: dict[Any, Array]
+) -> None:
     answers = list(predictions.reshape(len(predictions), -1).T)
     names = (
         ["prediction"] if len(answers) == 1 else [f"prediction_{i}" for i in range(len(answers))]
     )
+    if files is not None:
+        names, answers = ["file", *names], [np.array(files), *answers]
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow([*names, *(f"probability_{label}" for label in probabilities)])
     writer.writerows(zip(*map(_cells, (*answers, *probabilities.values())), strict=True))

@@ -1,22 +1,47 @@
 """What `train` and `sweep` share: their options, and the account of what they decided."""
 
 import contextlib
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from hotloop import _checks as checks
 from hotloop._cli.output import say
+from hotloop._errors import InputError
+from hotloop._graph.random import AUGMENTATIONS
+from hotloop._pipeline.network_file import is_network_file
 from hotloop._pipeline.recipe import Training
 
 Data = Annotated[
     Path | None,
-    typer.Argument(help="An .npz file or a folder of IDX files. Default: the packaged digits."),
+    typer.Argument(
+        help="An .npz file, a folder of IDX files, CIFAR-10's binary batches, or a folder or zip "
+        "with a subfolder of images for each class. Default: the packaged digits."
+    ),
 ]
 Task = Annotated[
     str | None, typer.Option(help="classification or regression. Default: from the targets.")
 ]
-Model = Annotated[str, typer.Option(help="mlp (256, 128), or widths as in mlp:64,64,64.")]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME|FILE",
+        help="mlp (256, 128), widths as in mlp:64,64,64, lenet, cifar, vgg, resnet9, or a .toml "
+        "file of layers. Default: mlp for arrays; cifar or lenet for images.",
+    ),
+]
+ImageSize = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIDE|HEIGHTxWIDTH",
+        help="What image files are stretched to. Default: their usual size, up to 64 a side.",
+    ),
+]
+Augment = Annotated[
+    str, typer.Option(help="For images: flip, crop or flip,crop.", show_default=False)
+]
 Length = Annotated[int | None, typer.Option(help="Default: to suit the data's size.")]
 Schedule = Annotated[str, typer.Option(help="cosine, constant or plateau.")]
 Validation = Annotated[
@@ -34,19 +59,43 @@ def fraction_or_path(text: str | None) -> float | Path | None:
     return Path(text)
 
 
-def announce(training: Training, data: Path | None, name: str, folds: int | None = None) -> None:
+def image_size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"\s*([0-9]{1,9})(?:\s*[xX,]\s*([0-9]{1,9}))?\s*", text)
+    if not match:
+        raise InputError(f"--image-size takes a side or HEIGHTxWIDTH, as in 48x64, not {text!r}")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def augmentations(text: str) -> list[str]:
+    names = text.lower().replace(",", " ").split()
+    return [checks.choice("each name in --augment", name, AUGMENTATIONS) for name in names]
+
+
+def files_read(data: Path | None, validation: float | Path | None, model: str | None) -> list[Path]:
+    network = Path(model) if model and is_network_file(model) else None
+    return [path for path in (data, validation, network) if isinstance(path, Path)]
+
+
+def announce(training: Training, data: Path | None, folds: int | None = None) -> None:
     if data is None:
         say("No data given, so using 8x8 handwritten digits (E. Alpaydin and C. Kaynak, UCI).")
     pipeline, model = training.pipeline, training.pipeline.model
     held_out = len(training.held_out.x) if training.held_out else 0
     rows = f"rows in {folds:,} folds," if folds else f"training and {held_out:,} validation rows"
     say(f"Data:  {len(training.rows.x):,} {rows} of shape {model.input_shape}")
+    if training.are_resized:
+        channels, height, width = model.input_shape
+        colours = "greyscale" if channels == 1 else "colour"
+        say(f"       Images are read in {colours} at {height}x{width}; --image-size sets the size.")
     say(
         f"Task:  {pipeline.task}"
         + (f", {len(pipeline.classes)} classes" if pipeline.classes else "")
     )
     say(
-        f"Model: {name}, {model._engine.network.parameter_count:,} parameters, "
+        f"Model: {training.model_name}, {model._engine.network.parameter_count:,} parameters, "
         f"on {model.device} in {model.precision}; "
         f"epochs {training.epochs:,}, batch size {training.batch_size:,}"
+        + (f", with {' and '.join(training.augment)}" if training.augment else "")
     )

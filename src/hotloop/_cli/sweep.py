@@ -23,7 +23,9 @@ def sweep(
     seeds: Annotated[int, typer.Option(help="How many seeds to try with each setting.")] = 1,
     folds: Annotated[int | None, typer.Option(help="Cross-validate, in so many folds.")] = None,
     task: options.Task = None,
-    model: options.Model = "mlp",
+    model: options.Model = None,
+    image_size: options.ImageSize = None,
+    augment: options.Augment = "",
     epochs: options.Length = None,
     batch_size: options.Length = None,
     schedule: options.Schedule = "cosine",
@@ -49,12 +51,22 @@ def sweep(
             raise InputError("give either --folds or --validation")
     held_out = options.fraction_or_path(validation) if folds is None else 0
     if out:
-        check_destination(out, data, held_out if isinstance(held_out, Path) else None)
+        check_destination(out, *options.files_read(data, held_out, model))
     recipe = Recipe(
-        task, model, epochs, batch_size, grid["lr"][0], schedule, device, precision, seed
+        task,
+        model,
+        epochs,
+        batch_size,
+        grid["lr"][0],
+        schedule,
+        device,
+        precision,
+        seed,
+        options.image_size(image_size),
+        options.augmentations(augment),
     )
     training = recipe.prepare(data, held_out)
-    options.announce(training, data, model, folds)
+    options.announce(training, data, folds)
     result, best = search(training, grid, folds, progress=True)
     seconds = time.perf_counter() - began
     if out:

@@ -21,7 +21,9 @@ _INTERRUPTED = 130
 def train(
     data: options.Data = None,
     task: options.Task = None,
-    model: options.Model = "mlp",
+    model: options.Model = None,
+    image_size: options.ImageSize = None,
+    augment: options.Augment = "",
     epochs: options.Length = None,
     batch_size: options.Length = None,
     lr: Annotated[float, typer.Option(help="Adam's learning rate, at its peak.")] = 1e-3,
@@ -39,11 +41,23 @@ def train(
     began = time.perf_counter()
     held_out = options.fraction_or_path(validation)
     if out:
-        check_destination(out, data, held_out if isinstance(held_out, Path) else None)
-    recipe = Recipe(task, model, epochs, batch_size, lr, schedule, device, precision, seed)
+        check_destination(out, *options.files_read(data, held_out, model))
+    recipe = Recipe(
+        task,
+        model,
+        epochs,
+        batch_size,
+        lr,
+        schedule,
+        device,
+        precision,
+        seed,
+        options.image_size(image_size),
+        options.augmentations(augment),
+    )
     training = recipe.prepare(data, held_out)
     pipeline = training.pipeline
-    options.announce(training, data, model)
+    options.announce(training, data)
     try:
         training.run(progress=True)
     except KeyboardInterrupt:

@@ -67,8 +67,8 @@ def _blocks(matrix: Array) -> list[slice]:
 class ArrayEncoder:
     """Fitted on the training rows. It has either `classes` or `target_scaling`.
 
-    Bytes have no `input_scaling`: they stay bytes up to the model's first
-    layer, which scales them.
+    Bytes and images have no `input_scaling`: they stay as they are up to the
+    model's first layer, which scales them.
     """
 
     input_scaling: Scaling | None
@@ -76,8 +76,8 @@ class ArrayEncoder:
     target_scaling: Scaling | None
 
     @classmethod
-    def fit(cls, x: Array, y: Array, classes: tuple[Any, ...] | None) -> Self:
-        input_scaling = None if x.dtype == np.uint8 else Scaling.fit(x)
+    def fit(cls, x: Array, y: Array, classes: tuple[Any, ...] | None, scales_inputs: bool) -> Self:
+        input_scaling = Scaling.fit(x) if scales_inputs else None
         return cls(input_scaling, classes, None if classes else Scaling.fit(y))
 
     def inputs(self, x: Array, real: Any) -> Array:
@@ -92,13 +92,17 @@ class ArrayEncoder:
                     f"{len(self.target_scaling.mean)} for each row"
                 )
             return self.target_scaling.apply(values, real)
-        numbers = {label: number for number, label in enumerate(self.classes or ())}
+        classes = self.classes or ()
+        # By name too: a folder 7 is the class 7, and the reverse.
+        numbers = {key: n for n, label in enumerate(classes) for key in (label, str(label))}
         found, places = np.unique(labels(y), return_inverse=True)
-        for label in found.tolist():
-            if label not in numbers:
-                shown = ", ".join(map(repr, list(numbers)[:_FEW_CLASSES]))
-                raise InputError(f"the label {label!r} is not one of the model's classes ({shown})")
-        return np.array([numbers[label] for label in found.tolist()], np.int64)[places]
+        known = [numbers.get(label, numbers.get(str(label))) for label in found.tolist()]
+        if None in known:
+            label, shown = found.tolist()[known.index(None)], map(repr, classes[:_FEW_CLASSES])
+            raise InputError(
+                f"the label {label!r} is not one of the model's classes ({', '.join(shown)})"
+            )
+        return np.array(known, np.int64)[places]
 
     def describe(self) -> dict[str, Any]:
         return {"type": "arrays", **asdict(self)}

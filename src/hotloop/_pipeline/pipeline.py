@@ -1,13 +1,12 @@
 """`Pipeline`: a model with the encoder that lets it take raw data."""
 
 import math
-import os
 from typing import Any, Self, final
 
 import numpy as np
 
-from hotloop._data.dataset import Dataset, Part
-from hotloop._data.reading import read_dataset
+from hotloop._data.dataset import Part
+from hotloop._data.images import Images
 from hotloop._errors import InputError
 from hotloop._files import PathLike
 from hotloop._model import arrays, snapshot
@@ -16,14 +15,16 @@ from hotloop._model.inference import regression_scores
 from hotloop._model.model import Model
 from hotloop._model.training import History
 from hotloop._pipeline.encoder import ArrayEncoder, real_targets
+from hotloop._pipeline.image_inputs import arranged, decoded_for_model
+from hotloop._pipeline.raw_data import as_dataset, as_inputs, as_rows
 
 
 @final
 class Pipeline:
     """What `hotloop.train` and the command line make. It answers in the user's labels and units.
 
-    Data is a path or an array of inputs; for `evaluate`, a path or inputs with targets. Of a data
-    set with its own test part, that part is used.
+    Data is a path, an array of inputs, a list of image files, or Pillow's images; for `evaluate`,
+    a path or inputs with targets. Of a data set with its own test part, that part is used.
     """
 
     model: Model
@@ -56,7 +57,17 @@ class Pipeline:
 
     def predict(self, data: Any) -> Array:
         """A label for each row, or the target in its own units: (rows,), or (rows, targets)."""
-        x = self._inputs(_inputs_of(data))
+        return self._predict(as_inputs(data))
+
+    def predict_files(self, data: Any) -> dict[str, Any]:
+        """As `predict` for image files, folders or archives of them, but by the files' names."""
+        images = as_inputs(data)
+        if not isinstance(images, Images):
+            raise InputError("predict_files takes image files; for arrays, use predict")
+        return dict(zip(images.names, self._predict(images).tolist(), strict=True))
+
+    def _predict(self, data: Part | Images | Array) -> Array:
+        x = self._inputs(data)
         if self._encoder.target_scaling is None:
             return np.asarray(np.array(self.classes)[self.model.predict_classes(x)])
         values = self._encoder.target_scaling.undo(self.model.predict(x))
@@ -64,18 +75,19 @@ class Pipeline:
 
     def predict_proba(self, data: Any) -> Array:
         """(rows, classes)"""
-        return self.model.predict_proba(self._inputs(_inputs_of(data)))
+        return self.model.predict_proba(self._inputs(as_inputs(data)))
 
-    def _classify(self, x: Array) -> tuple[Array, Array]:
+    def _classify(self, data: Part | Images) -> tuple[Array, Array]:
         """The labels and the probabilities, from one pass."""
-        numbers, probabilities = self.model._classify(self._inputs(x))
+        numbers, probabilities = self.model._classify(self._inputs(data))
         return np.array(self.classes)[numbers], probabilities
 
     def evaluate(self, data: Any, y: Any = None) -> dict[str, float]:
         """As `Model.evaluate`, with a regression's scores in the target's own units."""
         return self._evaluate(as_dataset(data if y is None else (data, y)).to_score)
 
-    def _evaluate(self, part: Part) -> dict[str, float]:
+    def _evaluate(self, data: Part | Images) -> dict[str, float]:
+        part = self._decoded(data)
         x, y = self._encode(part)
         if self._encoder.target_scaling is None:
             return self.model.evaluate(x, y)
@@ -91,42 +103,33 @@ class Pipeline:
         """Write the model and the encoder to one safetensors file, atomically."""
         snapshot.write(path, self.model._snapshot(), self._encoder.describe())
 
-    def _encode(self, part: Part) -> tuple[Array, Array]:
-        return self._inputs(part), self._encoder.targets(part.targets, self.model._real)
+    def _decoded(self, data: Part | Images) -> Part:
+        """Rows with targets."""
+        if isinstance(data, Part):
+            return data
+        images = data.with_targets()
+        self._targets(images)  # a class that it has never seen need not wait for the decoding
+        return decoded_for_model(images, self.model)
 
-    def _inputs(self, data: Part | Array) -> Array:
+    def _encode(self, part: Part) -> tuple[Array, Array]:
+        return self._inputs(part), self._targets(part)
+
+    def _targets(self, part: Part | Images) -> Array:
+        y = part.targets
+        try:
+            return self._encoder.targets(y, self.model._real)
+        except InputError as error:
+            raise InputError(f"in {part.name}, {error}") from None
+
+    def _inputs(self, data: Part | Images | Array) -> Array:
+        if isinstance(data, Images):
+            data = decoded_for_model(data, self.model)
         name, x = (data.name, data.x) if isinstance(data, Part) else ("x", data)
         shape = self.model.input_shape
-        if shape == (1,):
-            x = as_rows(x)
-        if x.ndim == 2 and x.shape[1] == math.prod(shape):  # flattened images
-            x = x.reshape(len(x), *shape)
+        x = arranged(as_rows(x) if shape == (1,) else x, shape)
         arrays.check_input_shape(name, x.shape, self.model._engine.network)
         arrays.require_finite(name, x)
         return self._encoder.inputs(x, self.model._real)
-
-
-def as_rows(x: Array) -> Array:
-    """A list of numbers is a column: one feature a row."""
-    return x[:, None] if x.ndim == 1 else x
-
-
-def as_dataset(data: Any, name: str = "the data") -> Dataset:
-    if isinstance(data, str | os.PathLike):
-        return read_dataset(data)
-    if isinstance(data, tuple) and len(data) == 2:
-        try:
-            y = np.asarray(data[1])
-        except ValueError as error:
-            raise InputError(f"y is not an array: {error}") from error
-        return Dataset(Part(name, arrays.numeric("x", data[0]), y))
-    raise InputError(f"{name} must be a path or a pair (x, y), not {type(data).__name__}")
-
-
-def _inputs_of(data: Any) -> Part | Array:
-    if isinstance(data, str | os.PathLike):
-        return read_dataset(data).to_predict
-    return arrays.numeric("x", data)
 
 
 def load(path: PathLike, device: str = "auto", *, threads: int | None = None) -> Any:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from hotloop._data.dataset import Part
 from hotloop._errors import InputError
 from hotloop._model import arrays
@@ -21,13 +23,19 @@ def search(
     model, whole = training.pipeline.model, training.pipeline._encoder
     encoders, splits = {}, []
     for fold, parts in _parts(training, folds):
-        encoders[fold] = whole if fold is None else fit_encoder(parts[0], whole.classes)
+        encoders[fold] = (
+            whole
+            if fold is None
+            else fit_encoder(parts[0], whole.classes, whole.input_scaling is not None)
+        )
         trained_on, scored_on = (
             arrays.examples(x, y, model._engine.network, model._real)
             for x, y in map(Pipeline._of(encoders[fold], model)._encode, parts)
         )
         splits.append(Split(trained_on, scored_on, fold))
-    result = sweep_splits(model, splits, grid, training.epochs, training.batch_size, True, progress)
+    result = sweep_splits(
+        model, splits, grid, training.epochs, training.batch_size, True, progress, training.augment
+    )
     best = result.members[result._best_index()]
     return result, Pipeline._of(encoders[best["fold"]], result.best)
 
@@ -41,7 +49,7 @@ def _parts(training: Training, folds: int | None) -> Iterator[tuple[int | None, 
         yield None, (rows, training.held_out)
         return
     labels = encoder.targets(rows.targets, model._real) if encoder.classes else None
-    encoded_bytes = rows.x.size * (model._real.itemsize if encoder.input_scaling else 1)
+    encoded_bytes = rows.x.size * (1 if rows.x.dtype == np.uint8 else model._real.itemsize)
     pairs = fold_rows(len(rows.x), folds, model.seed, labels, encoded_bytes)
     for fold, (trained_on, scored_on) in enumerate(pairs):
         yield fold, (rows.take(trained_on), rows.take(scored_on))

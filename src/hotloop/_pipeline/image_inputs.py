@@ -1,0 +1,105 @@
+"""The size, the layout and the scale in which a model gets its images."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from hotloop import _checks as checks
+from hotloop import nn
+from hotloop._data.dataset import Part
+from hotloop._data.images import Images
+from hotloop._errors import InputError
+from hotloop._model.arrays import Array
+from hotloop._model.model import Model
+from hotloop._pipeline.architecture import Architecture, Shape
+
+WHITE = 255
+_LONGEST_USUAL_SIDE = 64
+_LONGEST_SIDE = 2048  # in colour, the most that a row can hold
+_FILE_CHANNELS = (1, 3)
+_MOST_TRAILING_CHANNELS = 4
+
+
+def checked_size(size: Any) -> tuple[int, int] | None:
+    """(height, width), from one number or from both."""
+    if size is None:
+        return None
+    sides = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
+    height, width = (checks.integer("the image size", side, high=_LONGEST_SIDE) for side in sides)
+    return height, width
+
+
+def decoded_for_training(
+    images: Images, architecture: Architecture | None, size: tuple[int, int] | None
+) -> Part:
+    if architecture and (stated := architecture.input_shape):
+        if len(stated) != 3 or stated[0] not in _FILE_CHANNELS:
+            raise InputError(
+                f"{architecture.name} has the input_shape {list(stated)}, but image files need "
+                "[1, height, width] or [3, height, width]"
+            )
+        return images.decode((stated[0], *(size or stated[1:])))
+    part = images.decode((3, *(size or images.usual_size(_LONGEST_USUAL_SIDE))))
+    is_grey = all((image == image[0]).all() for image in part.x)
+    return Part(part.name, part.x[:, :1].copy(), part.y) if is_grey else part
+
+
+def shape_of_arrays(part: Part, wanted_by: str) -> Shape:
+    """(channels, height, width) for rows of that shape, or with the channels last or left out."""
+    row = part.x.shape[1:]
+    if len(row) == 2:
+        return (1, *row)
+    if len(row) != 3:
+        raise InputError(
+            f"{wanted_by} is for images, but the rows of {part.name} have shape {row or (1,)}; "
+            "if they are images, give them the shape (height, width) or (channels, height, width)"
+        )
+    first, middle, last = row
+    is_last = last <= _MOST_TRAILING_CHANNELS or first == middle > last
+    return (last, first, middle) if is_last and first > _MOST_TRAILING_CHANNELS else row
+
+
+def arranged(x: Array, shape: Shape) -> Array:
+    """Rows of `shape` from flattened ones, or from images with their channels elsewhere."""
+    if x.shape[1:] == (math.prod(shape),) or (1, *x.shape[1:]) == shape:
+        return x.reshape(len(x), *shape)
+    if len(shape) == 3 and x.shape[1:] == (*shape[1:], shape[0]) != shape:
+        return np.moveaxis(x, -1, 1)
+    return x
+
+
+def to_unit_range(x: Array) -> nn.Normalize:
+    """Each channel from 0 to 1. Unlike a scale for each pixel, it survives flips and crops."""
+    low, high = (extreme(x, axis=(0, 2, 3)).astype(np.float64) for extreme in (np.min, np.max))
+    return nn.Normalize(low, np.where(high > low, high - low, 1))
+
+
+def decoded_for_model(images: Images, model: Model) -> Part:
+    """The images as the model was trained on them, from files or from arrays of pixels."""
+    shape = model.input_shape
+    if not _scales_pixels(model.layers[0]):
+        raise InputError(
+            f"this model was not trained on pixels from 0 to {WHITE}, so it cannot take image "
+            f"files such as {images.names[0]}; give it arrays that are scaled like its training "
+            "data, or train on image files"
+        )
+    if len(shape) == 2:
+        return images.decode((1, *shape))
+    if len(shape) == 3 and shape[0] in _FILE_CHANNELS:
+        return images.decode(shape)
+    if len(shape) == 3 and shape[2] in _FILE_CHANNELS:
+        part = images.decode((shape[2], *shape[:2]))
+        return Part(part.name, np.moveaxis(part.x, 1, -1), part.y)
+    raise InputError(
+        f"this model takes rows of shape {shape}, which are not greyscale or colour images, "
+        f"so it cannot take image files such as {images.names[0]}"
+    )
+
+
+def _scales_pixels(first: nn.Layer) -> bool:
+    """Arrays of pixels need not reach white, but values up to 1, or 16, are something else."""
+    if not isinstance(first, nn.Normalize):
+        return False
+    darkest, brightest = np.asarray(first.mean), np.add(first.mean, first.std)
+    return bool(darkest.min() >= 0 and WHITE / 2 < brightest.max() <= WHITE)

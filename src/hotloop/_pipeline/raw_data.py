@@ -1,0 +1,56 @@
+"""What callers pass as data: paths, lists of images, or arrays."""
+
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from hotloop._data.dataset import Dataset, Part
+from hotloop._data.images import Images
+from hotloop._data.reading import read_dataset, read_several
+from hotloop._errors import InputError
+from hotloop._model import arrays
+from hotloop._model.arrays import Array
+
+
+def as_dataset(data: Any, name: str = "the data") -> Dataset[Part | Images]:
+    if _is_path(data):
+        return read_dataset(data)
+    if isinstance(data, tuple) and len(data) == 2:
+        try:
+            y = np.asarray(data[1])
+        except ValueError as error:
+            raise InputError(f"y is not an array: {error}") from error
+        if images := _listed_images(data[0]):
+            return Dataset(Images(name, images.sources, y), holds_pixels=True)
+        return Dataset(Part(name, arrays.numeric("x", data[0]), y))
+    raise InputError(f"{name} must be a path or a pair (x, y), not {type(data).__name__}")
+
+
+def as_inputs(data: Any) -> Part | Images | Array:
+    if _is_path(data):
+        return read_dataset(data).to_predict
+    return _listed_images([data] if _is_image(data) else data) or arrays.numeric("x", data)
+
+
+def as_rows(x: Array) -> Array:
+    """A list of numbers is a column: one feature a row."""
+    return x[:, None] if x.ndim == 1 else x
+
+
+def _listed_images(data: Any) -> Images | None:
+    if not isinstance(data, list | tuple) or not data:
+        return None
+    if all(map(_is_path, data)):
+        return read_several(data)
+    return Images("the list of images", data, None) if all(map(_is_image, data)) else None
+
+
+def _is_path(item: object) -> bool:
+    return isinstance(item, str | os.PathLike)
+
+
+def _is_image(item: object) -> bool:
+    """Whoever has one of Pillow's images has imported Pillow."""
+    return "PIL.Image" in sys.modules and isinstance(item, sys.modules["PIL.Image"].Image)
