@@ -1,5 +1,6 @@
 """A hotloop model's twin in PyTorch, in float64. Only the random masks and order are ours."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch.nn import functional
 from hotloop import losses, nn, optim
 from hotloop._graph import random
 from hotloop._graph.values import Mask
+from hotloop._model.network import Variant
 
 torch.set_num_threads(1)
 
@@ -19,24 +21,59 @@ class Function(torch.nn.Module):
         self.forward = function
 
 
+class BatchNorm(torch.nn.BatchNorm1d):
+    """For any number of dimensions, and with hotloop's rule where PyTorch refuses a single value."""
+
+    def forward(self, x):
+        lines = x.reshape(*x.shape[:2], -1)
+        if self.training and lines[:, 0].numel() == 1:
+            return (0 * lines[:, :, 0] * self.weight + self.bias).reshape(x.shape)
+        return super().forward(lines).reshape(x.shape)
+
+
+class Residual(torch.nn.Module):
+    def __init__(self, body, shortcut):
+        super().__init__()
+        self.body, self.shortcut = body, shortcut
+
+    def forward(self, x):
+        return self.body(x) + self.shortcut(x)
+
+
 class Twin:
     def __init__(self, model):
         self.model, self.draws, self.steps, self.training = model, 0, 0, False
         self._streams = 0
-        weights = {
+        forward = model._engine.network.staged(Variant(), True, False).graph.stages["forward"]
+        self._masks = [value for op in forward for value in op.reads if isinstance(value, Mask)]
+        self._weights = {
             name: torch.tensor(w, dtype=torch.float64) for name, w in model.weights().items()
         }
-        modules = [
-            self._module(layer, weights.get(f"{i}.weight")) for i, layer in enumerate(model.layers)
-        ]
-        self.network = torch.nn.Sequential(*modules).double()
-        self.network.load_state_dict(weights)
-        self.optimizer = self._optimizer(model.optimizer) if weights else None
+        self.network = self._sequence(model.layers, "").double()
+        self.network.load_state_dict(self._weights)
+        self.optimizer = self._optimizer(model.optimizer) if self._weights else None
 
-    def _module(self, layer, weight):
+    def _sequence(self, layers, prefix):
+        modules = [self._module(layer, f"{prefix}{i}.") for i, layer in enumerate(layers)]
+        return torch.nn.Sequential(*modules)
+
+    def _module(self, layer, name):
+        weight = self._weights.get(f"{name}weight")
+        options = {field.name: getattr(layer, field.name) for field in dataclasses.fields(layer)}
         match layer:
             case nn.Dense():
                 return torch.nn.Linear(weight.shape[1], layer.units, bias=layer.bias)
+            case nn.Conv2d():
+                del options["init"]
+                return torch.nn.Conv2d(weight.shape[1], options.pop("channels"), **options)
+            case nn.MaxPool2d() | nn.AvgPool2d():
+                return getattr(torch.nn, type(layer).__name__)(**options)
+            case nn.GlobalAvgPool2d():
+                return Function(lambda x: x.mean(dim=(2, 3)))
+            case nn.BatchNorm():
+                return BatchNorm(len(weight), **options)
+            case nn.Residual():
+                return Residual(*(self._sequence(options[k], f"{name}{k}.") for k in options))
             case nn.LeakyReLU():
                 return torch.nn.LeakyReLU(layer.slope)
             case nn.Softmax():
@@ -56,8 +93,10 @@ class Twin:
     def _dropout(self, x, p, stream):
         if not self.training:
             return x
-        mask = Mask(stream, round(p * 2**32), x[0].numel())
+        mask = self._masks[stream]
+        assert mask.threshold == round(p * 2**32)
         kept = random.mask_values(mask, self.model.seed, self.draws, len(x))
+        kept = kept.reshape(len(x), mask.pixels, mask.width).transpose(0, 2, 1)
         return x * torch.tensor(kept).reshape(x.shape) / (1 - p)
 
     def _optimizer(self, ours):
@@ -75,6 +114,7 @@ class Twin:
 
     def forward(self, x, training):
         self.training = training
+        self.network.train(training)
         self.activations = [torch.tensor(np.asarray(x, np.float64), requires_grad=True)]
         for module in self.network:
             self.activations.append(module(self.activations[-1]).clone())
@@ -118,7 +158,10 @@ class Twin:
             if ends_in is nn.Sigmoid
             else functional.binary_cross_entropy_with_logits,
         }[type(loss)]
-        each = function(output, torch.tensor(y).double(), reduction="none") * rows[:, None]
+        each = (
+            function(output, torch.tensor(y).double(), reduction="none").reshape(len(y), -1)
+            * rows[:, None]
+        )
         return each.sum() if isinstance(loss, losses.SumOfSquares) else each.mean() / rows.mean()
 
     def backward(self, y=None, grad=None, sample_weight=None):
@@ -150,17 +193,20 @@ class Twin:
             / 2
         )
 
-    def fit(self, x, y, epochs, batch_size, sample_weight=None):
+    def fit(self, x, y, epochs, batch_size, sample_weight=None, augment=()):
         for epoch in range(epochs):
             order = random.shuffled(np.arange(len(x)), len(x), self.model.seed, epoch)
             for start in range(0, len(x), batch_size):
                 rows = order[start : start + batch_size]
+                batch = x[rows]
+                if augment:
+                    batch = random.augmented(batch, augment, self.model.seed, self.draws)
                 self.train_step(
-                    x[rows], y[rows], None if sample_weight is None else sample_weight[rows]
+                    batch, y[rows], None if sample_weight is None else sample_weight[rows]
                 )
 
     def weights(self):
-        return {name: p.detach().numpy().copy() for name, p in self.network.named_parameters()}
+        return {name: self.network.state_dict()[name].numpy().copy() for name in self._weights}
 
     def gradients(self):
         return {name: p.grad.numpy() for name, p in self.network.named_parameters()}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from hotloop._backends.layout import Layout
+from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.memory import Buffer
 from hotloop._backends.records import HISTORY_LENGTH, RUN, TOTALS
 from hotloop._graph.ops import Graph
@@ -60,7 +60,7 @@ class Backend(ABC):
         return np.dtype(np.float64 if self.precision == "float64" else np.float32)
 
     @abstractmethod
-    def arrange(self, parameter: Parameter) -> tuple[int, int, int]:
+    def arrange(self, parameter: Parameter) -> Arrangement:
         """How this device's kernels want a parameter stored: see `Layout`."""
 
     @abstractmethod

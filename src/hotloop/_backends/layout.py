@@ -12,19 +12,22 @@ from hotloop._graph.values import Parameter, Role
 
 # In elements. No cache line or vector holds parts of two parameters.
 _ALIGNMENT = 64
+# The fields of a `Placement`, after its offset.
+Arrangement = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
 class Placement:
     """A weight (outputs, inputs) stored as [outputs / panel][inputs][panel], padded with zeros.
 
-    A vector is a weight with one input.
+    A vector is a weight with one input. The inputs go tap by tap, with room for `channels` in each.
     """
 
     offset: int
     outputs: int
     inputs: int
     panel: int
+    channels: int
 
     @property
     def size(self) -> int:
@@ -35,16 +38,21 @@ class Placement:
         stored = flat[self.offset : self.offset + self.size]
         return stored.reshape(-1, self.inputs, self.panel).transpose(0, 2, 1)
 
+    def values(self, parameter: Parameter, padded: NDArray[Any]) -> NDArray[Any]:
+        """A view of an array of (outputs, inputs), without padding: [output][channel][tap]."""
+        outputs, taps = parameter.shape[0], parameter.taps
+        by_tap = padded[:outputs, : taps * self.channels].reshape(outputs, taps, self.channels)
+        return by_tap[:, :, : parameter.channels].transpose(0, 2, 1)
+
 
 class Layout:
-    """Weights, then biases, then constants. Gradients and moments mirror the first two."""
+    """Parameters by `Role`. Gradients and moments mirror the weights and the biases."""
 
     def __init__(
         self,
         parameters: Iterable[Parameter],
-        arrange: Callable[[Parameter], tuple[int, int, int]],
+        arrange: Callable[[Parameter], Arrangement],
     ) -> None:
-        """`arrange` gives a parameter's padded outputs, padded inputs and panel."""
         self.placements: dict[Parameter, Placement] = {}
         parameters = list(parameters)
         offset, ends = 0, {}
@@ -57,25 +65,23 @@ class Layout:
         self.trained_size = ends[Role.BIAS]
         self.size = offset
 
-    @property
-    def trained(self) -> list[Parameter]:
-        return [parameter for parameter in self.placements if parameter.role != Role.CONSTANT]
-
     def pack(self, arrays: Mapping[str, NDArray[Any]], flat: NDArray[Any]) -> None:
         """Write the named parameters into `flat`."""
         for parameter, placement in self.placements.items():
             if parameter.name in arrays:
-                matrix = arrays[parameter.name].reshape(parameter.shape[0], -1)
                 padded = np.zeros((placement.outputs, placement.inputs), flat.dtype)
-                padded[: matrix.shape[0], : matrix.shape[1]] = matrix
+                values = placement.values(parameter, padded)
+                values[:] = arrays[parameter.name].reshape(values.shape)
                 placement.panels(flat)[:] = padded.reshape(-1, placement.panel, placement.inputs)
 
-    def unpack(self, flat: NDArray[Any]) -> dict[str, NDArray[Any]]:
-        """Copies of the trained parameters in `flat`."""
+    def unpack(
+        self, flat: NDArray[Any], parameters: Iterable[Parameter]
+    ) -> dict[str, NDArray[Any]]:
+        """Copies, by name."""
         arrays = {}
-        for parameter in self.trained:
+        for parameter in parameters:
             placement = self.placements[parameter]
             padded = placement.panels(flat).reshape(placement.outputs, placement.inputs)
-            matrix = padded[: parameter.shape[0], : parameter.size // parameter.shape[0]]
-            arrays[parameter.name] = matrix.reshape(parameter.shape).copy()
+            values = placement.values(parameter, padded)
+            arrays[parameter.name] = values.copy().reshape(parameter.shape)
         return arrays

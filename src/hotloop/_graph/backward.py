@@ -4,78 +4,140 @@ from collections.abc import Iterator, Sequence
 
 from hotloop._graph import ops
 from hotloop._graph.formula import Expr, Formula, trace
-from hotloop._graph.values import Gradient, Operand, Parameter, Tensor
+from hotloop._graph.pointwise import Recipes, compose
+from hotloop._graph.values import Gradient, Operand, Parameter, Statistic, Tensor, Value
 
 _ADD = trace(lambda a, b: a + b, 2)
+_SUM = trace(lambda count, total: total, 2)
+_THROUGH_MOMENTS = trace(
+    lambda error, x, mean, offset, slope: error + offset + slope * (x - mean), 5
+)
 
 
 def backward(
     forward: Sequence[ops.Op], output: Tensor, error: Tensor
 ) -> tuple[list[ops.Op], dict[Tensor, Tensor]]:
     """Return the ops and each tensor's error, given `error`, the loss's gradient by `output`."""
-    emitted: list[ops.Op] = []
-    errors = {output: error}
+    walk = _Walk(forward, output, error)
     for op in reversed(forward):
+        walk.go_through(op)
+    return walk.emitted, walk.errors
+
+
+class _Walk:
+    """The order of the ops matters, since a map fuses only into the op just before it."""
+
+    def __init__(self, forward: Sequence[ops.Op], output: Tensor, error: Tensor) -> None:
+        self.emitted: list[ops.Op] = []
+        self.errors = {output: error}
+        self._recipes = Recipes(forward)
+        self._reductions = {
+            v: op for op in forward if isinstance(op, ops.Reduce) for v in op.writes
+        }
+        self._moment_gradients: dict[ops.Op, tuple[Statistic, ...]] = {}
+
+    def go_through(self, op: ops.Op) -> None:
+        if op in self._moment_gradients:
+            x, mean = op.tensors[0], op.writes[0]
+            assert isinstance(mean, Statistic)
+            inputs = (self.errors[x], x, mean, *self._moment_gradients[op])
+            self.errors[x] = x.like()
+            self.emitted.append(ops.Map(_THROUGH_MOMENTS, inputs, (self.errors[x],)))
         result = op.writes[0] if op.writes else None
-        if not isinstance(result, Tensor) or result not in errors:
-            continue
-        for tensor, part in _differentiate(op, errors[result], emitted):
-            if tensor in errors:
-                total = Tensor(tensor.shape)
-                emitted.append(ops.Map(_ADD, (part, errors[tensor]), (total,)))
+        if not isinstance(result, Tensor) or result not in self.errors:
+            return
+        for tensor, part in list(self._differentiate(op, self.errors[result])):
+            if tensor in self.errors:
+                total = tensor.like()
+                self.emitted.append(ops.Map(_ADD, (part, self.errors[tensor]), (total,)))
                 part = total
-            errors[tensor] = part
-    return emitted, errors
+            self.errors[tensor] = part
+
+    def _differentiate(self, op: ops.Op, error: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Emit the gradient ops of `op`, and yield (input, its error) for each input tensor."""
+        if isinstance(op, ops.Map):
+            yield from self._differentiate_map(op, error)
+        elif not isinstance(op, ops.Gather):
+            result = op.tensors[0].like()
+            self.emitted += _gradient_ops(op, error, result)
+            yield op.tensors[0], result
+
+    def _differentiate_map(self, op: ops.Map, error: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        summed: dict[Statistic, Tensor] = {}
+        for operand, derivative in zip(op.inputs, op.derivatives, strict=False):
+            result = self._apply(derivative, (*op.inputs, *op.tensors[-len(op.outputs) :], error))
+            if isinstance(operand, Tensor):
+                yield operand, result
+            elif isinstance(operand, Statistic):
+                summed[operand] = result
+            elif isinstance(operand, Parameter) and result.pixels == 1:
+                self.emitted.append(ops.BiasGradient(result, Gradient(operand)))
+            elif isinstance(operand, Parameter):
+                self.emitted.append(ops.Reduce(_SUM, (result,), (), (Gradient(operand),)))
+        if summed:
+            self._differentiate_reduction(self._reductions[next(iter(summed))], summed)
+
+    def _differentiate_reduction(self, op: ops.Reduce, summed: dict[Statistic, Tensor]) -> None:
+        assert op.derivative
+        statistics = tuple(value for value in op.outputs if isinstance(value, Statistic))
+        gradients = [Gradient(v) for v in op.vectors if isinstance(v, Parameter) and v.is_trained]
+        by_moments = (Statistic(statistics[0].width), Statistic(statistics[0].width))
+        if op.has_moments:
+            self._moment_gradients[op] = by_moments
+        outputs = (*gradients, *by_moments)
+        self.emitted.append(ops.Reduce(op.derivative, tuple(summed.values()), statistics, outputs))
+
+    def _apply(self, derivative: Formula, operands: Sequence[Operand]) -> Tensor:
+        """Emit a map that reads only the operands it needs, so the others need not be saved."""
+        error = operands[-1]
+        assert isinstance(error, Tensor)
+        if derivative.results == (len(operands) - 1,):
+            return error
+        used = [index for index in range(len(operands)) if derivative.uses(index)]
+
+        def narrowed(*arguments: Expr) -> list[Expr]:
+            given = dict(zip(used, arguments, strict=True))
+            return derivative(*(given.get(index, arguments[0]) for index in range(len(operands))))
+
+        result = error.like()
+        inputs = tuple(operands[index] for index in used)
+        op = ops.Map(trace(narrowed, len(used)), inputs, (result,))
+        if again := [each for operand in inputs for each in self._since_normalising(operand)]:
+            op = compose([*dict.fromkeys(again), op], op.outputs)
+        self.emitted.append(op)
+        return result
+
+    def _since_normalising(self, value: Value) -> list[ops.Map]:
+        """A normalisation's gradient reads its input anyway, so what follows is found again."""
+        maps = self._recipes.of(value)
+        starts = [i for i, op in enumerate(maps) if any(v in self._reductions for v in op.inputs)]
+        return maps[starts[-1] :] if starts else []
 
 
-def _differentiate(
-    op: ops.Op, error: Tensor, emitted: list[ops.Op]
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Emit the gradient ops of `op`, and yield (input, its error) for each input tensor."""
+def _gradient_ops(op: ops.Op, error: Tensor, result: Tensor) -> list[ops.Op]:
+    """The input gradient, `result`, goes last."""
     match op:
-        case ops.Gather():
-            pass
         case ops.Dense():
-            result = Tensor(op.input.shape)
-            # The input gradient goes last, next to the maps that will fuse into it.
-            emitted.append(ops.DenseWeightGradient(op.input, error, Gradient(op.weight)))
-            emitted.append(ops.DenseInputGradient(error, op.weight, result))
-            yield op.input, result
-        case ops.Map():
-            for operand, derivative in zip(op.inputs, op.derivatives, strict=False):
-                result = _apply(derivative, (*op.inputs, *op.outputs, error), emitted)
-                if isinstance(operand, Parameter):
-                    emitted.append(ops.BiasGradient(result, Gradient(operand)))
-                elif isinstance(operand, Tensor):
-                    yield operand, result
+            return [
+                ops.DenseWeightGradient(op.input, error, Gradient(op.weight)),
+                ops.DenseInputGradient(error, op.weight, result),
+            ]
+        case ops.Convolve():
+            return [
+                ops.ConvolveWeightGradient(op.input, error, op.window, Gradient(op.weight)),
+                ops.ConvolveInputGradient(error, op.weight, op.window, result),
+            ]
+        case ops.MaxPool(output_choices=Tensor() as choices):
+            return [ops.MaxPoolGradient(error, choices, op.window, result)]
+        case ops.AveragePool():
+            return [ops.AveragePoolGradient(error, op.window, op.counts_padding, result)]
+        case ops.Reorder():
+            return [ops.Reorder(error, result)]
         case ops.QuadMap(derivative=Formula() as derivative, inputs=(tensor,)):
-            result = Tensor(tensor.shape)
-            emitted.append(ops.QuadMap(derivative, (tensor, error), result))
-            yield tensor, result
+            return [ops.QuadMap(derivative, (tensor, error), result)]
         case ops.Softmax():
-            result = Tensor(op.input.shape)
-            emitted.append(ops.SoftmaxGradient(op.output, error, result))
-            yield op.input, result
-        case _:
-            raise NotImplementedError(f"no gradient rule for {type(op).__name__}")
-
-
-def _apply(derivative: Formula, operands: Sequence[Operand], emitted: list[ops.Op]) -> Tensor:
-    """Emit a map that reads only the operands it needs, so that the others need not be saved."""
-    error = operands[-1]
-    assert isinstance(error, Tensor)
-    if derivative.results == (len(operands) - 1,):
-        return error
-    used = [index for index in range(len(operands)) if derivative.uses(index)]
-
-    def narrowed(*arguments: Expr) -> list[Expr]:
-        given = dict(zip(used, arguments, strict=True))
-        return derivative(*(given.get(index, arguments[0]) for index in range(len(operands))))
-
-    result = Tensor(error.shape)
-    inputs = tuple(operands[index] for index in used)
-    emitted.append(ops.Map(trace(narrowed, len(used)), inputs, (result,)))
-    return result
+            return [ops.SoftmaxGradient(op.output, error, result)]
+    raise NotImplementedError(f"no gradient rule for {type(op).__name__}")
 
 
 def prune(graph: ops.Graph) -> ops.Graph:
@@ -86,7 +148,9 @@ def prune(graph: ops.Graph) -> ops.Graph:
         live = []
         for op in reversed(stage):
             has_effect = not op.writes or isinstance(op, ops.CrossEntropy | ops.PointwiseLoss)
-            if has_effect or any(isinstance(v, Gradient) or v in needed for v in op.writes):
+            if has_effect or any(
+                isinstance(value, Gradient | Parameter) or value in needed for value in op.writes
+            ):
                 needed.update(op.reads)
                 live.append(op)
         stages[name] = tuple(reversed(live))

@@ -1,5 +1,6 @@
 """What layers and losses emit their ops into."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -23,36 +24,52 @@ class Builder:
         self._masks = 0
 
     def parameter(
-        self, name: str, shape: tuple[int, ...], role: Role, initial: Initial
+        self, name: str, shape: tuple[int, ...], role: Role, initial: Initial, taps: int = 1
     ) -> Parameter:
-        parameter = Parameter(f"{self.scope}.{name}", shape, role)
+        parameter = Parameter(f"{self.scope}.{name}", shape, role, taps)
         self.parameters[parameter] = initial
         return parameter
 
     def constant(self, name: str, values: NDArray[np.float64]) -> Parameter:
         return self.parameter(name, values.shape, Role.CONSTANT, values)
 
-    def mask(self, zero_probability: float, width: int) -> Mask:
+    def mask(self, zero_probability: float, x: Tensor) -> Mask:
         self._masks += 1
-        return Mask(self._masks - 1, min(round(zero_probability * 2**32), 2**32 - 1), width)
+        threshold = min(round(zero_probability * 2**32), 2**32 - 1)
+        return Mask(self._masks - 1, threshold, x.width, x.pixels)
 
-    def gather(
-        self, source: Source, dtype: str, shape: tuple[int, ...], is_aligned: bool = True
-    ) -> Tensor:
-        output = Tensor(shape)
-        self.ops.append(ops.Gather(source, dtype, output, is_aligned))
+    def gather(self, source: Source, shape: tuple[int, ...], pixels: int = 1) -> Tensor:
+        output = Tensor(shape, pixels)
+        self.ops.append(ops.Gather(source, "real", output))
         return output
+
+    def with_pixels(self, x: Tensor, pixels: int) -> Tensor:
+        if x.pixels == pixels:
+            return x
+        # Pixels are never regrouped: an image becomes one line, and one line an image.
+        x = x if 1 in (x.pixels, pixels) else self.with_pixels(x, 1)
+        output = Tensor(x.shape, pixels)
+        self.ops.append(ops.Reorder(x, output))
+        return output
+
+    def as_line(self, x: Tensor) -> Tensor:
+        return self.with_pixels(x, 1)
+
+    def as_image(self, x: Tensor) -> Tensor:
+        """With its first dimension as the columns."""
+        return self.with_pixels(x, math.prod(x.shape[1:]))
 
     def map(
         self,
         function: ScalarFunction,
         inputs: Sequence[Operand],
         derivatives: Sequence[ScalarFunction],
-        shape: tuple[int, ...],
+        shape: tuple[int, ...] | None = None,
     ) -> Tensor:
         """Emit a `Map` and return its first output. Further ones are for the derivatives to use."""
-        formula = trace(function, len(inputs))
-        outputs = tuple(Tensor(shape) for _ in formula.results)
+        formula, first = trace(function, len(inputs)), inputs[0]
+        assert isinstance(first, Tensor)
+        outputs = tuple(Tensor(shape or first.shape, first.pixels) for _ in formula.results)
         arity = len(inputs) + len(outputs) + 1
         traced = tuple(trace(derivative, arity) for derivative in derivatives)
         self.ops.append(ops.Map(formula, tuple(inputs), outputs, traced))

@@ -152,3 +152,6 @@ def trace(function: Callable[..., Scalar | Sequence[Scalar]], arity: int) -> For
     results = returned if isinstance(returned, Sequence) else [returned]
     result_numbers = tuple(number(_lift(result)) for result in results)
     return Formula(arity, tuple(steps), result_numbers)
+
+
+IDENTITY = trace(lambda x: x, 1)

@@ -4,8 +4,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 
-from hotloop._graph.formula import Formula
-from hotloop._graph.values import Gradient, Mask, Operand, Parameter, Source, Tensor, Value
+from hotloop._graph.formula import IDENTITY, Formula
+from hotloop._graph.values import (
+    Gradient,
+    Operand,
+    Parameter,
+    Source,
+    Statistic,
+    Tally,
+    Tensor,
+    Value,
+    Vector,
+)
+from hotloop._graph.window import Window
 
 ALIGNMENT = 16
 
@@ -27,12 +38,23 @@ class Op:
         """Those it reads, and then those it writes."""
         return tuple(value for value in (*self.reads, *self.writes) if isinstance(value, Tensor))
 
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether it works on one flat row at a time: no images, and nothing of the whole batch."""
+        producer = unfused(self)
+        return not (
+            isinstance(producer, Windowed | Reorder | Reduce)
+            or (isinstance(producer, Gather) and producer.augment)
+            or any(isinstance(value, Statistic | Tally) for value in (*self.reads, *self.writes))
+            or any(tensor.pixels > 1 for tensor in (*self.tensors, *producer.tensors))
+        )
+
     def _values(self, written: bool) -> Iterator[Value]:
         for field in fields(self):
             if field.name.startswith("output") == written:
                 content = getattr(self, field.name)
                 for item in content if isinstance(content, tuple) else (content,):
-                    if isinstance(item, Tensor | Parameter | Gradient | Mask):
+                    if isinstance(item, Value):
                         yield item
 
 
@@ -44,6 +66,7 @@ class Gather(Op):
     dtype: str
     output: Tensor
     is_aligned: bool = True  # the array starts at a multiple of `ALIGNMENT` bytes
+    augment: tuple[str, ...] = ()  # of `random.AUGMENTATIONS`
 
 
 @dataclass(frozen=True)
@@ -55,15 +78,48 @@ class Scatter(Op):
 
 @dataclass(frozen=True)
 class Map(Op):
-    """A formula applied to each element. A parameter gives one value for each column.
+    """A formula applied to each element. A vector gives one value for each column.
 
     `derivatives[i]` maps (*inputs, *outputs, gradient by outputs[0]) to the gradient by inputs[i].
     """
 
     formula: Formula
     inputs: tuple[Operand, ...]
-    outputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor | Tally, ...]
     derivatives: tuple[Formula, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """A formula for each column, on (the inputs' lines, each input's sum, *vectors).
+
+    With `has_moments`, its one input gives its mean and its biased variance instead of its sum,
+    and its first output is that mean.
+
+    `derivative` is such a formula too. Its sums are the gradients by the outputs that a map has
+    derivatives for, and its vectors are all the outputs. It gives the gradients by the trained
+    vectors, and then a and b: through the moments, x's gradient is a + b * (x - mean).
+    """
+
+    formula: Formula
+    inputs: tuple[Tensor | Tally, ...]
+    vectors: tuple[Vector, ...]
+    outputs: tuple[Vector | Gradient, ...]
+    has_moments: bool = False
+    derivative: Formula | None = None
+
+    @property
+    def width(self) -> int:
+        first = self.inputs[0] if self.inputs else self.vectors[0]
+        return first.size if isinstance(first, Parameter) else first.width
+
+
+@dataclass(frozen=True)
+class Reorder(Op):
+    """The same values, from an image to one line for each row, or back."""
+
+    input: Tensor
+    output: Tensor
 
 
 @dataclass(frozen=True)
@@ -81,7 +137,7 @@ class QuadMap(Op):
 
 @dataclass(frozen=True)
 class Dense(Op):
-    """input @ weight.T"""
+    """input @ weight.T, where the input may be a flattened image."""
 
     input: Tensor
     weight: Parameter
@@ -114,8 +170,82 @@ class BiasGradient(Op):
     output: Gradient
 
 
+@dataclass(frozen=True)
+class Convolve(Op):
+    """Each window of the input, with zeros outside the image, times the weight."""
+
+    input: Tensor
+    weight: Parameter
+    window: Window
+    output: Tensor
+
+
+@dataclass(frozen=True)
+class ConvolveInputGradient(Op):
+    error: Tensor
+    weight: Parameter
+    window: Window
+    output: Tensor
+
+
+@dataclass(frozen=True)
+class ConvolveWeightGradient(Op):
+    input: Tensor
+    error: Tensor
+    window: Window
+    output: Gradient
+
+
+@dataclass(frozen=True)
+class MaxPool(Op):
+    """The value x of each window for which formula(x, *vectors) is largest, and the tap of that x.
+
+    The last NaN wins, or else the first of equals.
+    """
+
+    input: Tensor
+    window: Window
+    output: Tensor
+    output_choices: Tensor | None
+    formula: Formula = IDENTITY
+    vectors: tuple[Vector, ...] = ()
+
+
+@dataclass(frozen=True)
+class MaxPoolGradient(Op):
+    error: Tensor
+    choices: Tensor
+    window: Window
+    output: Tensor
+
+
+@dataclass(frozen=True)
+class AveragePool(Op):
+    """The mean of formula(x, *vectors) over each window."""
+
+    input: Tensor
+    window: Window
+    counts_padding: bool
+    output: Tensor
+    formula: Formula = IDENTITY
+    vectors: tuple[Vector, ...] = ()
+
+
+@dataclass(frozen=True)
+class AveragePoolGradient(Op):
+    error: Tensor
+    window: Window
+    counts_padding: bool
+    output: Tensor
+
+
 Product = Dense | DenseInputGradient  # of a tensor and a weight
-GradientOp = DenseWeightGradient | BiasGradient
+Convolution = Convolve | ConvolveInputGradient
+WeightGradient = DenseWeightGradient | ConvolveWeightGradient
+GradientOp = WeightGradient | BiasGradient
+Pooling = MaxPool | MaxPoolGradient | AveragePool | AveragePoolGradient
+Windowed = Convolution | ConvolveWeightGradient | Pooling
+Producer = Gather | Reorder | Product | Convolution | Pooling  # maps can follow in its kernel
 
 
 @dataclass(frozen=True)
@@ -192,7 +322,7 @@ class Advance(Op):
 class Fused(Op):
     """A producer whose result goes through `epilogue`, as its first input, instead of to memory."""
 
-    producer: Gather | Dense | DenseInputGradient
+    producer: Producer
     epilogue: Map
 
     @cached_property
@@ -201,7 +331,7 @@ class Fused(Op):
 
     @cached_property
     def writes(self) -> tuple[Value, ...]:
-        return self.epilogue.outputs
+        return self.epilogue.outputs + self.producer.writes[1:]
 
 
 @dataclass(frozen=True)
@@ -230,17 +360,21 @@ class Graph:
                 value
                 for op in stage
                 for value in op.reads
-                if isinstance(value, Tensor) and value not in written
+                if isinstance(value, Tensor | Statistic) and value not in written
             )
         return frozenset(values)
 
     @property
     def flops_per_row(self) -> int:
         """The arithmetic in the products, which is nearly all of it."""
-        ops = list(map(unfused, self.ops))
-        weights = [op.weight for op in ops if isinstance(op, Product)]
-        weights += [op.output.parameter for op in ops if isinstance(op, DenseWeightGradient)]
-        return sum(2 * weight.size for weight in weights)
+        return sum(map(_flops, map(unfused, self.ops)))
+
+
+def _flops(op: Op) -> int:
+    if not isinstance(op, Product | Convolution | WeightGradient):
+        return 0
+    weight = op.output.parameter if isinstance(op, WeightGradient) else op.weight
+    return 2 * weight.size * (op.window.outputs if isinstance(op, Windowed) else 1)
 
 
 def unfused(op: Op) -> Op:
@@ -250,8 +384,9 @@ def unfused(op: Op) -> Op:
 def op_name(op: Op) -> str:
     """How `explain` shows an op."""
     if isinstance(op, Fused):
-        return f"{op_name(op.producer)}{'+Map' if op.epilogue.formula.steps else ''}"
+        tallies = "+Tally" * any(isinstance(value, Tally) for value in op.writes)
+        return f"{op_name(op.producer)}{'+Map' * bool(op.epilogue.formula.steps)}{tallies}"
     values = [value.parameter if isinstance(value, Gradient) else value for value in op.writes]
-    names = [value.name for value in (*op.reads, *values) if isinstance(value, Parameter)]
+    names = [v.name for v in dict.fromkeys((*op.reads, *values)) if isinstance(v, Parameter)]
     names += [op.source.name.lower()] if isinstance(op, Gather) else []
     return type(op).__name__ + (f"({', '.join(names)})" if names else "")

@@ -17,8 +17,12 @@ PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 WORD = 0xFFFFFFFF
 
-# The last word of a counter holds a mask's stream in its upper half. No mask has this one.
+# The last word of a counter holds a mask's stream in its upper half. No mask has these.
 SHUFFLE_STREAM = 0xFFFF
+AUGMENT_STREAM = 0xFFFE
+
+AUGMENTATIONS = ("flip", "crop")
+CROP_MARGIN = 4
 
 
 def philox(seed: int, *counter: ArrayLike) -> list[Words]:
@@ -43,10 +47,24 @@ def _draw(seed: int, stream: int, time: int, row: ArrayLike, quad: ArrayLike) ->
 
 
 def mask_values(mask: Mask, seed: int, draws: int, rows: int) -> NDArray[np.float64]:
-    """One counter serves four neighbouring columns of one row of the batch."""
+    """One counter serves four neighbouring columns of one line of the batch."""
+    lines = rows * mask.pixels
     quads = np.arange(math.ceil(mask.width / 4))
-    words = _draw(seed, mask.stream, draws, np.arange(rows)[:, None], quads)
-    return np.where(words.reshape(rows, -1)[:, : mask.width] >= mask.threshold, 1.0, 0.0)
+    words = _draw(seed, mask.stream, draws, np.arange(lines)[:, None], quads)
+    return np.where(words.reshape(lines, -1)[:, : mask.width] >= mask.threshold, 1.0, 0.0)
+
+
+def augmented(images: NDArray[Any], kinds: tuple[str, ...], seed: int, draws: int) -> NDArray[Any]:
+    """A batch of (rows, C, H, W), each cut from its zero-padded self and then perhaps mirrored."""
+    words = _draw(seed, AUGMENT_STREAM, draws, np.arange(len(images)), 0)
+    margin, (height, width) = CROP_MARGIN * ("crop" in kinds), images.shape[2:]
+    padded = np.pad(images, [(0, 0), (0, 0), (margin, margin), (margin, margin)])
+    result = np.empty_like(images)
+    for row, (flip, *corner, _) in enumerate(words.tolist()):
+        top, left = (word * (2 * margin + 1) >> 32 for word in corner)
+        step = -1 if "flip" in kinds and flip >> 31 else 1
+        result[row] = padded[row, :, top : top + height, left : left + width][..., ::step]
+    return result
 
 
 def _scramble(value: Words, key: int) -> Words:

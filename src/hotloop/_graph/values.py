@@ -3,17 +3,52 @@
 import math
 from dataclasses import dataclass
 from enum import Enum, IntEnum
+from typing import Any
+
+from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """An array of `shape` for each row of the batch. Exactly one op writes it."""
+    """An array of `shape` for each row of the batch. Exactly one op writes it.
+
+    It is stored as a matrix of `width` columns. An image has a line of that for each of its
+    `pixels`, with the channels as the columns, and stays so when it is flattened.
+    """
 
     shape: tuple[int, ...]
+    pixels: int = 1
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def width(self) -> int:
-        return math.prod(self.shape)
+        return self.size // self.pixels
+
+    def like(self) -> "Tensor":
+        return Tensor(self.shape, self.pixels)
+
+    def from_lines(self, lines: NDArray[Any]) -> NDArray[Any]:
+        """A copy in `shape`, from an array of (rows, pixels, at least `width`)."""
+        return lines[:, :, : self.width].transpose(0, 2, 1).copy().reshape(len(lines), *self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Statistic:
+    """A value for each column, which a step finds anew."""
+
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class Tally:
+    """Stands for a tensor of which only each column's sum is kept, or its mean and variance."""
+
+    width: int
+    pixels: int
+    has_moments: bool
 
 
 class Role(IntEnum):
@@ -21,16 +56,29 @@ class Role(IntEnum):
 
     WEIGHT = 0
     BIAS = 1
-    CONSTANT = 2
+    RUNNING = 2  # saved with the weights, but not trained
+    CONSTANT = 3
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """An array that belongs to the model, named and shaped as in PyTorch's `state_dict`."""
+    """An array that belongs to the model, named and shaped as in PyTorch's `state_dict`.
+
+    A weight that multiplies an image has a value for each output, channel and tap, in that order.
+    """
 
     name: str
     shape: tuple[int, ...]
     role: Role
+    taps: int = 1
+
+    @property
+    def channels(self) -> int:
+        return math.prod(self.shape[1:]) // self.taps
+
+    @property
+    def is_trained(self) -> bool:
+        return self.role <= Role.BIAS
 
     @property
     def size(self) -> int:
@@ -46,11 +94,12 @@ class Gradient:
 
 @dataclass(frozen=True)
 class Mask:
-    """Random zeros and ones, `width` a row: 0 where a 32-bit random word is below `threshold`."""
+    """Random zeros and ones, `width` a line: 0 where a 32-bit random word is below `threshold`."""
 
     stream: int
     threshold: int
     width: int
+    pixels: int = 1
 
 
 class Source(Enum):
@@ -63,5 +112,6 @@ class Source(Enum):
     RESULTS = 4
 
 
-Operand = Tensor | Parameter | Mask
-Value = Operand | Gradient
+Vector = Parameter | Statistic
+Operand = Tensor | Vector | Mask
+Value = Operand | Gradient | Tally

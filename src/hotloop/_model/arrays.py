@@ -164,16 +164,24 @@ def validation_examples(validation: Any, network: Network, real: Real) -> Exampl
 def named_weights(weights: Any, network: Network, real: Real) -> dict[str, Array]:
     if not isinstance(weights, Mapping):
         raise InputError(f"weights must be a dict of arrays by name, not {type(weights).__name__}")
-    shapes = {parameter.name: parameter.shape for parameter in network.trained}
+    shapes = {parameter.name: parameter.shape for parameter in network.saved}
     checked = {}
     for name, value in weights.items():
+        if str(name).replace("num_batches_tracked", "running_var") in shapes.keys() - {name}:
+            continue  # PyTorch's BatchNorm has this counter, and with a momentum never reads it
         shape = shapes[checks.choice("a weight's name", name, shapes)]
         array = numeric(name, value)
         if array.shape != shape:
             raise InputError(f"{name} has shape {array.shape}, but needs shape {shape}")
         checked[name] = contiguous(array, real)
-        require_finite(name, checked[name])
+        require_valid_weight(name, checked[name])
     return checked
+
+
+def require_valid_weight(name: str, array: Array) -> None:
+    require_finite(name, array)
+    if name.endswith("running_var") and array.min() < 0:
+        raise InputError(f"{name} is negative at index {array.argmin()}")
 
 
 def require_rows(name: str, array: Array) -> None:

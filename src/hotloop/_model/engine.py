@@ -59,10 +59,10 @@ class Engine:
         self._programs[key, capacity] = compiled
         return compiled
 
-    @staticmethod
-    def batch_capacity(rows: int) -> int:
+    def batch_capacity(self, rows: int) -> int:
         """A power of two, so that similar sizes share a program; but large ones waste no memory."""
-        return rows if rows > _LARGEST_ROUNDED_CAPACITY else _power_of_two(rows)
+        is_large = rows > _LARGEST_ROUNDED_CAPACITY
+        return rows if is_large else max(rows, self.inference_capacity(rows))
 
     def inference_capacity(self, rows: int) -> int:
         fitting = max(

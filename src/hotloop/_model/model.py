@@ -54,7 +54,8 @@ class Model:
 
     `input_shape` is the shape of one row. `device` is "auto", "cpu", "cuda", "cuda:N" or
     "reference"; `precision` is "auto", "float64", "float32", "tf32" or "bfloat16". `seed` fixes
-    the initial weights, the batch order and the dropout masks, the same on every device.
+    the initial weights, the batch order, the dropout masks and the augmentations, the same on
+    every device.
     """
 
     def __init__(
@@ -202,13 +203,15 @@ class Model:
         validation: tuple[ArrayLike, ArrayLike] | None = None,
         shuffle: bool = True,
         sample_weight: ArrayLike | None = None,
+        augment: Iterable[str] = (),
         callbacks: Iterable[Callback] = (),
         progress: bool | None = None,
     ) -> History:
         """Train for `epochs` more epochs on every row, the short last batch too.
 
-        A callback takes (model, history) after each epoch, and returns True to stop. `progress`
-        shows a bar on standard error; by default it does so in a terminal.
+        `augment` may name "flip" (left to right, half of the time) and "crop" (pad by 4 zeros, then
+        a random crop). A callback takes (model, history) after each epoch, and returns True to
+        stop. `progress` shows a bar on standard error; by default it does so in a terminal.
         """
         self._refuse_inside_fit("fit")
         network, real = self._engine.network, self._real
@@ -225,6 +228,7 @@ class Model:
             checks.integer("epochs", epochs, low=0),
             min(checks.integer("batch_size", batch_size), examples.rows),
             checks.flag("shuffle", shuffle),
+            network.checked_augmentations(augment),
         )
         show_progress = is_wanted(progress)
 
@@ -361,7 +365,7 @@ class Model:
     @_locked
     def weights(self) -> dict[str, Array]:
         """Copies, named and shaped as in the `state_dict` of the same `torch.nn.Sequential`."""
-        return self._engine.state.read(self._engine.storage.parameters)
+        return self._engine.state.weights()
 
     @_locked
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
@@ -376,7 +380,7 @@ class Model:
     def gradients(self) -> dict[str, Array]:
         """The gradients of the last `backward` or `train_step`, named like the weights."""
         self._require_gradients("gradients")
-        return self._engine.state.read(self._engine.storage.gradients)
+        return self._engine.state.gradients()
 
     @_locked
     def input_gradient(self) -> Array:

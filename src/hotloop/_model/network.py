@@ -1,7 +1,7 @@
 """A list of layers and a loss, and the graphs that each of a model's calls runs."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +14,12 @@ from hotloop._errors import InputError
 from hotloop._graph import ops, random
 from hotloop._graph.backward import backward, prune
 from hotloop._graph.builder import Builder
+from hotloop._graph.pooling import pool_before_maps
 from hotloop._graph.values import Parameter, Role, Source, Tensor
 from hotloop.losses._loss import ClassifierLoss
 from hotloop.nn._dense import MOST_FEATURES
+from hotloop.nn._layer import checked_layers, emit_layers
 
-MOST_LAYERS = 1000
 _MOST_DIMENSIONS = 8
 _LOSSES: dict[str, Any] = {
     kind._name: kind for name in losses.__all__ if hasattr(kind := getattr(losses, name), "_name")
@@ -32,6 +33,7 @@ class Variant:
     input_dtype: str = "real"  # or "uint8"
     weighted: bool = False
     is_aligned: bool = True  # a caller's array on the device may not be
+    augment: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Network:
     def __init__(
         self, layers: Iterable[nn.Layer], input_shape: Any, loss: str | losses.Loss
     ) -> None:
-        self.layers = _checked_layers(layers)
+        self.layers = checked_layers("a model", layers)
         self.input_shape = _checked_shape(input_shape)
         self.loss: losses.Loss = (
             loss
@@ -58,17 +60,31 @@ class Network:
             isinstance(self.loss, ClassifierLoss)
             and type(self.layers[-1]).__name__ == self.loss._folded_layer
         )
+        self._input_pixels = _input_pixels(self.layers, self.input_shape)
         builder = Builder(training=True)
         activations = self._emit_forward(builder, Variant())
         self.shapes = [tensor.shape for tensor in activations[1:]]
         self.output_shape = self.shapes[-1]
         self.target_shape = self.loss._target_shape(self.output_shape)
-        self._emit_loss(builder, activations, Variant(), with_gradient=False)
+        self._emit_loss(builder, self._loss_input(builder, activations), Variant())
         self._initial = builder.parameters
         self.parameters = list(builder.parameters)
-        self.trained = [p for p in self.parameters if p.role != Role.CONSTANT]
+        self.trained = [p for p in self.parameters if p.is_trained]
+        self.saved = [p for p in self.parameters if p.role != Role.CONSTANT]
         self.parameter_count = sum(parameter.size for parameter in self.trained)
-        self.widest = max(tensor.width for tensor in activations)
+        self.widest = max(tensor.size for op in builder.ops for tensor in op.tensors)
+
+    def checked_augmentations(self, augment: Any) -> tuple[str, ...]:
+        names = [augment] if isinstance(augment, str) else augment
+        if not isinstance(names, Iterable):
+            raise InputError(f'augment must be a list such as ["flip", "crop"], not {augment!r}')
+        wanted = {checks.choice("an augmentation", name, random.AUGMENTATIONS) for name in names}
+        if wanted and len(self.input_shape) != 3:
+            raise InputError(
+                "augment is for images of shape (channels, height, width), "
+                f"and the model's input has shape {self.input_shape}"
+            )
+        return tuple(sorted(wanted))
 
     def constants(self) -> dict[str, NDArray[Any]]:
         return {
@@ -78,7 +94,7 @@ class Network:
     def initial_weights(self, seed: int) -> dict[str, NDArray[Any]]:
         return {
             parameter.name: self._draw(parameter, seed, stream)
-            for stream, parameter in enumerate(self.trained)
+            for stream, parameter in enumerate(self.saved)
         }
 
     def _draw(self, parameter: Parameter, seed: int, stream: int) -> NDArray[Any]:
@@ -89,7 +105,7 @@ class Network:
 
     def prediction(self, variant: Variant) -> Traced:
         builder = Builder(training=False)
-        output = self._emit_forward(builder, variant)[-1]
+        output = builder.as_line(self._emit_forward(builder, variant)[-1])
         return _single_stage(
             [*builder.ops, ops.Scatter(output), ops.Advance()], keeps_gradients=False
         )
@@ -97,12 +113,13 @@ class Network:
     def evaluation(self, variant: Variant) -> Traced:
         builder = Builder(training=False)
         activations = self._emit_forward(builder, variant)
-        self._emit_loss(builder, activations, variant, with_gradient=False)
+        self._emit_loss(builder, self._loss_input(builder, activations), variant)
         return _single_stage([*builder.ops, ops.Advance()], keeps_gradients=False)
 
     def training(self, variant: Variant, update: ops.Update, keeps_gradients: bool) -> Traced:
         builder = Builder(training=True)
         activations = self._emit_forward(builder, variant)
+        builder.ops = pool_before_maps(builder.ops)
         gradient_ops, _ = self._emit_loss_and_backward(builder, activations, variant)
         advance = ops.Advance(draws=True, steps=True)
         return _single_stage([*builder.ops, *gradient_ops, update, advance], keeps_gradients)
@@ -123,69 +140,54 @@ class Network:
         if keeps_everything:
             kept = {*activations, *(from_targets[t] for t in activations if t in from_targets)}
         else:
-            given = builder.gather(Source.TARGETS, "real", self.output_shape)
+            given = builder.gather(Source.TARGETS, self.output_shape, activations[-1].pixels)
             gradient_ops, errors["from_gradient"] = backward(forward_ops, activations[-1], given)
             stages["from_gradient"] = (builder.ops[-1], *gradient_ops, ops.Advance())
             kept = {activations[-1], *(stage[activations[0]] for stage in errors.values())}
         return Traced(prune(ops.Graph(stages, frozenset(kept))), tuple(activations), errors)
 
     def _emit_forward(self, builder: Builder, variant: Variant) -> list[Tensor]:
-        activations = [
-            builder.gather(Source.INPUTS, variant.input_dtype, self.input_shape, variant.is_aligned)
-        ]
-        for index, layer in enumerate(self.layers):
-            builder.scope = str(index)
-            try:
-                activations.append(layer._emit(builder, activations[-1]))
-            except InputError as error:
-                raise InputError(
-                    f"layer {index}, {type(layer).__name__}, does not fit its input of shape "
-                    f"{activations[-1].shape}: {error}"
-                ) from None
-        return activations
+        """The input, and then each layer's output."""
+        pixels = math.prod(self.input_shape[1:]) if variant.augment else self._input_pixels
+        x = Tensor(self.input_shape, pixels)
+        builder.ops.append(
+            ops.Gather(Source.INPUTS, variant.input_dtype, x, variant.is_aligned, variant.augment)
+        )
+        return emit_layers(builder, self.layers, builder.with_pixels(x, self._input_pixels))
 
-    def _loss_input(self, activations: list[Tensor]) -> Tensor:
-        return activations[-2 if self.folds_last_layer else -1]
+    def _loss_input(self, builder: Builder, activations: list[Tensor]) -> Tensor:
+        return builder.as_line(activations[-2 if self.folds_last_layer else -1])
 
     def _emit_loss(
-        self, builder: Builder, activations: list[Tensor], variant: Variant, with_gradient: bool
-    ) -> Tensor | None:
+        self, builder: Builder, prediction: Tensor, variant: Variant, gradient: Tensor | None = None
+    ) -> None:
         builder.scope = "loss"
-        prediction = self._loss_input(activations)
-        target = builder.gather(Source.TARGETS, "real", self.target_shape)
+        target = builder.gather(Source.TARGETS, self.target_shape)
         row_weights = None
         if variant.weighted:
-            row_weights = builder.gather(Source.WEIGHTS, "real", (1,))
+            row_weights = builder.gather(Source.WEIGHTS, (1,))
             builder.ops.append(ops.SumMasses())
-        gradient = Tensor(prediction.shape) if with_gradient else None
         self.loss._emit(builder, prediction, target, row_weights, gradient)
-        return gradient
 
     def _emit_loss_and_backward(
         self, builder: Builder, activations: list[Tensor], variant: Variant
     ) -> tuple[list[ops.Op], dict[Tensor, Tensor]]:
-        forward_ops = list(builder.ops)
-        gradient = self._emit_loss(builder, activations, variant, with_gradient=True)
-        assert gradient is not None
-        return backward(forward_ops, self._loss_input(activations), gradient)
+        prediction = self._loss_input(builder, activations)
+        forward_ops, gradient = list(builder.ops), prediction.like()
+        self._emit_loss(builder, prediction, variant, gradient)
+        return backward(forward_ops, prediction, gradient)
+
+
+def _input_pixels(layers: Sequence[nn.Layer], shape: tuple[int, ...]) -> int:
+    """The input is gathered as an image if a layer would make it one."""
+    builder = Builder(training=False)
+    emit_layers(builder, layers, Tensor(shape))
+    has_images = any(isinstance(op, ops.Reorder) for op in builder.ops)
+    return math.prod(shape[1:]) if has_images else 1
 
 
 def _single_stage(stage: list[ops.Op], keeps_gradients: bool) -> Traced:
     return Traced(prune(ops.Graph({"step": tuple(stage)}, keeps_gradients=keeps_gradients)))
-
-
-def _checked_layers(layers: Iterable[nn.Layer]) -> tuple[nn.Layer, ...]:
-    if not isinstance(layers, Iterable):
-        raise InputError(f"layers must be a list such as [nn.Dense(10)], not {layers!r}")
-    checked = tuple(layers)
-    if not 1 <= len(checked) <= MOST_LAYERS:
-        raise InputError(f"a model has 1 to {MOST_LAYERS:,} layers, not {len(checked):,}")
-    for index, layer in enumerate(checked):
-        if not isinstance(layer, nn.Layer):
-            raise InputError(
-                f"layer {index} is {layer!r}, not a layer of hotloop.nn such as nn.ReLU()"
-            )
-    return checked
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:

@@ -17,7 +17,8 @@ from hotloop._backends.records import CLOCK
 from hotloop._backends.selection import PRECISIONS
 from hotloop._errors import FileError, InputError
 from hotloop._files import PathLike, accessing, write_atomically
-from hotloop._model.arrays import require_finite
+from hotloop._graph.values import Parameter
+from hotloop._model.arrays import require_valid_weight
 from hotloop._model.network import Network
 from hotloop._model.state import Arrays, Learned
 from hotloop._version import __version__
@@ -118,9 +119,9 @@ def _restore(description: dict[str, Any], tensors: Arrays) -> Snapshot:
     network = Network(layers, description["input_shape"], _build(losses, description["loss"]))
     optimizer = _build(optim, description["optimizer"])
 
-    def take(prefix: str) -> Arrays:
+    def take(prefix: str, parameters: list[Parameter]) -> Arrays:
         arrays = {}
-        for parameter in network.trained:
+        for parameter in parameters:
             name = prefix + parameter.name
             arrays[parameter.name] = array = tensors.pop(name)
             if array.shape != parameter.shape or array.dtype.kind != "f":
@@ -128,12 +129,12 @@ def _restore(description: dict[str, Any], tensors: Arrays) -> Snapshot:
                     f"{name} is {array.dtype} of shape {array.shape}, "
                     f"not floats of shape {parameter.shape}"
                 )
-            require_finite(name, array)
+            require_valid_weight(name, array)
         return arrays
 
     learned = Learned(
-        take(""),
-        {moment: take(f"optimizer.{moment}.") for moment in optimizer._moments},
+        take("", network.saved),
+        {moment: take(f"optimizer.{moment}.", network.trained) for moment in optimizer._moments},
         {
             name: checks.integer(name, description["clock"][name], 0, 2**48)
             for name in CLOCK.names or ()
@@ -161,6 +162,8 @@ def _restore(description: dict[str, Any], tensors: Arrays) -> Snapshot:
 
 def _describe(item: Any) -> Any:
     """A layer, loss, optimizer or schedule as its class's name and its arguments."""
+    if isinstance(item, tuple):
+        return list(map(_describe, item))
     if not dataclasses.is_dataclass(item):
         return item
     options = {
@@ -173,9 +176,11 @@ def _build(module: ModuleType, description: dict[str, Any]) -> Any:
     name = description["type"]
     if name not in module.__all__:
         raise InputError(f"{module.__name__} has no {name!r}; a newer hotloop may have it")
-    options = {
-        key: _build(module, value) if isinstance(value, dict) else value
-        for key, value in description.items()
-        if key != "type"
-    }
+
+    def built(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(built, value))
+        return _build(module, value) if isinstance(value, dict) else value
+
+    options = {key: built(value) for key, value in description.items() if key != "type"}
     return getattr(module, name)(**options)

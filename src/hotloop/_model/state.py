@@ -40,8 +40,8 @@ class Packed:
     def unpack(self) -> Learned:
         network, layout = self.network, self.layout
         return Learned(
-            _by_name(self.parameters, network, layout),
-            {name: _by_name(flat, network, layout) for name, flat in self.moments.items()},
+            layout.unpack(self.parameters, network.saved),
+            {name: layout.unpack(flat, network.trained) for name, flat in self.moments.items()},
             _counters(self.clock),
         )
 
@@ -125,8 +125,13 @@ class State:
             require_finite(name, array)
         self.storage.layout.pack(converted, flat)
 
-    def read(self, buffer: Buffer) -> Arrays:
-        return _by_name(self.backend.download(buffer), self.network, self.storage.layout)
+    def weights(self) -> Arrays:
+        flat = self.backend.download(self.storage.parameters)
+        return self.storage.layout.unpack(flat, self.network.saved)
+
+    def gradients(self) -> Arrays:
+        flat = self.backend.download(self.storage.gradients)
+        return self.storage.layout.unpack(flat, self.network.trained)
 
     def write(self, buffer: Buffer, arrays: Mapping[str, Array]) -> None:
         flat = self.backend.download(buffer)
@@ -159,12 +164,6 @@ class State:
 
 def _of_members(first: Buffer, members: int) -> Buffer:
     return replace(first, shape=(members, *first.shape))
-
-
-def _by_name(flat: Array, network: Network, layout: Layout) -> Arrays:
-    """The trained parameters' parts of a flat buffer, in the order of the layers."""
-    arrays = layout.unpack(flat)
-    return {parameter.name: arrays[parameter.name] for parameter in network.trained}
 
 
 def _counters(clock: Any) -> dict[str, int]:

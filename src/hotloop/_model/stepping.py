@@ -87,7 +87,7 @@ def inspect(engine: Engine, x: ArrayLike, y: ArrayLike) -> Inspection:
         )
         loss = current.backward(current.checked(y))
         assert loss is not None
-        found_gradients = engine.state.read(gradients)
+        found_gradients = engine.state.gradients()
     finally:
         backend.upload(gradients, previous_gradients)
     outputs = current.activations[1:]

@@ -15,6 +15,7 @@ from hotloop._graph.values import Source
 from hotloop._model.arrays import Examples
 from hotloop._model.engine import Engine, bound
 from hotloop._model.inference import Evaluator, accuracy_of, evaluating, loss_of
+from hotloop._model.network import Variant
 from hotloop._model.pacing import Pacer
 from hotloop._model.progress import ProgressBar
 from hotloop.losses._loss import ClassifierLoss
@@ -42,6 +43,11 @@ class Course:
     epochs: int
     batch_size: int  # at most the rows
     shuffle: bool
+    augment: tuple[str, ...] = ()
+
+    @property
+    def variant(self) -> Variant:
+        return replace(self.examples.variant, augment=self.augment)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -67,7 +73,7 @@ def fit(
     show_progress: bool,
 ) -> History:
     """Train. `after_epoch` may change the `settings`, and returns True to stop."""
-    variant, rows = course.examples.variant, course.examples.rows
+    variant, rows = course.variant, course.examples.rows
     compiled = engine.compiled(
         ("fit", variant),
         course.batch_size,

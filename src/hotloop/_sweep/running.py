@@ -35,7 +35,7 @@ def train_members(
     require_host_memory(
         len(members) * member_values * backend.real.itemsize, f"{len(members):,} trained models"
     )
-    variant = members[0].split.training.variant
+    variant = courses[members[0].split].variant
     graph = network.training(variant, optimizer._emit(), keeps_gradients=False).graph
     capacity = max(course.batch_size for course in courses.values())
     splits = {

@@ -1,5 +1,5 @@
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -31,6 +31,7 @@ def sweep(
     folds: int | None = None,
     split_seed: int = 0,
     shuffle: bool = True,
+    augment: Iterable[str] = (),
     progress: bool | None = None,
 ) -> SweepResult:
     """Train a copy of `model` for each combination of `lr`, `weight_decay` and `seed` in `grid`.
@@ -59,7 +60,7 @@ def sweep(
             Split(_take(examples, trained_on), _take(examples, scored_on), fold)
             for fold, (trained_on, scored_on) in enumerate(pairs)
         ]
-    return sweep_splits(model, splits, grid, epochs, batch_size, shuffle, progress)
+    return sweep_splits(model, splits, grid, epochs, batch_size, shuffle, progress, augment)
 
 
 def sweep_splits(
@@ -70,12 +71,19 @@ def sweep_splits(
     batch_size: int,
     shuffle: bool,
     progress: bool | None,
+    augment: Iterable[str] = (),
 ) -> SweepResult:
     epochs, batch_size = checks.integer("epochs", epochs), checks.integer("batch_size", batch_size)
     shuffle = checks.flag("shuffle", shuffle)
+    augment = model._engine.network.checked_augmentations(augment)
     courses = {
         split: Course(
-            split.training, split.validation, epochs, min(batch_size, split.training.rows), shuffle
+            split.training,
+            split.validation,
+            epochs,
+            min(batch_size, split.training.rows),
+            shuffle,
+            augment,
         )
         for split in splits
     }

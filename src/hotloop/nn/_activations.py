@@ -26,7 +26,7 @@ class Activation(Layer):
         """The gradient by `x`, from `error`, the gradient by `y`."""
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
-        return builder.map(self._forward, [x], [self._backward], x.shape)
+        return builder.map(self._forward, [x], [self._backward])
 
 
 @final

@@ -5,11 +5,12 @@ from typing import final
 from hotloop import _checks as checks
 from hotloop._graph import ops
 from hotloop._graph.builder import Builder
-from hotloop._graph.values import Role, Tensor
+from hotloop._graph.values import Parameter, Role, Tensor
 from hotloop.nn._layer import Layer, require_flat
 
 # Labels travel as float32, which counts exactly this far.
 MOST_FEATURES = 2**24
+INITS = ("uniform", "he", "glorot")
 
 
 @final
@@ -32,25 +33,33 @@ class Dense(Layer):
             self,
             units=checks.integer("Dense's units", self.units, high=MOST_FEATURES),
             bias=checks.flag("Dense's bias", self.bias),
-            init=checks.choice("Dense's init", self.init, ("uniform", "he", "glorot")),
+            init=checks.choice("Dense's init", self.init, INITS),
         )
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
         require_flat(x)
-        bound = {
-            "uniform": 1 / math.sqrt(x.width),
-            "he": math.sqrt(6 / x.width),
-            "glorot": math.sqrt(6 / (x.width + self.units)),
-        }[self.init]
-        weight = builder.parameter("weight", (self.units, x.width), Role.WEIGHT, bound)
+        weight = declare_weight(builder, (self.units, x.size), x.pixels, self.init)
         product = Tensor((self.units,))
         builder.ops.append(ops.Dense(x, weight, product))
-        if not self.bias:
-            return product
-        bias_bound = bound if self.init == "uniform" else 0.0
-        bias = builder.parameter("bias", (self.units,), Role.BIAS, bias_bound)
-        derivatives = [lambda x, bias, y, error: error] * 2
-        return builder.map(lambda x, bias: x + bias, [product, bias], derivatives, product.shape)
+        return add_bias(builder, product, weight, self.init) if self.bias else product
+
+
+def declare_weight(builder: Builder, shape: tuple[int, ...], taps: int, init: str) -> Parameter:
+    fan_in, fan_out = math.prod(shape[1:]), shape[0] * math.prod(shape[2:])
+    bound = {
+        "uniform": 1 / math.sqrt(fan_in),
+        "he": math.sqrt(6 / fan_in),
+        "glorot": math.sqrt(6 / (fan_in + fan_out)),
+    }[init]
+    return builder.parameter("weight", shape, Role.WEIGHT, bound, taps)
+
+
+def add_bias(builder: Builder, product: Tensor, weight: Parameter, init: str) -> Tensor:
+    bound = 1 / math.sqrt(math.prod(weight.shape[1:])) if init == "uniform" else 0.0
+    bias = builder.parameter("bias", (product.width,), Role.BIAS, bound)
+    return builder.map(
+        lambda x, bias: x + bias, [product, bias], [lambda x, bias, y, error: error] * 2
+    )
 
 
 @final
@@ -59,4 +68,4 @@ class Flatten(Layer):
     """From any shape to (features,), in C, H, W order."""
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
-        return builder.map(lambda x: x, [x], [lambda x, y, error: error], (x.width,))
+        return builder.map(lambda x: x, [x], [lambda x, y, error: error], (x.size,))

@@ -27,7 +27,6 @@ class Dropout(Layer):
         # The mask is an output too, so that a backward pass that runs later finds the same one.
         return builder.map(
             lambda x, mask: (x * (mask * scale), mask),
-            [x, builder.mask(self.p, x.width)],
+            [x, builder.mask(self.p, x)],
             [lambda x, mask, y, saved_mask, error: error * (saved_mask * scale)],
-            x.shape,
         )

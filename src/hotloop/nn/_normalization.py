@@ -34,19 +34,20 @@ class Normalize(Layer):
         checks.assign(self, mean=mean, std=std)
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
+        if max(np.size(self.mean), np.size(self.std)) > x.shape[0] or len(x.shape) == 1:
+            x = builder.as_line(x)
         mean = builder.constant("mean", _by_column("mean", self.mean, x))
         scale = builder.constant("scale", 1 / _by_column("std", self.std, x))
         return builder.map(
             lambda x, mean, scale: (x - mean) * scale,
             [x, mean, scale],
             [lambda x, mean, scale, y, error: error * scale],
-            x.shape,
         )
 
 
 def _by_column(name: str, values: ArrayLike, x: Tensor) -> NDArray[np.float64]:
     array = np.asarray(values, np.float64)
-    if array.size not in (1, x.shape[0], x.width):
+    if array.size not in (1, x.shape[0], x.size):
         unit = "feature" if len(x.shape) == 1 else "channel"
         raise InputError(
             f"its {name} has {array.size} values, but needs 1, "
@@ -63,7 +64,7 @@ class Softmax(Layer):
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
         require_flat(x)
         output = Tensor(x.shape)
-        builder.ops.append(ops.Softmax(x, output))
+        builder.ops.append(ops.Softmax(builder.as_line(x), output))
         return output
 
 
@@ -74,6 +75,7 @@ class QuatNorm(Layer):
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
         require_flat(x)
+        x = builder.as_line(x)
         if x.width % 4:
             raise InputError("it needs a multiple of 4 features")
         output = Tensor(x.shape)

@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop._backends.cpu import jit, team
+from hotloop._backends.cpu.addresses import Addresses, Workspace
 from hotloop._backends.cpu.kernel import CHUNK
-from hotloop._backends.cpu.lowering import MOST_ROWS_AHEAD, Lowering, Workspace
+from hotloop._backends.cpu.lowering import MOST_ROWS_AHEAD, Lowering
 from hotloop._backends.cpu.machine import Target, host_processor, usable_cores
 from hotloop._backends.cpu.plan import Plan, Stage, make_plan
 from hotloop._backends.host import HostBackend, as_array
 from hotloop._backends.interface import Backend, Explanation, Program, Storage
-from hotloop._backends.layout import Layout
+from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.memory import Buffer
 from hotloop._backends.records import MOST_SETTINGS
 from hotloop._graph.ops import Graph, op_name
@@ -27,7 +28,7 @@ _PHASE_TITLES = {
     team.PhaseKind.MASSES: "each thread, on its own rows",
     team.PhaseKind.OWN_ROWS: "each thread, on its own rows",
     team.PhaseKind.ALL_ROWS: "each thread, for its own weights, on all rows",
-    team.PhaseKind.ONCE: "each thread, for its own weights",
+    team.PhaseKind.ONCE: "each thread, for its own weights or columns",
 }
 
 
@@ -39,10 +40,12 @@ class CpuBackend(HostBackend):
         self._threads = threads
         self._target = Target(host_processor(), self.real.itemsize)
 
-    def arrange(self, parameter: Parameter) -> tuple[int, int, int]:
+    def arrange(self, parameter: Parameter) -> Arrangement:
         outputs, target = parameter.shape[0], self._target
-        inputs = target.padded(parameter.shape[1]) if len(parameter.shape) > 1 else 1
-        return target.padded(outputs), inputs, target.panel(outputs)
+        # The last tap's channels are padded, since the input gradient reads whole panels of them.
+        inputs = (parameter.taps - 1) * parameter.channels + target.padded(parameter.channels)
+        inputs = inputs if len(parameter.shape) > 1 else 1
+        return target.padded(outputs), inputs, target.panel(outputs), parameter.channels
 
     def compile(self, graph: Graph, capacity: int, storage: Storage) -> Program:
         plan = make_plan(graph, capacity, storage.layout, self._target, self._threads)
@@ -84,7 +87,7 @@ class CpuProgram(Program):
         ]
         self._chunks = backend.zeros((plan.shares,), CHUNK)
         as_array(self._chunks)["indices"] = [indices.address for indices in self._indices]
-        self._tables: list[NDArray[np.int64]] = []
+        self._tables: list[NDArray[Any]] = []
         self._stages: dict[str, NDArray[Any]] = {}
 
     def _make_workspaces(self) -> list[Workspace]:
@@ -96,10 +99,12 @@ class CpuProgram(Program):
         shared = slots() if plan.holds_whole_batch else None
         gradient_size = plan.private_gradient_bytes // backend.real.itemsize
         gradients = backend.zeros((plan.shares, gradient_size), backend.real)
+        board = backend.reserve(plan.board_bytes)
         return [
             Workspace(
                 shared or slots(),
-                backend.reserve(plan.transpose_bytes),
+                board,
+                backend.reserve(plan.scratch_bytes),
                 backend.allocate((MOST_SETTINGS,), backend.real),
                 gradients,
                 self.record,
@@ -108,21 +113,25 @@ class CpuProgram(Program):
         ]
 
     def _table(self, values: Any) -> int:
-        self._tables.append(np.array(values, np.int64))
+        self._tables.append(
+            values if isinstance(values, np.ndarray) else np.array(values, np.int64)
+        )
         return self._tables[-1].ctypes.data
 
     def _link(self, stage: Stage) -> NDArray[Any]:
         """Compile a stage's kernels, and fill in the TEAM record that calls them."""
         plan = self._plan
         call_lists = [
-            list(Lowering(plan, self.storage, workspace, share).calls(phase))
+            list(Lowering(Addresses(plan, self.storage, workspace, share)).calls(phase))
             for phase in stage.phases
             for share, workspace in enumerate(self._workspaces)
         ]
         calls = [
             (
                 jit.kernel_address(kernel, tuple(arguments), plan.target),
-                self._table(list(arguments.values())),
+                self._table(
+                    [a if isinstance(a, int) else self._table(a) for a in arguments.values()]
+                ),
             )
             for kernel, arguments in itertools.chain.from_iterable(call_lists)
         ]
@@ -161,7 +170,7 @@ class CpuProgram(Program):
 
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
         slot = self._workspaces[0].slots[self._plan.buffers.slots[tensor]]
-        stored = as_array(
-            slot.view((rows, self._plan.target.stride(tensor.width)), self.backend.real)
-        )
-        return stored[:, : tensor.width].reshape(rows, *tensor.shape).copy()
+        target = self._plan.target
+        stored = as_array(slot.view((rows, target.row_stride(tensor)), self.backend.real))
+        lines = stored[:, : tensor.pixels * target.stride(tensor.width)]
+        return tensor.from_lines(lines.reshape(rows, tensor.pixels, -1))

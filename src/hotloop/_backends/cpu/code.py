@@ -96,6 +96,9 @@ class Value:
     def __abs__(self) -> Value:
         return self.code.intrinsic("fabs", self)
 
+    def is_nan(self) -> Value:
+        return Value(self.code, self.code.builder.fcmp_unordered("uno", self.raw, self.raw))
+
     def cast(self, instruction: str, element: ir.Type) -> Value:
         """`instruction` is LLVM's: zext, sitofp, bitcast and so on."""
         kind = ir.VectorType(element, self.lanes) if self.lanes else element
@@ -236,6 +239,11 @@ class Code:
         """A tensor argument, from the chunk's first row."""
         return self.pointer(name) + self._tensor_row * self.argument(stride)
 
+    def line(self, row: Value, pixel: Value | None = None) -> Value:
+        """Where a row's pixel starts in a tensor argument."""
+        start = row * self.argument("stride")
+        return start if pixel is None else start + pixel * self.argument("line")
+
     def chunk(self, field: str) -> Pointer:
         element = FLOAT64 if CHUNK[field] == np.float64 else INT64
         return Pointer(self, (self._chunk + field_offset(CHUNK, field)).raw, element)
@@ -293,7 +301,7 @@ class Code:
         return Value(self, self.builder.call(self._module.globals[name], arguments))
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         """As `range`."""
         builder, index = self.builder, Variable(self, self.integer(start))
         test, body, done = (builder.append_basic_block() for _ in range(3))
@@ -311,6 +319,12 @@ class Code:
     def when(self, condition: Value) -> Iterator[None]:
         with self.builder.if_then(condition.raw):
             yield
+
+    @contextmanager
+    def each_line(self) -> Iterator[tuple[Value, Value]]:
+        """Each row of the chunk, and each of its pixels."""
+        with self.loop(0, self.rows) as row, self.loop(0, self.argument("pixels")) as pixel:
+            yield row, pixel
 
     @contextmanager
     def each_vector(self) -> Iterator[Value]:

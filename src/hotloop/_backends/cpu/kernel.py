@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     from hotloop._backends.cpu.code import Code
+
+# A kernel gets an array's address.
+Arguments = dict[str, int | NDArray[Any]]
 
 # The rows that one share of the work is busy with. The team fills it in before each call.
 CHUNK = np.dtype(
@@ -35,8 +39,12 @@ CHUNK = np.dtype(
 class Kernel(ABC):
     """Its fields are what the code depends on. Sizes and addresses are run-time arguments.
 
-    A tensor's rows lie `stride` apart. Each has `width` values, then zeros up to `padded`.
+    A tensor's rows lie `stride` apart, and the `pixels` of a row `line` apart. Each line has
+    `width` values, then zeros up to `padded`.
     """
 
     @abstractmethod
     def emit(self, code: Code) -> None: ...
+
+
+Call = tuple[Kernel, Arguments]

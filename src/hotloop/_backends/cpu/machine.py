@@ -7,6 +7,8 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
+from hotloop._graph.values import Mask, Tensor
+
 CACHE_LINE = 64
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -94,3 +96,11 @@ class Target:
         """An odd number of cache lines, so that a walk down a column uses all the cache's sets."""
         padded, line = self.padded(width), CACHE_LINE // self.itemsize
         return padded + line if padded % (2 * line) == 0 and padded > 2 * line else padded
+
+    def odd_lines(self, size: int) -> int:
+        line = CACHE_LINE // self.itemsize
+        return (math.ceil(size / line) | 1) * line
+
+    def row_stride(self, value: Tensor | Mask) -> int:
+        line = self.stride(value.width)
+        return line if value.pixels == 1 else self.odd_lines(value.pixels * line)

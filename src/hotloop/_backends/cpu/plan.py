@@ -6,23 +6,28 @@ There are two arrangements for training, and the one that moves less between cor
   into gradients of its own. The update sums those. This suits large batches.
 - Whole batch: each share takes its rows forward and back through tensors that hold the whole
   batch. Then each finds a block of the weight gradients from all rows. This suits large weights,
-  and it is the only way to keep tensors or gradients.
+  and it is the only way to keep tensors or gradients, or to wait for the batch's statistics.
 """
 
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
+from hotloop._backends.cpu.geometry import scratch_size
 from hotloop._backends.cpu.machine import CACHE_LINE, Target, usable_cores
+from hotloop._backends.cpu.reduction import TALLY_ARRAYS
 from hotloop._backends.cpu.team import PhaseKind
 from hotloop._backends.layout import Layout
 from hotloop._backends.memory import round_up
 from hotloop._graph import ops
 from hotloop._graph.buffers import BufferPlan, plan_buffers
 from hotloop._graph.fusion import fuse
-from hotloop._graph.values import Mask, Tensor
+from hotloop._graph.values import Mask, Statistic, Tally, Tensor
 
 _CHUNK_ROWS = 128
+# Fewer images make a chunk, to stay in the cache: as many whole tiles as fit these bytes.
+_IMAGE_CHUNKS = (96, 48, 24, 12, 6)
+_CHUNK_BYTES = 4 << 20
 # Up to this many rows, a weight gradient's sum is one pass, and can go straight into the update.
 _SINGLE_PASS_ROWS = 256
 # Less than this is not worth the meeting of two threads. An update costs about 40 a weight.
@@ -55,7 +60,10 @@ class Plan:
     holds_whole_batch: bool
     stages: Mapping[str, Stage]
     buffers: BufferPlan  # for all shares if they hold the whole batch, else for each
-    transpose_bytes: int  # for each share
+    # What all shares can read: where each statistic and each share's tally lies in `board_bytes`.
+    board: Mapping[Statistic | Tally, int]
+    board_bytes: int
+    scratch_bytes: int  # for each share
     private_gradient_bytes: int  # for each share
     flops_per_row: int
     update_flops: int
@@ -63,7 +71,13 @@ class Plan:
     @property
     def nbytes(self) -> int:
         tensors = self.buffers.nbytes * (1 if self.holds_whole_batch else self.shares)
-        return tensors + self.shares * (self.transpose_bytes + self.private_gradient_bytes)
+        own = self.scratch_bytes + self.private_gradient_bytes
+        return tensors + self.board_bytes + self.shares * own
+
+
+def tally_bytes(width: int, target: Target) -> int:
+    """Of one share."""
+    return round_up(8 * TALLY_ARRAYS * target.padded(width), 2 * CACHE_LINE)
 
 
 def make_plan(
@@ -72,7 +86,7 @@ def make_plan(
     graph = fuse(graph)
     updates = any(isinstance(op, ops.Update) for op in graph.ops)
     update_flops = _UPDATE_FLOPS * layout.trained_size * updates
-    moved = sum(v.width for op in graph.ops for v in op.writes if isinstance(v, Tensor))
+    moved = sum(v.size for op in graph.ops for v in op.writes if isinstance(v, Tensor))
     flops_per_row = graph.flops_per_row + 8 * moved
     worthwhile = (capacity * flops_per_row + update_flops) // _FLOPS_PER_SHARE
     if flops_per_row:
@@ -81,10 +95,12 @@ def make_plan(
 
     gradient_ops = [op for op in graph.ops if isinstance(op, ops.GradientOp)]
     saved = {value for op in gradient_ops for value in op.reads if isinstance(value, Tensor)}
-    saved_size = capacity * sum(tensor.width for tensor in saved)
+    saved_size = capacity * sum(tensor.size for tensor in saved)
     weights_outweigh_batch = threads * layout.trained_size > saved_size
-    whole = bool(graph.lasting) or (
-        bool(gradient_ops) and (graph.keeps_gradients or weights_outweigh_batch)
+    whole = (
+        bool(graph.lasting)
+        or any(map(_interrupts, graph.ops))
+        or (bool(gradient_ops) and (graph.keeps_gradients or weights_outweigh_batch))
     )
     shares = threads
     has_small_gradients = (
@@ -93,9 +109,15 @@ def make_plan(
     if threads > 1 and not whole and has_small_gradients:
         shares *= max(1, min(_BALANCING_SHARES, capacity // (threads * _BALANCING_ROWS)))
     chunk_rows = min(_CHUNK_ROWS, capacity if whole else math.ceil(capacity / shares))
+    is_plain = all(op.is_plain for op in graph.ops)
+    if not whole and not is_plain:
+        fitting = _CHUNK_BYTES // (moved * target.itemsize)
+        chunk_rows = min(
+            chunk_rows, next((n for n in _IMAGE_CHUNKS if n <= fitting), _IMAGE_CHUNKS[-1])
+        )
     gradient_phase = PhaseKind.OWN_ROWS
     if whole:
-        is_direct = capacity <= _SINGLE_PASS_ROWS and not graph.keeps_gradients
+        is_direct = is_plain and capacity <= _SINGLE_PASS_ROWS and not graph.keeps_gradients
         gradient_phase = PhaseKind.ONCE if is_direct else PhaseKind.ALL_ROWS
     stages = {name: _split(stage, gradient_phase) for name, stage in graph.stages.items()}
 
@@ -103,19 +125,20 @@ def make_plan(
     moments = [(*op.reads, *op.writes) for op in ordered]
     row_count = capacity if whole else chunk_rows
     sizes: dict[Hashable, int] = {
-        value: row_count * target.stride(value.width) * target.itemsize
+        value: row_count * target.row_stride(value) * target.itemsize
         for moment in moments
         for value in moment
         if isinstance(value, Tensor | Mask)
     }
     # Shares run at their own pace, so a slot may only be reused with the same rows in each place.
     buffers = plan_buffers(moments, sizes, graph.lasting, equal_sizes_only=whole)
-    producers = [op.producer for op in ordered if isinstance(op, ops.Fused)]
-    transposes = [
-        target.padded(op.error.width) * target.panel(op.output.width) * target.itemsize
-        for op in producers
-        if isinstance(op, ops.DenseInputGradient)
-    ]
+    scratch = max((scratch_size(ops.unfused(op), target, chunk_rows) for op in ordered), default=0)
+    board, board_bytes = {}, 0
+    for value in (v for op in ordered for v in op.writes if isinstance(v, Statistic | Tally)):
+        board[value] = board_bytes
+        board_bytes += tally_bytes(value.width, target) * (
+            shares if isinstance(value, Tally) else 1
+        )
     private_gradients = layout.trained_size * target.itemsize if gradient_ops and not whole else 0
     return Plan(
         target,
@@ -125,25 +148,50 @@ def make_plan(
         whole,
         stages,
         buffers,
-        round_up(max(transposes, default=0), CACHE_LINE),
+        board,
+        board_bytes,
+        round_up(scratch * target.itemsize, CACHE_LINE),
         private_gradients,
         flops_per_row,
         update_flops,
     )
 
 
+def _finds_statistics(op: ops.Op) -> bool:
+    return any(isinstance(value, Statistic) for value in op.writes)
+
+
+def _interrupts(op: ops.Op) -> bool:
+    """Whether the ops after it must wait for all rows."""
+    return isinstance(op, ops.Reduce) and bool(op.inputs) and _finds_statistics(op)
+
+
 def _split(stage: tuple[ops.Op, ...], gradient_phase: PhaseKind) -> Stage:
     *work, advance = stage
     assert isinstance(advance, ops.Advance)
-    by_kind: dict[PhaseKind, list[ops.Op]] = {kind: [] for kind in PhaseKind}
+    groups: list[list[ops.Op]] = [[] for _ in range(5)]
+    masses, first, gradients, last, update = groups
+    path: list[tuple[PhaseKind, list[ops.Op]]] = [(PhaseKind.OWN_ROWS, [])]
     for op in work:
-        match op:
-            case ops.SumMasses():
-                by_kind[PhaseKind.MASSES].append(op)
-            case ops.Update():
-                by_kind[PhaseKind.ONCE].append(op)
-            case _:
-                by_kind[
-                    gradient_phase if isinstance(op, ops.GradientOp) else PhaseKind.OWN_ROWS
-                ].append(op)
-    return Stage(tuple(Phase(kind, tuple(some)) for kind, some in by_kind.items() if some), advance)
+        if _interrupts(op):
+            path += [(PhaseKind.ONCE, [op]), (PhaseKind.OWN_ROWS, [])]
+        elif isinstance(op, ops.Reduce):
+            (first if _finds_statistics(op) else last).append(op)
+        elif isinstance(op, ops.SumMasses):
+            masses.append(op)
+        elif isinstance(op, ops.Update):
+            update.append(op)
+        elif isinstance(op, ops.GradientOp) and gradient_phase != PhaseKind.OWN_ROWS:
+            (update if gradient_phase == PhaseKind.ONCE else gradients).append(op)
+        else:
+            path[-1][1].append(op)
+    # Running statistics change in `last`, once it is sure that the update follows.
+    phases = [
+        (PhaseKind.MASSES, masses),
+        (PhaseKind.ONCE, first),
+        *path,
+        (PhaseKind.ALL_ROWS, gradients),
+        (PhaseKind.ONCE, last),
+        (PhaseKind.ONCE, update),
+    ]
+    return Stage(tuple(Phase(kind, tuple(some)) for kind, some in phases if some), advance)

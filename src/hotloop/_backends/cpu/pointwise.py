@@ -6,6 +6,7 @@ from typing import Literal
 from hotloop._backends.cpu.code import INT8, INT32, INT64, Code, Value
 from hotloop._backends.cpu.emitter import emit
 from hotloop._backends.cpu.kernel import Kernel
+from hotloop._backends.cpu.reduction import add_to_tally
 from hotloop._graph import random
 from hotloop._graph.formula import Formula
 
@@ -15,13 +16,26 @@ class Pointwise:
     """A `Map`, on the arguments `input0`, ... and `output0`, ...
 
     An input is the value that the kernel has just "produced", a "tensor", or a "vector" by column.
+    An output is a "tensor", or a tally of "sums" or of "moments".
     """
 
     formula: Formula
     inputs: tuple[Literal["produced", "tensor", "vector"], ...]
+    outputs: tuple[Literal["tensor", "sums", "moments"], ...]
 
-    def apply(self, code: Code, row: Value, column: Value, produced: Value | None = None) -> None:
-        offset = row * code.argument("stride") + column
+    @property
+    def has_tallies(self) -> bool:
+        return any(kind != "tensor" for kind in self.outputs)
+
+    def apply(
+        self,
+        code: Code,
+        row: Value,
+        column: Value,
+        produced: Value | None = None,
+        pixel: Value | None = None,
+    ) -> None:
+        offset = code.line(row, pixel) + column
         arguments = []
         for index, kind in enumerate(self.inputs):
             if kind == "tensor":
@@ -32,7 +46,11 @@ class Pointwise:
                 assert produced is not None
                 arguments.append(produced)
         for index, result in enumerate(emit(code, self.formula, arguments)):
-            code.tensor(f"output{index}")[offset] = code.where(code.inside(column), result, 0)
+            name, output = f"output{index}", self.outputs[index]
+            if output == "tensor":
+                code.tensor(name)[offset] = code.where(code.inside(column), result, 0)
+            else:
+                add_to_tally(code, name, column, result, has_moments=output == "moments")
 
 
 @dataclass(frozen=True)
@@ -40,8 +58,8 @@ class Map(Kernel):
     pointwise: Pointwise
 
     def emit(self, code: Code) -> None:
-        with code.loop(0, code.rows) as row, code.each_vector() as column:
-            self.pointwise.apply(code, row, column)
+        with code.each_line() as (row, pixel), code.each_vector() as column:
+            self.pointwise.apply(code, row, column, pixel=pixel)
 
 
 @dataclass(frozen=True)
@@ -104,26 +122,29 @@ class FillMask(Kernel):
     """`random.mask_values`. Each lane runs one counter, which serves four columns."""
 
     def emit(self, code: Code) -> None:
-        def word(value: Value) -> Value:
-            return value.cast("trunc", INT32).spread(code.lanes)
-
-        seed, draws, first_row = (code.chunk(name)[0] for name in ("seed", "draws", "batch_row"))
-        time = [word(draws), word(code.argument("stream") << 16 | draws >> 32)]
         padded, threshold = code.argument("padded"), code.argument("threshold")
-        with code.loop(0, code.rows) as row, code.loop(0, padded, 4 * code.lanes) as first:
-            counter = [code.columns(first // 4), word(first_row + row), *time]
-            a, b, c, d = _philox(word(seed), word(seed >> 32), counter)
+        with code.each_line() as (row, pixel), code.loop(0, padded, 4 * code.lanes) as first:
+            line = (code.chunk("batch_row")[0] + row) * code.argument("pixels") + pixel
+            a, b, c, d = draw(code, code.argument("stream"), line, code.columns(first // 4))
             pairs = zip(a.interleave(c), b.interleave(d), strict=True)
             in_column_order = [words for even, odd in pairs for words in even.interleave(odd)]
             for index, words in enumerate(in_column_order):
                 column = first + index * code.lanes
                 with code.when(column < padded):
                     kept = (words.cast("zext", INT64) >= threshold).to_float(code.real)
-                    code.tensor("output")[row * code.argument("stride") + column] = kept
+                    code.tensor("output")[code.line(row, pixel) + column] = kept
 
 
-def _philox(low_key: Value, high_key: Value, counter: list[Value]) -> list[Value]:
-    a, b, c, d = counter
+def draw(code: Code, stream: Value, line: Value, quads: Value) -> list[Value]:
+    """Philox's four words for each lane of `quads`, in this forward pass."""
+    seed, draws = (code.chunk(name)[0] for name in ("seed", "draws"))
+    a, b, c, d, low_key, high_key = (
+        quads,
+        *(
+            value.cast("trunc", INT32).spread(quads.lanes)
+            for value in (line, draws, stream << 16 | draws >> 32, seed, seed >> 32)
+        ),
+    )
     for _ in range(random.PHILOX_ROUNDS):
         first = a.cast("zext", INT64) * random.PHILOX_MULTIPLIERS[0]
         second = c.cast("zext", INT64) * random.PHILOX_MULTIPLIERS[1]

@@ -4,8 +4,8 @@ A weight is stored in panels: [outputs / panel][padded inputs][panel]. A tile of
 few rows by one panel, and stays in registers for the whole sum.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from hotloop._backends.cpu.code import Code, Pointer, Value, Variable
 from hotloop._backends.cpu.emitter import is_long
@@ -29,25 +29,65 @@ class Operands:
     depth_step: Value | int
     right: Pointer
     right_stride: Value | int
-    depth: Value
+    depth: Value | int  # a number is unrolled
 
 
-def multiply_panel(
-    code: Code,
-    operands: Operands,
-    rows: Value,
-    panel: int,
-    store: Store,
-    store_is_long: bool,
-    before_tile: Callable[[Value, int], None] = lambda row, height: None,
-    meanwhile: Callable[[], None] = lambda: None,
-) -> None:
-    """All rows of one panel of the result: in tall tiles, then tiles of four rows, then of one.
+class Tile:
+    """Sums of `height` rows by a panel, in registers."""
 
-    The last two arguments emit prefetches: before each tile, and every few steps of its sum.
-    """
-    vectors = panel // code.lanes
-    tall = 8 if vectors == 1 else 6
+    def __init__(self, code: Code, height: int, panel: int) -> None:
+        self._code, self._panel = code, panel
+        self._sums = [
+            [Variable(code, code.real_vector(0)) for _ in range(panel // code.lanes)]
+            for _ in range(height)
+        ]
+
+    def add(self, operands: Operands, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """`meanwhile` emits prefetches, every few steps of the sum."""
+        code, depth = self._code, operands.depth
+        if isinstance(depth, int):
+            for step in range(depth):
+                self._add_step(operands, code.integer(step))
+            return
+        unrolled_depth = code.integer(0)
+        if len(self._sums) > 1:
+            unrolled_depth = depth // _UNROLLED * _UNROLLED
+            with code.loop(0, unrolled_depth, _UNROLLED) as k:
+                meanwhile()
+                for step in range(_UNROLLED):
+                    self._add_step(operands, k + step)
+        with code.loop(unrolled_depth, depth) as k:
+            self._add_step(operands, k)
+
+    def _add_step(self, operands: Operands, k: Value) -> None:
+        code = self._code
+        left_column = operands.left + k * operands.depth_step
+        right_row = operands.right + k * operands.right_stride
+        right = [right_row.vector(column) for column in range(0, self._panel, code.lanes)]
+        for i, line in enumerate(self._sums):
+            factor = left_column[i * operands.row_step].spread(code.lanes)
+            for total, vector in zip(line, right, strict=True):
+                total.value = code.intrinsic("fmuladd", factor, vector, total.value)
+
+    def store(self, row: Value, store: Store, is_looped: bool) -> None:
+        """A loop emits a long `store` only once."""
+        code, panel = self._code, self._panel
+        totals = [total.value for line in self._sums for total in line]
+        if not is_looped:
+            for index, total in enumerate(totals):
+                down, column = divmod(index * code.lanes, panel)
+                store(row + down, code.integer(column), total)
+            return
+        spilled = code.stack(code.real, len(totals) * code.lanes)
+        for index, total in enumerate(totals):
+            spilled[index * code.lanes] = total
+        with code.loop(0, len(totals) * code.lanes, code.lanes) as offset:
+            store(row + offset // panel, offset % panel, spilled.vector(offset))
+
+
+def each_tile(code: Code, rows: Value, panel: int) -> Iterator[tuple[Value, int]]:
+    """Inside a loop each, the first row and the height: of tall tiles, of four rows, and of one."""
+    tall = 8 if panel == code.lanes else 6
     tall_rows = rows // tall * tall
     if tall == 6:  # a rest of 8 rows is faster as 4 + 4 than as 6 + 1 + 1
         gives_back = ((rows % tall) // 2).equals(1) & (tall_rows > 0)
@@ -60,56 +100,46 @@ def multiply_panel(
         (1, four_rows, rows),
     ):
         with code.loop(start, stop, height) as row:
-            before_tile(row, height)
-            sums = _multiply_tile(code, operands, row, height, vectors, meanwhile)
-            (_store_in_loop if store_is_long else _store_unrolled)(code, sums, row, store)
+            yield row, height
 
 
-def _multiply_tile(
+def multiply_panel(
     code: Code,
     operands: Operands,
-    row: Value,
-    height: int,
-    vectors: int,
-    meanwhile: Callable[[], None],
-) -> list[list[Value]]:
-    sums = [[Variable(code, code.real_vector(0)) for _ in range(vectors)] for _ in range(height)]
-    left = operands.left + row * operands.row_step
-
-    def add_products(k: Value) -> None:
-        left_column = left + k * operands.depth_step
-        right_row = operands.right + k * operands.right_stride
-        right = [right_row.vector(j * code.lanes) for j in range(vectors)]
-        for i in range(height):
-            factor = left_column[i * operands.row_step].spread(code.lanes)
-            for j in range(vectors):
-                sums[i][j].value = code.intrinsic("fmuladd", factor, right[j], sums[i][j].value)
-
-    unrolled_depth = code.integer(0)
-    if height > 1:
-        unrolled_depth = operands.depth // _UNROLLED * _UNROLLED
-        with code.loop(0, unrolled_depth, _UNROLLED) as k:
-            meanwhile()
-            for step in range(_UNROLLED):
-                add_products(k + step)
-    with code.loop(unrolled_depth, operands.depth) as k:
-        add_products(k)
-    return [[total.value for total in line] for line in sums]
+    rows: Value,
+    panel: int,
+    store: Store,
+    store_is_long: bool,
+    before_tile: Callable[[Value, int], None] = lambda row, height: None,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> None:
+    """All rows of one panel of the result. The last two arguments emit prefetches."""
+    for row, height in each_tile(code, rows, panel):
+        before_tile(row, height)
+        tile = Tile(code, height, panel)
+        tile.add(replace(operands, left=operands.left + row * operands.row_step), meanwhile)
+        tile.store(row, store, store_is_long)
 
 
-def _store_unrolled(code: Code, sums: list[list[Value]], row: Value, store: Store) -> None:
-    for i, line in enumerate(sums):
-        for j, total in enumerate(line):
-            store(row + i, code.integer(j * code.lanes), total)
-
-
-def _store_in_loop(code: Code, sums: list[list[Value]], row: Value, store: Store) -> None:
-    panel = len(sums[0]) * code.lanes
-    tile = code.stack(code.real, len(sums) * panel)
-    for index, total in enumerate(total for line in sums for total in line):
-        tile[index * code.lanes] = total
-    with code.loop(0, len(sums) * panel, code.lanes) as offset:
-        store(row + offset // panel, offset % panel, tile.vector(offset))
+def transpose_panel(
+    code: Code, result: Pointer, first_input: Value, panel: int, weight_panel: int
+) -> None:
+    """`panel` inputs of the argument `weight`, for each of its `depth` outputs."""
+    lanes = code.lanes
+    with (
+        code.loop(0, code.argument("depth"), lanes) as output,
+        code.loop(0, panel, lanes) as part,
+    ):
+        within = output % weight_panel
+        block = code.pointer("weight") + (output - within) * code.argument("weight_inputs")
+        block += (first_input + part) * weight_panel + within
+        lines = [block.vector(index * weight_panel) for index in range(lanes)]
+        # Interleaving the two halves log2(lanes) times transposes a square.
+        for _ in range(lanes.bit_length() - 1):
+            halves = zip(lines[: lanes // 2], lines[lanes // 2 :], strict=True)
+            lines = [line for upper, lower in halves for line in upper.interleave(lower)]
+        for index, line in enumerate(lines):
+            result[(output + index) * panel + part] = line
 
 
 @dataclass(frozen=True)
@@ -130,14 +160,15 @@ class Dense(Kernel):
             if self.weight_panel is None:
                 right = code.pointer("weight") + first * code.argument("weight_inputs")
             else:
-                right = self._transposed_panel(code, first, self.weight_panel)
+                right = code.pointer("scratch")
+                transpose_panel(code, right, first, self.panel, self.weight_panel)
             multiply_panel(
                 code,
                 Operands(left, code.argument("input_stride"), 1, right, self.panel, depth),
                 code.rows,
                 self.panel,
                 lambda row, column, total: self.epilogue.apply(code, row, first + column, total),
-                is_long(self.epilogue.formula),
+                is_long(self.epilogue.formula) or self.epilogue.has_tallies,
                 meanwhile=self._next_panel_prefetcher(code, first),
             )
 
@@ -154,24 +185,6 @@ class Dense(Kernel):
             offset.value += code.intrinsic("umin", step, CACHE_LINE // code.itemsize)
 
         return prefetch
-
-    def _transposed_panel(self, code: Code, first_input: Value, weight_panel: int) -> Pointer:
-        scratch, lanes = code.pointer("scratch"), code.lanes
-        with (
-            code.loop(0, code.argument("depth"), lanes) as output,
-            code.loop(0, self.panel, lanes) as part,
-        ):
-            within = output % weight_panel
-            block = code.pointer("weight") + (output - within) * code.argument("weight_inputs")
-            block += (first_input + part) * weight_panel + within
-            lines = [block.vector(index * weight_panel) for index in range(lanes)]
-            # Interleaving the two halves log2(lanes) times transposes a square.
-            for _ in range(lanes.bit_length() - 1):
-                halves = zip(lines[: lanes // 2], lines[lanes // 2 :], strict=True)
-                lines = [line for upper, lower in halves for line in upper.interleave(lower)]
-            for index, line in enumerate(lines):
-                scratch[(output + index) * self.panel + part] = line
-        return scratch
 
 
 @dataclass(frozen=True)
@@ -200,7 +213,7 @@ class DenseWeightGradient(Kernel):
                 if updater:
                     updater.apply(offset, total)
                 else:
-                    _write_or_add(code, code.pointer("gradients") + offset, total, accumulates)
+                    write_or_add(code, code.pointer("gradients") + offset, total, accumulates)
 
             def prefetch(row: Value, height: int) -> None:
                 for line in range(0, height * self.panel, CACHE_LINE // code.itemsize):
@@ -247,10 +260,10 @@ class BiasGradient(Kernel):
                 for part, total in sums.items():
                     total.value += error.vector(part)
             for part, total in sums.items():
-                _write_or_add(
+                write_or_add(
                     code, code.pointer("gradients") + (output + part), total.value, accumulates
                 )
 
 
-def _write_or_add(code: Code, gradient: Pointer, value: Value, accumulates: Value) -> None:
+def write_or_add(code: Code, gradient: Pointer, value: Value, accumulates: Value) -> None:
     gradient[0] = value + code.where(accumulates, gradient.vector(), 0)

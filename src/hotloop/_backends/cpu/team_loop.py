@@ -128,7 +128,7 @@ def _close_phase(address: int, phase: int) -> bool:
             loss, hits, mass = loss + chunk.loss, hits + chunk.hits, mass + chunk.mass
         if kind == _MASSES:
             team.mass = mass
-        team.loss, team.hits = loss, hits
+        team.loss, team.hits = team.loss + loss, team.hits + hits
         if team.counts_steps and not math.isfinite(loss):
             run.diverged = 1
             return False
@@ -146,6 +146,7 @@ def _advance(team: Any, run: Any) -> None:
     run.steps += 1
     run.loss += team.loss
     run.hits += team.hits
+    team.loss = team.hits = 0.0
     run.mass += team.mass if cpu.table_at(team.kinds)[0] == _MASSES else run.rows
     run.position += run.rows
     if run.position == run.dataset_rows:

@@ -16,7 +16,7 @@ from hotloop._backends.cuda.program import CudaProgram
 from hotloop._backends.cuda.resident.plan import ResidentPlan, make_resident_plan
 from hotloop._backends.cuda.resident.program import ResidentProgram
 from hotloop._backends.interface import Backend, Explanation, Program, Storage
-from hotloop._backends.layout import Layout
+from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.memory import CHECKED_BYTES, Buffer, refuse_memory
 from hotloop._errors import InputError
 from hotloop._graph.ops import Graph
@@ -33,7 +33,7 @@ class CudaBackend(Backend):
         self.gpu = Gpu(index)
         self.precision = resolve_precision(precision, self.gpu.limits)
 
-    def arrange(self, parameter: Parameter) -> tuple[int, int, int]:
+    def arrange(self, parameter: Parameter) -> Arrangement:
         return arrange(parameter)
 
     def require_memory(self, nbytes: int, what: str) -> None:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from hotloop._backends.host import HostBackend
 from hotloop._backends.interface import Explanation, Program, Storage
-from hotloop._backends.layout import Layout
+from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.reference.interpreter import Interpreter
 from hotloop._graph.ops import Graph, op_name
 from hotloop._graph.values import Parameter, Tensor
@@ -17,8 +17,8 @@ class ReferenceBackend(HostBackend):
     name = "reference"
     precision = "float64"
 
-    def arrange(self, parameter: Parameter) -> tuple[int, int, int]:
-        return parameter.shape[0], parameter.size // parameter.shape[0], 1
+    def arrange(self, parameter: Parameter) -> Arrangement:
+        return parameter.shape[0], parameter.size // parameter.shape[0], 1, parameter.channels
 
     def compile(self, graph: Graph, capacity: int, storage: Storage) -> Program:
         self.require_memory(_working_bytes(graph, capacity), f"a batch of {capacity:,} rows")
@@ -31,7 +31,7 @@ class ReferenceBackend(HostBackend):
 
 def _working_bytes(graph: Graph, capacity: int) -> int:
     tensors = [value for op in graph.ops for value in op.writes if isinstance(value, Tensor)]
-    return 8 * capacity * sum(tensor.width for tensor in tensors)
+    return 8 * capacity * sum(tensor.size for tensor in tensors)
 
 
 class ReferenceProgram(Program):
@@ -49,4 +49,4 @@ class ReferenceProgram(Program):
                 self._interpreter.run_batch(self._graph.stages[stage], feed)
 
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
-        return self._interpreter.tensors[tensor].reshape(rows, *tensor.shape).copy()
+        return tensor.from_lines(self._interpreter.values[tensor].reshape(rows, tensor.pixels, -1))

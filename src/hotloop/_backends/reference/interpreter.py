@@ -1,4 +1,4 @@
-"""One short function an op. A tensor is an array of (rows, width)."""
+"""One short function an op. A tensor is an array of (rows * pixels, width)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +12,10 @@ from hotloop._backends.host import as_array
 from hotloop._backends.interface import Feed, Storage
 from hotloop._backends.memory import Buffer
 from hotloop._backends.records import HISTORY_LENGTH
+from hotloop._backends.reference import windows
 from hotloop._graph import ops, random
 from hotloop._graph.numpy_emitter import evaluate
-from hotloop._graph.values import Gradient, Mask, Parameter, Source, Tensor, Value
+from hotloop._graph.values import Gradient, Mask, Parameter, Source, Statistic, Tensor, Value
 
 Array = NDArray[Any]
 
@@ -34,7 +35,7 @@ class Batch:
 
 class Interpreter:
     def __init__(self, storage: Storage, record: Buffer, history: Buffer) -> None:
-        self.tensors: dict[Tensor, Array] = {}
+        self.values: dict[Value, Array] = {}
         self._layout = storage.layout
         self._parameters = as_array(storage.parameters)
         self._gradients = as_array(storage.gradients)
@@ -53,24 +54,26 @@ class Interpreter:
         for op in stage:
             results = self._apply(op, batch) or ()
             for value, result in zip(op.writes, results, strict=False):
-                if isinstance(value, Tensor):
-                    self.tensors[value] = result
+                if isinstance(value, Tensor | Statistic):
+                    self.values[value] = result
                 else:
                     self._get(value, batch)[...] = result
 
     def _get(self, value: Value, batch: Batch) -> Array:
-        if isinstance(value, Tensor):
-            return self.tensors[value]
+        if isinstance(value, Tensor | Statistic):
+            return self.values[value]
         if isinstance(value, Mask):
             draws = int(self._clock["draws"])
             return random.mask_values(value, batch.feed.seed, draws, len(batch.indices))
         if isinstance(value, Gradient):
             return self._view(self._gradients, value.parameter)
+        assert isinstance(value, Parameter)
         return self._view(self._parameters, value)
 
     def _view(self, flat: Array, parameter: Parameter) -> Array:
         offset = self._layout.placements[parameter].offset
-        return flat[offset : offset + parameter.size].reshape(parameter.shape)
+        stored = flat[offset : offset + parameter.size]
+        return stored.reshape(parameter.shape[0], -1) if len(parameter.shape) > 1 else stored
 
     @singledispatchmethod
     def _apply(self, op: ops.Op, batch: Batch) -> list[Array] | None:
@@ -79,12 +82,29 @@ class Interpreter:
 
     @_apply.register
     def _gather(self, op: ops.Gather, batch: Batch) -> list[Array]:
-        return [batch.rows_of(op.source)]
+        rows = batch.rows_of(op.source).reshape(-1, *op.output.shape)
+        if op.augment:
+            rows = random.augmented(rows, op.augment, batch.feed.seed, int(self._clock["draws"]))
+        return [_as_lines(rows, op.output)]
+
+    @_apply.register
+    def _reorder(self, op: ops.Reorder, batch: Batch) -> list[Array]:
+        lines = self.values[op.input].reshape(-1, op.input.pixels, op.input.width)
+        return [_as_lines(op.input.from_lines(lines), op.output)]
+
+    @_apply.register
+    def _reduce(self, op: ops.Reduce, batch: Batch) -> list[Array]:
+        inputs = [self.values[tensor] for tensor in op.inputs]
+        found = [lines.sum(axis=0) for lines in inputs]
+        if op.has_moments:
+            found = [inputs[0].mean(axis=0), inputs[0].var(axis=0)]
+        vectors = [self._get(vector, batch).copy() for vector in op.vectors]
+        return evaluate(op.formula, np.float64(len(inputs[0]) if inputs else 0), *found, *vectors)
 
     @_apply.register
     def _scatter(self, op: ops.Scatter, batch: Batch) -> None:
         results = as_array(batch.feed.sources[Source.RESULTS])
-        results.reshape(len(results), -1)[batch.indices] = self.tensors[op.input]
+        results.reshape(len(results), -1)[batch.indices] = self.values[op.input]
 
     @_apply.register
     def _map(self, op: ops.Map, batch: Batch) -> list[Array]:
@@ -92,33 +112,75 @@ class Interpreter:
 
     @_apply.register
     def _quad_map(self, op: ops.QuadMap, batch: Batch) -> list[Array]:
-        components = [self.tensors[tensor][:, i::4] for tensor in op.inputs for i in range(4)]
+        components = [self.values[tensor][:, i::4] for tensor in op.inputs for i in range(4)]
         quads = np.stack(evaluate(op.formula, *components), axis=-1)
         return [quads.reshape(len(quads), -1)]
 
     @_apply.register
     def _dense(self, op: ops.Dense, batch: Batch) -> list[Array]:
-        return [self.tensors[op.input] @ self._get(op.weight, batch).T]
+        return [
+            self.values[op.input].reshape(len(batch.indices), -1) @ self._get(op.weight, batch).T
+        ]
 
     @_apply.register
     def _dense_input_gradient(self, op: ops.DenseInputGradient, batch: Batch) -> list[Array]:
-        return [self.tensors[op.error] @ self._get(op.weight, batch)]
+        return [(self.values[op.error] @ self._get(op.weight, batch)).reshape(-1, op.output.width)]
 
     @_apply.register
     def _dense_weight_gradient(self, op: ops.DenseWeightGradient, batch: Batch) -> list[Array]:
-        return [self.tensors[op.error].T @ self.tensors[op.input]]
+        return [self.values[op.error].T @ self.values[op.input].reshape(len(batch.indices), -1)]
+
+    @_apply.register
+    def _convolve(self, op: ops.Convolve, batch: Batch) -> list[Array]:
+        taps = windows.cut(self.values[op.input], op.window)
+        return [taps.reshape(len(taps), -1) @ self._get(op.weight, batch).T]
+
+    @_apply.register
+    def _convolve_input_gradient(self, op: ops.ConvolveInputGradient, batch: Batch) -> list[Array]:
+        taps = self.values[op.error] @ self._get(op.weight, batch)
+        return [windows.add_back(taps.reshape(len(taps), op.window.taps, -1), op.window)]
+
+    @_apply.register
+    def _convolve_weight_gradient(self, op: ops.ConvolveWeightGradient, _: Batch) -> list[Array]:
+        taps = windows.cut(self.values[op.input], op.window)
+        return [self.values[op.error].T @ taps.reshape(len(taps), -1)]
+
+    def _seen_by(self, op: ops.MaxPool | ops.AveragePool, batch: Batch) -> Array:
+        operands = (self._get(value, batch) for value in (op.input, *op.vectors))
+        return np.asarray(evaluate(op.formula, *operands)[0])
+
+    @_apply.register
+    def _max_pool(self, op: ops.MaxPool, batch: Batch) -> list[Array]:
+        choices = windows.largest(self._seen_by(op, batch), op.window)
+        taps = windows.cut(self.values[op.input], op.window)
+        return [np.take_along_axis(taps, choices[:, None], axis=1)[:, 0], choices]
+
+    @_apply.register
+    def _max_pool_gradient(self, op: ops.MaxPoolGradient, batch: Batch) -> list[Array]:
+        is_chosen = self.values[op.choices][:, None] == np.arange(op.window.taps)[:, None]
+        return [windows.add_back(np.where(is_chosen, self.values[op.error][:, None], 0), op.window)]
+
+    @_apply.register
+    def _average_pool(self, op: ops.AveragePool, batch: Batch) -> list[Array]:
+        sums = windows.cut(self._seen_by(op, batch), op.window).sum(axis=1)
+        return [windows.divided(sums, op.window, op.counts_padding)]
+
+    @_apply.register
+    def _average_pool_gradient(self, op: ops.AveragePoolGradient, batch: Batch) -> list[Array]:
+        shares = windows.divided(self.values[op.error], op.window, op.counts_padding)
+        return [windows.add_back(shares[:, None].repeat(op.window.taps, axis=1), op.window)]
 
     @_apply.register
     def _bias_gradient(self, op: ops.BiasGradient, batch: Batch) -> list[Array]:
-        return [self.tensors[op.error].sum(axis=0)]
+        return [self.values[op.error].sum(axis=0)]
 
     @_apply.register
     def _softmax(self, op: ops.Softmax, batch: Batch) -> list[Array]:
-        return [np.exp(_log_softmax(self.tensors[op.input]))]
+        return [np.exp(_log_softmax(self.values[op.input]))]
 
     @_apply.register
     def _softmax_gradient(self, op: ops.SoftmaxGradient, batch: Batch) -> list[Array]:
-        probabilities, error = self.tensors[op.probabilities], self.tensors[op.error]
+        probabilities, error = self.values[op.probabilities], self.values[op.error]
         return [probabilities * (error - (probabilities * error).sum(axis=1, keepdims=True))]
 
     @_apply.register
@@ -127,13 +189,13 @@ class Interpreter:
 
     @_apply.register
     def _cross_entropy(self, op: ops.CrossEntropy, batch: Batch) -> list[Array]:
-        logits, labels = self.tensors[op.prediction], self.tensors[op.target]
+        logits, labels = self.values[op.prediction], self.values[op.target]
         classes = op.prediction.width
         wanted = (1 - op.smoothing) * (np.arange(classes) == labels) + op.smoothing / classes
         if op.class_weights:
             wanted *= self._get(op.class_weights, batch)
         if op.row_weights:
-            wanted *= self.tensors[op.row_weights]
+            wanted *= self.values[op.row_weights]
         logs = _log_softmax(logits)
         batch.loss = -(wanted * logs).sum()
         batch.hits = (logits.argmax(axis=1) == labels[:, 0]).sum()
@@ -142,9 +204,9 @@ class Interpreter:
 
     @_apply.register
     def _pointwise_loss(self, op: ops.PointwiseLoss, batch: Batch) -> list[Array]:
-        prediction, target = self.tensors[op.prediction], self.tensors[op.target]
+        prediction, target = self.values[op.prediction], self.values[op.target]
         loss, gradient, hits = evaluate(op.formula, prediction, target)
-        weights = self.tensors[op.row_weights] if op.row_weights else 1.0
+        weights = self.values[op.row_weights] if op.row_weights else 1.0
         batch.loss, batch.hits = (loss * weights).sum(), hits.sum()
         return [gradient * weights * (_inverse(batch.mass * op.target.width) if op.mean else 1)]
 
@@ -180,6 +242,12 @@ class Interpreter:
             run["passes"] += 1
             clock["epoch"] += run["shuffle"]
         run["rows"] = min(run["batch_size"], run["dataset_rows"] - run["position"])
+
+
+def _as_lines(rows: Array, tensor: Tensor) -> Array:
+    return (
+        rows.reshape(-1, tensor.width, tensor.pixels).transpose(0, 2, 1).reshape(-1, tensor.width)
+    )
 
 
 def _log_softmax(logits: Array) -> Array:

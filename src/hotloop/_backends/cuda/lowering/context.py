@@ -6,7 +6,7 @@ from collections.abc import Callable
 from hotloop._backends.cuda import emitter, tiling
 from hotloop._backends.cuda.job import Job, Scratch, Stored
 from hotloop._backends.cuda.limits import THREADS, Limits
-from hotloop._backends.layout import Layout
+from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.memory import round_up
 from hotloop._errors import InputError
 from hotloop._graph import ops
@@ -31,11 +31,14 @@ def stride(width: int) -> int:
     return round_up(width, 8)
 
 
-def arrange(parameter: Parameter) -> tuple[int, int, int]:
+def arrange(parameter: Parameter) -> Arrangement:
     """As a `Rows`: a weight has a row for each output, and a vector is one row."""
     if len(parameter.shape) == 1:
-        return stride(parameter.size), 1, 1
-    return parameter.shape[0], stride(parameter.shape[1]), 1
+        return stride(parameter.size), 1, 1, 1
+    channels = stride(parameter.channels)
+    if len(parameter.shape) == 4 and parameter.channels <= 4:  # see `Windows` in convolution.cuh
+        channels = round_up(parameter.channels, 2)
+    return parameter.shape[0], stride(parameter.taps * channels), 1, channels
 
 
 class Context:

@@ -1,0 +1,192 @@
+"""Direct convolution in NHWC, on the micro-kernel of the dense products.
+
+The rows of a tile are one pixel of several images. They share their taps inside the image, so no
+tile has an edge to care about. A weight's inputs go tap by tap, with the channels innermost.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from hotloop._backends.cpu.code import INT64, Code, Pointer, Value, Variable
+from hotloop._backends.cpu.emitter import is_long
+from hotloop._backends.cpu.kernel import Kernel
+from hotloop._backends.cpu.machine import CACHE_LINE
+from hotloop._backends.cpu.pointwise import Pointwise
+from hotloop._backends.cpu.products import (
+    Operands,
+    Tile,
+    each_tile,
+    transpose_panel,
+    write_or_add,
+)
+from hotloop._backends.cpu.windows import each_position, source_offset
+
+
+@dataclass(frozen=True)
+class Pack(Kernel):
+    """Copies images of few channels to `scratch`, with no gaps between pixels and a zero margin.
+
+    A row of a window is then one run of values, which the other kernels take as a single tap.
+    """
+
+    def emit(self, code: Code) -> None:
+        channels, across = code.argument("width"), code.argument("across")
+        packed_stride = code.argument("packed_stride")
+        with code.loop(0, code.rows) as row:
+            packed = code.pointer("scratch") + row * packed_stride
+            with code.loop(0, packed_stride, code.lanes) as offset:
+                packed[offset] = code.real_vector(0)
+            with code.loop(0, code.argument("down")) as y, code.loop(0, across) as x:
+                pixel = code.tensor("input") + code.line(row, y * across + x)
+                start = code.argument("corner") + y * code.argument("pitch") + x * channels
+                # A vector's spare lanes are zeros, and the next pixel overwrites them.
+                with code.loop(0, channels, code.lanes) as column:
+                    packed[start + column] = pixel.vector(column)
+
+
+def _images(code: Code, is_packed: bool) -> Pointer:
+    return code.pointer("scratch") if is_packed else code.tensor("input", "input_stride")
+
+
+@dataclass(frozen=True)
+class Convolve(Kernel):
+    """Forward; or, given `weight_panel`, the input gradient, with the weights transposed.
+
+    A tap has `depth` values. So few that a loop would not pay are `unrolled_depth`.
+    """
+
+    panel: int
+    epilogue: Pointwise
+    is_packed: bool
+    unrolled_depth: int | None
+    weight_panel: int | None = None
+
+    def emit(self, code: Code) -> None:
+        images, stride = _images(code, self.is_packed), code.argument("input_stride")
+        depth = self.unrolled_depth or code.argument("depth")
+        with code.loop(0, code.argument("padded"), self.panel) as first:
+            right, tap_size = self._weights(code, first)
+            for row, height in each_tile(code, code.rows, self.panel):
+                with each_position(code) as position:
+                    tile = Tile(code, height, self.panel)
+                    with position.each_tap() as (y, x, tap):
+                        left = images + (row * stride + source_offset(code, y, x))
+                        weights = right + tap * tap_size
+                        tile.add(Operands(left, stride, 1, weights, self.panel, depth))
+
+                    def store(row: Value, column: Value, total: Value) -> None:
+                        self.epilogue.apply(code, row, first + column, total, position.pixel)
+
+                    is_looped = is_long(self.epilogue.formula) or self.epilogue.has_tallies
+                    tile.store(row, store, is_looped)
+
+    def _weights(self, code: Code, first: Value) -> tuple[Pointer, Value]:
+        """A panel of them, and the distance between its taps."""
+        if self.weight_panel is None:
+            panel = code.pointer("weight") + first * code.argument("weight_inputs")
+            return panel, code.argument("depth") * self.panel
+        scratch = code.pointer("scratch")
+        tap_size = (code.argument("depth") + code.lanes - 1) // code.lanes * code.lanes * self.panel
+        with code.loop(0, code.argument("y_kernel") * code.argument("x_kernel")) as tap:
+            first_input = tap * code.argument("width") + first
+            transpose_panel(
+                code, scratch + tap * tap_size, first_input, self.panel, self.weight_panel
+            )
+        return scratch, tap_size
+
+
+def channel_tiles(depth: int, vectors: int) -> list[tuple[int, int]]:
+    """The (height, count) of the tiles that cover a tap's values, all about as tall."""
+    count = math.ceil(depth / (10 if vectors == 1 else 6))
+    height, taller = divmod(depth, count)
+    return [(h, n) for h, n in ((height + 1, taller), (height, count - taller)) if n]
+
+
+@dataclass(frozen=True)
+class ConvolveWeightGradient(Kernel):
+    """Writes, or adds to, the tiles from `first_tile` to `last_tile` of `gradients`.
+
+    A tile is some channels of one tap by a panel. The sum over the batch goes in blocks of
+    `block_rows` images by `block_lines` rows of pixels, which stay in the cache for all tiles.
+    """
+
+    panel: int
+    heights: tuple[int, ...]
+    is_packed: bool
+    rows_are_innermost: bool  # in narrow images, a row of pixels makes too short a loop
+
+    def emit(self, code: Code) -> None:
+        block_rows, block_lines = code.argument("block_rows"), code.argument("block_lines")
+        # A share without rows still clears its gradients.
+        with (
+            code.loop(0, code.intrinsic("smax", code.rows, 1), block_rows) as row,
+            code.loop(0, code.argument("y_outputs"), block_lines) as line,
+        ):
+            rows = row, code.intrinsic("smin", row + block_rows, code.rows)
+            accumulates = (code.chunk("accumulates")[0] + row + line) > 0
+            for output, channel, height, down, across in self._own_tiles(code):
+                tap = down * code.argument("x_kernel") + across
+                gradients = code.pointer("gradients") + output * code.argument("weight_inputs")
+                gradients += (tap * code.argument("depth") + channel) * self.panel
+                for offset in range(0, height * self.panel, CACHE_LINE // code.itemsize):
+                    (gradients + offset).prefetch(to_write=True)
+
+                top, bottom = _outputs_inside(code, "y", down)
+                top = code.intrinsic("smax", top, line)
+                bottom = code.intrinsic("smin", bottom, line + block_lines)
+                left = _images(code, self.is_packed) + channel + code.argument("input_corner")
+                left += down * code.argument("y_tap_step") + across * code.argument("x_tap_step")
+                ranges = {"row": rows, "y": (top, bottom), "x": _outputs_inside(code, "x", across)}
+                tile = Tile(code, height, self.panel)
+                with self._each_run(code, left, code.tensor("error") + output, ranges) as operands:
+                    tile.add(operands)
+
+                def store(row: Value, column: Value, total: Value) -> None:
+                    write_or_add(code, gradients + (row * self.panel + column), total, accumulates)  # noqa: B023
+
+                tile.store(code.integer(0), store, is_looped=False)
+
+    def _own_tiles(self, code: Code) -> Iterator[tuple[Value, Value, int, Value, Value]]:
+        """Inside loops over them: the first output and channel, the height, and the tap."""
+        number = Variable(code, code.integer(0))
+        with code.loop(0, code.argument("padded"), self.panel) as output:
+            start = code.integer(0)
+            for index, height in enumerate(self.heights):
+                stop = start + code.argument(f"tiles{index}") * height
+                with (
+                    code.loop(start, stop, height) as channel,
+                    code.loop(0, code.argument("y_kernel")) as down,
+                    code.loop(0, code.argument("x_kernel")) as across,
+                ):
+                    tile, first, last = (
+                        number.value,
+                        *map(code.argument, ("first_tile", "last_tile")),
+                    )
+                    number.value = tile + 1
+                    with code.when((tile >= first) & (tile < last)):
+                        yield output, channel, height, down, across
+                start = stop
+
+    @contextmanager
+    def _each_run(
+        self, code: Code, left: Pointer, right: Pointer, ranges: dict[str, tuple[Value, Value]]
+    ) -> Iterator[Operands]:
+        *outer, inner = ("y", "x", "row") if self.rows_are_innermost else ("row", "y", "x")
+
+        def steps(name: str) -> tuple[Value, Value]:
+            return code.argument(f"{name}_input_step"), code.argument(f"{name}_error_step")
+
+        with ExitStack() as loops:
+            indices = {name: loops.enter_context(code.loop(*ranges[name])) for name in outer}
+            start, stop = ranges[inner]
+            for name, index in (indices | {inner: start}).items():
+                left, right = left + index * steps(name)[0], right + index * steps(name)[1]
+            left_step, right_step = steps(inner)
+            yield Operands(left, 1, left_step, right, right_step, stop - start)
+
+
+def _outputs_inside(code: Code, axis: str, tap: Value) -> tuple[Value, Value]:
+    table = code.pointer(f"{axis}_ranges", INT64)
+    return table[2 * tap], table[2 * tap + 1]

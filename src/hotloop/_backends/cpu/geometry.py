@@ -1,0 +1,140 @@
+"""A convolution's sizes and tables, as the kernels of `convolution.py` take them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hotloop._backends.cpu.kernel import Arguments
+from hotloop._backends.cpu.machine import Target
+from hotloop._backends.cpu.windows import walk_arguments
+from hotloop._backends.memory import round_up
+from hotloop._graph import ops
+from hotloop._graph.values import Tensor
+from hotloop._graph.window import Axis, Window
+
+_MOST_PACKED_CHANNELS = 8
+_MOST_UNROLLED_DEPTH = 16
+# A block of a weight gradient's sum. Its errors and its inputs then stay in the nearest caches.
+_BLOCK_PIXELS = 128
+_SHORTEST_RUN = 8
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The windows of the image that a layer reads, or of its packed copy."""
+
+    target: Target
+    image: Tensor
+    window: Window
+
+    @property
+    def is_packed(self) -> bool:
+        x = self.window.x
+        return self.image.width <= _MOST_PACKED_CHANNELS and x.kernel > 1 and x.dilation == 1
+
+    @property
+    def depth(self) -> int:
+        """The values of one tap."""
+        return self.image.width * (self.window.x.kernel if self.is_packed else 1)
+
+    @property
+    def _read_window(self) -> Window:
+        if not self.is_packed:
+            return self.window
+        y, x = (
+            replace(
+                a,
+                size=max(a.padding + a.size, a.place(a.outputs - 1, 0) + a.padding + a.span),
+                padding=0,
+            )
+            for a in (self.window.y, self.window.x)
+        )
+        return Window(y, replace(x, kernel=1))
+
+    @property
+    def packed_stride(self) -> int:
+        window, target = self._read_window, self.target
+        size = window.y.size * window.x.size * self.image.width + target.padded(self.image.width)
+        return target.odd_lines(size)
+
+    def pack(self) -> Arguments:
+        y, x, channels = self.window.y, self.window.x, self.image.width
+        pitch = self._read_window.x.size * channels
+        return {
+            "down": y.size,
+            "across": x.size,
+            "pitch": pitch,
+            "corner": y.padding * pitch + x.padding * channels,
+            "packed_stride": self.packed_stride,
+        }
+
+    def _strides(self) -> tuple[int, int]:
+        """Between images, and between pixels."""
+        if self.is_packed:
+            return self.packed_stride, self.image.width
+        return self.target.row_stride(self.image), self.target.stride(self.image.width)
+
+    def forward(self) -> Arguments:
+        stride, line = self._strides()
+        sizes: Arguments = {"input_stride": stride, "input_line": line, "depth": self.depth}
+        return walk_arguments(self._read_window, is_gradient=False) | sizes
+
+    @property
+    def rows_are_innermost(self) -> bool:
+        return self.window.x.outputs < _SHORTEST_RUN
+
+    @property
+    def taps(self) -> int:
+        return self._read_window.taps
+
+    def weight_gradient(self, error: Tensor) -> Arguments:
+        window, (stride, line) = self._read_window, self._strides()
+        error_line, pitch = self.target.stride(error.width), window.x.size * line
+        arguments: Arguments = {
+            "depth": self.depth,
+            "input_stride": stride,
+            "input_corner": -window.y.padding * pitch - window.x.padding * line,
+            "row_input_step": stride,
+            "row_error_step": self.target.row_stride(error),
+            "y_outputs": window.y.outputs,
+            "block_rows": max(1, _BLOCK_PIXELS // window.outputs),
+            "block_lines": max(1, _BLOCK_PIXELS // window.x.outputs),
+        }
+        for name, axis, step, error_step in (
+            ("y", window.y, pitch, window.x.outputs * error_line),
+            ("x", window.x, line, error_line),
+        ):
+            inside = map(axis.outputs_inside, range(axis.kernel))
+            arguments |= {
+                f"{name}_kernel": axis.kernel,
+                f"{name}_ranges": np.array([(each.start, each.stop) for each in inside], np.int64),
+                f"{name}_tap_step": axis.dilation * step,
+                f"{name}_input_step": axis.stride * step,
+                f"{name}_error_step": error_step,
+            }
+        return arguments
+
+
+def unrolled(depth: int) -> int | None:
+    return depth if depth <= _MOST_UNROLLED_DEPTH else None
+
+
+def geometry_of(op: ops.Op, target: Target) -> Geometry | None:
+    """For a convolution's three ops. A dense layer on an image is one too, with a single window."""
+    if not isinstance(op, ops.Product | ops.Convolution | ops.WeightGradient):
+        return None
+    is_input_gradient = isinstance(op, ops.DenseInputGradient | ops.ConvolveInputGradient)
+    image = op.tensors[is_input_gradient]
+    if isinstance(op, ops.Windowed):
+        return Geometry(target, image, op.window)
+    whole = Window(Axis(1, 1, 1), Axis(image.pixels, 1, image.pixels))
+    return Geometry(target, image, whole) if image.pixels > 1 else None
+
+
+def scratch_size(op: ops.Op, target: Target, rows: int) -> int:
+    """The values that a share needs for a panel of transposed weights, or for packed images."""
+    geometry = geometry_of(op, target)
+    if isinstance(op, ops.DenseInputGradient | ops.ConvolveInputGradient):
+        depth = round_up(op.error.width, target.lanes)
+        return op.weight.taps * depth * target.panel(op.output.width)
+    return rows * geometry.packed_stride if geometry and geometry.is_packed else 0

@@ -1,0 +1,82 @@
+"""The kernel calls of the ops that work on images."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from hotloop._backends.cpu import convolution, images, pooling
+from hotloop._backends.cpu.addresses import Addresses
+from hotloop._backends.cpu.geometry import Geometry, unrolled
+from hotloop._backends.cpu.kernel import Arguments, Call
+from hotloop._backends.cpu.pointwise import Pointwise
+from hotloop._backends.cpu.windows import walk_arguments
+from hotloop._graph import ops
+
+
+def gather(at: Addresses, op: ops.Gather, epilogue: Pointwise) -> Call:
+    across = op.output.shape[-1]
+    sizes: Arguments = {"down": op.output.pixels // across, "across": across}
+    kernel = images.GatherImages(op.dtype == "uint8", op.augment, epilogue)
+    return kernel, at.source(op.source) | sizes
+
+
+def reorder(at: Addresses, op: ops.Reorder, epilogue: Pointwise) -> Call:
+    kind = images.ImageToLine if op.output.pixels == 1 else images.LineToImage
+    return kind(epilogue), at.input(op.input)
+
+
+def pool(at: Addresses, op: ops.Pooling, epilogue: Pointwise) -> Call:
+    is_gradient = isinstance(op, ops.MaxPoolGradient | ops.AveragePoolGradient)
+    arguments = at.input(op.tensors[0]) | walk_arguments(op.window, is_gradient)
+    if isinstance(op, ops.MaxPool | ops.AveragePool):
+        arguments |= at.numbered("vector", op.vectors)
+    if isinstance(op, ops.MaxPool):
+        arguments |= {"choices": at.of(op.output_choices)} if op.output_choices else {}
+        return pooling.MaxPool(epilogue, op.formula, bool(op.output_choices)), arguments
+    if isinstance(op, ops.MaxPoolGradient):
+        return pooling.MaxPoolGradient(epilogue), arguments | {"choices": at.of(op.choices)}
+    for name, axis in (("y", op.window.y), ("x", op.window.x)):
+        divisors = [axis.divisor(output, op.counts_padding) for output in range(axis.outputs)]
+        arguments[f"{name}_divisors"] = np.array(divisors, at.storage.parameters.dtype)
+    if isinstance(op, ops.AveragePool):
+        return pooling.AveragePool(epilogue, op.formula), arguments
+    return pooling.AveragePoolGradient(epilogue), arguments
+
+
+def pack(at: Addresses, geometry: Geometry) -> Iterator[Call]:
+    if geometry.is_packed:
+        arguments = at.operands(geometry.image, input=geometry.image) | geometry.pack()
+        yield convolution.Pack(), arguments | {"scratch": at.workspace.scratch.address}
+
+
+def convolve(
+    at: Addresses, op: ops.Product | ops.Convolution, geometry: Geometry, epilogue: Pointwise
+) -> Call:
+    """Forward, it reads what `pack` has left."""
+    left, target = op.tensors[0], at.plan.target
+    arguments, panel = at.input(left) | at.weight(op.weight), target.panel(op.output.width)
+    if isinstance(op, ops.Dense | ops.Convolve):
+        kernel = convolution.Convolve(panel, epilogue, geometry.is_packed, unrolled(geometry.depth))
+        return kernel, arguments | geometry.forward()
+    depth = left.width
+    kernel = convolution.Convolve(panel, epilogue, False, unrolled(depth), target.panel(depth))
+    return kernel, arguments | walk_arguments(geometry.window, is_gradient=True) | {"depth": depth}
+
+
+def weight_gradient(at: Addresses, op: ops.WeightGradient, geometry: Geometry) -> Iterator[Call]:
+    target = at.plan.target
+    panel = target.panel(op.error.width)
+    heights, counts = zip(
+        *convolution.channel_tiles(geometry.depth, panel // target.lanes), strict=True
+    )
+    tiles = range(target.padded(op.error.width) // panel * sum(counts) * geometry.taps)
+    if at.plan.holds_whole_batch:
+        tiles = at.own(tiles, 1)
+    arguments = at.operands(op.error, error=op.error) | at.input(op.input)
+    arguments |= at.weight(op.output.parameter) | geometry.weight_gradient(op.error)
+    arguments |= {f"tiles{index}": count for index, count in enumerate(counts)}
+    arguments |= {"first_tile": tiles.start, "last_tile": tiles.stop}
+    if tiles:
+        yield from pack(at, geometry)
+        options = geometry.is_packed, geometry.rows_are_innermost
+        yield convolution.ConvolveWeightGradient(panel, heights, *options), arguments

@@ -1,0 +1,91 @@
+from dataclasses import KW_ONLY, dataclass
+from typing import final
+
+from hotloop import _checks as checks
+from hotloop._errors import InputError
+from hotloop._graph import ops
+from hotloop._graph.builder import Builder
+from hotloop._graph.values import Tensor
+from hotloop._graph.window import Axis, Window
+from hotloop.nn._layer import Layer
+from hotloop.nn._windows import Pair, image_size, pair, slide, windows_of
+
+
+@dataclass(frozen=True)
+class Pooling(Layer):
+    kernel_size: Pair
+    _: KW_ONLY
+    stride: Pair | None = None
+    padding: Pair = (0, 0)
+    ceil_mode: bool = False
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        kernel = pair(f"{name}'s kernel_size", self.kernel_size)
+        padding = pair(f"{name}'s padding", self.padding, low=0)
+        if any(2 * margin > size for margin, size in zip(padding, kernel, strict=True)):
+            raise InputError(f"{name}'s padding {padding} is over half its kernel_size {kernel}")
+        checks.assign(
+            self,
+            kernel_size=kernel,
+            stride=kernel if self.stride is None else pair(f"{name}'s stride", self.stride),
+            padding=padding,
+            ceil_mode=checks.flag(f"{name}'s ceil_mode", self.ceil_mode),
+        )
+
+    def _window(self, x: Tensor) -> Window:
+        assert self.stride is not None
+        return slide(image_size(x), self.kernel_size, self.stride, self.padding, 1, self.ceil_mode)
+
+
+@final
+@dataclass(frozen=True)
+class MaxPool2d(Pooling):
+    """The largest value of each window, channel by channel. `stride` defaults to `kernel_size`.
+
+    Padding never wins, NaN always does, and of equal values the first gets the gradient. With
+    `ceil_mode`, a last window may hang over the edge.
+    """
+
+    def _emit(self, builder: Builder, x: Tensor) -> Tensor:
+        window = self._window(x)
+        output = windows_of(window, x.shape[0])
+        builder.ops.append(ops.MaxPool(builder.as_image(x), window, output, output.like()))
+        return output
+
+
+@final
+@dataclass(frozen=True)
+class AvgPool2d(Pooling):
+    """The mean of each window, channel by channel. `stride` defaults to `kernel_size`.
+
+    Padding counts as zeros, unless `count_include_pad` is off. With `ceil_mode`, a last window may
+    hang over the edge, and that part never counts.
+    """
+
+    _: KW_ONLY
+    count_include_pad: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        counts = checks.flag("AvgPool2d's count_include_pad", self.count_include_pad)
+        checks.assign(self, count_include_pad=counts)
+
+    def _emit(self, builder: Builder, x: Tensor) -> Tensor:
+        window = self._window(x)
+        output = windows_of(window, x.shape[0])
+        image = builder.as_image(x)
+        builder.ops.append(ops.AveragePool(image, window, self.count_include_pad, output))
+        return output
+
+
+@final
+@dataclass(frozen=True)
+class GlobalAvgPool2d(Layer):
+    """The mean of each channel, from (C, H, W) to (C,)."""
+
+    def _emit(self, builder: Builder, x: Tensor) -> Tensor:
+        window = Window(*(Axis(size, 1, size, size) for size in image_size(x)))
+        output = Tensor(x.shape[:1])
+        builder.ops.append(ops.AveragePool(builder.as_image(x), window, True, output))
+        return output
