@@ -48,6 +48,7 @@ def device(request, monkeypatch):
 
     "cuda-sm75" and the like hold the planner to a lesser card's limits, and
     "cuda-layered" and "cuda-fused" replace "auto", which gives small networks the resident plan.
+    "cuda-halos" convolves with halos wherever that is possible, even where it is slower.
     """
     name, _, variant = request.param.partition("-")
     if variant in VECTORS:
@@ -60,6 +61,13 @@ def device(request, monkeypatch):
             return original(variant if wanted == "auto" else wanted, *arguments)
 
         monkeypatch.setattr(backend, "choose_plan", choose)
+    elif variant == "halos":
+        from hotloop._backends.cuda import halos
+        from hotloop._backends.cuda.driver import Gpu
+
+        if not Gpu(0).limits.has_warpgroups:
+            pytest.skip("needs a Hopper GPU")
+        monkeypatch.setattr(halos.HaloPlan, "beats", lambda *arguments: True)
     elif variant:
         from hotloop._backends.cuda.driver import Gpu
 

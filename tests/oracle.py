@@ -22,7 +22,7 @@ class Function(torch.nn.Module):
 
 
 class BatchNorm(torch.nn.BatchNorm1d):
-    """For any number of dimensions, and with hotloop's rule where PyTorch refuses a single value."""
+    """For any dimensions, and with hotloop's rule where PyTorch refuses a single value."""
 
     def forward(self, x):
         lines = x.reshape(*x.shape[:2], -1)

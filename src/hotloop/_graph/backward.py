@@ -40,7 +40,7 @@ class _Walk:
         if op in self._moment_gradients:
             x, mean = op.tensors[0], op.writes[0]
             assert isinstance(mean, Statistic)
-            inputs = (self.errors[x], x, mean, *self._moment_gradients[op])
+            inputs: tuple[Operand, ...] = (self.errors[x], x, mean, *self._moment_gradients[op])
             self.errors[x] = x.like()
             self.emitted.append(ops.Map(_THROUGH_MOMENTS, inputs, (self.errors[x],)))
         result = op.writes[0] if op.writes else None
@@ -84,7 +84,7 @@ class _Walk:
         by_moments = (Statistic(statistics[0].width), Statistic(statistics[0].width))
         if op.has_moments:
             self._moment_gradients[op] = by_moments
-        outputs = (*gradients, *by_moments)
+        outputs: tuple[Statistic | Gradient, ...] = (*gradients, *by_moments)
         self.emitted.append(ops.Reduce(op.derivative, tuple(summed.values()), statistics, outputs))
 
     def _apply(self, derivative: Formula, operands: Sequence[Operand]) -> Tensor:

@@ -1,13 +1,15 @@
 """Folds each run of pointwise maps, and the sums over its results, into the op that feeds it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from hotloop._graph import ops
 from hotloop._graph.formula import IDENTITY
 from hotloop._graph.pointwise import MOST_MAPS, compose
 from hotloop._graph.pooling import average_through_maps
-from hotloop._graph.values import Tally, Tensor, Value
+from hotloop._graph.values import Parameter, Tally, Value
+
+Run = list[ops.Op]
 
 
 def fuse(graph: ops.Graph) -> ops.Graph:
@@ -25,41 +27,33 @@ def fuse(graph: ops.Graph) -> ops.Graph:
     return replace(graph, stages=stages)
 
 
-def _runs(stage: Sequence[ops.Op]) -> list[list[ops.Op]]:
-    runs: list[list[ops.Op]] = []
-    for op in stage:
+def _runs(stage: Sequence[ops.Op]) -> list[Run]:
+    """A map joins the run that writes the last of its inputs, if that run can take it."""
+    runs: list[Run] = []
+    writers: dict[Value, int] = {}
+
+    def place(op: ops.Op, has_room: Callable[[Run], bool] = lambda run: True) -> None:
+        index = max((writers.get(value, -1) for value in op.reads), default=-1)
+        takes_maps = index >= 0 and isinstance(runs[index][0], ops.Producer | ops.Map)
+        if not (isinstance(op, ops.Map) and takes_maps and has_room(runs[index])):
+            index = len(runs)
+            runs.append([])
+        runs[index].append(op)
+        writers.update(dict.fromkeys(op.writes, index))
+
+    # What follows from parameters alone goes first, so that it parts no map from its producer.
+    for op in sorted(stage, key=lambda op: not _needs_only_parameters(op)):
         if isinstance(op, ops.Reduce):
-            op = replace(op, inputs=tuple(_tally(runs, each, op.has_moments) for each in op.inputs))
-        if runs and _continues(runs[-1], op):
-            runs[-1].append(op)
-        else:
-            runs.append([op])
+            tallies = tuple(Tally(each.width, each.pixels, op.has_moments) for each in op.tensors)
+            for tensor, tally in zip(op.tensors, tallies, strict=True):
+                place(ops.Map(IDENTITY, (tensor,), (tally,)))
+            op = replace(op, inputs=tallies)
+        place(op, lambda run: len(run) <= MOST_MAPS)
     return runs
 
 
-def _takes_maps(run: Sequence[ops.Op]) -> bool:
-    return isinstance(run[0], ops.Producer | ops.Map)
-
-
-def _continues(run: Sequence[ops.Op], op: ops.Op) -> bool:
-    return (
-        isinstance(op, ops.Map)
-        and _takes_maps(run)
-        and len(run) <= MOST_MAPS
-        and any(value in op.inputs for earlier in run for value in earlier.writes)
-    )
-
-
-def _tally(runs: list[list[ops.Op]], tensor: Tensor | Tally, has_moments: bool) -> Tally:
-    """Has the run that writes the tensor tally it, or else a new one."""
-    tally = Tally(tensor.width, tensor.pixels, has_moments)
-    assert isinstance(tensor, Tensor)
-    writers = (run for run in reversed(runs) if any(tensor in op.writes for op in run))
-    run = next(filter(_takes_maps, writers), None)
-    if run is None:
-        runs.append(run := [])
-    run.append(ops.Map(IDENTITY, (tensor,), (tally,)))
-    return tally
+def _needs_only_parameters(op: ops.Op) -> bool:
+    return isinstance(op, ops.Reduce) and all(isinstance(value, Parameter) for value in op.reads)
 
 
 def _merge(run: Sequence[ops.Op], needed: set[Value]) -> ops.Op:

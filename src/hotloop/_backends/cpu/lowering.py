@@ -192,9 +192,10 @@ class Lowering:
             "weights": self._at.element(self._storage.parameters, offset),
             "coefficients": self._workspace.coefficients.address,
             "overflowed": self._at.run_field("overflowed"),
-        } | {
-            f"moment{i}": self._at.element(moments.rows(i, i + 1), offset)
-            for i in range(moments.shape[0])
+            **{
+                f"moment{i}": self._at.element(moments.row(i), offset)
+                for i in range(moments.shape[0])
+            },
         }
 
     def _updates(self, phase_ops: Sequence[ops.Op]) -> Iterator[Call]:
@@ -207,7 +208,7 @@ class Lowering:
             {"settings": self._at.run_field("settings"), "coefficients": coefficients},
         )
         for gradient_op in gradient_ops:
-            assert isinstance(gradient_op, ops.GradientOp)
+            assert isinstance(gradient_op, ops.DenseWeightGradient | ops.BiasGradient)
             if isinstance(gradient_op, ops.DenseWeightGradient):
                 yield from self._weight_gradient(gradient_op, op.rule)
             else:

@@ -61,6 +61,7 @@ class Job:
     writes: list[Hashable] = field(default_factory=list)
     # As soon as its inputs are ready; in the last launch so far; or in a new one, after all.
     placement: Literal["early", "late", "last"] = "early"
+    runs_alone: bool = False
 
     def argument(self, kind: str, value: Hashable, offset: int = 0) -> str:
         """Add a run-time argument, and return its name in the source."""
@@ -105,13 +106,14 @@ def _start_order(job: Job) -> tuple[bool, int]:
 
 
 def threads_of(jobs: Sequence[Job]) -> int:
-    """Only a chain has a number of its own, and the jobs that can run beside one take any."""
+    """A job with a number of its own runs alone, or is a chain, whose neighbours take any."""
     return next((job.threads for job in jobs if job.threads != THREADS), THREADS)
 
 
 def _fit_together(jobs: Sequence[Job]) -> bool:
     return (
-        sum(1 + len(job.arguments) for job in jobs) <= MOST_ARGUMENTS
+        not any(job.runs_alone for job in jobs)
+        and sum(1 + len(job.arguments) for job in jobs) <= MOST_ARGUMENTS
         and len({job.call for job in jobs}) <= _MOST_KINDS_OF_JOB
     )
 

@@ -16,7 +16,7 @@ from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.step import round_weights
 from hotloop._graph import ops
 from hotloop._graph.buffers import BufferPlan, plan_buffers
-from hotloop._graph.values import Tensor
+from hotloop._graph.values import Statistic, Tensor
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ def make_plan(context: Context, chain: Chain | None = None) -> Plan:
     launches = [*prologue, *(launch for stage in stages.values() for launch in stage)]
     moments = [[argument.value for argument in launch.arguments] for launch in launches]
     sizes: dict[Hashable, int] = {
-        value: context.nbytes(value) if isinstance(value, Tensor) else value.nbytes
+        value: context.nbytes(value) if not isinstance(value, Scratch) else value.nbytes
         for moment in moments
         for value in moment
-        if isinstance(value, Tensor | Scratch)
+        if isinstance(value, Tensor | Statistic | Scratch)
     }
     lasting = {*context.graph.lasting, *(a.value for job in first_jobs for a in job.arguments)}
     return Plan(
@@ -94,6 +94,8 @@ def _lower(context: Context, stage: Sequence[ops.Op], chain: Chain | None) -> li
     chained = set(chain.all_ops if chain else ())
 
     def rank(op: ops.Op) -> int:
+        if isinstance(op, ops.ConvolveWeightGradient):
+            return 1
         if isinstance(ops.unfused(op), ops.Gather | ops.SumMasses):  # a chain may need them
             return int(op in chained)
         if isinstance(op, ops.Update):  # prepares the updates that gradients go straight into
@@ -104,7 +106,11 @@ def _lower(context: Context, stage: Sequence[ops.Op], chain: Chain | None) -> li
 
     context.mass_sums = context.loss_sums = None
     jobs = []
-    for op in sorted(stage, key=rank):
+    # A convolution's weight gradient directly follows its input gradient, which frees the error.
+    places = {
+        op: i + 1.5 * isinstance(op, ops.ConvolveWeightGradient) for i, op in enumerate(stage)
+    }
+    for op in sorted(stage, key=lambda op: (rank(op), places[op])):
         if chain and op == chain.ops[0]:
             jobs += lower_chain(context, chain)
         elif op not in chained:

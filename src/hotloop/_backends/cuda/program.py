@@ -97,10 +97,10 @@ class CudaProgram(Program):
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
         is_rounded = tensor in self._plan.rounded_tensors
         slot = self._slots[self._plan.buffers.slots[tensor]]
-        view = slot.view(
-            (rows, stride(tensor.width)), np.uint16 if is_rounded else self.backend.real
+        shape = (rows, tensor.pixels, stride(tensor.width))
+        lines = self.backend.download(
+            slot.view(shape, np.uint16 if is_rounded else self.backend.real)
         )
-        values = self.backend.download(view)[:, : tensor.width]
         if is_rounded:  # a bfloat16 is the upper half of a float32
-            values = (values.astype(np.uint32) << 16).view(np.float32)
-        return np.ascontiguousarray(values).reshape(rows, *tensor.shape)
+            lines = (lines.astype(np.uint32) << 16).view(np.float32)
+        return tensor.from_lines(lines)

@@ -124,7 +124,7 @@ def choose(product: Product, unit: Unit, limits: Limits) -> tuple[Tiling, int]:
     for shape in _SHAPES:
         if tiling := _fit(shape, product, unit, limits):
             options += [(tiling, depth) for depth in _part_depths(tiling, product, limits)]
-    return min(options, key=lambda option: _cycles(option[0], option[1], product, limits))
+    return min(options, key=lambda option: cycles(option[0], option[1], product, limits))
 
 
 def _fit(
@@ -155,7 +155,7 @@ def _part_depths(tiling: Tiling, product: Product, limits: Limits) -> list[int]:
     return [round_up(math.ceil(product.depth / count), tiling.depth) for count in counts]
 
 
-def _cycles(tiling: Tiling, part_depth: int, product: Product, limits: Limits) -> float:
+def cycles(tiling: Tiling, part_depth: int, product: Product, limits: Limits) -> float:
     unit, area = tiling.unit, tiling.rows * tiling.columns
     parts = math.ceil(product.depth / part_depth)
     loading = (tiling.rows + tiling.columns) * unit.itemsize / _LOADED_BYTES_A_CYCLE

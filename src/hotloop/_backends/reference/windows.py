@@ -48,7 +48,7 @@ def largest(lines: Array, window: Window) -> Array:
     taps, is_inside = cut(lines, window), cut(np.ones_like(lines), window) > 0
     is_largest = is_inside & (taps == np.where(is_inside, taps, -np.inf).max(1, keepdims=True))
     last_nan = window.taps - 1 - np.isnan(taps)[:, ::-1].argmax(axis=1)
-    return np.where(np.isnan(taps).any(axis=1), last_nan, is_largest.argmax(axis=1))
+    return np.asarray(np.where(np.isnan(taps).any(axis=1), last_nan, is_largest.argmax(axis=1)))
 
 
 def divided(lines: Array, window: Window, counts_padding: bool) -> Array:

@@ -106,9 +106,14 @@ class GradientOps:
 
 
 def layers_of(stage: Sequence[ops.Op]) -> list[GradientOps]:
-    biases = {op.error: op for op in stage if isinstance(op, ops.BiasGradient)}
+    """A `Residual` gives two layers the same error, so a bias goes by its layer's name too."""
+
+    def key(op: ops.GradientOp) -> tuple[str, Tensor]:
+        return op.output.parameter.name.rpartition(".")[0], op.error
+
+    biases = {key(op): op for op in stage if isinstance(op, ops.BiasGradient)}
     weights = (op for op in stage if isinstance(op, ops.DenseWeightGradient))
-    return [GradientOps(op, biases.get(op.error)) for op in weights]
+    return [GradientOps(op, biases.get(key(op))) for op in weights]
 
 
 @dataclass(frozen=True)

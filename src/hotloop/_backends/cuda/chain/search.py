@@ -23,6 +23,7 @@ _TEAMS = (Team(8, 8), Team(4, 4), Team(8, 4), Team(8, 2), Team(8, 1))
 # Without gradients, the team is the same for any number of rows: the first of these that fits.
 _INFERENCE_TEAMS = (Team(16, 16), Team(8, 8))
 _MOST_LAYERS = 16
+NOT_PLAIN = "it is for dense layers, apart from images and BatchNorm"
 
 
 def chainable(stage: Sequence[ops.Op]) -> list[ops.Op]:
@@ -53,6 +54,9 @@ def find_chain(context: Context, most_instructions: int) -> Chain | str:
     found: list[Chain] = []
     reason = "the network has no dense layer"
     for chained in _tails(chainable(stage)):
+        if not all(op.is_plain for op in chained):
+            reason = NOT_PLAIN
+            break
         bare = lay_out(context, chained, [], _INFERENCE_TEAMS[-1], 0)
         if problem := obstacle(context, bare, bare.needs, most_instructions):
             reason = f"even its last layer {problem}"
@@ -76,7 +80,7 @@ def _tails(path: Sequence[ops.Op]) -> Iterator[Sequence[ops.Op]]:
     forward = [(i, op.weight) for i, op in enumerate(products) if isinstance(op, ops.Dense)]
     ends = {op.weight: i for i, op in enumerate(products) if isinstance(op, ops.DenseInputGradient)}
     for start, weight in reversed(forward[-_MOST_LAYERS:]):
-        if start == forward[0][0]:
+        if start == forward[0][0] and all(op.is_plain for op in path):
             yield path
         else:  # the targets are gathered beside an earlier layer, off the step's path
             tail = path[start : ends.get(weight, len(path)) + 1]

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 from hotloop._graph import ops
 from hotloop._graph.formula import Expr, trace
-from hotloop._graph.values import Parameter, Role, Tensor
+from hotloop._graph.values import Parameter, Role, Value
 
 
 @dataclass(frozen=True)
 class Shortened:
     epilogue: ops.Map  # what is left
     bias: Parameter | None  # is to be in the produced value already
-    rectified: frozenset[Tensor]  # outputs that are still to be clipped
+    rectified: frozenset[Value]  # outputs that are still to be clipped
 
 
 @functools.lru_cache(maxsize=256)

@@ -155,6 +155,7 @@ class ChainWriter:
         producer, unit = op.producer, self._chain.unit.name
         if isinstance(producer, ops.Gather):
             return self._gather(producer)
+        assert isinstance(producer, ops.Product)
         bias = shorten(op.epilogue).bias
         start = self.on_chip(bias) if bias else "Zeros{}"
         operands = start, self._strips[producer.tensors[0]], self.on_chip(producer.weight)

@@ -11,7 +11,8 @@ constexpr int kWarp = 32;
 constexpr int kWarps = kThreads / kWarp;
 constexpr uint32 kAllLanes = 0xffffffff;
 
-extern __shared__ __align__(128) char shared_memory[];
+// A warpgroup's swizzled operands repeat every 1,024 bytes.
+extern __shared__ __align__(1024) char shared_memory[];
 
 template <class T>
 INLINE T* on_chip(int offset) {
@@ -89,6 +90,22 @@ INLINE void store_quad(Real* destination, const Quad<Real>& quad) {
   *reinterpret_cast<Quad<Real>*>(destination) = quad;
 }
 
+INLINE void store_pair(Real* destination, Real first, Real second) {
+  struct alignas(2 * sizeof(Real)) Pair {
+    Real first;
+    Real second;
+  };
+  *reinterpret_cast<Pair*>(destination) = {first, second};
+}
+
+INLINE Real widened(Real value) {
+  return value;
+}
+
+INLINE Real widened(Bfloat16 value) {
+  return __uint_as_float(uint32{value.bits} << 16);
+}
+
 #if __CUDA_ARCH__ >= 800
 INLINE Quad<Real> load_quad(const Bfloat16* source) {
   const uint2 pairs = *reinterpret_cast<const uint2*>(source);
@@ -119,6 +136,7 @@ struct Rows {
 
   INLINE T* at(int row, int column) const { return data + int64{row} * kStride + column; }
   INLINE Quad<Real> load(int row, int column) const { return load_quad(at(row, column)); }
+  INLINE Real value(int row, int column) const { return widened(*at(row, column)); }
   INLINE Real first(int row) const { return *at(row, 0); }
   INLINE void store(int row, int column, const Quad<Real>& quad) const {
     store_quad(at(row, column), padded<kWidth>(column, quad));

@@ -33,21 +33,42 @@ INLINE void dense(Block block, int rows, Left left, Weight weight, Epilogue epil
   }
 }
 
-// error^T * input. Overwrites its part's copy, with zeros if the batch ends before the part.
-template <class T, bool kStartsEarly, class Input, class Error, class Sink>
-INLINE void dense_weight_gradient(Block block, int rows, int part_rows, Input input, Error error,
-                                  Sink sink) {
-  constexpr int kTilesAcross = divide_up(Input::kStride, T::kColumns);
+// The same with an epilogue of lines.cuh. The result may be a flattened image of `kPixels` pixels.
+template <class T, bool kForward, int kOutputs, int kPixels, class Place, class Left, class Weight,
+          class Epilogue>
+INLINE void dense_by_lines(Place place, int rows, Left left, Weight weight, Epilogue epilogue) {
+  constexpr int kStride = kForward ? Rows<Real, kOutputs>::kStride : Weight::kStride / kPixels;
+  product_by_lines<T>(place, rows, Left::kWidth, MatrixOperand<true, Left>{left, rows},
+                      MatrixOperand<kForward, Weight>{weight, kOutputs}, [&](uint32 column) {
+                        return [=, begin = epilogue(column % kStride)](int row) {
+                          return begin(row * kPixels + column / kStride);
+                        };
+                      });
+}
+
+// error^T * input, for an operand of `kColumns` columns. Overwrites its part's copy, with zeros if
+// the batch ends before the part.
+template <class T, bool kStartsEarly, int kColumns, class Input, class Error, class Sink>
+INLINE void weight_gradient(Block block, int rows, int part_rows, Input input, Error error,
+                            Sink sink) {
+  constexpr int kTilesAcross = divide_up(kColumns, T::kColumns);
   constexpr int kTiles = divide_up(Error::kWidth, T::kRows) * kTilesAcross;
   const int part = block.index / kTiles;
   const int tile = block.index % kTiles;
   const int first = min(part * part_rows, rows);
   const int64 first_output = int64{part} * Error::kWidth;
   tile_product<T, kStartsEarly>(
-      MatrixOperand<false, Error>{error, rows}, MatrixOperand<false, Input>{input, rows},
-      tile / kTilesAcross * T::kRows, tile % kTilesAcross * T::kColumns, Error::kWidth,
-      Input::kStride, first, first + min(part_rows, rows - first),
-      [&](int row, int column) { return sink((first_output + row) * Input::kStride + column); });
+      MatrixOperand<false, Error>{error, rows}, input, tile / kTilesAcross * T::kRows,
+      tile % kTilesAcross * T::kColumns, Error::kWidth, kColumns, first,
+      first + min(part_rows, rows - first),
+      [&](int row, int column) { return sink((first_output + row) * kColumns + column); });
+}
+
+template <class T, bool kStartsEarly, class Input, class Error, class Sink>
+INLINE void dense_weight_gradient(Block block, int rows, int part_rows, Input input, Error error,
+                                  Sink sink) {
+  weight_gradient<T, kStartsEarly, Input::kStride>(
+      block, rows, part_rows, MatrixOperand<false, Input>{input, rows}, error, sink);
 }
 
 // Adds terms(index, column) for index < count. A block takes `kQuads` quads of the `columns`

@@ -31,14 +31,27 @@ INLINE uint32 shared_address(const void* pointer) {
   return static_cast<uint32>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts to copy 16 bytes to shared memory. Unless `inside`, it writes zeros and reads nothing.
+// Starts to copy 4, 8 or 16 bytes to shared memory. Unless `inside`, it writes zeros and reads
+// nothing. Only 16 can go past the L1 cache.
+template <int kBytes = 16, bool kThroughL1 = false>
 INLINE void start_copy(void* destination, const void* source, bool inside) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(destination)),
-               "l"(source), "r"(inside ? 16 : 0)
-               : "memory");
+  const uint32 address = shared_address(destination);
+  const int read_bytes = inside ? kBytes : 0;
+  if constexpr (kThroughL1) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(source),
+                 "r"(read_bytes), "n"(kBytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(source),
+                 "r"(read_bytes), "n"(kBytes)
+                 : "memory");
+  }
 #else
-  *static_cast<uint4*>(destination) = inside ? *static_cast<const uint4*>(source) : uint4{};
+  struct alignas(kBytes) Piece {
+    uint32 words[kBytes / 4];
+  };
+  *static_cast<Piece*>(destination) = inside ? *static_cast<const Piece*>(source) : Piece{};
 #endif
 }
 

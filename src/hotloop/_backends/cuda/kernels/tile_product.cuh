@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common.cuh"
+#include "lines.cuh"
 #include "warp_product.cuh"
 
 template <class Unit_, int kRows_, int kColumns_, int kDepth_, int kWarpRows_, int kWarpColumns_,
@@ -95,44 +96,34 @@ struct MatrixOperand {
   int rows;
 
   template <class Tile>
-  INLINE MatrixLoader<Tile, Matrix> loader(int outer, int depth) const {
+  using Loader = MatrixLoader<Tile, Matrix>;
+
+  template <class Tile>
+  INLINE Loader<Tile> loader(int outer, int depth) const {
     return {matrix, rows, kDepthIsContiguous ? outer : depth, kDepthIsContiguous ? depth : outer};
   }
 };
 
 // The tile at (row, column), summed over depths from `first_depth` to `last_depth`, which is a
-// whole number of slices or the operands' end. epilogue(row, column)()(quad) gets each of its quads
-// that is within `rows` and `columns`; each of the first two calls may start loads.
-//
-// With `kStartsEarly`, it does the waiting for the previous kernel, which must not write `b` or
-// what the first of those calls loads.
-template <class T, bool kStartsEarly, class A, class B, class Epilogue>
-INLINE void tile_product(A a, B b, int row, int column, int rows, int columns, int first_depth,
-                         int last_depth, Epilogue epilogue) {
+// whole number of slices or the operands' end.
+template <class T, class A, class B>
+class TileSum {
   using Element = typename T::Unit::Element;
   using TileA = SharedTile<Element, T::kRows, T::kDepth, A::kDepthIsContiguous>;
   using TileB = SharedTile<Element, T::kColumns, T::kDepth, B::kDepthIsContiguous>;
-  const auto stage = [](uint32 slice) {
-    return reinterpret_cast<Element*>(shared_memory) +
-           slice % T::kStages * (TileA::kSize + TileB::kSize);
-  };
-  const int slices = divide_up(last_depth - first_depth, T::kDepth);
-  auto a_loader = a.template loader<TileA>(row, first_depth);
-  auto b_loader = b.template loader<TileB>(column, first_depth);
-  const auto start_b = [&](int slice) { b_loader.start_next(TileB{stage(slice) + TileA::kSize}); };
-  const auto start_loading = [&](int slice, bool with_b) {
-    if (slice < slices) {
-      a_loader.start_next(TileA{stage(slice)});
-      if (with_b) {
-        start_b(slice);
-      }
-    }
-    close_copy_group();
-  };
-  const auto fill_stages = [&] {
+
+ public:
+  INLINE TileSum(A a, B b, int row, int column, int first_depth, int last_depth)
+      : slices_(divide_up(last_depth - first_depth, T::kDepth)),
+        a_loader_(a.template loader<TileA>(row, first_depth)),
+        b_loader_(b.template loader<TileB>(column, first_depth)) {}
+
+  // With `kStartsEarly`, it does the waiting for the previous kernel, which must not write `b`.
+  template <bool kStartsEarly>
+  INLINE void fill_stages() {
     if constexpr (kStartsEarly) {
 #pragma unroll 1
-      for (int slice = 0; slice < min(slices, T::kStages - 1); ++slice) {
+      for (int slice = 0; slice < min(slices_, T::kStages - 1); ++slice) {
         start_b(slice);
       }
       follow_previous_kernel();
@@ -141,23 +132,19 @@ INLINE void tile_product(A a, B b, int row, int column, int rows, int columns, i
     for (int slice = 0; slice < T::kStages - 1; ++slice) {
       start_loading(slice, !kStartsEarly);
     }
-  };
+  }
 
-  const int warp = own_warp();
-  const int plane = warp / T::kWarpsInPlane;
-  const int warp_row = warp % T::kWarpsInPlane / T::kWarpsAcross * T::kWarpRows;
-  const int warp_column = warp % T::kWarpsAcross * T::kWarpColumns;
-  constexpr int kM = T::kWarpRows / 16;
-  constexpr int kN = T::kWarpColumns / 8;
-  Real sums[kM][kN][4] = {};
-
-  const auto shared_sum = [](int plane, int tile_row, int tile_column) {
-    return reinterpret_cast<Real*>(shared_memory) + (plane * T::kRows + tile_row) * T::kSumStride +
-           tile_column;
-  };
-  const auto multiply = [&] {
+  // Leaves the sums in shared memory, for `total`.
+  INLINE void multiply() {
+    const int warp = own_warp();
+    const int plane = warp / T::kWarpsInPlane;
+    const int warp_row = warp % T::kWarpsInPlane / T::kWarpsAcross * T::kWarpRows;
+    const int warp_column = warp % T::kWarpsAcross * T::kWarpColumns;
+    constexpr int kM = T::kWarpRows / 16;
+    constexpr int kN = T::kWarpColumns / 8;
+    Real sums[kM][kN][4] = {};
 #pragma unroll 1
-    for (int slice = 0; slice < slices; ++slice) {
+    for (int slice = 0; slice < slices_; ++slice) {
       wait_for_copies<T::kStages - 2>();
       // This slice has arrived for every thread, and every warp has left the one before it.
       __syncthreads();
@@ -171,23 +158,61 @@ INLINE void tile_product(A a, B b, int row, int column, int rows, int columns, i
       }
     }
     __syncthreads();
-
-    struct alignas(2 * sizeof(Real)) Pair {
-      Real first;
-      Real second;
-    };
 #pragma unroll
     for (int m = 0; m < 2 * kM; ++m) {
 #pragma unroll
       for (int n = 0; n < kN; ++n) {
-        Real* pair = shared_sum(plane, warp_row + 8 * m + lane_row(),
-                                warp_column + 8 * n + 2 * lane_column());
-        *reinterpret_cast<Pair*>(pair) = {sums[m / 2][n][m % 2 * 2], sums[m / 2][n][m % 2 * 2 + 1]};
+        store_pair(shared_sum(plane, warp_row + 8 * m + lane_row(),
+                              warp_column + 8 * n + 2 * lane_column()),
+                   sums[m / 2][n][m % 2 * 2], sums[m / 2][n][m % 2 * 2 + 1]);
       }
     }
     __syncthreads();
-  };
+  }
 
+  static INLINE Quad<Real> total(int tile_row, int tile_column) {
+    Quad<Real> total = load_quad(shared_sum(0, tile_row, tile_column));
+#pragma unroll
+    for (int other = 1; other < T::kPlanes; ++other) {
+      const Quad<Real> part = load_quad(shared_sum(other, tile_row, tile_column));
+      total = make_quad([&](int i) { return total[i] + part[i]; });
+    }
+    return total;
+  }
+
+ private:
+  static INLINE Element* stage(uint32 slice) {
+    return on_chip<Element>(0) + slice % T::kStages * (TileA::kSize + TileB::kSize);
+  }
+
+  static INLINE Real* shared_sum(int plane, int tile_row, int tile_column) {
+    return on_chip<Real>(0) + (plane * T::kRows + tile_row) * T::kSumStride + tile_column;
+  }
+
+  INLINE void start_b(int slice) { b_loader_.start_next(TileB{stage(slice) + TileA::kSize}); }
+
+  INLINE void start_loading(int slice, bool with_b) {
+    if (slice < slices_) {
+      a_loader_.start_next(TileA{stage(slice)});
+      if (with_b) {
+        start_b(slice);
+      }
+    }
+    close_copy_group();
+  }
+
+  int slices_;
+  typename A::template Loader<TileA> a_loader_;
+  typename B::template Loader<TileB> b_loader_;
+};
+
+// A `TileSum`, of which epilogue(row, column)()(quad) gets each quad that is within `rows` and
+// `columns`. Each of the first two calls may start loads; with `kStartsEarly`, the previous kernel
+// must not write what the first one loads.
+template <class T, bool kStartsEarly, class A, class B, class Epilogue>
+INLINE void tile_product(A a, B b, int row, int column, int rows, int columns, int first_depth,
+                         int last_depth, Epilogue epilogue) {
+  TileSum<T, A, B> sum(a, b, row, column, first_depth, last_depth);
   constexpr int kQuadsAcross = T::kColumns / 4;
   constexpr int kRowsAtOnce = kThreads / kQuadsAcross;
   const int tile_column = threadIdx.x % kQuadsAcross * 4;
@@ -199,37 +224,46 @@ INLINE void tile_product(A a, B b, int row, int column, int rows, int columns, i
   };
   const auto end = [&](int turn, const auto& finish) {
     if (tile_row(turn) < min(T::kRows, rows - row) && column + tile_column < columns) {
-      Quad<Real> total = load_quad(shared_sum(0, tile_row(turn), tile_column));
-#pragma unroll
-      for (int other = 1; other < T::kPlanes; ++other) {
-        const Quad<Real> part = load_quad(shared_sum(other, tile_row(turn), tile_column));
-        total = make_quad([&](int i) { return total[i] + part[i]; });
-      }
-      finish(total);
+      finish(sum.total(tile_row(turn), tile_column));
     }
   };
   constexpr int kTurns = divide_up(T::kRows, kRowsAtOnce);
   // A small tile is soon done, so its epilogue's loads had better be under way.
   constexpr bool kIsSmall = kTurns <= 2;
   if constexpr (!kIsSmall) {
-    fill_stages();
-    multiply();
+    sum.template fill_stages<kStartsEarly>();
+    sum.multiply();
   }
 #pragma unroll 1
   for (int turn = 0; turn < kTurns; turn += 2) {
     const auto first = begin(turn);
     const auto second = begin(turn + 1);
     if constexpr (kIsSmall) {
-      fill_stages();
+      sum.template fill_stages<kStartsEarly>();
     }
     const auto finish_first = first();
     const auto finish_second = second();
     if constexpr (kIsSmall) {
-      multiply();
+      sum.multiply();
     }
     end(turn, finish_first);
     if constexpr (kTurns > 1) {
       end(turn + 1, finish_second);
     }
+  }
+}
+
+// The same with an epilogue of lines.cuh. The tile is the one at `place`.
+template <class T, class Place, class A, class B, class Epilogue>
+INLINE void product_by_lines(Place place, int lines, int depth, A a, B b, Epilogue epilogue) {
+  const int first = place.part * T::kRows;
+  if (first < lines) {
+    using Sum = TileSum<T, A, B>;
+    Sum sum(a, b, first, place.first_column, 0, depth);
+    sum.template fill_stages<false>();
+    sum.multiply();
+    finish_lines<T::kRows>(
+        place, [](int index) { return Sum::total(index, Place::Grid::across() * 4); },
+        [&](int index) { return first + index < lines ? first + index : -1; }, epilogue);
   }
 }

@@ -17,10 +17,27 @@ INLINE uint64 describe_operand(const void* corner, int column_bytes, int depth_b
          uint64(column_bytes / 16) << 32;
 }
 
+// An operand in slots of 128 bytes, in which the 16-byte piece p of the slot at address a lies at
+// p ^ (a / 128 % 8). Runs of 8 slots are `run_bytes` apart. If the slots go along the depth, each
+// further 64 of the result's columns start `tile_bytes` later.
+INLINE uint64 describe_slots(const void* corner, int run_bytes, int tile_bytes = 0) {
+  constexpr uint64 kSwizzleOf128Bytes = uint64{1} << 62;
+  return describe_operand(corner, run_bytes, tile_bytes) | kSwizzleOf128Bytes;
+}
+
+INLINE uint64 moved(uint64 operand, int bytes) {
+  return operand + bytes / 16;
+}
+
 // The products run while the warps go on, so the compiler must not move the registers' other uses
 // in between `open_warpgroup_products` and `finish_warpgroup_products`.
-INLINE void pin(float (&values)[4]) {
-  asm volatile("" : "+f"(values[0]), "+f"(values[1]), "+f"(values[2]), "+f"(values[3]));
+template <int kCount>
+INLINE void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    asm volatile(""
+                 : "+f"(values[i]), "+f"(values[i + 1]), "+f"(values[i + 2]), "+f"(values[i + 3]));
+  }
 }
 
 INLINE void pin(uint32 (&words)[4]) {
@@ -31,9 +48,19 @@ INLINE void open_warpgroup_products() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-INLINE void finish_warpgroup_products() {
+INLINE void commit_warpgroup_products() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// Waits until at most `kPending` of the committed sets are unfinished.
+template <int kPending>
+INLINE void wait_for_warpgroup_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+INLINE void finish_warpgroup_products() {
+  commit_warpgroup_products();
+  wait_for_warpgroup_products<0>();
 }
 
 template <int kCount>
@@ -81,6 +108,39 @@ INLINE void start_warpgroup_product(Columns<64>, float* sums, const uint32 (&a)[
       "{%32, %33, %34, %35}, %36, p, 1, 1, %38;}"
       : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)
       : OPERANDS);
+}
+
+// sums[64, n] += a[64, 16] * b[16, n], both from shared memory. In a transposed operand it is not
+// the depth that is contiguous.
+template <bool kTransposedA, bool kTransposedB>
+INLINE void start_shared_product(float (&sums)[64], uint64 a, uint64 b) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
+      "%64, %65, 1, 1, 1, %66, %67;"
+      : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24), EIGHT_SUMS(32),
+        EIGHT_SUMS(40), EIGHT_SUMS(48), EIGHT_SUMS(56)
+      : "l"(a), "l"(b), "n"(int{kTransposedA}), "n"(int{kTransposedB}));
+}
+
+template <bool kTransposedA, bool kTransposedB>
+INLINE void start_shared_product(float (&sums)[96], uint64 a, uint64 b) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
+      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
+      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95}, "
+      "%96, %97, 1, 1, 1, %98, %99;"
+      : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24), EIGHT_SUMS(32),
+        EIGHT_SUMS(40), EIGHT_SUMS(48), EIGHT_SUMS(56), EIGHT_SUMS(64), EIGHT_SUMS(72),
+        EIGHT_SUMS(80), EIGHT_SUMS(88)
+      : "l"(a), "l"(b), "n"(int{kTransposedA}), "n"(int{kTransposedB}));
 }
 
 #undef EIGHT_SUMS

@@ -4,7 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from hotloop._backends.cuda.job import Job
-from hotloop._backends.cuda.lowering import dense, pointwise, rowwise, step
+from hotloop._backends.cuda.lowering import (
+    convolution,
+    dense,
+    lines,
+    pointwise,
+    reduction,
+    rowwise,
+    step,
+)
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._graph import ops
 
@@ -18,6 +26,10 @@ _LOWERINGS: dict[type[ops.Op], Callable[[Context, Any], list[Job]]] = {
     ops.DenseInputGradient: dense.product,
     ops.DenseWeightGradient: dense.weight_gradient,
     ops.BiasGradient: dense.bias_gradient,
+    ops.Convolve: convolution.convolve,
+    ops.ConvolveInputGradient: convolution.convolve,
+    ops.ConvolveWeightGradient: convolution.weight_gradient,
+    ops.Reduce: reduction.reduce,
     ops.Softmax: rowwise.rowwise,
     ops.SoftmaxGradient: rowwise.rowwise,
     ops.SumMasses: rowwise.sum_masses,
@@ -29,4 +41,8 @@ _LOWERINGS: dict[type[ops.Op], Callable[[Context, Any], list[Job]]] = {
 
 
 def lower_op(context: Context, op: ops.Op) -> list[Job]:
-    return _LOWERINGS[type(ops.unfused(op))](context, op)
+    producer = ops.unfused(op)
+    if isinstance(producer, ops.Gather | ops.Map | ops.Reorder | ops.Pooling) and not op.is_plain:
+        assert isinstance(op, ops.Fused | ops.Map)
+        return lines.by_lines(context, op)
+    return _LOWERINGS[type(producer)](context, op)

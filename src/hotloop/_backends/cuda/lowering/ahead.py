@@ -12,7 +12,7 @@ from hotloop._backends.cuda.job import Job
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.pointwise import gather
 from hotloop._graph import ops
-from hotloop._graph.formula import trace
+from hotloop._graph.formula import IDENTITY
 from hotloop._graph.values import Tensor
 
 # Copying more values than this takes longer than the launch that it saves.
@@ -32,6 +32,7 @@ def gather_ahead(
         isinstance(inputs, ops.Fused)
         and isinstance(product, ops.Fused)
         and isinstance(product.producer, ops.Dense)
+        and inputs.is_plain
         and inputs.writes == (product.producer.input,)
         and can_gather_ahead(context, product.producer.input)
         and product not in chained
@@ -42,7 +43,7 @@ def gather_ahead(
         context.rounded_tensors.add(early)
     early_inputs = replace(inputs, epilogue=replace(inputs.epilogue, outputs=(early,)))
     product = replace(product, producer=replace(product.producer, input=early))
-    copy = ops.Map(trace(lambda x: x, 1), (early,), inputs.epilogue.outputs)
+    copy = ops.Map(IDENTITY, (early,), inputs.epilogue.outputs)
     (job,) = gather(context, early_inputs)
     work = emitter.function("const Run* run, const Clock* clock, int rows", [f"{job.call};"])
     job.call, job.header = emitter.call("for_next_batch", [], "run", "clock", work), "step.cuh"

@@ -11,15 +11,16 @@ from hotloop._backends.memory import round_up
 from hotloop._errors import InputError
 from hotloop._graph import ops
 from hotloop._graph.fusion import fuse
-from hotloop._graph.values import Gradient, Mask, Operand, Parameter, Tensor
+from hotloop._graph.values import Gradient, Mask, Operand, Parameter, Statistic, Tally, Tensor
 
-# Row numbers are 32-bit in the kernels, and have some rows added to them.
-_MOST_BATCH_ROWS = 2**30
+# Line numbers are 32-bit in the kernels, and have some lines added to them.
+_MOST_BATCH_LINES = 2**30
 _MOST_BLOCKS_A_MULTIPROCESSOR = 8
 # Without gradients, tiles are chosen for this many rows whatever the batch. So a new size
 # compiles nothing, and a row's result does not depend on how many rows come with it.
 _INFERENCE_ROWS = 8192
-_PRODUCTS = (ops.Dense, ops.DenseInputGradient, ops.DenseWeightGradient)
+_INFERENCE_IMAGES = 64
+_MOST_BYTE_CHOICES = 256
 
 
 # Gives an expression with `load(row, column)`, and for a tensor `store`.
@@ -29,6 +30,10 @@ Namer = Callable[[Operand | None], str]
 def stride(width: int) -> int:
     """`Rows::kStride`."""
     return round_up(width, 8)
+
+
+def flat_width(tensor: Tensor) -> int:
+    return tensor.width if tensor.pixels == 1 else tensor.pixels * stride(tensor.width)
 
 
 def arrange(parameter: Parameter) -> Arrangement:
@@ -45,8 +50,9 @@ class Context:
     def __init__(
         self, graph: ops.Graph, capacity: int, layout: Layout, precision: str, limits: Limits
     ) -> None:
-        if capacity > _MOST_BATCH_ROWS:
-            raise InputError(f"a batch on a GPU has at most {_MOST_BATCH_ROWS:,} rows")
+        pixels = max((tensor.pixels for op in graph.ops for tensor in op.tensors), default=1)
+        if capacity > (most_rows := _MOST_BATCH_LINES // pixels):
+            raise InputError(f"on a GPU, a batch of this model has at most {most_rows:,} rows")
         graph = fuse(graph)
         has_gradients = any(isinstance(value, Gradient) for op in graph.ops for value in op.writes)
         self.graph = graph
@@ -60,6 +66,7 @@ class Context:
         self.updates_directly = self.update is not None and not graph.keeps_gradients
         self.capacity = capacity  # what grids cover
         self.tiled_rows = capacity if has_gradients else _INFERENCE_ROWS  # what tiles suit
+        self._tiled_images = capacity if has_gradients else _INFERENCE_IMAGES
         self.layout = layout
         self.limits = limits
         self.unit = tiling.unit_for(precision, limits)
@@ -70,21 +77,44 @@ class Context:
         # The current stage's partial sums, once an op has made them.
         self.mass_sums: Scratch | None = None
         self.loss_sums: Scratch | None = None
-        # In bfloat16, what the products read is rounded in memory, and everything else is float32.
-        self.rounded_tensors: set[Tensor] = set()
+        self.tallies: dict[Tally, Scratch] = {}
+        self._choice_kinds = {
+            op.output_choices: "uint8" if op.window.taps <= _MOST_BYTE_CHOICES else "int"
+            for op in map(ops.unfused, graph.ops)
+            if isinstance(op, ops.MaxPool) and op.output_choices
+        }
+        self.rounded_tensors = self._rounded() if precision == "bfloat16" else set()
         self.rounded_weights: Scratch | None = None  # once a job reads them
-        if precision == "bfloat16":
-            products = [op for op in map(ops.unfused, graph.ops) if isinstance(op, _PRODUCTS)]
-            self.rounded_tensors = {v for op in products for v in op.reads if isinstance(v, Tensor)}
+
+    def _rounded(self) -> set[Tensor]:
+        """What the products read, and images, unless they are results. The rest is float32."""
+        multiplied, exact = set(), {*self.graph.kept, *self._choice_kinds}
+        for op in map(ops.unfused, self.graph.ops):
+            if isinstance(op, ops.Product | ops.Convolution | ops.WeightGradient):
+                multiplied |= {value for value in op.reads if isinstance(value, Tensor)}
+            elif isinstance(op, ops.Reorder):
+                exact.add(op.input)
+        return multiplied | {tensor for tensor in self.users if tensor.pixels > 1} - exact
+
+    def tiled_lines(self, pixels: int) -> int:
+        """`tiled_rows`, for a tensor of so many pixels."""
+        return max(self.tiled_rows, self._tiled_images * pixels)
+
+    def _kind(self, tensor: Tensor) -> str:
+        return self._choice_kinds.get(
+            tensor, "Bfloat16" if tensor in self.rounded_tensors else "Real"
+        )
 
     def preamble(self, threads: int = THREADS, admits_next: bool = False) -> str:
         return emitter.preamble(
             self.precision, self.limits, threads, self._coefficients, admits_next
         )
 
-    def nbytes(self, value: Tensor) -> int:
-        itemsize = 2 if value in self.rounded_tensors else self.unit.sum_itemsize
-        return self.capacity * stride(value.width) * itemsize
+    def nbytes(self, value: Tensor | Statistic) -> int:
+        if isinstance(value, Statistic):
+            return stride(value.width) * self.unit.sum_itemsize
+        itemsizes = {"uint8": 1, "Bfloat16": 2, "int": 4, "Real": self.unit.sum_itemsize}
+        return self.capacity * value.pixels * stride(value.width) * itemsizes[self._kind(value)]
 
     def blocks_for(self, threads: int) -> int:
         """For a job whose threads loop until the work is done."""
@@ -103,9 +133,18 @@ class Context:
             return f"Mask{{run->seed, clock->draws, {stream}, {threshold}}}"
         if isinstance(value, Parameter):
             stored = Stored("parameters", self.layout.placements[value].offset)
-            return f"Rows<Real, {value.shape[-1]}>{{{job.argument('Real*', stored)}}}"
-        kind = "Bfloat16" if value in self.rounded_tensors else "Real"
+            return f"Rows<Real, {self._width(value)}>{{{job.argument('Real*', stored)}}}"
+        kind = self._kind(value) if isinstance(value, Tensor) else "Real"
         return f"Rows<{kind}, {value.width}>{{{job.argument(f'{kind}*', value)}}}"
+
+    def flattened(self, job: Job, tensor: Tensor) -> str:
+        """With a row's pixels side by side, as a dense layer sees them."""
+        kind = self._kind(tensor)
+        return f"Rows<{kind}, {flat_width(tensor)}>{{{job.argument(f'{kind}*', tensor)}}}"
+
+    def _width(self, parameter: Parameter) -> int:
+        is_plain = len(parameter.shape) <= 2 and parameter.taps == 1
+        return parameter.shape[-1] if is_plain else self.layout.placements[parameter].inputs
 
     def operands(self, job: Job, *values: Operand | None) -> list[str]:
         return [self.operand(job, value) for value in values]
@@ -117,7 +156,7 @@ class Context:
         self.rounded_weights = self.rounded_weights or Scratch(2 * self.layout.trained_size)
         offset = 2 * self.layout.placements[weight].offset
         pointer = job.argument("Bfloat16*", self.rounded_weights, offset)
-        return f"Rows<Bfloat16, {weight.shape[1]}>{{{pointer}}}"
+        return f"Rows<Bfloat16, {self._width(weight)}>{{{pointer}}}"
 
 
 def done_with(weight: Parameter) -> tuple[str, Parameter]:

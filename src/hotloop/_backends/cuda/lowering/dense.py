@@ -4,11 +4,12 @@ import math
 from functools import partial
 
 from hotloop._backends.cuda import tiling
-from hotloop._backends.cuda.job import SMALL_JOBS, Job, Scratch, Stored
+from hotloop._backends.cuda.job import SMALL_JOBS, Job, Scratch
 from hotloop._backends.cuda.limits import THREADS
-from hotloop._backends.cuda.lowering.context import Context, done_with, job_for, stride
+from hotloop._backends.cuda.lowering.context import Context, done_with, flat_width, job_for, stride
+from hotloop._backends.cuda.lowering.lines import Place, call_with_epilogue
 from hotloop._backends.cuda.lowering.pointwise import epilogue_function
-from hotloop._backends.cuda.lowering.step import updating_sink
+from hotloop._backends.cuda.lowering.step import gradient_sink
 from hotloop._graph import ops
 from hotloop._graph.values import Gradient
 
@@ -18,48 +19,43 @@ _BIAS_ROWS_A_THREAD = 32
 
 def product(context: Context, op: ops.Fused) -> list[Job]:
     producer = op.producer
-    assert not isinstance(producer, ops.Gather)
-    is_forward = isinstance(producer, ops.Dense)
-    left = producer.tensors[0]
-    shape = tiling.Product(
-        context.tiled_rows, stride(producer.output.width), left.width, (True, is_forward)
-    )
+    assert isinstance(producer, ops.Product)
+    is_forward, (left, result) = isinstance(producer, ops.Dense), producer.tensors
+    columns = stride(flat_width(result))
+    shape = tiling.Product(context.tiled_rows, columns, flat_width(left), (True, is_forward))
     tile, _ = tiling.choose(shape, context.unit, context.limits)
-    blocks = math.ceil(context.capacity / tile.rows) * math.ceil(shape.columns / tile.columns)
-    job = _tiled_job(op, tile, shape, blocks)
-    job.early_reads = [producer.weight]
+    job, place = tiled_job(op, _HEADER, tile, shape), tile_place(tile, context.capacity, columns)
     if not is_forward:
         job.writes.append(done_with(producer.weight))
-    arguments = [
-        context.operand(job, left),
-        context.weight(job, producer.weight),
-        epilogue_function(partial(context.operand, job), op.epilogue),
-    ]
-    return [
-        job.calling(
-            "dense",
-            [tile, "kStartsEarly", is_forward, producer.weight.shape[0]],
-            "block",
-            "rows",
-            *arguments,
-        )
-    ]
+    operands = "rows", context.flattened(job, left), context.weight(job, producer.weight)
+    sizes = [is_forward, producer.weight.shape[0]]
+    if not op.epilogue.is_plain:
+        function, template = "dense_by_lines", [tile, *sizes, result.pixels]
+        return [
+            call_with_epilogue(
+                context, job, place, op.epilogue, function, template, "place", *operands
+            )
+        ]
+    job.blocks, job.early_reads = place.blocks, [producer.weight]
+    epilogue = epilogue_function(partial(context.operand, job), op.epilogue)
+    return [job.calling("dense", [tile, "kStartsEarly", *sizes], "block", *operands, epilogue)]
 
 
 def weight_gradient(context: Context, op: ops.DenseWeightGradient) -> list[Job]:
     shape = tiling.Product(
-        op.error.width, stride(op.input.width), context.capacity, (False, False), can_be_cut=True
+        op.error.width,
+        stride(flat_width(op.input)),
+        context.capacity,
+        (False, False),
+        can_be_cut=True,
     )
     tile, part_rows = tiling.choose(shape, context.unit, context.limits)
-    parts = math.ceil(context.capacity / part_rows)
-    job = _tiled_job(op, tile, shape, parts * tile.tiles(shape))
-    job.early_reads = [op.input, op.output.parameter]
-    sink, summing = _in_parts(context, job, op.output, parts)
-    arguments = [job.argument("int", part_rows), *context.operands(job, op.input, op.error), sink]
-    return [
-        job.calling("dense_weight_gradient", [tile, "kStartsEarly"], "block", "rows", *arguments),
-        *summing,
-    ]
+    job, parts = tiled_job(op, _HEADER, tile, shape), math.ceil(context.capacity / part_rows)
+    job.blocks, job.early_reads = parts * tile.tiles(shape), [op.input, op.output.parameter]
+    sink, summing = in_parts(context, job, op.output, parts)
+    operands = context.flattened(job, op.input), context.operand(job, op.error)
+    arguments = "block", "rows", job.argument("int", part_rows), *operands, sink
+    return [job.calling("dense_weight_gradient", [tile, "kStartsEarly"], *arguments), *summing]
 
 
 def bias_gradient(context: Context, op: ops.BiasGradient) -> list[Job]:
@@ -72,22 +68,26 @@ def bias_gradient(context: Context, op: ops.BiasGradient) -> list[Job]:
     )
     parts = math.ceil(context.capacity / part_rows)
     job = job_for(op, _HEADER, parts * across)
-    sink, summing = _in_parts(context, job, op.output, parts)
+    sink, summing = in_parts(context, job, op.output, parts)
     arguments = [job.argument("int", part_rows), context.operand(job, op.error), sink]
     return [job.calling("bias_gradient", [quads], "block", "rows", *arguments), *summing]
 
 
-def _tiled_job(op: ops.Op, tile: tiling.Tiling, shape: tiling.Product, blocks: int) -> Job:
-    job = job_for(op, _HEADER, blocks)
+def tile_place(tile: tiling.Tiling, lines: int, columns: int) -> Place:
+    return Place(tile.columns // 4, columns // 4, math.ceil(lines / tile.rows))
+
+
+def tiled_job(op: ops.Op, header: str, tile: tiling.Tiling, shape: tiling.Product) -> Job:
+    job = job_for(op, header)
     job.title += f" in {tile.rows}x{tile.columns} tiles"
     job.shared_bytes = tile.shared_bytes(shape)
     return job
 
 
-def _in_parts(context: Context, job: Job, gradient: Gradient, parts: int) -> tuple[str, list[Job]]:
+def in_parts(context: Context, job: Job, gradient: Gradient, parts: int) -> tuple[str, list[Job]]:
     """Where `job` puts its gradient, and the job that sums the parts if it is needed."""
     if parts == 1:
-        return _sink(context, job, gradient), []
+        return gradient_sink(context, job, gradient), []
     copies, total = sum_parts(context, job, gradient, parts)
     return f"storing_sink({copies})", [total]
 
@@ -98,6 +98,8 @@ def sum_parts(context: Context, job: Job, gradient: Gradient, parts: int) -> tup
     copies = Scratch(parts * size * context.unit.sum_itemsize)
     job.writes = [*(value for value in job.writes if value != gradient), copies]
     quads = 8 if parts > 32 else 64
+    while quads < THREADS and size // (8 * quads) >= 2 * context.limits.multiprocessors:
+        quads *= 2
     title, blocks = f"SumParts({gradient.parameter.name})", math.ceil(size / (4 * quads))
     total = Job(
         title,
@@ -111,16 +113,6 @@ def sum_parts(context: Context, job: Job, gradient: Gradient, parts: int) -> tup
         total.argument("Real*", copies),
         total.argument("int", parts),
         total.argument("int64", size),
-        _sink(context, total, gradient),
+        gradient_sink(context, total, gradient),
     ]
     return job.argument("Real*", copies), total.calling("sum_parts", [quads], "block", *arguments)
-
-
-def _sink(context: Context, job: Job, gradient: Gradient) -> str:
-    offset = context.layout.placements[gradient.parameter].offset
-    if not context.updates_directly:
-        return f"storing_sink({job.argument('Real*', Stored('gradients', offset))})"
-    job.title += "+Update"
-    job.reads.append(done_with(gradient.parameter))
-    job.writes.append(gradient.parameter)
-    return updating_sink(context, job, offset)

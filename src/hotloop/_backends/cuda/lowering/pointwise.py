@@ -1,12 +1,14 @@
 """The jobs of pointwise.cuh, and the epilogue that a `Map` becomes."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.job import Job
 from hotloop._backends.cuda.lowering.context import Context, Namer, job_for
 from hotloop._graph import ops
-from hotloop._graph.values import Parameter, Source
+from hotloop._graph.formula import Formula
+from hotloop._graph.values import Source, Tensor, Vector
 
 _HEADER = "pointwise.cuh"
 _PLACE = "auto row, auto column"
@@ -16,16 +18,28 @@ def _map_parts(name: Namer, op: ops.Map, first_input: int) -> tuple[list[str], l
     """The lines that load the inputs from `first_input` on, and those that do the rest."""
     loads = []
     for index, value in list(enumerate(op.inputs))[first_input:]:
-        row = "0" if isinstance(value, Parameter) else "row"
+        row = "0" if isinstance(value, Vector) else "row"
         loads.append(f"const Quad<Real> x{index} = {name(value)}.load({row}, column);")
-    arguments = [f"x{index}[i]" for index in range(len(op.inputs))]
-    results = [f"y{index}[i]" for index in range(len(op.outputs))]
-    body = emitter.statements(op.formula, arguments, results)
-    return loads, [
-        *(f"Quad<Real> y{index};" for index in range(len(op.outputs))),
+    stores = [
+        f"{name(y)}.store(row, column, y{index});"
+        for index, y in enumerate(op.outputs)
+        if isinstance(y, Tensor)
+    ]
+    return loads, quad_statements(op.formula) + stores
+
+
+def quad_statements(formula: Formula, first_arguments: Sequence[str] = ()) -> list[str]:
+    """From the quads x0, x1, ... to y0, y1, ... The first arguments may be other expressions."""
+    arguments = [
+        *first_arguments,
+        *(f"x{n}[i]" for n in range(len(first_arguments), formula.arity)),
+    ]
+    results = range(len(formula.results))
+    body = emitter.statements(formula, arguments, [f"y{index}[i]" for index in results])
+    return [
+        *(f"Quad<Real> y{index};" for index in results),
         "#pragma unroll",
         emitter.braced("for (int i = 0; i < 4; ++i)", body),
-        *(f"{name(y)}.store(row, column, y{index});" for index, y in enumerate(op.outputs)),
     ]
 
 
@@ -75,7 +89,7 @@ def pointwise(context: Context, op: Pointwise) -> list[Job]:
 
 def gathered(op: ops.Gather, run: str) -> str:
     kind = "uint8" if op.dtype == "uint8" else "Real"
-    return emitter.call("Gathered", [kind, op.output.width, op.is_aligned], run, op.source.value)
+    return emitter.call("Gathered", [kind, op.output.size, op.is_aligned], run, op.source.value)
 
 
 def find_results(op: ops.Scatter) -> str:

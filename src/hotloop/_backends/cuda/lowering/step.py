@@ -2,9 +2,10 @@
 
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.job import SMALL_JOBS, Job, Stored
-from hotloop._backends.cuda.lowering.context import Context
+from hotloop._backends.cuda.lowering.context import Context, done_with
 from hotloop._backends.cuda.lowering.rowwise import LOSS_BYTES_A_WARP
 from hotloop._graph import ops
+from hotloop._graph.values import Gradient
 
 _HEADER = "step.cuh"
 
@@ -53,6 +54,16 @@ def updating_sink(context: Context, job: Job, offset: int) -> str:
         job.argument("int64", layout.first_bias - offset),
         rule_function(op),
     )
+
+
+def gradient_sink(context: Context, job: Job, gradient: Gradient) -> str:
+    offset = context.layout.placements[gradient.parameter].offset
+    if not context.updates_directly:
+        return f"storing_sink({job.argument('Real*', Stored('gradients', offset))})"
+    job.title += "+Update"
+    job.reads.append(done_with(gradient.parameter))
+    job.writes.append(gradient.parameter)
+    return updating_sink(context, job, offset)
 
 
 def update(context: Context, op: ops.Update) -> list[Job]:

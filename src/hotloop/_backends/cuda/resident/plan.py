@@ -12,7 +12,7 @@ from hotloop._backends.cuda.chain.layout import (
     layers_of,
     patches,
 )
-from hotloop._backends.cuda.chain.search import chainable, obstacle
+from hotloop._backends.cuda.chain.search import NOT_PLAIN, chainable, obstacle
 from hotloop._backends.cuda.limits import THREADS, WARP
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.rowwise import LOSS_BYTES_A_WARP
@@ -35,6 +35,8 @@ class ResidentPlan:
 def find_resident_chain(context: Context, most_instructions: int) -> Chain | str:
     """With as many rows at a time as fit; or why there is none."""
     stage = context.graph.ops
+    if not all(op.is_plain for op in stage):
+        return NOT_PLAIN
     if not (layers := layers_of(stage)):
         return "the network has no dense layer"
     if context.capacity > _MOST_ROWS:

@@ -1,0 +1,150 @@
+// Sums over the batch for each column, found on the way by the job that produces the values.
+//
+// A thread tallies one quad of columns. Its block merges the threads' tallies into one part, and
+// `reduce` later merges the parts. Every merge has a fixed order.
+#pragma once
+
+#include "common.cuh"
+
+struct Sums {
+  Quad<Real> sums{};
+
+  INLINE void add(const Quad<Real>& quad) {
+    sums = make_quad([&](int i) { return sums[i] + quad[i]; });
+  }
+
+  INLINE void merge(const Sums& other) { add(other.sums); }
+  INLINE Sums closed() const { return *this; }
+};
+
+// Merged as Chan, Golub and LeVeque do, so that the variance does not cancel.
+struct Moments {
+  Quad<Real> means{};
+  Quad<Real> squares{};  // of the distances from the mean, summed
+  Real count = 0;
+
+  INLINE void merge(const Moments& other) {
+    const Real share = divide_roughly(other.count, fmax(count + other.count, Real{1}));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Real distance = other.means[i] - means[i];
+      squares[i] += other.squares[i] + distance * (count * share) * distance;
+      means[i] = count == 0 ? other.means[i] : means[i] + distance * share;
+    }
+    count += other.count;
+  }
+};
+
+// A thread's few values, as distances from its first, which spares a division for each.
+class OpenMoments {
+ public:
+  INLINE void add(const Quad<Real>& quad) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      first_[i] = count_ == 0 ? quad[i] : first_[i];
+      const Real distance = quad[i] - first_[i];
+      sums_[i] += distance;
+      squares_[i] += distance * distance;
+    }
+    ++count_;
+  }
+
+  INLINE Moments closed() const {
+    Moments moments;
+    moments.count = count_;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Real distance = divide_roughly(sums_[i], fmax(moments.count, Real{1}));
+      moments.means[i] = first_[i] + distance;
+      moments.squares[i] = rectify(squares_[i] - sums_[i] * distance);
+    }
+    return moments;
+  }
+
+ private:
+  Quad<Real> first_{};
+  Quad<Real> sums_{};
+  Quad<Real> squares_{};
+  int count_ = 0;
+};
+
+// A block's threads as a grid, `kAcross` quads wide. Any that are left over lie below it.
+template <int kAcross_>
+struct ThreadGrid {
+  static constexpr int kAcross = kAcross_;
+  static constexpr int kDown = kThreads / kAcross;
+
+  static INLINE int across() { return threadIdx.x % kAcross; }
+  static INLINE int down() { return threadIdx.x / kAcross; }
+};
+
+constexpr int power_of_two_below(int value) {
+  return value <= 2 ? value - 1 : 2 * power_of_two_below((value + 1) / 2);
+}
+
+// The threads of the grid's first row get the results.
+template <class Grid, class Part>
+INLINE Part merge_down(Part part) {
+  Part* parts = on_chip<Part>(0);
+  __syncthreads();
+#pragma unroll 1
+  for (int half = power_of_two_below(Grid::kDown); half > 0; half /= 2) {
+    if (Grid::down() >= half && Grid::down() < 2 * half) {
+      parts[threadIdx.x] = part;
+    }
+    __syncthreads();
+    if (Grid::down() < half && Grid::down() + half < Grid::kDown) {
+      part.merge(parts[threadIdx.x + half * Grid::kAcross]);
+    }
+  }
+  return part;
+}
+
+// Which of the tallies [part][kQuads] a thread adds to. Its `column` may be past the last.
+template <int kAcross, int kQuads>
+struct TallyPlace {
+  using Grid = ThreadGrid<kAcross>;
+  static constexpr int kBlocksAcross = divide_up(kQuads, kAcross);
+
+  int part;
+  int first_column;  // of the block
+
+  INLINE explicit TallyPlace(Block block)
+      : part(block.index / kBlocksAcross),
+        first_column(block.index % kBlocksAcross * kAcross * 4) {}
+
+  INLINE int column() const { return first_column + Grid::across() * 4; }
+  INLINE bool has_column() const { return column() < 4 * kQuads && Grid::down() < Grid::kDown; }
+
+  // The whole block must take part, even if it had no rows.
+  template <class Tally, class Part>
+  INLINE void publish(const Tally& tally, Part* parts) const {
+    const Part part = merge_down<Grid>(tally.closed());
+    if (Grid::down() == 0 && has_column()) {
+      parts[int64{this->part} * kQuads + column() / 4] = part;
+    }
+  }
+};
+
+// This thread's share of the `count` parts of its quad. `merge_down` comes next.
+template <int kAcross, int kQuads, class Part>
+INLINE Part collect(TallyPlace<kAcross, kQuads> place, const Part* parts, int count) {
+  using Grid = ThreadGrid<kAcross>;
+  constexpr int kRun = 4;  // in flight together
+  Part total;
+#pragma unroll 1
+  for (int first = Grid::down(); first < count && place.has_column(); first += kRun * Grid::kDown) {
+    Part run[kRun];
+#pragma unroll
+    for (int n = 0; n < kRun; ++n) {
+      if (const int index = first + n * Grid::kDown; index < count) {
+        run[n] = parts[int64{index} * kQuads + place.column() / 4];
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < kRun; ++n) {
+      total.merge(run[n]);
+    }
+  }
+  return total;
+}

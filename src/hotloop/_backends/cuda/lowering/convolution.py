@@ -1,0 +1,97 @@
+"""The jobs of convolution.cuh and halo.cuh: whichever is expected to be faster."""
+
+import math
+
+from hotloop._backends.cuda import halos, tiling
+from hotloop._backends.cuda.job import Job
+from hotloop._backends.cuda.lowering.context import Context, done_with, job_for, stride
+from hotloop._backends.cuda.lowering.dense import in_parts, sum_parts, tile_place, tiled_job
+from hotloop._backends.cuda.lowering.lines import Place, call_with_epilogue, walk_type
+from hotloop._graph import ops
+from hotloop._graph.values import Parameter
+
+_HEADER = "convolution.cuh"
+
+
+def _may_use_halos(context: Context, weight: Parameter) -> bool:
+    channels = context.layout.placements[weight].channels
+    has_whole_pieces = channels == stride(weight.channels)
+    return context.precision == "bfloat16" and context.limits.has_warpgroups and has_whole_pieces
+
+
+def _halo_job(op: ops.Op, plan: halos.HaloPlan) -> tuple[Job, str]:
+    """The job, and the type of its cells."""
+    job, cells = job_for(op, "halo.cuh"), plan.cells
+    job.title += f" in {cells.down}x{cells.across} cells with halos"
+    job.shared_bytes = plan.shared_bytes
+    return job, f"Cells<{walk_type(cells.window, cells.is_gradient)}, {cells.down}, {cells.across}>"
+
+
+def convolve(context: Context, op: ops.Fused) -> list[Job]:
+    producer = op.producer
+    assert isinstance(producer, ops.Convolution)
+    is_forward, weight, window = (
+        isinstance(producer, ops.Convolve),
+        producer.weight,
+        producer.window,
+    )
+    source, result = producer.tensors
+    channels, columns = context.layout.placements[weight].channels, stride(result.width)
+    depth = stride(window.taps * (channels if is_forward else stride(source.width)))
+    lines = context.tiled_lines(result.pixels)
+    shape = tiling.Product(lines, columns, depth, (True, is_forward))
+    tile, part_depth = tiling.choose(shape, context.unit, context.limits)
+    plan = None
+    if _may_use_halos(context, weight):
+        rows = math.ceil(lines / result.pixels)
+        plan = halos.plan_product(
+            window, not is_forward, rows, source.width, columns, context.limits
+        )
+    template: list[object]
+    if plan and plan.beats(tiling.cycles(tile, part_depth, shape, context.limits)):
+        job, cells = _halo_job(op, plan)
+        parts = math.ceil(plan.cells.groups(context.capacity) / 2)
+        place = Place(halos.SLOT_CHANNELS // 4, columns // 4, parts)
+        function, template = "convolve_halos", [cells, plan.stages, is_forward]
+    else:
+        job = tiled_job(op, _HEADER, tile, shape)
+        place = tile_place(tile, context.capacity * result.pixels, columns)
+        function = "convolve" if is_forward else "convolve_input_gradient"
+        template = [tile, walk_type(window, not is_forward)]
+    if not is_forward:
+        job.writes.append(done_with(weight))
+    template += [weight.shape[0], channels]
+    arguments = "place", "rows", context.operand(job, source), context.weight(job, weight)
+    return [call_with_epilogue(context, job, place, op.epilogue, function, template, *arguments)]
+
+
+def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> list[Job]:
+    weight, lines = op.output.parameter, context.capacity * op.error.pixels
+    placement = context.layout.placements[weight]
+    shape = tiling.Product(op.error.width, placement.inputs, lines, (False, False), can_be_cut=True)
+    tile, part_lines = tiling.choose(shape, context.unit, context.limits)
+    if _may_use_halos(context, weight):
+        widths = op.input.width, op.error.width
+        plan = halos.plan_weight_gradient(op.window, context.capacity, *widths, context.limits)
+        if plan and plan.beats(tiling.cycles(tile, part_lines, shape, context.limits)):
+            return _halo_weight_gradient(context, op, plan)
+    job, parts = tiled_job(op, _HEADER, tile, shape), math.ceil(lines / part_lines)
+    job.blocks = parts * tile.tiles(shape)
+    sink, summing = in_parts(context, job, op.output, parts)
+    template = [tile, walk_type(op.window, is_gradient=False), placement.channels]
+    arguments = [job.argument("int", part_lines), *context.operands(job, op.input, op.error), sink]
+    return [
+        job.calling("convolve_weight_gradient", template, "block", "rows", *arguments),
+        *summing,
+    ]
+
+
+def _halo_weight_gradient(
+    context: Context, op: ops.ConvolveWeightGradient, plan: halos.HaloPlan
+) -> list[Job]:
+    job, cells = _halo_job(op, plan)
+    job.blocks = plan.parts * halos.slot_tiles(op.input.width) * halos.slot_tiles(op.error.width)
+    job.threads, job.blocks_a_multiprocessor, job.runs_alone = 3 * halos.WARPGROUP, 1, True
+    copies, total = sum_parts(context, job, op.output, plan.parts)
+    arguments = "block", "rows", *context.operands(job, op.input, op.error), copies
+    return [job.calling("halo_weight_gradient", [cells, plan.stages], *arguments), total]

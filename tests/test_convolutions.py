@@ -1,0 +1,77 @@
+"""One convolution's three products, exactly: on whole numbers, no precision rounds anything."""
+
+import numpy as np
+import pytest
+import torch
+
+import hotloop as hl
+from hotloop import nn
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
+# (rows, input shape, layer)
+SHAPES = {
+    "lenet": (9, (1, 28, 28), nn.Conv2d(6, 5, padding=2)),
+    "colour": (5, (3, 9, 33), nn.Conv2d(70, 3, padding=1)),
+    "alexnet": (2, (3, 39, 35), nn.Conv2d(17, 11, stride=4, padding=2)),
+    "pointwise": (7, (130, 5, 3), nn.Conv2d(3, 1)),
+    "gaps": (
+        3,
+        (12, 17, 14),
+        nn.Conv2d(33, (3, 2), stride=(2, 4), dilation=(3, 2), padding=(4, 0)),
+    ),
+    "all padding": (13, (2, 2, 3), nn.Conv2d(9, 2, padding=3)),
+    "one window": (30, (20, 4, 4), nn.Conv2d(20, 4)),
+}
+# Between them, each shape of cell, with ragged edges and channels.
+HALO_SHAPES = {
+    "16x8": (3, (64, 16, 16), nn.Conv2d(64, 3, padding=1)),
+    "8x8": (5, (136, 8, 7), nn.Conv2d(70, 3, padding=1)),
+    "4x4": (19, (24, 4, 4), nn.Conv2d(130, 3, padding=1)),
+    "4x8": (5, (9, 6, 10), nn.Conv2d(16, 3)),
+    "16x4": (3, (40, 15, 4), nn.Conv2d(40, 3, padding="same", dilation=(2, 1))),
+    "8x4": (7, (72, 8, 3), nn.Conv2d(8, (2, 5), padding="same")),
+}
+
+
+def check_exactly(device, precision, rows, shape, layer):
+    generator = np.random.default_rng(0)
+
+    def whole(shape):
+        return generator.integers(-2, 3, shape).astype(np.float64)
+
+    model = hl.Model([layer], shape, device=device, precision=precision, threads=2)
+    weights = {name: whole(array.shape) for name, array in model.weights().items()}
+    model.set_weights(weights)
+    x, error = whole((rows, *shape)), whole((rows, *model.output_shape))
+    leaves = [torch.tensor(array, requires_grad=True) for array in (x, *weights.values())]
+    expected = torch.nn.functional.conv2d(*leaves, layer.stride, layer.padding, layer.dilation)
+    expected.backward(torch.tensor(error))
+
+    np.testing.assert_array_equal(model.forward(x, training=True), expected.detach())
+    model.backward(grad=error)
+    found = [model.input_gradient(), *model.gradients().values()]
+    for gradient, leaf in zip(found, leaves, strict=True):
+        np.testing.assert_array_equal(gradient, leaf.grad)
+    return model
+
+
+@pytest.mark.variants("reference", "cpu", "cuda", "cuda-sm75")
+@pytest.mark.parametrize("name", SHAPES)
+def test_in_float32(device, name):
+    check_exactly(device, "float32", *SHAPES[name])
+
+
+@pytest.mark.variants("cuda")
+@pytest.mark.parametrize("precision", ["float64", "tf32", "bfloat16"])
+@pytest.mark.parametrize("name", SHAPES)
+def test_on_tensor_cores(device, precision, name):
+    check_exactly(device, precision, *SHAPES[name])
+
+
+@pytest.mark.variants("cuda-halos")
+@pytest.mark.parametrize("name", HALO_SHAPES)
+def test_with_halos(device, name):
+    rows, shape, layer = HALO_SHAPES[name]
+    model = check_exactly(device, "bfloat16", rows, shape, layer)
+    assert f"in {name} cells with halos" in model.explain(128)
