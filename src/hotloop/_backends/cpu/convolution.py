@@ -71,7 +71,7 @@ class Convolve(Kernel):
             for row, height in each_tile(code, code.rows, self.panel):
                 with each_position(code) as position:
                     tile = Tile(code, height, self.panel)
-                    with position.each_tap() as (y, x, tap):
+                    for y, x, tap in position.each_tap():
                         left = images + (row * stride + source_offset(code, y, x))
                         weights = right + tap * tap_size
                         tile.add(Operands(left, stride, 1, weights, self.panel, depth))

@@ -9,7 +9,7 @@ from hotloop._backends.cpu.addresses import Addresses
 from hotloop._backends.cpu.geometry import Geometry, unrolled
 from hotloop._backends.cpu.kernel import Arguments, Call
 from hotloop._backends.cpu.pointwise import Pointwise
-from hotloop._backends.cpu.windows import walk_arguments
+from hotloop._backends.cpu.windows import known_counts, walk_arguments
 from hotloop._graph import ops
 
 
@@ -28,19 +28,20 @@ def reorder(at: Addresses, op: ops.Reorder, epilogue: Pointwise) -> Call:
 def pool(at: Addresses, op: ops.Pooling, epilogue: Pointwise) -> Call:
     is_gradient = isinstance(op, ops.MaxPoolGradient | ops.AveragePoolGradient)
     arguments = at.input(op.tensors[0]) | walk_arguments(op.window, is_gradient)
+    common = epilogue, known_counts(arguments)
     if isinstance(op, ops.MaxPool | ops.AveragePool):
         arguments |= at.numbered("vector", op.vectors)
     if isinstance(op, ops.MaxPool):
         arguments |= {"choices": at.of(op.output_choices)} if op.output_choices else {}
-        return pooling.MaxPool(epilogue, op.formula, bool(op.output_choices)), arguments
+        return pooling.MaxPool(*common, op.formula, bool(op.output_choices)), arguments
     if isinstance(op, ops.MaxPoolGradient):
-        return pooling.MaxPoolGradient(epilogue), arguments | {"choices": at.of(op.choices)}
+        return pooling.MaxPoolGradient(*common), arguments | {"choices": at.of(op.choices)}
     for name, axis in (("y", op.window.y), ("x", op.window.x)):
         divisors = [axis.divisor(output, op.counts_padding) for output in range(axis.outputs)]
         arguments[f"{name}_divisors"] = np.array(divisors, at.storage.parameters.dtype)
     if isinstance(op, ops.AveragePool):
-        return pooling.AveragePool(epilogue, op.formula), arguments
-    return pooling.AveragePoolGradient(epilogue), arguments
+        return pooling.AveragePool(*common, op.formula), arguments
+    return pooling.AveragePoolGradient(*common), arguments
 
 
 def pack(at: Addresses, geometry: Geometry) -> Iterator[Call]:

@@ -27,7 +27,7 @@ from hotloop._graph.values import Mask, Statistic, Tally, Tensor
 _CHUNK_ROWS = 128
 # Fewer images make a chunk, to stay in the cache: as many whole tiles as fit these bytes.
 _IMAGE_CHUNKS = (96, 48, 24, 12, 6)
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 2 << 20
 # Up to this many rows, a weight gradient's sum is one pass, and can go straight into the update.
 _SINGLE_PASS_ROWS = 256
 # Less than this is not worth the meeting of two threads. An update costs about 40 a weight.

@@ -8,13 +8,14 @@ from hotloop._backends.cpu.code import Code, Pointer, Value, Variable
 from hotloop._backends.cpu.emitter import emit
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.pointwise import Pointwise
-from hotloop._backends.cpu.windows import Position, each_position, source_offset
+from hotloop._backends.cpu.windows import Counts, Position, each_position, source_offset
 from hotloop._graph.formula import Formula
 
 
 @dataclass(frozen=True)
 class Pooling(Kernel):
     epilogue: Pointwise
+    counts: Counts
 
     def emit(self, code: Code) -> None:
         with (
@@ -51,7 +52,7 @@ class MaxPool(Pooling):
         image = _source(code, "input", row, column)
         largest, chosen = (Variable(code, code.real_vector(-math.inf)) for _ in range(2))
         choice = Variable(code, code.real_vector(0))
-        with position.each_tap() as (y, x, tap):
+        for y, x, tap in position.each_tap(self.counts):
             value = image.vector(source_offset(code, y, x))
             key = _seen(code, self.formula, value, column)
             wins = (key > largest.value) | key.is_nan() | tap.equals(position.first_tap)
@@ -67,7 +68,7 @@ class MaxPoolGradient(Pooling):
     def _produce(self, code: Code, row: Value, position: Position, column: Value) -> Value:
         error, choices = (_source(code, name, row, column) for name in ("input", "choices"))
         total = Variable(code, code.real_vector(0))
-        with position.each_tap() as (y, x, tap):
+        for y, x, tap in position.each_tap(self.counts):
             offset = source_offset(code, y, x)
             is_chosen = choices.vector(offset).equals(tap.to_float(code.real))
             total.value += code.where(is_chosen, error.vector(offset), 0)
@@ -80,7 +81,7 @@ class AveragePool(Pooling):
 
     def _produce(self, code: Code, row: Value, position: Position, column: Value) -> Value:
         image, total = _source(code, "input", row, column), Variable(code, code.real_vector(0))
-        with position.each_tap() as (y, x, _):
+        for y, x, _ in position.each_tap(self.counts):
             value = image.vector(source_offset(code, y, x))
             total.value += _seen(code, self.formula, value, column)
         return total.value / _divisor(code, position.y, position.x)
@@ -90,6 +91,6 @@ class AveragePool(Pooling):
 class AveragePoolGradient(Pooling):
     def _produce(self, code: Code, row: Value, position: Position, column: Value) -> Value:
         error, total = _source(code, "input", row, column), Variable(code, code.real_vector(0))
-        with position.each_tap() as (y, x, _):
+        for y, x, _ in position.each_tap(self.counts):
             total.value += error.vector(source_offset(code, y, x)) / _divisor(code, y, x)
         return total.value

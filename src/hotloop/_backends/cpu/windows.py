@@ -7,6 +7,7 @@ padding, nor on the gaps that a stride leaves in an input gradient.
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from hotloop._graph.window import Axis, Window
 
 _COUNT, _FIRST_SOURCE, _FIRST_TAP = range(3)
 _ENTRY = 3
+_MOST_UNROLLED_TAPS = 3
+# For each axis, the taps of every position, if they are few and the same. They are then unrolled.
+Counts = tuple[int | None, int | None]
 
 
 def walk_arguments(window: Window, is_gradient: bool) -> Arguments:
@@ -24,6 +28,16 @@ def walk_arguments(window: Window, is_gradient: bool) -> Arguments:
     for name, axis in (("y", window.y), ("x", window.x)):
         arguments |= {f"{name}_{key}": value for key, value in _walk(axis, is_gradient).items()}
     return arguments
+
+
+def known_counts(arguments: Arguments) -> Counts:
+    """Of a walk."""
+
+    def known(table: Any) -> int | None:
+        fewest, most = table[:, _COUNT].min(), table[:, _COUNT].max()
+        return int(most) if fewest == most <= _MOST_UNROLLED_TAPS else None
+
+    return known(arguments["y_table"]), known(arguments["x_table"])
 
 
 def _walk(axis: Axis, is_gradient: bool) -> Arguments:
@@ -63,20 +77,20 @@ class Position:
         y, x = self._entries.values()
         return y[_FIRST_TAP] * self._code.argument("x_kernel") + x[_FIRST_TAP]
 
-    @contextmanager
-    def each_tap(self) -> Iterator[tuple[Value, Value, Value]]:
+    def each_tap(self, counts: Counts = (None, None)) -> Iterator[tuple[Value, Value, Value]]:
         """The y and the x of each pixel that this one is made from, and the tap between them."""
-        with self._along("y") as (y, down), self._along("x") as (x, across):
-            yield y, x, down * self._code.argument("x_kernel") + across
+        for y, down in self._along("y", counts[0]):
+            for x, across in self._along("x", counts[1]):
+                yield y, x, down * self._code.argument("x_kernel") + across
 
-    @contextmanager
-    def _along(self, name: str) -> Iterator[tuple[Value, Value]]:
+    def _along(self, name: str, known_count: int | None) -> Iterator[tuple[Value, Value]]:
         code, (count, source, tap) = self._code, self._entries[name]
+        source_step, tap_step = (code.argument(f"{name}_{key}_step") for key in ("source", "tap"))
+        if known_count:
+            yield from ((source + i * source_step, tap + i * tap_step) for i in range(known_count))
+            return
         with code.loop(0, count) as index:
-            yield (
-                source + index * code.argument(f"{name}_source_step"),
-                tap + index * code.argument(f"{name}_tap_step"),
-            )
+            yield source + index * source_step, tap + index * tap_step
 
 
 def _entry(pointer: Pointer) -> list[Value]:

@@ -60,9 +60,13 @@ def _all_cells(window: Window, is_gradient: bool) -> list[Cells]:
     return [Cells(window, is_gradient, *shape) for shape in itertools.product((16, 8, 4), (8, 4))]
 
 
-def _best(plans: list[HaloPlan]) -> HaloPlan | None:
+def _best(plans: list[HaloPlan], rows: int) -> HaloPlan | None:
     fitting = (plan for plan in plans if plan.stages >= _FEWEST_STAGES)
-    return min(fitting, key=lambda plan: (plan.cycles, plan.cells.nbytes), default=None)
+    return min(
+        fitting,
+        key=lambda plan: (plan.cycles, plan.cells.groups(rows), plan.cells.nbytes),
+        default=None,
+    )
 
 
 def slot_tiles(channels: int) -> int:
@@ -82,7 +86,7 @@ def plan_product(
         working = slot_tiles(depth) * (window.taps + 1) * 2 * _STEP_CYCLES
         cycles = math.ceil(blocks / limits.multiprocessors) * (working + _BLOCK_CYCLES)
         plans.append(HaloPlan(cells, stages, shared_bytes, 1, cycles))
-    return _best(plans)
+    return _best(plans, rows)
 
 
 def plan_weight_gradient(
@@ -99,4 +103,4 @@ def plan_weight_gradient(
         # Its launch is its own, and its copies are large.
         cycles = math.ceil(tiles * parts / limits.multiprocessors) * working + 6 * _BLOCK_CYCLES
         plans.append(HaloPlan(cells, stages, stages * stage_bytes, parts, cycles))
-    return _best(plans)
+    return _best(plans, rows)
