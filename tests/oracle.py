@@ -80,7 +80,7 @@ class Twin:
                 return torch.nn.Softmax(dim=1)
             case nn.Normalize():
                 mean, std = (torch.tensor(v, dtype=torch.float64) for v in (layer.mean, layer.std))
-                return Function(lambda x: ((x.movedim(1, -1) - mean) / std).movedim(-1, 1))
+                return Function(lambda x: (x - _spread(mean, x)) / _spread(std, x))
             case nn.QuatNorm():
                 return Function(_unit_quaternions)
             case nn.Dropout():
@@ -210,6 +210,10 @@ class Twin:
 
     def gradients(self):
         return {name: p.grad.numpy() for name, p in self.network.named_parameters()}
+
+
+def _spread(values, x):
+    return values.repeat_interleave(x[0].numel() // len(values)).reshape(x.shape[1:])
 
 
 def _unit_quaternions(x):

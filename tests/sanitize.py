@@ -7,6 +7,7 @@ import itertools
 import sys
 
 import cases
+import image_cases
 import numpy as np
 
 import hotloop as hl
@@ -21,9 +22,9 @@ def repeated(array, rows):
     return np.resize(array, (rows, *array.shape[1:]))
 
 
-def train(model, x, y, batch_size):
+def train(model, x, y, batch_size, augment=()):
     x, y = (repeated(array, batch_size + 3) for array in (x, y))
-    options = {"sample_weight": np.ones(len(x)), "validation": (x[:9], y[:9])}
+    options = {"sample_weight": np.ones(len(x)), "validation": (x[:9], y[:9]), "augment": augment}
     history = model.fit(x, y, epochs=2, batch_size=batch_size, **options)
     assert np.isfinite(history.loss).all() and np.isfinite(model.predict(x[:131])).all()
 
@@ -58,8 +59,20 @@ def resident(precision):
     assert not result.table[0]["diverged"]
 
 
+def images(precision):
+    for seed in (1, 3, 5):
+        case = image_cases.draw(seed)
+        train(case.model("cuda", precision), case.x, case.y, 9, augment=("flip", "crop"))
+    if precision == "bfloat16":  # wide enough for halos, with ragged cells and channels
+        block = [nn.Conv2d(120, 3, padding=1), nn.BatchNorm(), nn.ReLU()]
+        layers = [*block, *block, nn.MaxPool2d(2), *block, nn.Flatten(), nn.Dense(3)]
+        model = hl.Model(layers, (3, 15, 14), device="cuda", precision=precision)
+        x = np.random.default_rng(0).normal(size=(9, 3, 15, 14))
+        train(model, x, x[:, :, 0, 0], 129)
+
+
 if __name__ == "__main__":
-    plans = {run.__name__: run for run in (layered, fused, resident)}
+    plans = {run.__name__: run for run in (layered, fused, resident, images)}
     for plan, precision in itertools.product(sys.argv[1:2] or plans, sys.argv[2:] or PRECISIONS):
         plans[plan](precision)
     print("done")

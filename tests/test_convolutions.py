@@ -71,7 +71,21 @@ def test_on_tensor_cores(device, precision, name):
 
 @pytest.mark.variants("cuda-halos")
 @pytest.mark.parametrize("name", HALO_SHAPES)
-def test_with_halos(device, name):
+@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+def test_with_halos(device, precision, name):
     rows, shape, layer = HALO_SHAPES[name]
-    model = check_exactly(device, "bfloat16", rows, shape, layer)
+    model = check_exactly(device, precision, rows, shape, layer)
     assert f"in {name} cells with halos" in model.explain(128)
+
+
+@pytest.mark.variants("cuda", "cuda-halos")
+def test_tf32_operands_are_rounded_and_not_truncated(device):
+    almost_one, shape = 1 - 2**-13, (32, 8, 8)
+    model = hl.Model(
+        [nn.Conv2d(32, 3, padding=1, bias=False)], shape, device=device, precision="tf32"
+    )
+    model.set_weights({"0.weight": np.full((32, 32, 3, 3), almost_one)})
+    output = model.forward(np.full((2, *shape), almost_one), training=True)
+    model.backward(grad=np.full(output.shape, almost_one))
+    assert output.max() == model.input_gradient().max() == 32 * 9
+    assert model.gradients()["0.weight"].max() == 2 * 64

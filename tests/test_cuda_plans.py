@@ -28,6 +28,15 @@ EVERY_KERNEL = [
     nn.Softmax(),
     nn.Tanh(),
 ]
+EVERY_IMAGE_KERNEL = [
+    nn.BatchNorm(),
+    nn.Conv2d(64, 3, stride=2),
+    nn.MaxPool2d(2),
+    nn.Conv2d(64, 3, padding=1),
+    nn.AvgPool2d(3, stride=2),
+    nn.Flatten(),
+    nn.Residual([nn.Dense(576)]),
+]
 DISTINCT = [(gpu, p) for gpu in GPUS for p in PRECISIONS if resolve_precision(p, GPUS[gpu]) == p]
 
 
@@ -56,6 +65,59 @@ def test_every_kernel_family_compiles(gpu, precision):
     sources = {launch.source for each in plans for launch in each.launches}
     for cubin in [compiler.compile_soon(source, limits.capability) for source in sources]:
         assert cubin.result().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "precision"),
+    [
+        ("sm75", "float32"),
+        ("sm89", "tf32"),
+        ("sm90", "bfloat16"),
+        ("sm90", "tf32"),
+        ("sm120", "float64"),
+    ],
+)
+def test_every_kernel_family_for_images_compiles(gpu, precision):
+    compiler = pytest.importorskip("hotloop._backends.cuda.compiler", reason="needs the GPU extra")
+    network, limits = Network(EVERY_IMAGE_KERNEL, (1, 33, 33), "mse"), GPUS[gpu]
+    graph = network.training(Variant(augment=("crop", "flip")), optim.Adam()._emit(), False).graph
+    sources = {
+        launch.source for launch in plan(network, 512, precision, limits, graph=graph).launches
+    }
+    has_halos = any("halo_weight_gradient" in source for source in sources)
+    assert has_halos == (gpu == "sm90")
+    for cubin in [compiler.compile_soon(source, limits.capability) for source in sources]:
+        assert cubin.result().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("gpu", "precision"), DISTINCT)
+def test_convolutions_keep_within_the_devices_limits(gpu, precision):
+    limits = GPUS[gpu]
+    for channels, kernel, batch_size in itertools.product([1, 5, 64, 2048], [1, 3, 11], [1, 4096]):
+        block = [nn.Conv2d(channels, kernel, padding="same"), nn.BatchNorm(), nn.ReLU()]
+        layers = [*block, *block, nn.MaxPool2d(2), nn.Flatten(), nn.Dense(3)]
+        for launch in plan(
+            Network(layers, (3, 20, 20), "mse"), batch_size, precision, limits, "auto"
+        ).launches:
+            assert launch.shared_bytes <= limits.shared_bytes
+            assert 0 < launch.blocks < 2**31 and 8 * len(launch.arguments) <= 4096
+
+
+def test_normalising_activating_and_pooling_take_one_pass_each_way():
+    block = [nn.Conv2d(16, 3, bias=False), nn.BatchNorm(), nn.ReLU(), nn.MaxPool2d(2)]
+    network = Network([*block, *block, nn.Flatten(), nn.Dense(3)], (3, 30, 30), "mse")
+    made = plan(network, 64, "tf32", GPUS["sm90"])
+    titles = [job.title.partition(" in ")[0] for each in made.stages["step"] for job in each.jobs]
+    on_images = [title for title in titles if title.startswith(("Conv", "Max", "Map"))]
+    assert sorted(on_images) == [
+        "Convolve(0.weight)+Tally",
+        "Convolve(4.weight)+Tally",
+        "ConvolveInputGradient(4.weight)+Map+Tally",
+        "ConvolveWeightGradient(0.weight)",
+        "ConvolveWeightGradient(4.weight)",
+        *["MaxPool+Map"] * 2,
+        *["MaxPoolGradient+Map"] * 2,
+    ]
 
 
 @pytest.mark.parametrize(("gpu", "precision"), DISTINCT)

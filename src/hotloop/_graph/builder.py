@@ -20,6 +20,8 @@ class Builder:
         self.training = training
         self.scope = ""
         self.ops: list[ops.Op] = []
+        # For the end of the stage, since a step whose loss is not finite must change nothing.
+        self.closing_ops: list[ops.Op] = []
         self.parameters: dict[Parameter, Initial] = {}
         self._masks = 0
 

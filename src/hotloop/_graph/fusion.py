@@ -7,7 +7,7 @@ from hotloop._graph import ops
 from hotloop._graph.formula import IDENTITY
 from hotloop._graph.pointwise import MOST_MAPS, compose
 from hotloop._graph.pooling import average_through_maps
-from hotloop._graph.values import Parameter, Tally, Value
+from hotloop._graph.values import Tally, Value
 
 Run = list[ops.Op]
 
@@ -42,7 +42,7 @@ def _runs(stage: Sequence[ops.Op]) -> list[Run]:
         writers.update(dict.fromkeys(op.writes, index))
 
     # What follows from parameters alone goes first, so that it parts no map from its producer.
-    for op in sorted(stage, key=lambda op: not _needs_only_parameters(op)):
+    for op in sorted(stage, key=lambda op: not ops.needs_only_parameters(op)):
         if isinstance(op, ops.Reduce):
             tallies = tuple(Tally(each.width, each.pixels, op.has_moments) for each in op.tensors)
             for tensor, tally in zip(op.tensors, tallies, strict=True):
@@ -50,10 +50,6 @@ def _runs(stage: Sequence[ops.Op]) -> list[Run]:
             op = replace(op, inputs=tallies)
         place(op, lambda run: len(run) <= MOST_MAPS)
     return runs
-
-
-def _needs_only_parameters(op: ops.Op) -> bool:
-    return isinstance(op, ops.Reduce) and all(isinstance(value, Parameter) for value in op.reads)
 
 
 def _merge(run: Sequence[ops.Op], needed: set[Value]) -> ops.Op:

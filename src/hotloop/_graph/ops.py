@@ -377,6 +377,10 @@ def _flops(op: Op) -> int:
     return 2 * weight.size * (op.window.outputs if isinstance(op, Windowed) else 1)
 
 
+def needs_only_parameters(op: Op) -> bool:
+    return isinstance(op, Reduce) and all(isinstance(value, Parameter) for value in op.reads)
+
+
 def unfused(op: Op) -> Op:
     return op.producer if isinstance(op, Fused) else op
 

@@ -122,7 +122,9 @@ class Network:
         builder.ops = pool_before_maps(builder.ops)
         gradient_ops, _ = self._emit_loss_and_backward(builder, activations, variant)
         advance = ops.Advance(draws=True, steps=True)
-        return _single_stage([*builder.ops, *gradient_ops, update, advance], keeps_gradients)
+        return _single_stage(
+            [*builder.ops, *gradient_ops, *builder.closing_ops, update, advance], keeps_gradients
+        )
 
     def update(self, update: ops.Update) -> Traced:
         return _single_stage([update, ops.Advance(steps=True)], keeps_gradients=True)
@@ -132,7 +134,7 @@ class Network:
         builder = Builder(training)
         activations = self._emit_forward(builder, variant)
         forward_ops = tuple(builder.ops)
-        stages = {"forward": (*forward_ops, ops.Advance(draws=training))}
+        stages = {"forward": (*forward_ops, *builder.closing_ops, ops.Advance(draws=training))}
 
         gradient_ops, from_targets = self._emit_loss_and_backward(builder, activations, variant)
         stages["from_targets"] = (*builder.ops[len(forward_ops) :], *gradient_ops, ops.Advance())

@@ -28,12 +28,24 @@ def _layer_text(layer: Layer) -> str:
     arguments = []
     for field in dataclasses.fields(layer):
         value = getattr(layer, field.name)
-        if not field.kw_only:
-            is_list = isinstance(value, tuple) and len(value) > 1
-            arguments.append(f"{len(value)} values" if is_list else str(value).strip("(,)"))
-        elif value != field.default:
-            arguments.append(f"{field.name}={value!r}")
+        default = field.default
+        if field.name == "stride" and default is None:
+            default = vars(layer)["kernel_size"]
+        if not field.kw_only and value != ():
+            arguments.append(_value_text(value))
+        elif value != default:
+            arguments.append(f"{field.name}={_value_text(value)}")
     return f"{type(layer).__name__}({', '.join(arguments)})"
+
+
+def _value_text(value: object) -> str:
+    if not isinstance(value, tuple):
+        return repr(value)
+    if isinstance(value[0], Layer):
+        return f"{len(value)} layer{'s' * (len(value) > 1)}"
+    if isinstance(value[0], int):  # a height and a width
+        return str(value[0] if value[0] == value[1] else value)
+    return f"{len(value)} values" if len(value) > 1 else str(value[0])
 
 
 def explanation(engine: Engine, graph: Graph, batch_size: int) -> str:

@@ -58,7 +58,7 @@ class BatchNorm(Layer):
         )
         if builder.training:
             vectors = (*running, mean, variance, count)
-            builder.ops.append(ops.Reduce(trace(self._tracked, 6), (), vectors, running))
+            builder.closing_ops.append(ops.Reduce(trace(self._tracked, 6), (), vectors, running))
         return builder.map(
             lambda x, scale, shift, mean: (x - mean) * scale + shift,
             [x, scale, shift, mean],
@@ -80,7 +80,7 @@ class BatchNorm(Layer):
     ) -> list[Expr]:
         pairs = (old_mean, mean), (old_variance, variance * (count / (count - 1)))
         new = [(1 - self.momentum) * old + self.momentum * now for old, now in pairs]
-        # A single value makes the variance NaN, and so does a batch that is about to diverge.
+        # A single value makes the unbiased variance NaN, and so does NaN in `forward`'s input.
         is_finite = abs(new[0] + new[1]) < math.inf
         return [where(is_finite, new[0], old_mean), where(is_finite, new[1], old_variance)]
 

@@ -1,4 +1,4 @@
-"""Whether a convolution runs on halo.cuh, and in which cells."""
+"""Whether a convolution runs with halos (cells.cuh), and in which cells."""
 
 import itertools
 import math
@@ -8,22 +8,22 @@ from hotloop._backends.cuda.limits import Limits
 from hotloop._backends.memory import round_up
 from hotloop._graph.window import Window
 
-SLOT_CHANNELS = 64
+TILE_CHANNELS = 64
 WARPGROUP = 128
 _SLOT_BYTES = 128
 _GROUP_POSITIONS = 128
-_WEIGHT_BYTES = SLOT_CHANNELS * _SLOT_BYTES
-_SUM_BYTES = 2 * _GROUP_POSITIONS * (SLOT_CHANNELS + 4) * 4
+_WEIGHT_BYTES = TILE_CHANNELS * _SLOT_BYTES
+_SUM_BYTES = 2 * _GROUP_POSITIONS * (TILE_CHANNELS + 4) * 4
 _RESERVED_BYTES_A_BLOCK = 1024
-_FEWEST_STAGES = 3
-# A rough model in cycles, on the scale of `tiling`'s. A step is 64 by 64 channels of a group's tap.
+# A rough model in cycles, on the scale of `tiling`'s. A step is a group's tap on one slot.
 _STEP_CYCLES = 330
+_TF32_GRADIENT_CYCLES = 750
 _BLOCK_CYCLES = 2500
 
 
 @dataclass(frozen=True)
 class Cells:
-    """The template arguments of halo.cuh's `Cells`."""
+    """The template arguments of cells.cuh's `Cells`."""
 
     window: Window
     is_gradient: bool
@@ -36,10 +36,17 @@ class Cells:
         return math.ceil(positions / _GROUP_POSITIONS)
 
     @property
-    def nbytes(self) -> int:
+    def runs(self) -> int:
         """Of a group with its halo."""
-        slots = (self.down + self.window.y.span - 1) * (self.across + self.window.x.span - 1)
-        return round_up(slots * _GROUP_POSITIONS // (self.down * self.across), 8) * _SLOT_BYTES
+        return (self.down + self.window.y.span - 1) * 16 // self.down
+
+    @property
+    def slots(self) -> int:
+        return self.runs * (self.across + self.window.x.span - 1) * 8 // self.across
+
+    @property
+    def nbytes(self) -> int:
+        return round_up(self.slots, 8) * _SLOT_BYTES
 
 
 @dataclass(frozen=True)
@@ -61,46 +68,51 @@ def _all_cells(window: Window, is_gradient: bool) -> list[Cells]:
 
 
 def _best(plans: list[HaloPlan], rows: int) -> HaloPlan | None:
-    fitting = (plan for plan in plans if plan.stages >= _FEWEST_STAGES)
     return min(
-        fitting,
+        plans,
         key=lambda plan: (plan.cycles, plan.cells.groups(rows), plan.cells.nbytes),
         default=None,
     )
 
 
-def slot_tiles(channels: int) -> int:
-    return math.ceil(channels / SLOT_CHANNELS)
+def tiles_of(channels: int) -> int:
+    return math.ceil(channels / TILE_CHANNELS)
 
 
 def plan_product(
-    window: Window, is_gradient: bool, rows: int, depth: int, columns: int, limits: Limits
+    window: Window, is_gradient: bool, rows: int, depth_bytes: int, columns: int, limits: Limits
 ) -> HaloPlan | None:
-    """From `depth` channels to `columns`. Two blocks must fit on a multiprocessor."""
+    """From a pixel's `depth_bytes` to `columns` channels, two blocks to a multiprocessor."""
     room = (limits.shared_bytes - _RESERVED_BYTES_A_BLOCK) // 2
     plans = []
     for cells in _all_cells(window, is_gradient):
         stages = min(6, (room - 2 * cells.nbytes) // _WEIGHT_BYTES)
         shared_bytes = max(_SUM_BYTES, 2 * cells.nbytes + stages * _WEIGHT_BYTES)
-        blocks = math.ceil(cells.groups(rows) / 2) * slot_tiles(columns)
-        working = slot_tiles(depth) * (window.taps + 1) * 2 * _STEP_CYCLES
+        blocks = math.ceil(cells.groups(rows) / 2) * tiles_of(columns)
+        working = math.ceil(depth_bytes / _SLOT_BYTES) * (window.taps + 1) * 2 * _STEP_CYCLES
         cycles = math.ceil(blocks / limits.multiprocessors) * (working + _BLOCK_CYCLES)
-        plans.append(HaloPlan(cells, stages, shared_bytes, 1, cycles))
+        if stages >= 3:
+            plans.append(HaloPlan(cells, stages, shared_bytes, 1, cycles))
     return _best(plans, rows)
 
 
 def plan_weight_gradient(
-    window: Window, rows: int, channels: int, outputs: int, limits: Limits
+    window: Window, rows: int, channels: int, outputs: int, itemsize: int, limits: Limits
 ) -> HaloPlan | None:
     if (window.y.kernel, window.x.kernel) != (3, 3):
         return None
-    tiles, plans = slot_tiles(channels) * slot_tiles(outputs), []
+    tiles, plans = tiles_of(channels) * tiles_of(outputs), []
     for cells in _all_cells(window, is_gradient=False):
+        # As halo_gradient.cuh lays them out.
         stage_bytes = _GROUP_POSITIONS * _SLOT_BYTES + cells.nbytes
-        stages = min(4, limits.shared_bytes // stage_bytes)
+        stages, step_cycles = max(3, min(4, limits.shared_bytes // stage_bytes)), _STEP_CYCLES
+        if itemsize == 4:
+            stage_bytes = 2 * _SLOT_BYTES * (_GROUP_POSITIONS + cells.slots) + 32 * cells.runs
+            stages, step_cycles = 2, _TF32_GRADIENT_CYCLES
         parts = max(1, min(limits.multiprocessors // tiles, cells.groups(rows) // 2))
-        working = math.ceil(cells.groups(rows) / parts) * window.taps * _STEP_CYCLES
+        working = math.ceil(cells.groups(rows) / parts) * window.taps * step_cycles
         # Its launch is its own, and its copies are large.
         cycles = math.ceil(tiles * parts / limits.multiprocessors) * working + 6 * _BLOCK_CYCLES
-        plans.append(HaloPlan(cells, stages, stages * stage_bytes, parts, cycles))
+        if stages * stage_bytes <= limits.shared_bytes:
+            plans.append(HaloPlan(cells, stages, stages * stage_bytes, parts, cycles))
     return _best(plans, rows)

@@ -62,6 +62,7 @@ class Job:
     # As soon as its inputs are ready; in the last launch so far; or in a new one, after all.
     placement: Literal["early", "late", "last"] = "early"
     runs_alone: bool = False
+    has_long_blocks: bool = False
 
     def argument(self, kind: str, value: Hashable, offset: int = 0) -> str:
         """Add a run-time argument, and return its name in the source."""
@@ -125,6 +126,7 @@ class Launch:
     record: Stored | Scratch  # one that starts with the batch's rows
     rows_are_settled: bool  # the launch before does not write them
     written_before: frozenset[Hashable]  # by that launch
+    least_shared_bytes: int = 0
 
     @property
     def threads(self) -> int:
@@ -136,7 +138,9 @@ class Launch:
 
     @property
     def shared_bytes(self) -> int:
-        return max(_LEAST_SHARED_BYTES, *(job.shared_bytes for job in self.jobs))
+        return max(
+            _LEAST_SHARED_BYTES, self.least_shared_bytes, *(j.shared_bytes for j in self.jobs)
+        )
 
     @property
     def name(self) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from hotloop._backends.cuda.chain.job import lower_chain
 from hotloop._backends.cuda.chain.layout import Chain
 from hotloop._backends.cuda.job import Job, Launch, Scratch, Stored, schedule, threads_of
+from hotloop._backends.cuda.limits import Limits
 from hotloop._backends.cuda.lowering import lower_op
 from hotloop._backends.cuda.lowering.ahead import gather_ahead
 from hotloop._backends.cuda.lowering.context import Context
@@ -85,8 +86,19 @@ def _launches(context: Context, sets: Sequence[Sequence[Job]]) -> list[Launch]:
         is_prepared = context.updates_directly and is_last and index > 0
         record = context.prepared if is_prepared else Stored("record")
         written = frozenset(value for job in sets[index - 1] for value in job.writes)
-        launches.append(Launch(preamble, jobs, record, index > is_prepared, written))
+        least_bytes = _bytes_to_spread(jobs, context.limits)
+        launches.append(Launch(preamble, jobs, record, index > is_prepared, written, least_bytes))
     return launches
+
+
+def _bytes_to_spread(jobs: Sequence[Job], limits: Limits) -> int:
+    """A kernel that starts early takes the multiprocessors that come free first, two blocks each.
+
+    If there are enough for all, long blocks ask for so much shared memory that they cannot pair up.
+    """
+    is_few = sum(job.blocks for job in jobs) <= limits.multiprocessors
+    is_worth_it = limits.overlaps_launches and is_few and any(job.has_long_blocks for job in jobs)
+    return limits.shared_bytes // 2 if is_worth_it else 0
 
 
 def _lower(context: Context, stage: Sequence[ops.Op], chain: Chain | None) -> list[Job]:
@@ -94,6 +106,8 @@ def _lower(context: Context, stage: Sequence[ops.Op], chain: Chain | None) -> li
     chained = set(chain.all_ops if chain else ())
 
     def rank(op: ops.Op) -> int:
+        if ops.needs_only_parameters(op):  # even a gather's epilogue may read what it finds
+            return -1
         if isinstance(op, ops.ConvolveWeightGradient):
             return 1
         if isinstance(ops.unfused(op), ops.Gather | ops.SumMasses):  # a chain may need them

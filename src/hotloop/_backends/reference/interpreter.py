@@ -94,6 +94,8 @@ class Interpreter:
 
     @_apply.register
     def _reduce(self, op: ops.Reduce, batch: Batch) -> list[Array]:
+        if isinstance(op.outputs[0], Parameter) and not np.isfinite(batch.loss):
+            return []
         inputs = [self.values[tensor] for tensor in op.inputs]
         found = [lines.sum(axis=0) for lines in inputs]
         if op.has_moments:

@@ -156,6 +156,16 @@ INLINE int lane_column() {
   return threadIdx.x % 4;
 }
 
+// A block's threads as a grid, `kAcross` quads wide. Any that are left over lie below it.
+template <int kAcross_>
+struct ThreadGrid {
+  static constexpr int kAcross = kAcross_;
+  static constexpr int kDown = kThreads / kAcross;
+
+  static INLINE int across() { return threadIdx.x % kAcross; }
+  static INLINE int down() { return threadIdx.x / kAcross; }
+};
+
 // Combines a value over each aligned group of `kLanes` lanes. The whole warp must take part.
 template <int kLanes, class T, class Combine>
 INLINE T combine_lanes(T value, Combine combine) {

@@ -68,16 +68,6 @@ class OpenMoments {
   int count_ = 0;
 };
 
-// A block's threads as a grid, `kAcross` quads wide. Any that are left over lie below it.
-template <int kAcross_>
-struct ThreadGrid {
-  static constexpr int kAcross = kAcross_;
-  static constexpr int kDown = kThreads / kAcross;
-
-  static INLINE int across() { return threadIdx.x % kAcross; }
-  static INLINE int down() { return threadIdx.x / kAcross; }
-};
-
 constexpr int power_of_two_below(int value) {
   return value <= 2 ? value - 1 : 2 * power_of_two_below((value + 1) / 2);
 }

@@ -143,5 +143,30 @@ INLINE void start_shared_product(float (&sums)[96], uint64 a, uint64 b) {
       : "l"(a), "l"(b), "n"(int{kTransposedA}), "n"(int{kTransposedB}));
 }
 
+// sums[64, n] += a[64, 8] * b[8, n]. `a` is laid out as for `multiply_tf32`, and in `b` the
+// depth must be contiguous. Both are truncated, unless they have been rounded.
+INLINE void start_tf32_product(float (&sums)[64], const uint32 (&a)[4], uint64 b) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n128k8.f32.tf32.tf32 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
+      "{%64, %65, %66, %67}, %68, 1, 1, 1;"
+      : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24), EIGHT_SUMS(32),
+        EIGHT_SUMS(40), EIGHT_SUMS(48), EIGHT_SUMS(56)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+INLINE void start_tf32_product(float (&sums)[32], const uint32 (&a)[4], uint64 b) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n64k8.f32.tf32.tf32 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+      "{%32, %33, %34, %35}, %36, 1, 1, 1;"
+      : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
 #undef EIGHT_SUMS
 #undef OPERANDS

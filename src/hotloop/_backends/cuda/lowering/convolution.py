@@ -1,4 +1,4 @@
-"""The jobs of convolution.cuh and halo.cuh: whichever is expected to be faster."""
+"""The jobs of convolution.cuh, or those with halos if they are expected to be faster."""
 
 import math
 
@@ -16,14 +16,15 @@ _HEADER = "convolution.cuh"
 def _may_use_halos(context: Context, weight: Parameter) -> bool:
     channels = context.layout.placements[weight].channels
     has_whole_pieces = channels == stride(weight.channels)
-    return context.precision == "bfloat16" and context.limits.has_warpgroups and has_whole_pieces
+    has_unit = context.limits.has_warpgroups and context.precision in ("tf32", "bfloat16")
+    return has_unit and has_whole_pieces
 
 
-def _halo_job(op: ops.Op, plan: halos.HaloPlan) -> tuple[Job, str]:
+def _halo_job(op: ops.Op, header: str, plan: halos.HaloPlan) -> tuple[Job, str]:
     """The job, and the type of its cells."""
-    job, cells = job_for(op, "halo.cuh"), plan.cells
+    job, cells = job_for(op, header), plan.cells
     job.title += f" in {cells.down}x{cells.across} cells with halos"
-    job.shared_bytes = plan.shared_bytes
+    job.shared_bytes, job.has_long_blocks = plan.shared_bytes, True
     return job, f"Cells<{walk_type(cells.window, cells.is_gradient)}, {cells.down}, {cells.across}>"
 
 
@@ -43,15 +44,15 @@ def convolve(context: Context, op: ops.Fused) -> list[Job]:
     tile, part_depth = tiling.choose(shape, context.unit, context.limits)
     plan = None
     if _may_use_halos(context, weight):
-        rows = math.ceil(lines / result.pixels)
+        rows, depth_bytes = math.ceil(lines / result.pixels), source.width * context.unit.itemsize
         plan = halos.plan_product(
-            window, not is_forward, rows, source.width, columns, context.limits
+            window, not is_forward, rows, depth_bytes, columns, context.limits
         )
     template: list[object]
     if plan and plan.beats(tiling.cycles(tile, part_depth, shape, context.limits)):
-        job, cells = _halo_job(op, plan)
+        job, cells = _halo_job(op, "halo.cuh", plan)
         parts = math.ceil(plan.cells.groups(context.capacity) / 2)
-        place = Place(halos.SLOT_CHANNELS // 4, columns // 4, parts)
+        place = Place(halos.TILE_CHANNELS // 4, columns // 4, parts)
         function, template = "convolve_halos", [cells, plan.stages, is_forward]
     else:
         job = tiled_job(op, _HEADER, tile, shape)
@@ -71,8 +72,8 @@ def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> list[Jo
     shape = tiling.Product(op.error.width, placement.inputs, lines, (False, False), can_be_cut=True)
     tile, part_lines = tiling.choose(shape, context.unit, context.limits)
     if _may_use_halos(context, weight):
-        widths = op.input.width, op.error.width
-        plan = halos.plan_weight_gradient(op.window, context.capacity, *widths, context.limits)
+        sizes = op.input.width, op.error.width, context.unit.itemsize
+        plan = halos.plan_weight_gradient(op.window, context.capacity, *sizes, context.limits)
         if plan and plan.beats(tiling.cycles(tile, part_lines, shape, context.limits)):
             return _halo_weight_gradient(context, op, plan)
     job, parts = tiled_job(op, _HEADER, tile, shape), math.ceil(lines / part_lines)
@@ -89,8 +90,8 @@ def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> list[Jo
 def _halo_weight_gradient(
     context: Context, op: ops.ConvolveWeightGradient, plan: halos.HaloPlan
 ) -> list[Job]:
-    job, cells = _halo_job(op, plan)
-    job.blocks = plan.parts * halos.slot_tiles(op.input.width) * halos.slot_tiles(op.error.width)
+    job, cells = _halo_job(op, "halo_gradient.cuh", plan)
+    job.blocks = plan.parts * halos.tiles_of(op.input.width) * halos.tiles_of(op.error.width)
     job.threads, job.blocks_a_multiprocessor, job.runs_alone = 3 * halos.WARPGROUP, 1, True
     copies, total = sum_parts(context, job, op.output, plan.parts)
     arguments = "block", "rows", *context.operands(job, op.input, op.error), copies

@@ -15,6 +15,7 @@ from hotloop._graph.values import Gradient
 
 _HEADER = "dense.cuh"
 _BIAS_ROWS_A_THREAD = 32
+_LONG_CYCLES = 2000
 
 
 def product(context: Context, op: ops.Fused) -> list[Job]:
@@ -81,6 +82,8 @@ def tiled_job(op: ops.Op, header: str, tile: tiling.Tiling, shape: tiling.Produc
     job = job_for(op, header)
     job.title += f" in {tile.rows}x{tile.columns} tiles"
     job.shared_bytes = tile.shared_bytes(shape)
+    products = tile.rows * tile.columns * shape.depth
+    job.has_long_blocks = products > _LONG_CYCLES * tile.unit.products_per_cycle
     return job
 
 

@@ -50,7 +50,8 @@ def reduce(context: Context, op: ops.Reduce) -> list[Job]:
     lines.append(f"const Real count = rows * {tallies[0].pixels if tallies else 0};")
     condition = f"{grid}::down() == 0 && place.has_column()"
     if any(isinstance(value, Parameter) for value in op.outputs):
-        condition += " && !run->diverged"  # the steps that are still queued change nothing
+        condition += " && !run->diverged"
+        job.reads += [context.loss_sums] if context.loss_sums else []
     lines.append(emitter.braced(f"if ({condition})", quad_statements(op.formula, found) + stores))
     job.function, job.call = "reduce", "\n".join(lines)
     return [job]

@@ -1,0 +1,108 @@
+// How the kernels with halos cut up their images, and copy the pieces to shared memory.
+//
+// Implicit GEMM copies each pixel once for every tap, which is more than the L2 cache can deliver
+// to Hopper's warpgroups. With a stride of 1, a piece of the image can be copied once, with the
+// halo that its windows reach, and a tap is then only another starting address for the product.
+//
+// A slot is 128 bytes of one pixel's channels.
+#pragma once
+
+#include "warpgroup.cuh"
+#include "window.cuh"
+
+constexpr int kSlotBytes = 128;
+constexpr int kTileChannels = 64;
+constexpr int kWarpgroup = 128;
+constexpr int kGroupPositions = 128;
+constexpr int kStepBytes = 32;  // the depth of one instruction
+
+// Where a piece of 16 bytes lies, in slots from a multiple of 1,024 bytes on. With a `kTwist` of 1,
+// that is as `describe_slots` has it.
+template <int kTwist = 1>
+INLINE int swizzled(uint32 slot, int piece) {
+  return slot * kSlotBytes + 16 * (piece ^ slot * kTwist % 8);
+}
+
+// Shares the pieces of `kSlots` slots among `kTeam` threads: visit(slot, piece, its offset).
+template <int kSlots, int kTeam, int kTwist = 1, class Visit>
+INLINE void for_own_pieces(Visit visit) {
+  constexpr int kAtOnce = kTeam / 8;
+  const int own = threadIdx.x % kTeam / 8;
+  const int piece = threadIdx.x % 8;
+#pragma unroll
+  for (int first = 0; first < kSlots; first += kAtOnce) {
+    if (first + kAtOnce <= kSlots || first + own < kSlots) {
+      visit(first + own, piece, swizzled<kTwist>(own, piece) + first * kSlotBytes);
+    }
+  }
+}
+
+// Slot s gets the channels from `first_channel` of the row row_of(s), or zeros if that is negative
+// or they are past `end_channel`.
+template <int kSlots, int kTeam, int kTwist = 1, class Matrix, class RowOf>
+INLINE void start_slots(int offset, Matrix matrix, int first_channel, int end_channel,
+                        RowOf row_of) {
+  for_own_pieces<kSlots, kTeam, kTwist>([&](int slot, int piece, int place) {
+    const int row = row_of(slot);
+    const int channel = first_channel + piece * (16 / sizeof(typename Matrix::Element));
+    start_copy(on_chip<char>(offset + place), matrix.at(row, channel),
+               row >= 0 && channel < end_channel);
+  });
+}
+
+// The result's images are cut into cells of `kDown` by `kAcross` positions, and 128 positions make
+// a group. An operand is 16 runs of 8 slots, with the runs evenly spaced. So a group's cells are
+// interleaved, pixel by pixel within a run and row by row among the runs, and their halos with
+// them.
+template <class W, int kDown, int kAcross>
+struct Cells {
+  using Y = typename W::Y;
+  using X = typename W::X;
+  static constexpr int kTaps = W::kTaps;
+  static constexpr int kSideBySide = 8 / kAcross;
+  static constexpr int kStacked = 16 / kDown;
+  static constexpr int kCellsDown = divide_up(Y::kPositions, kDown);
+  static constexpr int kCellsAcross = divide_up(X::kPositions, kAcross);
+  static constexpr int kPitch = (kAcross + X::kSpan - 1) * kSideBySide;
+  static constexpr int kSlots = (kDown + Y::kSpan - 1) * kStacked * kPitch;
+  static constexpr int kBytes = divide_up(kSlots, 8) * 8 * kSlotBytes;
+  static constexpr int kRunBytes = kPitch * kSlotBytes;
+  // The shifts of the taps that reach furthest up and left.
+  static constexpr int kTop = Y::shift(Y::kKernel - 1) < 0 ? Y::shift(Y::kKernel - 1) : 0;
+  static constexpr int kLeft = X::shift(X::kKernel - 1) < 0 ? X::shift(X::kKernel - 1) : 0;
+
+  static INLINE int groups(int rows) {
+    return divide_up(rows * kCellsDown * kCellsAcross, kSideBySide * kStacked);
+  }
+
+  static INLINE typename W::Position position(int group, uint32 run, uint32 within) {
+    const uint32 cell = (group * kStacked + run % kStacked) * kSideBySide + within % kSideBySide;
+    return {int(cell / (kCellsDown * kCellsAcross)),
+            int(cell / kCellsAcross % kCellsDown * kDown + run / kStacked),
+            int(cell % kCellsAcross * kAcross + within / kSideBySide)};
+  }
+
+  // The line of one of a group's positions, or -1.
+  static INLINE int line(int rows, int group, uint32 index) {
+    const auto [row, y, x] = position(group, index / 8, index % 8);
+    const bool is_inside = row < rows && y < Y::kPositions && x < X::kPositions;
+    return is_inside ? (row * Y::kPositions + y) * X::kPositions + x : -1;
+  }
+
+  // The source's line for a slot of what a group's windows cover, or -1.
+  static INLINE int halo_line(int rows, int group, uint32 slot) {
+    const auto at = position(group, slot / kPitch, slot % kPitch);
+    const int y = Y::origin(at.y) + kTop;
+    const int x = X::origin(at.x) + kLeft;
+    const bool is_inside = at.row < rows && Y::has_source(y) && X::has_source(x);
+    return is_inside ? W::source_line(at.row, y, x) : -1;
+  }
+
+  // How far into the halo a tap starts.
+  static constexpr int runs_down(int down) { return (Y::shift(down) - kTop) * kStacked; }
+  static constexpr int slots_across(int across) { return (X::shift(across) - kLeft) * kSideBySide; }
+
+  static constexpr int tap_bytes(int down, int across) {
+    return runs_down(down) * kRunBytes + slots_across(across) * kSlotBytes;
+  }
+};

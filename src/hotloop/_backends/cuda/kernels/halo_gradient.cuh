@@ -1,0 +1,231 @@
+// The weight gradient of a 3x3 convolution, with halos (cells.cuh) on Hopper's warpgroups.
+//
+// A block finds 64 outputs by 64 channels of all taps, a row of the kernel in each of its three
+// warpgroups, over every nth group. It overwrites its part's copy of the gradient.
+#pragma once
+
+#include "cells.cuh"
+
+template <class C, class Image, class Error>
+struct GradientTile {
+  static constexpr int kAcross = divide_up(Image::kStride, kTileChannels);
+  static constexpr int kTiles = divide_up(Error::kWidth, kTileChannels) * kAcross;
+
+  int first_output;
+  int first_channel;
+  int part;
+  int parts;
+  int steps;
+
+  INLINE GradientTile(Block block, int rows)
+      : first_output(block.index % kTiles / kAcross * kTileChannels),
+        first_channel(block.index % kAcross * kTileChannels),
+        part(block.index / kTiles),
+        parts(block.count / kTiles),
+        steps(divide_up(C::groups(rows) - part, parts)) {}
+
+  INLINE int group(int step) const { return step * parts + part; }
+  static INLINE int kernel_row() { return threadIdx.x / kWarpgroup; }
+
+  // Two neighbouring channels. `output` and `channel` count from the tile's first.
+  INLINE void store(Real* copies, int output, int across, int channel, Real low, Real high) const {
+    const Rows<Real, C::kTaps * Image::kStride> copy{copies};
+    if (first_output + output < Error::kWidth && first_channel + channel < Image::kStride) {
+      const int column = (3 * kernel_row() + across) * Image::kStride + first_channel + channel;
+      store_pair(copy.at(part * Error::kWidth + first_output + output, column), low, high);
+    }
+  }
+};
+
+// In bfloat16, both operands are read transposed from their slots. A row's three taps are one
+// operand, whose tiles of channels start a pixel apart.
+template <class C, int kStages, int kChannels, int kOutputs>
+INLINE void halo_weight_gradient(Block block, int rows, Rows<Bfloat16, kChannels> image,
+                                 Rows<Bfloat16, kOutputs> error, Real* copies) {
+  constexpr int kErrorBytes = kGroupPositions * kSlotBytes;
+  constexpr int kAhead = kStages - 2;
+  const GradientTile<C, decltype(image), decltype(error)> tile(block, rows);
+  const auto ring = [](uint32 step) -> int { return step % kStages * (kErrorBytes + C::kBytes); };
+  const auto start_loading = [&](int step) {
+    if (step < tile.steps) {
+      const int group = tile.group(step);
+      start_slots<kGroupPositions, kThreads>(ring(step), error, tile.first_output, error.kStride,
+                                             [&](int slot) { return C::line(rows, group, slot); });
+      start_slots<C::kSlots, kThreads>(ring(step) + kErrorBytes, image, tile.first_channel,
+                                       image.kStride,
+                                       [&](int slot) { return C::halo_line(rows, group, slot); });
+    }
+    close_copy_group();
+  };
+
+  float sums[3 * kTileChannels / 2] = {};
+#pragma unroll 1
+  for (int step = 0; step < kAhead; ++step) {
+    start_loading(step);
+  }
+#pragma unroll 1
+  for (int step = 0; step < tile.steps; ++step) {
+    wait_for_copies<kAhead - 1>();
+    publish_to_warpgroups();
+    __syncthreads();
+    const int shifted = ring(step) + kErrorBytes + C::tap_bytes(tile.kernel_row(), 0);
+    const uint64 left = describe_slots(on_chip<char>(ring(step)), 8 * kSlotBytes);
+    const uint64 right = describe_slots(on_chip<char>(shifted), C::kRunBytes, C::tap_bytes(0, 1));
+    open_warpgroup_products();
+#pragma unroll
+    for (int run = 0; run < kGroupPositions / 8; run += 2) {
+      start_shared_product<true, true>(sums, moved(left, run * 8 * kSlotBytes),
+                                       moved(right, run * C::kRunBytes));
+    }
+    commit_warpgroup_products();
+    start_loading(step + kAhead);
+    wait_for_warpgroup_products<1>();
+  }
+  wait_for_warpgroup_products<0>();
+  pin(sums);
+#pragma unroll
+  for (int i = 0; i < 3 * kTileChannels / 2; i += 2) {
+    const int column = i / 4 * 8;
+    tile.store(copies, own_warp() % 4 * 16 + lane_row() + i % 4 / 2 * 8, column / kTileChannels,
+               column % kTileChannels + 2 * lane_column(), sums[i], sums[i + 1]);
+  }
+}
+
+// In tf32, an operand in shared memory must have its depth, here the positions, contiguous. So the
+// errors are transposed there, and the halo goes through the registers. One instruction's depth is
+// a column of 8 runs, so that the three taps of a row share each fragment of the halo.
+template <class C>
+struct Tf32Gradient {
+  static constexpr int kLineBytes = kTileChannels * sizeof(float);
+  static constexpr int kErrorBytes = kGroupPositions * kLineBytes;
+  static constexpr int kTransposed = 0;
+  static constexpr int kArrived = kErrorBytes;
+  // The padding spreads a fragment over all the banks.
+  static constexpr int kRunBytes = C::kPitch * kLineBytes + 32;
+  static constexpr int kHaloBytes = C::kSlots / C::kPitch * kRunBytes;
+
+  static INLINE int halo(int step) { return 2 * kErrorBytes + step % 2 * kHaloBytes; }
+
+  // Depths count down the columns of a group's upper half, and then of its lower half.
+  static INLINE int position(uint32 depth) {
+    return depth / 64 * 64 + depth % 8 * 8 + depth / 8 % 8;
+  }
+
+  static INLINE int arrived(uint32 depth, int quad) {
+    return kArrived + depth * kLineBytes + 16 * (quad ^ depth / 4 % 8);
+  }
+
+  // Line n of `kLines` goes to place(n, quad), from the row row_of(n) or as zeros.
+  template <int kLines, class Matrix, class RowOf, class Place>
+  static INLINE void start_lines(Matrix matrix, int first_channel, RowOf row_of, Place place) {
+    using Grid = ThreadGrid<kTileChannels / 4>;
+    const int channel = first_channel + 4 * Grid::across();
+#pragma unroll 2
+    for (int line = Grid::down(); line < kLines; line += Grid::kDown) {
+      const int row = row_of(line);
+      start_copy(on_chip<char>(place(line, Grid::across())), matrix.at(row, channel),
+                 row >= 0 && channel < Matrix::kStride);
+    }
+  }
+
+  // A thread rounds and turns squares of 4 by 4, into slots of 32 depths for each output.
+  static INLINE void transpose_errors() {
+#pragma unroll 1
+    for (int square = threadIdx.x; square < kErrorBytes / 64; square += kThreads) {
+      const int depth = square % 32 * 4;
+      const int quad = square / 32;
+      Quad<uint32> lines[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        lines[i] = *on_chip<Quad<uint32>>(arrived(depth + i, quad));
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int slot = depth / 32 * kTileChannels + 4 * quad + i;
+        *on_chip<uint4>(kTransposed + swizzled(slot, depth / 4 % 8)) = {
+            round_to_tf32(lines[0][i]), round_to_tf32(lines[1][i]), round_to_tf32(lines[2][i]),
+            round_to_tf32(lines[3][i])};
+      }
+    }
+  }
+
+  // A lane's two rows of the result are neighbouring channels.
+  static INLINE int own_channel() { return own_warp() % 4 * 16 + 2 * lane_row(); }
+
+  static INLINE void multiply(float (&sums)[3][32], int offset) {
+    const uint64 errors = describe_slots(on_chip<char>(kTransposed), 8 * kSlotBytes);
+    const int own = offset + lane_column() * kRunBytes + own_channel() * sizeof(float);
+#pragma unroll
+    for (int index = 0; index < 2 * C::kPitch; ++index) {
+      const int half = index / C::kPitch;
+      const int column = index % C::kPitch;
+      const int corner = own + 8 * half * kRunBytes + column * kLineBytes;
+      const uint2 upper = *on_chip<uint2>(corner);
+      const uint2 lower = *on_chip<uint2>(corner + 4 * kRunBytes);
+      uint32 fragment[4] = {round_to_tf32(upper.x), round_to_tf32(upper.y), round_to_tf32(lower.x),
+                            round_to_tf32(lower.y)};
+      pin(fragment);
+      open_warpgroup_products();
+#pragma unroll
+      for (int across = 0; across < 3; ++across) {
+        if (const int within = column - C::slots_across(across); 0 <= within && within < 8) {
+          const int step = 8 * half + within;
+          start_tf32_product(
+              sums[across], fragment,
+              moved(errors, step / 4 * kTileChannels * kSlotBytes + step % 4 * kStepBytes));
+        }
+      }
+      commit_warpgroup_products();
+      wait_for_warpgroup_products<2>();
+    }
+    wait_for_warpgroup_products<0>();
+  }
+};
+
+template <class C, int kStages, int kChannels, int kOutputs>
+INLINE void halo_weight_gradient(Block block, int rows, Rows<float, kChannels> image,
+                                 Rows<float, kOutputs> error, Real* copies) {
+  static_assert(kStages == 2);
+  using G = Tf32Gradient<C>;
+  const GradientTile<C, decltype(image), decltype(error)> tile(block, rows);
+  float sums[3][32] = {};
+#pragma unroll 1
+  for (int step = -1; step < tile.steps; ++step) {
+    if (step >= 0) {
+      wait_for_copies<0>();
+      __syncthreads();
+      G::transpose_errors();
+      publish_to_warpgroups();
+      __syncthreads();
+    }
+    if (step + 1 < tile.steps) {
+      const int group = tile.group(step + 1);
+      G::template start_lines<kGroupPositions>(
+          error, tile.first_output,
+          [&](int depth) { return C::line(rows, group, G::position(depth)); },
+          [](int depth, int quad) { return G::arrived(depth, quad); });
+      G::template start_lines<C::kSlots>(
+          image, tile.first_channel, [&](int slot) { return C::halo_line(rows, group, slot); },
+          [&](uint32 slot, int quad) {
+            return G::halo(step + 1) + slot / C::kPitch * G::kRunBytes +
+                   slot % C::kPitch * G::kLineBytes + 16 * quad;
+          });
+      close_copy_group();
+    }
+    if (step >= 0) {
+      G::multiply(sums, G::halo(step) + C::runs_down(tile.kernel_row()) * G::kRunBytes);
+    }
+  }
+#pragma unroll
+  for (int across = 0; across < 3; ++across) {
+    pin(sums[across]);
+#pragma unroll
+    for (int i = 0; i < 32; i += 4) {
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd) {
+        tile.store(copies, 2 * i + 2 * lane_column() + odd, across, G::own_channel(),
+                   sums[across][i + odd], sums[across][i + 2 + odd]);
+      }
+    }
+  }
+}
