@@ -17,7 +17,6 @@ from hotloop._backends.cpu.pointwise import Pointwise
 from hotloop._backends.cpu.products import (
     Operands,
     Tile,
-    each_tile,
     transpose_panel,
     write_or_add,
 )
@@ -58,6 +57,7 @@ class Convolve(Kernel):
     """
 
     panel: int
+    height: int
     epilogue: Pointwise
     is_packed: bool
     unrolled_depth: int | None
@@ -68,8 +68,10 @@ class Convolve(Kernel):
         depth = self.unrolled_depth or code.argument("depth")
         with code.loop(0, code.argument("padded"), self.panel) as first:
             right, tap_size = self._weights(code, first)
-            for row, height in each_tile(code, code.rows, self.panel):
+            for row, height in _each_tile(code, self.height):
                 with each_position(code) as position:
+                    with code.loop(row, row + height) as each:
+                        self.epilogue.prefetch(code, each, first, self.panel, position.pixel)
                     tile = Tile(code, height, self.panel)
                     for y, x, tap in position.each_tap():
                         left = images + (row * stride + source_offset(code, y, x))
@@ -97,11 +99,26 @@ class Convolve(Kernel):
         return scratch, tap_size
 
 
-def channel_tiles(depth: int, vectors: int) -> list[tuple[int, int]]:
-    """The (height, count) of the tiles that cover a tap's values, all about as tall."""
-    count = math.ceil(depth / (10 if vectors == 1 else 6))
-    height, taller = divmod(depth, count)
+def even_tiles(rows: int, vectors: int) -> list[tuple[int, int]]:
+    """The (height, count) of the fewest tiles that cover the rows, the taller ones first."""
+    count = math.ceil(rows / (10 if vectors == 1 else 6))
+    height, taller = divmod(rows, count)
     return [(h, n) for h, n in ((height + 1, taller), (height, count - taller)) if n]
+
+
+def _each_tile(code: Code, tall: int) -> Iterator[tuple[Value, int]]:
+    """Inside a loop each, the first row and the height. Only a short chunk has tiles of one row."""
+    rows, short = code.rows, max(1, tall - 1)
+    tall_rows = code.intrinsic("smax", rows - (rows + (tall - 1)) // tall * (tall - 1), 0) * tall
+    short_rows = rows - (rows - tall_rows) % short
+    ranges = [
+        (tall, code.integer(0), tall_rows),
+        (short, tall_rows, short_rows),
+        (1, short_rows, rows),
+    ]
+    for height, start, stop in ranges[: min(3, tall)]:
+        with code.loop(start, stop, height) as row:
+            yield row, height
 
 
 @dataclass(frozen=True)

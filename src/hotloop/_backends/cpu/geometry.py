@@ -16,7 +16,6 @@ _MOST_PACKED_CHANNELS = 8
 _MOST_UNROLLED_DEPTH = 16
 # A block of a weight gradient's sum. Its errors and its inputs then stay in the nearest caches.
 _BLOCK_PIXELS = 128
-_SHORTEST_RUN = 8
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ class Geometry:
 
     @property
     def rows_are_innermost(self) -> bool:
-        return self.window.x.outputs < _SHORTEST_RUN
+        return self.window.x.outputs < _BLOCK_PIXELS // self.window.outputs
 
     @property
     def taps(self) -> int:

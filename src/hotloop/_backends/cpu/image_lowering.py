@@ -1,5 +1,6 @@
 """The kernel calls of the ops that work on images."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -56,11 +57,13 @@ def convolve(
     """Forward, it reads what `pack` has left."""
     left, target = op.tensors[0], at.plan.target
     arguments, panel = at.input(left) | at.weight(op.weight), target.panel(op.output.width)
+    rows = min(at.plan.chunk_rows, math.ceil(at.plan.capacity / at.plan.shares))
+    common = panel, convolution.even_tiles(rows, panel // target.lanes)[0][0], epilogue
     if isinstance(op, ops.Dense | ops.Convolve):
-        kernel = convolution.Convolve(panel, epilogue, geometry.is_packed, unrolled(geometry.depth))
+        kernel = convolution.Convolve(*common, geometry.is_packed, unrolled(geometry.depth))
         return kernel, arguments | geometry.forward()
     depth = left.width
-    kernel = convolution.Convolve(panel, epilogue, False, unrolled(depth), target.panel(depth))
+    kernel = convolution.Convolve(*common, False, unrolled(depth), target.panel(depth))
     return kernel, arguments | walk_arguments(geometry.window, is_gradient=True) | {"depth": depth}
 
 
@@ -68,7 +71,7 @@ def weight_gradient(at: Addresses, op: ops.WeightGradient, geometry: Geometry) -
     target = at.plan.target
     panel = target.panel(op.error.width)
     heights, counts = zip(
-        *convolution.channel_tiles(geometry.depth, panel // target.lanes), strict=True
+        *convolution.even_tiles(geometry.depth, panel // target.lanes), strict=True
     )
     tiles = range(target.padded(op.error.width) // panel * sum(counts) * geometry.taps)
     if at.plan.holds_whole_batch:

@@ -54,6 +54,7 @@ class Stage:
 @dataclass(frozen=True)
 class Plan:
     target: Target
+    capacity: int
     threads: int
     shares: int
     chunk_rows: int
@@ -142,6 +143,7 @@ def make_plan(
     private_gradients = layout.trained_size * target.itemsize if gradient_ops and not whole else 0
     return Plan(
         target,
+        capacity,
         threads,
         shares,
         chunk_rows,

@@ -6,6 +6,7 @@ from typing import Literal
 from hotloop._backends.cpu.code import INT8, INT32, INT64, Code, Value
 from hotloop._backends.cpu.emitter import emit
 from hotloop._backends.cpu.kernel import Kernel
+from hotloop._backends.cpu.machine import CACHE_LINE
 from hotloop._backends.cpu.reduction import add_to_tally
 from hotloop._graph import random
 from hotloop._graph.formula import Formula
@@ -26,6 +27,13 @@ class Pointwise:
     @property
     def has_tallies(self) -> bool:
         return any(kind != "tensor" for kind in self.outputs)
+
+    def prefetch(self, code: Code, row: Value, first: Value, columns: int, pixel: Value) -> None:
+        start = code.line(row, pixel) + first
+        for name, kinds in (("input", self.inputs), ("output", self.outputs)):
+            for index in (index for index, kind in enumerate(kinds) if kind == "tensor"):
+                for column in range(0, columns, CACHE_LINE // code.itemsize):
+                    (code.tensor(f"{name}{index}") + (start + column)).prefetch(name == "output")
 
     def apply(
         self,

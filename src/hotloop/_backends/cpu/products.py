@@ -85,7 +85,7 @@ class Tile:
             store(row + offset // panel, offset % panel, spilled.vector(offset))
 
 
-def each_tile(code: Code, rows: Value, panel: int) -> Iterator[tuple[Value, int]]:
+def _each_tile(code: Code, rows: Value, panel: int) -> Iterator[tuple[Value, int]]:
     """Inside a loop each, the first row and the height: of tall tiles, of four rows, and of one."""
     tall = 8 if panel == code.lanes else 6
     tall_rows = rows // tall * tall
@@ -114,7 +114,7 @@ def multiply_panel(
     meanwhile: Callable[[], None] = lambda: None,
 ) -> None:
     """All rows of one panel of the result. The last two arguments emit prefetches."""
-    for row, height in each_tile(code, rows, panel):
+    for row, height in _each_tile(code, rows, panel):
         before_tile(row, height)
         tile = Tile(code, height, panel)
         tile.add(replace(operands, left=operands.left + row * operands.row_step), meanwhile)
