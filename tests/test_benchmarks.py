@@ -27,11 +27,12 @@ EVERY_KIND = Workload(
     Network(
         (2, 20, 28),
         (
-            *(layers.Conv(4, 3, padding=1), layers.ReLU(), layers.MaxPool(2, 2)),
+            # With fewer channels, the shortcut's backward pass corrupts PyTorch 2.13's heap on AVX2.
+            *(layers.Conv(8, 3, padding=1), layers.ReLU(), layers.MaxPool(2, 2)),
             layers.Residual(
-                (layers.Conv(6, 3, 2, 1, bias=False), layers.BatchNorm()), (layers.Conv(6, 1, 2),)
+                (layers.Conv(16, 3, 2, 1, bias=False), layers.BatchNorm()), (layers.Conv(16, 1, 2),)
             ),
-            layers.Residual((layers.ReLU(), layers.Conv(6, 1))),
+            layers.Residual((layers.ReLU(), layers.Conv(16, 1))),
             *(layers.MaxPool(3, 1), layers.AvgPool(2, 1), layers.Flatten(), layers.Dropout(0.0)),
             *(layers.Dense(7), layers.ReLU(), layers.Dense(3)),
         ),

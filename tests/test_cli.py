@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from conftest import MNIST
 from pictures import CLASSES, encoded, stripes, write_classes, write_files
-from support import blobs, classifier, python_command, run_python
+from support import ROOT, blobs, classifier, python_command, run_python
 
 import hotloop as hl
 from hotloop._data.reading import DIGITS, read_dataset
@@ -182,6 +182,15 @@ def test_cifar_on_a_sample_of_cifar_10(device):
     options = ("--model", "cifar", "--augment", "flip,crop", "--epochs", 30, "--device", device)
     result = json.loads(hotloop("train", CIFAR_SAMPLE, *options, "--json"))
     assert result["rows"] == 12_000 and result["validation"]["accuracy"] >= 0.73
+
+
+@pytest.mark.variants("cuda")
+@pytest.mark.parametrize("name", ["alexnet", "vgg16"])
+def test_the_example_networks_learn_large_images(device, name, tmp_path):
+    write_classes(tmp_path, 80)
+    model = ("--model", ROOT / "examples" / f"{name}.toml", "--device", device, "--json")
+    options = ("--lr", 1e-4, "--batch-size", 16, "--epochs", 5, "--augment", "flip,crop")
+    assert json.loads(hotloop("train", tmp_path, *model, *options))["validation"]["accuracy"] > 0.9
 
 
 @pytest.mark.parametrize("scoring", [(), ("--folds", 2)], ids=["validation", "folds"])

@@ -19,7 +19,9 @@ _KEPT_PROGRAMS = 8
 _SMALLEST_CAPACITY = 128
 _LARGEST_ROUNDED_CAPACITY = 1 << 14
 _LARGEST_INFERENCE_CAPACITY = 1 << 18
-_INFERENCE_TENSOR_BYTES = 64 << 20
+_FEWEST_INFERENCE_ROWS = 32
+_TENSOR_BYTES = 64 << 20
+_LARGEST_TENSOR_BYTES = 256 << 20
 # Data up to this size goes through buffers that are kept, since allocating costs more than copying.
 _STAGING_BYTES = 1 << 20
 
@@ -62,14 +64,20 @@ class Engine:
     def batch_capacity(self, rows: int) -> int:
         """A power of two, so that similar sizes share a program; but large ones waste no memory."""
         is_large = rows > _LARGEST_ROUNDED_CAPACITY
-        return rows if is_large else max(rows, self.inference_capacity(rows))
+        return (
+            rows if is_large else max(rows, min(_power_of_two(rows), self._rows_in(_TENSOR_BYTES)))
+        )
 
     def inference_capacity(self, rows: int) -> int:
-        fitting = max(
-            1, _INFERENCE_TENSOR_BYTES // (self.network.widest * self.backend.real.itemsize)
-        )
-        largest = min(1 << (fitting.bit_length() - 1), _LARGEST_INFERENCE_CAPACITY)
+        """Large images get more room, since a few of them would leave most cores idle."""
+        fewest = min(_FEWEST_INFERENCE_ROWS, self._rows_in(_LARGEST_TENSOR_BYTES))
+        largest = min(max(self._rows_in(_TENSOR_BYTES), fewest), _LARGEST_INFERENCE_CAPACITY)
         return min(_power_of_two(rows), largest)
+
+    def _rows_in(self, nbytes: int) -> int:
+        """Of the network's widest tensor: a power of two."""
+        fitting = max(1, nbytes // (self.network.widest * self.backend.real.itemsize))
+        return 1 << (fitting.bit_length() - 1)
 
     def place(self, compiled: Compiled, examples: Examples) -> dict[Source, Buffer]:
         """The arrays on the device. They are valid until the next call for this program."""

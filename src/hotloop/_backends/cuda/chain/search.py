@@ -51,6 +51,7 @@ def obstacle(context: Context, chain: Chain, needs: Needs, most_instructions: in
 def find_chain(context: Context, most_instructions: int) -> Chain | str:
     """The fastest by `cost`, or why there is none."""
     stage = context.graph.ops
+    all_layers = layers_of(stage)
     found: list[Chain] = []
     reason = "the network has no dense layer"
     for chained in _tails(chainable(stage)):
@@ -61,9 +62,7 @@ def find_chain(context: Context, most_instructions: int) -> Chain | str:
         if problem := obstacle(context, bare, bare.needs, most_instructions):
             reason = f"even its last layer {problem}"
             break
-        layers = [
-            layer for layer in layers_of(stage) if layer.weight.output.parameter in bare.offsets
-        ]
+        layers = [layer for layer in all_layers if layer.weight.output.parameter in bare.offsets]
         teams = _TEAMS if layers else _INFERENCE_TEAMS
         fitting = [
             each
