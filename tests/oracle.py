@@ -83,12 +83,12 @@ class Twin:
                 return Function(lambda x: (x - _spread(mean, x)) / _spread(std, x))
             case nn.QuatNorm():
                 return Function(_unit_quaternions)
-            case nn.Dropout():
+            case nn.Dropout() if layer.p:
                 self._streams += 1
                 return Function(
                     lambda x, stream=self._streams - 1: self._dropout(x, layer.p, stream)
                 )
-        return getattr(torch.nn, type(layer).__name__)()
+        return getattr(torch.nn, type(layer).__name__)(**options)
 
     def _dropout(self, x, p, stream):
         if not self.training:

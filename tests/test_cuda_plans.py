@@ -4,6 +4,7 @@ import itertools
 import time
 
 import cases
+import image_cases
 import pytest
 from conftest import LESSER_GPUS
 
@@ -139,7 +140,21 @@ def test_launches_keep_within_the_devices_limits(gpu, precision):
 @pytest.mark.parametrize("wanted", ["layered", "fused"])
 def test_no_job_shares_a_launch_or_a_buffer_with_one_it_depends_on(seed, batch_size, wanted):
     case = cases.draw(seed, widest=260 if wanted == "layered" else 100)
-    network = Network(case.layers, case.input_shape, case.loss)
+    check_order(Network(case.layers, case.input_shape, case.loss), batch_size, wanted)
+
+
+@pytest.mark.parametrize("seed", image_cases.SEEDS)
+@pytest.mark.parametrize("batch_size", [10, 5000])
+def test_nor_does_one_that_works_on_images(seed, batch_size):
+    case = image_cases.draw(seed)
+    check_order(Network(case.layers, case.input_shape, case.loss), batch_size, "auto")
+
+
+def test_nor_does_an_opening_residual_layer():
+    check_order(Network([nn.Residual([nn.Dense(8)]), nn.Dense(3)], 8, "mse"), 100, "layered")
+
+
+def check_order(network, batch_size, wanted):
     made, written = plan(network, batch_size, "tf32", GPUS["sm90"], wanted), set()
     for launch in made.launches:
         buffers = {a.value for a in launch.arguments if a.value in made.buffers.slots}
@@ -152,7 +167,9 @@ def test_no_job_shares_a_launch_or_a_buffer_with_one_it_depends_on(seed, batch_s
     assert all(job.title == "Advance" or job.title.endswith("+Update") for job in last.jobs)
     updated = set()
     for launch in (*others, last):
-        updated |= {job.writes[0].parameter for job in launch.jobs if job.title.endswith("+Update")}
+        updated |= {
+            value for job in launch.jobs for value in job.writes if value in network.trained
+        }
         assert updated.isdisjoint(value for job in launch.jobs for value in job.reads)
     assert updated == set(network.trained)
 

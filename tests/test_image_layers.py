@@ -96,6 +96,27 @@ def test_the_variance_does_not_cancel(device, shape, precision, start):
     np.testing.assert_allclose(model.forward(x, training=True), expected, atol=2e-5)
 
 
+@pytest.mark.variants("cuda")
+def test_in_bfloat16_the_statistics_are_of_the_values_that_are_normalised(device):
+    model = build(device, [nn.Conv2d(1, 1), nn.BatchNorm()], (1, 2, 2), precision="bfloat16")
+    model.set_weights({"0.weight": np.zeros((1, 1, 1, 1)), "0.bias": [3.3]})
+    np.testing.assert_array_equal(model.forward(np.ones((2, 1, 2, 2)), training=True), 0)
+    first = build(device, [nn.BatchNorm()], (1, 2, 2), precision="bfloat16")
+    output = first.forward(10_000 + np.arange(4.0).reshape(1, 1, 2, 2), training=True)
+    np.testing.assert_allclose(output.ravel(), [-1.34164, -0.44721, 0.44721, 1.34164], atol=2e-5)
+
+
+@pytest.mark.variants("cpu", "cuda")
+def test_the_average_of_a_large_image_is_accurate(device):
+    model = build(device, [nn.GlobalAvgPool2d()], (1, 1024, 1024))
+    np.testing.assert_allclose(model.predict(np.full((1, 1, 1024, 1024), 0.1)), 0.1, rtol=2e-5)
+
+
+def test_a_dense_layer_on_few_channels_stores_no_padded_weights(device):
+    model = build(device, [nn.MaxPool2d(2), nn.Flatten(), nn.Dense(64)], (1, 64, 64))
+    assert model._engine.storage.layout.size < 1.01 * 64 * 32 * 32
+
+
 def test_a_last_batch_of_one_leaves_the_running_statistics_alone(device):
     layers = [nn.Dense(16), nn.BatchNorm(), nn.ReLU(), nn.Dense(3)]
     model = build(device, layers, 5, loss="cross_entropy", optimizer=optim.Adam(1e-2))
@@ -187,9 +208,11 @@ def test_images_and_flat_rows_mix(device, layers):
 
 
 @pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered", "cuda-fused")
-def test_residual_blocks_of_dense_layers_in_every_plan(device):
+@pytest.mark.parametrize("opening", [[], [nn.Residual([nn.Dense(5), nn.ReLU()])]])
+def test_residual_blocks_of_dense_layers_in_every_plan(device, opening):
     inner = nn.Residual([nn.Dense(12), nn.Tanh()])
     layers = [
+        *opening,
         nn.Residual([nn.Dense(12), nn.ReLU(), inner, nn.Dense(12)], [nn.Dense(12)]),
         nn.Residual([nn.Dense(3, bias=False)], [nn.Dense(3)]),
     ]
@@ -216,7 +239,7 @@ def test_windows_have_pytorchs_shapes_and_values(data):
     def pair(low, high):
         return data.draw(st.tuples(st.integers(low, high), st.integers(low, high)))
 
-    kernel, shape = pair(1, 4), (2, *pair(1, 9))
+    kernel, shape = data.draw(st.sampled_from([pair(1, 4), pair(6, 8)])), (2, *pair(1, 12))
     padding = [data.draw(st.integers(0, size // 2)) for size in kernel]
     options = {"stride": pair(1, 4), "padding": padding, "ceil_mode": data.draw(st.booleans())}
     layer = data.draw(
@@ -322,7 +345,7 @@ def nested(depth, width=1):
         ),
         (
             lambda: build("reference", [nn.Residual([nn.Dense(4)])], (3, 8, 8)),
-            r"layer 0.body.0, Dense, .*\(192,\); put nn.Flatten",
+            r"layer 0.body.0, Dense, .*\(192,\); put a Flatten",
         ),
         (lambda: build("reference", [nn.Conv2d(2**22, 1)], (3, 8, 8)), "134,217,728 values"),
         (

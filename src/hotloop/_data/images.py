@@ -20,7 +20,7 @@ from hotloop._errors import FileError, InputError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-FORMATS = "JPEG, PNG, BMP, GIF, TIFF, WebP, AVIF, PGM or PPM"
+FORMATS = "JPEG, PNG, BMP, GIF, TIFF, WebP, AVIF, PBM, PGM or PPM"
 _ENDINGS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
     *(".webp", ".avif", ".pbm", ".pgm", ".ppm", ".pnm"),

@@ -10,6 +10,7 @@ from hotloop.nn._layer import Layer, require_flat
 
 # Labels travel as float32, which counts exactly this far.
 MOST_FEATURES = 2**24
+_MOST_PADDING = 1.25
 INITS = ("uniform", "he", "glorot")
 
 
@@ -38,6 +39,9 @@ class Dense(Layer):
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
         require_flat(x)
+        # An image's channels are padded to a multiple of 8, and so would the weights be.
+        if math.ceil(x.width / 8) * 8 > _MOST_PADDING * x.width:
+            x = builder.as_line(x)
         weight = declare_weight(builder, (self.units, x.size), x.pixels, self.init)
         product = Tensor((self.units,))
         builder.ops.append(ops.Dense(x, weight, product))

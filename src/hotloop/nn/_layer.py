@@ -60,4 +60,4 @@ def emit_layers(
 
 def require_flat(x: Tensor) -> None:
     if len(x.shape) != 1:
-        raise InputError(f"it needs a flat input such as ({x.size},); put nn.Flatten() before it")
+        raise InputError(f"it needs a flat input such as ({x.size},); put a Flatten before it")

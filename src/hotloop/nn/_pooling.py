@@ -10,6 +10,8 @@ from hotloop._graph.window import Axis, Window
 from hotloop.nn._layer import Layer
 from hotloop.nn._windows import Pair, image_size, pair, slide, windows_of
 
+_MOST_TAPS_AT_ONCE = 32
+
 
 @dataclass(frozen=True)
 class Pooling(Layer):
@@ -73,10 +75,7 @@ class AvgPool2d(Pooling):
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
         window = self._window(x)
-        output = windows_of(window, x.shape[0])
-        image = builder.as_image(x)
-        builder.ops.append(ops.AveragePool(image, window, self.count_include_pad, output))
-        return output
+        return _average(builder, x, window, self.count_include_pad, windows_of(window, x.shape[0]))
 
 
 @final
@@ -86,6 +85,17 @@ class GlobalAvgPool2d(Layer):
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
         window = Window(*(Axis(size, 1, size, size) for size in image_size(x)))
-        output = Tensor(x.shape[:1])
-        builder.ops.append(ops.AveragePool(builder.as_image(x), window, True, output))
-        return output
+        return _average(builder, x, window, True, Tensor(x.shape[:1]))
+
+
+def _average(
+    builder: Builder, x: Tensor, window: Window, counts_padding: bool, output: Tensor
+) -> Tensor:
+    """A large window goes across and then down: the sums are shorter, and more run at once."""
+    x, down, across = builder.as_image(x), window.y, window.x
+    if window.taps > _MOST_TAPS_AT_ONCE and min(down.kernel, across.kernel) > 1:
+        rows = Window(Axis(down.size, down.size, 1), across)
+        x = _average(builder, x, rows, counts_padding, windows_of(rows, x.width))
+        window = Window(down, Axis(across.outputs, across.outputs, 1))
+    builder.ops.append(ops.AveragePool(x, window, counts_padding, output))
+    return output

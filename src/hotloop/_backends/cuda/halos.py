@@ -58,6 +58,7 @@ class HaloPlan:
     cycles: float
 
     def beats(self, other_cycles: float) -> bool:
+        """Tests replace this, to use halos wherever they fit."""
         return self.cycles < other_cycles
 
 

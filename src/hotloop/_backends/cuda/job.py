@@ -95,6 +95,7 @@ def schedule(jobs: Sequence[Job]) -> list[list[Job]]:
             index += 1
         if index == len(sets):
             sets.append([])
+        assert all(set(job.writes).isdisjoint(other.reads) for other in sets[index])
         sets[index].append(job)
         written_in.update(dict.fromkeys(job.writes, index))
     sets.append([job for job in jobs if job.placement == "last"])

@@ -117,6 +117,12 @@ INLINE void store_quad(Bfloat16* destination, const Quad<Real>& quad) {
   *reinterpret_cast<uint2*>(destination) = {round_to_bfloat16_pair(quad[0], quad[1]),
                                             round_to_bfloat16_pair(quad[2], quad[3])};
 }
+
+// As it would be after a store in bfloat16.
+INLINE Quad<Real> rounded(const Quad<Real>& quad) {
+  return make_quad(
+      [&](int i) { return Real(__uint_as_float(round_to_bfloat16_pair(0, quad[i]))); });
+}
 #endif
 
 template <int kWidth>

@@ -35,7 +35,7 @@ struct Moments {
   }
 };
 
-// A thread's few values, as distances from its first, which spares a division for each.
+// A thread's values, as distances from its first, which spares a division for each.
 class OpenMoments {
  public:
   INLINE void add(const Quad<Real>& quad) {

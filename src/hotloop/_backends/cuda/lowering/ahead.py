@@ -42,7 +42,10 @@ def gather_ahead(
     if product.producer.input in context.rounded_tensors:
         context.rounded_tensors.add(early)
     early_inputs = replace(inputs, epilogue=replace(inputs.epilogue, outputs=(early,)))
-    product = replace(product, producer=replace(product.producer, input=early))
+    operands = tuple(early if v in inputs.writes else v for v in product.epilogue.inputs)
+    product = ops.Fused(
+        replace(product.producer, input=early), replace(product.epilogue, inputs=operands)
+    )
     copy = ops.Map(IDENTITY, (early,), inputs.epilogue.outputs)
     (job,) = gather(context, early_inputs)
     work = emitter.function("const Run* run, const Clock* clock, int rows", [f"{job.call};"])

@@ -87,13 +87,16 @@ class Context:
         self.rounded_weights: Scratch | None = None  # once a job reads them
 
     def _rounded(self) -> set[Tensor]:
-        """What the products read, and images, unless they are results. The rest is float32."""
+        """What the products read; and images, unless they are the caller's data or results."""
         multiplied, exact = set(), {*self.graph.kept, *self._choice_kinds}
-        for op in map(ops.unfused, self.graph.ops):
-            if isinstance(op, ops.Product | ops.Convolution | ops.WeightGradient):
-                multiplied |= {value for value in op.reads if isinstance(value, Tensor)}
-            elif isinstance(op, ops.Reorder):
-                exact.add(op.input)
+        for op in self.graph.ops:
+            producer = ops.unfused(op)
+            if isinstance(producer, ops.Product | ops.Convolution | ops.WeightGradient):
+                multiplied |= {value for value in producer.reads if isinstance(value, Tensor)}
+            elif isinstance(producer, ops.Reorder):
+                exact.add(producer.input)
+            elif isinstance(producer, ops.Gather):
+                exact.update(op.tensors)
         return multiplied | {tensor for tensor in self.users if tensor.pixels > 1} - exact
 
     def tiled_lines(self, pixels: int) -> int:

@@ -76,6 +76,8 @@ def call_with_epilogue(
 ) -> Job:
     """Has the job call `function`, with the epilogue last, and then publish the tallies."""
     before, stores, after = [place.declaration], [], []
+    results = zip(epilogue.formula.results, epilogue.outputs, strict=True)
+    rounded = {result for result, value in results if value in context.rounded_tensors}
     for index, value in enumerate(epilogue.outputs):
         if not isinstance(value, Tally):
             stores.append(f"{context.operand(job, value)}.store(line, column, y{index});")
@@ -84,7 +86,9 @@ def call_with_epilogue(
         parts = context.tallies[value] = Scratch(place.parts * place.quads * size)
         job.shared_bytes = max(job.shared_bytes, THREADS * size)
         before.append(f"{'OpenMoments' if value.has_moments else 'Sums'} tally{index};")
-        stores.append(f"tally{index}.add(y{index});")
+        # Values are normalised as they are stored, so their moments must be of those.
+        is_rounded = value.has_moments and epilogue.formula.results[index] in rounded
+        stores.append(f"tally{index}.add({f'rounded(y{index})' if is_rounded else f'y{index}'});")
         after.append(f"place.publish(tally{index}, {job.argument(f'{part_type(value)}*', parts)});")
     inputs = list(enumerate(epilogue.inputs))[1:]
     vectors = [(index, value) for index, value in inputs if isinstance(value, Vector)]
