@@ -63,7 +63,7 @@ def images(precision):
     for seed in (1, 3, 5):
         case = image_cases.draw(seed)
         train(case.model("cuda", precision), case.x, case.y, 9, augment=("flip", "crop"))
-    if precision == "bfloat16":  # wide enough for halos, with ragged cells and channels
+    if precision in ("tf32", "bfloat16"):  # wide enough for halos, with ragged cells and channels
         block = [nn.Conv2d(120, 3, padding=1), nn.BatchNorm(), nn.ReLU()]
         layers = [*block, *block, nn.MaxPool2d(2), *block, nn.Flatten(), nn.Dense(3)]
         model = hl.Model(layers, (3, 15, 14), device="cuda", precision=precision)

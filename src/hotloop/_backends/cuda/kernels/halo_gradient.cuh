@@ -45,14 +45,16 @@ INLINE void halo_weight_gradient(Block block, int rows, Rows<Bfloat16, kChannels
   constexpr int kErrorBytes = kGroupPositions * kSlotBytes;
   constexpr int kAhead = kStages - 2;
   const GradientTile<C, decltype(image), decltype(error)> tile(block, rows);
+  // A stage's halo comes first, since compute-sanitizer takes the overlapping taps to lie end to
+  // end.
   const auto ring = [](uint32 step) -> int { return step % kStages * (kErrorBytes + C::kBytes); };
   const auto start_loading = [&](int step) {
     if (step < tile.steps) {
       const int group = tile.group(step);
-      start_slots<kGroupPositions, kThreads>(ring(step), error, tile.first_output, error.kStride,
+      start_slots<kGroupPositions, kThreads>(ring(step) + C::kBytes, error, tile.first_output,
+                                             error.kStride,
                                              [&](int slot) { return C::line(rows, group, slot); });
-      start_slots<C::kSlots, kThreads>(ring(step) + kErrorBytes, image, tile.first_channel,
-                                       image.kStride,
+      start_slots<C::kSlots, kThreads>(ring(step), image, tile.first_channel, image.kStride,
                                        [&](int slot) { return C::halo_line(rows, group, slot); });
     }
     close_copy_group();
@@ -68,8 +70,8 @@ INLINE void halo_weight_gradient(Block block, int rows, Rows<Bfloat16, kChannels
     wait_for_copies<kAhead - 1>();
     publish_to_warpgroups();
     __syncthreads();
-    const int shifted = ring(step) + kErrorBytes + C::tap_bytes(tile.kernel_row(), 0);
-    const uint64 left = describe_slots(on_chip<char>(ring(step)), 8 * kSlotBytes);
+    const int shifted = ring(step) + C::tap_bytes(tile.kernel_row(), 0);
+    const uint64 left = describe_slots(on_chip<char>(ring(step) + C::kBytes), 8 * kSlotBytes);
     const uint64 right = describe_slots(on_chip<char>(shifted), C::kRunBytes, C::tap_bytes(0, 1));
     open_warpgroup_products();
 #pragma unroll
