@@ -121,7 +121,7 @@ def test_the_tables_of_a_whole_run_on_a_gpu():
     limits = Ceilings({"tf32": SWEEP.flops / 1e-5, "bfloat16": 1e15}, 1e12)
     tables = report.tables(races, AUTO, limits).split("\n\n")
     main, held_out, convolutional, held_out_convolutional, inference = map(rows_of, tables)
-    assert convolutional["jax unrolled"] == ["80.0", "-", "-", "-", "-"]
+    assert convolutional["jax unrolled"] == ["80.0", *["-"] * 5]
     assert len(held_out_convolutional["hotloop"]) == 2
     assert main["microseconds a step"][:3] == ["`tiny`", "`sweep`", "`mlp`"]
     assert main["hotloop layered"][:3] == ["20.0", "-", "20.0"] and main["jax scan"][0] == "failed"
