@@ -185,7 +185,9 @@ def guess_task(y: Array) -> str:
 def find_classes(y: Array) -> tuple[Any, ...]:
     found = np.unique(labels(y)).tolist()
     if not 2 <= len(found) <= _MOST_CLASSES:
-        hint = f"only {found[0]!r}; images need a subfolder for each class" if len(found) == 1 else ""
+        hint = (
+            f"only {found[0]!r}; images need a subfolder for each class" if len(found) == 1 else ""
+        )
         raise InputError(
             f"classification needs 2 to {_MOST_CLASSES:,} different labels, "
             f"and the data has {hint or format(len(found), ',')}"
