@@ -222,6 +222,18 @@ def test_zips_from_windows_and_macos(tmp_path):
         read_dataset(path)
 
 
+def test_a_damaged_zip_directory_hides_no_file(tmp_path):
+    path = tmp_path / "pets.zip"
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in ("cat/a.png", "dog/a.png", "dog/b.png"):
+            archive.writestr(name, PNG)
+    contents = bytearray(path.read_bytes())
+    contents[contents.index(b"PK\x01\x02") + 33] = 1  # the first comment's length
+    path.write_bytes(contents)
+    with pytest.raises(hl.FileError, match="damaged"):
+        read_dataset(path)
+
+
 BAD_LAYOUTS = {
     "has images but no classes.*subfolder": "a.png b.png",
     "train has images but no classes": "train/cat.1.png test/1.png",

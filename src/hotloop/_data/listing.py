@@ -28,6 +28,7 @@ _LITTER = re.compile(
     r"\._.*|\.DS_Store|__MACOSX|Thumbs\.db|desktop\.ini|\.git|\.ipynb_checkpoints", re.IGNORECASE
 )
 _NAMES_SHOWN = 5
+_ZIP_ENTRY = b"PK\x01\x02"
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,6 +125,9 @@ def _zip_files(path: Path) -> Iterator[File]:
             raise OSError(f"it cannot be unpacked: {error}") from error
 
     for member in archive.infolist():
+        # zipfile trusts a comment's length, and a damaged one swallows the entries after it.
+        if _ZIP_ENTRY in member.comment + member.extra:
+            raise FileError(f"{path} is damaged: its list of files breaks at {member.filename}")
         if archive.getinfo(member.filename) is not member:
             raise FileError(f"{path} has {member.filename} twice; make the zip anew")
         if member.file_size or not member.filename.endswith(("/", "\\")):
