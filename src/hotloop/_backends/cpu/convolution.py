@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from hotloop._backends.cpu.code import INT64, Code, Pointer, Value, Variable
-from hotloop._backends.cpu.emitter import is_long
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import CACHE_LINE
 from hotloop._backends.cpu.pointwise import Pointwise
@@ -81,8 +80,7 @@ class Convolve(Kernel):
                     def store(row: Value, column: Value, total: Value) -> None:
                         self.epilogue.apply(code, row, first + column, total, position.pixel)
 
-                    is_looped = is_long(self.epilogue.formula) or self.epilogue.has_tallies
-                    tile.store(row, store, is_looped)
+                    tile.store(row, store, self.epilogue.is_long)
 
     def _weights(self, code: Code, first: Value) -> tuple[Pointer, Value]:
         """A panel of them, and the distance between its taps."""
@@ -168,6 +166,7 @@ class ConvolveWeightGradient(Kernel):
     def _own_tiles(self, code: Code) -> Iterator[tuple[Value, Value, int, Value, Value]]:
         """Inside loops over them: the first output and channel, the height, and the tap."""
         number = Variable(code, code.integer(0))
+        first, last = code.argument("first_tile"), code.argument("last_tile")
         with code.loop(0, code.argument("padded"), self.panel) as output:
             start = code.integer(0)
             for index, height in enumerate(self.heights):
@@ -177,10 +176,7 @@ class ConvolveWeightGradient(Kernel):
                     code.loop(0, code.argument("y_kernel")) as down,
                     code.loop(0, code.argument("x_kernel")) as across,
                 ):
-                    tile, first, last = (
-                        number.value,
-                        *map(code.argument, ("first_tile", "last_tile")),
-                    )
+                    tile = number.value
                     number.value = tile + 1
                     with code.when((tile >= first) & (tile < last)):
                         yield output, channel, height, down, across

@@ -104,12 +104,6 @@ class Lowering:
         )
 
     @_lower.register
-    def _convolve_weight_gradient(self, op: ops.ConvolveWeightGradient) -> Iterator[Call]:
-        geometry = geometry_of(op, self._target)
-        assert geometry
-        return image_lowering.weight_gradient(self._at, op, geometry)
-
-    @_lower.register
     def _scatter(self, op: ops.Scatter) -> Iterator[Call]:
         yield (
             pointwise.Scatter(),
@@ -154,7 +148,7 @@ class Lowering:
 
     @_lower.register
     def _weight_gradient(
-        self, op: ops.DenseWeightGradient, rule: Formula | None = None
+        self, op: ops.WeightGradient, rule: Formula | None = None
     ) -> Iterator[Call]:
         if geometry := geometry_of(op, self._target):
             yield from image_lowering.weight_gradient(self._at, op, geometry)

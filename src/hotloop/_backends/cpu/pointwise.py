@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hotloop._backends.cpu.code import INT8, INT32, INT64, Code, Value
-from hotloop._backends.cpu.emitter import emit
+from hotloop._backends.cpu.emitter import emit, is_long
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import CACHE_LINE
 from hotloop._backends.cpu.reduction import add_to_tally
@@ -25,8 +25,9 @@ class Pointwise:
     outputs: tuple[Literal["tensor", "sums", "moments"], ...]
 
     @property
-    def has_tallies(self) -> bool:
-        return any(kind != "tensor" for kind in self.outputs)
+    def is_long(self) -> bool:
+        """Whether a tile should apply it in a loop, and not once for each of its vectors."""
+        return is_long(self.formula) or any(kind != "tensor" for kind in self.outputs)
 
     def prefetch(self, code: Code, row: Value, first: Value, columns: int, pixel: Value) -> None:
         start = code.line(row, pixel) + first

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from hotloop._backends.cpu.code import Code, Pointer, Value, Variable
-from hotloop._backends.cpu.emitter import is_long
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import CACHE_LINE
 from hotloop._backends.cpu.pointwise import Pointwise
@@ -168,7 +167,7 @@ class Dense(Kernel):
                 code.rows,
                 self.panel,
                 lambda row, column, total: self.epilogue.apply(code, row, first + column, total),
-                is_long(self.epilogue.formula) or self.epilogue.has_tallies,
+                self.epilogue.is_long,
                 meanwhile=self._next_panel_prefetcher(code, first),
             )
 
