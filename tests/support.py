@@ -18,11 +18,13 @@ TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "tf32": 5e-3, "bfloat16": 6e-2}
 GRADIENT_TOLERANCES = TOLERANCES | {"tf32": 3e-2}
 
 
-def assert_close(found, expected, precision, what="", tolerances=TOLERANCES):
+def assert_close(found, expected, precision, what="", tolerances=TOLERANCES, floor=0):
     found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
     assert found.shape == expected.shape, what
     error, size = np.linalg.norm(found - expected), np.linalg.norm(expected)
-    assert error <= tolerances[precision] * size, f"{what}: off by {error:.3g} in {size:.3g}"
+    assert error <= tolerances[precision] * size + floor, (
+        f"{what}: off by {error:.3g} in {size:.3g}"
+    )
 
 
 def joined(arrays):
@@ -68,3 +70,10 @@ def run_python(*arguments, **options):
     done = subprocess.run(**python_command(*arguments), timeout=300, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def refusal(*arguments, **options):
+    """The message with which the command line refuses them."""
+    done = subprocess.run(**python_command("-m", "hotloop", *arguments), timeout=300, **options)
+    assert done.returncode and "Traceback" not in done.stderr and not done.stdout, done.stderr
+    return done.stderr

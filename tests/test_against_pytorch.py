@@ -93,9 +93,9 @@ def test_twenty_single_steps_whole_and_in_parts(device, seed):
             loss = model.backward(case.y)
             model.update()
         assert_close(loss, twin.train_step(case.x, case.y), "float64", f"loss {step}")
-        assert_close(
-            joined(model.gradients()), joined(twin.gradients()), "float64", f"gradients {step}"
-        )
+        # Near a minimum the rows' gradients cancel, and their rounding errors do not.
+        gradients = joined(model.gradients()), joined(twin.gradients())
+        assert_close(*gradients, "float64", f"gradients {step}", floor=1e-15 * loss)
     assert_close(joined(model.weights()), joined(twin.weights()), "float64")
 
 
