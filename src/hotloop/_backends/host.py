@@ -1,5 +1,8 @@
-"""Memory for the backends that compute on the host."""
+"""What the backends that compute on the host share."""
 
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,8 +11,12 @@ from numpy.typing import NDArray
 
 from hotloop._backends.interface import Backend
 from hotloop._backends.memory import Buffer, require_host_memory
+from hotloop._backends.tasks import DLPACK_CPU, Operations
+from hotloop._backends.view import View
+from hotloop._errors import InputError
 
 _CACHE_LINE = 64
+HostStep = Callable[[], object]
 
 
 def as_array(buffer: Buffer) -> NDArray[Any]:
@@ -48,3 +55,43 @@ class HostBackend(Backend):
 
     def synchronize(self) -> None:
         return
+
+
+def unowned(view: View) -> NDArray[Any]:
+    """An array for a step, which must not keep the memory alive."""
+    return np.asarray(SimpleNamespace(__array_interface__=view.__array_interface__))
+
+
+def numpy_step(function: Callable[..., object], *views: View) -> HostStep:
+    """Overflow and NaN are as silent as on a GPU."""
+    return partial(np.errstate(all="ignore")(function), *map(unowned, views))
+
+
+class HostOperations(Operations):
+    dlpack_device = (DLPACK_CPU, 0)
+    spare_bytes = 1 << 30
+
+    def run(self, steps: Sequence[HostStep]) -> None:
+        for step in steps:
+            step()
+
+    def combine(self, steps: Sequence[HostStep]) -> Callable[[], None]:
+        return partial(self.run, steps)
+
+    def borrow(self, array: Any) -> View:
+        shared = array if isinstance(array, np.ndarray) else np.from_dlpack(array)
+        if not shared.flags.aligned:
+            raise InputError("its elements are not aligned in memory")
+        return View.of_array(shared)
+
+    def lend(self, view: View, stream: int | None, max_version: tuple[int, int] | None) -> Any:
+        versions: dict[str, Any] = {"max_version": max_version} if max_version else {}
+        return np.asarray(view).__dlpack__(**versions)
+
+    def wait_for_borrowers(self) -> None:
+        return
+
+    def seconds(self, work: Callable[[], None]) -> float:
+        began = time.perf_counter()
+        work()
+        return time.perf_counter() - began

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -12,8 +12,12 @@ from numpy.typing import DTypeLike, NDArray
 from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.memory import Buffer
 from hotloop._backends.records import HISTORY_LENGTH, RUN, TOTALS
+from hotloop._backends.view import View
 from hotloop._graph.ops import Graph
 from hotloop._graph.values import Parameter, Source, Tensor
+
+if TYPE_CHECKING:
+    from hotloop._backends.tasks import Operations
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,10 @@ class Backend(ABC):
     def explain(self, graph: Graph, capacity: int, layout: Layout) -> Explanation:
         """What `compile` would run."""
 
+    @abstractmethod
+    def operations(self) -> "Operations":
+        """For single operations, outside any graph."""
+
     def lanes(
         self, graph: Graph, capacity: int, layout: Layout, members: int
     ) -> tuple[list["Backend"], int]:
@@ -140,6 +148,10 @@ class Program(ABC):
     @abstractmethod
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
         """A copy of one of the graph's kept tensors."""
+
+    def expose(self, tensor: Tensor) -> View:
+        """(capacity, pixels, width) of a tensor that is kept, or that no op writes. Clears it."""
+        raise NotImplementedError("only the layered plan has its tensors in memory")
 
     def bind(self, *feeds: Feed) -> None:
         """Start at the first batch. There is a feed for each member that is to run."""

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop._backends.memory import round_up
+from hotloop._backends.view import View
 from hotloop._graph.values import Parameter, Role
 
 # In elements. No cache line or vector holds parts of two parameters.
@@ -43,6 +44,18 @@ class Placement:
         outputs, taps = parameter.shape[0], parameter.taps
         by_tap = padded[:outputs, : taps * self.channels].reshape(outputs, taps, self.channels)
         return by_tap[:, :, : parameter.channels].transpose(0, 2, 1)
+
+    def pieces(self, parameter: Parameter, flat: View, array: View) -> list[tuple[View, View]]:
+        """Where the whole panels and the rest lie in `flat`, and in a contiguous `array`."""
+        outputs, inner = parameter.shape[0], (parameter.channels, parameter.taps)
+        strides = (self.inputs * self.panel, 1, self.panel, self.channels * self.panel)
+        panels, rest = divmod(outputs, self.panel)
+        pieces = []
+        for first, sizes in ((0, (panels, self.panel)), (outputs - rest, (1, rest))):
+            stored = flat.strided((*sizes, *inner), strides, self.offset + first * self.inputs)
+            given = array.picked(range(first, first + sizes[0] * sizes[1]))
+            pieces.append((stored, given.reshaped(*stored.shape)))
+        return pieces
 
 
 class Layout:

@@ -13,6 +13,7 @@ from hotloop._errors import DeviceError, InputError
 
 PRECISIONS = ("auto", "float64", "float32", "tf32", "bfloat16")
 PLANS = ("auto", "layered", "fused", "resident")
+_NAME = re.compile(r"auto|cpu|reference|cuda(:[0-9]{1,4})?")
 _NO_DRIVER = "no NVIDIA driver was found; install one if this machine has an NVIDIA GPU"
 
 
@@ -37,9 +38,17 @@ def devices() -> list[Device]:
     return sorted(found, key=lambda device: not device.available)
 
 
-def open_backend(device: str, precision: str, threads: int | None, plan: str) -> Backend:
-    if device == "auto":
-        device = _best_device()
+def full_name(device: object) -> str:
+    """As a backend gives it. The device need not exist."""
+    if not (isinstance(device, str) and _NAME.fullmatch(device)):
+        raise InputError(f"device must be auto, cpu, cuda, cuda:N or reference, not {device!r}")
+    if device.startswith("cuda"):
+        return f"cuda:{int(device.partition(':')[2] or 0)}"
+    return _best_device() if device == "auto" else device
+
+
+def open_backend(wanted: str, precision: str, threads: int | None, plan: str) -> Backend:
+    device = full_name(wanted)
     if device in ("cpu", "reference") and plan not in ("auto", "layered"):
         raise InputError(
             f'the {plan} plan needs a GPU, and the device is {device}; use plan="auto"'
@@ -52,19 +61,18 @@ def open_backend(device: str, precision: str, threads: int | None, plan: str) ->
         from hotloop._backends.cpu.backend import CpuBackend
 
         return CpuBackend(precision, threads)
-    if not (isinstance(device, str) and re.fullmatch(r"cuda(:[0-9]{1,4})?", device)):
-        raise InputError(f"device must be auto, cpu, cuda, cuda:N or reference, not {device!r}")
     gpus = _gpus()
-    index = int(device.partition(":")[2] or 0)
+    index = int(device.partition(":")[2])
     if gpus[0].name != "cuda" and index >= len(gpus):
         names = ", ".join(gpu.name for gpu in gpus)
         raise DeviceError(f"there is no {device}: this machine has {names}")
     gpu = gpus[min(index, len(gpus) - 1)]
     if not gpu.available:
-        raise DeviceError(f'{device} cannot be used: {gpu.description}. Or use the device "cpu".')
+        raise DeviceError(f'{wanted} cannot be used: {gpu.description}. Or use the device "cpu".')
     from hotloop._backends.cuda.backend import CudaBackend
+    from hotloop._backends.cuda.driver import Gpu
 
-    return CudaBackend(index, precision, plan)
+    return CudaBackend(Gpu(index), precision, plan)
 
 
 @functools.cache

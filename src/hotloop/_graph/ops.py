@@ -339,7 +339,8 @@ class Graph:
     """Named lists of ops, each run as a whole. A stage may read what an earlier one wrote.
 
     The caller may read the tensors in `kept` afterwards. Gradients reach the model's storage only
-    with `keeps_gradients`; otherwise a backend may hand them straight to the update.
+    with `keeps_gradients`; otherwise a backend may hand them straight to the update. A stage
+    without an `Advance` stays on its first batch, and reports no metrics.
     """
 
     stages: Mapping[str, tuple[Op, ...]]

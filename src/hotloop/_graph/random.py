@@ -20,6 +20,7 @@ WORD = 0xFFFFFFFF
 # The last word of a counter holds a mask's stream in its upper half. No mask has these.
 SHUFFLE_STREAM = 0xFFFF
 AUGMENT_STREAM = 0xFFFE
+MATRIX_STREAM = 0xFFFD
 
 AUGMENTATIONS = ("flip", "crop")
 CROP_MARGIN = 4
@@ -52,6 +53,12 @@ def mask_values(mask: Mask, seed: int, draws: int, rows: int) -> NDArray[np.floa
     quads = np.arange(math.ceil(mask.width / 4))
     words = _draw(seed, mask.stream, draws, np.arange(lines)[:, None], quads)
     return np.where(words.reshape(lines, -1)[:, : mask.width] >= mask.threshold, 1.0, 0.0)
+
+
+def matrix_words(size: int, seed: int, time: int) -> Words:
+    """One for each element of a random matrix. One counter serves four neighbours."""
+    quads = np.arange(math.ceil(size / 4))
+    return _draw(seed, MATRIX_STREAM, time, quads >> 32, quads & WORD).ravel()[:size]
 
 
 def augmented(images: NDArray[Any], kinds: tuple[str, ...], seed: int, draws: int) -> NDArray[Any]:

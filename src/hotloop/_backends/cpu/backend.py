@@ -17,6 +17,8 @@ from hotloop._backends.interface import Backend, Explanation, Program, Storage
 from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.memory import Buffer
 from hotloop._backends.records import MOST_SETTINGS
+from hotloop._backends.tasks import Operations
+from hotloop._backends.view import View
 from hotloop._graph.ops import Graph, op_name
 from hotloop._graph.values import Parameter, Tensor
 
@@ -35,20 +37,29 @@ _PHASE_TITLES = {
 class CpuBackend(HostBackend):
     name = "cpu"
 
-    def __init__(self, precision: str, threads: int | None) -> None:
+    def __init__(self, precision: str, threads: int | None, chunk_rows: int | None = None) -> None:
         self.precision = "float64" if precision == "float64" else "float32"
         self._threads = threads
-        self._target = Target(host_processor(), self.real.itemsize)
+        self._chunk_rows = chunk_rows
+        self.target = Target(host_processor(), self.real.itemsize)
 
     def arrange(self, parameter: Parameter) -> Arrangement:
-        outputs, target = parameter.shape[0], self._target
+        outputs, target = parameter.shape[0], self.target
         # The last tap's channels are padded, since the input gradient reads whole panels of them.
         inputs = (parameter.taps - 1) * parameter.channels + target.padded(parameter.channels)
         inputs = inputs if len(parameter.shape) > 1 else 1
         return target.padded(outputs), inputs, target.panel(outputs), parameter.channels
 
+    def plan(self, graph: Graph, capacity: int, layout: Layout) -> Plan:
+        return make_plan(graph, capacity, layout, self.target, self._threads, self._chunk_rows)
+
+    def operations(self) -> Operations:
+        from hotloop._backends.cpu.matrix.operations import CpuOperations
+
+        return CpuOperations(self)
+
     def compile(self, graph: Graph, capacity: int, storage: Storage) -> Program:
-        plan = make_plan(graph, capacity, storage.layout, self._target, self._threads)
+        plan = self.plan(graph, capacity, storage.layout)
         self.require_memory(plan.nbytes, f"a batch of {capacity:,} rows")
         return CpuProgram(self, capacity, storage, plan)
 
@@ -62,10 +73,10 @@ class CpuBackend(HostBackend):
         return [CpuBackend(self.precision, threads=1) for _ in range(min(members, threads))], 1
 
     def explain(self, graph: Graph, capacity: int, layout: Layout) -> Explanation:
-        plan = make_plan(graph, capacity, layout, self._target, self._threads)
+        plan = self.plan(graph, capacity, layout)
         gradients = "shared gradients" if plan.holds_whole_batch else "gradients of their own"
         lines = [
-            f"Threads: {plan.threads}, with {self._target.processor.vectors.name}, "
+            f"Threads: {plan.threads}, with {self.target.processor.vectors.name}, "
             f"chunks of up to {plan.chunk_rows} rows and {gradients}."
         ]
         for phase in (phase for stage in plan.stages.values() for phase in stage.phases):
@@ -169,8 +180,17 @@ class CpuProgram(Program):
         )
 
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
-        slot = self._workspaces[0].slots[self._plan.buffers.slots[tensor]]
-        target = self._plan.target
-        stored = as_array(slot.view((rows, target.row_stride(tensor)), self.backend.real))
-        lines = stored[:, : tensor.pixels * target.stride(tensor.width)]
-        return tensor.from_lines(lines.reshape(rows, tensor.pixels, -1))
+        return tensor.from_lines(np.asarray(self._lines(tensor))[:rows])
+
+    def expose(self, tensor: Tensor) -> View:
+        self.backend.fill(self._slot(tensor), 0)
+        return self._lines(tensor)
+
+    def _slot(self, tensor: Tensor) -> Buffer:
+        return self._workspaces[0].slots[self._plan.buffers.slots[tensor]]
+
+    def _lines(self, tensor: Tensor) -> View:
+        slot, target = self._slot(tensor), self._plan.target
+        shape = (self.capacity, tensor.pixels, tensor.width)
+        strides = (target.row_stride(tensor), target.stride(tensor.width), 1)
+        return View(slot.address, shape, strides, self.backend.real, slot.owner)

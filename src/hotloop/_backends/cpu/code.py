@@ -170,11 +170,36 @@ class Pointer:
         address = (self + offset).raw
         return Value(self.code, self.code.builder.load(address, align=self._alignment, typ=kind))
 
-    def masked_vector(self, mask: Value) -> Value:
+    def masked_vector(self, mask: Value, step: int = 1) -> Value:
         """Lanes outside `mask` are zero, and their memory is not touched."""
         kind = ir.VectorType(self.element, self.code.lanes)
-        arguments = [self.raw, INT32(self._alignment), mask.raw, ir.Constant(kind, None)]
-        return self.code.call(f"llvm.masked.load.{_mangled(kind)}.p0", kind, arguments)
+        name, places = ("load", self.raw) if step == 1 else ("gather", self._places(step))
+        arguments = [places, INT32(self._alignment), mask.raw, ir.Constant(kind, None)]
+        return self._masked(name, kind, places, kind, arguments)
+
+    def store_masked(self, value: Value, mask: Value, step: int = 1) -> None:
+        name, places = ("store", self.raw) if step == 1 else ("scatter", self._places(step))
+        arguments = [value.raw, places, INT32(self._alignment), mask.raw]
+        self._masked(name, value.raw.type, places, ir.VoidType(), arguments)
+
+    def _masked(
+        self, name: str, kind: ir.Type, places: ir.Value, result: ir.Type, arguments: list[ir.Value]
+    ) -> Value:
+        pointers = f"v{self.code.lanes}p0" if isinstance(places.type, ir.VectorType) else "p0"
+        return self.code.call(f"llvm.masked.{name}.{_mangled(kind)}.{pointers}", result, arguments)
+
+    def _places(self, step: int) -> ir.Value:
+        """Each lane's address."""
+        code = self.code
+        offsets = code.columns(code.integer(0)).cast("zext", INT64) * (step * code.itemsize)
+        start = Value(code, code.builder.ptrtoint(self.raw, INT64))
+        return (offsets + start).cast("inttoptr", _POINTER).raw
+
+    def add_atomically(self, amount: Value) -> Value:
+        """Returns the value before."""
+        # llvmlite's `atomic_rmw` wants a typed pointer.
+        typed = self.code.builder.bitcast(self.raw, self.element.as_pointer())
+        return Value(self.code, self.code.builder.atomic_rmw("add", typed, amount.raw, "monotonic"))
 
     def prefetch(self, to_write: bool = False) -> None:
         """Any address will do. A line that another core has read takes as long to own as to get."""
@@ -303,15 +328,21 @@ class Code:
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         """As `range`."""
-        builder, index = self.builder, Variable(self, self.integer(start))
+        index = Variable(self, self.integer(start))
+        with self.repeat_while(lambda: index.value < stop):
+            current = index.value
+            yield current
+            index.value = current + step
+
+    @contextmanager
+    def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        builder = self.builder
         test, body, done = (builder.append_basic_block() for _ in range(3))
         builder.branch(test)
         builder.position_at_end(test)
-        current = index.value
-        builder.cbranch((current < stop).raw, body, done)
+        builder.cbranch(condition().raw, body, done)
         builder.position_at_end(body)
-        yield current
-        index.value = current + step
+        yield
         builder.branch(test)
         builder.position_at_end(done)
 

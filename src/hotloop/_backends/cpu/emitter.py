@@ -1,7 +1,7 @@
 """Formulas as LLVM vector code.
 
-LLVM would call the C library once a lane for exp and its kin. Float64 does just that. Float32
-uses polynomials that are good to a few units in the last place, and that let NaN through.
+LLVM would call the C library once a lane for exp and its kin. Exp, and in float32 the others too,
+are polynomials instead: good to a few units in the last place, and they let NaN through.
 """
 
 import functools
@@ -12,12 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from hotloop._backends.cpu.code import FLOAT32, FLOAT64, INT32, Code, Value
+from hotloop._backends.cpu.code import FLOAT32, FLOAT64, INT32, INT64, Code, Value
 from hotloop._graph.formula import Formula
 
 _EXPENSIVE = {"exp", "log1p", "tanh", "erf", "cos", "sqrt"}
 _FLOAT32_MANTISSA_BITS = 23
 _FLOAT32_BIAS = 127
+# For float64 and for float32. The first part is so short that its product with an exponent is exact.
+_LOG2_PARTS = (
+    (float.fromhex("0x1.62e42feep-1"), 1.9082149292705877e-10),
+    (355 / 512, math.log(2) - 355 / 512),
+)
 
 
 def emit(code: Code, formula: Formula, arguments: Sequence[Value]) -> list[Value]:
@@ -72,28 +77,38 @@ def _polynomial(
 ) -> Value:
     """`function`, interpolated at the Chebyshev points of [low, high]."""
     series: Any = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
-    highest, *others = series.convert(kind=np.polynomial.Polynomial).coef[::-1]
+    return _horner(x, series.convert(kind=np.polynomial.Polynomial).coef[::-1])
+
+
+def _horner(x: Value, coefficients: Sequence[float]) -> Value:
+    highest, *others = coefficients
     result = x.code.constant(highest, x.element, x.lanes)
     for coefficient in others:
         result = result * x + coefficient
     return result
 
 
-@_float32_only
 def exp(x: Value) -> Value:
-    code = x.code
-    x = code.where(x < -104, -104, code.where(x > 89, 89, x))
+    code, is_single = x.code, x.element == FLOAT32
+    kind = np.finfo(np.float32 if is_single else np.float64)
+    least, most = (-104, 89) if is_single else (-746, 710)
+    x = code.where(x < least, least, code.where(x > most, most, x))
     # Adding this leaves the nearest whole number in the low bits of the mantissa.
-    rounder = 1.5 * 2**_FLOAT32_MANTISSA_BITS
+    rounder = 1.5 * 2 ** int(kind.nmant)
     shifted = x * (1 / math.log(2)) + rounder
     twos = shifted - rounder
-    coarse_log2 = 355 / 512  # so few bits that its product with `twos` is exact
-    rest = x - twos * coarse_log2 - twos * (math.log(2) - coarse_log2)
-    mantissa: Value = 1 + rest * _polynomial(rest, lambda r: math.expm1(r) / r, -0.35, 0.35, 5)
+    coarse_log2, fine_log2 = _LOG2_PARTS[is_single]
+    rest = x - twos * coarse_log2 - twos * fine_log2
+    if is_single:
+        quotient = _polynomial(rest, lambda r: math.expm1(r) / r, -0.35, 0.35, 5)
+    else:  # Taylor's series, since an interpolation is found in float64 and loses digits
+        quotient = _horner(rest, [1 / math.factorial(n) for n in range(13, 0, -1)])
+    mantissa: Value = 1 + rest * quotient
     # 2^twos may itself overflow or underflow, so it is applied in two halves.
-    biased = (shifted.cast("bitcast", INT32) + 2 * _FLOAT32_BIAS) & 0x1FF
+    bits, bias = shifted.cast("bitcast", INT32 if is_single else INT64), int(kind.maxexp) - 1
+    biased = (bits + 2 * bias) & (4 * bias + 3)
     for half in (biased >> 1, biased - (biased >> 1)):
-        mantissa = mantissa * (half << _FLOAT32_MANTISSA_BITS).cast("bitcast", FLOAT32)
+        mantissa = mantissa * (half << int(kind.nmant)).cast("bitcast", x.element)
     return mantissa
 
 

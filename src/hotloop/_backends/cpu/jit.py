@@ -16,7 +16,7 @@ from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import Processor, Target
 
 _FOLDER = Path(__file__).parent
-_SOURCE_FOLDERS = (_FOLDER, _FOLDER.parent, _FOLDER.parent.parent / "_graph")
+_SOURCE_FOLDERS = (_FOLDER, _FOLDER / "matrix", _FOLDER.parent, _FOLDER.parent.parent / "_graph")
 
 _lock = threading.Lock()
 # Code is never unloaded. Sizes are arguments, so a process needs few distinct kernels.

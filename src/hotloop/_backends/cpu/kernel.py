@@ -30,7 +30,8 @@ CHUNK = np.dtype(
         ("loss", "f8"),  # these three are the share's sums, which kernels add to
         ("hits", "f8"),
         ("mass", "f8"),
-        ("padding", "i8", (4,)),  # to two cache lines
+        ("claimed", "i8"),  # for `matrix.threads`, whose threads share one record
+        ("padding", "i8", (3,)),  # to two cache lines
     ]
 )
 

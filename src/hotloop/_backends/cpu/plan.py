@@ -82,7 +82,12 @@ def tally_bytes(width: int, target: Target) -> int:
 
 
 def make_plan(
-    graph: ops.Graph, capacity: int, layout: Layout, target: Target, threads: int | None
+    graph: ops.Graph,
+    capacity: int,
+    layout: Layout,
+    target: Target,
+    threads: int | None,
+    most_chunk_rows: int | None = None,
 ) -> Plan:
     graph = fuse(graph)
     updates = any(isinstance(op, ops.Update) for op in graph.ops)
@@ -109,7 +114,9 @@ def make_plan(
     )
     if threads > 1 and not whole and has_small_gradients:
         shares *= max(1, min(_BALANCING_SHARES, capacity // (threads * _BALANCING_ROWS)))
-    chunk_rows = min(_CHUNK_ROWS, capacity if whole else math.ceil(capacity / shares))
+    chunk_rows = min(
+        most_chunk_rows or _CHUNK_ROWS, capacity if whole else math.ceil(capacity / shares)
+    )
     is_plain = all(op.is_plain for op in graph.ops)
     if not whole and not is_plain:
         fitting = _CHUNK_BYTES // (moved * target.itemsize)
@@ -169,8 +176,8 @@ def _interrupts(op: ops.Op) -> bool:
 
 
 def _split(stage: tuple[ops.Op, ...], gradient_phase: PhaseKind) -> Stage:
-    *work, advance = stage
-    assert isinstance(advance, ops.Advance)
+    work = [op for op in stage if not isinstance(op, ops.Advance)]
+    advance = stage[-1] if isinstance(stage[-1], ops.Advance) else ops.Advance()
     groups: list[list[ops.Op]] = [[] for _ in range(5)]
     masses, first, gradients, last, update = groups
     path: list[tuple[PhaseKind, list[ops.Op]]] = [(PhaseKind.OWN_ROWS, [])]

@@ -134,19 +134,27 @@ class FillMask(Kernel):
         padded, threshold = code.argument("padded"), code.argument("threshold")
         with code.each_line() as (row, pixel), code.loop(0, padded, 4 * code.lanes) as first:
             line = (code.chunk("batch_row")[0] + row) * code.argument("pixels") + pixel
-            a, b, c, d = draw(code, code.argument("stream"), line, code.columns(first // 4))
-            pairs = zip(a.interleave(c), b.interleave(d), strict=True)
-            in_column_order = [words for even, odd in pairs for words in even.interleave(odd)]
-            for index, words in enumerate(in_column_order):
+            drawn = draw(code, code.argument("stream"), line, code.columns(first // 4))
+            for index, words in enumerate(in_column_order(drawn)):
                 column = first + index * code.lanes
                 with code.when(column < padded):
                     kept = (words.cast("zext", INT64) >= threshold).to_float(code.real)
                     code.tensor("output")[code.line(row, pixel) + column] = kept
 
 
+def in_column_order(words: list[Value]) -> list[Value]:
+    """From a vector for each word of the lanes' counters, to those counters' words in a row."""
+    a, b, c, d = words
+    pairs = zip(a.interleave(c), b.interleave(d), strict=True)
+    return [vector for even, odd in pairs for vector in even.interleave(odd)]
+
+
 def draw(code: Code, stream: Value, line: Value, quads: Value) -> list[Value]:
     """Philox's four words for each lane of `quads`, in this forward pass."""
-    seed, draws = (code.chunk(name)[0] for name in ("seed", "draws"))
+    return philox(code.chunk("seed")[0], stream, code.chunk("draws")[0], line, quads)
+
+
+def philox(seed: Value, stream: Value, draws: Value, line: Value, quads: Value) -> list[Value]:
     a, b, c, d, low_key, high_key = (
         quads,
         *(

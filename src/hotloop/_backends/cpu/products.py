@@ -120,6 +120,15 @@ def multiply_panel(
         tile.store(row, store, store_is_long)
 
 
+def transposed(lines: list[Value]) -> list[Value]:
+    """Interleaving the two halves log2(lanes) times transposes a square."""
+    lanes = len(lines)
+    for _ in range(lanes.bit_length() - 1):
+        halves = zip(lines[: lanes // 2], lines[lanes // 2 :], strict=True)
+        lines = [line for upper, lower in halves for line in upper.interleave(lower)]
+    return lines
+
+
 def transpose_panel(
     code: Code, result: Pointer, first_input: Value, panel: int, weight_panel: int
 ) -> None:
@@ -133,11 +142,7 @@ def transpose_panel(
         block = code.pointer("weight") + (output - within) * code.argument("weight_inputs")
         block += (first_input + part) * weight_panel + within
         lines = [block.vector(index * weight_panel) for index in range(lanes)]
-        # Interleaving the two halves log2(lanes) times transposes a square.
-        for _ in range(lanes.bit_length() - 1):
-            halves = zip(lines[: lanes // 2], lines[lanes // 2 :], strict=True)
-            lines = [line for upper, lower in halves for line in upper.interleave(lower)]
-        for index, line in enumerate(lines):
+        for index, line in enumerate(transposed(lines)):
             result[(output + index) * panel + part] = line
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop._backends.cpu.code import INT64, Code, Pointer, Value
+from hotloop._backends.cpu.code import INT64, Code, Value
 from hotloop._backends.cpu.kernel import Arguments
 from hotloop._graph.window import Axis, Window
 
@@ -67,10 +67,7 @@ class Position:
         self._code = code
         self.y, self.x = y, x
         self.pixel = y * code.argument("x_positions") + x
-        self._entries = {
-            name: _entry(code.pointer(f"{name}_table", INT64) + index * _ENTRY)
-            for name, index in (("y", y), ("x", x))
-        }
+        self._entries = {"y": table_entry(code, "y", y), "x": table_entry(code, "x", x)}
 
     @property
     def first_tap(self) -> Value:
@@ -79,22 +76,28 @@ class Position:
 
     def each_tap(self, counts: Counts = (None, None)) -> Iterator[tuple[Value, Value, Value]]:
         """The y and the x of each pixel that this one is made from, and the tap between them."""
-        for y, down in self._along("y", counts[0]):
-            for x, across in self._along("x", counts[1]):
-                yield y, x, down * self._code.argument("x_kernel") + across
-
-    def _along(self, name: str, known_count: int | None) -> Iterator[tuple[Value, Value]]:
-        code, (count, source, tap) = self._code, self._entries[name]
-        source_step, tap_step = (code.argument(f"{name}_{key}_step") for key in ("source", "tap"))
-        if known_count:
-            yield from ((source + i * source_step, tap + i * tap_step) for i in range(known_count))
-            return
-        with code.loop(0, count) as index:
-            yield source + index * source_step, tap + index * tap_step
+        code, entries = self._code, self._entries
+        for y, down in taps_along(code, "y", entries["y"], counts[0]):
+            for x, across in taps_along(code, "x", entries["x"], counts[1]):
+                yield y, x, down * code.argument("x_kernel") + across
 
 
-def _entry(pointer: Pointer) -> list[Value]:
+def table_entry(code: Code, axis: str, position: Value) -> list[Value]:
+    pointer = code.pointer(f"{axis}_table", INT64) + position * _ENTRY
     return [pointer[index] for index in range(_ENTRY)]
+
+
+def taps_along(
+    code: Code, axis: str, entry: list[Value], known_count: int | None = None
+) -> Iterator[tuple[Value, Value]]:
+    """Each source of a position along one axis, and the tap between them."""
+    count, source, tap = entry
+    source_step, tap_step = (code.argument(f"{axis}_{key}_step") for key in ("source", "tap"))
+    if known_count:
+        yield from ((source + i * source_step, tap + i * tap_step) for i in range(known_count))
+        return
+    with code.loop(0, count) as index:
+        yield source + index * source_step, tap + index * tap_step
 
 
 @contextmanager

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
-from cuda.core.utils import StridedMemoryView
 from numpy.typing import NDArray
 
+from hotloop._backends.cuda import dlpack
 from hotloop._backends.cuda.choice import Choice, choose_plan
 from hotloop._backends.cuda.driver import Gpu
 from hotloop._backends.cuda.limits import resolve_precision
@@ -18,19 +18,19 @@ from hotloop._backends.cuda.resident.program import ResidentProgram
 from hotloop._backends.interface import Backend, Explanation, Program, Storage
 from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.memory import CHECKED_BYTES, Buffer, refuse_memory
+from hotloop._backends.tasks import DLPACK_CUDA, Operations, Setting
 from hotloop._errors import InputError
 from hotloop._graph.ops import Graph
 from hotloop._graph.values import Parameter
 
-_DLPACK_CUDA = 2
 _MEMBERS_A_MULTIPROCESSOR = 4
 
 
 class CudaBackend(Backend):
-    def __init__(self, index: int, precision: str, plan: str) -> None:
-        self._wanted_plan = plan
-        self.name = f"cuda:{index}"
-        self.gpu = Gpu(index)
+    def __init__(self, gpu: Gpu, precision: str, plan: str, tile: Setting | None = None) -> None:
+        self._wanted_plan, self._wanted_tile = plan, tile
+        self.name = f"cuda:{gpu.index}"
+        self.gpu = gpu
         self.precision = resolve_precision(precision, self.gpu.limits)
 
     def arrange(self, parameter: Parameter) -> Arrangement:
@@ -60,28 +60,29 @@ class CudaBackend(Backend):
         return array
 
     def borrow(self, array: Any, *, writable: bool) -> Buffer | None:
-        if not hasattr(array, "__dlpack_device__") or array.__dlpack_device__()[0] != _DLPACK_CUDA:
+        if not hasattr(array, "__dlpack_device__") or array.__dlpack_device__()[0] != DLPACK_CUDA:
             return None
         name = "out" if writable else "x"
         try:
-            with self.gpu.current():
-                view = StridedMemoryView.from_dlpack(array, int(self.gpu.stream.handle))
-            dtype = view.dtype
-        except (BufferError, TypeError, RuntimeError, NotImplementedError) as error:
-            raise InputError(f"{name} cannot be read through DLPack: {error}") from error
-        if view.device_id != self.gpu.index:
-            raise InputError(f"{name} is on cuda:{view.device_id}, and the model on {self.name}")
-        if not _is_c_ordered(view.shape, view.strides):
+            view = dlpack.borrow(self.gpu, array)
+        except InputError as error:
+            raise InputError(f"the model cannot use {name}: {error}") from error
+        if not view.is_contiguous:
             raise InputError(f"{name} is on the GPU and not contiguous; make a contiguous copy")
-        if writable and view.readonly:
+        if writable and not view.is_writable:
             raise InputError("out is read-only")
-        return Buffer(view.ptr, tuple(view.shape), dtype, view)
+        return view.buffer
+
+    def operations(self) -> Operations:
+        from hotloop._backends.cuda.matrix.operations import CudaOperations
+
+        return CudaOperations(self)
 
     def synchronize(self) -> None:
         self.gpu.synchronize()
 
     def _context(self, graph: Graph, capacity: int, layout: Layout) -> Context:
-        return Context(graph, capacity, layout, self.precision, self.gpu.limits)
+        return Context(graph, capacity, layout, self.precision, self.gpu.limits, self._wanted_tile)
 
     def lanes(
         self, graph: Graph, capacity: int, layout: Layout, members: int
@@ -118,12 +119,3 @@ class CudaBackend(Backend):
             titles = "; ".join(job.title for job in launch.jobs)
             lines.append(f"  {number}. {titles} [blocks: {launch.blocks:,}]")
         return Explanation(choice.plan, choice.reason, lines, plan.buffers.nbytes)
-
-
-def _is_c_ordered(shape: tuple[int, ...], strides: tuple[int, ...] | None) -> bool:
-    expected = 1
-    for size, stride in reversed(list(zip(shape, strides or (), strict=False))):
-        if size > 1 and stride != expected and 0 not in shape:
-            return False
-        expected *= size
-    return True

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hotloop._backends.cuda import cost
 from hotloop._backends.cuda.chain.layout import Chain
-from hotloop._backends.cuda.chain.search import find_chain
+from hotloop._backends.cuda.chain.search import find_chain, find_whole_pass
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.resident.plan import find_resident_chain, resident_needs
 from hotloop._errors import InputError
@@ -30,6 +30,8 @@ class Choice:
 def choose_plan(wanted: str, context: Context, members: int = 1) -> Choice:
     """`members` of a sweep train at once in the resident plan, and else one after another."""
     if context.graph.keeps_gradients:
+        if wanted != "layered" and (whole := find_whole_pass(context, _SLOW_TO_COMPILE)):
+            return Choice("fused", "The whole pass fits in one block.", whole)
         return Choice("layered", "Only this plan keeps a step's gradients and tensors.")
     if wanted == "layered":
         return Choice("layered", "It was asked for.")

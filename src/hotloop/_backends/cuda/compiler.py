@@ -15,15 +15,17 @@ KERNELS = Path(__file__).parent / "kernels"
 _MOST_THREADS = 16
 
 
-def compile_soon(source: str, capability: int) -> Future[bytes]:
+def compile_soon(source: str, capability: int, keeps_denormals: bool = False) -> Future[bytes]:
     threads = min(_MOST_THREADS, os.cpu_count() or 1)
-    return workers("nvrtc").submit(lambda: compile_now(source, capability), threads)
+    return workers("nvrtc").submit(
+        lambda: compile_now(source, capability, keeps_denormals), threads
+    )
 
 
-def compile_now(source: str, capability: int) -> bytes:
+def compile_now(source: str, capability: int, keeps_denormals: bool) -> bytes:
     """A cubin. Any driver of the compiler's major version loads one, which is not so for PTX."""
-    key = repr((source, capability, compiler_version(), sources_digest(KERNELS)))
-    return cached("cuda", key, lambda: _compile(source, capability))
+    key = repr((source, capability, keeps_denormals, compiler_version(), sources_digest(KERNELS)))
+    return cached("cuda", key, lambda: _compile(source, capability, keeps_denormals))
 
 
 @functools.cache
@@ -37,14 +39,14 @@ def supported_capabilities() -> list[int]:
     return list(nvrtc.nvrtcGetSupportedArchs()[1])
 
 
-def _compile(source: str, capability: int) -> bytes:
+def _compile(source: str, capability: int, keeps_denormals: bool) -> bytes:
     options = ProgramOptions(
         name="hotloop.cu",
         arch="sm_90a" if capability == 90 else f"sm_{capability}",  # "a" allows `wgmma`
         std="c++17",
         include_path=str(KERNELS),
         device_as_default_execution_space=True,
-        ftz=True,  # as on the CPU
+        ftz=not keeps_denormals,  # a model flushes them, as on the CPU
         minimal=True,  # leaves out built-in headers that take most of a small kernel's time
     )
     return bytes(Program(source, "c++", options).compile("cubin").code)

@@ -1,13 +1,12 @@
 """One GPU through the CUDA driver: its context, a stream, memory and kernels."""
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cuda import bindings
 from cuda.bindings import driver
-from cuda.core import Device, ObjectCode
+from cuda.core import Device, EventOptions, LaunchConfig, ObjectCode, launch
 
 from hotloop._backends.cuda import compiler
 from hotloop._backends.cuda.limits import Limits
@@ -79,6 +78,19 @@ class Allocation:
         weakref.finalize(self, gpu.free, address, nbytes).atexit = False
 
 
+class Current:
+    """Work on a GPU from any thread, and leave other libraries' choice of GPU alone."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        checked(driver.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *exception: object) -> None:
+        driver.cuCtxPopCurrent()
+
+
 class Gpu:
     def __init__(self, index: int) -> None:
         self.index = index
@@ -99,14 +111,11 @@ class Gpu:
             self.limits.capability
         )  # what to compile for, even if `limits` is replaced
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Work on this GPU from any thread, and leave other libraries' choice of GPU alone."""
-        checked(driver.cuCtxPushCurrent(self._context))
-        try:
-            yield
-        finally:
-            driver.cuCtxPopCurrent()
+    def current(self) -> Current:
+        return Current(self._context)
+
+    def total_bytes(self) -> int:
+        return int(checked(driver.cuDeviceTotalMem(self.index)))
 
     def free_bytes(self) -> int:
         with self.current():
@@ -121,16 +130,67 @@ class Gpu:
         return address, Allocation(self, address, nbytes)
 
     def free(self, address: int, nbytes: int) -> None:
-        """A finalizer has nobody to tell of a failure, so results go unchecked."""
         self.allocated_bytes -= nbytes
+        self.settle(lambda: driver.cuMemFree(address))
+
+    def settle(self, then: Callable[[], object] = lambda: None) -> None:
+        """`synchronize` for a finalizer, which has nobody to tell of a failure."""
         if driver.cuCtxPushCurrent(self._context)[0] == driver.CUresult.CUDA_SUCCESS:
             driver.cuStreamSynchronize(self.stream.handle)
-            driver.cuMemFree(address)
+            then()
             driver.cuCtxPopCurrent()
 
     def synchronize(self) -> None:
         with self.current():
             checked(driver.cuStreamSynchronize(self.stream.handle))
+
+    def synchronize_all(self) -> None:
+        """Other libraries' streams too."""
+        with self.current():
+            checked(driver.cuCtxSynchronize())
+
+    def hand_over(self, stream: int) -> None:
+        """Later work on another library's stream waits for ours so far."""
+        with self.current():
+            event = self.stream.record()
+            checked(driver.cuStreamWaitEvent(stream, event.handle, 0))
+
+    def seconds(self, work: Callable[[], None]) -> float:
+        """Between two events."""
+        with self.current():
+            timed = EventOptions(timing_enabled=True)
+            start = self.stream.record(options=timed)
+            work()
+            end = self.stream.record(options=timed)
+            end.sync()
+            return float(end - start) / 1000
+
+    def launch(
+        self,
+        stream: Any,
+        kernel: Any,
+        blocks: int,
+        threads: int,
+        shared_bytes: int,
+        arguments: Sequence[Any],
+    ) -> None:
+        """Inside `current`. The kernel must call `follow_previous_kernel`."""
+        configuration = LaunchConfig(
+            grid=blocks,
+            block=threads,
+            shmem_size=shared_bytes,
+            programmatic_stream_serialization=self.limits.overlaps_launches,
+        )
+        launch(stream, configuration, kernel, *arguments)
+
+    def capture(self, work: Callable[[Any], object]) -> Any:
+        """Inside `current`: a graph of what `work` launches, with kernels that are loaded."""
+        builder = self.capture_stream.create_graph_builder().begin_building()
+        try:
+            work(builder)
+        finally:
+            builder.end_building()
+        return builder.complete()
 
     def call(self, function: Any, *arguments: int) -> None:
         """Queue an asynchronous driver function whose last argument is the stream."""

@@ -15,6 +15,7 @@ from hotloop._backends.cuda.lowering import lower_op
 from hotloop._backends.cuda.lowering.ahead import gather_ahead
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.step import round_weights
+from hotloop._backends.cuda.tiling import Tiling
 from hotloop._graph import ops
 from hotloop._graph.buffers import BufferPlan, plan_buffers
 from hotloop._graph.values import Statistic, Tensor
@@ -27,6 +28,7 @@ class Plan:
     prologue: Sequence[Launch]
     buffers: BufferPlan
     rounded_tensors: frozenset[Tensor]
+    tilings: Sequence[Tiling]
 
     @property
     def launches(self) -> list[Launch]:
@@ -37,9 +39,9 @@ def make_plan(context: Context, chain: Chain | None = None) -> Plan:
     stages, first_jobs = {}, []
     for name, stage in context.graph.stages.items():
         stage, before, ahead = gather_ahead(context, stage, chain.ops if chain else ())
-        *jobs, advance = _lower(context, stage, chain)
-        advance.reads += [value for job in ahead for value in job.writes]
-        sets = schedule([*jobs, *ahead, advance])
+        *jobs, last = _lower(context, stage, chain)
+        last.reads += [value for job in ahead for value in job.writes]  # with any, it advances
+        sets = schedule([*jobs, *ahead, last])
         for job in ahead:
             _move_to_idle_launch(sets, job, context.limits.multiprocessors)
         stages[name] = _launches(context, sets)
@@ -57,9 +59,8 @@ def make_plan(context: Context, chain: Chain | None = None) -> Plan:
         if isinstance(value, Tensor | Statistic | Scratch)
     }
     lasting = {*context.graph.lasting, *(a.value for job in first_jobs for a in job.arguments)}
-    return Plan(
-        stages, prologue, plan_buffers(moments, sizes, lasting), frozenset(context.rounded_tensors)
-    )
+    buffers = plan_buffers(moments, sizes, lasting)
+    return Plan(stages, prologue, buffers, frozenset(context.rounded_tensors), context.tilings)
 
 
 def _move_to_idle_launch(sets: list[list[Job]], job: Job, multiprocessors: int) -> None:

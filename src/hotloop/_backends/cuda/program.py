@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from cuda.core import LaunchConfig
-from cuda.core import launch as launch_kernel
 from numpy.typing import NDArray
 
 from hotloop._backends.cuda import compiler
@@ -15,6 +13,7 @@ from hotloop._backends.cuda.job import Argument, Launch, Stored
 from hotloop._backends.cuda.lowering.context import stride
 from hotloop._backends.cuda.plan import Plan
 from hotloop._backends.interface import Backend, Program, Storage
+from hotloop._backends.view import View
 from hotloop._graph.values import Tensor
 
 # Steps are replayed in graphs of about this many kernels, and the rest in shorter ones: launching
@@ -33,16 +32,16 @@ class CudaProgram(Program):
         self._cubins = {source: compiler.compile_soon(source, gpu.capability) for source in sources}
         super().__init__(backend, capacity, storage)
         self._gpu = gpu
-        self._plan = plan
+        self.plan = plan
         self._slots = [backend.reserve(nbytes) for nbytes in plan.buffers.slot_bytes]
         self._kernels: dict[str, Any] = {}
         self._graphs: dict[tuple[str, int], Any] = {}
 
     def run(self, stage: str, steps: int) -> None:
-        launches = self._plan.stages[stage]
+        launches = self.plan.stages[stage]
         many = max(1, _KERNELS_A_GRAPH // len(launches))
         with self._gpu.current():
-            self._launch(self._gpu.stream, self._plan.prologue)
+            self._launch(self._gpu.stream, self.plan.prologue)
             for length in (many, min(many, _STEPS_A_SHORT_GRAPH), 1):
                 count, steps = divmod(steps, length)
                 if count and (stage, length) not in self._graphs:
@@ -53,25 +52,23 @@ class CudaProgram(Program):
     def _capture(self, launches: Sequence[Launch]) -> Any:
         for launch in launches:
             self._kernel(launch)
-        builder = self._gpu.capture_stream.create_graph_builder().begin_building()
-        try:
-            self._launch(builder, launches)
-        finally:
-            builder.end_building()
-        return builder.complete()
+        return self._gpu.capture(lambda stream: self._launch(stream, launches))
+
+    def load(self) -> None:
+        for launch in self.plan.launches:
+            self._kernel(launch)
+
+    def enqueue(self, stage: str, stream: Any) -> None:
+        """One step, kernel by kernel, so that it can be part of another graph."""
+        self._launch(stream, [*self.plan.prologue, *self.plan.stages[stage]])
 
     def _launch(self, stream: Any, launches: Sequence[Launch]) -> None:
         arguments: dict[int, list[Any]] = {}
         for launch in launches:
             if id(launch) not in arguments:
                 arguments[id(launch)] = [self._resolve(argument) for argument in launch.arguments]
-            configuration = LaunchConfig(
-                grid=launch.blocks,
-                block=launch.threads,
-                shmem_size=launch.shared_bytes,
-                programmatic_stream_serialization=self._gpu.limits.overlaps_launches,
-            )
-            launch_kernel(stream, configuration, self._kernel(launch), *arguments[id(launch)])
+            sizes = launch.blocks, launch.threads, launch.shared_bytes
+            self._gpu.launch(stream, self._kernel(launch), *sizes, arguments[id(launch)])
 
     def _kernel(self, launch: Launch) -> Any:
         if launch.source not in self._kernels:
@@ -91,12 +88,22 @@ class CudaProgram(Program):
             )
             return ctypes.c_uint64(buffer.address + value.offset * buffer.dtype.itemsize)
         return ctypes.c_uint64(
-            self._slots[self._plan.buffers.slots[value]].address + argument.offset
+            self._slots[self.plan.buffers.slots[value]].address + argument.offset
         )
 
+    def expose(self, tensor: Tensor) -> View:
+        assert tensor not in self.plan.rounded_tensors
+        slot, line = self._slots[self.plan.buffers.slots[tensor]], stride(tensor.width)
+        self.backend.fill(slot, 0)
+        shape, strides = (
+            (self.capacity, tensor.pixels, tensor.width),
+            (tensor.pixels * line, line, 1),
+        )
+        return View(slot.address, shape, strides, self.backend.real, slot.owner)
+
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
-        is_rounded = tensor in self._plan.rounded_tensors
-        slot = self._slots[self._plan.buffers.slots[tensor]]
+        is_rounded = tensor in self.plan.rounded_tensors
+        slot = self._slots[self.plan.buffers.slots[tensor]]
         shape = (rows, tensor.pixels, stride(tensor.width))
         lines = self.backend.download(
             slot.view(shape, np.uint16 if is_rounded else self.backend.real)

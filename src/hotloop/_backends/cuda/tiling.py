@@ -5,10 +5,12 @@ So the order of every sum, and with it every bit, is the same on each run.
 
 import itertools
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from hotloop._backends.cuda.limits import THREADS, WARP, Limits
-from hotloop._backends.memory import round_up
+from hotloop._backends.memory import format_bytes, round_up
+from hotloop._backends.tasks import InvalidLaunchError, Setting, Variants
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,16 @@ class Tiling:
     def planes(self) -> int:
         return THREADS // WARP * self.warp_rows * self.warp_columns // (self.rows * self.columns)
 
+    @property
+    def sum_bytes(self) -> int:
+        """Of a thread."""
+        return self.warp_rows * self.warp_columns * self.unit.sum_itemsize // WARP
+
+    @property
+    def blocks_a_multiprocessor(self) -> int:
+        """As far as the registers go."""
+        return 2 if self.sum_bytes <= _MOST_SUM_BYTES_A_THREAD else 1
+
     def tiles(self, product: Product) -> int:
         return math.ceil(product.rows / self.rows) * math.ceil(product.columns / self.columns)
 
@@ -105,7 +117,10 @@ _SHAPES = (
     (128, 64, 32, 32),
     (128, 128, 64, 32),
 )
-_MOST_SUM_BYTES_A_THREAD = 256
+# With those that only a `Setting` can name.
+TILES = {f"{s[0]}x{s[1]}": s for s in (*_SHAPES, (128, 256, 64, 64), (256, 128, 64, 64))}
+_SLICE_DEPTHS = (8, 16, 32, 64, 128)
+_MOST_SUM_BYTES_A_THREAD = 256  # or twice that, for a block that has a multiprocessor to itself
 _MOST_STAGES = 4
 # Half of an H100's multiprocessor, so that two blocks fit, or one beside the next kernel's.
 _SHARED_BYTES_A_BLOCK = 112 << 10
@@ -118,33 +133,74 @@ _BLOCK_CYCLES = 500
 _LAUNCH_CYCLES = 3000
 
 
-def choose(product: Product, unit: Unit, limits: Limits) -> tuple[Tiling, int]:
+def choose(
+    product: Product, unit: Unit, limits: Limits, setting: Setting | None = None
+) -> tuple[Tiling, int]:
     """The tiling, and the depth of each part."""
-    options = []
-    for shape in _SHAPES:
-        if tiling := _fit(shape, product, unit, limits):
-            options += [(tiling, depth) for depth in _part_depths(tiling, product, limits)]
+    if setting:
+        return fastest([variant(setting, product, unit, limits)], product, limits)
+    return fastest(fitting(_SHAPES, product, unit, limits), product, limits)
+
+
+def fastest(tilings: Sequence[Tiling], product: Product, limits: Limits) -> tuple[Tiling, int]:
+    options = [(each, depth) for each in tilings for depth in _part_depths(each, product, limits)]
     return min(options, key=lambda option: cycles(option[0], option[1], product, limits))
 
 
-def _fit(
-    shape: tuple[int, int, int, int], product: Product, unit: Unit, limits: Limits
-) -> Tiling | None:
-    """The deepest pipeline of this shape that the device has room for."""
-    rows, columns, warp_rows, warp_columns = shape
-    if warp_rows * warp_columns * unit.sum_itemsize // WARP > _MOST_SUM_BYTES_A_THREAD:
-        return None
-    tiling = Tiling(unit, rows, columns, 0, warp_rows, warp_columns, 0)
-    least = tiling.planes * unit.step
-    usual = max(least, (512 if tiling.planes >= 4 else 128 * tiling.planes) // unit.itemsize)
-    deepest = max(least, min(usual, 1 << (product.depth - 1).bit_length()))
-    depths = (deepest, max(least, deepest // 2), least)
-    for depth, most_stages in itertools.product(depths, range(_MOST_STAGES, 1, -1)):
-        stages = min(most_stages, math.ceil(product.depth / depth) + 1)
-        tiling = replace(tiling, depth=depth, stages=stages)
-        if tiling.shared_bytes(product) <= min(limits.shared_bytes, _SHARED_BYTES_A_BLOCK):
-            return tiling
-    return None
+def fitting(
+    shapes: Iterable[tuple[int, int, int, int]],
+    product: Product,
+    unit: Unit,
+    limits: Limits,
+    may_run_alone: bool = False,
+) -> list[Tiling]:
+    """The deepest pipeline of each shape that the device has room for."""
+    found: list[Tiling] = []
+    for rows, columns, *warp in shapes:
+        tiling = Tiling(unit, rows, columns, 0, warp[0], warp[1], 0)
+        if tiling.blocks_a_multiprocessor == 1 and not may_run_alone:
+            continue
+        least = tiling.planes * unit.step
+        usual = max(least, (512 if tiling.planes >= 4 else 128 * tiling.planes) // unit.itemsize)
+        usual *= 2 // tiling.blocks_a_multiprocessor  # no other block hides its barriers
+        deepest = max(least, min(usual, 1 << (product.depth - 1).bit_length()))
+        depths = (deepest, max(least, deepest // 2), least)
+        staged = (_staged(replace(tiling, depth=d), product, _room(tiling, limits)) for d in depths)
+        found += itertools.islice(filter(None, staged), 1)
+    return found
+
+
+def _room(tiling: Tiling, limits: Limits) -> int:
+    is_alone = tiling.blocks_a_multiprocessor == 1
+    return limits.shared_bytes if is_alone else min(limits.shared_bytes, _SHARED_BYTES_A_BLOCK)
+
+
+def _staged(tiling: Tiling, product: Product, room: int) -> Tiling | None:
+    """With as many stages as are of use, and fit."""
+    most = min(_MOST_STAGES, math.ceil(product.depth / tiling.depth) + 1)
+    options = (replace(tiling, stages=stages) for stages in range(most, 1, -1))
+    return next((each for each in options if each.shared_bytes(product) <= room), None)
+
+
+def variants(default: Tiling) -> Variants:
+    values = list(TILES), sorted({*_SLICE_DEPTHS, default.depth})
+    return Variants(("tile", "depth"), values, (f"{default.rows}x{default.columns}", default.depth))
+
+
+def variant(setting: Setting, product: Product, unit: Unit, limits: Limits) -> Tiling:
+    (rows, columns, warp_rows, warp_columns), depth = TILES[setting[0]], setting[1]
+    tiling = Tiling(unit, rows, columns, depth, warp_rows, warp_columns, 2)
+    if tiling.sum_bytes > 2 * _MOST_SUM_BYTES_A_THREAD:
+        raise InvalidLaunchError("its sums need more registers than a thread has")
+    if depth < (least := tiling.planes * unit.step):
+        raise InvalidLaunchError(f"its warps share a depth of at least {least}")
+    for room in (_room(tiling, limits), limits.shared_bytes):
+        if staged := _staged(tiling, product, room):
+            return staged
+    raise InvalidLaunchError(
+        f"it needs {format_bytes(tiling.shared_bytes(product))} of shared memory, "
+        f"and a block has {format_bytes(limits.shared_bytes)}"
+    )
 
 
 def _part_depths(tiling: Tiling, product: Product, limits: Limits) -> list[int]:

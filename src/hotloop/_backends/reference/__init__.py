@@ -9,6 +9,8 @@ from hotloop._backends.host import HostBackend
 from hotloop._backends.interface import Explanation, Program, Storage
 from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.reference.interpreter import Interpreter
+from hotloop._backends.reference.operations import ReferenceOperations
+from hotloop._backends.view import View
 from hotloop._graph.ops import Graph, op_name
 from hotloop._graph.values import Parameter, Tensor
 
@@ -23,6 +25,9 @@ class ReferenceBackend(HostBackend):
     def compile(self, graph: Graph, capacity: int, storage: Storage) -> Program:
         self.require_memory(_working_bytes(graph, capacity), f"a batch of {capacity:,} rows")
         return ReferenceProgram(self, graph, capacity, storage)
+
+    def operations(self) -> ReferenceOperations:
+        return ReferenceOperations(self)
 
     def explain(self, graph: Graph, capacity: int, layout: Layout) -> Explanation:
         lines = ["NumPy runs one op at a time:", *(f"  {op_name(op)}" for op in graph.ops)]
@@ -41,12 +46,21 @@ class ReferenceProgram(Program):
         super().__init__(backend, capacity, storage)
         self._graph = graph
         self._interpreter = Interpreter(storage, self.record, self.history)
+        self._exposed: dict[Tensor, NDArray[Any]] = {}
 
     def run(self, stage: str, steps: int) -> None:
         (feed,) = self.feeds
+        values = self._interpreter.values
+        values.update(self._exposed.items())
         with np.errstate(all="ignore"):
             for _ in range(steps):
                 self._interpreter.run_batch(self._graph.stages[stage], feed)
+        for tensor, lines in self._exposed.items():
+            lines[...] = values[tensor]
+
+    def expose(self, tensor: Tensor) -> View:
+        lines = self._exposed[tensor] = np.zeros((self.capacity * tensor.pixels, tensor.width))
+        return View.of_array(lines).reshaped(self.capacity, tensor.pixels, tensor.width)
 
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
         return tensor.from_lines(self._interpreter.values[tensor].reshape(rows, tensor.pixels, -1))

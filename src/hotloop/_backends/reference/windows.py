@@ -34,12 +34,12 @@ def cut(lines: Array, window: Window) -> Array:
     return result.reshape(-1, window.taps, channels)
 
 
-def add_back(taps: Array, window: Window) -> Array:
-    """The adjoint of `cut`."""
+def add_back(taps: Array, window: Window, combine: Any = np.add, start: float = 0.0) -> Array:
+    """The adjoint of `cut`, unless it is to `combine` a pixel's taps in another way."""
     taps = taps.reshape(-1, window.y.outputs, window.x.outputs, *taps.shape[1:])
-    images = np.zeros((len(taps), window.y.size, window.x.size, taps.shape[-1]))
+    images = np.full((len(taps), window.y.size, window.x.size, taps.shape[-1]), start)
     for tap, (outputs, places) in enumerate(_taps(window)):
-        images[:, *places] += taps[:, *outputs, tap]
+        images[:, *places] = combine(images[:, *places], taps[:, *outputs, tap])
     return images.reshape(-1, taps.shape[-1])
 
 

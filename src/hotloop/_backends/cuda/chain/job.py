@@ -5,7 +5,7 @@ import math
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.chain.layout import NARROW_INPUTS, Chain, weight_patches
 from hotloop._backends.cuda.chain.source import ChainWriter
-from hotloop._backends.cuda.job import Job
+from hotloop._backends.cuda.job import Job, Stored
 from hotloop._backends.cuda.limits import WARP, Limits
 from hotloop._backends.cuda.lowering.context import Context, done_with
 from hotloop._backends.cuda.lowering.dense import sum_parts
@@ -29,9 +29,10 @@ def spread(chain: Chain, rows: int, limits: Limits) -> tuple[int, int]:
 def lower_chain(context: Context, chain: Chain) -> list[Job]:
     """The chain's job, and those that sum the blocks' copies of each gradient."""
     written = [value for op in chain.ops for value in op.writes]
-    _, blocks = spread(chain, context.capacity, context.limits)
+    is_alone = context.graph.keeps_gradients  # see `find_whole_pass`
+    blocks = 1 if is_alone else spread(chain, context.capacity, context.limits)[1]
     together = chain.needs.blocks_a_multiprocessor(chain.team, context.limits)
-    if context.update:  # a kernel for inference serves any number of blocks
+    if context.update or is_alone:  # a kernel for inference serves any number of blocks
         together = min(together, math.ceil(blocks / context.limits.multiprocessors))
     job = Job(
         str(chain),
@@ -71,10 +72,14 @@ def lower_chain(context: Context, chain: Chain) -> list[Job]:
     totals = []
     for index, gradient in enumerate(chain.gradients):
         for op in gradient.layer.gradient_ops:
-            copies, total = sum_parts(context, job, op.output, job.blocks)
+            if is_alone:
+                offset = context.layout.placements[op.output.parameter].offset
+                copies = job.argument("Real*", Stored("gradients", offset))
+            else:
+                copies, total = sum_parts(context, job, op.output, job.blocks)
+                totals.append(total)
             method = "write_biases" if isinstance(op, ops.BiasGradient) else "write_weights"
             lines.append(f"gradient{index}.{method}(block, {copies});")
-            totals.append(total)
     if has_loss:
         lines.append(report_loss(context, job, "losses"))
     job.call = "\n".join(lines)

@@ -294,6 +294,7 @@ def lay_out(
     tensors = {tensor for op in chained for tensor in op.tensors}
     in_memory = {t for t in tensors if not inside.issuperset(map(id, context.users[t]))}
     in_memory |= {tensor for tensor in recalled if tensor not in offsets}
+    in_memory |= tensors & context.graph.kept
     working = max(_registers(context, link, offsets) for link in links)
     first = ops.unfused(chained[0])
     ahead = 0

@@ -23,6 +23,7 @@ _TEAMS = (Team(8, 8), Team(4, 4), Team(8, 4), Team(8, 2), Team(8, 1))
 # Without gradients, the team is the same for any number of rows: the first of these that fits.
 _INFERENCE_TEAMS = (Team(16, 16), Team(8, 8))
 _MOST_LAYERS = 16
+_MOST_ROWS_ALONE = 1024
 NOT_PLAIN = "it is for dense layers, apart from images and BatchNorm"
 
 
@@ -71,6 +72,17 @@ def find_chain(context: Context, most_instructions: int) -> Chain | str:
         ]
         found += fitting if layers else fitting[:1]
     return min(found, key=lambda chain: cost.fused(context, chain)) if found else reason
+
+
+def find_whole_pass(context: Context, most_instructions: int) -> Chain | None:
+    """For one block, which then has the whole of each gradient and needs no other launch."""
+    stage = context.graph.ops
+    is_lone_pass = not any(isinstance(op, ops.Advance) for op in stage)
+    if not (is_lone_pass and context.capacity <= _MOST_ROWS_ALONE):
+        return None
+    room = context.limits.shared_bytes - RESERVED_BYTES_A_BLOCK
+    chain = lay_out(context, chainable(stage), layers_of(stage), _TEAMS[-1], room)
+    return None if obstacle(context, chain, chain.needs, most_instructions) else chain
 
 
 def _tails(path: Sequence[ops.Op]) -> Iterator[Sequence[ops.Op]]:

@@ -55,6 +55,12 @@ INLINE T infinity() {
   return static_cast<T>(__int_as_float(0x7f800000));
 }
 
+// Values that are loaded or stored at once.
+template <int kCount>
+struct alignas(kCount * sizeof(Real) < 16 ? kCount * sizeof(Real) : 16) Piece {
+  Real values[kCount];
+};
+
 // Four neighbouring columns: the unit of all pointwise work.
 template <class T>
 struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Quad {
@@ -90,12 +96,24 @@ INLINE void store_quad(Real* destination, const Quad<Real>& quad) {
   *reinterpret_cast<Quad<Real>*>(destination) = quad;
 }
 
+// To a row without padding, which has `room` columns left. It may start anywhere, unless it
+// `holds_quads`.
+INLINE void store_plain_quad(Real* destination, const Quad<Real>& quad, int room,
+                             bool holds_quads) {
+  if (holds_quads && room > 0) {
+    store_quad(destination, quad);
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (i < room) {
+      destination[i] = quad[i];
+    }
+  }
+}
+
 INLINE void store_pair(Real* destination, Real first, Real second) {
-  struct alignas(2 * sizeof(Real)) Pair {
-    Real first;
-    Real second;
-  };
-  *reinterpret_cast<Pair*>(destination) = {first, second};
+  *reinterpret_cast<Piece<2>*>(destination) = {{first, second}};
 }
 
 INLINE Real widened(Real value) {
@@ -137,9 +155,11 @@ struct Rows {
   static constexpr int kWidth = kWidth_;
   static constexpr int kStride = divide_up(kWidth, 8) * 8;
   static constexpr int kQuads = kStride / 4;
+  static constexpr int kPieceBytes = 16;  // that can be copied at once
 
   T* data;
 
+  static constexpr int stride() { return kStride; }
   INLINE T* at(int row, int column) const { return data + int64{row} * kStride + column; }
   INLINE Quad<Real> load(int row, int column) const { return load_quad(at(row, column)); }
   INLINE Real value(int row, int column) const { return widened(*at(row, column)); }

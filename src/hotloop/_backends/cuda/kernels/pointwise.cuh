@@ -68,20 +68,9 @@ INLINE void scatter(Worker worker, int rows, Real* results, const Input& input) 
   const bool holds_whole_quads =
       kWidth % 4 == 0 && reinterpret_cast<uint64>(results) % alignof(Quad<Real>) == 0;
   for_each_quad<kWidth>(worker, rows, [&](auto row, auto column) {
-    if (row >= rows) {
-      return;
-    }
-    const Quad<Real> quad = input.load(row, column);
-    Real* destination = results + int64{row} * kWidth + column;
-    if (holds_whole_quads && column < kWidth) {
-      store_quad(destination, quad);
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (column + i < kWidth) {
-        destination[i] = quad[i];
-      }
+    if (row < rows) {
+      store_plain_quad(results + int64{row} * kWidth + column, input.load(row, column),
+                       kWidth - column, holds_whole_quads);
     }
   });
 }

@@ -12,6 +12,16 @@ struct Bfloat16 {
   unsigned short bits;
 };
 
+struct Float16 {
+  unsigned short bits;
+};
+
+INLINE float widen_float16(Float16 value) {
+  float widened;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(widened) : "h"(value.bits));
+  return widened;
+}
+
 // A kernel may start once the one before has called `admit_next_kernel`, which hides most of a
 // launch. Until it has waited for that one, it may read only what earlier kernels wrote, and only
 // past the L1 cache, which may be stale.
@@ -53,6 +63,21 @@ INLINE void start_copy(void* destination, const void* source, bool inside) {
   };
   *static_cast<Piece*>(destination) = inside ? *static_cast<const Piece*>(source) : Piece{};
 #endif
+}
+
+// Stores 4, 8 or 16 bytes that the L2 cache should give up first.
+template <class T>
+INLINE void store_streaming(T* destination, const T& value) {
+  uint32 w[4];
+  memcpy(w, &value, sizeof(T));
+  if constexpr (sizeof(T) == 16) {
+    asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "r"(w[0]),
+                 "r"(w[1]), "r"(w[2]), "r"(w[3]));
+  } else if constexpr (sizeof(T) == 8) {
+    asm volatile("st.global.cs.v2.b32 [%0], {%1, %2};" ::"l"(destination), "r"(w[0]), "r"(w[1]));
+  } else {
+    asm volatile("st.global.cs.b32 [%0], %1;" ::"l"(destination), "r"(w[0]));
+  }
 }
 
 INLINE void prefetch_to_l1(uint64 address) {
@@ -171,11 +196,21 @@ INLINE void multiply_bfloat16(float (&sums)[4], const uint32 (&a)[4], uint32 b0,
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// sums[8, 8] += a[8, 4] * b[4, 8]
-INLINE void multiply_float64(double& sum0, double& sum1, double a, double b) {
-  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-      : "+d"(sum0), "+d"(sum1)
-      : "d"(a), "d"(b));
+// sums[16, 8] += a[16, 4] * b[4, 8]. Hopper takes as long for 8 rows as for 16.
+INLINE void multiply_float64(double (&sums)[4], double upper, double lower, double b) {
+#if __CUDA_ARCH__ >= 900
+  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 "
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
+      : "d"(upper), "d"(lower), "d"(b));
+#else
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+d"(sums[2 * half]), "+d"(sums[2 * half + 1])
+        : "d"(half ? lower : upper), "d"(b));
+  }
+#endif
 }
 
 #endif

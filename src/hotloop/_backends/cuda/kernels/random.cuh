@@ -7,6 +7,7 @@ constexpr uint32 kFirstMultiplier = 0xD2511F53;
 constexpr uint32 kSecondMultiplier = 0xCD9E8D57;
 constexpr uint32 kShuffleStream = 0xFFFF;
 constexpr uint32 kAugmentStream = 0xFFFE;
+constexpr uint32 kMatrixStream = 0xFFFD;
 
 // Philox4x32-10.
 INLINE Quad<uint32> draw(uint64 seed, uint32 stream, int64 time, uint32 row, uint32 quad) {

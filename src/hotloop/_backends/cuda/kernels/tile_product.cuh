@@ -45,49 +45,53 @@ struct SharedTile {
   }
 };
 
-// Copies one slice after another of a `Rows`. All that does not change is worked out once, since
+// Copies one slice after another of a matrix. All that does not change is worked out once, since
 // the instructions of the main loop compete with the products for issue.
 template <class Tile, class Matrix>
 class MatrixLoader {
  public:
   INLINE MatrixLoader(Matrix matrix, int rows, int first_row, int first_column)
-      : source_(matrix.at(first_row + tile_row(), first_column + tile_column())),
+      : matrix_(matrix),
+        source_(matrix.at(first_row + tile_row(), first_column + tile_column())),
         rows_left_(rows - first_row - tile_row()),
-        columns_left_(Matrix::kStride - first_column - tile_column()) {}
+        columns_left_(matrix.stride() - first_column - tile_column()) {}
 
   INLINE void start_next(Tile tile) {
     Element* destination = tile.data + (tile_row() * Tile::kStride + tile_column());
 #pragma unroll
     for (int row = 0; row < Tile::kRows; row += kRowsAtOnce) {
       if (Tile::kRows % kRowsAtOnce == 0 || row + tile_row() < Tile::kRows) {
-        start_copy(destination + row * Tile::kStride, source_ + int64{row} * Matrix::kStride,
-                   row < rows_left_ && columns_left_ > 0);
+        start_copy<Matrix::kPieceBytes, (Matrix::kPieceBytes < 16)>(
+            destination + row * Tile::kStride, source_ + int64{row} * matrix_.stride(),
+            row < rows_left_ && columns_left_ > 0);
       }
     }
     if constexpr (Tile::kDepthIsContiguous) {
       source_ += Tile::kColumns;
       columns_left_ -= Tile::kColumns;
     } else {
-      source_ += int64{Tile::kRows} * Matrix::kStride;
+      source_ += int64{Tile::kRows} * matrix_.stride();
       rows_left_ -= Tile::kRows;
     }
   }
 
  private:
   using Element = typename Matrix::Element;
-  static constexpr int kPiece = 16 / sizeof(Element);
+  static constexpr int kPiece = Matrix::kPieceBytes / sizeof(Element);
   static constexpr int kPiecesAcross = Tile::kColumns / kPiece;
   static constexpr int kRowsAtOnce = kThreads / kPiecesAcross;
 
   static INLINE int tile_row() { return threadIdx.x / kPiecesAcross; }
   static INLINE int tile_column() { return threadIdx.x % kPiecesAcross * kPiece; }
 
+  Matrix matrix_;
   const Element* source_;
   int rows_left_;
   int columns_left_;
 };
 
-// An operand that lies in a `Rows`. Everything past its `rows` rows and its stride reads as zero.
+// An operand that lies in a `Rows` or the like. Everything past its `rows` rows and its stride
+// reads as zero.
 template <bool kDepthIsContiguous_, class Matrix>
 struct MatrixOperand {
   static constexpr bool kDepthIsContiguous = kDepthIsContiguous_;
@@ -162,8 +166,8 @@ class TileSum {
     for (int m = 0; m < 2 * kM; ++m) {
 #pragma unroll
       for (int n = 0; n < kN; ++n) {
-        store_pair(shared_sum(plane, warp_row + 8 * m + lane_row(),
-                              warp_column + 8 * n + 2 * lane_column()),
+        store_pair(shared_sum(plane, warp_row + T::Unit::template row<2 * kM, TileA>(m),
+                              warp_column + T::Unit::template column<2 * kN, TileB>(2 * n)),
                    sums[m / 2][n][m % 2 * 2], sums[m / 2][n][m % 2 * 2 + 1]);
       }
     }

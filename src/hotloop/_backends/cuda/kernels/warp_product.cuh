@@ -1,9 +1,8 @@
 // A warp's part of a product, from operands in shared memory, on each kind of arithmetic unit.
 //
-// All share the tensor cores' layout of the sums, in pieces of 16 by 8: element e of
-// sums[i][j] is at row 16 * i + lane / 4 + 8 * (e / 2), column 8 * j + 2 * (lane % 4) + e % 2.
-//
 // Each has `accumulate(sums, a, b)`, which adds `kStep` of the depth, from the tiles' corners on.
+// Element e of sums[i][j] is a lane's row 2 * i + e / 2 and its column 2 * j + e % 2. Its unit's
+// `row` and `column` say where those are.
 #pragma once
 
 #include "common.cuh"
@@ -23,37 +22,75 @@ struct StridedTile {
   INLINE T* at(int outer, int depth) const { return from(outer, depth).data; }
 };
 
+// The tensor cores' layout of the sums, in pieces of 16 by 8.
+struct TensorLayout {
+  template <int kCount, class A>
+  static INLINE int row(int index) {
+    return 8 * index + lane_row();
+  }
+
+  template <int kCount, class B>
+  static INLINE int column(int index) {
+    return index / 2 * 8 + 2 * lane_column() + index % 2;
+  }
+};
+
 // Plain fused multiply-adds: true float32 and float64 on any GPU.
+//
+// Where an operand's outer dimension is contiguous, a lane has runs of neighbours in it. So either
+// way, one load brings 16 bytes.
 struct PlainUnit {
   using Element = Real;
   static constexpr int kStep = 4;
 
-  template <class Tile>
-  static INLINE Quad<Real> load_run(Tile tile, int outer) {
-    if constexpr (Tile::kDepthIsContiguous) {
-      return load_quad(tile.at(outer, 0));
-    } else {
-      return make_quad([&](int k) { return *tile.at(outer, k); });
+  template <int kCount, class Tile>
+  static constexpr int run_length(int least) {
+    constexpr int kMost = 16 / sizeof(Real);
+    return Tile::kDepthIsContiguous ? least : kCount < kMost ? kCount : kMost;
+  }
+
+  template <int kCount, class A>
+  static INLINE int row(int index) {
+    constexpr int kRun = run_length<kCount, A>(1);
+    return index / kRun * 8 * kRun + kRun * lane_row() + index % kRun;
+  }
+
+  template <int kCount, class B>
+  static INLINE int column(int index) {
+    constexpr int kRun = run_length<kCount, B>(2);
+    return index / kRun * 4 * kRun + kRun * lane_column() + index % kRun;
+  }
+
+  template <int kCount, class Tile, class Outer>
+  static INLINE void load(Real (&values)[kCount][kStep], Tile tile, Outer outer) {
+    constexpr int kRun = run_length<kCount, Tile>(kStep);
+#pragma unroll
+    for (int piece = 0; piece < kCount * kStep / kRun; ++piece) {
+      const int index = Tile::kDepthIsContiguous ? piece : piece % (kCount / kRun) * kRun;
+      const int k = Tile::kDepthIsContiguous ? 0 : piece / (kCount / kRun);
+      const auto run = *reinterpret_cast<const Piece<kRun>*>(tile.at(outer(index), k));
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        (Tile::kDepthIsContiguous ? values[index][i] : values[index + i][k]) = run.values[i];
+      }
     }
   }
 
   template <int kM, int kN, class A, class B>
   static INLINE void accumulate(Real (&sums)[kM][kN][4], A a, B b) {
-    Quad<Real> right[kN][2];
+    Real left[2 * kM][kStep];
+    Real right[2 * kN][kStep];
+    load(right, b, [](int index) { return column<2 * kN, B>(index); });
+    load(left, a, [](int index) { return row<2 * kM, A>(index); });
+    // The operand that is loaded by runs of the depth is needed a little at a time.
 #pragma unroll
-    for (int n = 0; n < 2 * kN; ++n) {
-      right[n / 2][n % 2] = load_run(b.from(2 * lane_column(), 0), n / 2 * 8 + n % 2);
-    }
+    for (int turn = 0; turn < 2 * kM * kStep; ++turn) {
+      const int m = A::kDepthIsContiguous ? turn / kStep : turn % (2 * kM);
+      const int k = A::kDepthIsContiguous ? turn % kStep : turn / (2 * kM);
 #pragma unroll
-    for (int m = 0; m < 2 * kM; ++m) {
-      const Quad<Real> left = load_run(a.from(lane_row(), 0), 8 * m);
-#pragma unroll
-      for (int k = 0; k < kStep; ++k) {
-#pragma unroll
-        for (int n = 0; n < 2 * kN; ++n) {
-          Real& sum = sums[m / 2][n / 2][m % 2 * 2 + n % 2];
-          sum = fma(left[k], right[n / 2][n % 2][k], sum);
-        }
+      for (int n = 0; n < 2 * kN; ++n) {
+        Real& sum = sums[m / 2][n / 2][m % 2 * 2 + n % 2];
+        sum = fma(left[m][k], right[n][k], sum);
       }
     }
   }
@@ -65,7 +102,7 @@ struct PlainUnit {
 // bytes of depth, in four quarters of a word each. The instruction wants a's quarters to go along
 // the outer dimension first, and b's along the depth first.
 template <class T>
-struct TensorUnit {
+struct TensorUnit : TensorLayout {
   using Element = T;
   static constexpr int kStep = 32 / sizeof(T);
   static constexpr bool kIsTf32 = sizeof(T) == 4;
@@ -123,7 +160,7 @@ struct TensorUnit {
   }
 };
 
-struct Float64TensorUnit {
+struct Float64TensorUnit : TensorLayout {
   using Element = double;
   static constexpr int kStep = 4;
 
@@ -135,11 +172,12 @@ struct Float64TensorUnit {
       right[n] = *b.from(lane_row(), lane_column()).at(8 * n, 0);
     }
 #pragma unroll
-    for (int m = 0; m < 2 * kM; ++m) {
-      const double left = *a.from(lane_row(), lane_column()).at(8 * m, 0);
+    for (int m = 0; m < kM; ++m) {
+      const double upper = *a.from(lane_row(), lane_column()).at(16 * m, 0);
+      const double lower = *a.from(lane_row(), lane_column()).at(16 * m + 8, 0);
 #pragma unroll
       for (int n = 0; n < kN; ++n) {
-        multiply_float64(sums[m / 2][n][m % 2 * 2], sums[m / 2][n][m % 2 * 2 + 1], left, right[n]);
+        multiply_float64(sums[m][n], upper, lower, right[n]);
       }
     }
   }

@@ -27,6 +27,8 @@ def gather_ahead(
     context: Context, stage: tuple[ops.Op, ...], chained: Sequence[ops.Op]
 ) -> tuple[tuple[ops.Op, ...], list[Job], list[Job]]:
     """The stage that results, the jobs before a series of steps, and those that each step adds."""
+    if not context.updates_directly:
+        return stage, [], []
     inputs, product, *rest = stage
     if not (
         isinstance(inputs, ops.Fused)

@@ -8,6 +8,7 @@ from hotloop._backends.cuda.job import Job, Scratch, Stored
 from hotloop._backends.cuda.limits import THREADS, Limits
 from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.memory import round_up
+from hotloop._backends.tasks import Setting
 from hotloop._errors import InputError
 from hotloop._graph import ops
 from hotloop._graph.fusion import fuse
@@ -48,7 +49,13 @@ def arrange(parameter: Parameter) -> Arrangement:
 
 class Context:
     def __init__(
-        self, graph: ops.Graph, capacity: int, layout: Layout, precision: str, limits: Limits
+        self,
+        graph: ops.Graph,
+        capacity: int,
+        layout: Layout,
+        precision: str,
+        limits: Limits,
+        tile: Setting | None = None,
     ) -> None:
         pixels = max((tensor.pixels for op in graph.ops for tensor in op.tensors), default=1)
         if capacity > (most_rows := _MOST_BATCH_LINES // pixels):
@@ -70,6 +77,8 @@ class Context:
         self.layout = layout
         self.limits = limits
         self.unit = tiling.unit_for(precision, limits)
+        self._wanted_tile = tile
+        self.tilings: list[tiling.Tiling] = []  # as they are chosen
         self._coefficients = len(self.update.coefficients.results) if self.update else 0
         # The sizes of step.cuh's `Coefficients` and `Prepared`.
         self.coefficient_bytes = round_up(self._coefficients * self.unit.sum_itemsize, 16)
@@ -98,6 +107,11 @@ class Context:
             elif isinstance(producer, ops.Gather):
                 exact.update(op.tensors)
         return multiplied | {tensor for tensor in self.users if tensor.pixels > 1} - exact
+
+    def choose_tile(self, product: tiling.Product) -> tuple[tiling.Tiling, int]:
+        tile, part_depth = tiling.choose(product, self.unit, self.limits, self._wanted_tile)
+        self.tilings.append(tile)
+        return tile, part_depth
 
     def tiled_lines(self, pixels: int) -> int:
         """`tiled_rows`, for a tensor of so many pixels."""

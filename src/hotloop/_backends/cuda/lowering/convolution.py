@@ -41,7 +41,7 @@ def convolve(context: Context, op: ops.Fused) -> list[Job]:
     depth = stride(window.taps * (channels if is_forward else stride(source.width)))
     lines = context.tiled_lines(result.pixels)
     shape = tiling.Product(lines, columns, depth, (True, is_forward))
-    tile, part_depth = tiling.choose(shape, context.unit, context.limits)
+    tile, part_depth = context.choose_tile(shape)
     plan = None
     if _may_use_halos(context, weight):
         rows, depth_bytes = math.ceil(lines / result.pixels), source.width * context.unit.itemsize
@@ -70,7 +70,7 @@ def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> list[Jo
     weight, lines = op.output.parameter, context.capacity * op.error.pixels
     placement = context.layout.placements[weight]
     shape = tiling.Product(op.error.width, placement.inputs, lines, (False, False), can_be_cut=True)
-    tile, part_lines = tiling.choose(shape, context.unit, context.limits)
+    tile, part_lines = context.choose_tile(shape)
     if _may_use_halos(context, weight):
         sizes = op.input.width, op.error.width, context.unit.itemsize
         plan = halos.plan_weight_gradient(op.window, context.capacity, *sizes, context.limits)

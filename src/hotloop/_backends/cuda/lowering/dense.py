@@ -24,7 +24,7 @@ def product(context: Context, op: ops.Fused) -> list[Job]:
     is_forward, (left, result) = isinstance(producer, ops.Dense), producer.tensors
     columns = stride(flat_width(result))
     shape = tiling.Product(context.tiled_rows, columns, flat_width(left), (True, is_forward))
-    tile, _ = tiling.choose(shape, context.unit, context.limits)
+    tile, _ = context.choose_tile(shape)
     job, place = tiled_job(op, _HEADER, tile, shape), tile_place(tile, context.capacity, columns)
     if not is_forward:
         job.writes.append(done_with(producer.weight))
@@ -50,7 +50,7 @@ def weight_gradient(context: Context, op: ops.DenseWeightGradient) -> list[Job]:
         (False, False),
         can_be_cut=True,
     )
-    tile, part_rows = tiling.choose(shape, context.unit, context.limits)
+    tile, part_rows = context.choose_tile(shape)
     job, parts = tiled_job(op, _HEADER, tile, shape), math.ceil(context.capacity / part_rows)
     job.blocks, job.early_reads = parts * tile.tiles(shape), [op.input, op.output.parameter]
     sink, summing = in_parts(context, job, op.output, parts)
@@ -82,6 +82,7 @@ def tiled_job(op: ops.Op, header: str, tile: tiling.Tiling, shape: tiling.Produc
     job = job_for(op, header)
     job.title += f" in {tile.rows}x{tile.columns} tiles"
     job.shared_bytes = tile.shared_bytes(shape)
+    job.blocks_a_multiprocessor = tile.blocks_a_multiprocessor
     products = tile.rows * tile.columns * shape.depth
     job.has_long_blocks = products > _LONG_CYCLES * tile.unit.products_per_cycle
     return job

@@ -1,0 +1,1 @@
+"""The tasks of `tasks.py` on the CPU."""
