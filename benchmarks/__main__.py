@@ -3,21 +3,26 @@
 import argparse
 import importlib.metadata
 import multiprocessing
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
-from benchmarks import ceilings, machine, processes, report
+from benchmarks import ceilings, machine, operations, processes, report
 from benchmarks.forms import PEERS, PLANS, Form, hotloop_forms, peer_forms
 from benchmarks.races import run_races
 from benchmarks.workloads import workloads
 
+T = TypeVar("T")
 _DEFAULT_PLANS = {"cpu": ["auto"], "cuda": ["auto", "layered"]}
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--workloads", nargs="+", choices=workloads("cuda"))
+    part = parser.add_mutually_exclusive_group()
+    part.add_argument("--workloads", nargs="+", choices=workloads("cuda"))
+    part.add_argument("--operations", action="store_true", help="time only single operations")
     parser.add_argument(
         "--plans",
         nargs="+",
@@ -49,9 +54,15 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"--device cuda is needed for {', '.join(gpu_only)}")
     if options.turns < 1:
         parser.error("--turns must be at least 1")
+    options.is_whole = not (options.workloads or options.no_peers) and options.peers == PEERS
     options.workloads = [available[name] for name in names]
     options.plans = list(dict.fromkeys(options.plans or _DEFAULT_PLANS[options.device]))
     return options
+
+
+def in_own_process(function: Callable[..., T], *arguments: object) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def main() -> None:
@@ -59,14 +70,16 @@ def main() -> None:
     device, has_peers = options.device, not options.no_peers
     machine.prepare_environment(device)
     heading, limits = machine.describe(device), None
+    if options.operations:
+        print(heading, in_own_process(operations.table, device, options.turns), sep="\n\n")
+        return
     entrants = {workload: hotloop_forms(workload, options.plans) for workload in options.workloads}
     if has_peers:
         for workload, forms in entrants.items():
             forms += peer_forms(workload, device, options.peers)
         libraries = dict.fromkeys(peer.partition(":")[0] for peer in options.peers)
         versions = [f"{name} {importlib.metadata.version(name)}" for name in libraries]
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            limits = pool.submit(ceilings.measure, device).result()
+        limits = in_own_process(ceilings.measure, device)
         heading += f": {limits}. {', '.join(versions)}"
     print(f"{heading}\n", flush=True)
 
@@ -75,6 +88,8 @@ def main() -> None:
     if failed := [f"{form} on {race.workload.name}" for race in races for form in race.failed]:
         raise SystemExit(f"Failed: {'; '.join(failed)}. The errors are above.")
 
+    if options.is_whole:
+        print(in_own_process(operations.table, device, options.turns), flush=True)
     tuned_for = [workload for workload in options.workloads if not workload.is_held_out]
     if device == "cpu" and has_peers and options.peers == PEERS and tuned_for:
         slowdowns = (f"`{w.name}` {processes.sharing_slowdown(w):.2f}x" for w in tuned_for)

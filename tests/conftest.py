@@ -1,6 +1,7 @@
 """Fixtures for every backend. Each buffer in every test is poisoned and fenced by guard bytes."""
 
 import dataclasses
+import math
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ from hotloop._backends.cpu import backend as cpu_backend
 from hotloop._backends.cpu import machine
 from hotloop._backends.cuda.limits import Limits
 from hotloop._backends.host import HostBackend
+from hotloop._matrix import queue
+from hotloop._matrix.pool import Pool
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -20,6 +23,7 @@ HAS_GPU = any(device.available and device.name.startswith("cuda") for device in 
 MNIST = Path(__file__).parents[2] / "shared" / "data" / "mnist"
 VECTORS = {"avx512": machine.AVX512, "avx2": machine.AVX2, "generic": machine.GENERIC}
 LESSER_GPUS = {"sm75": Limits(75, 40, 64 << 10), "sm89": Limits(89, 24, 99 << 10)}
+GPUS = {**LESSER_GPUS, "sm90": Limits(90, 132, 227 << 10), "sm120": Limits(120, 36, 99 << 10)}
 GUARD_BYTES, GUARD, POISON = 256, 0xA5, 0xFF  # bytes of POISON make NaN in every float type
 
 
@@ -91,9 +95,16 @@ def mnist(request):
 
 @pytest.fixture(autouse=True)
 def guards(request, monkeypatch):
+    monkeypatch.setattr(queue, "_queues", {})
     if request.node.get_closest_marker("unguarded"):
         yield
         return
+
+    def start(self, reserve, spare_bytes, wait, original=Pool.__init__):
+        """Each matrix gets new memory of its exact size, unless it is a recording's."""
+        original(self, reserve, spare_bytes * math.isinf(spare_bytes), wait)
+
+    monkeypatch.setattr(Pool, "__init__", start)
     fenced = []
 
     def fence(backend_class):

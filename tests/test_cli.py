@@ -2,13 +2,12 @@
 
 import csv
 import json
-import subprocess
 
 import numpy as np
 import pytest
 from conftest import MNIST
 from pictures import CLASSES, encoded, stripes, write_classes, write_files
-from support import ROOT, blobs, classifier, python_command, run_python
+from support import ROOT, blobs, classifier, refusal, run_python
 
 import hotloop as hl
 from hotloop._data.reading import DIGITS, read_dataset
@@ -154,9 +153,7 @@ def test_a_mistake_gets_one_message(arguments, message, tmp_path):
     write_files(tmp_path, dict.fromkeys(("notes.txt", "net.toml", "a.png"), b"notes"))
     np.save(tmp_path / "a.npy", np.ones((1, 5)))
     classifier("reference").save(tmp_path / "plain")
-    done = subprocess.run(**python_command("-m", "hotloop", *arguments.split()), cwd=tmp_path)
-    assert done.returncode and message in done.stderr and "Traceback" not in done.stderr
-    assert not done.stdout
+    assert message in refusal(*arguments.split(), cwd=tmp_path)
 
 
 def test_mnist(device, mnist, tmp_path):

@@ -6,19 +6,18 @@ import time
 import cases
 import image_cases
 import pytest
-from conftest import LESSER_GPUS
+from conftest import GPUS
 
 from hotloop import nn, optim
 from hotloop._backends.cuda import tiling
 from hotloop._backends.cuda.choice import choose_plan
-from hotloop._backends.cuda.limits import Limits, resolve_precision
+from hotloop._backends.cuda.limits import resolve_precision
 from hotloop._backends.cuda.lowering.context import Context, arrange
 from hotloop._backends.cuda.plan import make_plan
 from hotloop._backends.cuda.resident.plan import ResidentPlan, make_resident_plan
 from hotloop._backends.layout import Layout
 from hotloop._model.network import Network, Variant
 
-GPUS = {**LESSER_GPUS, "sm90": Limits(90, 132, 227 << 10), "sm120": Limits(120, 36, 99 << 10)}
 PRECISIONS = ["float64", "float32", "tf32", "bfloat16"]
 EVERY_KERNEL = [
     nn.Normalize(0, 2),

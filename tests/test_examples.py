@@ -68,3 +68,8 @@ def test_learning_quaternions(device):
     output = run_example("learn_quaternions.py", device, shortened=shortened)
     assert figure(output, "length from 1") < 1e-5
     assert figure(output, "new rotations") < (11 if device == "cpu" else 7)
+
+
+def test_backpropagation_with_matrices(device):
+    output = run_example("backpropagation.py", device, shortened=())
+    assert f"Trained on {device}" in output and figure(output, "new digits") > 0.95

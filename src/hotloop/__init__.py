@@ -1,6 +1,6 @@
 """Train small and mid-size neural networks on kernels compiled for the whole loop."""
 
-from hotloop import losses, nn, optim
+from hotloop import losses, nn, ops, optim
 from hotloop._backends.selection import Device, devices
 from hotloop._errors import (
     DeviceError,
@@ -10,6 +10,8 @@ from hotloop._errors import (
     InputError,
     OutOfMemoryError,
 )
+from hotloop._matrix.matrix import Matrix
+from hotloop._matrix.recording import Recording, capture, synchronize
 from hotloop._model.model import Model
 from hotloop._model.stepping import Inspection
 from hotloop._model.training import History
@@ -29,16 +31,21 @@ __all__ = [
     "HotloopError",
     "InputError",
     "Inspection",
+    "Matrix",
     "Model",
     "OutOfMemoryError",
     "Pipeline",
+    "Recording",
     "SweepResult",
     "__version__",
+    "capture",
     "devices",
     "load",
     "losses",
     "nn",
+    "ops",
     "optim",
     "sweep",
+    "synchronize",
     "train",
 ]

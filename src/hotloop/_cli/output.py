@@ -27,6 +27,8 @@ def print_json(result: Mapping[str, Any]) -> None:
     def plain(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(plain, value))
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
     print(json.dumps(plain(result)))

@@ -9,6 +9,7 @@ import numpy as np
 
 from hotloop._backends.interface import Feed, Program
 from hotloop._backends.memory import Buffer, require_host_memory
+from hotloop._backends.tasks import DLPACK_CPU
 from hotloop._errors import InputError
 from hotloop._graph.ops import ALIGNMENT
 from hotloop._graph.values import Source
@@ -31,7 +32,7 @@ def predict(engine: Engine, x: Any, out: Any) -> Any:
     if out is None:
         require_host_memory(math.prod(shape) * backend.real.itemsize, "the predictions")
         out = np.empty(shape, backend.real)
-    results = backend.borrow(out, writable=True) or out
+    results = backend.borrow(out, writable=True) or _host_results(out)
     _check_results(results, inputs, shape, backend.real)
     if not rows:
         return out
@@ -80,10 +81,16 @@ def _device_inputs(engine: Engine, x: Any) -> Buffer | None:
     return buffer
 
 
+def _host_results(out: Any) -> Any:
+    """A `Matrix` on the CPU, or the like, is written where it lies."""
+    is_foreign = not isinstance(out, np.ndarray) and hasattr(out, "__dlpack_device__")
+    return np.from_dlpack(out) if is_foreign and out.__dlpack_device__()[0] == DLPACK_CPU else out
+
+
 def _check_results(results: Any, inputs: Any, shape: tuple[int, ...], real: np.dtype[Any]) -> None:
     if not isinstance(results, Buffer | np.ndarray):
         kind = type(results).__name__
-        raise InputError(f"out must be a NumPy array or an array on the model's GPU, not {kind}")
+        raise InputError(f"out must be a NumPy array or an array on the model's device, not {kind}")
     if results.shape != shape or results.dtype != real:
         raise InputError(
             f"out is {results.dtype} of shape {results.shape}, but must be {real} of shape {shape}"

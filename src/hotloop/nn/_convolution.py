@@ -9,7 +9,7 @@ from hotloop._graph.builder import Builder
 from hotloop._graph.values import Tensor
 from hotloop.nn._dense import INITS, MOST_FEATURES, add_bias, declare_weight
 from hotloop.nn._layer import Layer
-from hotloop.nn._windows import Pair, image_size, pair, slide, windows_of
+from hotloop.nn._windows import Pair, checked_padding, image_size, pair, slide, windows_of
 
 
 @final
@@ -32,20 +32,17 @@ class Conv2d(Layer):
     init: str = "uniform"
 
     def __post_init__(self) -> None:
+        stride = pair("Conv2d's stride", self.stride)
         checks.assign(
             self,
             channels=checks.integer("Conv2d's channels", self.channels, high=MOST_FEATURES),
             kernel_size=pair("Conv2d's kernel_size", self.kernel_size),
-            stride=pair("Conv2d's stride", self.stride),
-            padding=checks.choice("Conv2d's padding, as a word,", self.padding, ("same", "valid"))
-            if isinstance(self.padding, str)
-            else pair("Conv2d's padding", self.padding, low=0),
+            stride=stride,
+            padding=checked_padding("Conv2d's padding", self.padding, stride),
             dilation=pair("Conv2d's dilation", self.dilation),
             bias=checks.flag("Conv2d's bias", self.bias),
             init=checks.choice("Conv2d's init", self.init, INITS),
         )
-        if self.padding == "same" and self.stride != (1, 1):
-            raise InputError('padding="same" needs a stride of 1; give the padding as a number')
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
         window = slide(image_size(x), self.kernel_size, self.stride, self.padding, self.dilation)

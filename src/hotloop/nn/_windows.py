@@ -16,12 +16,23 @@ _MOST_PIXELS = 2**24
 _MOST_VALUES = 2**27
 
 
-def pair(name: str, value: object, low: int = 1) -> tuple[int, int]:
+def pair(name: str, value: object, low: int = 1, high: int = _LARGEST_STEP) -> tuple[int, int]:
     both = list(value) if isinstance(value, tuple | list | np.ndarray) else [value, value]
     if len(both) != 2:
         raise InputError(f"{name} must be a whole number or a pair (height, width), not {value!r}")
-    height, width = (checks.integer(name, each, low, _LARGEST_STEP) for each in both)
+    height, width = (checks.integer(name, each, low, high) for each in both)
     return height, width
+
+
+def checked_padding(name: str, padding: object, stride: tuple[int, int]) -> Pair | str:
+    if not isinstance(padding, str):
+        return pair(name, padding, low=0)
+    if checks.choice(f"{name}, as a word,", padding, ("same", "valid")) == "same" and stride != (
+        1,
+        1,
+    ):
+        raise InputError('padding="same" needs a stride of 1; give the padding as a number')
+    return padding
 
 
 def image_size(x: Tensor) -> tuple[int, int]:

@@ -1,0 +1,66 @@
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hotloop import _checks as checks
+from hotloop._cli.output import DeviceOption, say
+from hotloop._errors import DeviceError, InputError
+from hotloop._files import writable_target, write_atomically
+
+_LARGEST_SIZE = 2**24
+_SHAPE_HELP = "C,H,W for im2col and col2im; M,K,N for matmul; N,C,H,W,CHANNELS for conv2d."
+
+
+def tune(
+    op: Annotated[str, typer.Argument(metavar="OP", help="im2col, col2im, matmul or conv2d.")],
+    out: Annotated[
+        Path, typer.Option(help="The CSV file. The heat map goes beside it, as a PNG file.")
+    ] = Path("perflog.csv"),
+    shape: Annotated[str | None, typer.Option(help=_SHAPE_HELP)] = None,
+    kernel_size: Annotated[int, typer.Option(help="The side of a window.")] = 3,
+    layout: Annotated[str, typer.Option(help="nchw or nhwc, for im2col and col2im.")] = "nchw",
+    dtype: Annotated[str, typer.Option(help="float32 or float64.")] = "float32",
+    device: DeviceOption = "auto",
+) -> None:
+    """Check and time every way to launch one operation."""
+    from hotloop._matrix.queue import queue_for
+    from hotloop._matrix.transfer import checked_dtype
+    from hotloop._tuning.cases import CASES, Problem
+    from hotloop._tuning.report import Report
+    from hotloop._tuning.trials import run_trials, settings_of
+
+    kind = CASES[op := checks.choice("OP", op.lower(), CASES)]
+    sizes = kind.usual_shape if shape is None else _sizes(shape, op, kind.axes)
+    writable_target(out)
+    if out.suffix.lower() == ".png":
+        raise InputError(f"--out names the CSV file, and {out} is the heat map's name")
+    writable_target(picture := out.with_suffix(".png"))
+    problem = Problem(
+        queue_for(device),
+        sizes,
+        checks.integer("--kernel-size", kernel_size, high=4096),
+        checks.choice("--layout", layout.lower(), ("nchw", "nhwc")),
+        checked_dtype(dtype.lower()),
+    )
+    case = kind(problem)
+    title = f"{op} of {case.title}, {case.dtype}, on {problem.queue.name}"
+    say(f"Trying {len(settings_of(case))} launches...")
+    trials = list(run_trials(case))
+    report = Report(title, case.variants, trials, case.unit, case.amount / 1e9, case.limit() / 1e9)
+    write_atomically(out, report.table())
+    write_atomically(picture, report.heat_map())
+    statuses = [trial.status for trial in trials]
+    print(title, *report.lines(), sep="\n")
+    print(f"Timed {statuses.count('ok')}; {statuses.count('invalid')} cannot be launched here.")
+    print(f"Wrote {out} and {picture}")
+    if wrong := statuses.count("wrong"):
+        raise DeviceError(f"{wrong} of the launches gave a wrong result; {out} marks them")
+
+
+def _sizes(text: str, op: str, axes: str) -> tuple[int, ...]:
+    words = re.split(r"\s*[,xX]\s*|\s+", text.strip())
+    if len(words) != len(axes.split(",")) or not all(re.fullmatch("[0-9]{1,18}", w) for w in words):
+        raise InputError(f"for {op}, --shape must be the whole numbers {axes}, not {text!r}")
+    return tuple(checks.integer("each size in --shape", int(w), high=_LARGEST_SIZE) for w in words)

@@ -1,0 +1,1 @@
+"""`hotloop inspect`: one pass through a sigmoid network from a JSON file."""

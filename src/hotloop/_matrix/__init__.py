@@ -1,0 +1,1 @@
+"""`Matrix`, and what stands between it and the backends' tasks."""

@@ -1,0 +1,141 @@
+"""One layer of `hotloop.nn` as a program of its own, with arrays copied in and out.
+
+Images here are (rows, y, x, channels), of any strides.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hotloop._backends import tasks
+from hotloop._backends.interface import Feed, Storage
+from hotloop._backends.memory import Buffer
+from hotloop._backends.records import CLOCK
+from hotloop._backends.view import Shape, View
+from hotloop._graph import ops
+from hotloop._graph.backward import backward, prune
+from hotloop._graph.builder import Builder
+from hotloop._graph.values import Parameter, Tensor
+from hotloop._matrix import compute
+from hotloop._matrix.queue import Queue
+from hotloop.nn import Layer
+
+# Of the larger image. More rows than that go through in turns.
+_BYTES_A_TURN = 128 << 20
+_KEPT_PROGRAMS = 64
+_KEPT_BYTES = 1 << 30
+
+
+class LayerGraph(NamedTuple):
+    graph: ops.Graph
+    parameters: list[Parameter]
+    inputs: tuple[Tensor, ...]
+    result: Tensor
+
+
+def trace_layer(layer: Layer, images: Shape, is_backward: bool = False) -> LayerGraph:
+    """Backward, it goes from the input and the output's error to the input's error."""
+    _, height, width, channels = images
+    builder, x = Builder(training=False), Tensor((channels, height, width), height * width)
+    result = layer._emit(builder, x)
+    stage, inputs = builder.ops, [x]
+    if is_backward:
+        inputs.append(result.like())
+        stage, errors = backward(builder.ops, result, inputs[1])
+        result = errors[x]
+    graph = prune(ops.Graph({tasks.STAGE: tuple(stage)}, frozenset({result})))
+    return LayerGraph(graph, list(builder.parameters), tuple(inputs), result)
+
+
+class LayerProgram:
+    """For exactly so many rows, since a replay cannot tell a program of another number."""
+
+    def __init__(
+        self,
+        queue: Queue,
+        traced: LayerGraph,
+        rows: int,
+        dtype: np.dtype[Any],
+        setting: tasks.Setting | None = None,
+    ) -> None:
+        self._queue, self._parameters = queue, traced.parameters
+        backend = queue.operations.compiling_backend(dtype, setting)
+        layout, real = backend.layout(traced.parameters), backend.real
+        shapes = (layout.size,), (layout.trained_size,), (0, layout.trained_size)
+        parameters, gradients, moments = (backend.zeros(shape, real) for shape in shapes)
+        storage = Storage(layout, 1, parameters, gradients, moments, backend.zeros((1,), CLOCK))
+        self.program = backend.compile(traced.graph, rows, storage)
+        self.program.bind(Feed({}, rows, rows, seed=0))
+        *self._inputs, self.result = map(self._images, (*traced.inputs, traced.result))
+        extents = [view.extent for view in (*self._inputs, self.result)]
+        self.nbytes = 2 * parameters.nbytes + sum(stop - start for start, stop in extents)
+
+    def _images(self, tensor: Tensor) -> View:
+        lines, (channels, height, width) = self.program.expose(tensor), tensor.shape
+        row, pixel, channel = lines.strides
+        shape = (lines.shape[0], height, width, channels)
+        return lines.strided(shape, (row, width * pixel, pixel, channel))
+
+    def _pieces(self, flat: Buffer, arrays: Sequence[View]) -> Iterator[tuple[View, View]]:
+        placements = self.program.storage.layout.placements
+        for parameter, array in zip(self._parameters, arrays, strict=True):
+            yield from placements[parameter].pieces(parameter, View.of_buffer(flat), array)
+
+    def write(self, inputs: Sequence[View], parameters: Sequence[View]) -> None:
+        """The parameters are contiguous."""
+        stored_parameters = self._pieces(self.program.storage.parameters, parameters)
+        for stored, given in (*stored_parameters, *zip(self._inputs, inputs, strict=True)):
+            compute.copy(self._queue, given, stored)
+
+    def run(self) -> None:
+        self._queue.submit(tasks.RunProgram(self.program))
+
+    def read(self, out: View) -> None:
+        compute.copy(self._queue, self.result, out)
+
+    def read_gradients(self, outs: Sequence[View]) -> None:
+        for stored, out in self._pieces(self.program.storage.gradients, outs):
+            compute.copy(self._queue, stored, out)
+
+
+def _program(queue: Queue, layer: Layer, images: View, is_backward: bool) -> LayerProgram:
+    kept, key = queue.programs, (layer, images.shape, images.dtype, is_backward)
+    program: LayerProgram | None = kept.pop(key, None)
+    if program is None:
+        while len(kept) >= _KEPT_PROGRAMS or sum(p.nbytes for p in kept.values()) > _KEPT_BYTES:
+            del kept[next(iter(kept))]
+        traced = trace_layer(layer, images.shape, is_backward)
+        program = queue.pool.with_room(
+            lambda: LayerProgram(queue, traced, images.shape[0], images.dtype)
+        )
+    kept[key] = program
+    return program
+
+
+def run_layer(
+    queue: Queue, layer: Layer, inputs: Sequence[View], parameters: Sequence[View], out: View
+) -> list[View]:
+    """With a second input it goes backward, and returns the gradients by the parameters."""
+    is_backward, rows = len(inputs) > 1, range(out.shape[0])
+    parameters = [compute.contiguous(queue, each) for each in parameters]
+
+    def new_gradients() -> list[View]:
+        return [queue.empty(each.shape, each.dtype) for each in parameters if is_backward]
+
+    totals = new_gradients()
+    if not rows:
+        return [compute.fill(queue, each, 0.0) for each in totals]
+    turn = max(1, _BYTES_A_TURN * len(rows) // max(each.nbytes for each in (*inputs, out)))
+    for first in rows[::turn]:
+        some = rows[first : first + turn]
+        program = _program(queue, layer, inputs[0].picked(some), is_backward)
+        program.write([each.picked(some) for each in inputs], parameters)
+        program.run()
+        program.read(out.picked(some))
+        if is_backward:
+            program.read_gradients(parts := new_gradients() if first else totals)
+            for total, part in zip(totals, parts, strict=True):
+                if part is not total:
+                    compute.apply(queue, compute.ADD, (total, part), total)
+    return totals

@@ -1,0 +1,50 @@
+"""`capture`: operations that are recorded once and replayed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, final
+
+from hotloop import _checks as checks
+from hotloop._errors import InputError
+from hotloop._matrix.queue import Tape, queue_for, refuse_while_recording
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+
+@final
+class Recording:
+    """What `capture` gives. It keeps the memory of every matrix that its operations use."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self._run: Callable[[], None] | None = None
+
+    def replay(self, times: int = 1) -> None:
+        """Run the operations, on what their matrices hold now."""
+        refuse_while_recording("a replay")
+        if self._run is None:
+            raise InputError("this capture did not end without an error, so it cannot be replayed")
+        for _ in range(checks.integer("times", times, low=0)):
+            self._run()
+            self._tape.pool.awaits_replay = False
+
+
+@contextmanager
+def capture(device: str = "auto") -> Iterator[Recording]:
+    """Record this thread's operations on `device`, without running them.
+
+    A replay is one CUDA graph on a GPU. Numbers are fixed when they are recorded; one that is to
+    change can be a matrix of no dimensions.
+    """
+    queue = queue_for(device)
+    with queue.recording() as tape:
+        recording = Recording(tape)
+        yield recording
+    recording._run = queue.operations.combine(tape.steps)
+
+
+def synchronize(device: str = "auto") -> None:
+    """Wait for all operations on the matrices of `device`."""
+    refuse_while_recording("waiting")
+    queue_for(device).backend.synchronize()

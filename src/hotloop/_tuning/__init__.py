@@ -1,0 +1,1 @@
+"""`hotloop tune`: times every way to launch one operation."""
