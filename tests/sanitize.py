@@ -12,6 +12,9 @@ import numpy as np
 
 import hotloop as hl
 from hotloop import nn
+from hotloop._inspection.network_json import SigmoidNetwork
+from hotloop._inspection.one_pass import run_pass
+from hotloop._matrix import queue
 
 PRECISIONS = ("float64", "float32", "tf32", "bfloat16")
 # Between them: every kind of job, short batches, and sums that are cut into parts.
@@ -71,8 +74,34 @@ def images(precision):
         train(model, x, x[:, :, 0, 0], 129)
 
 
+def matrices(precision):
+    if precision not in ("float32", "float64"):
+        return
+    queue.queue_for("cuda").pool._spare_bytes = 0  # each matrix is an allocation of its own size
+    run_pass(
+        SigmoidNetwork([np.ones((5, 19))], [np.ones(19)], np.ones((37, 5)), np.ones((37, 19))),
+        "cuda",
+    )
+    for rows, depth, columns in ((5, 3001, 7), (1531, 67, 1409), (1540, 68, 1412), (300, 40, 280)):
+        a, b = (
+            hl.Matrix.uniform(shape, device="cuda", dtype=precision)
+            for shape in ((rows, depth), (depth, columns))
+        )
+        for x, y in itertools.product((a, a.transpose().T), (b, b.transpose().T)):
+            z = (x @ y)[::-1, 1:].sigmoid()
+            assert z.sum(0).sum() + z.sum(1).sum() > 0
+    for layout, side in itertools.product(("nchw", "nhwc"), (8, 9)):
+        x = hl.Matrix.uniform((2, side, side, side), device="cuda", dtype=precision)
+        options = {"stride": 2, "padding": 1, "layout": layout}
+        columns = hl.ops.im2col(x, 3, **options)
+        assert hl.ops.col2im(columns, side, 3, overlap="mean", **options).sum() == x.sum()
+        w = np.ones((5, side, 3, 3), precision)
+        dx, _, _ = hl.ops.conv2d_backward(x, w, hl.ops.conv2d(x, w, **options), **options)
+        assert hl.ops.max_pool2d(dx, 2).sum() > 0
+
+
 if __name__ == "__main__":
-    plans = {run.__name__: run for run in (layered, fused, resident, images)}
+    plans = {run.__name__: run for run in (layered, fused, resident, images, matrices)}
     for plan, precision in itertools.product(sys.argv[1:2] or plans, sys.argv[2:] or PRECISIONS):
         plans[plan](precision)
     print("done")

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -135,26 +136,29 @@ def test_a_loop_allocates_only_at_first(device, monkeypatch):
 
 
 @pytest.mark.unguarded
-def test_the_pool_is_bounded_makes_room_and_waits_for_borrowers():
-    live, waits = [], []
+def test_the_pool_is_bounded_and_waits_for_borrowers():
+    live, waits = weakref.WeakSet(), []
 
-    class Allocation:
-        def __init__(self, nbytes):
-            if sum(live) + nbytes > 10_000:
-                raise hl.OutOfMemoryError("full")
-            self.nbytes = nbytes
-            live.append(nbytes)
+    def reserve(nbytes):
+        live.add(buffer := Buffer(0, (nbytes,), np.uint8, object()))
+        return buffer
 
-        def __del__(self):
-            if hasattr(self, "nbytes"):
-                live.remove(self.nbytes)
-
-    pool = Pool(lambda n: Buffer(0, (n,), np.uint8, Allocation(n)), 4096, lambda: waits.append(1))
+    pool = Pool(reserve, 4096, lambda: waits.append(1))
     for nbytes in range(0, 6000, 100):
         assert nbytes <= pool.take(nbytes).buffer.shape[0] <= nbytes + 512
-        assert sum(live) <= 4096
+        assert sum(buffer.shape[0] for buffer in live) <= 4096
     mark_as_lent(pool.take(3000))
     assert not waits and pool.take(3000) and waits == [1] and pool.take(3000) and waits == [1]
-    assert pool.take(9999).buffer.shape == (9999,)
-    with pytest.raises(hl.OutOfMemoryError):
-        pool.take(10_001)
+
+
+@pytest.mark.unguarded
+def test_spare_memory_is_given_up_on_request_and_when_it_is_short(device):
+    def run_short():
+        with pytest.raises(hl.OutOfMemoryError):
+            hl.Model([hl.nn.Dense(2**24)], 2**24, device=device)
+
+    for release in (lambda: hl.release_memory(device), run_short):
+        spare = weakref.ref(Matrix.zeros(1000, device)._view.owner.buffer)
+        assert spare()
+        release()
+        assert not spare()

@@ -43,7 +43,8 @@ def test_a_sweep_of_launches(device, arguments, tmp_path):
 
 def test_a_launch_that_leaves_a_wrong_result_is_not_timed(device, monkeypatch):
     case = cases.Im2col(cases.Problem(queue_for(device), (2, 9, 9), 3, "nchw", np.dtype("float32")))
-    lazy, launch = trials.settings_of(case)[1], case.launch
+    lazy = [each for each in trials.settings_of(case) if each != case.variants.default][1]
+    launch = case.launch
     monkeypatch.setattr(
         case, "launch", lambda each: (list, launch(each)[1]) if each == lazy else launch(each)
     )

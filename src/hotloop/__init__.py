@@ -11,7 +11,8 @@ from hotloop._errors import (
     OutOfMemoryError,
 )
 from hotloop._matrix.matrix import Matrix
-from hotloop._matrix.recording import Recording, capture, synchronize
+from hotloop._matrix.queue import release_memory, synchronize
+from hotloop._matrix.recording import Recording, capture
 from hotloop._model.model import Model
 from hotloop._model.stepping import Inspection
 from hotloop._model.training import History
@@ -45,6 +46,7 @@ __all__ = [
     "nn",
     "ops",
     "optim",
+    "release_memory",
     "sweep",
     "synchronize",
     "train",

@@ -1,6 +1,8 @@
 """Arrays in a device's memory, and how much memory the host has."""
 
 import math
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from hotloop._errors import OutOfMemoryError
 # Smaller requests are not worth a query.
 CHECKED_BYTES = 32 << 20
 _CGROUP = Path("/sys/fs/cgroup")
+# Whatever keeps memory only for later use, and gives it up with `clear()`.
+SPARE_POOLS: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -60,15 +64,28 @@ def refuse_memory(what: str, needed: int, free: int, place: str) -> OutOfMemoryE
     )
 
 
+def release_spare_memory() -> None:
+    for pool in list(SPARE_POOLS):
+        pool.clear()
+
+
+def require_free(nbytes: int, what: str, free_bytes: Callable[[], int], place: str) -> None:
+    if nbytes >= CHECKED_BYTES and nbytes > free_bytes():
+        release_spare_memory()
+        if nbytes > (free := free_bytes()):
+            raise refuse_memory(what, nbytes, free, place)
+
+
 def require_host_memory(nbytes: int, what: str) -> None:
     """Refuse now: Linux grants more than it has, and later kills the process."""
-    if nbytes < CHECKED_BYTES:
-        return
+    require_free(nbytes, what, _free_host_bytes, "this machine")
+
+
+def _free_host_bytes() -> int:
     import psutil
 
     free = psutil.virtual_memory().available
     container_limit = _CGROUP / "memory.max"
     if container_limit.exists() and (limit := container_limit.read_text().strip()) != "max":
         free = min(free, int(limit) - psutil.Process().memory_info().rss)
-    if nbytes > free:
-        raise refuse_memory(what, nbytes, free, "this machine")
+    return free

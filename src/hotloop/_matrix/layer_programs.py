@@ -106,9 +106,7 @@ def _program(queue: Queue, layer: Layer, images: View, is_backward: bool) -> Lay
         while len(kept) >= _KEPT_PROGRAMS or sum(p.nbytes for p in kept.values()) > _KEPT_BYTES:
             del kept[next(iter(kept))]
         traced = trace_layer(layer, images.shape, is_backward)
-        program = queue.pool.with_room(
-            lambda: LayerProgram(queue, traced, images.shape[0], images.dtype)
-        )
+        program = LayerProgram(queue, traced, images.shape[0], images.dtype)
     kept[key] = program
     return program
 

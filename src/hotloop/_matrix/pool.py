@@ -6,12 +6,9 @@ A finalizer may run at any moment, so there is no lock; each step on a list is a
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TypeVar
 
-from hotloop._backends.memory import Buffer, round_up
-from hotloop._errors import OutOfMemoryError
+from hotloop._backends.memory import SPARE_POOLS, Buffer, round_up
 
-T = TypeVar("T")
 _SMALLEST_BYTES = 512
 _SIZE_BITS = 4  # so rounding a size up wastes at most an eighth
 
@@ -45,6 +42,7 @@ class Pool:
         self._reserve, self._wait_for_borrowers = reserve, wait_for_borrowers
         self._spare_bytes, self._idle_bytes = spare_bytes, 0
         self._idle: defaultdict[int, list[tuple[Buffer, bool]]] = defaultdict(list)
+        SPARE_POOLS.add(self)
 
     def take(self, nbytes: int) -> Block:
         if nbytes <= self._spare_bytes:
@@ -53,18 +51,11 @@ class Pool:
         try:
             buffer, was_lent = self._idle[nbytes].pop()
         except IndexError:
-            return Block(self, self.with_room(lambda: self._reserve(nbytes)))
+            return Block(self, self._reserve(nbytes))
         self._idle_bytes -= nbytes
         if was_lent:
             self._wait_for_borrowers()
         return Block(self, buffer)
-
-    def with_room(self, allocate: Callable[[], T]) -> T:
-        try:
-            return allocate()
-        except OutOfMemoryError:
-            self.clear()
-        return allocate()
 
     def give_back(self, buffer: Buffer, was_lent: bool) -> None:
         (nbytes,) = buffer.shape

@@ -169,3 +169,17 @@ def queue_for(device: object) -> Queue:
 def queue_for_new(device: object) -> Queue:
     """For a new matrix. Inside a capture, "auto" is the capture's device."""
     return _thread.tape.queue if _thread.tape and device == "auto" else queue_for(device)
+
+
+def synchronize(device: str = "auto") -> None:
+    """Wait for all operations on the matrices of `device`."""
+    refuse_while_recording("waiting")
+    queue_for(device).backend.synchronize()
+
+
+def release_memory(device: str = "auto") -> None:
+    """Give back what is kept for later operations, so that another library can have it."""
+    refuse_while_recording("releasing memory")
+    queue = queue_for(device)
+    queue.programs.clear()
+    queue.pool.clear()

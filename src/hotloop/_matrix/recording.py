@@ -1,15 +1,12 @@
 """`capture`: operations that are recorded once and replayed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, final
+from typing import final
 
 from hotloop import _checks as checks
 from hotloop._errors import InputError
 from hotloop._matrix.queue import Tape, queue_for, refuse_while_recording
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 
 @final
@@ -42,9 +39,3 @@ def capture(device: str = "auto") -> Iterator[Recording]:
         recording = Recording(tape)
         yield recording
     recording._run = queue.operations.combine(tape.steps)
-
-
-def synchronize(device: str = "auto") -> None:
-    """Wait for all operations on the matrices of `device`."""
-    refuse_while_recording("waiting")
-    queue_for(device).backend.synchronize()

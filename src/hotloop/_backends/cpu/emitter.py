@@ -18,7 +18,7 @@ from hotloop._graph.formula import Formula
 _EXPENSIVE = {"exp", "log1p", "tanh", "erf", "cos", "sqrt"}
 _FLOAT32_MANTISSA_BITS = 23
 _FLOAT32_BIAS = 127
-# For float64 and for float32. The first part is so short that its product with an exponent is exact.
+# For float64 and float32. The first part is so short that its product with an exponent is exact.
 _LOG2_PARTS = (
     (float.fromhex("0x1.62e42feep-1"), 1.9082149292705877e-10),
     (355 / 512, math.log(2) - 355 / 512),

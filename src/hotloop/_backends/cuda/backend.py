@@ -17,7 +17,7 @@ from hotloop._backends.cuda.resident.plan import ResidentPlan, make_resident_pla
 from hotloop._backends.cuda.resident.program import ResidentProgram
 from hotloop._backends.interface import Backend, Explanation, Program, Storage
 from hotloop._backends.layout import Arrangement, Layout
-from hotloop._backends.memory import CHECKED_BYTES, Buffer, refuse_memory
+from hotloop._backends.memory import Buffer, require_free
 from hotloop._backends.tasks import DLPACK_CUDA, Operations, Setting
 from hotloop._errors import InputError
 from hotloop._graph.ops import Graph
@@ -37,8 +37,7 @@ class CudaBackend(Backend):
         return arrange(parameter)
 
     def require_memory(self, nbytes: int, what: str) -> None:
-        if nbytes >= CHECKED_BYTES and nbytes > (free := self.gpu.free_bytes()):
-            raise refuse_memory(what, nbytes, free, self.name)
+        require_free(nbytes, what, self.gpu.free_bytes, self.name)
 
     def reserve(self, nbytes: int) -> Buffer:
         address, allocation = self.gpu.allocate(nbytes)

@@ -10,7 +10,7 @@ from cuda.core import Device, EventOptions, LaunchConfig, ObjectCode, launch
 
 from hotloop._backends.cuda import compiler
 from hotloop._backends.cuda.limits import Limits
-from hotloop._backends.memory import format_bytes, refuse_memory
+from hotloop._backends.memory import format_bytes, refuse_memory, release_spare_memory
 from hotloop._errors import DeviceError
 
 _OLDEST_CAPABILITY = 75
@@ -122,12 +122,14 @@ class Gpu:
             return int(checked(driver.cuMemGetInfo())[0])
 
     def allocate(self, nbytes: int) -> tuple[int, Allocation]:
-        with self.current():
-            result = driver.cuMemAlloc(max(nbytes, 1))
-        if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise refuse_memory("a buffer", nbytes, self.free_bytes(), f"cuda:{self.index}")
-        address = int(checked(result))
-        return address, Allocation(self, address, nbytes)
+        for _ in range(2):
+            with self.current():
+                result = driver.cuMemAlloc(max(nbytes, 1))
+            if result[0] != driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                address = int(checked(result))
+                return address, Allocation(self, address, nbytes)
+            release_spare_memory()
+        raise refuse_memory("a buffer", nbytes, self.free_bytes(), f"cuda:{self.index}")
 
     def free(self, address: int, nbytes: int) -> None:
         self.allocated_bytes -= nbytes
