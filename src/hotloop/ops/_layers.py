@@ -9,6 +9,7 @@ from typing import Any
 from hotloop import nn
 from hotloop._backends.view import Shape, View
 from hotloop._errors import InputError
+from hotloop._matrix import compute
 from hotloop._matrix.layer_programs import run_layer, trace_layer
 from hotloop.nn._dense import MOST_FEATURES
 from hotloop.nn._windows import Pair
@@ -56,7 +57,7 @@ def conv2d_backward(
     if error.shape != (shape := _result_shape(layer, form, form.pixels(images).shape)):
         raise InputError(f"dy has shape {error.shape}, but conv2d's result has shape {shape}")
     dx = queue.empty(images.shape, images.dtype)
-    parameters = weight, queue.empty((layer.channels,), images.dtype)  # no gradient reads the bias
+    parameters = weight, compute.fill(queue, queue.empty((layer.channels,), images.dtype), 0.0)
     inputs = form.pixels(images), form.pixels(error)
     dw, db = run_layer(queue, layer, inputs, parameters, form.pixels(dx))
     return operands.result(dx), operands.result(dw), operands.result(db)

@@ -23,6 +23,11 @@ class Limits:
         return self.capability == 90
 
     @property
+    def has_large_cache(self) -> bool:
+        """An L2 of tens of megabytes. Most older cards have a few."""
+        return self.capability >= 89
+
+    @property
     def overlaps_launches(self) -> bool:
         return self.capability >= 90
 

@@ -53,7 +53,23 @@ INLINE void for_each_tap_together(Begin begin) {
   }
 }
 
-// Calls visit(image, y, x, piece) for each of `items`, which are fewer than 2^31.
+// The memory loses time whenever it turns from writing to reading. So of each 2^`item_bits` items,
+// the first ask for all the cache lines that those will read.
+struct Bursts {
+  int64 item_bits;
+  int64 lines_each;
+  int64 lines;
+
+  INLINE void prefetch(const Real* source, uint32 item) const {
+    const uint32 within = item & ((1u << item_bits) - 1);
+    const int64 line = (item >> item_bits) * lines_each + within;
+    if (within < lines_each && line < lines) {
+      prefetch_to_l2(source + line * (128 / sizeof(Real)));
+    }
+  }
+};
+
+// Calls visit(item, image, y, x, piece) for each of `items`, which are fewer than 2^31.
 template <bool kChannelsLast, class Visit>
 INLINE void for_each_piece(int64 items, uint32 height, uint32 width, uint32 pieces, Visit visit) {
   const int64 threads = int64{gridDim.x} * blockDim.x;
@@ -61,7 +77,8 @@ INLINE void for_each_piece(int64 items, uint32 height, uint32 width, uint32 piec
   for (int64 item = int64{blockIdx.x} * blockDim.x + threadIdx.x; item < items; item += threads) {
     const uint32 place = kChannelsLast ? uint32(item) / pieces : item;
     const uint32 line = place / width;
-    visit(line / height, line % height, place % width, kChannelsLast ? uint32(item) % pieces : 0);
+    visit(item, line / height, line % height, place % width,
+          kChannelsLast ? uint32(item) % pieces : 0);
   }
 }
 
@@ -75,9 +92,10 @@ INLINE int64 column_index(Y y, X x, uint32 pieces, uint32 image, uint32 window, 
 
 template <bool kChannelsLast, int kCount, class Y, class X>
 INLINE void image_to_columns(const Real* images, Real* columns, int64 items, uint32 pieces, Y y,
-                             X x) {
+                             X x, Bursts bursts) {
   using P = Piece<kCount>;
-  const auto cut = [&](uint32 image, uint32 top, uint32 left, uint32 piece) {
+  const auto cut = [&](uint32 item, uint32 image, uint32 top, uint32 left, uint32 piece) {
+    bursts.prefetch(images, item);
     const uint32 depth = kChannelsLast ? pieces : 1;
     const P* source = reinterpret_cast<const P*>(images) + int64{image} * (y.size * x.size * depth);
     for_each_tap_together<Y, X>([&](int tap, int down, int across) {
@@ -97,7 +115,7 @@ template <bool kChannelsLast, int kCount, class Y, class X, bool kAverages>
 INLINE void columns_to_image(const Real* columns, Real* images, int64 items, uint32 pieces, Y y,
                              X x) {
   using P = Piece<kCount>;
-  const auto join = [&](uint32 image, uint32 row, uint32 column, uint32 piece) {
+  const auto join = [&](uint32, uint32 image, uint32 row, uint32 column, uint32 piece) {
     P total{};
     P last{};
     bool differs[kCount] = {};

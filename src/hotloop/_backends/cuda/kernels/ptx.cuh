@@ -84,6 +84,10 @@ INLINE void prefetch_to_l1(uint64 address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
+INLINE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 INLINE void close_copy_group() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -3,15 +3,19 @@
 from hotloop._backends import tasks
 from hotloop._backends.cuda.limits import THREADS, WARP, Limits
 from hotloop._backends.cuda.matrix.call import Call, Struct
+from hotloop._backends.view import View
 from hotloop._graph.ops import ALIGNMENT
+from hotloop._graph.window import Window
 
 ColumnTask = tasks.ImageToColumns | tasks.ColumnsToImage
 _MOST_ITEMS = 2**31 - 1
 _MOST_THREADS = 1024
+_LINE_BYTES = 128
+_MOST_BURST_BYTES = 6 << 20
 _BLOCK_SIZES = [WARP << bits for bits in range(7)]
 
 
-def column_calls(task: ColumnTask, setting: tasks.Setting | None) -> list[Call]:
+def column_calls(task: ColumnTask, limits: Limits, setting: tasks.Setting | None) -> list[Call]:
     """One for each run of images whose items can be counted in 32 bits."""
     source, window, channels_last, out = task[0], task.window, task.channels_last, task.out
     cuts = isinstance(task, tasks.ImageToColumns)
@@ -32,6 +36,8 @@ def column_calls(task: ColumnTask, setting: tasks.Setting | None) -> list[Call]:
         threads, blocks = setting or (THREADS, -(-len(some) * items // THREADS))
         arrays = source.picked(some), out.picked(some)
         arguments = *arrays, len(some) * items, channels // count, *slides
+        if cuts:
+            arguments += (_bursts(arrays[0], len(some) * items, window, limits),)
         function = "image_to_columns" if cuts else "columns_to_image"
         calls.append(
             Call("columns.cuh", function, template, out.dtype, arguments, blocks, 0, threads)
@@ -40,8 +46,16 @@ def column_calls(task: ColumnTask, setting: tasks.Setting | None) -> list[Call]:
     return calls
 
 
+def _bursts(images: View, items: int, window: Window, limits: Limits) -> Struct:
+    """None unless the windows read every line, and the cache can hold a burst."""
+    reads_all = all(axis.stride <= axis.kernel for axis in (window.y, window.x))
+    lines = images.nbytes // _LINE_BYTES if reads_all and limits.has_large_cache else 0
+    item_bits = min(31, max(1, items * _MOST_BURST_BYTES // images.nbytes).bit_length() - 1)
+    return Struct("Bursts", (item_bits, -(-(lines << item_bits) // items), lines))
+
+
 def column_variants(task: ColumnTask, limits: Limits) -> tasks.Variants:
-    usual = column_calls(task, None)[0]
+    usual = column_calls(task, limits, None)[0]
     grids = {usual.blocks, *(limits.multiprocessors << bits for bits in (0, 1, 2, 3, 4, 6, 8))}
     values = _BLOCK_SIZES, sorted(grids)
     return tasks.Variants(("block", "grid"), values, (usual.threads, usual.blocks))

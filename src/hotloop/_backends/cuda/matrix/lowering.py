@@ -21,4 +21,4 @@ def calls_for(
         case tasks.Draw():
             return [elements.draw_call(task)]
     assert isinstance(task, columns.ColumnTask)
-    return columns.column_calls(task, setting)
+    return columns.column_calls(task, limits, setting)
