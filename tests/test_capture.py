@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import hotloop as hl
 from hotloop import Matrix
 from hotloop._backends.memory import Buffer
 from hotloop._matrix.pool import Pool, mark_as_lent
+from hotloop._matrix.queue import queue_for
 
 
 def test_a_replay_has_the_bits_of_the_calls(device):
@@ -51,6 +53,8 @@ def test_nothing_runs_until_a_replay(device):
     for use in (twice.numpy, twice.sigmoid, twice.__dlpack__, lambda: twice.copy_from([1, 2])):
         with pytest.raises(hl.InputError, match="no values until a replay"):
             use()
+    with pytest.raises(hl.InputError, match="replay that one first"):
+        later.replay()
     recording.replay()
     assert twice.numpy().tolist() == [4, 6]
     x.copy_from([10, 20])
@@ -157,8 +161,37 @@ def test_spare_memory_is_given_up_on_request_and_when_it_is_short(device):
         with pytest.raises(hl.OutOfMemoryError):
             hl.Model([hl.nn.Dense(2**24)], 2**24, device=device)
 
-    for release in (lambda: hl.release_memory(device), run_short):
+    for release in (hl.release_memory, run_short):
         spare = weakref.ref(Matrix.zeros(1000, device)._view.owner.buffer)
-        assert spare()
-        release()
-        assert not spare()
+        hl.ops.max_pool2d(np.ones((1, 2, 2)), 2, device=device)
+        assert spare() and queue_for(device).programs.by_last_use
+        with ThreadPoolExecutor(1) as other_thread:
+            other_thread.submit(release).result()
+        assert not spare() and not queue_for(device).programs.by_last_use
+
+
+@pytest.mark.unguarded
+def test_a_result_keeps_nothing_of_its_recording(device):
+    x = Matrix.zeros(1000, device).fill(2)
+    with hl.capture(device) as recording:
+        loss = (x * x).sum()
+    recording.replay()
+    used = [weakref.ref(block.buffer) for block in recording._tape.owners.values()]
+    del recording, x
+    hl.release_memory()
+    assert sum(bool(each()) for each in used) == 1 and loss == 4000
+
+
+@pytest.mark.unguarded
+def test_threads_record_replay_and_lend_at_once(device):
+    def double(start):
+        w, twice = Matrix([[start]], device), Matrix([[2]], device)
+        for _ in range(10):
+            with hl.capture(device) as recording:
+                w @= twice
+            recording.replay(2)
+            (w + 1).__dlpack__()
+        return w.item()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(double, range(8))) == [start * 4**10 for start in range(8)]

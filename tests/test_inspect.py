@@ -141,7 +141,10 @@ def test_a_missing_and_a_huge_file(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_letter_case_other_keys_and_a_byte_order_mark(encoding, tmp_path):
-    document = {"Note": "é", **{key.title(): value for key, value in SMALL.items()}}
+    document = {
+        "Note": {"input": "é", "Input": 1},
+        **{key.title(): value for key, value in SMALL.items()},
+    }
     (tmp_path / "a").write_text(json.dumps(document, ensure_ascii=False, indent=1), encoding)
     assert read_network(tmp_path / "a").inputs.tolist() == [[1, 2]]
 

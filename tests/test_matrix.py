@@ -166,7 +166,9 @@ def test_transposes_and_copies(device, data):
 
 @pytest.mark.variants("cpu", "cuda")
 @both_types
-@pytest.mark.parametrize("shape", [(1031, 2053), (100_003, 3), (2, 100_003), (5, 70, 33, 130)])
+@pytest.mark.parametrize(
+    "shape", [(1031, 2053), (100_003, 3), (2, 100_003), (5, 70, 33, 130), (3, 5003, 2, 3)]
+)
 def test_large_transposes_and_maps(device, dtype, shape):
     a = normal(*shape, dtype=dtype)
     assert_exact(Matrix(a, device).transpose(), a.T)
@@ -197,6 +199,8 @@ def test_assigning_to_a_part(device):
         each[2] = [1, 2, 3, 4]
         each[:4] = each[:4].T
         each[3:] = each[4, 2]
+        each[0] /= each[0, 1]
+        each[:2, 2:] @= each[4:, :2]
     assert_exact(x, a)
     x.reshape(2, -1)[1].fill(0)
     assert [float(row.sum()) for row in x] == [*a[:3].sum(axis=1), 0, 0, 0]
@@ -219,8 +223,9 @@ def test_the_type_of_a_new_matrix(device, array, dtype):
     x = Matrix(array, device)
     assert x.dtype == dtype and x.device.startswith(device)
     assert_exact(x, np.asarray(array).astype(dtype))
-    for other in ("float32", np.float64, torch.float32, float):
-        assert Matrix(x, device, other).dtype == (np.float32 if "32" in str(other) else np.float64)
+    for other in ("float32", "<f4", np.float32, torch.float32):
+        assert Matrix(x, device, other).dtype == np.float32
+    assert Matrix(x, device, float).dtype == np.float64
 
 
 def test_a_copy_outlives_its_source(device):
@@ -248,7 +253,8 @@ def test_a_sum_works_as_a_number(device):
     total = x.sum()
     assert total.shape == () and total == 10 and total != 9 and 9 < total <= 10
     assert (float(total), int(total), f"{total:.2f}", str(total)) == (10, 10, "10.00", "10.0")
-    assert total == pytest.approx(10) and not total - 10
+    assert total == pytest.approx(10) and not total - 10 and round(total / 3, 1) == 3.3
+    assert total == np.array(10) and total == torch.tensor(10) and np.sum(x) == 10
     assert_exact(x / total, np.array([[0.1, 0.2], [0.3, 0.4]]))
 
 

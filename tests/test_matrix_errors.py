@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import hotloop as hl
 from hotloop import Matrix, ops
@@ -32,7 +33,8 @@ MISTAKES = {
     "ops.transpose(s, out=s)": "overlaps an input",
     "ops.add(s[1:], 1, out=s[:2])": "partly overlaps",
     "s.__iadd__(s.T)": "partly overlaps",
-    "s.__itruediv__(s[0, 0])": "partly overlaps",
+    "s.__imatmul__(a.T)": r"cannot copy the shape \(3, 2\)",
+    "a.sum(0, out=s)": "cannot copy the shape",
     "a.copy_from(s)": r"cannot copy the shape \(3, 3\)",
     "a.fill(a)": "use copy_from",
     "a.fill('1')": "not str",
@@ -45,6 +47,10 @@ MISTAKES = {
     "a[[0, 1]]": "whole number or a slice",
     "a[::0]": "step cannot be zero",
     "a == a": "not one number",
+    "a != np.ones((2, 3))": "not one number",
+    "np.ones((2, 3)) == a": "not one number",
+    "Matrix.from_dlpack(torch.ones(2, requires_grad=True))": "cannot be shared.*detach",
+    "Matrix.from_dlpack(torch.ones(2).bfloat16())": "cannot be shared",
     "float(a)": "not one number",
     "Matrix([[1, 2], [3]])": "not an array of numbers",
     "Matrix(['a'])": "real numbers",
@@ -88,7 +94,14 @@ MISTAKES = {
 def test_mistakes(device):
     a, s = Matrix(np.ones((2, 3)), device), Matrix(np.ones((3, 3)), device)
     names = {"a": a, "s": s, "as_strided": np.lib.stride_tricks.as_strided}
-    names |= {"np": np, "ops": ops, "Matrix": Matrix, "IMAGE": IMAGE, "WEIGHT": WEIGHT}
+    names |= {
+        "np": np,
+        "torch": torch,
+        "ops": ops,
+        "Matrix": Matrix,
+        "IMAGE": IMAGE,
+        "WEIGHT": WEIGHT,
+    }
     for mistake, message in MISTAKES.items():
         with pytest.raises(hl.InputError, match=message):
             eval(mistake, names)

@@ -54,6 +54,13 @@ def test_many_sizes_share_a_few_gpu_kernels(monkeypatch):
     assert len(kernels_for(found, GPUS["sm90"])) <= 12
 
 
+def test_a_copy_with_short_axes_fills_its_blocks():
+    for shape in ((3, 2048, 2048, 3), (3, 10**7, 3), (2, 10**7)):
+        copy = tasks.Copy(unplaced(shape, float).transposed(), unplaced(shape[::-1], float))
+        (call,) = calls_for(copy, None, GPUS["sm90"], None)
+        assert copy.out.size / call.blocks > 2000
+
+
 def test_many_sizes_share_a_few_cpu_kernels(monkeypatch):
     compiled, original = [], jit.kernel_address
     monkeypatch.setattr(jit, "kernel_address", lambda *a: compiled.append(a) or original(*a))

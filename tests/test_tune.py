@@ -61,6 +61,7 @@ def test_a_launch_that_leaves_a_wrong_result_is_not_timed(device, monkeypatch):
         (["matmul", "--shape", "9999999,9999999,1"], "not enough memory"),
         (["matmul", "--shape", "9,9,9", "--device", "reference"], "no kernels to tune"),
         (["im2col", "--out", "missing/a.csv"], "does not exist"),
+        (["conv2d", "--layout", "nhwc"], "conv2d takes no --layout"),
         (["im2col", "--out", "a.png"], "names the CSV file"),
     ],
 )

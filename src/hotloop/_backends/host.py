@@ -57,6 +57,13 @@ class HostBackend(Backend):
         return
 
 
+def shared_array(array: Any) -> NDArray[Any]:
+    try:
+        return array if isinstance(array, np.ndarray) else np.from_dlpack(array)
+    except (BufferError, RuntimeError) as error:
+        raise InputError(f"the array cannot be shared through DLPack: {error}") from error
+
+
 def unowned(view: View) -> NDArray[Any]:
     """An array for a step, which must not keep the memory alive."""
     return np.asarray(SimpleNamespace(__array_interface__=view.__array_interface__))
@@ -79,7 +86,7 @@ class HostOperations(Operations):
         return partial(self.run, steps)
 
     def borrow(self, array: Any) -> View:
-        shared = array if isinstance(array, np.ndarray) else np.from_dlpack(array)
+        shared = shared_array(array)
         if not shared.flags.aligned:
             raise InputError("its elements are not aligned in memory")
         return View.of_array(shared)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -149,7 +148,7 @@ class CopyAxis(NamedTuple):
     out_step: int
 
 
-def copy_axes(source: View, out: View) -> tuple[Sequence[CopyAxis], bool]:
+def copy_axes(source: View, out: View) -> tuple[list[CopyAxis], bool]:
     """A copy as four axes, and whether it transposes.
 
     `out` lies closest along the last axis. So does `source`, or in a transposition along the third.

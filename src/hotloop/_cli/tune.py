@@ -19,8 +19,10 @@ def tune(
         Path, typer.Option(help="The CSV file. The heat map goes beside it, as a PNG file.")
     ] = Path("perflog.csv"),
     shape: Annotated[str | None, typer.Option(help=_SHAPE_HELP)] = None,
-    kernel_size: Annotated[int, typer.Option(help="The side of a window.")] = 3,
-    layout: Annotated[str, typer.Option(help="nchw or nhwc, for im2col and col2im.")] = "nchw",
+    kernel_size: Annotated[int | None, typer.Option(help="The side of a window: 3.")] = None,
+    layout: Annotated[
+        str | None, typer.Option(help="For im2col and col2im: nchw, or nhwc.")
+    ] = None,
     dtype: Annotated[str, typer.Option(help="float32 or float64.")] = "float32",
     device: DeviceOption = "auto",
 ) -> None:
@@ -33,6 +35,9 @@ def tune(
 
     kind = CASES[op := checks.choice("OP", op.lower(), CASES)]
     sizes = kind.usual_shape if shape is None else _sizes(shape, op, kind.axes)
+    for flag, value in (("--kernel-size", kernel_size), ("--layout", layout)):
+        if value is not None and flag not in kind.options:
+            raise InputError(f"{op} takes no {flag}")
     writable_target(out)
     if out.suffix.lower() == ".png":
         raise InputError(f"--out names the CSV file, and {out} is the heat map's name")
@@ -40,8 +45,8 @@ def tune(
     problem = Problem(
         queue_for(device),
         sizes,
-        checks.integer("--kernel-size", kernel_size, high=4096),
-        checks.choice("--layout", layout.lower(), ("nchw", "nhwc")),
+        checks.integer("--kernel-size", 3 if kernel_size is None else kernel_size, high=4096),
+        checks.choice("--layout", (layout or "nchw").lower(), ("nchw", "nhwc")),
         checked_dtype(dtype.lower()),
     )
     case = kind(problem)

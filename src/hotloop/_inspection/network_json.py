@@ -18,7 +18,7 @@ MOST_BYTES = 256 << 20
 _MOST_WIDTHS = MOST_LAYERS // 2 + 1
 _KEYS = ("shape", "weights", "biases", "input", "output")
 _LARGEST = float(np.finfo(np.float32).max)
-_JSON_KINDS: dict[type, str] = {list: "a list", dict: "an object", str: "text"}
+_JSON_KINDS: dict[type, str] = {list: "a list", tuple: "an object", str: "text"}
 Array = NDArray[np.float64]
 
 
@@ -36,7 +36,7 @@ def read_network(path: PathLike) -> SigmoidNetwork:
     if len(contents) > MOST_BYTES:
         raise FileError(f"{path} is larger than {MOST_BYTES >> 20} MiB, the limit for a network")
     try:
-        return _network(json.loads(contents, object_pairs_hook=_without_case, parse_int=float))
+        return _network(json.loads(contents, object_pairs_hook=tuple, parse_int=float))
     except InputError as error:
         raise FileError(f"{path}: {error}") from None
     except ValueError as error:
@@ -45,7 +45,7 @@ def read_network(path: PathLike) -> SigmoidNetwork:
         raise FileError(f"{path} is nested too deeply; its five lists must be flat") from None
 
 
-def _without_case(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_case(pairs: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
     found = {}
     for name, value in pairs:
         if (key := name.strip().lower()) in found and key in _KEYS:
@@ -54,9 +54,10 @@ def _without_case(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _network(document: Any) -> SigmoidNetwork:
-    if not isinstance(document, dict):
+def _network(pairs: Any) -> SigmoidNetwork:
+    if not isinstance(pairs, tuple):
         raise InputError(f"it must be an object with the lists {', '.join(_KEYS)}")
+    document = _without_case(pairs)
     if missing := [key for key in _KEYS if key not in document]:
         raise InputError(f'"{missing[0]}" is missing; it needs the lists {", ".join(_KEYS)}')
     shape, weights, biases, inputs, targets = (_flat(key, document[key]) for key in _KEYS)

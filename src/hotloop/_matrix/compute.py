@@ -82,7 +82,15 @@ def _produce(queue: Queue, out: View, task_for: Callable[[View], tasks.Task]) ->
     return out
 
 
+def _apart_from(queue: Queue, value: View | float, out: View) -> View | float:
+    """A number may be one of the elements that are about to change."""
+    if isinstance(value, View) and not value.shape and out.size > 1 and value.overlaps(out):
+        return copied(queue, value)
+    return value
+
+
 def fill(queue: Queue, out: View, value: View | float) -> View:
+    value = _apart_from(queue, value, out)
     return _produce(queue, out, lambda plain: tasks.Map(IDENTITY, (value,), plain))
 
 
@@ -103,7 +111,8 @@ def apply(queue: Queue, how: Formula, inputs: Sequence[View | float], out: View 
     if out is None:
         out = queue.empty(shapes[0], views[0].dtype)
     else:
-        _check_out(out, shapes[0], views, may_be_input=True)
+        _check_out(out, shapes[0], [view for view in views if view.shape], may_be_input=True)
+        inputs = [_apart_from(queue, each, out) for each in inputs]
     plain = tuple([contiguous(queue, x) if isinstance(x, View) else x for x in inputs])
     return _produce(queue, out, lambda result: tasks.Map(how, plain, result))
 

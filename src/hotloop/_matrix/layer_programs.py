@@ -100,7 +100,7 @@ class LayerProgram:
 
 
 def _program(queue: Queue, layer: Layer, images: View, is_backward: bool) -> LayerProgram:
-    kept, key = queue.programs, (layer, images.shape, images.dtype, is_backward)
+    kept, key = queue.programs.by_last_use, (layer, images.shape, images.dtype, is_backward)
     program: LayerProgram | None = kept.pop(key, None)
     if program is None:
         while len(kept) >= _KEPT_PROGRAMS or sum(p.nbytes for p in kept.values()) > _KEPT_BYTES:

@@ -55,8 +55,9 @@ def _operators(how: Formula) -> tuple[Binary, Binary, Binary]:
 
 def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Matrix, object], bool]:
     def method(self: Matrix, other: object) -> Any:
-        number = other.item() if isinstance(other, Matrix) else as_number(other)
-        return NotImplemented if number is None else compare(self.item(), number)
+        if not isinstance(other, numbers.Real | list | tuple) and not hasattr(other, "shape"):
+            return NotImplemented
+        return compare(self.item(), other.item() if isinstance(other, Matrix) else other)
 
     return method
 
@@ -174,9 +175,13 @@ class Matrix:
             raise InputError(f"a matrix of shape {self.shape} is not one number; use its numpy()")
         return float(self.numpy().item())
 
-    def sum(self, axis: int | None = None) -> Matrix:
+    def sum(self, axis: int | None = None, out: Matrix | None = None) -> Matrix:
         """The sum of all is a matrix of no dimensions, which works as a number."""
-        return self._like(compute.total(self._queue, self._view, axis))
+        total = self._like(compute.total(self._queue, self._view, axis))
+        if out is None:
+            return total
+        self._partner(out)
+        return out.copy_from(total)
 
     def sigmoid(self) -> Matrix:
         """s(x) = 1 / (1 + exp(-x))"""
@@ -188,12 +193,8 @@ class Matrix:
 
     def fill(self, value: Matrix | float) -> Matrix:
         number = self._operand(value)
-        if isinstance(number, View):
-            if number.shape:
-                raise InputError(
-                    f"fill takes a number, not the shape {number.shape}: use copy_from"
-                )
-            number = compute.copied(self._queue, number)  # it may be one of these elements
+        if isinstance(number, View) and number.shape:
+            raise InputError(f"fill takes a number, not the shape {number.shape}: use copy_from")
         compute.fill(self._queue, self._writable(), number)
         return self
 
@@ -268,6 +269,9 @@ class Matrix:
     def __matmul__(self, other: Matrix) -> Matrix:
         return self._like(compute.product(self._queue, self._view, self._partner(other), None))
 
+    def __imatmul__(self, other: Matrix) -> Matrix:
+        return self.copy_from(self @ other)
+
     def __rmatmul__(self, other: Matrix) -> Matrix:
         return self._like(compute.product(self._queue, self._partner(other), self._view, None))
 
@@ -292,6 +296,9 @@ class Matrix:
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __round__(self, digits: int | None = None) -> float:
+        return round(self.item(), digits)
 
     def __bool__(self) -> bool:
         return bool(self.item())

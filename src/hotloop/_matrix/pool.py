@@ -66,5 +66,11 @@ class Pool:
         self._idle[nbytes].append((buffer, was_lent))
         self._idle_bytes += nbytes
 
+    def close(self) -> None:
+        """Its blocks may outlive it, and then keep nothing but themselves."""
+        self._spare_bytes = 0
+        del self._reserve
+        self.clear()
+
     def clear(self) -> None:
         self._idle, self._idle_bytes = defaultdict(list), 0

@@ -10,13 +10,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop._backends import tasks
-from hotloop._backends.memory import Buffer, require_host_memory
+from hotloop._backends.memory import SPARE_POOLS, Buffer, release_spare_memory, require_host_memory
 from hotloop._backends.selection import full_name, open_backend
 from hotloop._backends.view import Shape, View, c_strides
 from hotloop._errors import InputError
 from hotloop._matrix.pool import Block, Pool, mark_as_lent
 
-Programs = dict[Hashable, Any]
+
+class Programs:
+    """Programs have buffers of their own, so each thread and each tape has its own."""
+
+    def __init__(self) -> None:
+        self.by_last_use: dict[Hashable, Any] = {}
+        SPARE_POOLS.add(self)
+
+    def clear(self) -> None:
+        self.by_last_use = {}
 
 
 class Tape:
@@ -25,7 +34,8 @@ class Tape:
     def __init__(self, queue: "Queue") -> None:
         self.queue = queue
         self.steps: list[tasks.Step] = []
-        self.programs: Programs = {}
+        self.programs = Programs()
+        self.other_pools: set[Pool] = set()  # of what it uses and does not make
         self.owners: dict[int, object] = {}
         owners, shared = self.owners, queue.pool
 
@@ -41,8 +51,16 @@ class Tape:
     def record(self, task: tasks.Task, steps: list[tasks.Step]) -> None:
         self.steps += steps
         for owner in (view.owner for view in _views_of(task)):
-            if not (isinstance(owner, Block) and owner.pool is self.pool):
-                self.owners[id(owner)] = owner
+            if isinstance(owner, Block):
+                if owner.pool is self.pool:
+                    continue
+                self.other_pools.add(owner.pool)
+            self.owners[id(owner)] = owner
+
+
+class _ProgramsOfThread(threading.local):
+    def __init__(self) -> None:
+        self.programs = Programs()
 
 
 class _OfThread(threading.local):
@@ -81,7 +99,7 @@ class Queue:
         self.backend = backend = open_backend(name, "float64", None, "auto")
         self.operations = operations = backend.operations()
         self.is_host = operations.dlpack_device[0] == tasks.DLPACK_CPU
-        self._of_thread = threading.local()
+        self._of_thread = _ProgramsOfThread()
 
         def reserve(nbytes: int) -> Buffer:
             backend.require_memory(nbytes, "the result")
@@ -99,17 +117,16 @@ class Queue:
     def recording(self) -> Iterator[Tape]:
         if is_recording():
             raise InputError("one capture cannot be inside another")
-        _thread.tape = Tape(self)
+        tape = _thread.tape = Tape(self)
         try:
-            yield _thread.tape
+            yield tape
         finally:
             _thread.tape = None
+            tape.pool.close()
 
     @property
     def programs(self) -> Programs:
-        """A cache for what has buffers of its own, which no other thread or tape may use."""
-        tape = self._tape()
-        return tape.programs if tape else vars(self._of_thread).setdefault("programs", {})
+        return (self._tape() or self._of_thread).programs
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> View:
         block = (self._tape() or self).pool.take(math.prod(shape) * dtype.itemsize)
@@ -152,6 +169,7 @@ class Queue:
     def lend(self, view: View, stream: int | None, max_version: tuple[int, int] | None) -> Any:
         refuse_while_recording("sharing a matrix")
         _require_values(view)
+        view = view.reshaped(*view.shape) if view.is_contiguous else view
         if min(view.strides, default=0) < 0:  # PyTorch would abort the process
             raise BufferError("a reversed view cannot be shared; share its copy()")
         mark_as_lent(view.owner)
@@ -177,9 +195,6 @@ def synchronize(device: str = "auto") -> None:
     queue_for(device).backend.synchronize()
 
 
-def release_memory(device: str = "auto") -> None:
+def release_memory() -> None:
     """Give back what is kept for later operations, so that another library can have it."""
-    refuse_while_recording("releasing memory")
-    queue = queue_for(device)
-    queue.programs.clear()
-    queue.pool.clear()
+    release_spare_memory()

@@ -22,6 +22,8 @@ class Recording:
         refuse_while_recording("a replay")
         if self._run is None:
             raise InputError("this capture did not end without an error, so it cannot be replayed")
+        if any(pool.awaits_replay for pool in self._tape.other_pools):
+            raise InputError("this capture uses a matrix from another; replay that one first")
         for _ in range(checks.integer("times", times, low=0)):
             self._run()
             self._tape.pool.awaits_replay = False

@@ -5,6 +5,8 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from hotloop import _checks as checks
 from hotloop._backends.view import Shape
 from hotloop._errors import InputError
@@ -18,6 +20,7 @@ class OutOfRangeError(InputError, IndexError):
 
 
 def checked_shape(shape: Any, low: int = 0) -> Shape:
+    shape = shape.tolist() if isinstance(shape, np.ndarray) else shape
     sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
     checked = tuple(checks.integer("each size of a shape", n, low, _LARGEST_SIZE) for n in sizes)
     require_few_dimensions("the result", checked)

@@ -1,5 +1,6 @@
 """Values on their way between the host, other libraries and a queue's device."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,11 +28,10 @@ Values = Placed | NDArray[Any]
 
 def checked_dtype(dtype: Any) -> np.dtype[Any]:
     """None is float64. A type of another library, such as torch.float32, goes by its name."""
-    name = getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
-    if name in ("float32", "single", "f4"):
-        return FLOAT32
-    if name in ("None", "float64", "float", "double", "f8"):
-        return FLOAT64
+    for spelling in (dtype, str(dtype).rpartition(".")[2]):
+        with suppress(TypeError, ValueError, SyntaxError):
+            if (found := np.dtype(spelling)) in (FLOAT32, FLOAT64):
+                return found
     raise InputError(f"dtype must be float32 or float64, not {dtype!r}")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hotloop._backends.host import shared_array
 from hotloop._backends.interface import Feed, Program
 from hotloop._backends.memory import Buffer, require_host_memory
 from hotloop._backends.tasks import DLPACK_CPU
@@ -83,8 +84,8 @@ def _device_inputs(engine: Engine, x: Any) -> Buffer | None:
 
 def _host_results(out: Any) -> Any:
     """A `Matrix` on the CPU, or the like, is written where it lies."""
-    is_foreign = not isinstance(out, np.ndarray) and hasattr(out, "__dlpack_device__")
-    return np.from_dlpack(out) if is_foreign and out.__dlpack_device__()[0] == DLPACK_CPU else out
+    is_on_host = hasattr(out, "__dlpack_device__") and out.__dlpack_device__()[0] == DLPACK_CPU
+    return shared_array(out) if is_on_host else out
 
 
 def _check_results(results: Any, inputs: Any, shape: tuple[int, ...], real: np.dtype[Any]) -> None:

@@ -38,6 +38,7 @@ class Case(ABC):
 
     axes: ClassVar[str]  # of the problem's shape
     usual_shape: ClassVar[Shape]
+    options: ClassVar[tuple[str, ...]] = ()  # that it takes besides
     unit: ClassVar[str] = "GFLOP/s"
     title: str
     amount: int  # operations, or bytes
@@ -90,6 +91,7 @@ class Matmul(_TaskCase):
 
 class _ColumnCase(_TaskCase):
     axes, usual_shape, unit = "C,H,W", (80, 256, 256), "GB/s"
+    options = ("--kernel-size", "--layout")
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -137,6 +139,7 @@ class Conv2d(Case):
     """The convolution's own kernel, on images that already lie as a model keeps them."""
 
     axes, usual_shape = "N,C,H,W,CHANNELS", (64, 64, 32, 32, 64)
+    options = ("--kernel-size",)
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)

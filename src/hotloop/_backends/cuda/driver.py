@@ -1,5 +1,6 @@
 """One GPU through the CUDA driver: its context, a stream, memory and kernels."""
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from hotloop._backends.memory import format_bytes, refuse_memory, release_spare_
 from hotloop._errors import DeviceError
 
 _OLDEST_CAPABILITY = 75
+# A stream takes one capture at a time, and waiting for the whole GPU would break any.
+_CAPTURING = threading.Lock()
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -148,7 +151,7 @@ class Gpu:
 
     def synchronize_all(self) -> None:
         """Other libraries' streams too."""
-        with self.current():
+        with _CAPTURING, self.current():
             checked(driver.cuCtxSynchronize())
 
     def hand_over(self, stream: int) -> None:
@@ -187,11 +190,12 @@ class Gpu:
 
     def capture(self, work: Callable[[Any], object]) -> Any:
         """Inside `current`: a graph of what `work` launches, with kernels that are loaded."""
-        builder = self.capture_stream.create_graph_builder().begin_building()
-        try:
-            work(builder)
-        finally:
-            builder.end_building()
+        with _CAPTURING:
+            builder = self.capture_stream.create_graph_builder().begin_building()
+            try:
+                work(builder)
+            finally:
+                builder.end_building()
         return builder.complete()
 
     def call(self, function: Any, *arguments: int) -> None:

@@ -6,8 +6,8 @@ from hotloop._backends.cuda.matrix.call import MOST_BLOCKS, Call, Function, Stru
 from hotloop._backends.view import Shape, View, copy_axes
 
 _HEADER = "elements.cuh"
-_MAP_BYTES_A_BLOCK = 32 * THREADS
-_COPY_TILE_BITS = 12
+_MAP_BYTES_A_BLOCK = 32 * THREADS  # as `kElementsAThread`
+_COPY_TILE_BITS = 12  # as `kCopyTileBits`
 _THREAD_BITS = THREADS.bit_length() - 1
 _MOST_SUM_COLUMN_BITS = 6
 _FEWEST_TERMS_A_THREAD, _MOST_TERMS_A_THREAD = 16, 64
@@ -41,6 +41,9 @@ def draw_call(task: tasks.Draw) -> Call:
 def copy_call(task: tasks.Copy) -> Call:
     source, out = task
     axes, transposes = copy_axes(source, out)
+    if axes[2].size * axes[3].size < THREADS:  # such tiles would be nearly empty
+        longest = max((2, 1, 0), key=lambda index: axes[index].size)
+        axes[2], axes[longest], transposes = axes[longest], axes[2], transposes and longest == 2
     outer, middle, down, across = (axis.size for axis in axes)
     # A transposition's tile is square, unless that would be mostly empty.
     room = _COPY_TILE_BITS - transposes * min(_bits_for(down), _COPY_TILE_BITS // 2)
