@@ -1,5 +1,7 @@
 """`hl.ops` against PyTorch."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -17,6 +19,7 @@ from torch.nn import functional
 
 import hotloop as hl
 from hotloop import Matrix
+from hotloop._backends.cpu.matrix import runs
 from hotloop._matrix import layer_programs
 
 LAYOUTS = pytest.mark.parametrize("layout", ["nchw", "nhwc"])
@@ -120,6 +123,20 @@ def test_columns_of_a_large_image_and_a_large_window(device, layout):
         )
         options |= {"padding": "same", "overlap": "mean", "device": device}
         assert_exact(hl.ops.col2im(columns, size, kernel, **options), x)
+
+
+@pytest.mark.variants("cpu", "cpu-avx512", "cpu-generic")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_results_that_go_past_the_caches(device, dtype, monkeypatch):
+    monkeypatch.setattr(runs, "_STREAMED_BYTES", 0)
+    x = np.random.default_rng(0).normal(size=(3, 16, 17, 32)).astype(dtype)
+    for layout, dilation in itertools.product(("nchw", "nhwc"), (1, 2)):
+        options = {"padding": "same", "dilation": dilation, "layout": layout}
+        expected = hl.ops.im2col(x, 3, device="reference", **options)
+        assert_exact(hl.ops.im2col(x, 3, device=device, **options), expected)
+    flat, out = x.ravel()[:-3], Matrix.zeros(x.size, device, dtype)
+    for start in (0, 1):
+        assert_exact(hl.ops.add(flat, 1, out[start : start + flat.size]), flat + 1)
 
 
 @pytest.mark.variants("cuda")

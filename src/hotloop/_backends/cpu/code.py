@@ -163,6 +163,12 @@ class Pointer:
         """Store a scalar, or a whole vector from there on."""
         self.code.builder.store(value.raw, (self + offset).raw, align=self._alignment)
 
+    def store_streaming(self, value: Value) -> None:
+        """Past the caches, to an aligned place. Other cores see it after an atomic operation."""
+        builder = self.code.builder
+        store = builder.store(value.raw, self.raw, align=value.lanes * self.code.itemsize)
+        store.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
+
     def vector(self, offset: Value | int = 0) -> Value:
         return self._load(offset, ir.VectorType(self.element, self.code.lanes))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hotloop._backends import tasks
 from hotloop._backends.cpu.code import INT32, Code, Value, Variable
 from hotloop._backends.cpu.kernel import Arguments, Kernel
-from hotloop._backends.cpu.matrix.runs import Lanes, each_vector, first_lanes
+from hotloop._backends.cpu.matrix.runs import Lanes, each_vector, first_lanes, suits_streaming
 from hotloop._backends.cpu.matrix.threads import Work, each_item, smaller
 from hotloop._backends.cpu.windows import Position, table_entry, taps_along, walk_arguments
 from hotloop._graph.window import Window
@@ -28,6 +28,7 @@ class CutWindows(Kernel):
     """
 
     step: int
+    streams: bool
 
     def emit(self, code: Code) -> None:
         argument = code.argument
@@ -48,7 +49,7 @@ class CutWindows(Kernel):
                     first = start + lanes.first * self.step - argument("margin")
                     mask = lanes.within(_are_inside(code, first, self.step, length))
                     values = (line + first).masked_vector(mask, self.step)
-                    lanes.store(out + run * argument("out_run"), values)
+                    lanes.store(out + run * argument("out_run"), values, self.streams)
 
 
 def cut_work(task: tasks.ImageToColumns) -> Work:
@@ -79,7 +80,7 @@ def cut_work(task: tasks.ImageToColumns) -> Work:
         "out_down": runs * out_run,
         "out_run": out_run,
     }
-    kernel = CutWindows(1 if channels_last else x.stride)
+    kernel = CutWindows(1 if channels_last else x.stride, suits_streaming(out, run_length))
     return Work(kernel, arguments, images.shape[0] * y.outputs, 2 * out.nbytes)
 
 

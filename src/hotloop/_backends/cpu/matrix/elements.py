@@ -8,7 +8,12 @@ from hotloop._backends import tasks
 from hotloop._backends.cpu.code import FLOAT64, INT64, Code, Value, Variable
 from hotloop._backends.cpu.emitter import emit, is_long
 from hotloop._backends.cpu.kernel import Kernel
-from hotloop._backends.cpu.matrix.runs import each_vector, first_lanes, transpose_block
+from hotloop._backends.cpu.matrix.runs import (
+    each_vector,
+    first_lanes,
+    suits_streaming,
+    transpose_block,
+)
 from hotloop._backends.cpu.matrix.threads import Work, each_item, number, smaller
 from hotloop._backends.cpu.pointwise import in_column_order, philox
 from hotloop._backends.view import CopyAxis, Shape, View
@@ -30,6 +35,7 @@ def _items(size: int, each: int = _ITEM) -> int:
 class MapElements(Kernel):
     formula: Formula
     inputs: tuple[Literal["array", "single", "number"], ...]
+    streams: bool
 
     def emit(self, code: Code) -> None:
         numbers = {
@@ -41,14 +47,15 @@ class MapElements(Kernel):
         }
         with each_item(code) as item:
             start = item * _ITEM
-            for lanes in each_vector(code, smaller(code.argument("size") - start, _ITEM)):
+            out, count = code.pointer("out") + start, smaller(code.argument("size") - start, _ITEM)
+            for lanes in each_vector(code, count):
                 arguments = [
                     numbers[index].spread(code.lanes)
                     if index in numbers
                     else lanes.load(code.pointer(f"input{index}") + start)
                     for index in range(len(self.inputs))
                 ]
-                lanes.store(code.pointer("out") + start, emit(code, self.formula, arguments)[0])
+                lanes.store(out, emit(code, self.formula, arguments)[0], self.streams)
 
 
 def map_work(task: tasks.Map) -> Work:
@@ -59,7 +66,10 @@ def map_work(task: tasks.Map) -> Work:
         kinds.append(("array" if each.shape else "single") if isinstance(each, View) else "number")
         arguments[f"input{index}"] = each.address if isinstance(each, View) else each
     passes = 1 + kinds.count("array") + 4 * is_long(task.formula)
-    kernel = MapElements(task.formula, tuple(kinds))
+    streams = suits_streaming(out, _ITEM) and not any(
+        isinstance(each, View) and each.address == out.address for each in task.inputs
+    )
+    kernel = MapElements(task.formula, tuple(kinds), streams)
     return Work(kernel, arguments, _items(out.size), passes * out.nbytes)
 
 

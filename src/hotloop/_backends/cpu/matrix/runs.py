@@ -4,7 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hotloop._backends.cpu.code import INT32, Code, Pointer, Value
+from hotloop._backends.cpu.machine import CACHE_LINE
 from hotloop._backends.cpu.products import transposed
+from hotloop._backends.view import View
+
+_STREAMED_BYTES = 32 << 20  # a result this large would not stay in the caches anyway
 
 
 @dataclass(frozen=True)
@@ -19,11 +23,13 @@ class Lanes:
             return run.vector(self.first)
         return (run + self.first).masked_vector(self.mask)
 
-    def store(self, run: Pointer, value: Value) -> None:
-        if self.mask is None:
-            run[self.first] = value
-        else:
+    def store(self, run: Pointer, value: Value, streams: bool = False) -> None:
+        if self.mask is not None:
             (run + self.first).store_masked(value, self.mask)
+        elif streams:
+            (run + self.first).store_streaming(value)
+        else:
+            run[self.first] = value
 
     def within(self, mask: Value) -> Value:
         return mask if self.mask is None else mask & self.mask
@@ -40,6 +46,12 @@ def each_vector(code: Code, count: Value, start: Value | int = 0) -> Iterator[La
         yield Lanes(first, None)
     with code.when(whole < count):
         yield Lanes(whole, first_lanes(code, count - whole))
+
+
+def suits_streaming(out: View, run_length: int) -> bool:
+    """An ordinary store first reads its cache line. Streaming a part of a line is slower still."""
+    has_whole_lines = (out.address | run_length * out.dtype.itemsize) % CACHE_LINE == 0
+    return has_whole_lines and out.nbytes >= _STREAMED_BYTES
 
 
 def transpose_block(
