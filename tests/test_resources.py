@@ -4,6 +4,7 @@ import gc
 import signal
 import subprocess
 import time
+import tracemalloc
 
 import numpy as np
 import psutil
@@ -87,6 +88,7 @@ def test_memory_comes_back_when_a_model_is_dropped(device):
     """Without the garbage collector's help: a model is in no reference cycle."""
     x = np.ones((8, 4096), np.float32)
     gc.disable()
+    tracemalloc.start()  # the resident size depends on what earlier tests left in malloc's heap
     try:
         model = hl.Model([nn.Dense(4096)], 4096, device=device)
         model.fit(x, x, epochs=1, batch_size=8, validation=(x, x), callbacks=[lambda *_: None])
@@ -94,13 +96,17 @@ def test_memory_comes_back_when_a_model_is_dropped(device):
         model.backward(x)
         model.update()
         model.predict(x)
-        gpu, before = getattr(model._engine.backend, "gpu", None), resident_bytes()
+        gpu, before = (
+            getattr(model._engine.backend, "gpu", None),
+            tracemalloc.get_traced_memory()[0],
+        )
         del model
         if gpu:
             assert gpu.allocated_bytes == 0 < 4 * 4 * 4096**2 < gpu.peak_bytes
         else:
-            assert before - resident_bytes() > 0.95 * 4 * 4 * 4096**2
+            assert before - tracemalloc.get_traced_memory()[0] > 4 * 4 * 4096**2
     finally:
+        tracemalloc.stop()
         gc.enable()
 
 
