@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from benchmarks import ceilings, machine, operations, processes, report
+from benchmarks import ceilings, machine, operations, processes, report, tables
 from benchmarks.forms import PEERS, PLANS, Form, hotloop_forms, peer_forms
 from benchmarks.races import run_races
 from benchmarks.workloads import workloads
@@ -23,6 +23,7 @@ def parse_options() -> argparse.Namespace:
     part = parser.add_mutually_exclusive_group()
     part.add_argument("--workloads", nargs="+", choices=workloads("cuda"))
     part.add_argument("--operations", action="store_true", help="time only single operations")
+    part.add_argument("--tables", action="store_true", help="time only the loading of a CSV file")
     parser.add_argument(
         "--plans",
         nargs="+",
@@ -73,6 +74,9 @@ def main() -> None:
     if options.operations:
         print(heading, in_own_process(operations.table, device, options.turns), sep="\n\n")
         return
+    if options.tables:
+        print(heading, tables.table(device), sep="\n\n")
+        return
     entrants = {workload: hotloop_forms(workload, options.plans) for workload in options.workloads}
     if has_peers:
         for workload, forms in entrants.items():
@@ -90,6 +94,7 @@ def main() -> None:
 
     if options.is_whole:
         print(in_own_process(operations.table, device, options.turns), flush=True)
+        print(tables.table(device), flush=True)
     tuned_for = [workload for workload in options.workloads if not workload.is_held_out]
     if device == "cpu" and has_peers and options.peers == PEERS and tuned_for:
         slowdowns = (f"`{w.name}` {processes.sharing_slowdown(w):.2f}x" for w in tuned_for)

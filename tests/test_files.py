@@ -2,6 +2,7 @@
 
 import json
 import os
+import tracemalloc
 
 import cases
 import numpy as np
@@ -157,3 +158,24 @@ def test_any_value_in_the_description_loads_or_is_refused(saved, data):
         assert "is damaged" in str(error)
     else:
         assert len(loaded.predict(blobs()[0])) == 101
+
+
+def test_a_file_that_claims_a_huge_network_is_refused_before_it_takes_memory(saved, tmp_path):
+    layers = [{"type": "BatchNorm"}, {"type": "Normalize", "mean": [0], "std": [1]}] * 50
+
+    def change(metadata, arrays):
+        description = json.loads(metadata["model"]) | {"layers": layers, "input_shape": [2**24]}
+        metadata["model"] = json.dumps(description)
+
+    wide = '{ type = "Dense", units = 16777216 }, ' + '{ type = "BatchNorm" }, ' * 100
+    (tmp_path / "a.toml").write_text(f'layers = [{wide}{{ type = "Dense", units = "outputs" }}]')
+    path = edited(saved, change)
+    tracemalloc.start()
+    try:
+        with pytest.raises(hl.FileError, match="is damaged"):
+            hl.load(path)
+        with pytest.raises(hl.OutOfMemoryError, match="a model of"):
+            hl.train(blobs(), model=tmp_path / "a.toml", device="cpu")
+        assert tracemalloc.get_traced_memory()[1] < 100e6
+    finally:
+        tracemalloc.stop()

@@ -17,7 +17,7 @@ from hotloop._model.model import Model
 from hotloop._model.stepping import Inspection
 from hotloop._model.training import History
 from hotloop._pipeline.pipeline import Pipeline, load
-from hotloop._pipeline.recipe import train
+from hotloop._pipeline.train import train
 from hotloop._sweep.result import Ensemble, SweepResult
 from hotloop._sweep.sweep import sweep
 from hotloop._version import __version__

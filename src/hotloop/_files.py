@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def accessing(path: PathLike, verb: str) -> Iterator[Path]:
 def write_atomically(path: PathLike, contents: bytes, *, durable: bool = True) -> None:
     """Replace `path`, or the file that it links to. `durable` waits for the disk."""
     target = writable_target(path)
-    partial = target.with_name(f".hotloop-{os.urandom(8).hex()}.partial")
+    partial = target.with_name(f"{_partial_stem(target)}{os.urandom(8).hex()}.partial")
     with accessing(path, "write"):
         try:
             with partial.open("xb") as file:
@@ -41,6 +42,17 @@ def write_atomically(path: PathLike, contents: bytes, *, durable: bool = True) -
             partial.unlink(missing_ok=True)
 
 
+def _partial_stem(target: Path) -> str:
+    return f".hotloop-{zlib.crc32(os.fsencode(target.name)):08x}-"
+
+
+def remove_partial_files(target: Path) -> None:
+    """What a process left that was killed while it wrote `target`."""
+    with accessing(target, "write"):
+        for partial in target.parent.glob(f"{_partial_stem(target)}*.partial"):
+            partial.unlink(missing_ok=True)
+
+
 def writable_target(path: PathLike) -> Path:
     """The file behind `path`. Call it early, to fail before the work whose result goes there."""
     with accessing(path, "write") as location:
@@ -52,3 +64,23 @@ def writable_target(path: PathLike) -> Path:
         if not os.access(target.parent, os.W_OK):
             raise FileError(f"cannot write {path}: the folder {target.parent} is read-only")
         return target
+
+
+def check_destinations(written: Mapping[str, PathLike | None], read: Iterable[PathLike]) -> None:
+    """`written` has each file by the option that names it."""
+    taken = {}
+    for path in read:
+        with accessing(path, "read") as location:
+            taken[_identity(Path(os.path.realpath(location)))] = "this command reads"
+    for option, destination in written.items():
+        if destination is not None:
+            identity = _identity(writable_target(destination))
+            if identity in taken:
+                raise FileError(
+                    f"{option} is {destination}, which {taken[identity]}; choose another file"
+                )
+            taken[identity] = f"{option} names too"
+
+
+def _identity(path: Path) -> object:
+    return (path.stat().st_dev, path.stat().st_ino) if path.exists() else path

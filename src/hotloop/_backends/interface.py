@@ -42,6 +42,8 @@ class Feed:
     seed: int
     shuffle: bool = False
     settings: tuple[float, ...] = ()
+    position: int = 0  # of the first batch, with the `TOTALS` of those before it
+    totals: tuple[float, ...] = (0.0, 0.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,14 @@ class Backend(ABC):
         """For a sweep: backends that can work at once, and how many members each program takes."""
         return [self], 1
 
+    def room_for(self, nbytes: int) -> float:
+        """How much of a data set of this size `place` can take."""
+        return math.inf
+
+    def beside(self) -> "Backend":
+        """One whose copies run beside this one's work."""
+        return self
+
     def layout(self, parameters: Iterable[Parameter]) -> Layout:
         return Layout(parameters, self.arrange)
 
@@ -154,11 +164,13 @@ class Program(ABC):
         raise NotImplementedError("only the layered plan has its tensors in memory")
 
     def bind(self, *feeds: Feed) -> None:
-        """Start at the first batch. There is a feed for each member that is to run."""
+        """There is a feed for each member that is to run."""
         records = np.zeros(self.storage.members, RUN)
         for record, feed in zip(records[: len(feeds)], feeds, strict=True):
             assert 0 < feed.batch_size <= self.capacity and feed.rows > 0
-            record["rows"] = min(feed.batch_size, feed.rows)
+            record["rows"] = min(feed.batch_size, feed.rows - feed.position)
+            record["position"] = feed.position
+            record["loss"], record["mass"], record["hits"] = feed.totals
             record["dataset_rows"] = feed.rows
             record["batch_size"] = feed.batch_size
             record["shuffle"] = feed.shuffle

@@ -4,13 +4,9 @@ import json
 import math
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-
-from hotloop._errors import FileError
-from hotloop._files import accessing, writable_target
 
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or reference.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
@@ -39,11 +35,3 @@ def metrics_text(metrics: Mapping[str, float]) -> str:
         f"{name} {value:{'.2%' if name == 'accuracy' else '.5g'}}"
         for name, value in metrics.items()
     )
-
-
-def check_destination(out: Path, *inputs: Path | None) -> None:
-    target = writable_target(out)
-    for path in filter(None, inputs):
-        with accessing(path, "read") as location:
-            if location.exists() and target.exists() and target.samefile(location):
-                raise FileError(f"--out is {out}, which this command reads; choose another file")

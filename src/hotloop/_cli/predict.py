@@ -11,16 +11,17 @@ import typer
 from hotloop._cli.output import (
     DeviceOption,
     JsonOption,
-    check_destination,
     metrics_text,
     print_json,
     say,
 )
+from hotloop._cli.reading_options import reads_tables
 from hotloop._data.dataset import Part
 from hotloop._data.images import Images
 from hotloop._data.reading import read_dataset, read_several
+from hotloop._data.tables.options import Reading
 from hotloop._errors import FileError, InputError
-from hotloop._files import write_atomically
+from hotloop._files import check_destinations, write_atomically
 from hotloop._model import arrays
 from hotloop._model.arrays import Array
 from hotloop._model.model import Model
@@ -30,14 +31,18 @@ from hotloop.losses._loss import ClassifierLoss
 
 ModelArgument = Annotated[Path, typer.Argument(help="A saved model.")]
 _DATA_HELP = (
-    "An .npz, .npy or IDX file, a folder of IDX files, CIFAR-10's binary batches, or images in "
+    "A table; an .npz, .npy or IDX file,"
+    " a folder of IDX files, CIFAR-10's binary batches, or images in "
     "a folder or zip. Its test part, if it has one."
 )
+_CELLS_AT_ONCE = 1 << 18
 # What a spreadsheet would run: text that starts like a formula, and is not just a number.
 _FORMULA = re.compile(r"(?![-+][0-9.]*\Z)[-+=@\t\r]")
 
 
+@reads_tables
 def predict(
+    reading: Reading,
     model: ModelArgument,
     data: Annotated[list[Path], typer.Argument(help=f"{_DATA_HELP} Or any image files.")],
     out: Annotated[
@@ -48,35 +53,47 @@ def predict(
 ) -> None:
     """Write a CSV row for each row or image: its prediction, and each class's probability."""
     if out:
-        check_destination(out, model, *data)
+        check_destinations({"--out": out}, [model, *data])
         if out.suffix.lower() not in ("", ".csv", ".txt", ".npy"):
             raise FileError(f"cannot write {out}: predictions go to a .csv or an .npy file")
     loaded = load(model, device)
-    part = _read(data[0], is_scored=False) if len(data) == 1 else read_several(data)
+    table = loaded._table if isinstance(loaded, Pipeline) else None
+    if len(data) > 1 and table:
+        raise InputError("this model was trained on a table, and takes one at a time")
+    part = (
+        _read(loaded, data[0], reading, is_scored=False) if len(data) == 1 else read_several(data)
+    )
     predictions, probabilities = _predictions(loaded, part)
-    files = part.names if isinstance(part, Images) else None
+    columns = {"file": np.array(part.names)} if isinstance(part, Images) else {}
+    answers = predictions.reshape(len(predictions), -1).T
+    names = [f"prediction_{n}" for n in (table.target_names if table else range(len(answers)))]
+    columns |= dict(zip(names if len(names) > 1 else ["prediction"], answers, strict=True))
+    columns |= {f"probability_{label}": each for label, each in probabilities.items()}
     if out and out.suffix.lower() == ".npy":
         array_file = io.BytesIO()
         np.save(array_file, predictions)
         write_atomically(out, array_file.getvalue())
     elif out:
         text_file = io.StringIO()
-        _write_csv(text_file, files, predictions, probabilities)
+        _write_csv(text_file, columns)
         write_atomically(out, text_file.getvalue().encode())
     else:
-        _write_csv(sys.stdout, files, predictions, probabilities)
+        _write_csv(sys.stdout, columns)
     if out:
         say(f"Wrote {len(predictions):,} predictions to {out}.")
 
 
+@reads_tables
 def evaluate(
+    reading: Reading,
     model: ModelArgument,
     data: Annotated[Path, typer.Argument(help=_DATA_HELP)],
     device: DeviceOption = "auto",
     as_json: JsonOption = False,
 ) -> None:
     """Score a model on data with known targets."""
-    loaded, part = load(model, device), _read(data, is_scored=True)
+    loaded = load(model, device)
+    part = _read(loaded, data, reading, is_scored=True)
     if isinstance(loaded, Pipeline):
         metrics = loaded._evaluate(part)
     else:
@@ -87,7 +104,12 @@ def evaluate(
         print(f"{len(part.targets):,} rows: {metrics_text(metrics)}")
 
 
-def _read(path: Path, is_scored: bool) -> Part | Images:
+def _read(loaded: Model | Pipeline, path: Path, reading: Reading, is_scored: bool) -> Part | Images:
+    if isinstance(loaded, Pipeline) and loaded._table:
+        rows = (loaded._to_score if is_scored else loaded._to_predict)(path, reading)
+        assert isinstance(rows, Part)
+        return rows
+    reading.refuse("a model that was not trained on a table")
     dataset = read_dataset(path)
     part = dataset.to_score if is_scored else dataset.to_predict
     if part is not dataset.main:
@@ -122,18 +144,13 @@ def _predictions(loaded: Model | Pipeline, part: Part | Images) -> tuple[Array, 
     return classes, dict(enumerate(probabilities.T, first_class))
 
 
-def _write_csv(
-    file: Any, files: list[str] | None, predictions: Array, probabilities: dict[Any, Array]
-) -> None:
-    answers = list(predictions.reshape(len(predictions), -1).T)
-    names = (
-        ["prediction"] if len(answers) == 1 else [f"prediction_{i}" for i in range(len(answers))]
-    )
-    if files is not None:
-        names, answers = ["file", *names], [np.array(files), *answers]
+def _write_csv(file: Any, columns: dict[str, Array]) -> None:
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow([*names, *(f"probability_{label}" for label in probabilities)])
-    writer.writerows(zip(*map(_cells, (*answers, *probabilities.values())), strict=True))
+    writer.writerow(columns)
+    step = max(1, _CELLS_AT_ONCE // len(columns))
+    for start in range(0, len(next(iter(columns.values()))), step):
+        cells = (_cells(column[start : start + step]) for column in columns.values())
+        writer.writerows(zip(*cells, strict=True))
 
 
 def _cells(column: Array) -> list[str]:

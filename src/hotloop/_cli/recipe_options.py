@@ -12,12 +12,13 @@ from hotloop._cli.output import say
 from hotloop._errors import InputError
 from hotloop._graph.random import AUGMENTATIONS
 from hotloop._pipeline.network_file import is_network_file
-from hotloop._pipeline.recipe import Training
+from hotloop._pipeline.training import Training
 
 Data = Annotated[
     Path | None,
     typer.Argument(
-        help="An .npz file, a folder of IDX files, CIFAR-10's binary batches, or a folder or zip "
+        help="A table (CSV, TSV, text, xlsx, Parquet), an .npz file, "
+        "a folder of IDX files, CIFAR-10's binary batches, or a folder or zip "
         "with a subfolder of images for each class. Default: the packaged digits."
     ),
 ]
@@ -29,7 +30,7 @@ Model = Annotated[
     typer.Option(
         metavar="NAME|FILE",
         help="mlp (256, 128), widths as in mlp:64,64,64, lenet, cifar, vgg, resnet9, or a .toml "
-        "file of layers. Default: mlp for arrays; cifar or lenet for images.",
+        "file of layers. Default: mlp for tables and arrays; cifar or lenet for images.",
     ),
 ]
 ImageSize = Annotated[
@@ -47,6 +48,25 @@ Schedule = Annotated[str, typer.Option(help="cosine, constant or plateau.")]
 Validation = Annotated[
     str | None,
     typer.Option(metavar="DATA|FRACTION", help="Default: the data's own held-out part, or 0.2."),
+]
+Target = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="COLUMN",
+        help="What to predict: a name, or a position from 1. Repeatable. Default: the last column.",
+    ),
+]
+Ignore = Annotated[
+    list[str] | None, typer.Option(metavar="COLUMN", help="Leave it out. Repeatable.")
+]
+Categorical = Annotated[
+    list[str] | None, typer.Option(metavar="COLUMN", help="Take it as categories. Repeatable.")
+]
+Numeric = Annotated[
+    list[str] | None, typer.Option(metavar="COLUMN", help="Take it as numbers. Repeatable.")
+]
+Report = Annotated[
+    Path | None, typer.Option(metavar="FILE.html", help="Write a page with charts of the result.")
 ]
 Precision = Annotated[str, typer.Option(help="auto, float64, float32, tf32 or bfloat16.")]
 
@@ -81,21 +101,4 @@ def files_read(data: Path | None, validation: float | Path | None, model: str | 
 def announce(training: Training, data: Path | None, folds: int | None = None) -> None:
     if data is None:
         say("No data given, so using 8x8 handwritten digits (E. Alpaydin and C. Kaynak, UCI).")
-    pipeline, model = training.pipeline, training.pipeline.model
-    held_out = len(training.held_out.x) if training.held_out else 0
-    rows = f"rows in {folds:,} folds," if folds else f"training and {held_out:,} validation rows"
-    say(f"Data:  {len(training.rows.x):,} {rows} of shape {model.input_shape}")
-    if training.are_resized:
-        channels, height, width = model.input_shape
-        colours = "greyscale" if channels == 1 else "colour"
-        say(f"       Images are read in {colours} at {height}x{width}; --image-size sets the size.")
-    say(
-        f"Task:  {pipeline.task}"
-        + (f", {len(pipeline.classes)} classes" if pipeline.classes else "")
-    )
-    say(
-        f"Model: {training.model_name}, {model._engine.network.parameter_count:,} parameters, "
-        f"on {model.device} in {model.precision}; "
-        f"epochs {training.epochs:,}, batch size {training.batch_size:,}"
-        + (f", with {' and '.join(training.augment)}" if training.augment else "")
-    )
+    say("\n".join(training.account(folds)))

@@ -6,16 +6,27 @@ import typer
 
 from hotloop import _checks as checks
 from hotloop._cli import recipe_options as options
-from hotloop._cli.output import DeviceOption, JsonOption, check_destination, print_json, say
+from hotloop._cli.output import DeviceOption, JsonOption, print_json, say
+from hotloop._cli.reading_options import reads_tables
+from hotloop._data.tables.options import Reading
 from hotloop._errors import InputError
+from hotloop._files import check_destinations
 from hotloop._pipeline.recipe import Recipe
+from hotloop._pipeline.report.pages import write_sweep_report
 from hotloop._pipeline.search import search
+from hotloop._pipeline.tables.training_table import Roles
 from hotloop._sweep.folds import MOST_FOLDS
 from hotloop._sweep.members import MOST_MEMBERS, checked_grid
 
 
+@reads_tables
 def sweep(
+    reading: Reading,
     data: options.Data = None,
+    target: options.Target = None,
+    ignore: options.Ignore = None,
+    categorical: options.Categorical = None,
+    numeric: options.Numeric = None,
     lr: Annotated[
         str, typer.Option(help="Peak learning rates, with commas between.")
     ] = "3e-4,1e-3,3e-3,1e-2",
@@ -34,6 +45,7 @@ def sweep(
     precision: options.Precision = "auto",
     seed: Annotated[int, typer.Option(help="The first seed. It also fixes the split.")] = 0,
     out: Annotated[Path | None, typer.Option(help="Save the best model to this file.")] = None,
+    report: options.Report = None,
     as_json: JsonOption = False,
 ) -> None:
     """Train a model for each setting and seed, and rank the settings."""
@@ -50,8 +62,9 @@ def sweep(
         if validation is not None:
             raise InputError("give either --folds or --validation")
     held_out = options.fraction_or_path(validation) if folds is None else 0
-    if out:
-        check_destination(out, *options.files_read(data, held_out, model))
+    check_destinations(
+        {"--out": out, "--report": report}, options.files_read(data, held_out, model)
+    )
     recipe = Recipe(
         task,
         model,
@@ -64,13 +77,18 @@ def sweep(
         seed,
         options.image_size(image_size),
         options.augmentations(augment),
+        Roles.of(target=target, ignore=ignore, categorical=categorical, numeric=numeric),
+        reading,
     )
-    training = recipe.prepare(data, held_out)
+    training = recipe.prepare(data, held_out, keeps_table=bool(report or folds))
     options.announce(training, data, folds)
     result, best = search(training, grid, folds, progress=True)
     seconds = time.perf_counter() - began
     if out:
         best.save(out)
+    if report:
+        write_sweep_report(report, training, result, best, seconds)
+        say(f"The report is in {report}.")
     if as_json:
         found = {"metric": result.metric, "table": result.table, "members": result.members}
         where = {"device": best.model.device, "precision": best.model.precision}

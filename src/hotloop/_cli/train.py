@@ -4,22 +4,34 @@ from typing import Annotated
 
 import typer
 
+from hotloop import _checks as checks
 from hotloop._cli import recipe_options as options
 from hotloop._cli.output import (
     DeviceOption,
     JsonOption,
-    check_destination,
     metrics_text,
     print_json,
     say,
 )
+from hotloop._cli.reading_options import reads_tables
+from hotloop._data.tables.options import Reading
+from hotloop._errors import InputError
+from hotloop._files import accessing, check_destinations
 from hotloop._pipeline.recipe import Recipe
+from hotloop._pipeline.report.pages import write_training_report
+from hotloop._pipeline.tables.training_table import Roles
 
 _INTERRUPTED = 130
 
 
+@reads_tables
 def train(
+    reading: Reading,
     data: options.Data = None,
+    target: options.Target = None,
+    ignore: options.Ignore = None,
+    categorical: options.Categorical = None,
+    numeric: options.Numeric = None,
     task: options.Task = None,
     model: options.Model = None,
     image_size: options.ImageSize = None,
@@ -29,19 +41,32 @@ def train(
     lr: Annotated[float, typer.Option(help="Adam's learning rate, at its peak.")] = 1e-3,
     schedule: options.Schedule = "cosine",
     validation: options.Validation = None,
+    patience: Annotated[
+        int | None,
+        typer.Option(help="Stop after so many epochs without a better loss, and keep the best."),
+    ] = None,
     device: DeviceOption = "auto",
     precision: options.Precision = "auto",
     seed: Annotated[
         int, typer.Option(help="Fixes the split, the weights and the batch order.")
     ] = 0,
     out: Annotated[Path | None, typer.Option(help="Save the model to this file.")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Finish the run that this same command began.")
+    ] = False,
+    report: options.Report = None,
     as_json: JsonOption = False,
 ) -> None:
     """Train a model."""
     began = time.perf_counter()
     held_out = options.fraction_or_path(validation)
-    if out:
-        check_destination(out, *options.files_read(data, held_out, model))
+    if resume and not out:
+        raise InputError("--resume needs the --out of the run, whose checkpoint lies beside that")
+    if patience is not None:
+        checks.integer("--patience", patience)
+    checkpoint = out and Path(f"{out}.checkpoint")
+    written = {"--out": out, "the checkpoint": checkpoint, "--report": report}
+    check_destinations(written, options.files_read(data, held_out, model))
     recipe = Recipe(
         task,
         model,
@@ -54,21 +79,32 @@ def train(
         seed,
         options.image_size(image_size),
         options.augmentations(augment),
+        Roles.of(target=target, ignore=ignore, categorical=categorical, numeric=numeric),
+        reading,
     )
-    training = recipe.prepare(data, held_out)
+    training = recipe.prepare(data, held_out, keeps_table=bool(report))
     pipeline = training.pipeline
     options.announce(training, data)
     try:
-        training.run(progress=True)
+        training.run(True, patience, checkpoint, resume)
     except KeyboardInterrupt:
         has_learned = pipeline.model._engine.state.clock()["step"] > 0
         if out and has_learned:
             pipeline.save(out)
-        say(f"Stopped. The model so far is in {out}." if out and has_learned else "Stopped.")
+        kept = f" The model so far is in {out}; add --resume to go on."
+        say("Stopped." + kept * bool(out and has_learned))
         raise typer.Exit(_INTERRUPTED) from None
     seconds = time.perf_counter() - began
     if out:
         pipeline.save(out)
+    if report:
+        write_training_report(report, training, resume)
+    if checkpoint:
+        with accessing(checkpoint, "remove") as finished:
+            finished.unlink(missing_ok=True)
+    if patience and pipeline.history:
+        watched = pipeline.history.val_loss or pipeline.history.loss
+        say(f"Kept epoch {watched.index(min(watched)) + 1:,} of {len(watched):,}, the best.")
     if as_json:
         print_json(
             {
@@ -84,4 +120,6 @@ def train(
     else:
         scores = f" Validation: {metrics_text(pipeline.validation)}." if pipeline.validation else ""
         print(f"Trained in {seconds:.2f} s.{scores}", flush=True)
+    if report:
+        say(f"The report is in {report}.")
     say(f"Saved to {out}." if out else "To keep the model, add --out model.safetensors.")

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from hotloop._backends.memory import require_host_memory
 from hotloop._data.dataset import MOST_UNPACKED_BYTES, Dataset, Part
 from hotloop._errors import FileError, HotloopError
 
@@ -38,8 +39,7 @@ _MEANINGS = {
 def read_archive(path: Path) -> Dataset[Part]:
     with _damage_reported(path):
         with zipfile.ZipFile(path) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > MOST_UNPACKED_BYTES:
-                raise FileError(f"{path} unpacks to over 64 GiB")
+            _require_room(path, sum(entry.file_size for entry in archive.infolist()))
         with np.load(path, allow_pickle=False) as arrays:
             names = _names(path, arrays.files)
             parts = {
@@ -51,7 +51,14 @@ def read_archive(path: Path) -> Dataset[Part]:
     return Dataset(main, parts.get("validation"), parts.get("test"))
 
 
+def _require_room(path: Path, nbytes: int) -> None:
+    if nbytes > MOST_UNPACKED_BYTES:
+        raise FileError(f"{path} unpacks to over 64 GiB")
+    require_host_memory(nbytes, str(path))
+
+
 def read_single(path: Path) -> Dataset[Part]:
+    _require_room(path, path.stat().st_size)
     with _damage_reported(path):
         return Dataset(Part(str(path), np.asarray(np.load(path, allow_pickle=False)), None))
 

@@ -1,11 +1,12 @@
 """Picks the reader for a path."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from hotloop._data import cifar, idx, image_folders, listing, npz
 from hotloop._data.dataset import Dataset, Part
 from hotloop._data.images import FORMATS, Images, is_image_name
+from hotloop._data.tables.reading import is_table_name
 from hotloop._errors import FileError
 from hotloop._files import PathLike, accessing
 
@@ -14,28 +15,44 @@ DIGITS = Path(__file__).with_name("digits.npz")
 
 
 def read_dataset(path: PathLike) -> Dataset[Part | Images]:
+    """Arrays or images."""
     with accessing(path, "read") as location:
         if not location.exists():
             raise FileError(f"{path} does not exist")
-        if location.is_dir() and idx.is_idx_folder(location):
-            return idx.read_folder(location)
-        if location.is_dir() or listing.is_archive_name(location):
-            return _read_files(location, listing.list_files(location))
-        if location.suffix.lower() == ".npz":
-            return npz.read_archive(location)
-        if location.suffix.lower() == ".npy":
-            return npz.read_single(location)
-        if is_image_name(location.name):
-            image = Images(str(location), [listing.single_file(location)], None)
-            return Dataset(image, holds_pixels=True)
-        if cifar.is_batch_name(location.name):
-            return cifar.read_file(location)
-        if idx.is_idx_name(location):
-            return idx.read_file(location)
+        if reader := _reader_for(location):
+            return reader(location)
+    if is_table_name(location):
+        raise FileError(
+            f"{path} is a table, but this model takes arrays or images, as it was trained"
+        )
     raise FileError(
-        f"{path} is not of a kind that hotloop reads: give an .npz file or a folder of IDX files, "
-        f"or images ({FORMATS}) in a folder or a zip"
+        f"{path} is not of a kind that hotloop reads: give a table (.csv, .tsv, .txt, .xlsx or "
+        f".parquet; any other text file with --target), an .npz file, a folder of IDX files, or "
+        f"images ({FORMATS}) in a folder or a zip"
     )
+
+
+def holds_other_data(path: Path) -> bool:
+    """Than a table."""
+    return _reader_for(path) is not None
+
+
+def _reader_for(path: Path) -> Callable[[Path], Dataset[Part | Images]] | None:
+    if path.is_dir() and idx.is_idx_folder(path):
+        return idx.read_folder
+    if path.is_dir() or listing.is_archive_name(path):
+        return lambda folder: _read_files(folder, listing.list_files(folder))
+    if path.suffix.lower() in (".npz", ".npy"):
+        return npz.read_archive if path.suffix.lower() == ".npz" else npz.read_single
+    if is_image_name(path.name):
+        return _read_image
+    if cifar.is_batch_name(path.name):
+        return cifar.read_file
+    return idx.read_file if idx.is_idx_name(path) and not is_table_name(path) else None
+
+
+def _read_image(path: Path) -> Dataset[Part | Images]:
+    return Dataset(Images(str(path), [listing.single_file(path)], None), holds_pixels=True)
 
 
 def read_several(paths: Sequence[PathLike]) -> Images:

@@ -36,8 +36,12 @@ class Examples:
         is_bytes = Source.INPUTS in self.arrays and self.arrays[Source.INPUTS].dtype == np.uint8
         return Variant("uint8" if is_bytes else "real", Source.WEIGHTS in self.arrays)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
     def copy(self) -> "Examples":
-        require_host_memory(sum(array.nbytes for array in self.arrays.values()), "the data set")
+        require_host_memory(self.nbytes, "the data set")
         return Examples({source: array.copy() for source, array in self.arrays.items()})
 
 

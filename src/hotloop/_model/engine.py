@@ -14,6 +14,7 @@ from hotloop._graph.values import Source
 from hotloop._model.arrays import Examples
 from hotloop._model.network import Network, Traced
 from hotloop._model.state import Learned, State
+from hotloop._model.streaming import StreamedProgram
 
 _KEPT_PROGRAMS = 8
 _SMALLEST_CAPACITY = 128
@@ -90,6 +91,14 @@ class Engine:
                 self.backend.upload(buffers[source], array)
         return buffers
 
+    def supply(
+        self, compiled: Compiled, examples: Examples
+    ) -> tuple[Program, dict[Source, Buffer]]:
+        """For passes over a data set, which is streamed if the device has no room for it."""
+        if (room := self.backend.room_for(examples.nbytes)) < examples.nbytes:
+            return StreamedProgram(compiled.program, examples, room), {}
+        return compiled.program, self.place(compiled, examples)
+
     def scratch(
         self, compiled: Compiled, source: Source, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> Buffer:
@@ -118,8 +127,8 @@ def _power_of_two(rows: int) -> int:
 
 @contextmanager
 def bound(program: Program, feed: Feed) -> Iterator[Program]:
-    program.bind(feed)
     try:
+        program.bind(feed)
         yield program
     finally:
         program.unbind()

@@ -108,7 +108,7 @@ def _check_results(results: Any, inputs: Any, shape: tuple[int, ...], real: np.d
 
 
 class Evaluator:
-    """Passes over one data set that stays on the device."""
+    """Passes over one data set."""
 
     def __init__(self, program: Program, examples: Examples) -> None:
         self.program = program
@@ -126,8 +126,8 @@ def evaluating(engine: Engine, examples: Examples, purpose: str) -> Iterator[Eva
     compiled = engine.compiled(
         (purpose, variant), capacity, lambda: engine.network.evaluation(variant)
     )
-    feed = Feed(engine.place(compiled, examples), examples.rows, capacity, engine.seed)
-    with bound(compiled.program, feed) as program:
+    program, sources = engine.supply(compiled, examples)
+    with bound(program, Feed(sources, examples.rows, capacity, engine.seed)):
         yield Evaluator(program, examples)
 
 

@@ -21,6 +21,7 @@ from hotloop._graph.numpy_emitter import evaluate
 from hotloop._model import arrays, inference, report, snapshot, stepping, training
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.engine import Engine
+from hotloop._model.fitting import Callback, Fitting, checked_callbacks
 from hotloop._model.network import Network, Variant
 from hotloop._model.progress import is_wanted
 from hotloop._model.snapshot import Snapshot
@@ -29,7 +30,6 @@ from hotloop._model.training import Course, History
 from hotloop.losses._loss import ClassifierLoss
 from hotloop.optim._schedules import Curve, ScheduleState, curve_of, rate
 
-Callback = Callable[["Model", History], bool | None]
 _MOST_THREADS = 1024
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -100,6 +100,9 @@ class Model:
         self._lock = threading.RLock()
         self._fit_steps: range | None = None
         self._pass: Pass | None = None
+        self._encoder: dict[str, Any] | None = (
+            None  # for its checkpoints, while a pipeline trains it
+        )
         # The loss that the stored gradients come from: 0 for a caller's gradient, None if none are.
         self._gradient_loss: float | None = None
 
@@ -204,18 +207,23 @@ class Model:
         shuffle: bool = True,
         sample_weight: ArrayLike | None = None,
         augment: Iterable[str] = (),
+        patience: int | None = None,
+        checkpoint: PathLike | None = None,
+        resume: bool = False,
         callbacks: Iterable[Callback] = (),
         progress: bool | None = None,
     ) -> History:
         """Train for `epochs` more epochs on every row, the short last batch too.
 
         `augment` may name "flip" (left to right, half of the time) and "crop" (pad by 4 zeros, then
-        a random crop). A callback takes (model, history) after each epoch, and returns True to
-        stop. `progress` shows a bar on standard error; by default it does so in a terminal.
+        a random crop). `patience` stops after so many epochs without a better validation loss, and
+        restores the best weights. The run is kept in the file `checkpoint`, and `resume` finishes
+        that run, with `epochs` as its total. A callback takes (model, history) after each epoch,
+        and returns True to stop. `progress` shows a bar; by default it does so in a terminal.
         """
         self._refuse_inside_fit("fit")
         network, real = self._engine.network, self._real
-        callbacks = _checked_callbacks(callbacks)
+        callbacks = checked_callbacks(callbacks)
         examples = arrays.examples(x, y, network, real, sample_weight)
         held_out = None
         if validation is not None:
@@ -229,33 +237,16 @@ class Model:
             min(checks.integer("batch_size", batch_size), examples.rows),
             checks.flag("shuffle", shuffle),
             network.checked_augmentations(augment),
+            None if patience is None else checks.integer("patience", patience),
         )
         show_progress = is_wanted(progress)
+        return Fitting(self, course, callbacks, checkpoint, resume).run(show_progress)
 
-        def after_epoch(history: History) -> bool:
-            if isinstance(schedule := self._optimizer.lr, optim.Plateau):
-                watched = history.val_loss or history.loss
-                self._schedule_state = schedule._observe(self._schedule_state, watched[-1])
-            answers = [callback(self, history) for callback in callbacks]
-            self._pass = self._gradient_loss = None
-            # Not any true value: a callback may well end in a call such as file.write.
-            return any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
-
-        needs_python = callbacks or isinstance(self._optimizer.lr, optim.Plateau)
-        first_step = self._engine.state.clock()["step"]
-        self._pass = self._gradient_loss = None
-        try:
-            self._fit_steps = range(first_step, first_step + course.steps)
-            return training.fit(
-                self._engine,
-                course,
-                self._update,
-                self._settings,
-                after_epoch if needs_python else None,
-                show_progress,
-            )
-        finally:
-            self._fit_steps = None
+    def _take_up(self, state: Snapshot) -> None:
+        """Of the same network, and an optimizer of the same kind."""
+        self._engine.state.load(state.learned, state.seed)
+        self._engine.seed, self._optimizer = state.seed, state.optimizer
+        self._schedule_state = state.schedule_state
 
     def _refuse_inside_fit(self, call: str) -> None:
         if self._fit_steps is not None:
@@ -417,7 +408,7 @@ class Model:
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically. `hotloop.load` opens it on any device."""
-        snapshot.write(path, self._snapshot())
+        snapshot.write(path, snapshot.Contents(self._snapshot()))
 
 
 def classes_of(loss: ClassifierLoss, outputs: Array, are_probabilities: bool) -> Array:
@@ -425,10 +416,3 @@ def classes_of(loss: ClassifierLoss, outputs: Array, are_probabilities: bool) ->
         row = np.argwhere(np.isnan(outputs))[0, 0]
         raise InputError(f"row {row} has no class: its output is NaN, as NaN in x makes it")
     return loss._classes(outputs, are_probabilities)
-
-
-def _checked_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
-    checked = list(callbacks) if isinstance(callbacks, Iterable) else None
-    if checked is None or not all(map(callable, checked)):
-        raise InputError("callbacks must be a list of functions that take (model, history)")
-    return checked

@@ -13,6 +13,7 @@ import safetensors.numpy
 
 from hotloop import _checks as checks
 from hotloop import losses, nn, optim
+from hotloop._backends.memory import require_host_memory
 from hotloop._backends.records import CLOCK
 from hotloop._backends.selection import PRECISIONS
 from hotloop._errors import FileError, InputError
@@ -22,12 +23,15 @@ from hotloop._model.arrays import require_valid_weight
 from hotloop._model.network import Network
 from hotloop._model.state import Arrays, Learned
 from hotloop._version import __version__
+from hotloop.nn._layer import MOST_LAYERS
 from hotloop.optim._schedules import ScheduleState
 
 FORMAT_VERSION = 1
 LARGEST_SEED = 2**64 - 1
 # safetensors refuses a header above 100 MB.
 _LARGEST_DESCRIPTION = 90_000_000
+_LARGEST_FILE = 64 << 30
+_RUN = "run."
 
 
 @dataclass(frozen=True)
@@ -40,49 +44,70 @@ class Snapshot:
     learned: Learned | None  # None for a new model
 
 
-def write(path: PathLike, snapshot: Snapshot, encoder: dict[str, Any] | None = None) -> None:
-    network, learned = snapshot.network, snapshot.learned
-    assert learned is not None
-    description = {
-        "layers": [_describe(layer) for layer in network.layers],
-        "input_shape": network.input_shape,
-        "loss": _describe(network.loss),
+@dataclass(frozen=True)
+class Contents:
+    """A pipeline's file describes its encoder too, and a checkpoint its run."""
+
+    snapshot: Snapshot
+    encoder: dict[str, Any] | None = None
+    run: dict[str, Any] | None = None
+    run_arrays: Arrays = dataclasses.field(default_factory=dict)
+
+
+def describe(snapshot: Snapshot) -> dict[str, Any]:
+    assert snapshot.learned is not None
+    return {
+        "layers": [_describe(layer) for layer in snapshot.network.layers],
+        "input_shape": snapshot.network.input_shape,
+        "loss": _describe(snapshot.network.loss),
         "optimizer": _describe(snapshot.optimizer),
         "precision": snapshot.precision,
         "seed": snapshot.seed,
-        "clock": learned.clock,
+        "clock": snapshot.learned.clock,
         "schedule": dataclasses.asdict(snapshot.schedule_state),
     }
+
+
+def write(path: PathLike, contents: Contents) -> None:
+    learned = contents.snapshot.learned
+    assert learned is not None
     metadata = {
         "format": "hotloop",
         "format_version": str(FORMAT_VERSION),
         "written_by": __version__,
-        "model": json.dumps(description),
+        "model": json.dumps(describe(contents.snapshot)),
     }
-    if encoder is not None:
-        metadata["encoder"] = json.dumps(encoder)
+    parts = {"encoder": contents.encoder, "run": contents.run}
+    metadata |= {name: json.dumps(part) for name, part in parts.items() if part is not None}
     if sum(map(len, metadata.values())) > _LARGEST_DESCRIPTION:
         raise FileError(f"cannot write {path}: the model's options and labels take over 90 MB")
-    tensors = dict(learned.weights)
+    tensors = learned.weights | {_RUN + name: each for name, each in contents.run_arrays.items()}
     for moment, arrays in learned.moments.items():
         tensors |= {f"optimizer.{moment}.{name}": array for name, array in arrays.items()}
     write_atomically(path, safetensors.numpy.save(tensors, metadata))
 
 
-def read(path: PathLike) -> tuple[Snapshot, dict[str, Any] | None]:
-    """The model in a file, and the description of its encoder if it has one."""
+def read(path: PathLike) -> Contents:
     with accessing(path, "read") as location:
         if not location.is_file():
             fault = "is a folder, not a model file" if location.is_dir() else "does not exist"
             raise FileError(f"{path} {fault}")
+        if (size := location.stat().st_size) > _LARGEST_FILE:
+            raise FileError(
+                f"{path} is larger than {_LARGEST_FILE >> 30} GiB, the limit for a model"
+            )
+        require_host_memory(size, str(path))  # no array can claim more than the file has
         try:
             with safetensors.safe_open(location, "numpy") as file:
                 metadata = file.metadata() or {}
                 _check_format(path, metadata)
                 with damage_reported(path):
                     tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                    encoder, run = (json.loads(metadata.get(k, "null")) for k in ("encoder", "run"))
+                    names = [name for name in tensors if name.startswith(_RUN) and run]
+                    of_run = {name.removeprefix(_RUN): tensors.pop(name) for name in names}
                     snapshot = _restore(json.loads(metadata["model"]), tensors)
-                    return snapshot, json.loads(metadata.get("encoder", "null"))
+                    return Contents(snapshot, encoder, run, of_run)
         except safetensors.SafetensorError as error:
             raise FileError(
                 f"{path} is truncated, or is not a safetensors file ({error})"
@@ -95,7 +120,14 @@ def damage_reported(path: PathLike) -> Iterator[None]:
         yield
     except KeyError as error:
         raise FileError(f"{path} is damaged: {error} is missing") from error
-    except (TypeError, ValueError, AttributeError, RecursionError, OverflowError) as error:
+    except (
+        TypeError,
+        ValueError,
+        AttributeError,
+        IndexError,
+        RecursionError,
+        OverflowError,
+    ) as error:
         raise FileError(f"{path} is damaged: {error}") from error
 
 
@@ -115,6 +147,7 @@ def _check_format(path: PathLike, metadata: dict[str, str]) -> None:
 
 
 def _restore(description: dict[str, Any], tensors: Arrays) -> Snapshot:
+    checks.integer("the number of layers", len(description["layers"]), high=MOST_LAYERS)
     layers = [_build(nn, layer) for layer in description["layers"]]
     network = Network(layers, description["input_shape"], _build(losses, description["loss"]))
     optimizer = _build(optim, description["optimizer"])

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from hotloop._backends.interface import Feed, Program
 from hotloop._backends.memory import Buffer
@@ -18,6 +18,7 @@ from hotloop._model.inference import Evaluator, accuracy_of, evaluating, loss_of
 from hotloop._model.network import Variant
 from hotloop._model.pacing import Pacer
 from hotloop._model.progress import ProgressBar
+from hotloop._model.state import Arrays
 from hotloop.losses._loss import ClassifierLoss
 
 
@@ -44,6 +45,7 @@ class Course:
     batch_size: int  # at most the rows
     shuffle: bool
     augment: tuple[str, ...] = ()
+    patience: int | None = None
 
     @property
     def variant(self) -> Variant:
@@ -64,55 +66,81 @@ class Course:
         return Feed(sources, self.examples.rows, self.batch_size, seed, self.shuffle, settings)
 
 
+@dataclass
+class Standing:
+    """How far a run has come. With the model, it is all that the rest of the run depends on."""
+
+    first_step: int  # the model's, when the run began
+    steps: int = 0
+    totals: tuple[float, ...] = (0.0, 0.0, 0.0)  # of the unfinished epoch
+    history: History = field(default_factory=History)
+    stale_epochs: int = 0  # since `best_weights`, which are kept only with patience
+    best_weights: Arrays = field(default_factory=dict)
+
+
+class Hooks(NamedTuple):
+    settings: Callable[[], tuple[float, ...]]
+    after_epoch: Callable[[History], bool] | None  # may change `settings`; returns True to stop
+    wants_pause: Callable[[], bool]
+    pause: Callable[[], None]  # between two steps, with the `Standing` up to date
+
+
 def fit(
     engine: Engine,
     course: Course,
     update: Update,
-    settings: Callable[[], tuple[float, ...]],
-    after_epoch: Callable[[History], bool] | None,
+    hooks: Hooks,
+    standing: Standing,
     show_progress: bool,
-) -> History:
-    """Train. `after_epoch` may change the `settings`, and returns True to stop."""
-    variant, rows = course.variant, course.examples.rows
+) -> None:
+    """Train from where `standing` is, and advance it."""
+    variant, rows, epoch_steps = course.variant, course.examples.rows, course.steps_per_epoch
     compiled = engine.compiled(
         ("fit", variant),
         course.batch_size,
         lambda: engine.network.training(variant, update, keeps_gradients=False),
     )
-    feed = course.feed(engine.place(compiled, course.examples), engine.seed, settings())
+    program, sources = engine.supply(compiled, course.examples)
+    feed, after_epoch = course.feed(sources, engine.seed, hooks.settings()), hooks.after_epoch
+    position = standing.steps % epoch_steps * course.batch_size
     with ExitStack() as stack:
         evaluator = None
         if course.validation:
             evaluator = stack.enter_context(evaluating(engine, course.validation, "validate"))
-        program = stack.enter_context(bound(compiled.program, feed))
+        stack.enter_context(
+            bound(program, replace(feed, position=position, totals=standing.totals))
+        )
         bar = stack.enter_context(ProgressBar(course.epochs, rows, show_progress))
-        log = _Log(engine, course, compiled.program, evaluator, bar)
-        pacer = Pacer(program)
-        epoch_steps, done = course.steps_per_epoch, 0
-        while done < course.steps:
+        log, pacer = _Log(engine, course, program, evaluator, bar, standing), Pacer(program)
+        while standing.steps < course.steps:
             # The device records only so many epochs, and runs them without Python where it can.
-            last_epoch = min(course.epochs, len(log.history.loss) + HISTORY_LENGTH)
-            next_stop = done // epoch_steps + 1 if evaluator or after_epoch else last_epoch
-            done += pacer.run_some(next_stop * epoch_steps - done)
-            epoch_ended = done % epoch_steps == 0
+            last_epoch = min(course.epochs, len(standing.history.loss) + HISTORY_LENGTH)
+            next_stop = (
+                standing.steps // epoch_steps + 1 if evaluator or after_epoch else last_epoch
+            )
+            standing.steps += pacer.run_some(next_stop * epoch_steps - standing.steps)
+            epoch_ended = standing.steps % epoch_steps == 0
             if epoch_ended and evaluator:
                 evaluator.queue_pass()
+            pauses, calls_back = hooks.wants_pause(), epoch_ended and after_epoch
             if (
                 pacer.has_waited
-                or done == last_epoch * epoch_steps
-                or (epoch_ended and after_epoch)
+                or standing.steps == last_epoch * epoch_steps
+                or pauses
+                or calls_back
             ):
                 log.catch_up()
             if epoch_ended and after_epoch:
-                if after_epoch(log.history):
+                if after_epoch(standing.history):
                     break
-                program.bind(replace(feed, settings=settings()))
+                program.bind(replace(feed, settings=hooks.settings()))
                 log.restart()
-    return log.history
+            if pauses:
+                hooks.pause()
 
 
 class _Log:
-    """Moves what the device has recorded into the history and the progress bar."""
+    """Moves what the device has recorded into the standing and the progress bar."""
 
     def __init__(
         self,
@@ -121,8 +149,10 @@ class _Log:
         program: Program,
         evaluator: Evaluator | None,
         bar: ProgressBar,
+        standing: Standing,
     ) -> None:
-        self.history = History()
+        self._standing = standing
+        self._earlier_epochs = len(standing.history.loss)
         self._network = engine.network
         self._classifies = isinstance(engine.network.loss, ClassifierLoss)
         self._course = course
@@ -138,10 +168,12 @@ class _Log:
 
     def catch_up(self) -> None:
         status = self._program.status()
-        history, course, network = self.history, self._course, self._network
+        history, course, network = self._standing.history, self._course, self._network
         passes = range(self._passes_read, int(status["passes"]))
         epochs = range(self._epochs_read, self._epochs_read + len(passes))
-        check_finite(status, f" in epoch {min(epochs.stop + 1, course.epochs)}")
+        finished = self._earlier_epochs + epochs.stop
+        check_finite(status, f" in epoch {min(finished + 1, course.epochs)}")
+        self._standing.totals = tuple(float(status[name]) for name in ("loss", "mass", "hits"))
         self._passes_read, self._epochs_read = passes.stop, epochs.stop
         if passes:
             totals = self._program.totals(passes)
@@ -155,7 +187,7 @@ class _Log:
             metrics["loss"] = loss_of(status, network)
         if position and self._classifies:
             metrics["accuracy"] = accuracy_of(status, network, position)
-        self._bar.show(epochs.stop * course.examples.rows + position, metrics)
+        self._bar.show(finished * course.examples.rows + position, metrics)
 
     def _append(self, totals: Any, rows: int, losses: list[float], accuracies: list[float]) -> None:
         losses += [loss_of(entry, self._network) for entry in totals]

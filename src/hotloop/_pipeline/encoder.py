@@ -11,8 +11,8 @@ from hotloop._model import arrays
 from hotloop._model.arrays import Array
 
 TASKS = ("classification", "regression")
-_FEW_CLASSES = 20
-_MOST_CLASSES = 100_000
+FEW_CLASSES = 20
+MOST_CLASSES = 100_000
 _BLOCK_VALUES = 1 << 22
 
 
@@ -98,19 +98,17 @@ class ArrayEncoder:
         found, places = np.unique(labels(y), return_inverse=True)
         known = [numbers.get(label, numbers.get(str(label))) for label in found.tolist()]
         if None in known:
-            label, shown = found.tolist()[known.index(None)], map(repr, classes[:_FEW_CLASSES])
+            label, shown = found.tolist()[known.index(None)], map(repr, classes[:FEW_CLASSES])
             raise InputError(
                 f"the label {label!r} is not one of the model's classes ({', '.join(shown)})"
             )
         return np.array(known, np.int64)[places]
 
     def describe(self) -> dict[str, Any]:
-        return {"type": "arrays", **asdict(self)}
+        return asdict(self)
 
     @classmethod
     def restore(cls, description: dict[str, Any], inputs: int, outputs: int) -> Self:
-        checks.choice("the encoder's type", description["type"], ("arrays",))
-
         def scaling(name: str, size: int) -> Scaling | None:
             if description[name] is None:
                 return None
@@ -177,19 +175,19 @@ def guess_task(y: Array) -> str:
     if (found != np.floor(found)).any():
         return "regression"
     counts_up = found[0] in (0, 1) and found[-1] - found[0] == len(found) - 1
-    is_few = len(found) <= min(_FEW_CLASSES, max(2, len(y) / 2))
+    is_few = len(found) <= min(FEW_CLASSES, max(2, len(y) / 2))
     is_classes = is_few or (counts_up and len(found) <= len(y) / 5)
     return "classification" if is_classes else "regression"
 
 
 def find_classes(y: Array) -> tuple[Any, ...]:
     found = np.unique(labels(y)).tolist()
-    if not 2 <= len(found) <= _MOST_CLASSES:
+    if not 2 <= len(found) <= MOST_CLASSES:
         hint = (
             f"only {found[0]!r}; images need a subfolder for each class" if len(found) == 1 else ""
         )
         raise InputError(
-            f"classification needs 2 to {_MOST_CLASSES:,} different labels, "
+            f"classification needs 2 to {MOST_CLASSES:,} different labels, "
             f"and the data has {hint or format(len(found), ',')}"
         )
     return tuple(found)

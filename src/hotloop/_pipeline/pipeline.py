@@ -1,12 +1,14 @@
 """`Pipeline`: a model with the encoder that lets it take raw data."""
 
 import math
-from typing import Any, Self, final
+from typing import Any, Self, Unpack, final
 
 import numpy as np
 
+from hotloop import _checks as checks
 from hotloop._data.dataset import Part
 from hotloop._data.images import Images
+from hotloop._data.tables.options import Reading, ReadingOptions
 from hotloop._errors import InputError
 from hotloop._files import PathLike
 from hotloop._model import arrays, snapshot
@@ -17,28 +19,34 @@ from hotloop._model.training import History
 from hotloop._pipeline.encoder import ArrayEncoder, real_targets
 from hotloop._pipeline.image_inputs import arranged, decoded_for_model
 from hotloop._pipeline.raw_data import as_dataset, as_inputs, as_rows
+from hotloop._pipeline.tables.encoder import TableEncoder
+from hotloop._pipeline.tables.sources import as_table, tables_to_score
+
+_NO_TABLE = "a model that was not trained on a table"
 
 
 @final
 class Pipeline:
     """What `hotloop.train` and the command line make. It answers in the user's labels and units.
 
-    Data is a path, an array of inputs, a list of image files, or Pillow's images; for `evaluate`,
-    a path or inputs with targets. Of a data set with its own test part, that part is used.
+    Data is of the kind that it was trained on: a path, a DataFrame, an array of inputs, a list of
+    image files, or Pillow's images. Of a data set with its own test part, that part is used.
+    `reading` takes the options for reading a table that `train` does.
     """
 
     model: Model
     history: History | None  # of the training that made it; None once loaded from a file
     validation: dict[str, float] | None  # likewise: `evaluate` on the validation rows
     _encoder: ArrayEncoder
+    _table: TableEncoder | None  # it comes first, and makes a `Part` of a table
 
     def __init__(self) -> None:
         raise TypeError("a Pipeline comes from hotloop.train or hotloop.load")
 
     @classmethod
-    def _of(cls, encoder: ArrayEncoder, model: Model) -> Self:
+    def _of(cls, encoder: ArrayEncoder, model: Model, table: TableEncoder | None = None) -> Self:
         pipeline = cls.__new__(cls)
-        pipeline._encoder, pipeline.model = encoder, model
+        pipeline._encoder, pipeline.model, pipeline._table = encoder, model, table
         pipeline.history = pipeline.validation = None
         return pipeline
 
@@ -55,15 +63,34 @@ class Pipeline:
         """The labels, in the order of `predict_proba`'s columns. None for regression."""
         return list(self._encoder.classes) if self._encoder.classes else None
 
-    def predict(self, data: Any) -> Array:
+    @property
+    def columns(self) -> dict[str, str] | None:
+        """In words, what became of each column of the table that it was trained on."""
+        return {code.name: str(code) for code in self._table.columns} if self._table else None
+
+    def _to_predict(self, data: Any, reading: Reading) -> Part | Images | Array:
+        if self._table is None:
+            reading.refuse(_NO_TABLE)
+            return as_inputs(data)
+        table = as_table(data, reading, self._table.expected_names)
+        return self._table.rows_to_predict(table, reading, self.model._real)
+
+    def _to_score(self, data: Any, reading: Reading) -> Part | Images:
+        if self._table is None:
+            reading.refuse(_NO_TABLE)
+            return as_dataset(data).to_score
+        tables, classes = tables_to_score(data, self._table, reading), self._encoder.classes
+        return self._table.rows_to_score(*tables, reading, classes, self.model._real)[0]
+
+    def predict(self, data: Any, **reading: Unpack[ReadingOptions]) -> Array:
         """A label for each row, or the target in its own units: (rows,), or (rows, targets)."""
-        return self._predict(as_inputs(data))
+        return self._predict(self._to_predict(data, Reading.of(reading)))
 
     def predict_files(self, data: Any) -> dict[str, Any]:
         """As `predict` for image files, folders or archives of them, but by the files' names."""
-        images = as_inputs(data)
+        images = self._to_predict(data, Reading())
         if not isinstance(images, Images):
-            raise InputError("predict_files takes image files; for arrays, use predict")
+            raise InputError("predict_files takes image files; for other data, use predict")
         return dict(zip(images.names, self._predict(images).tolist(), strict=True))
 
     def _predict(self, data: Part | Images | Array) -> Array:
@@ -73,18 +100,20 @@ class Pipeline:
         values = self._encoder.target_scaling.undo(self.model.predict(x))
         return values[:, 0] if values.shape[1] == 1 else values
 
-    def predict_proba(self, data: Any) -> Array:
+    def predict_proba(self, data: Any, **reading: Unpack[ReadingOptions]) -> Array:
         """(rows, classes)"""
-        return self.model.predict_proba(self._inputs(as_inputs(data)))
+        return self.model.predict_proba(self._inputs(self._to_predict(data, Reading.of(reading))))
 
-    def _classify(self, data: Part | Images) -> tuple[Array, Array]:
+    def _classify(self, data: Part | Images | Array) -> tuple[Array, Array]:
         """The labels and the probabilities, from one pass."""
         numbers, probabilities = self.model._classify(self._inputs(data))
         return np.array(self.classes)[numbers], probabilities
 
-    def evaluate(self, data: Any, y: Any = None) -> dict[str, float]:
+    def evaluate(
+        self, data: Any, y: Any = None, **reading: Unpack[ReadingOptions]
+    ) -> dict[str, float]:
         """As `Model.evaluate`, with a regression's scores in the target's own units."""
-        return self._evaluate(as_dataset(data if y is None else (data, y)).to_score)
+        return self._evaluate(self._to_score(data if y is None else (data, y), Reading.of(reading)))
 
     def _evaluate(self, data: Part | Images) -> dict[str, float]:
         part = self._decoded(data)
@@ -101,7 +130,12 @@ class Pipeline:
 
     def save(self, path: PathLike) -> None:
         """Write the model and the encoder to one safetensors file, atomically."""
-        snapshot.write(path, self.model._snapshot(), self._encoder.describe())
+        snapshot.write(path, snapshot.Contents(self.model._snapshot(), self._describe()))
+
+    def _describe(self) -> dict[str, Any]:
+        if self._table is None:
+            return {"type": "arrays", **self._encoder.describe()}
+        return {"type": "table", **self._encoder.describe(), **self._table.describe()}
 
     def _decoded(self, data: Part | Images) -> Part:
         """Rows with targets."""
@@ -134,10 +168,13 @@ class Pipeline:
 
 def load(path: PathLike, device: str = "auto", *, threads: int | None = None) -> Any:
     """Open a saved `Model` or `Pipeline`, whichever it is, on any device."""
-    state, description = snapshot.read(path)
+    contents = snapshot.read(path)
+    state, description, table = contents.snapshot, contents.encoder, None
     if description is None:
         return Model._restore(state, device, threads)
     with snapshot.damage_reported(path):
-        sizes = map(math.prod, (state.network.input_shape, state.network.output_shape))
-        encoder = ArrayEncoder.restore(description, *sizes)
-    return Pipeline._of(encoder, Model._restore(state, device, threads))
+        inputs, outputs = map(math.prod, (state.network.input_shape, state.network.output_shape))
+        encoder = ArrayEncoder.restore(description, inputs, outputs)
+        if checks.choice("the encoder's type", description["type"], ("arrays", "table")) == "table":
+            table = TableEncoder.restore(description, inputs, 1 if encoder.classes else outputs)
+    return Pipeline._of(encoder, Model._restore(state, device, threads), table)

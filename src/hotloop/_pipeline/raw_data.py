@@ -25,7 +25,9 @@ def as_dataset(data: Any, name: str = "the data") -> Dataset[Part | Images]:
         if images := _listed_images(data[0]):
             return Dataset(Images(name, images.sources, y), holds_pixels=True)
         return Dataset(Part(name, arrays.numeric("x", data[0]), y))
-    raise InputError(f"{name} must be a path or a pair (x, y), not {type(data).__name__}")
+    raise InputError(
+        f"{name} must be a path, a DataFrame or a pair (x, y), not {type(data).__name__}"
+    )
 
 
 def as_inputs(data: Any) -> Part | Images | Array:

@@ -1,9 +1,10 @@
-"""`train`: every decision between a data set and a trained `Pipeline`."""
+"""Every decision between a data set and its training."""
 
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from hotloop import nn, optim
 from hotloop._data.dataset import Dataset, Part
 from hotloop._data.images import Images
 from hotloop._data.reading import DIGITS
+from hotloop._data.tables.options import Reading
 from hotloop._errors import InputError
 from hotloop._files import PathLike
 from hotloop._graph import random
@@ -27,40 +29,13 @@ from hotloop._pipeline.network_file import is_network_file, read_architecture
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.presets import preset, preset_for_images
 from hotloop._pipeline.raw_data import as_dataset, as_rows
+from hotloop._pipeline.tables.sources import table_to_train_on, tables_to_score
+from hotloop._pipeline.tables.training_table import Roles, TrainingTable
+from hotloop._pipeline.training import TableSource, Training
 
 SCHEDULES = ("cosine", "constant", "plateau")
 _VALIDATION_FRACTION = 0.2
 _USUAL_STEPS = 4000
-
-
-def train(
-    data: Any = None,
-    *,
-    task: str | None = None,
-    model: PathLike | None = None,
-    image_size: int | tuple[int, int] | None = None,
-    augment: Sequence[str] = (),
-    epochs: int | None = None,
-    batch_size: int | None = None,
-    lr: float = 1e-3,
-    schedule: str = "cosine",
-    validation: Any = None,
-    device: str = "auto",
-    precision: str = "auto",
-    seed: int = 0,
-    progress: bool | None = None,
-) -> Pipeline:
-    """Train with Adam on a path or a pair (x, y), as `hotloop train` does.
-
-    Without `data` it uses the digits in the package. `validation` is more data, or the fraction
-    to hold out; by default it is the data set's own validation or test part, or else a fifth.
-    `model` is a preset's name or a TOML file; by default it suits the data. Image files are
-    stretched to `image_size`, which is one side or (height, width).
-    """
-    recipe = Recipe(
-        task, model, epochs, batch_size, lr, schedule, device, precision, seed, image_size, augment
-    )
-    return recipe.prepare(data, validation).run(progress)
 
 
 def fit_encoder(
@@ -68,33 +43,6 @@ def fit_encoder(
 ) -> encoding.ArrayEncoder:
     targets = rows.targets if classes else encoding.real_targets(rows.targets)
     return encoding.ArrayEncoder.fit(as_rows(rows.x), targets, classes, scales_inputs)
-
-
-@dataclass(frozen=True)
-class Training:
-    """A pipeline that is about to be trained."""
-
-    pipeline: Pipeline
-    rows: Part
-    held_out: Part | None
-    epochs: int
-    batch_size: int
-    augment: tuple[str, ...]
-    model_name: str
-    are_resized: bool
-
-    def run(self, progress: bool | None) -> Pipeline:
-        pipeline = self.pipeline
-        pipeline.history = pipeline.model.fit(
-            *pipeline._encode(self.rows),
-            epochs=self.epochs,
-            batch_size=self.batch_size,
-            validation=pipeline._encode(self.held_out) if self.held_out else None,
-            augment=self.augment,
-            progress=progress,
-        )
-        pipeline.validation = pipeline._evaluate(self.held_out) if self.held_out else None
-        return pipeline
 
 
 @dataclass(frozen=True)
@@ -110,12 +58,69 @@ class Recipe:
     seed: int
     image_size: int | tuple[int, int] | None = None
     augment: Sequence[str] = ()
+    roles: Roles = field(default_factory=Roles)
+    reading: Reading = field(default_factory=Reading)
 
-    def prepare(self, data: Any, validation: Any) -> Training:
-        architecture, optimizer = self._architecture(), optim.Adam(self._rate())
-        size = image_inputs.checked_size(self.image_size)
+    def prepare(self, data: Any, validation: Any, keeps_table: bool = False) -> Training:
+        """With `keeps_table`, the result has a table's `source`."""
+        architecture, size = self._architecture(), image_inputs.checked_size(self.image_size)
+        self._rate()
         checks.integer("seed", self.seed, 0, LARGEST_SEED)
-        dataset = as_dataset(DIGITS if data is None else data)
+        if self.task is not None:
+            checks.choice("task", self.task, encoding.TASKS)
+        if found := table_to_train_on(data, self.reading, self.roles):
+            whole = TrainingTable(found[0], self.reading, found[1], self.task)
+            return self._on_table(whole, architecture or preset("mlp"), validation, keeps_table)
+        return self._on_arrays(
+            as_dataset(DIGITS if data is None else data), architecture, size, validation
+        )
+
+    def _on_table(
+        self, whole: TrainingTable, architecture: Architecture, validation: Any, keeps_table: bool
+    ) -> Training:
+        if architecture.takes_images or self.augment or self.image_size:
+            wanted = architecture.name if architecture.takes_images else "that option"
+            raise InputError(f"{wanted} is for images, and {whole.table.name} is a table")
+        trained, held, classes = whole.rows, whole.rows[:0], whole.classes
+        if _is_fraction(validation):
+            groups = whole.y[trained] if classes else np.zeros(len(trained), np.intp)
+            trained, held = (
+                trained[rows] for rows in self._split(whole.table.name, groups, validation)
+            )
+        encoder = whole.fit(trained)
+        new_model = partial(self._model, [], architecture, classes, whole.y[0].size)
+        if architecture.input_shape not in (None, (encoder.width,)):
+            raise InputError(
+                f"{architecture.name} has the input_shape {list(architecture.input_shape or ())}, "
+                f"but the columns of {whole.table.name} give {encoder.width:,} inputs; leave it out"
+            )
+        model, scored_table = new_model((encoder.width,)), whole.table
+        rows, held_out = whole.parts(encoder, (trained, held), model._real, keeps_table)
+        if not _is_fraction(validation):
+            scored_table, targets = tables_to_score(validation, encoder, self.reading)
+            held_out, held = encoder.rows_to_score(
+                scored_table, targets, self.reading, classes, model._real
+            )
+        return Training(
+            Pipeline._of(fit_encoder(rows, classes, scales_inputs=False), model, encoder),
+            rows,
+            held_out,
+            *self._length(len(trained)),
+            architecture.name,
+            new_model,
+            notes=whole.table.notes,
+            source=TableSource(whole, scored_table, held if held_out else trained)
+            if keeps_table
+            else None,
+        )
+
+    def _on_arrays(
+        self,
+        dataset: Dataset[Part | Images],
+        architecture: Architecture | None,
+        size: tuple[int, int] | None,
+        validation: Any,
+    ) -> Training:
         classes = self._classes(dataset.main)
         whole = _training_rows(dataset.main, architecture, size)
         if architecture is None:
@@ -125,29 +130,48 @@ class Recipe:
         are_images = dataset.holds_pixels or architecture.takes_images or bool(self.augment)
         if not isinstance(dataset.main, Images):
             whole = _arranged(whole, architecture, size, are_images)
-        rows, held_out = self._split(dataset, whole, validation, is_stratified=bool(classes))
+        rows, held_out = self._split_arrays(dataset, whole, validation, is_stratified=bool(classes))
 
         x = as_rows(rows.x)
         scaling = _scaling_layers(x, dataset.holds_pixels, are_images)
-        outputs = len(classes) if classes else math.prod(rows.targets.shape[1:])
-        model = Model(
-            [*scaling, *architecture.layers(x.shape[1:], outputs)],
-            x.shape[1:],
-            loss="cross_entropy" if classes else "mse",
-            optimizer=optimizer,
-            device=self.device,
-            precision=self.precision,
-            seed=self.seed,
+        new_model = partial(
+            self._model, scaling, architecture, classes, math.prod(rows.targets.shape[1:])
         )
+        model, notes = new_model(x.shape[1:]), []
+        if isinstance(dataset.main, Images):
+            channels, height, width = model.input_shape
+            colours = "greyscale" if channels == 1 else "colour"
+            notes = [
+                f"Images are read in {colours} at {height}x{width}; --image-size sets the size."
+            ]
         pipeline = Pipeline._of(fit_encoder(rows, classes, scales_inputs=not scaling), model)
         return Training(
             pipeline,
             rows,
             pipeline._decoded(held_out) if held_out else None,
             *self._length(len(x)),
-            model._engine.network.checked_augmentations(self.augment),
             architecture.name,
-            are_resized=isinstance(dataset.main, Images),
+            new_model,
+            model._engine.network.checked_augmentations(self.augment),
+            notes,
+        )
+
+    def _model(
+        self,
+        scaling: list[nn.Layer],
+        architecture: Architecture,
+        classes: tuple[Any, ...] | None,
+        targets: int,
+        shape: Shape,
+    ) -> Model:
+        return Model(
+            [*scaling, *architecture.layers(shape, len(classes) if classes else targets)],
+            shape,
+            loss="cross_entropy" if classes else "mse",
+            optimizer=optim.Adam(self._rate()),
+            device=self.device,
+            precision=self.precision,
+            seed=self.seed,
         )
 
     def _architecture(self) -> Architecture | None:
@@ -159,12 +183,7 @@ class Recipe:
     def _classes(self, part: Part | Images) -> tuple[Any, ...] | None:
         """None for regression."""
         y = part.targets
-        task = (
-            encoding.guess_task(y)
-            if self.task is None
-            else checks.choice("task", self.task, encoding.TASKS)
-        )
-        if task == "classification":
+        if (self.task or encoding.guess_task(y)) == "classification":
             return encoding.find_classes(y)
         encoding.real_targets(y)
         return None
@@ -184,36 +203,43 @@ class Recipe:
             return checks.integer("epochs", self.epochs), batch_size
         return min(200, max(10, round(_USUAL_STEPS / math.ceil(rows / batch_size)))), batch_size
 
-    def _split(
+    def _split_arrays(
         self, dataset: Dataset[Part | Images], whole: Part, validation: Any, is_stratified: bool
     ) -> tuple[Part, Part | Images | None]:
         """`whole` is the data set's main part."""
         if validation is None and dataset.to_validate:
             return whole, dataset.to_validate
-        if validation is not None and not isinstance(validation, numbers.Real):
+        if not _is_fraction(validation):
             other = as_dataset(validation, "the validation data")
             return whole, other.to_validate or other.to_score
+        groups = np.zeros(len(whole.x), np.intp)
+        if is_stratified:
+            groups = np.unique(encoding.labels(whole.targets), return_inverse=True)[1]
+        trained, held = self._split(whole.name, groups, validation)
+        return (whole.take(trained), whole.take(held)) if len(held) else (whole, None)
+
+    def _split(self, name: str, groups: Array, validation: Any) -> tuple[Array, Array]:
+        """The rows to train on and those to hold out, stratified by their `groups`."""
         fraction = (
             _VALIDATION_FRACTION
             if validation is None
             else checks.fraction("validation", validation)
         )
-        if fraction == 0:
-            return whole, None
-        count = len(whole.x)
-        groups = np.zeros(count, np.intp)
-        if is_stratified:
-            groups = np.unique(encoding.labels(whole.targets), return_inverse=True)[1]
+        count = len(groups)
         order = random.split_order(count, self.seed, groups)
         # Every nth row of each class in turn; never its first, so that training sees every class.
         is_held = np.diff(np.floor(np.arange(count + 1) * fraction + 0.5)) > 0
         is_held &= np.diff(groups[order], prepend=-1) == 0
-        if not is_held.any():
+        if fraction and not is_held.any():
             raise InputError(
-                f"{whole.name} has too few rows ({count}) to hold {fraction:.3g} of them out; "
+                f"{name} has too few rows ({count}) to hold {fraction:.3g} of them out; "
                 "set validation to 0, or to other data"
             )
-        return whole.take(np.sort(order[~is_held])), whole.take(np.sort(order[is_held]))
+        return np.sort(order[~is_held]), np.sort(order[is_held])
+
+
+def _is_fraction(validation: Any) -> bool:
+    return validation is None or isinstance(validation, numbers.Real)
 
 
 def _training_rows(

@@ -1,6 +1,7 @@
 """A sweep on raw data, as `hotloop sweep` runs it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from hotloop._data.dataset import Part
 from hotloop._errors import InputError
 from hotloop._model import arrays
 from hotloop._pipeline.pipeline import Pipeline
-from hotloop._pipeline.recipe import Training, fit_encoder
+from hotloop._pipeline.recipe import fit_encoder
+from hotloop._pipeline.tables.encoder import TableEncoder
+from hotloop._pipeline.training import Training
 from hotloop._sweep.folds import fold_rows
 from hotloop._sweep.members import Split
 from hotloop._sweep.result import SweepResult
@@ -20,36 +23,49 @@ def search(
     training: Training, grid: Mapping[str, Any], folds: int | None, progress: bool
 ) -> tuple[SweepResult, Pipeline]:
     """The result, and its best model with the encoder that was fitted on that model's rows."""
-    model, whole = training.pipeline.model, training.pipeline._encoder
-    encoders, splits = {}, []
-    for fold, parts in _parts(training, folds):
-        encoders[fold] = (
-            whole
-            if fold is None
-            else fit_encoder(parts[0], whole.classes, whole.input_scaling is not None)
-        )
+    model, pipelines, splits = training.pipeline.model, {}, []
+    for fold, pipeline, parts in _parts(training, folds):
+        pipelines[fold], model = pipeline, pipeline.model
         trained_on, scored_on = (
             arrays.examples(x, y, model._engine.network, model._real)
-            for x, y in map(Pipeline._of(encoders[fold], model)._encode, parts)
+            for x, y in map(pipeline._encode, parts)
         )
         splits.append(Split(trained_on, scored_on, fold))
     result = sweep_splits(
         model, splits, grid, training.epochs, training.batch_size, True, progress, training.augment
     )
-    best = result.members[result._best_index()]
-    return result, Pipeline._of(encoders[best["fold"]], result.best)
+    best = pipelines[result.members[result._best_index()]["fold"]]
+    return result, Pipeline._of(best._encoder, result.best, best._table)
 
 
-def _parts(training: Training, folds: int | None) -> Iterator[tuple[int | None, tuple[Part, Part]]]:
-    """Each fold's number, with the rows that train and those that score."""
+def _parts(
+    training: Training, folds: int | None
+) -> Iterator[tuple[int | None, Pipeline, Sequence[Part]]]:
+    """Each fold's number and encoders, with the rows that train and those that score."""
     rows, model, encoder = training.rows, training.pipeline.model, training.pipeline._encoder
     if folds is None:
         if not training.held_out:
             raise InputError("a sweep needs validation rows, or folds, to score its members")
-        yield None, (rows, training.held_out)
+        yield None, training.pipeline, (rows, training.held_out)
         return
     labels = encoder.targets(rows.targets, model._real) if encoder.classes else None
     encoded_bytes = rows.x.size * (1 if rows.x.dtype == np.uint8 else model._real.itemsize)
-    pairs = fold_rows(len(rows.x), folds, model.seed, labels, encoded_bytes)
-    for fold, (trained_on, scored_on) in enumerate(pairs):
-        yield fold, (rows.take(trained_on), rows.take(scored_on))
+    pairs = list(fold_rows(len(rows.x), folds, model.seed, labels, encoded_bytes))
+    tables: Sequence[TableEncoder | None] = [None] * len(pairs)
+    if whole := training.source and training.source.whole:
+        fitted = [whole.fit(whole.rows[trained_on]) for trained_on, _ in pairs]
+        width = max(each.width for each in fitted)
+        tables, model = (
+            [replace(each, width=width) for each in fitted],
+            training.new_model((width,)),
+        )
+    for fold, (pair, table) in enumerate(zip(pairs, tables, strict=True)):
+        if whole and table:
+            first, second = whole.parts(
+                table, [whole.rows[some] for some in pair], model._real, True
+            )
+        else:
+            first, second = map(rows.take, pair)
+        assert second is not None
+        own = fit_encoder(first, encoder.classes, encoder.input_scaling is not None)
+        yield fold, Pipeline._of(own, model, table), (first, second)

@@ -52,9 +52,8 @@ def sweep(
     else:
         targets = examples.arrays[Source.TARGETS]
         has_labels = isinstance(model.loss, ClassifierLoss) and targets.shape[1] == 1
-        data_bytes = sum(array.nbytes for array in examples.arrays.values())
         pairs = fold_rows(
-            examples.rows, folds, split_seed, targets[:, 0] if has_labels else None, data_bytes
+            examples.rows, folds, split_seed, targets[:, 0] if has_labels else None, examples.nbytes
         )
         splits = [
             Split(_take(examples, trained_on), _take(examples, scored_on), fold)

@@ -37,7 +37,8 @@ class BatchNorm(Layer):
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
         x = builder.as_image(x)
-        ones, zeros = np.ones(x.width), np.zeros(x.width)
+        # They take no memory, so a file that claims huge layers can still be refused.
+        ones, zeros = (np.broadcast_to(value, x.width) for value in (1.0, 0.0))
         weight = builder.parameter("weight", ones.shape, Role.WEIGHT, ones)
         bias = builder.parameter("bias", ones.shape, Role.BIAS, zeros)
         running = (

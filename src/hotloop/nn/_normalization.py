@@ -37,7 +37,7 @@ class Normalize(Layer):
         if max(np.size(self.mean), np.size(self.std)) > x.shape[0] or len(x.shape) == 1:
             x = builder.as_line(x)
         mean = builder.constant("mean", _by_column("mean", self.mean, x))
-        scale = builder.constant("scale", 1 / _by_column("std", self.std, x))
+        scale = builder.constant("scale", _by_column("std", 1 / np.array(self.std), x))
         return builder.map(
             lambda x, mean, scale: (x - mean) * scale,
             [x, mean, scale],
@@ -53,7 +53,9 @@ def _by_column(name: str, values: ArrayLike, x: Tensor) -> NDArray[np.float64]:
             f"its {name} has {array.size} values, but needs 1, "
             f"or one for each {unit} ({x.shape[0]})"
         )
-    return np.repeat(array, x.width // array.size)
+    return (
+        np.broadcast_to(array, x.width) if array.size == 1 else array.repeat(x.width // array.size)
+    )
 
 
 @final

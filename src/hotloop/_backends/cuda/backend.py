@@ -17,13 +17,14 @@ from hotloop._backends.cuda.resident.plan import ResidentPlan, make_resident_pla
 from hotloop._backends.cuda.resident.program import ResidentProgram
 from hotloop._backends.interface import Backend, Explanation, Program, Storage
 from hotloop._backends.layout import Arrangement, Layout
-from hotloop._backends.memory import Buffer, require_free
+from hotloop._backends.memory import CHECKED_BYTES, Buffer, release_spare_memory, require_free
 from hotloop._backends.tasks import DLPACK_CUDA, Operations, Setting
 from hotloop._errors import InputError
 from hotloop._graph.ops import Graph
 from hotloop._graph.values import Parameter
 
 _MEMBERS_A_MULTIPROCESSOR = 4
+_RESERVE_BYTES = 512 << 20  # that a data set leaves for kernels, graphs and a later program
 
 
 class CudaBackend(Backend):
@@ -38,6 +39,16 @@ class CudaBackend(Backend):
 
     def require_memory(self, nbytes: int, what: str) -> None:
         require_free(nbytes, what, self.gpu.free_bytes, self.name)
+
+    def room_for(self, nbytes: int) -> float:
+        if nbytes >= CHECKED_BYTES and nbytes + _RESERVE_BYTES > self.gpu.free_bytes():
+            release_spare_memory()
+            free = self.gpu.free_bytes()
+            return max(free - _RESERVE_BYTES, free // 2)
+        return nbytes
+
+    def beside(self) -> Backend:
+        return CudaBackend(Gpu(self.gpu.index), self.precision, self._wanted_plan)
 
     def reserve(self, nbytes: int) -> Buffer:
         address, allocation = self.gpu.allocate(nbytes)

@@ -1,0 +1,1 @@
+"""Tables from text, workbooks, Parquet and DataFrames, and what their cells mean."""

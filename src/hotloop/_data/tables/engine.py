@@ -1,0 +1,35 @@
+"""DuckDB, for local files alone."""
+
+import glob
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+@contextmanager
+def database() -> Iterator[Any]:
+    import duckdb
+
+    settings: dict[str, Any] = {
+        "threads": 1,
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "temp_directory": "",
+    }
+    with duckdb.connect(config=settings) as connection:
+        connection.execute("SET enable_progress_bar = false")
+        yield connection
+
+
+def literal_path(path: Path) -> str:
+    """DuckDB would take a name with * or [ as a pattern."""
+    return glob.escape(str(path.absolute()))
+
+
+@contextmanager
+def as_file(contents: bytes) -> Iterator[str]:
+    with tempfile.TemporaryDirectory(prefix="hotloop-") as folder:
+        (path := Path(folder, "part")).write_bytes(contents)
+        yield literal_path(path)

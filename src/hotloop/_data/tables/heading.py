@@ -1,0 +1,165 @@
+"""Tells a title and a header from the first rows of data."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeVar
+
+from hotloop._data.tables import dates, numerals
+from hotloop._data.tables.options import Reading
+from hotloop._data.tables.table import folded, quoted
+from hotloop._errors import FileError
+
+MOST_TITLE_ROWS = 50
+_USUAL_SHARE = 0.6
+_ROWS_FOR_TYPES = 100
+T = TypeVar("T")
+
+
+class Record(NamedTuple):
+    line: int
+    cells: list[str]  # without padding
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+
+@dataclass(frozen=True)
+class Heading:
+    width: int
+    title: list[Record]
+    header: Record | None
+
+
+def body_of(sample: Sequence[T]) -> Sequence[T]:
+    """A part that is most likely data."""
+    return sample[min(len(sample) // 2, MOST_TITLE_ROWS) :]
+
+
+def is_value(text: str) -> bool:
+    return numerals.is_number(text) or bool(dates.parse_date(text)) or _is_time(text)
+
+
+def _is_time(text: str) -> bool:
+    return dates.parse_time(text) is not None
+
+
+class _Sample:
+    def __init__(self, records: Sequence[Record], reading: Reading, names: Collection[str]) -> None:
+        self.records, self._names = records, set(map(folded, names))
+        self._missing = numerals.MISSING_VALUE | set(map(folded, reading.missing))
+        body = body_of(records)
+        self.width = Counter(len(each.cells) for each in reversed(body)).most_common(1)[0][0]
+        rows = [each.cells for each in body if len(each.cells) == self.width][:_ROWS_FOR_TYPES]
+        present = [list(filter(self._is_present, column)) for column in zip(*rows, strict=True)]
+        self._used = max((place + 1 for place, some in enumerate(present) if some), default=0)
+        self._usual_filled = sum(map(bool, present))
+        self.value_places = [
+            place
+            for place, some in enumerate(present)
+            if some and sum(map(is_value, some)) >= _USUAL_SHARE * len(some)
+        ]
+
+    def _is_present(self, text: str) -> bool:
+        return folded(text) not in self._missing
+
+    def fits(self, record: Record) -> bool:
+        """As a header, which may have separators at its end that the rows lack, or the reverse."""
+        return len(record.cells) >= self._used and not any(record.cells[self.width :])
+
+    def is_slight(self, record: Record) -> bool:
+        return not self.fits(record) or record.filled <= max(1, self._usual_filled // 2)
+
+    def is_title(self, record: Record) -> bool:
+        """Where no header follows to show it."""
+        words = [cell for cell in record.cells if self._is_present(cell) and not is_value(cell)]
+        is_short = len(record.cells) <= self.width // 2 and len(words) == record.filled
+        is_alone = len(words) == record.filled == 1 and self._usual_filled > 2
+        return self.width > 1 and (is_short or is_alone)
+
+    def _recurs(self, index: int, place: int) -> bool:
+        later = (each.cells[place : place + 1] for each in self.records[index + 1 :])
+        text = folded(self.records[index].cells[place])
+        return any(text == folded(cell) for cells in later for cell in cells)
+
+    def known_names(self, index: int) -> int:
+        cells = list(map(folded, self.records[index].cells))
+        if len(self._names) > 1 and self._names <= set(cells):
+            return len(self._names)
+        places = [p for p, cell in enumerate(cells) if cell in self._names and not is_value(cell)]
+        return sum(not self._recurs(index, place) for place in places[:_ROWS_FOR_TYPES])
+
+    def verdict(self, index: int) -> Literal["header", "data", "unclear"]:
+        if self.known_names(index):
+            return "header"
+        cells = self.records[index].cells
+        if not self.value_places:
+            places = [place for place, cell in enumerate(cells) if cell][:_ROWS_FOR_TYPES]
+            recurring = sum(self._recurs(index, place) for place in places)
+            return "data" if 2 * recurring >= len(places) else "unclear" if recurring else "header"
+        present = [cells[p] for p in self.value_places if p < len(cells)]
+        values = [cell for cell in present if self._is_present(cell) and is_value(cell)]
+        words = sum(map(self._is_present, present)) - len(values)
+        if words > len(values) or (words and _counts_up(values)):
+            return "header"
+        if len(values) >= 3 and _counts_up(values) and self._is_odd_one(index, values):
+            return "header"
+        return "unclear" if words else "data"
+
+    def _is_odd_one(self, index: int, values: list[str]) -> bool:
+        """Columns may be named 0, 1, 2 or by years; but so may a row of small numbers go."""
+        recurring = sum(self._recurs(index, p) for p in self.value_places[:_ROWS_FOR_TYPES])
+        below = (cell for each in self.records[index + 1 : index + 9] for cell in each.cells)
+        has_fractions = any(numerals.is_number(cell) and not cell.isdigit() for cell in below)
+        starts_as_names = values[0] == "0" or 1900 <= int(values[0]) <= 2100
+        return starts_as_names and (has_fractions or len(values) > 5 or not recurring)
+
+
+def _counts_up(values: list[str]) -> bool:
+    if len(values) < 2 or not all(v.isascii() and v.isdigit() and len(v) < 9 for v in values):
+        return False
+    return list(map(int, values)) == list(range(int(values[0]), int(values[0]) + len(values)))
+
+
+def find_heading(
+    where: str, records: Sequence[Record], reading: Reading, names: Collection[str]
+) -> Heading:
+    """`names` are expected in the header. `where` comes before a line's number in a message."""
+    sample = _Sample(records, reading, names)
+    reach = min(len(records), MOST_TITLE_ROWS + 1 if reading.skip is None else 1)
+    searched = range(reach if reading.header is not False else 0)
+    headers = [i for i in searched if sample.fits(records[i]) and sample.known_names(i)]
+    unclear = []
+    for index in searched:
+        verdict = sample.verdict(index) if sample.fits(records[index]) else None
+        headers += [index] * (verdict == "header")
+        unclear += [index] * (verdict == "unclear")
+        if not sample.is_slight(records[index]) and (verdict == "data" or not sample.value_places):
+            break
+    if headers:
+        best = max(headers, key=lambda i: (sample.known_names(i), records[i].filled, -i))
+        if not (sample.is_title(records[best]) and not sample.known_names(best)):
+            _refuse_data_above(where, sample, best)
+            return Heading(sample.width, list(records[:best]), records[best])
+    start = next((i for i in range(reach) if not sample.is_title(records[i])), reach - 1)
+    title, first = list(records[:start]), records[start]
+    if reading.header and sample.fits(first):
+        return Heading(sample.width, title, first)
+    if start in unclear:
+        raise FileError(
+            f"{where} {first.line} may be a header or data: {quoted(', '.join(first.cells))}. "
+            "Say which, with --header or --no-header"
+        )
+    return Heading(sample.width, title, None)
+
+
+def _refuse_data_above(where: str, sample: _Sample, header: int) -> None:
+    """A title may be anything but a row that is full of values."""
+    for record in sample.records[:header]:
+        if sum(map(is_value, record.cells)) > max(1, sample.width // 2):
+            line = sample.records[header].line
+            raise FileError(
+                f"{where} {line} looks like a header, but there is data above it. If it is one, "
+                f"pass --skip {line - 1}; if not, correct it and pass --no-header"
+            )

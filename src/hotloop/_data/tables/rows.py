@@ -1,0 +1,140 @@
+"""From a file's rows of text to a `Table`: what text files and workbooks share."""
+
+import array
+import itertools
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hotloop._data.tables import numerals
+from hotloop._data.tables.cells import BETWEEN, read_columns
+from hotloop._data.tables.heading import Record, body_of, find_heading
+from hotloop._data.tables.options import Reading
+from hotloop._data.tables.table import (
+    NO_HEADER,
+    Indices,
+    Table,
+    make_table,
+    quoted,
+    require_few_columns,
+)
+from hotloop._errors import FileError
+
+SAMPLE_ROWS = 1000
+SAMPLE_CHARACTERS = 1 << 20
+_FEWEST_SAMPLE_ROWS = 4
+_MOST_NOTED_EMPTY_LINES = 1000
+Row = tuple[int, str]  # its line, and its `joined` cells
+Rows = Generator[Row, None, None]
+
+
+def take_sample(rows: Iterator[Row], is_blank: Callable[[str], bool]) -> list[Row]:
+    """The first that are not blank."""
+    sample, size = [], 0
+    for row in rows:
+        if not is_blank(row[1]):
+            sample.append(row)
+            size += len(row[1])
+            is_large = size > SAMPLE_CHARACTERS and len(sample) >= _FEWEST_SAMPLE_ROWS
+            if is_large or len(sample) == SAMPLE_ROWS:
+                break
+    return sample
+
+
+def _is_blank(row: str) -> bool:
+    return not row or row.isspace()  # which `BETWEEN` is
+
+
+def _record(line: int, row: str) -> Record:
+    return Record(line, [cell.strip() for cell in row.split(BETWEEN)])
+
+
+def read_rows(
+    name: str, line_word: str, rows: Callable[[], Rows], reading: Reading, names: Collection[str]
+) -> Table:
+    where = f"{name}, {line_word}"
+    with closing(rows()) as first_rows:
+        sample = take_sample(first_rows, _is_blank)
+    if not sample:
+        raise FileError(f"{name} has no rows of data")
+    require_few_columns(name, max(row.count(BETWEEN) + 1 for _, row in sample))
+    records = list(itertools.starmap(_record, sample))
+    heading = find_heading(where, records, reading, names)
+    width, header = heading.width, heading.header
+    marks = numerals.decimal_marks(cell for record in body_of(records) for cell in record.cells)
+    decimal = reading.decimal or (marks.pop() if len(marks) == 1 else None)
+    last_above = header.line if header else max((each.line for each in heading.title), default=0)
+    has_words = header and width > 1 and not all(map(numerals.is_number, header.cells))
+    header_row = dict(sample)[header.line] if header and has_words else None
+    lines, empty_lines = array.array("q"), list[int]()
+
+    def data(all_rows: Iterable[Row]) -> Iterator[str]:
+        for line, row in all_rows:
+            if line <= last_above:
+                continue
+            if _is_blank(row):
+                if lines and len(empty_lines) < _MOST_NOTED_EMPTY_LINES:
+                    empty_lines.append(line)
+            elif (count := row.count(BETWEEN) + 1) != width:
+                is_first = not lines and header is None
+                raise FileError(f"{where} {line} {_wrong_width(line, count, width, is_first)}")
+            elif row == header_row:
+                raise FileError(f"{where} {line} repeats the header; remove it")
+            else:
+                lines.append(line)
+                yield row
+
+    with closing(rows()) as all_rows:
+        contents = read_columns(name, data(all_rows), width, decimal)
+    notes = [f"Skipped the title {quoted(' '.join(each.cells).strip())}." for each in heading.title]
+    notes = notes if len(notes) <= 3 else [f"Skipped {len(notes)} {line_word}s above the table."]
+    notes += [NO_HEADER] * (header is None and reading.header is None)
+    numbers = np.array(lines)
+    return make_table(
+        name,
+        header and (header.cells + [""] * width)[:width],
+        contents,
+        originals=partial(_spellings, name, rows, numbers),
+        lines=numbers,
+        line_word=line_word,
+        decimal=decimal,
+        notes=notes,
+        empty_lines=[line for line in empty_lines if line < lines[-1]],
+    )
+
+
+def _wrong_width(line: int, count: int, width: int, is_first: bool) -> str:
+    problem = f"has {count:,} field{'s' * (count != 1)}, but the other rows have {width:,}"
+    if is_first:
+        return f"{problem}. Correct it; or, if it is a title, pass --skip {line}"
+    return f"{problem}. Correct or remove it; or, if all are split wrongly, pass --separator"
+
+
+def _spellings(
+    name: str, rows: Callable[[], Rows], lines: Indices, place: int, wanted: Indices
+) -> list[Any]:
+    """Reads the file again, as far as the last of them."""
+    found: dict[int, list[str] | None] = dict.fromkeys(lines[wanted].tolist())
+    last = max(found)
+    with closing(rows()) as all_rows:
+        for line, row in itertools.takewhile(lambda each: each[0] <= last, all_rows):
+            if line in found:
+                found[line] = _record(line, row).cells[place : place + 1]
+    if not all(found.values()):
+        raise FileError(f"{name} changed while it was being read")
+    return _as_python([cell for line in lines[wanted].tolist() for cell in found[line] or ()])
+
+
+def _as_python(texts: list[str]) -> list[Any]:
+    """Numbers or booleans, if Python spells them all just so."""
+    for kind in (int, float, {"True": True, "False": False}.__getitem__):
+        try:
+            values = list(map(kind, texts))
+        except (ValueError, KeyError):
+            continue
+        if list(map(str, values)) == texts and np.array(values).dtype.kind in "bif":
+            return values
+    return texts

@@ -1,0 +1,130 @@
+"""What every reader of tables returns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotloop._errors import FileError, InputError
+
+MOST_COLUMNS = 100_000
+NO_HEADER = "It has no header, so columns go by their order. If it has one, pass --header."
+Floats = NDArray[np.float64]
+Indices = NDArray[Any]
+_QUIET_NAN = np.array(np.nan).view(np.int64)
+_CODE_BITS = (1 << 32) - 1
+_LONGEST_QUOTED = 60
+
+
+def boxed(codes: Indices) -> Floats:
+    return np.asarray(codes.astype(np.int64) | _QUIET_NAN).view(np.float64)
+
+
+@dataclass(eq=False)
+class Column:
+    """A cell is a number, or a NaN whose low bits say which of `texts` it is. The first is blank.
+
+    So a column takes 8 bytes a row, whatever it holds and however late a word turns up in it.
+    """
+
+    name: str
+    cells: Floats
+    texts: list[str]
+    is_named: bool = True
+
+    @staticmethod
+    def blank(name: str, rows: int) -> "Column":
+        return Column(name, np.full(rows, np.nan), [""])
+
+    def release(self) -> None:
+        self.cells, self.texts = np.empty(0), [""]
+
+    def text_rows(self) -> tuple[Indices, Indices]:
+        """The rows that are no plain number, and their places in `texts`."""
+        rows = np.flatnonzero(np.isnan(self.cells))
+        return rows, self.cells[rows].view(np.int64) & _CODE_BITS
+
+    def shown(self, row: int) -> str:
+        if np.isnan(cell := self.cells[row]):
+            return self.texts[int(cell.view(np.int64)) & _CODE_BITS]
+        return number_text(float(cell))
+
+    @property
+    def is_empty(self) -> bool:
+        return len(self.texts) == 1 and bool(np.isnan(self.cells).all())
+
+
+@dataclass(frozen=True)
+class Table:
+    """It has at least one row. Columns that have neither a name nor a value are not in it."""
+
+    name: str
+    columns: list[Column]
+    places: list[int]  # of `columns`, among the `width` of the source
+    width: int
+    length: int
+    # (place, rows) gives those cells as the source has them: its own objects, or their spelling.
+    originals: Callable[[int, Indices], list[Any]]
+    lines: Indices | None = None  # each row's number in a file
+    line_word: str = "row"
+    decimal: str | None = None  # the mark that its first rows show
+    notes: list[str] = field(default_factory=list)
+    empty_lines: list[int] = field(default_factory=list)  # that lie between rows
+
+    def __len__(self) -> int:
+        return self.length
+
+    @property
+    def has_header(self) -> bool:
+        return any(column.is_named for column in self.columns)
+
+    def where(self, row: int) -> str:
+        return f"{self.line_word} {row + 1 if self.lines is None else self.lines[row]}"
+
+    def fault(self, column: Column, row: int, problem: str) -> InputError:
+        cell = f"{quoted(column.name)} has {quoted(column.shown(row))}"
+        return InputError(f"{self.name}, {self.where(row)}: {cell}, {problem}")
+
+
+def make_table(
+    name: str,
+    names: Sequence[str] | None,
+    contents: Sequence[tuple[Floats, list[str]]],
+    **details: Any,
+) -> Table:
+    columns, places, taken = list[Column](), [], set()
+    for place, (cells, texts) in enumerate(contents):
+        given = " ".join(names[place].split()) if names else ""
+        unique = given or f"column {len(columns) + 1}"
+        while folded(unique) in taken:
+            unique += f" ({len(columns) + 1})"
+        column = Column(unique, cells, texts, bool(given))
+        if given or not column.is_empty:
+            columns.append(column)
+            places.append(place)
+            taken.add(folded(unique))
+    if not columns or not len(columns[0].cells):
+        raise FileError(f"{name} has no rows of data")
+    return Table(name, columns, places, len(contents), len(columns[0].cells), **details)
+
+
+def require_few_columns(name: str, count: int) -> None:
+    if count > MOST_COLUMNS:
+        raise FileError(f"{name} has {count:,} columns; the limit is {MOST_COLUMNS:,}")
+
+
+def folded(text: str) -> str:
+    """What is left of it without letter case and padding."""
+    return " ".join(text.casefold().split())
+
+
+def number_text(number: float) -> str:
+    return repr(number + 0.0).removesuffix(".0")
+
+
+def quoted(text: object) -> str:
+    """For a message: short, and without control characters."""
+    is_long = isinstance(text, str) and len(text) > _LONGEST_QUOTED
+    return repr(f"{str(text)[:_LONGEST_QUOTED]}..." if is_long else text)

@@ -1,0 +1,137 @@
+"""Tables whose columns have types of their own: DataFrames, arrays and Parquet files."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotloop._backends.memory import require_host_memory
+from hotloop._data.dataset import MOST_UNPACKED_BYTES
+from hotloop._data.tables import numerals
+from hotloop._data.tables.cells import joined, read_columns
+from hotloop._data.tables.engine import database, literal_path
+from hotloop._data.tables.options import Reading
+from hotloop._data.tables.rows import SAMPLE_ROWS
+from hotloop._data.tables.table import Floats, Indices, Table, make_table, require_few_columns
+from hotloop._errors import FileError, InputError
+
+Array = NDArray[Any]
+_LAYOUT_OPTIONS = ("separator", "quote", "encoding", "header", "skip", "sheet")
+_PLAIN_TYPE = re.compile(r"U?(TINY|SMALL|BIG)INT|U?INTEGER|FLOAT|DOUBLE|BOOLEAN")
+_CELLS_AT_ONCE = 1 << 22
+_LARGEST_EXACT = 2**53
+
+
+def frame_columns(data: Any) -> list[tuple[Any, Any]] | None:
+    """Each name and column of a table of pandas, Polars or Arrow, or of a dict; else None."""
+    if hasattr(data, "column_names"):
+        return list(zip(data.column_names, data.columns, strict=True))
+    if hasattr(data, "get_columns"):
+        return [(column.name, column) for column in data.get_columns()]
+    return list(data.items()) if isinstance(data, Mapping) or hasattr(data, "columns") else None
+
+
+def read_frame(
+    name: str, names: Sequence[Any] | None, columns: Sequence[Any], reading: Reading
+) -> Table:
+    reading.refuse("a DataFrame or an array", *_LAYOUT_OPTIONS)
+    require_few_columns(name, len(columns))
+    arrays = [_as_array(column) for column in columns]
+    if len(shapes := {array.shape for array in arrays}) != 1 or arrays[0].ndim != 1:
+        raise InputError(f"{name} needs columns of one length, but has the shapes {sorted(shapes)}")
+    require_host_memory(8 * len(arrays) * len(arrays[0]), name)
+    contents = [_contents(name, array, reading) for array in arrays]
+    titles = None if names is None else list(map(str, names))
+    return make_table(name, titles, contents, originals=_originals(arrays.__getitem__))
+
+
+def _as_array(column: Any) -> Array:
+    if isinstance(column, list | tuple):  # NumPy would turn None or a number among text into text
+        return np.fromiter(column, object, len(column))
+    return column if isinstance(column, np.ma.MaskedArray) else np.asarray(column)
+
+
+def _contents(name: str, array: Array, reading: Reading) -> tuple[Floats, list[str]]:
+    if array.dtype.kind in "iuf":
+        numbers = np.ma.filled(array.astype(np.float64), np.nan)
+        if not (np.abs(numbers) >= _LARGEST_EXACT).any():
+            numbers[np.isnan(numbers)] = np.nan  # whatever bits it had
+            return numbers, [""]
+    values = (array.astype(str) if array.dtype.kind in "MS" else array).tolist()
+    marks = numerals.decimal_marks(x for x in values[:SAMPLE_ROWS] if isinstance(x, str))
+    decimal = reading.decimal or ("," if marks == {","} else ".")
+
+    def text(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:.17e}".replace(".", decimal)
+        return "" if value is None else joined([str(value)])
+
+    return read_columns(name, map(text, values), 1, decimal)[0]
+
+
+def _originals(column_at: Callable[[int], Array]) -> Callable[[int, Indices], list[Any]]:
+    def originals(place: int, rows: Indices) -> list[Any]:
+        picked = column_at(place)[rows]
+        values = picked.astype(str).tolist() if picked.dtype.kind in "MS" else picked.tolist()
+        values = [each.item() if isinstance(each, np.generic) else each for each in values]
+        kinds = set(map(type, values))
+        if kinds in ({bool}, {int}, {float}, {int, float}) and np.array(values).dtype != object:
+            return list(np.array(values).tolist())
+        return list(map(str, values))
+
+    return originals
+
+
+def read_parquet(path: Path, reading: Reading) -> Table:
+    import duckdb
+
+    reading.refuse("a Parquet file", *_LAYOUT_OPTIONS)
+    name, file = str(path), {"path": literal_path(path)}
+    source = "read_parquet($path, hive_partitioning = false)"
+
+    def ask(query: str) -> Any:
+        try:
+            with database() as connection:
+                return list(connection.execute(query, file).fetchnumpy().values())
+        except (duckdb.Error, UnicodeError) as error:
+            reason = str(error).partition("\n")[0]
+            raise FileError(f"{path} is damaged, or is not a Parquet file: {reason}") from None
+
+    def fetch(places: Sequence[int]) -> list[Array]:
+        return list(
+            ask(f"SELECT {', '.join(_selected(p, kinds[p]) for p in places)} FROM {source}")
+        )
+
+    names, kinds, *_ = ask(f"DESCRIBE SELECT * FROM {source}")
+    require_few_columns(name, len(names))
+    rows, unpacked = (
+        float(np.ma.filled(each, 0)[0])
+        for each in ask(
+            "SELECT sum(abs(row_group_num_rows::DOUBLE)) FILTER (column_id = 0), "
+            "sum(abs(total_uncompressed_size::DOUBLE)) FROM parquet_metadata($path)"
+        )
+    )
+    if max(unpacked, 8 * rows * len(names)) > MOST_UNPACKED_BYTES:
+        raise FileError(f"{path} claims to unpack to more than {MOST_UNPACKED_BYTES >> 30} GiB")
+    require_host_memory(int(8 * rows * len(names)), name)
+    places, step = range(len(names)), max(1, int(_CELLS_AT_ONCE // max(1, rows)))
+    contents = [
+        _contents(name, array, reading)
+        for first in places[::step]
+        for array in fetch(places[first : first + step])
+    ]
+    if len({len(cells) for cells, _ in contents}) > 1:
+        raise FileError(f"{path} is damaged: its columns differ in length")
+    return make_table(name, list(names), contents, originals=_originals(lambda p: fetch([p])[0]))
+
+
+def _selected(place: int, kind: str) -> str:
+    """By its number, so that no name gets into the query."""
+    cast = (
+        "" if _PLAIN_TYPE.fullmatch(kind) else "::DOUBLE" if kind[:7] == "DECIMAL" else "::VARCHAR"
+    )
+    cast = "::VARCHAR" if kind.endswith("]") else cast
+    return f"#{place + 1}{cast} AS c{place}"

@@ -1,0 +1,118 @@
+"""Charts as inline SVG."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hotloop._model.arrays import Array
+from hotloop._pipeline.report.markup import Markup, tag
+
+_WIDTH, _HEIGHT = 490, 310
+_LEFT, _RIGHT, _TOP, _BOTTOM = 72, 470, 28, 266
+_COLOURS = ("#2a7ade", "#e8710a", "#1e9e55", "#c43d8f", "#8c62d9", "#a68b00")
+_MOST_POINTS = 2000
+_MOST_MARKED = 30
+_TICKS = 5
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    low: float
+    high: float
+    is_log: bool = False
+
+    @staticmethod
+    def spanning(title: str, values: ArrayLike, may_be_log: bool = False) -> "Axis":
+        finite = np.asarray(values, float)
+        finite = finite[np.isfinite(finite)]
+        low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
+        if may_be_log and low > 0 and high > 8 * low:
+            return Axis(title, math.log10(low) - 0.05, math.log10(high) + 0.05, is_log=True)
+        margin = max(0.03 * (high - low), 1e-9 * abs(low)) if high > low else abs(low) / 10 or 1
+        return Axis(title, low - margin, high + margin)
+
+    def share(self, values: ArrayLike) -> Array:
+        placed = np.log10(values) if self.is_log else np.asarray(values)
+        return np.asarray((placed - self.low) / (self.high - self.low))
+
+    def ticks(self) -> list[float]:
+        if self.is_log:
+            powers = range(math.floor(self.low), math.ceil(self.high) + 1)
+            step, factors = math.ceil(len(powers) / 7), (1, 3) if len(powers) <= 4 else (1,)
+            found = [factor * 10.0**power for power in powers[::step] for factor in factors]
+            return [each for each in found if self.low <= math.log10(each) <= self.high]
+        rough = (self.high - self.low) / _TICKS
+        unit = 10.0 ** math.floor(math.log10(rough))
+        gap = unit * min((1, 2, 5, 10), key=lambda factor: abs(factor * unit - rough))
+        return [n * gap for n in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
+
+
+def _pixels(x: Axis, y: Axis, xs: ArrayLike, ys: ArrayLike) -> list[tuple[float, float]]:
+    left = np.round(_LEFT + x.share(xs) * (_RIGHT - _LEFT), 1)
+    top = np.round(_BOTTOM - y.share(ys) * (_BOTTOM - _TOP), 1)
+    pairs = zip(left.tolist(), top.tolist(), strict=True)
+    return [pair for pair in pairs if math.isfinite(sum(pair))]
+
+
+def _figure(caption: str, x: Axis, y: Axis, marks: Sequence[Markup]) -> Markup:
+    parts = []
+    for value in x.ticks():
+        at = round(_LEFT + float(x.share(value)) * (_RIGHT - _LEFT), 1)
+        parts += [
+            tag("path", d=f"M{at} {_TOP}V{_BOTTOM}", stroke="#8883"),
+            tag("text", f"{value:,.7g}", x=at, y=_BOTTOM + 16, text_anchor="middle"),
+        ]
+    for value in y.ticks():
+        at = round(_BOTTOM - float(y.share(value)) * (_BOTTOM - _TOP), 1)
+        parts += [
+            tag("path", d=f"M{_LEFT} {at}H{_RIGHT}", stroke="#8883"),
+            tag("text", f"{value:,.7g}", x=_LEFT - 6, y=at + 4, text_anchor="end"),
+        ]
+    parts += [
+        tag("text", x.title, x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 8, text_anchor="middle"),
+        tag("text", y.title, x=_LEFT - 6, y=_TOP - 12, text_anchor="end"),
+    ]
+    box = f"0 0 {_WIDTH} {_HEIGHT}"
+    drawing = tag("svg", *parts, *marks, viewBox=box, role="img", aria_label=caption)
+    return tag("figure", drawing, tag("figcaption", caption))
+
+
+def line_chart(
+    caption: str,
+    titles: tuple[str, str],
+    series: Mapping[str, tuple[Sequence[float], Sequence[float]]],
+    logs: tuple[bool, bool],
+) -> Markup:
+    """An axis may be logarithmic where `logs` allows it."""
+    x, y = (
+        Axis.spanning(titles[i], np.concatenate([each[i] for each in series.values()]), logs[i])
+        for i in (0, 1)
+    )
+    marks, legend = [], []
+    for (name, (xs, ys)), colour in zip(series.items(), itertools.cycle(_COLOURS), strict=False):
+        step = math.ceil(len(xs) / _MOST_POINTS) or 1
+        points = _pixels(x, y, xs[::-step], ys[::-step])
+        listed = " ".join(f"{left},{top}" for left, top in points)
+        marks.append(tag("polyline", points=listed, fill="none", stroke=colour, stroke_width=2))
+        if len(points) <= _MOST_MARKED:
+            marks += [tag("circle", cx=left, cy=top, r=3, fill=colour) for left, top in points]
+        legend += [tag("tspan", "\N{BLACK CIRCLE} ", fill=colour, dx=12), name]
+    marks.append(tag("text", *legend, x=_RIGHT, y=_TOP - 12, text_anchor="end"))
+    return _figure(caption, x, y, marks)
+
+
+def scatter_chart(caption: str, actual: Array, predicted: Array) -> Markup:
+    step = math.ceil(len(actual) / _MOST_POINTS)
+    actual, predicted = actual[::step], predicted[::step]
+    x, y = (Axis.spanning(t, np.concatenate([actual, predicted])) for t in ("actual", "predicted"))
+    dots = "".join(f"M{left} {top}h0" for left, top in _pixels(x, y, actual, predicted))
+    marks = [
+        tag("path", d=f"M{_LEFT} {_BOTTOM}L{_RIGHT} {_TOP}", stroke="#888", stroke_dasharray=4),
+        tag("path", d=dots, stroke=f"{_COLOURS[0]}99", stroke_width=4, stroke_linecap="round"),
+    ]
+    return _figure(caption + (f" One row in {step:,} is shown." if step > 1 else ""), x, y, marks)

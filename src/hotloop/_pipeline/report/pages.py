@@ -1,0 +1,125 @@
+"""The report of a training, and of a sweep."""
+
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+from hotloop._files import PathLike, write_atomically
+from hotloop._model.training import History
+from hotloop._pipeline.pipeline import Pipeline
+from hotloop._pipeline.report.charts import line_chart
+from hotloop._pipeline.report.markup import Markup, page, table, tag
+from hotloop._pipeline.report.mistakes import mistakes
+from hotloop._pipeline.training import Training
+from hotloop._sweep.result import SweepResult
+from hotloop._version import __version__
+
+_MOST_LISTED = 300
+_MOST_LINES = 6
+
+
+def write_training_report(path: PathLike, training: Training, is_resumed: bool) -> None:
+    pipeline, history = training.pipeline, training.pipeline.history or History()
+    rows, epochs = len(training.rows.x), len(history.loss)
+    speed = f"{epochs:,} epochs of {rows:,} rows, in batches of {training.batch_size:,}. "
+    if is_resumed:
+        speed += f"Since it was resumed, it took {training.seconds:.2f} s"
+    else:
+        rate = epochs * rows / training.seconds
+        speed += f"It took {training.seconds:.2f} s, or {rate:,.0f} rows a second"
+    body = [
+        *_scores(training, pipeline.validation or pipeline._evaluate(training.rows)),
+        tag("h2", "Training"),
+        tag("div", *_curves(history, pipeline), class_="row"),
+        *mistakes(pipeline, training),
+        *_model(pipeline, f"{speed}, with any compiling."),
+    ]
+    write_atomically(path, page(_title(training, pipeline.task.capitalize()), *body))
+
+
+def write_sweep_report(
+    path: PathLike, training: Training, result: SweepResult, best: Pipeline, seconds: float
+) -> None:
+    members, metric = len(result.members), result.metric
+    keys = ("lr", "weight_decay", "score", "spread", "members", "diverged")
+    settings = (
+        ["-" if row[key] is None else f"{row[key]:.5g}" for key in keys]
+        for row in result.table[:_MOST_LISTED]
+    )
+    body = [
+        tag("p", f"{members:,} models in {len(result.table):,} settings, best first."),
+        tag("h2", "Score against setting"),
+        tag("div", *_score_charts(result), class_="row"),
+        table([metric if key == "score" else key for key in keys], settings),
+    ]
+    if training.held_out:  # with folds, the best model has seen most of the rows
+        body += [tag("h2", "The best model"), *_scores(training, best._evaluate(training.held_out))]
+        body += mistakes(best, training)
+    body += _model(best, f"{members:,} models of {training.epochs:,} epochs took {seconds:.2f} s.")
+    write_atomically(path, page(_title(training, "Sweep"), *body))
+
+
+def _title(training: Training, kind: str) -> str:
+    encoder = training.pipeline._table
+    targets = f" of {', '.join(encoder.target_names)}" if encoder else ""
+    return f"{kind}{targets} in {PurePath(training.rows.name).name}"
+
+
+def _scores(training: Training, scores: Mapping[str, float]) -> list[Markup]:
+    count = len(training.scored.x)
+    remark = f"On {count:,} validation rows, which the model was not trained on."
+    if not training.held_out:
+        remark = (
+            f"On the {count:,} training rows, since none were held out. New rows will do worse."
+        )
+    shown = (
+        tag("div", tag("b", _figure(name, value)), name, class_="score")
+        for name, value in scores.items()
+        if name != "loss" or "accuracy" in scores
+    )
+    return [tag("p", remark), tag("div", *shown, class_="row")]
+
+
+def _figure(name: str, value: float) -> str:
+    return format(value, ".1%" if name == "accuracy" else ",.0f" if abs(value) > 100 else ".3g")
+
+
+def _curves(history: History, pipeline: Pipeline) -> list[Markup]:
+    loss = (
+        "Cross-entropy." if pipeline.classes else "Mean squared error of the standardised target."
+    )
+    charts = []
+    for name, caption in (("loss", loss), ("accuracy", "The share of rows with the right class.")):
+        lists = {"training": getattr(history, name), "validation": getattr(history, f"val_{name}")}
+        if series := {key: (range(1, len(each) + 1), each) for key, each in lists.items() if each}:
+            charts.append(line_chart(caption, ("epoch", name), series, (False, name == "loss")))
+    return charts
+
+
+def _score_charts(result: SweepResult) -> list[Markup]:
+    """Against each setting that varies, with a line for each of the other's best values."""
+    charts, rows = [], [row for row in result.table if row["score"] is not None]
+    for name, other in (("lr", "weight_decay"), ("weight_decay", "lr")):
+        if name != "lr" and len({row[name] for row in rows}) < 2:
+            continue
+        series: dict[str, Any] = {}
+        for value in sorted(list(dict.fromkeys(row[other] for row in rows))[:_MOST_LINES]):
+            points = sorted((row[name], row["score"]) for row in rows if row[other] == value)
+            series[f"{value:g}"] = tuple(zip(*points, strict=True))
+        caption = f"The mean over seeds and folds, with a line for each {other}."
+        charts.append(line_chart(caption, (name, result.metric), series, (True, False)))
+    return charts
+
+
+def _model(pipeline: Pipeline, speed: str) -> list[Markup]:
+    model, columns = pipeline.model, list((pipeline.columns or {}).items())
+    parts = [
+        tag("h2", "The model and its speed"),
+        tag("p", f"{speed} On {model.device} in {model.precision}, with hotloop {__version__}."),
+        tag("pre", model.summary(), class_="wide"),
+    ]
+    if columns:
+        parts += [tag("h2", "Columns"), table(["column", "taken as"], columns[:_MOST_LISTED])]
+    if len(columns) > _MOST_LISTED:
+        parts.append(tag("p", f"And {len(columns) - _MOST_LISTED:,} more."))
+    return parts

@@ -1,0 +1,1 @@
+"""Between a table and the arrays of a model."""

@@ -1,0 +1,109 @@
+"""How one column becomes a model's inputs."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from hotloop import _checks as checks
+from hotloop._data.tables.meaning import Cells, find_key
+from hotloop._data.tables.options import DATE_ORDERS
+from hotloop._data.tables.table import Floats, Indices
+from hotloop._errors import InputError
+from hotloop._model.arrays import Array
+
+MEASURED = ("number", "date", "time")
+_KINDS = (*MEASURED, "category", "target", "unused")
+_MOST_DEVIATIONS = 1e15
+
+
+@dataclass(frozen=True)
+class ColumnCode:
+    """A measured value gives (value - mean) / std, and a sine and a cosine for each period.
+
+    A category gives one input for each of `categories`. What is missing, or is none of those, gets
+    the training rows' mean. With `has_flag`, one more input is 1 where the value is missing.
+    """
+
+    name: str
+    kind: str
+    remark: str = ""
+    mean: float = 0.0
+    std: float = 1.0
+    periods: tuple[float, ...] = ()
+    date_order: str | None = None
+    categories: tuple[str, ...] = ()
+    shares: tuple[float, ...] = ()
+    has_flag: bool = False
+
+    @property
+    def width(self) -> int:
+        values = 1 + 2 * len(self.periods) if self.kind in MEASURED else len(self.categories)
+        return values + self.has_flag
+
+    def write(self, cells: Cells, rows: Indices, out: Array) -> int:
+        """Into (rows, width). Returns how many were of no known category."""
+        if self.kind == "category":
+            return self._write_categories(cells, rows, out)
+        values = measured(cells, self.kind)[rows]
+        is_missing = np.isnan(values)
+        values[is_missing] = self.mean
+        with np.errstate(over="ignore"):
+            scaled = (values - self.mean) / self.std
+        if max(-scaled.min(), scaled.max()) > _MOST_DEVIATIONS:
+            row = int(rows[np.abs(scaled).argmax()])
+            raise cells.table.fault(cells.column, row, "which is vastly beyond the training rows")
+        out[:, 0] = scaled
+        for index, period in enumerate(self.periods):
+            angles = values % period * (2 * math.pi / period)
+            for offset, wave in enumerate((np.sin, np.cos), 1):
+                out[:, 2 * index + offset] = np.where(is_missing, 0, wave(angles))
+        if self.has_flag:
+            out[:, -1] = is_missing
+        return 0
+
+    def _write_categories(self, cells: Cells, rows: Indices, out: Array) -> int:
+        codes, keys = cells.categories
+        places = {key: place for place, key in enumerate(self.categories)}
+        codes = codes[rows]
+        known = np.array([*(find_key(places, key) for key in keys), -1])[codes]
+        is_known = known >= 0
+        out[np.flatnonzero(is_known), known[is_known]] = 1
+        out[~is_known, : len(self.shares)] = self.shares
+        if self.has_flag:
+            out[:, -1] = codes < 0
+        return int(np.count_nonzero(~is_known & (codes >= 0)))
+
+    def __str__(self) -> str:
+        text = {"unused": "left out", "time": "time of day"}.get(self.kind, self.kind)
+        if self.kind == "category":
+            text = f"{len(self.categories):,} categor{'y' if len(self.categories) == 1 else 'ies'}"
+        return f"{text}: {self.remark}" if self.remark else text
+
+    @classmethod
+    def restore(cls, stored: dict[str, Any]) -> Self:
+        texts = [stored["name"], stored["remark"], *stored["categories"]]
+        if not all(isinstance(text, str) for text in texts):
+            raise InputError("a column's name and categories must be text")
+        order, kind = stored["date_order"], checks.choice("a column's kind", stored["kind"], _KINDS)
+        code = cls(
+            stored["name"],
+            kind,
+            stored["remark"],
+            checks.number("mean", stored["mean"]),
+            checks.number("std", stored["std"], low=np.finfo(float).smallest_subnormal),
+            tuple(checks.number("a period", period, low=1) for period in stored["periods"]),
+            order and checks.choice("date_order", order, DATE_ORDERS),
+            tuple(stored["categories"]),
+            tuple(checks.number("a share", share, 0, 1) for share in stored["shares"]),
+            checks.flag("has_flag", stored["has_flag"]),
+        )
+        is_input = kind in MEASURED or kind == "category"
+        if len(code.shares) != len(code.categories) or bool(code.width) != is_input:
+            raise InputError(f"the column {code.name!r} does not fit its kind")
+        return code
+
+
+def measured(cells: Cells, kind: str) -> Floats:
+    return cells.numbers() if kind == "number" else cells.dates if kind == "date" else cells.times

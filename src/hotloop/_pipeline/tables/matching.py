@@ -1,0 +1,89 @@
+"""Finds columns in a table: those that the user names, and those that a model was trained on."""
+
+import difflib
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from hotloop._data.listing import abridged
+from hotloop._data.tables.table import Column, Table, folded, quoted
+from hotloop._errors import InputError
+from hotloop._pipeline.tables.column_codes import ColumnCode
+
+
+def _listed(names: Sequence[str]) -> str:
+    return abridged(list(map(quoted, names)))
+
+
+def _instead(table: Table, name: str) -> str:
+    names = {folded(column.name): column.name for column in table.columns}
+    close = difflib.get_close_matches(folded(name)[:100], names, n=1)
+    if close:
+        return f"Did you mean {quoted(names[close[0]])}?"
+    return f"It has {_listed(list(names.values()))}"
+
+
+def find_columns(table: Table, flag: str, wanted: Sequence[Any]) -> list[int]:
+    """Each by its name, or else by its position from 1. Several may share one text, with commas."""
+    places = {str(place + 1): place for place in range(len(table.columns))}
+    places |= {folded(column.name): place for place, column in enumerate(table.columns)}
+    found = []
+    for each in wanted:
+        if isinstance(each, bool) or not isinstance(each, str | numbers.Integral):
+            raise InputError(f"{flag} takes a column's name or its position, not {each!r}")
+        names = [str(each)] if folded(str(each)) in places else str(each).split(",")
+        if all(folded(name) in places for name in names):
+            found += [places[folded(name)] for name in names]
+        elif table.has_header and not str(each).lstrip("-").isdigit():
+            problem = f"{table.name} has no column {quoted(each)} for {flag}"
+            raise InputError(f"{problem}. {_instead(table, str(each))}")
+        else:
+            lacks = "" if table.has_header else "no header and "
+            raise InputError(
+                f"{table.name} has {lacks}{len(table.columns):,} columns, so {flag} takes a "
+                f"position from 1 to {len(table.columns):,}, not {quoted(each)}"
+            )
+    return list(dict.fromkeys(found))
+
+
+def match_columns(
+    table: Table, codes: Sequence[ColumnCode], by_name: bool, needs_targets: bool
+) -> dict[str, Column]:
+    """By the codes' names. Where either side has no header, the order must be the training's."""
+    needed = [c.name for c in codes if c.width or (needs_targets and c.kind == "target")]
+    if not (by_name and table.has_header):
+        return _by_position(table, codes, needed, needs_targets)
+    columns = {folded(column.name): column for column in table.columns}
+    if absent := [name for name in needed if folded(name) not in columns]:
+        these = f"the column{'s' * (len(absent) > 1)} {_listed(absent)}"
+        targets = [code.name for code in codes if code.kind == "target"]
+        use = "which eval compares with" if absent[0] in targets else "which the model takes"
+        raise InputError(f"{table.name} lacks {these}, {use}. {_instead(table, absent[0])}")
+    return {name: columns[folded(name)] for name in needed}
+
+
+def _by_position(
+    table: Table, codes: Sequence[ColumnCode], needed: list[str], needs_targets: bool
+) -> dict[str, Column]:
+    """An empty column may be one whose values are all missing, or none at all."""
+    orders = [[code.name for code in codes]]
+    orders += [] if needs_targets else [[code.name for code in codes if code.kind != "target"]]
+    mappings = {
+        tuple(place for name, place in zip(names, places, strict=True) if name in wanted)
+        for wanted in [set(needed)]
+        for names in orders
+        for places in (table.places, range(table.width))
+        if len(places) == len(names)
+    }
+    if len(mappings) != 1:
+        counts = " or, without the target, ".join(f"{len(names):,}" for names in orders)
+        problem = "has empty columns" if mappings else f"has {len(table.places):,} columns"
+        raise InputError(
+            f"{table.name} {problem}. Without headers on both sides, columns go by their order, "
+            f"and the model needs {counts}: {_listed(orders[0])}"
+        )
+    columns = dict(zip(table.places, table.columns, strict=True))
+    return {
+        name: columns.get(place) or Column.blank(name, len(table))
+        for name, place in zip(needed, mappings.pop(), strict=True)
+    }

@@ -1,0 +1,94 @@
+"""What callers pass as a table: a path, a DataFrame, a dict of columns, or rows."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hotloop._data.reading import holds_other_data
+from hotloop._data.tables.options import Reading
+from hotloop._data.tables.reading import is_table_name, read_table
+from hotloop._data.tables.table import Table
+from hotloop._data.tables.typed import frame_columns, read_frame
+from hotloop._errors import FileError, InputError
+from hotloop._files import accessing
+from hotloop._pipeline.tables.encoder import TableEncoder
+from hotloop._pipeline.tables.training_table import Roles
+
+
+def as_table(data: Any, reading: Reading, names: Sequence[str]) -> Table:
+    """`names` are expected among its columns."""
+    if not isinstance(data, str | os.PathLike):
+        return read_frame("the data", *_named_columns("the data", data), reading)
+    with accessing(data, "read") as path:
+        if not path.exists():
+            raise FileError(f"{data} does not exist")
+        if holds_other_data(path):
+            raise FileError(f"{data} is not a table, such as a CSV, xlsx or Parquet file")
+        return read_table(path, reading, names)
+
+
+def tables_to_score(
+    data: Any, encoder: TableEncoder, reading: Reading
+) -> tuple[Table, Table | None]:
+    """The second has the targets, if they come apart from the inputs, as in a pair (x, y)."""
+    if not _is_pair(data):
+        return as_table(data, reading, encoder.expected_names), None
+    table, names = as_table(data[0], reading, encoder.expected_names), encoder.target_names
+    if len(columns := _named_columns("y", data[1])[1]) != len(names):
+        raise InputError(
+            f"y has {len(columns):,} columns, but the model has {len(names):,} targets"
+        )
+    targets = read_frame("y", names, columns, Reading())
+    if len(targets) != len(table):
+        raise InputError(f"{table.name} has {len(table):,} rows, and y has {len(targets):,}")
+    return table, targets
+
+
+def _is_pair(data: Any) -> bool:
+    return isinstance(data, tuple) and len(data) == 2
+
+
+def table_to_train_on(data: Any, reading: Reading, roles: Roles) -> tuple[Table, Roles] | None:
+    """None for other data. The y of a pair (x, y) becomes the last columns."""
+    is_asked = roles != Roles() or reading != Reading()
+    if isinstance(data, str | os.PathLike):
+        with accessing(data, "read") as path:
+            is_asked = is_asked or (is_table_name(path) and not holds_other_data(path))
+    elif _is_pair(data):
+        return (
+            _from_pair(data[0], data[1], reading, roles)
+            if is_asked or frame_columns(data[0])
+            else None
+        )
+    elif data is None and is_asked:
+        raise InputError("the options for a table need a table; give one as the data")
+    is_table = is_asked or frame_columns(data) is not None
+    return (as_table(data, reading, roles.names), roles) if is_table else None
+
+
+def _from_pair(x: Any, y: Any, reading: Reading, roles: Roles) -> tuple[Table, Roles]:
+    if roles.target:
+        raise InputError("give either a pair (x, y) or a table with its target, and not both")
+    (names, columns), (y_names, targets) = _named_columns("x", x), _named_columns("y", y)
+    y_names = y_names or [getattr(y, "name", None) or "target"] * len(targets)
+    table = read_frame("the data", names and [*names, *y_names], [*columns, *targets], reading)
+    return table, replace(roles, target=[each.name for each in table.columns[-len(targets) :]])
+
+
+def _named_columns(name: str, data: Any) -> tuple[list[Any] | None, list[Any]]:
+    if named := frame_columns(data):
+        return [title for title, _ in named], [column for _, column in named]
+    if isinstance(data, list) and data and all(isinstance(row, dict) for row in data):
+        titles = list(dict.fromkeys(title for row in data for title in row))
+        return titles, [[row.get(title) for row in data] for title in titles]
+    try:
+        array = np.array(data, object) if isinstance(data, list | tuple) else np.asanyarray(data)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} is not a table: {error}") from error
+    is_ragged = array.dtype == object and any(isinstance(x, list | tuple) for x in array.flat)
+    if array.ndim not in (1, 2) or is_ragged or not array.size:
+        raise InputError(f"{name} must be a path, a DataFrame, or rows of one length")
+    return None, list(array.reshape(len(array), -1).T)

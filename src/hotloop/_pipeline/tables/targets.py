@@ -1,0 +1,87 @@
+"""A table's targets: the task, the classes, and each row's label or values."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hotloop._data.listing import abridged
+from hotloop._data.tables.meaning import Cells, find_key, key_of
+from hotloop._data.tables.table import Indices, quoted
+from hotloop._errors import InputError
+from hotloop._model.arrays import Array
+from hotloop._pipeline.encoder import FEW_CLASSES, MOST_CLASSES, guess_task
+
+Classes = tuple[Any, ...]
+_RAREST_CLASS = 0.1  # of an even share, among many that are numbered
+
+
+def find_table_classes(targets: Sequence[Cells], task: str | None) -> Classes | None:
+    """As the table spells them. None for regression."""
+    cells, name = targets[0], quoted(targets[0].column.name)
+    if len(targets) > 1 and task == "classification":
+        raise InputError("classification takes one --target; several are for regression")
+    if len(targets) > 1 or (task or _guessed_task(cells)) == "regression":
+        return None
+    codes, keys = cells.categories
+    is_free_text = len(keys) > max(FEW_CLASSES, np.count_nonzero(codes >= 0) / 2) and not task
+    if not 2 <= len(keys) <= MOST_CLASSES or is_free_text:
+        raise InputError(
+            f"the target {name} of {cells.table.name} has {len(keys):,} different "
+            f"label{'s' * (len(keys) != 1)} in {len(codes):,} rows, which is too "
+            f"{'few' if len(keys) < 2 else 'many'} to learn; choose another with --target"
+        )
+    found, first_rows = np.unique(codes, return_index=True)
+    place = cells.table.places[cells.table.columns.index(cells.column)]
+    return tuple(cells.table.originals(place, first_rows[found >= 0]))
+
+
+def _guessed_task(cells: Cells) -> str:
+    kind = cells.kind()
+    if kind in ("date", "time"):
+        raise InputError(
+            f"the target {quoted(cells.column.name)} of {cells.table.name} holds {kind}s; choose "
+            "another with --target, or pass --task classification to take them as labels"
+        )
+    if kind == "text":
+        return "classification"
+    values = cells.numbers()
+    if not len(values := values[~np.isnan(values)]):
+        return "classification"
+    counts = np.unique(values, return_counts=True)[1]
+    # Ages and counts run up from 0 or 1 too, but thin out.
+    is_uneven = len(counts) > FEW_CLASSES and counts.min() < _RAREST_CLASS * counts.mean()
+    return "regression" if is_uneven else guess_task(values)
+
+
+def target_values(targets: Sequence[Cells], classes: Classes | None) -> tuple[Array, Indices]:
+    """For each row, its class's number or its values; and the rows that have them."""
+    table = targets[0].table
+    if classes is None:
+        y = np.column_stack([cells.numbers() for cells in targets])
+        is_missing = np.isnan(y).any(axis=1)
+    else:
+        y = _class_numbers(targets[0], classes)
+        is_missing = y < 0
+    names = " or ".join(quoted(cells.column.name) for cells in targets)
+    if is_missing.all():
+        raise InputError(f"{table.name} has no row with a value for {names}")
+    if count := int(is_missing.sum()):
+        warnings.warn(
+            f"{table.name} has {count:,} row{'s' * (count > 1)} with no value for {names}, which "
+            f"cannot be used; the first is {table.where(int(is_missing.argmax()))}",
+            stacklevel=1,
+        )
+    return y, np.flatnonzero(~is_missing)
+
+
+def _class_numbers(cells: Cells, classes: Classes) -> Indices:
+    codes, keys = cells.categories
+    places = {key_of(label): place for place, label in enumerate(classes)}
+    numbers = np.array([*(find_key(places, key) for key in keys), -1])[codes]
+    if (is_new := (numbers < 0) & (codes >= 0)).any():
+        known = abridged(list(map(quoted, classes)))
+        problem = f"a label that the model has never seen; its classes are {known}"
+        raise cells.table.fault(cells.column, int(is_new.argmax()), problem)
+    return np.asarray(numbers)

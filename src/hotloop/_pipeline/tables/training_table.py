@@ -1,0 +1,110 @@
+"""A table to train on, with the part that each column plays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hotloop._data.dataset import Part
+from hotloop._data.listing import abridged
+from hotloop._data.tables.meaning import Cells
+from hotloop._data.tables.options import Reading, as_list
+from hotloop._data.tables.table import Indices, Table, quoted
+from hotloop._errors import InputError
+from hotloop._pipeline.tables import decisions
+from hotloop._pipeline.tables.column_codes import ColumnCode
+from hotloop._pipeline.tables.encoder import TableEncoder
+from hotloop._pipeline.tables.matching import find_columns
+from hotloop._pipeline.tables.targets import find_table_classes, target_values
+
+_INPUT_CURE = "; or pass --categorical or --ignore for the column"
+_TARGET_CURE = "; or pass --task classification, if the targets are labels"
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Columns, by name or by position from 1. Each field is a flag."""
+
+    target: Sequence[Any] = ()
+    ignore: Sequence[Any] = ()
+    categorical: Sequence[Any] = ()
+    numeric: Sequence[Any] = ()
+
+    @staticmethod
+    def of(**given: Any) -> "Roles":
+        return Roles(**{role: tuple(as_list(columns)) for role, columns in given.items()})
+
+    @property
+    def names(self) -> list[str]:
+        named = (each for columns in vars(self).values() for each in columns)
+        return [each for each in named if isinstance(each, str) and not each.isdigit()]
+
+    def by_column(self, table: Table) -> dict[int, str]:
+        found: dict[int, str] = {}
+        for role, columns in vars(self).items():
+            for place in find_columns(table, f"--{role}", columns):
+                if found.setdefault(place, role) != role:
+                    name = quoted(table.columns[place].name)
+                    raise InputError(f"{name} is given to both --{found[place]} and --{role}")
+        if not self.target:
+            free = [p for p in range(len(table.columns)) if found.get(p) != "ignore"]
+            found |= dict.fromkeys(free[-1:], "target")
+        return found
+
+
+class TrainingTable:
+    """`rows` are those that have a target. `y` has class numbers or values, for every row."""
+
+    def __init__(self, table: Table, reading: Reading, roles: Roles, task: str | None) -> None:
+        self.table, self._reading = table, reading
+        self._roles = roles.by_column(table)
+        if len(table.columns) - list(self._roles.values()).count("ignore") < 2:
+            hint = "; if it has more, pass --separator" if len(table.columns) == 1 else ""
+            raise InputError(f"{table.name} needs a column of inputs besides the target{hint}")
+        self._cells = [
+            Cells(table, column, reading, cure=_TARGET_CURE if is_target else _INPUT_CURE)
+            for place, column in enumerate(table.columns)
+            for is_target in [self._roles.get(place) == "target"]
+        ]
+        targets = [self._cells[p] for p in sorted(self._roles) if self._roles[p] == "target"]
+        self.classes = find_table_classes(targets, task)
+        self.y, self.rows = target_values(targets, self.classes)
+
+    def fit(self, rows: Indices) -> TableEncoder:
+        codes = [self._decide(place, rows) for place in range(len(self._cells))]
+        codes = decisions.with_an_input(codes, self._cells, rows)
+        if not (width := sum(code.width for code in codes)):
+            reasons = [f"{quoted(c.name)} is {c.remark}" for c in codes if c.kind == "unused"]
+            raise InputError(
+                f"{self.table.name} has no column to learn from: {abridged(reasons)}. "
+                "To keep one, pass --numeric or --categorical"
+            )
+        marks = (self.table.decimal, *(cells.decimal for cells in self._cells))
+        decimal = next(filter(None, marks), None)
+        return TableEncoder(
+            tuple(codes), self.table.has_header, self._reading.missing, decimal, width
+        )
+
+    def _decide(self, place: int, rows: Indices) -> ColumnCode:
+        cells, role = self._cells[place], self._roles.get(place, "")
+        if role == "target":
+            return ColumnCode(cells.column.name, "target")
+        if role == "ignore":
+            return decisions.unused(cells, "ignored")
+        return decisions.decide(
+            cells, rows, {"categorical": "category", "numeric": "number"}.get(role)
+        )
+
+    def parts(
+        self, encoder: TableEncoder, split: Sequence[Indices], real: Any, keeps_table: bool
+    ) -> tuple[Part, Part | None]:
+        """The rows to train on, and those held out, if there are any."""
+        cells, rows = {each.column.name: each for each in self._cells}, np.concatenate(split)
+        x, y = encoder.inputs(cells, rows, real, keeps_table)[0], self.y[rows]
+        y, name, cut = (
+            np.array(self.classes)[y] if self.classes else y,
+            self.table.name,
+            len(split[0]),
+        )
+        return Part(name, x[:cut], y[:cut]), Part(name, x[cut:], y[cut:]) if cut < len(x) else None

@@ -1,0 +1,77 @@
+"""`hotloop.train`."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from hotloop._data.tables.options import Reading, ReadingOptions
+from hotloop._files import PathLike, check_destinations
+from hotloop._model.progress import is_wanted
+from hotloop._pipeline.pipeline import Pipeline
+from hotloop._pipeline.recipe import Recipe
+from hotloop._pipeline.report.pages import write_training_report
+from hotloop._pipeline.tables.training_table import Roles
+
+Columns = str | int | Sequence[str | int] | None
+
+
+def train(
+    data: Any = None,
+    target: Columns = None,
+    *,
+    ignore: Columns = None,
+    categorical: Columns = None,
+    numeric: Columns = None,
+    task: str | None = None,
+    model: PathLike | None = None,
+    image_size: int | tuple[int, int] | None = None,
+    augment: Sequence[str] = (),
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    lr: float = 1e-3,
+    schedule: str = "cosine",
+    validation: Any = None,
+    patience: int | None = None,
+    checkpoint: PathLike | None = None,
+    resume: bool = False,
+    report: PathLike | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    seed: int = 0,
+    progress: bool | None = None,
+    **reading: Unpack[ReadingOptions],
+) -> Pipeline:
+    """Train with Adam on a path, a DataFrame or a pair (x, y), as `hotloop train` does.
+
+    Without `data` it uses the digits in the package. A table's columns go by name, or by position
+    from 1, and the last is the default `target`. `validation` is more data, or the fraction to hold
+    out; by default it is the data set's own validation or test part, or else a fifth. `model` is a
+    preset's name or a TOML file; by default it suits the data. Image files are stretched to
+    `image_size`, which is one side or (height, width). `report` names an HTML file to write.
+    With `progress`, what was decided is shown first.
+    """
+    paths = [each for each in (data, validation, model) if isinstance(each, str | os.PathLike)]
+    check_destinations({"checkpoint": checkpoint, "report": report}, paths)
+    recipe = Recipe(
+        task,
+        model,
+        epochs,
+        batch_size,
+        lr,
+        schedule,
+        device,
+        precision,
+        seed,
+        image_size,
+        augment,
+        Roles.of(target=target, ignore=ignore, categorical=categorical, numeric=numeric),
+        Reading.of(reading),
+    )
+    training = recipe.prepare(data, validation, keeps_table=report is not None)
+    if is_wanted(progress):
+        print(*training.account(), sep="\n", file=sys.stderr)
+    pipeline = training.run(progress, patience, checkpoint, resume)
+    if report is not None:
+        write_training_report(report, training, is_resumed=resume)
+    return pipeline

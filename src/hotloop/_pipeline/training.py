@@ -1,0 +1,111 @@
+"""A pipeline that is about to be trained, and the account of what was decided for it."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from hotloop._data.dataset import Part
+from hotloop._data.listing import abridged
+from hotloop._data.tables.table import Indices, Table, quoted
+from hotloop._files import PathLike
+from hotloop._model.model import Model
+from hotloop._pipeline.architecture import Shape
+from hotloop._pipeline.pipeline import Pipeline
+from hotloop._pipeline.tables.encoder import TableEncoder
+from hotloop._pipeline.tables.training_table import TrainingTable
+
+_MOST_LISTED_COLUMNS = 60
+_LONGEST_LISTED_NAME = 32
+
+
+@dataclass(frozen=True)
+class TableSource:
+    """Kept only on request, since a table takes twice the memory of its encoded rows."""
+
+    whole: TrainingTable
+    scored_table: Table
+    scored_rows: Indices  # in that table, of `Training.scored`
+
+
+@dataclass
+class Training:
+    pipeline: Pipeline
+    rows: Part
+    held_out: Part | None
+    epochs: int
+    batch_size: int
+    model_name: str
+    new_model: Callable[[Shape], Model]  # for rows of that shape
+    augment: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
+    source: TableSource | None = None
+    seconds: float = 0.0  # that `run` took
+
+    @property
+    def scored(self) -> Part:
+        return self.held_out or self.rows
+
+    def run(
+        self,
+        progress: bool | None,
+        patience: int | None = None,
+        checkpoint: PathLike | None = None,
+        resume: bool = False,
+    ) -> Pipeline:
+        pipeline, model, began = self.pipeline, self.pipeline.model, time.perf_counter()
+        model._encoder = pipeline._describe() if checkpoint else None
+        try:
+            pipeline.history = model.fit(
+                *pipeline._encode(self.rows),
+                epochs=self.epochs,
+                batch_size=self.batch_size,
+                validation=pipeline._encode(self.held_out) if self.held_out else None,
+                augment=self.augment,
+                patience=patience,
+                checkpoint=checkpoint,
+                resume=resume,
+                progress=progress,
+            )
+        finally:
+            model._encoder = None
+        self.seconds = time.perf_counter() - began
+        pipeline.validation = pipeline._evaluate(self.held_out) if self.held_out else None
+        return pipeline
+
+    def account(self, folds: int | None = None) -> Iterator[str]:
+        pipeline, model, table = self.pipeline, self.pipeline.model, self.pipeline._table
+        held_out = len(self.held_out.x) if self.held_out else 0
+        rows = f"rows in {folds:,} folds" if folds else f"training and {held_out:,} validation rows"
+        shape = f" of shape {model.input_shape}"
+        if table:
+            shape = f", {len(table.columns):,} columns, {table.width:,} inputs"
+        yield f"Data:  {len(self.rows.x):,} {rows}{shape}"
+        for line in (*self.notes, *(_column_lines(table) if table else ())):
+            yield f"       {line}"
+        task, classes = pipeline.task, pipeline.classes
+        task += f" of {abridged(list(map(quoted, table.target_names)))}" if table else ""
+        task += f", {len(classes):,} classes" if classes else ""
+        yield f"Task:  {task}" + (
+            f": {abridged(list(map(quoted, classes)))}" if table and classes else ""
+        )
+        yield (
+            f"Model: {self.model_name}, {model._engine.network.parameter_count:,} parameters, "
+            f"on {model.device} in {model.precision}; "
+            f"epochs {self.epochs:,}, batch size {self.batch_size:,}"
+            + (f", with {' and '.join(self.augment)}" if self.augment else "")
+        )
+
+
+def _column_lines(table: TableEncoder) -> list[str]:
+    """Many columns are grouped by what became of them."""
+    if len(table.columns) <= _MOST_LISTED_COLUMNS:
+        names = [
+            code.name if code.name.isprintable() else repr(code.name) for code in table.columns
+        ]
+        width = min(_LONGEST_LISTED_NAME, max(map(len, names)))
+        return [f"{name:<{width}}  {code}" for name, code in zip(names, table.columns, strict=True)]
+    groups: dict[str, list[str]] = {}
+    for code in table.columns:
+        label = str(code) if code.kind == "unused" else code.kind
+        groups.setdefault(label + ", some missing" * code.has_flag, []).append(quoted(code.name))
+    return [f"{label} ({len(names):,}): {abridged(names)}" for label, names in groups.items()]

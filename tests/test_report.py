@@ -1,0 +1,114 @@
+"""`--report`."""
+
+import csv
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from support import refusal, run_python
+from table_cases import NAMES, as_text, houses, trained, write
+
+import hotloop as hl
+
+MARKUP = '<script>alert("x")</script><img src=//a.invalid>&amp;'
+TAGS = "html head meta title style body h1 h2 p div b figure figcaption svg path text tspan"
+TAGS += " polyline circle table tr th td span pre img"
+
+
+class Page(HTMLParser):
+    """Refuses anything that could run or fetch."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.text, self.tags, self.tables, self._in_cell = "", [], [], False
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        assert tag in TAGS.split()
+        for name, value in attributes:
+            assert not name.startswith("on") and name != "href"
+            assert name != "src" or value.startswith("data:image/png;")
+            assert name not in ("d", "points", "x", "y") or not {"n", "i"} & set(value)
+        self.tags.append(tag)
+        self._in_cell |= tag in ("td", "th")
+        if tag in ("table", "tr", "td", "th"):
+            parent = (
+                self.tables
+                if tag == "table"
+                else self.tables[-1]
+                if tag == "tr"
+                else self.tables[-1][-1]
+            )
+            parent.append("" if self._in_cell else [])
+
+    def handle_endtag(self, tag):
+        self._in_cell &= tag not in ("td", "th")
+
+    def handle_data(self, data):
+        self.text += data
+        if self._in_cell:
+            self.tables[-1][-1][-1] += data
+
+
+def test_a_classifiers_page_is_true_and_keeps_text_as_text(tmp_path):
+    rows = [[*row[:3], MARKUP, *row[4:7], f"{row[7]}{MARKUP}"] for row in houses(200)]
+    path = write(tmp_path, "<b>.csv", "A title\n" + as_text(rows, [*NAMES[:7], MARKUP]))
+    pipeline = trained(path, MARKUP, report=tmp_path / "r.html")
+    page = Page(tmp_path / "r.html")
+    assert (
+        f"Classification of {MARKUP} in <b>.csv" in page.text and page.tags.count("polyline") == 4
+    )
+    confusion, worst, columns = page.tables
+    counts = np.array([row[1:] for row in confusion[1:]], int)
+    assert f"On {counts.sum()} validation rows" in page.text
+    assert np.trace(counts) / counts.sum() == pipeline.validation["accuracy"] < 1
+    assert confusion[0][1:] == pipeline.classes and dict(columns[1:]) == pipeline.columns
+    lines, predictions = list(csv.reader(path.read_text().splitlines())), pipeline.predict(path)
+    for where, actual, predicted, _, number, *_ in worst[1:]:
+        line = int(where.removeprefix("line "))
+        assert (lines[line - 1][0], lines[line - 1][-1]) == (number, actual)
+        assert predictions[line - 3] == predicted != actual
+
+
+def test_a_regressions_page(tmp_path):
+    path = write(tmp_path, "a.csv", as_text(houses()))
+    pipeline = trained(path, "price", validation=0, epochs=1, report=tmp_path / "r.html")
+    page, errors = (
+        Page(tmp_path / "r.html"),
+        abs(pipeline.predict(path) - [row[6] for row in houses()]),
+    )
+    assert page.tables[0][1][0] == f"line {errors.argmax() + 2}"
+    assert "Predicted against actual" in page.text and "none were held out" in page.text
+
+
+@pytest.mark.parametrize("shape", [(3,), (6, 6), (3, 6, 6), (2, 6, 6)])
+def test_arrays_images_and_many_classes(shape, tmp_path):
+    x, y = np.random.default_rng(0).random((300, *shape)), np.arange(300) % 30
+    hl.train((x, y), epochs=1, device="reference", report=tmp_path / "r.html")
+    page = Page(tmp_path / "r.html")
+    assert ("img" in page.tags) == (shape in ((6, 6), (3, 6, 6))) and len(page.tables[0]) == 26
+
+
+@pytest.mark.parametrize("scoring", [("--folds", 2), ("--validation", "a.csv")])
+def test_a_sweeps_page(scoring, tmp_path):
+    write(tmp_path, "a.csv", as_text(houses()))
+    grid = ("--lr", "1e-3,1e-2,1e30", "--weight-decay", "0,0.1", "--epochs", 2, "--device", "cpu")
+    command = ("-m", "hotloop", "sweep", "a.csv", "--target", "price", *grid, *scoring)
+    result = json.loads(
+        run_python(*command, "--report", "r.html", "--out", "m", "--json", cwd=tmp_path)
+    )
+    page = Page(tmp_path / "r.html")
+    assert float(page.tables[0][1][2]) == pytest.approx(result["table"][0]["score"], rel=1e-4)
+    assert len(page.tables[0]) == 7 and page.tags.count("polyline") == 4
+    assert len(hl.load(tmp_path / "m").predict(tmp_path / "a.csv")) == 60
+
+
+def test_a_report_replaces_neither_the_data_nor_the_model(tmp_path):
+    path = write(tmp_path, "a.csv", as_text(houses()))
+    assert "which this command reads" in refusal("train", path, "--report", path)
+    assert "which --out names too" in refusal(
+        "train", path, "--out", "m", "--report", "m", cwd=tmp_path
+    )
+    with pytest.raises(hl.FileError, match=r"checkpoint is .* which this command reads"):
+        trained(path, checkpoint=path)
