@@ -8,12 +8,13 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from benchmarks import ceilings, machine, operations, processes, report, tables
+from benchmarks import ceilings, machine, operations, processes, report, streaming, tables
 from benchmarks.forms import PEERS, PLANS, Form, hotloop_forms, peer_forms
 from benchmarks.races import run_races
 from benchmarks.workloads import workloads
 
 T = TypeVar("T")
+_OTHER_PARTS = ("operations", "tables", "streaming")
 _DEFAULT_PLANS = {"cpu": ["auto"], "cuda": ["auto", "layered"]}
 
 
@@ -22,8 +23,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     part = parser.add_mutually_exclusive_group()
     part.add_argument("--workloads", nargs="+", choices=workloads("cuda"))
-    part.add_argument("--operations", action="store_true", help="time only single operations")
-    part.add_argument("--tables", action="store_true", help="time only the loading of a CSV file")
+    part.add_argument(
+        "--only", choices=_OTHER_PARTS, help="one table that is not of training steps"
+    )
     parser.add_argument(
         "--plans",
         nargs="+",
@@ -53,6 +55,8 @@ def parse_options() -> argparse.Namespace:
     names = dict.fromkeys(options.workloads or available)
     if gpu_only := [name for name in names if name not in available]:
         parser.error(f"--device cuda is needed for {', '.join(gpu_only)}")
+    if options.only == "streaming" and options.device != "cuda":
+        parser.error("--device cuda is needed for streaming")
     if options.turns < 1:
         parser.error("--turns must be at least 1")
     options.is_whole = not (options.workloads or options.no_peers) and options.peers == PEERS
@@ -66,16 +70,19 @@ def in_own_process(function: Callable[..., T], *arguments: object) -> T:
         return pool.submit(function, *arguments).result()
 
 
+def other_part(name: str, device: str, turns: int) -> str:
+    if name == "operations":
+        return in_own_process(operations.table, device, turns)
+    return tables.table(device) if name == "tables" else in_own_process(streaming.table)
+
+
 def main() -> None:
     options = parse_options()
     device, has_peers = options.device, not options.no_peers
     machine.prepare_environment(device)
     heading, limits = machine.describe(device), None
-    if options.operations:
-        print(heading, in_own_process(operations.table, device, options.turns), sep="\n\n")
-        return
-    if options.tables:
-        print(heading, tables.table(device), sep="\n\n")
+    if options.only:
+        print(heading, other_part(options.only, device, options.turns), sep="\n\n")
         return
     entrants = {workload: hotloop_forms(workload, options.plans) for workload in options.workloads}
     if has_peers:
@@ -92,9 +99,9 @@ def main() -> None:
     if failed := [f"{form} on {race.workload.name}" for race in races for form in race.failed]:
         raise SystemExit(f"Failed: {'; '.join(failed)}. The errors are above.")
 
-    if options.is_whole:
-        print(in_own_process(operations.table, device, options.turns), flush=True)
-        print(tables.table(device), flush=True)
+    for name in _OTHER_PARTS if options.is_whole else ():
+        if name != "streaming" or device == "cuda":
+            print(other_part(name, device, options.turns), flush=True)
     tuned_for = [workload for workload in options.workloads if not workload.is_held_out]
     if device == "cpu" and has_peers and options.peers == PEERS and tuned_for:
         slowdowns = (f"`{w.name}` {processes.sharing_slowdown(w):.2f}x" for w in tuned_for)

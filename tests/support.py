@@ -56,7 +56,8 @@ def blobs(rows=101, seed=0):
 
 def python_command(*arguments):
     """Keywords for subprocess, to run this checkout's hotloop."""
-    path = os.pathsep.join(str(folder) for folder in (ROOT / "src", ROOT / "tests", ROOT))
+    folders = ROOT / "src", ROOT / "tests", ROOT, os.environ.get("PYTHONPATH")
+    path = os.pathsep.join(str(folder) for folder in folders if folder)
     return {
         "args": [sys.executable, *map(str, arguments)],
         "env": os.environ | {"PYTHONPATH": path},
