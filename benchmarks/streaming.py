@@ -8,18 +8,16 @@ import numpy as np
 import hotloop as hl
 from hotloop import nn
 
-_ROWS, _FEATURES, _BATCH_SIZE = 1 << 20, 512, 4096
+_ROWS, _FEATURES, _BATCH_SIZE = 1 << 19, 512, 4096
 _ROOM = 1 << 30
 
 
 def _epoch_seconds(model: hl.Model, x: np.typing.NDArray[np.float32]) -> float:
-    def seconds(epochs: int) -> float:
-        began = time.perf_counter()
-        model.fit(x, x[:, 0], epochs=epochs, batch_size=_BATCH_SIZE, progress=False)
-        return time.perf_counter() - began
-
-    seconds(1)
-    return (seconds(7) - seconds(1)) / 6
+    """The median, after the first."""
+    ends: list[float] = []
+    callbacks = [lambda *_: ends.append(time.perf_counter())]
+    model.fit(x, x[:, 0], epochs=6, batch_size=_BATCH_SIZE, callbacks=callbacks, progress=False)
+    return float(np.median(np.diff(ends)))
 
 
 def table() -> str:
