@@ -27,6 +27,7 @@ import hotloop as hl
 from hotloop._data.tables import cells, dates, numerals, text
 from hotloop._data.tables.options import Reading
 from hotloop._data.tables.reading import read_table
+from hotloop._data.tables.table import Expected
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ROWS = houses()
@@ -46,7 +47,7 @@ def assert_like(clean, data, target="sold", **options):
 
 
 def shown(folder, contents, name="t.csv", names=(), **options):
-    table = read_table(write(folder, name, contents), Reading.of(options), names)
+    table = read_table(write(folder, name, contents), Reading.of(options), Expected(names))
     return {each.name: [each.shown(row) for row in range(len(table))] for each in table.columns}
 
 

@@ -29,7 +29,7 @@ from hotloop._pipeline.network_file import is_network_file, read_architecture
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.presets import preset, preset_for_images
 from hotloop._pipeline.raw_data import as_dataset, as_rows
-from hotloop._pipeline.tables.sources import table_to_train_on, tables_to_score
+from hotloop._pipeline.tables.sources import reading_for, table_to_train_on, tables_to_score
 from hotloop._pipeline.tables.training_table import Roles, TrainingTable
 from hotloop._pipeline.training import TableSource, Training
 
@@ -68,16 +68,27 @@ class Recipe:
         checks.integer("seed", self.seed, 0, LARGEST_SEED)
         if self.task is not None:
             checks.choice("task", self.task, encoding.TASKS)
-        if found := table_to_train_on(data, self.reading, self.roles):
+        if found := table_to_train_on(
+            data, reading_for(data, validation, self.reading), self.roles
+        ):
             whole = TrainingTable(found[0], self.reading, found[1], self.task)
-            return self._on_table(whole, architecture or preset("mlp"), validation, keeps_table)
+            reading = reading_for(validation, data, self.reading)
+            return self._on_table(
+                whole, architecture or preset("mlp"), validation, reading, keeps_table
+            )
         return self._on_arrays(
             as_dataset(DIGITS if data is None else data), architecture, size, validation
         )
 
     def _on_table(
-        self, whole: TrainingTable, architecture: Architecture, validation: Any, keeps_table: bool
+        self,
+        whole: TrainingTable,
+        architecture: Architecture,
+        validation: Any,
+        reading: Reading,
+        keeps_table: bool,
     ) -> Training:
+        """`reading` is for the `validation` table."""
         if architecture.takes_images or self.augment or self.image_size:
             wanted = architecture.name if architecture.takes_images else "that option"
             raise InputError(f"{wanted} is for images, and {whole.table.name} is a table")
@@ -97,9 +108,9 @@ class Recipe:
         model, scored_table = new_model((encoder.width,)), whole.table
         rows, held_out = whole.parts(encoder, (trained, held), model._real, keeps_table)
         if not _is_fraction(validation):
-            scored_table, targets = tables_to_score(validation, encoder, self.reading)
+            scored_table, targets = tables_to_score(validation, encoder, reading)
             held_out, held = encoder.rows_to_score(
-                scored_table, targets, self.reading, classes, model._real
+                scored_table, targets, reading, classes, model._real
             )
         return Training(
             Pipeline._of(fit_encoder(rows, classes, scales_inputs=False), model, encoder),

@@ -11,8 +11,9 @@ import numpy as np
 
 from hotloop._backends.memory import CHECKED_BYTES, require_host_memory
 from hotloop._backends.workers import workers
+from hotloop._data.tables import numerals
 from hotloop._data.tables.engine import as_file, database
-from hotloop._data.tables.table import Floats, Indices, boxed
+from hotloop._data.tables.table import Contents, Floats, Indices, boxed
 
 BETWEEN = "\x1f"  # the cells of a row, which hold no line break either
 _BLOCK_CHARACTERS = 2 << 20
@@ -56,6 +57,32 @@ def _parse(connection: Any, rows: list[str], decimal: str) -> tuple[bytes, Float
     return text, numbers
 
 
+def _cell_bounds(text: bytes, deleted: bytes, width: int) -> tuple[Indices, Indices, Indices]:
+    """The letters that are left, and by row and column each cell's start and end among them."""
+    letters = np.frombuffer(text.translate(None, deleted), np.uint8)
+    bounds = np.flatnonzero(letters == ord(BETWEEN))
+    return letters, bounds[:-2].reshape(-1, width) + 1, bounds[1:-1].reshape(-1, width)
+
+
+def _forms(text: bytes, numbers: Floats, mark: str, places: list[int]) -> dict[str, Indices]:
+    """For each of `numerals`' forms, which of those columns have a plain number of it."""
+    width, sizes = numbers.shape[1], np.abs(numbers[:, places])
+    others = bytes(set(range(256)) - {ord(mark), ord(BETWEEN)})
+    has_mark = is_doubtful = np.zeros(sizes.shape, bool)
+    if ord(mark) in text:
+        _, starts, ends = _cell_bounds(text, others, width)
+        has_mark = (ends > starts)[:, places] & ~np.isnan(sizes)
+    if has_mark.any():
+        letters, starts, ends = _cell_bounds(text, b" \t", width)
+        before_three = ends[:, places] - 4
+        is_doubtful = has_mark & (sizes >= 1) & (sizes < 1000) & (before_three > starts[:, places])
+        is_doubtful &= letters[before_three] == ord(mark)
+    doubtful = numerals.POINT_OR_THOUSANDS if mark == "." else numerals.COMMA_OR_THOUSANDS
+    found = {mark: has_mark & ~is_doubtful, doubtful: is_doubtful}
+    found[numerals.BARE] = ~has_mark & (sizes > 0)
+    return {form: np.array(places)[cells.any(axis=0)] for form, cells in found.items()}
+
+
 def _blocks(rows: Iterable[str]) -> Iterator[list[str]]:
     block, size = [], 0
     for row in rows:
@@ -68,8 +95,9 @@ def _blocks(rows: Iterable[str]) -> Iterator[list[str]]:
 
 
 class _Columns:
-    def __init__(self, name: str, width: int) -> None:
-        self._name, self._rows = name, 0
+    def __init__(self, name: str, width: int, mark: str) -> None:
+        self._name, self._rows, self._mark = name, 0, mark
+        self._forms = [set[str]() for _ in range(width)]
         self._cells = [np.empty(0) for _ in range(width)]
         self._codes: list[dict[bytes, int]] = [{b"": 0} for _ in range(width)]
 
@@ -80,6 +108,7 @@ class _Columns:
         self._rows += by_column.shape[1]
         if self._rows > len(self._cells[0]):
             self._grow(start, 2 * self._rows)
+        self._note_forms(text, by_column.T)
         is_text = np.isnan(by_column)
         if is_text.any():
             marks = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(BETWEEN))
@@ -91,6 +120,12 @@ class _Columns:
         for column, values in zip(self._cells, by_column, strict=True):
             column[start : self._rows] = values
 
+    def _note_forms(self, text: bytes, numbers: Floats) -> None:
+        if places := [place for place, forms in enumerate(self._forms) if self._mark not in forms]:
+            for form, found in _forms(text, numbers, self._mark, places).items():
+                for place in found.tolist():
+                    self._forms[place].add(form)
+
     def _code(self, place: int, text: bytes, starts: Indices, ends: Indices) -> Indices:
         codes, bounds = self._codes[place], zip(starts.tolist(), ends.tolist(), strict=True)
         return np.array([codes.setdefault(text[a:b].strip(), len(codes)) for a, b in bounds])
@@ -101,21 +136,22 @@ class _Columns:
             self._cells[place] = np.empty(rows)
             self._cells[place][:kept] = column[:kept]
 
-    def finish(self) -> list[tuple[Floats, list[str]]]:
+    def finish(self) -> list[Contents]:
         texts = ([text.decode().strip() for text in codes] for codes in self._codes)
-        return list(zip((cells[: self._rows] for cells in self._cells), texts, strict=True))
+        return [
+            Contents(cells[: self._rows], own, self._mark, frozenset(forms))
+            for cells, own, forms in zip(self._cells, texts, self._forms, strict=True)
+        ]
 
 
-def read_columns(
-    name: str, rows: Iterable[str], width: int, decimal: str | None
-) -> list[tuple[Floats, list[str]]]:
-    """Each row is `joined` from `width` cells."""
-    columns, parsing = _Columns(name, width), deque[Future[tuple[bytes, Floats]]]()
+def read_columns(name: str, rows: Iterable[str], width: int, mark: str) -> list[Contents]:
+    """Each row is `joined` from `width` cells. Numbers with another decimal `mark` stay text."""
+    columns, parsing = _Columns(name, width, mark), deque[Future[tuple[bytes, Floats]]]()
     with database() as connection:
         try:
             for block in itertools.chain(_blocks(rows), [None]):
                 if block:
-                    task = partial(_parse, connection, block, decimal or ".")
+                    task = partial(_parse, connection, block, mark)
                     parsing.append(workers("tables").submit(task, _THREADS))
                 while len(parsing) > (_THREADS if block else 0):
                     columns.add(*parsing[0].result())

@@ -1,18 +1,20 @@
 """How a text file's lines are cut into cells."""
 
 import csv
+import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from hotloop._data.tables import numerals
 from hotloop._data.tables.aligned import Alignment, find_alignment
 from hotloop._data.tables.cells import BETWEEN, joined
 from hotloop._data.tables.engine import as_file, database
-from hotloop._data.tables.heading import body_of
+from hotloop._data.tables.heading import MOST_TITLE_ROWS, body_of, is_value
 from hotloop._data.tables.options import WHITESPACE, Reading
 from hotloop._data.tables.rows import Row, Rows
-from hotloop._data.tables.table import folded
+from hotloop._data.tables.table import Expected, bare_name, quoted
 from hotloop._errors import FileError
 
 _SNIFF = """
@@ -26,7 +28,9 @@ _DECIMAL_COMMA = re.compile(
 )
 _LONE_TAB = re.compile(r"(?<![,;|\t])\t+")
 _SINGLE_QUOTED = re.compile(r"(?<![^\s,;|])'[^'\n]*'(?= *(?:[,;|\t\n]|$))")
+_SEPARATORS = ",;|\t"
 _NEAR_SHARE = 0.8
+_CELLS_FOR_TYPES = 500
 _MOST_SNIFFED_CHARACTERS = 1 << 18
 
 
@@ -38,19 +42,46 @@ class Dialect:
     alignment: Alignment | None = None
 
 
-def sniff(name: str, lines: Sequence[str], reading: Reading, names: Collection[str]) -> Dialect:
+def sniff(name: str, lines: Sequence[str], reading: Reading, names: Expected) -> Dialect:
     text = "\n".join(line[:_MOST_SNIFFED_CHARACTERS] for line in lines)
     has_single_quotes = '"' not in text and 2 * len(_SINGLE_QUOTED.findall(text)) >= len(lines)
     quote = ("'" if has_single_quotes else '"') if reading.quote is None else reading.quote
     if reading.separator:
         separator = reading.separator
-    elif len(names) == 1 and folded(lines[0].strip(quote)) in map(folded, names):
+    elif len(names) == 1 and bare_name(lines[0].strip(quote)) in map(bare_name, names):
         separator = BETWEEN
     else:
-        separator = _separator(name, _without_quotes(text, quote).split("\n"))
+        if names.may_be_one_column:
+            _refuse_split_numbers(name, lines)
+        named = _names_found(lines, quote, names)
+        separator = _separator(name, _without_quotes(text, quote).split("\n"), named)
     is_escaped = quote and re.search(rf"\\{re.escape(quote)}(?![,;|\t\n\"']|$)", text)
     alignment = find_alignment(lines) if separator == WHITESPACE else None
     return Dialect(separator, quote, "\\" if is_escaped else None, alignment)
+
+
+def _refuse_split_numbers(name: str, lines: Sequence[str]) -> None:
+    written = [line.strip() for line in (lines[0], *body_of(lines))]
+    split = next((line for line in written if "," in line or " " in line), None)
+    if split and all(map(numerals.is_number, written)):
+        raise FileError(
+            f"{name} has lines such as {quoted(split)}, which may be one number or two. Pass "
+            f"--separator {',' if ',' in split else 'space'} for two, or --separator ';' for one"
+        )
+
+
+def _cut(line: str, separator: str) -> list[str]:
+    return line.split(None if separator == WHITESPACE else separator)
+
+
+def _names_found(lines: Sequence[str], quote: str, names: Expected) -> dict[str, int]:
+    """For each separator, the most of them that it cuts out of one line."""
+    wanted, found = set(map(bare_name, names)), dict.fromkeys(_SEPARATORS + WHITESPACE, 0)
+    for line in lines[: MOST_TITLE_ROWS + 1] if wanted else ():
+        for separator in [each for each in _SEPARATORS if each in line] or [WHITESPACE]:
+            cells = {bare_name(cell.strip().strip(quote)) for cell in _cut(line, separator)}
+            found[separator] = max(found[separator], len(wanted & cells) * (len(cells) > 1))
+    return found
 
 
 def _without_quotes(text: str, quote: str) -> str:
@@ -62,15 +93,44 @@ def _without_quotes(text: str, quote: str) -> str:
     return re.sub("[\"']", "x", text)
 
 
-def _separator(name: str, lines: Sequence[str]) -> str:
+def _separator(name: str, lines: Sequence[str], named: dict[str, int]) -> str:
     """`BETWEEN` for a single column."""
     body = body_of(lines)
     separator, width = _ask_duckdb(name, body)
     if width == 1:
         return WHITESPACE if _mostly([len(line.split()) > 1 for line in body]) else BETWEEN
+    separator = _best_separator(lines, separator, named)
     if _mostly([bool(_LONE_TAB.search(line)) for line in lines]):
         return "\t" if separator != "\t" or _has_even_tabs(body) else WHITESPACE
     return separator
+
+
+def _best_separator(lines: Sequence[str], sniffed: str, named: dict[str, int]) -> str:
+    """The sniffer takes what gives the most columns, though that may be inside the cells.
+
+    Of those that cut the rows evenly, the right one cuts the header too, and leaves values whole.
+    """
+    body, widths = body_of(lines), {}
+    for each in dict.fromkeys([sniffed, *_SEPARATORS, *WHITESPACE * bool(named[WHITESPACE])]):
+        ((width, count),) = Counter(len(_cut(line, each)) for line in body).most_common(1)
+        if width > 1 and count >= _NEAR_SHARE * len(body):
+            widths[each] = width
+
+    def fits(line: str, separator: str) -> bool:
+        cells = _cut(line, separator)
+        return len(cells) >= widths[separator] and not any(cells[widths[separator] :])
+
+    first = next((i for i, line in enumerate(lines) if all(fits(line, s) for s in widths)), 0)
+
+    def merit(separator: str) -> tuple[int, bool, bool, float]:
+        is_even = separator in widths
+        cuts_header = is_even and first > 0 and fits(lines[first - 1], separator)
+        cut = (cell.strip() for line in body for cell in _cut(line, separator))
+        cells = list(itertools.islice(cut, _CELLS_FOR_TYPES))
+        values = sum(map(is_value, cells)) / len(cells)
+        return named.get(separator, 0), is_even, cuts_header, values
+
+    return max([sniffed, *widths], key=merit) if widths.keys() - {sniffed} else sniffed
 
 
 def _mostly(answers: Sequence[bool]) -> bool:

@@ -1,19 +1,20 @@
 """Tells a title and a header from the first rows of data."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
 from hotloop._data.tables import dates, numerals
 from hotloop._data.tables.options import Reading
-from hotloop._data.tables.table import folded, quoted
+from hotloop._data.tables.table import Expected, bare_name, folded, quoted
 from hotloop._errors import FileError
 
 MOST_TITLE_ROWS = 50
 _USUAL_SHARE = 0.6
 _ROWS_FOR_TYPES = 100
 T = TypeVar("T")
+Verdict = Literal["header", "data", "unclear"]
 
 
 class Record(NamedTuple):
@@ -30,6 +31,7 @@ class Heading:
     width: int
     title: list[Record]
     header: Record | None
+    doubted: Record | None = None  # a first row of data that looks like a header
 
 
 def body_of(sample: Sequence[T]) -> Sequence[T]:
@@ -42,12 +44,13 @@ def is_value(text: str) -> bool:
 
 
 def _is_time(text: str) -> bool:
-    return dates.parse_time(text) is not None
+    return dates.parse_time(text) is not None or dates.parse_duration(text) is not None
 
 
 class _Sample:
-    def __init__(self, records: Sequence[Record], reading: Reading, names: Collection[str]) -> None:
-        self.records, self._names = records, set(map(folded, names))
+    def __init__(self, records: Sequence[Record], reading: Reading, expected: Expected) -> None:
+        self.records, self._names = records, set(map(bare_name, expected))
+        self._expected = expected
         self._missing = numerals.MISSING_VALUE | set(map(folded, reading.missing))
         body = body_of(records)
         self.width = Counter(len(each.cells) for each in reversed(body)).most_common(1)[0][0]
@@ -76,7 +79,11 @@ class _Sample:
         words = [cell for cell in record.cells if self._is_present(cell) and not is_value(cell)]
         is_short = len(record.cells) <= self.width // 2 and len(words) == record.filled
         is_alone = len(words) == record.filled == 1 and self._usual_filled > 2
-        return self.width > 1 and (is_short or is_alone)
+        return self.width > 1 and (is_short or (is_alone and not self._has_category(record)))
+
+    def _has_category(self, record: Record) -> bool:
+        known = (cell for cell in record.cells if folded(cell) in self._expected.categories)
+        return len(record.cells) == self.width and not all(map(is_value, known))
 
     def _recurs(self, index: int, place: int) -> bool:
         later = (each.cells[place : place + 1] for each in self.records[index + 1 :])
@@ -84,15 +91,26 @@ class _Sample:
         return any(text == folded(cell) for cells in later for cell in cells)
 
     def known_names(self, index: int) -> int:
-        cells = list(map(folded, self.records[index].cells))
+        cells = list(map(bare_name, self.records[index].cells))
         if len(self._names) > 1 and self._names <= set(cells):
             return len(self._names)
         places = [p for p, cell in enumerate(cells) if cell in self._names and not is_value(cell)]
         return sum(not self._recurs(index, place) for place in places[:_ROWS_FOR_TYPES])
 
-    def verdict(self, index: int) -> Literal["header", "data", "unclear"]:
+    def verdict(self, index: int) -> Verdict:
+        """For a model, its names and categories say more than the look of the rows."""
         if self.known_names(index):
             return "header"
+        record, looks = self.records[index], self.looks(index)
+        if not self.value_places and self._has_category(record):
+            return "data"
+        if looks == "header" and self._expected.is_headerless:
+            if all(map(is_value, filter(self._is_present, record.cells))):
+                return "data"
+            return "header" if self.value_places else "unclear"
+        return looks
+
+    def looks(self, index: int) -> Verdict:
         cells = self.records[index].cells
         if not self.value_places:
             places = [place for place, cell in enumerate(cells) if cell][:_ROWS_FOR_TYPES]
@@ -123,10 +141,10 @@ def _counts_up(values: list[str]) -> bool:
 
 
 def find_heading(
-    where: str, records: Sequence[Record], reading: Reading, names: Collection[str]
+    where: str, records: Sequence[Record], reading: Reading, expected: Expected
 ) -> Heading:
-    """`names` are expected in the header. `where` comes before a line's number in a message."""
-    sample = _Sample(records, reading, names)
+    """`where` comes before a line's number in a message."""
+    sample = _Sample(records, reading, expected)
     reach = min(len(records), MOST_TITLE_ROWS + 1 if reading.skip is None else 1)
     searched = range(reach if reading.header is not False else 0)
     headers = [i for i in searched if sample.fits(records[i]) and sample.known_names(i)]
@@ -151,7 +169,9 @@ def find_heading(
             f"{where} {first.line} may be a header or data: {quoted(', '.join(first.cells))}. "
             "Say which, with --header or --no-header"
         )
-    return Heading(sample.width, title, None)
+    is_doubted = start in searched and bool(sample.value_places) and sample.fits(first)
+    is_doubted = is_doubted and sample.looks(start) == "header"
+    return Heading(sample.width, title, None, first if is_doubted else None)
 
 
 def _refuse_data_above(where: str, sample: _Sample, header: int) -> None:

@@ -1,4 +1,4 @@
-"""What a column's cells mean: numbers, dates, times of day or categories."""
+"""What a column's cells mean: numbers, dates, times of day, durations or categories."""
 
 import math
 import warnings
@@ -6,52 +6,72 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
-from hotloop._data.tables import dates, numerals
+from hotloop._data.tables import conventions, dates, numerals
+from hotloop._data.tables.conventions import Trained
+from hotloop._data.tables.keys import key_of, sorting
 from hotloop._data.tables.options import DATE_ORDERS, Reading
 from hotloop._data.tables.table import Column, Floats, Indices, Table, folded, number_text, quoted
+from hotloop._errors import InputError
 
-Kind = Literal["number", "date", "time", "text"]
 _MOST_EXAMINED_TEXTS = 5000
 _NEARLY_ALL = 0.8
 _FEW_NUMBERS = 10
 _ROWS_A_STRAY = 1000  # a rarer unreadable cell gets a warning, and a commoner one an error
-
-
-def key_of(value: object) -> str:
-    """The same for all spellings of a category. One letter keeps its case, as in an alphabet."""
-    text = " ".join(str(value).split())
-    if not (text.isascii() and text.lstrip("-").isdigit() and len(text) > 15):
-        number = numerals.parse_number(text, ".") if "," not in text and " " not in text else None
-        if number is not None and text[-1] in ".0123456789" and text[0] in "+-.0123456789":
-            return number_text(number)
-    return text if len(text) == 1 else text.casefold()
-
-
-def find_key(places: dict[str, int], key: str) -> int:
-    """-1 if it is not there."""
-    return places.get(key, places.get(key.swapcase(), -1))
+_FEWEST_SUMMANDS = 5
 
 
 @dataclass
+class Neighbours:
+    """The columns of a table that are in use. What one shows may settle another's doubts."""
+
+    members: list["Cells"] = field(default_factory=list)
+    has_total: bool = False
+
+    @cached_property
+    def marks(self) -> set[str]:
+        numbers = (each for each in self.members if each.kind == "number")
+        return {form for each in numbers for form in each.forms & numerals.MARKS}
+
+    @cached_property
+    def date_orders(self) -> set[str]:
+        """Those that fit them all."""
+        fitting = (each.fitting_orders for each in self.members if each.kind == "date")
+        return set(DATE_ORDERS).intersection(*fitting)
+
+
+@dataclass(eq=False)
 class Cells:
-    """`fallback` has the choices made in training, for where a column cannot tell."""
+    """A column that is in use. It joins its `neighbours`."""
 
     table: Table
     column: Column
     reading: Reading
-    fallback: Reading = field(default_factory=Reading)
+    neighbours: Neighbours
+    wanted: str | None = None  # its kind, if the user or a model says which
+    trained: Trained | None = None
     cure: str = ""  # a further way out of a cell that is of the wrong kind
     date_order: str | None = None  # once `dates` has had to choose one
-    decimal: str | None = None  # likewise
+    decimal: str | None = None  # likewise, once a number has had a mark
     _has_warned: bool = False
+
+    def __post_init__(self) -> None:
+        self.neighbours.members.append(self)
+        if numerals.UNCALCULATED in self.column.texts and not self._is_missing(
+            numerals.UNCALCULATED
+        ):
+            row = self.table.where(self._first_row(numerals.UNCALCULATED))
+            raise InputError(
+                f"{self.table.name}, {row}: {quoted(self.column.name)} has a formula whose value "
+                "is not stored. Open the workbook in a spreadsheet program, and save it"
+            )
 
     @cached_property
     def _markers(self) -> frozenset[str]:
-        return frozenset(map(folded, (*self.reading.missing, *self.fallback.missing)))
+        remembered = self.trained.missing if self.trained else ()
+        return frozenset(map(folded, (*self.reading.missing, *remembered)))
 
     @cached_property
     def _marker_numbers(self) -> list[float]:
@@ -68,7 +88,13 @@ class Cells:
             return cells.copy()
         return np.where(np.isin(cells, self._marker_numbers), np.nan, cells)
 
-    def kind(self) -> Kind:
+    @cached_property
+    def kind(self) -> str:
+        """As `_kind_of` a text, but "category" for text."""
+        kind = self.wanted or self._apparent_kind()
+        return "category" if kind == "text" else kind
+
+    def _apparent_kind(self) -> str:
         """A column that is nearly all numbers is one of numbers, so that a typo is an error."""
         texts, numbers = self.column.texts, self._plain_numbers()
         numbers, codes = numbers[~np.isnan(numbers)], self.column.text_rows()[1]
@@ -81,14 +107,18 @@ class Cells:
                 kinds[kind := _kind_of(text)] += count * step
                 words += kind == "text"
                 spelled |= {text} if kind == "number" else set()
-        total, others = kinds.total(), kinds["text"] + kinds["date"] + kinds["time"]
+        total, others = kinds.total(), kinds.total() - kinds["number"]
+        if kinds["number"] == len(numbers) and _are_compact_dates(numbers):
+            kinds["date"] += len(numbers)
         if total and kinds["date"] and kinds["date"] + kinds["time"] >= _NEARLY_ALL * total:
             is_clock = kinds["time"] > kinds["date"] and all(
                 self._is_missing(text) or dates.parse_time(text) is not None for text in texts
             )
             return "time" if is_clock else "date"
-        if total and kinds["time"] >= _NEARLY_ALL * total:
-            return "time"
+        if total and kinds["time"] + kinds["duration"] >= _NEARLY_ALL * total:
+            has_durations = kinds["duration"] or "duration" in map(_clock_kind, texts)
+            is_scale = words and len(texts) <= _FEW_NUMBERS  # "1 day", "2 days", "never"
+            return "time" if not has_durations else "text" if is_scale else "duration"
         if not others:
             has_words = any(not self._is_missing(text, numerals.MISSING) for text in texts[:99])
             return "text" if has_words and not total else "number"
@@ -97,10 +127,20 @@ class Cells:
         is_mostly = share >= _NEARLY_ALL or (words <= 2 and share >= 1 - _NEARLY_ALL)
         return "number" if is_measured and is_mostly else "text"
 
-    def _converted(self, parse: Callable[[str], float | None], what: str) -> Floats:
-        """With NaN for what is missing."""
+    def _converted(
+        self,
+        parse: Callable[[str], float | None],
+        what: str,
+        from_number: Callable[[float], float | None] | None = lambda _: None,
+    ) -> Floats:
+        """With NaN for what is missing. Without `from_number`, plain numbers stay as they are."""
         values, (rows, codes) = self._plain_numbers(), self.column.text_rows()
-        is_wrong = np.zeros(len(values), bool) if what == "a number" else ~np.isnan(values)
+        is_wrong = np.zeros(len(values), bool)
+        if from_number:
+            is_number = ~np.isnan(values)
+            found, places = np.unique(values[is_number], return_inverse=True)
+            values[is_number] = np.array(list(map(from_number, found.tolist())), float)[places]
+            is_wrong = is_number & np.isnan(values)
         parsed = [math.nan if self._is_missing(t) else parse(t) for t in self.column.texts]
         is_wrong[rows] = np.array([each is None for each in parsed])[codes]
         values[rows] = np.array(parsed, float)[codes]
@@ -124,100 +164,169 @@ class Cells:
         rows, codes = self.column.text_rows()
         return int(rows[(codes == self.column.texts.index(text)).argmax()])
 
-    @property
-    def has_decimal_commas(self) -> bool:
-        cells = self.column.cells
-        is_comma_table = self.table.decimal == "," and bool((cells > np.floor(cells)).any())
-        return is_comma_table or (self.decimal == "," and any("," in t for t in self.column.texts))
-
     def numbers(self) -> Floats:
         """Not cached like the other kinds, which would double a large table's memory."""
-        mark = self._decimal_mark()
-        values = self._converted(lambda text: numerals.parse_number(text, mark), "a number")
-        for marker in self._marker_numbers:
-            values[values == marker] = np.nan
-        return values
-
-    def _decimal_mark(self) -> str:
-        texts = [text for text in self.column.texts if "," in text or "." in text]
-        marks = numerals.decimal_marks(texts)
-        if self.reading.decimal or len(marks) == 1:
-            self.decimal = self.reading.decimal or marks.pop()
-            return self.decimal
-        if marks or not texts:
-            return self.table.decimal or "."
-        cells = self.column.cells
-        own = "." if (cells > np.floor(cells)).any() else None
-        mark = self.table.decimal or own or self.fallback.decimal
-        unclear = [
-            t for t in texts if "," in t and numerals.is_number(t) and not self._is_missing(t)
-        ]
-        if unclear and not mark:
+        if (mark := self._mark) is None:
+            self.table.spell_out(self.column)
+            text = next(iter(self._doubtful_texts()), self.column.texts[-1])
             raise self.table.fault(
                 self.column,
-                self._first_row(unclear[0]),
-                "whose comma may mark decimals or thousands. Pass --decimal , or --decimal .",
+                self._first_row(text),
+                f"whose {'comma' if ',' in text else 'point'} may mark decimals or thousands. "
+                "Pass --decimal , or --decimal .",
             )
-        self.decimal = mark if unclear else None
-        return mark or "."
+        self._use_mark(mark)
+        values = self._converted(lambda text: numerals.parse_number(text, mark), "a number", None)
+        for marker in self._marker_numbers:
+            values[values == marker] = np.nan
+        self._warn_of_total(values)
+        return values
+
+    def _warn_of_total(self, values: Floats) -> None:
+        above, last = values[:-1], values[-1]
+        if self.neighbours.has_total or not abs(last) > np.fmax.reduce(abs(above[-99:]), initial=0):
+            return
+        above = above[np.abs(above) > 0]
+        if len(above) >= _FEWEST_SUMMANDS and math.isclose(above.sum(), last, rel_tol=1e-3):
+            self.neighbours.has_total = True
+            problem = "the sum of the rows above. It counts as data; if it is a total, remove it"
+            warnings.warn(
+                str(self.table.fault(self.column, len(values) - 1, problem)), stacklevel=1
+            )
+
+    @cached_property
+    def forms(self) -> set[str]:
+        texts = (text for text in self.column.texts if not self._is_missing(text))
+        return {*self.column.forms, *filter(None, map(numerals.form_of, texts))}
+
+    def _doubtful_texts(self) -> list[str]:
+        texts = (text for text in self.column.texts if not self._is_missing(text))
+        return [text for text in texts if numerals.form_of(text) in numerals.DOUBTFUL]
+
+    @cached_property
+    def _mark(self) -> str | None:
+        """The decimal mark, or None if nothing settles it."""
+        own, separator = self.forms & numerals.MARKS, self.table.separator
+        if self.reading.decimal or len(own) == 1:
+            return self.reading.decimal or own.pop()
+        if own or not self.forms & numerals.DOUBTFUL:
+            return self.column.mark
+        shown = self.neighbours.marks
+        if shown and separator == "," and not self.trained:  # there, "38,40" may well be a list
+            return "." if "." in shown else None
+        if len(shown) == 1:
+            return next(iter(shown))
+        if self.trained and (mark := self._remembered_mark(self.trained)):
+            return mark
+        return None if shown else conventions.usual_mark(self.forms, self.column.texts, separator)
+
+    def _remembered_mark(self, trained: Trained) -> str | None:
+        """Unless this file would use it in a way that the column's training rows speak against."""
+        mark = trained.decimal or trained.table_decimal
+        grouped = numerals.COMMA_OR_THOUSANDS if mark == "." else numerals.POINT_OR_THOUSANDS
+        if mark is None or trained.has_thousands or grouped not in self.forms:
+            return trained.decimal
+        if mark == "," == self.table.separator:
+            return None
+        self.table.spell_out(self.column)
+        return mark if trained.could_have(self._doubtful_texts(), mark) else None
+
+    def _use_mark(self, mark: str) -> None:
+        self.decimal = mark if self.forms - {numerals.BARE} else None
+        if mark != self.column.mark:
+            self.table.spell_out(self.column)
+
+    @property
+    def has_thousands(self) -> bool:
+        """Once it has been read as numbers or categories."""
+        mark = self.decimal
+        texts = (text for text in self.column.texts if ("," if mark == "." else ".") in text)
+        return mark is not None and any(numerals.parse_number(text, mark) for text in texts)
 
     @cached_property
     def times(self) -> Floats:
         return self._converted(dates.parse_time, "a time of day")
 
     @cached_property
-    def dates(self) -> Floats:
-        readings = {text: dates.parse_date(text) for text in self.column.texts}
-        order = self._order({text: each for text, each in readings.items() if each})
-        what = f"a date in the order {order}" if self.date_order else "a date"
-        return self._converted(lambda text: readings[text].get(order), what)
+    def durations(self) -> Floats:
+        return self._converted(dates.parse_duration, "a duration such as 25:10:00")
 
-    def _order(self, readings: dict[str, dict[str, float]]) -> str:
+    def _date_readings(self) -> conventions.DateReadings:
+        return {text: dates.parse_date(text) for text in self.column.texts}
+
+    @cached_property
+    def fitting_orders(self) -> list[str]:
+        return conventions.fitting_orders(conventions.telling_dates(self._date_readings()))
+
+    @cached_property
+    def dates(self) -> Floats:
+        readings = self._date_readings()
+        order = self._order(conventions.telling_dates(readings))
+        what = f"a date in the order {order}" if self.date_order else "a date"
+        return self._converted(lambda t: readings[t].get(order), what, dates.parse_compact_date)
+
+    def _order(self, telling: conventions.DateReadings) -> str:
         """The year goes first in two digits only where nothing else fits."""
-        telling = {t: r for t, r in readings.items() if len(r) < 3 or len(set(r.values())) > 1}
         if not telling:
             return DATE_ORDERS[0]
-        fits = Counter(order for each in telling.values() for order in each)
-        best = [order for order in DATE_ORDERS if fits[order] == max(fits.values())]
-        best = [self.fallback.dates] if self.fallback.dates in best else best
-        best = [self.reading.dates] if self.reading.dates else best
-        if "dmy" in best and "mdy" in best:
-            for text, each in telling.items():
-                if each.get("dmy") != each.get("mdy"):
-                    raise self.table.fault(
-                        self.column,
-                        self._first_row(text),
-                        "and nothing shows whether the day or the month comes first. "
-                        "Pass --dates dmy or --dates mdy",
-                    )
-        self.date_order = best[0]
+        orders = [self.reading.dates] if self.reading.dates else conventions.fitting_orders(telling)
+        if len(orders) > 1:
+            shown = self.neighbours.date_orders
+            remembered = self.trained.date_order if self.trained else None
+            orders = conventions.narrowed_orders(telling, orders, shown, remembered)
+        if text := conventions.open_date(telling, orders):
+            raise self.table.fault(
+                self.column,
+                self._first_row(text),
+                "and nothing shows whether the day or the month comes first. "
+                "Pass --dates dmy or --dates mdy",
+            )
+        self.date_order = orders[0]
         return self.date_order
 
     @cached_property
     def categories(self) -> tuple[Indices, list[str]]:
         """Each row's place among the sorted keys, or -1 if it is missing."""
+        self._use_mark(mark := self._mark or ".")
+        if self.decimal and (self.column.cells > np.floor(self.column.cells)).any():
+            self.table.spell_out(self.column)  # 1.10 is not 1.1
         numbers, (rows, text_codes) = self._plain_numbers(), self.column.text_rows()
         is_number = ~np.isnan(numbers)
         found, number_codes = np.unique(numbers[is_number], return_inverse=True)
         texts = self.column.texts
-        keys = [None if self._is_missing(t, numerals.MISSING) else key_of(t) for t in texts]
+        keys = ["" if self._is_missing(t, numerals.MISSING) else key_of(t, mark) for t in texts]
         keys += map(number_text, found.tolist())
-        ordered = sorted({key for key in keys if key is not None}, key=_sorting)
+        ordered = sorted(set(keys) - self._missing_keys(set(keys)), key=sorting)
         places = {key: place for place, key in enumerate(ordered)}
         codes = np.zeros(len(numbers), np.intp)
         codes[rows], codes[is_number] = text_codes, number_codes + len(texts)
-        return np.array([-1 if key is None else places[key] for key in keys])[codes], ordered
+        return np.array([places.get(key, -1) for key in keys])[codes], ordered
+
+    def _missing_keys(self, keys: set[str]) -> set[str]:
+        """A dash is a category among words, but not among numbers."""
+        known = self.trained.categories if self.trained else keys - numerals.MISSING_VALUE
+        are_numbers = len(known) > 1 and all(map(numerals.is_number, known))
+        markers = {key_of(marker) for marker in self._markers if numerals.is_number(marker)}
+        return {"", *markers, *(numerals.MISSING_VALUE if are_numbers else ())}
 
 
-def _kind_of(text: str) -> Kind:
+def _are_compact_dates(numbers: Floats) -> bool:
+    if not len(numbers) or dates.parse_compact_date(float(numbers[0])) is None:
+        return False
+    return None not in map(dates.parse_compact_date, np.unique(numbers).tolist())
+
+
+def _kind_of(text: str) -> str:
     if numerals.is_number(text) or text.lower() in numerals.INFINITIES:
         return "number"
-    if dates.parse_date(text):
-        return "date"
-    return "text" if dates.parse_time(text) is None else "time"
+    return "date" if dates.parse_date(text) else _clock_kind(text)
 
 
-def _sorting(key: str) -> tuple[int, float, str, str]:
-    """Numbers come first, by their values."""
-    number = numerals.parse_number(key, ".")
-    return (1, 0, key.casefold(), key) if number is None else (0, number, key, key)
+def _clock_kind(text: str) -> str:
+    if dates.parse_time(text) is not None and not _is_past_midnight(text):
+        return "time"
+    return "text" if dates.parse_duration(text) is None else "duration"
+
+
+def _is_past_midnight(text: str) -> bool:
+    return text.startswith("24") and (dates.parse_duration(text) or 0) > dates.DAY

@@ -1,13 +1,10 @@
 """Picks the reader for a table's file."""
 
-from collections.abc import Collection
 from pathlib import Path
 
+from hotloop._data.tables import text, typed, workbook
 from hotloop._data.tables.options import Reading
-from hotloop._data.tables.table import Table
-from hotloop._data.tables.text import read_text
-from hotloop._data.tables.typed import read_parquet
-from hotloop._data.tables.workbook import read_workbook
+from hotloop._data.tables.table import Expected, Table
 from hotloop._errors import FileError
 
 _TEXT = (".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".psv", ".test")
@@ -22,13 +19,21 @@ def is_table_name(path: Path) -> bool:
     return is_text or name.endswith((*_PARQUET, *_WORKBOOKS, *_OTHER_SPREADSHEETS))
 
 
-def read_table(path: Path, reading: Reading, names: Collection[str]) -> Table:
-    """`names` are expected among its columns. A file of no known kind is taken as text."""
+def inapplicable_options(path: Path) -> tuple[str, ...]:
+    if (suffix := path.suffix.lower()) in _PARQUET:
+        return typed.INAPPLICABLE
+    return workbook.INAPPLICABLE if suffix in _WORKBOOKS else text.INAPPLICABLE
+
+
+def read_table(path: Path, reading: Reading, expected: Expected) -> Table:
+    """A file of no known kind is taken as text."""
     suffix = path.suffix.lower()
     if not path.is_file():
         raise FileError(f"{path} is a folder or a pipe; a table must be one file")
     if suffix in _OTHER_SPREADSHEETS:
         raise FileError(f"hotloop does not read {suffix} files; save {path} as .xlsx or .csv")
     if suffix in _PARQUET:
-        return read_parquet(path, reading)
-    return (read_workbook if suffix in _WORKBOOKS else read_text)(path, reading, names)
+        return typed.read_parquet(path, reading)
+    return (workbook.read_workbook if suffix in _WORKBOOKS else text.read_text)(
+        path, reading, expected
+    )

@@ -2,7 +2,7 @@
 
 import array
 import itertools
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from hotloop._data.tables.heading import Record, body_of, find_heading
 from hotloop._data.tables.options import Reading
 from hotloop._data.tables.table import (
     NO_HEADER,
+    Expected,
     Indices,
     Table,
     make_table,
@@ -53,19 +54,26 @@ def _record(line: int, row: str) -> Record:
 
 
 def read_rows(
-    name: str, line_word: str, rows: Callable[[], Rows], reading: Reading, names: Collection[str]
+    name: str,
+    line_word: str,
+    rows: Callable[[], Rows],
+    reading: Reading,
+    expected: Expected,
+    separator: str | None = None,
+    shown_rows: Callable[[], Rows] | None = None,
 ) -> Table:
-    where = f"{name}, {line_word}"
-    with closing(rows()) as first_rows:
+    """`shown_rows` spell the same cells for people, if `rows` do not."""
+    where, shown_rows = f"{name}, {line_word}", shown_rows or rows
+    with closing(shown_rows()) as first_rows:
         sample = take_sample(first_rows, _is_blank)
     if not sample:
         raise FileError(f"{name} has no rows of data")
     require_few_columns(name, max(row.count(BETWEEN) + 1 for _, row in sample))
     records = list(itertools.starmap(_record, sample))
-    heading = find_heading(where, records, reading, names)
+    heading = find_heading(where, records, reading, expected)
     width, header = heading.width, heading.header
-    marks = numerals.decimal_marks(cell for record in body_of(records) for cell in record.cells)
-    decimal = reading.decimal or (marks.pop() if len(marks) == 1 else None)
+    cells = (cell for record in body_of(records) for cell in record.cells)
+    mark = reading.decimal or numerals.commonest_mark(cells)
     last_above = header.line if header else max((each.line for each in heading.title), default=0)
     has_words = header and width > 1 and not all(map(numerals.is_number, header.cells))
     header_row = dict(sample)[header.line] if header and has_words else None
@@ -88,19 +96,26 @@ def read_rows(
                 yield row
 
     with closing(rows()) as all_rows:
-        contents = read_columns(name, data(all_rows), width, decimal)
+        contents = read_columns(name, data(all_rows), width, mark)
     notes = [f"Skipped the title {quoted(' '.join(each.cells).strip())}." for each in heading.title]
     notes = notes if len(notes) <= 3 else [f"Skipped {len(notes)} {line_word}s above the table."]
     notes += [NO_HEADER] * (header is None and reading.header is None)
+    if heading.doubted:
+        notes.append(
+            f"Took {line_word} {heading.doubted.line} as data. If it is a header, pass --header."
+        )
     numbers = np.array(lines)
     return make_table(
         name,
         header and (header.cells + [""] * width)[:width],
         contents,
-        originals=partial(_spellings, name, rows, numbers),
+        originals=lambda place, some: _as_python(
+            _spellings(name, shown_rows, numbers[some], place)
+        ),
+        texts_at=partial(_spellings, name, rows, numbers),
         lines=numbers,
         line_word=line_word,
-        decimal=decimal,
+        separator=separator,
         notes=notes,
         empty_lines=[line for line in empty_lines if line < lines[-1]],
     )
@@ -113,19 +128,17 @@ def _wrong_width(line: int, count: int, width: int, is_first: bool) -> str:
     return f"{problem}. Correct or remove it; or, if all are split wrongly, pass --separator"
 
 
-def _spellings(
-    name: str, rows: Callable[[], Rows], lines: Indices, place: int, wanted: Indices
-) -> list[Any]:
-    """Reads the file again, as far as the last of them."""
-    found: dict[int, list[str] | None] = dict.fromkeys(lines[wanted].tolist())
+def _spellings(name: str, rows: Callable[[], Rows], lines: Indices, place: int) -> list[str]:
+    """Reads the file again, as far as the last of those lines."""
+    found: dict[int, str | None] = dict.fromkeys(lines.tolist())
     last = max(found)
     with closing(rows()) as all_rows:
         for line, row in itertools.takewhile(lambda each: each[0] <= last, all_rows):
-            if line in found:
-                found[line] = _record(line, row).cells[place : place + 1]
-    if not all(found.values()):
+            if line in found and len(cells := row.split(BETWEEN, place + 1)) > place:
+                found[line] = cells[place].strip()
+    if None in found.values():
         raise FileError(f"{name} changed while it was being read")
-    return _as_python([cell for line in lines[wanted].tolist() for cell in found[line] or ()])
+    return [found[line] or "" for line in lines.tolist()]
 
 
 def _as_python(texts: list[str]) -> list[Any]:

@@ -1,12 +1,13 @@
 """What every reader of tables returns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hotloop._data.tables.numerals import BARE
 from hotloop._errors import FileError, InputError
 
 MOST_COLUMNS = 100_000
@@ -22,6 +23,23 @@ def boxed(codes: Indices) -> Floats:
     return np.asarray(codes.astype(np.int64) | _QUIET_NAN).view(np.float64)
 
 
+class Contents(NamedTuple):
+    """As in a `Column`."""
+
+    cells: Floats
+    texts: list[str]
+    mark: str = "."
+    forms: frozenset[str] = frozenset()
+
+
+class Expected(list[str]):
+    """The names that a header should have; and from a model, what else tells how a table is cut."""
+
+    categories: frozenset[str] = frozenset()  # `folded`
+    is_headerless: bool = False
+    may_be_one_column: bool = False
+
+
 @dataclass(eq=False)
 class Column:
     """A cell is a number, or a NaN whose low bits say which of `texts` it is. The first is blank.
@@ -32,14 +50,17 @@ class Column:
     name: str
     cells: Floats
     texts: list[str]
+    mark: str = "."  # with which its plain numbers were read, on trial
+    forms: frozenset[str] = frozenset()  # of those, up to the first that needs the mark
     is_named: bool = True
+    place: int = 0  # in the source
 
     @staticmethod
     def blank(name: str, rows: int) -> "Column":
         return Column(name, np.full(rows, np.nan), [""])
 
     def release(self) -> None:
-        self.cells, self.texts = np.empty(0), [""]
+        self.cells = np.empty(0)
 
     def text_rows(self) -> tuple[Indices, Indices]:
         """The rows that are no plain number, and their places in `texts`."""
@@ -62,14 +83,14 @@ class Table:
 
     name: str
     columns: list[Column]
-    places: list[int]  # of `columns`, among the `width` of the source
-    width: int
+    width: int  # of the source
     length: int
     # (place, rows) gives those cells as the source has them: its own objects, or their spelling.
     originals: Callable[[int, Indices], list[Any]]
+    texts_at: Callable[[int], Iterable[str]]  # a place's cells, read once more
     lines: Indices | None = None  # each row's number in a file
     line_word: str = "row"
-    decimal: str | None = None  # the mark that its first rows show
+    separator: str | None = None
     notes: list[str] = field(default_factory=list)
     empty_lines: list[int] = field(default_factory=list)  # that lie between rows
 
@@ -79,6 +100,14 @@ class Table:
     @property
     def has_header(self) -> bool:
         return any(column.is_named for column in self.columns)
+
+    def spell_out(self, column: Column) -> None:
+        """Turns its plain numbers back into text, where their values do not tell enough."""
+        if column.forms - {BARE}:
+            codes = {"": 0}
+            cells = [codes.setdefault(t.strip(), len(codes)) for t in self.texts_at(column.place)]
+            column.cells, column.texts = boxed(np.array(cells)), list(codes)
+            column.forms = frozenset()
 
     def where(self, row: int) -> str:
         return f"{self.line_word} {row + 1 if self.lines is None else self.lines[row]}"
@@ -91,23 +120,22 @@ class Table:
 def make_table(
     name: str,
     names: Sequence[str] | None,
-    contents: Sequence[tuple[Floats, list[str]]],
+    contents: Sequence[Contents],
     **details: Any,
 ) -> Table:
-    columns, places, taken = list[Column](), [], set()
-    for place, (cells, texts) in enumerate(contents):
+    columns, taken = list[Column](), set()
+    for place, content in enumerate(contents):
         given = " ".join(names[place].split()) if names else ""
         unique = given or f"column {len(columns) + 1}"
         while folded(unique) in taken:
             unique += f" ({len(columns) + 1})"
-        column = Column(unique, cells, texts, bool(given))
+        column = Column(unique, *content, bool(given), place)
         if given or not column.is_empty:
             columns.append(column)
-            places.append(place)
             taken.add(folded(unique))
     if not columns or not len(columns[0].cells):
         raise FileError(f"{name} has no rows of data")
-    return Table(name, columns, places, len(contents), len(columns[0].cells), **details)
+    return Table(name, columns, len(contents), len(columns[0].cells), **details)
 
 
 def require_few_columns(name: str, count: int) -> None:
@@ -118,6 +146,11 @@ def require_few_columns(name: str, count: int) -> None:
 def folded(text: str) -> str:
     """What is left of it without letter case and padding."""
     return " ".join(text.casefold().split())
+
+
+def bare_name(name: str) -> str:
+    """`folded`, and without the # that NumPy puts before a header."""
+    return folded(name).removeprefix("# ")
 
 
 def number_text(number: float) -> str:

@@ -2,10 +2,11 @@
 
 import gzip
 import io
+import itertools
 import json
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -14,32 +15,42 @@ from hotloop._data.dataset import MOST_UNPACKED_BYTES
 from hotloop._data.tables.cells import BETWEEN
 from hotloop._data.tables.dialect import sniff, split_lines
 from hotloop._data.tables.heading import MOST_TITLE_ROWS
-from hotloop._data.tables.options import Reading
-from hotloop._data.tables.rows import Rows, read_rows, take_sample
-from hotloop._data.tables.table import Table
+from hotloop._data.tables.options import WHITESPACE, Reading
+from hotloop._data.tables.rows import Row, Rows, read_rows, take_sample
+from hotloop._data.tables.table import Expected, Table
 from hotloop._errors import FileError
 from hotloop._files import accessing
 
 LONGEST_LINE = 1 << 23
 _CHARACTERS_AT_ONCE = 1 << 20
 _UNREADABLE = re.compile(f"[\0{BETWEEN}\udc80-\udcff]")
-_COMMENT = re.compile(r"\A# ")
+INAPPLICABLE = ("sheet",)
 
 
-def read_text(path: Path, reading: Reading, names: Collection[str]) -> Table:
-    reading.refuse("a text file", "sheet")
+def read_text(path: Path, reading: Reading, expected: Expected) -> Table:
+    reading.refuse("a text file", *INAPPLICABLE)
     name = str(path)
     with closing(_lines(path, reading)) as lines:
         sample = [line for _, line in take_sample(lines, lambda line: not line.strip(' \t,;|"'))]
     if not sample:
         raise FileError(f"{name} has no rows of data")
-    dialect = sniff(name, sample, reading, names)
+    uncommented = [line for _, line in _uncommented(enumerate(sample), "# ")]
+    dialect = sniff(name, uncommented, reading, expected)
+    # Before a cell without quotes, it may as well begin a name such as "# of rooms".
+    comment = "# " if dialect.separator == WHITESPACE else '# "'
 
     def rows() -> Rows:
         with closing(_lines(path, reading)) as lines:
-            yield from split_lines(name, lines, dialect)
+            yield from split_lines(name, _uncommented(lines, comment), dialect)
 
-    return read_rows(name, "line", rows, reading, names)
+    return read_rows(name, "line", rows, reading, expected, dialect.separator)
+
+
+def _uncommented(lines: Iterator[Row], start: str) -> Iterator[Row]:
+    """NumPy writes a header as a comment."""
+    first = itertools.islice(lines, MOST_TITLE_ROWS)
+    blanked = ((n, f" {line[1:]}" if line.startswith(start) else line) for n, line in first)
+    return itertools.chain(blanked, lines)
 
 
 def _lines(path: Path, reading: Reading) -> Rows:
@@ -61,10 +72,6 @@ def _lines(path: Path, reading: Reading) -> Rows:
                         f"{path}, line {count + len(lines) + 1} is past the limits: "
                         f"{LONGEST_LINE:,} characters a line, and {MOST_UNPACKED_BYTES >> 30} GiB"
                     )
-                if not count:  # as NumPy writes a header
-                    lines[:MOST_TITLE_ROWS] = [
-                        _COMMENT.sub("  ", x) for x in lines[:MOST_TITLE_ROWS]
-                    ]
                 first = max(0, skipped - count)
                 yield from enumerate(lines[first:], count + first + 1)
                 count += len(lines)

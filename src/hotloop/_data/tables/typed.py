@@ -1,7 +1,10 @@
 """Tables whose columns have types of their own: DataFrames, arrays and Parquet files."""
 
+import datetime
+import decimal
 import re
-from collections.abc import Callable, Mapping, Sequence
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,34 +13,46 @@ from numpy.typing import NDArray
 
 from hotloop._backends.memory import require_host_memory
 from hotloop._data.dataset import MOST_UNPACKED_BYTES
-from hotloop._data.tables import numerals
+from hotloop._data.tables import dates, numerals
+from hotloop._data.tables.arrow_schema import duration_units
 from hotloop._data.tables.cells import joined, read_columns
 from hotloop._data.tables.engine import database, literal_path
 from hotloop._data.tables.options import Reading
 from hotloop._data.tables.rows import SAMPLE_ROWS
-from hotloop._data.tables.table import Floats, Indices, Table, make_table, require_few_columns
+from hotloop._data.tables.table import Contents, Indices, Table, make_table, require_few_columns
 from hotloop._errors import FileError, InputError
 
 Array = NDArray[Any]
-_LAYOUT_OPTIONS = ("separator", "quote", "encoding", "header", "skip", "sheet")
+INAPPLICABLE = ("separator", "quote", "encoding", "header", "skip", "sheet")
 _PLAIN_TYPE = re.compile(r"U?(TINY|SMALL|BIG)INT|U?INTEGER|FLOAT|DOUBLE|BOOLEAN")
 _CELLS_AT_ONCE = 1 << 22
 _LARGEST_EXACT = 2**53
 
 
-def frame_columns(data: Any) -> list[tuple[Any, Any]] | None:
-    """Each name and column of a table of pandas, Polars or Arrow, or of a dict; else None."""
+def is_frame(data: Any) -> bool:
+    """A table of pandas, Polars or Arrow, or a dict."""
+    signs = ("collect_schema", "column_names", "columns")
+    return isinstance(data, Mapping) or any(hasattr(data, sign) for sign in signs)
+
+
+def frame_columns(data: Any) -> list[tuple[Any, Any]]:
+    """Each name and column."""
+    if hasattr(data, "collect_schema") and hasattr(data, "collect"):
+        data = data.collect()
     if hasattr(data, "column_names"):
         return list(zip(data.column_names, data.columns, strict=True))
     if hasattr(data, "get_columns"):
         return [(column.name, column) for column in data.get_columns()]
-    return list(data.items()) if isinstance(data, Mapping) or hasattr(data, "columns") else None
+    if not hasattr(data, "items"):
+        kind = type(data).__name__
+        raise InputError(f"hotloop does not read a {kind}; convert it to pandas, Polars or Arrow")
+    return list(data.items())
 
 
 def read_frame(
     name: str, names: Sequence[Any] | None, columns: Sequence[Any], reading: Reading
 ) -> Table:
-    reading.refuse("a DataFrame or an array", *_LAYOUT_OPTIONS)
+    reading.refuse("a DataFrame or an array", *INAPPLICABLE)
     require_few_columns(name, len(columns))
     arrays = [_as_array(column) for column in columns]
     if len(shapes := {array.shape for array in arrays}) != 1 or arrays[0].ndim != 1:
@@ -45,34 +60,50 @@ def read_frame(
     require_host_memory(8 * len(arrays) * len(arrays[0]), name)
     contents = [_contents(name, array, reading) for array in arrays]
     titles = None if names is None else list(map(str, names))
-    return make_table(name, titles, contents, originals=_originals(arrays.__getitem__))
+    return make_table(name, titles, contents, **_sources(arrays.__getitem__))
 
 
 def _as_array(column: Any) -> Array:
     if isinstance(column, list | tuple):  # NumPy would turn None or a number among text into text
         return np.fromiter(column, object, len(column))
+    if hasattr(getattr(column, "type", None), "index_type"):  # NumPy would fill in Arrow's nulls
+        column = column.cast(column.type.value_type)
     return column if isinstance(column, np.ma.MaskedArray) else np.asarray(column)
 
 
-def _contents(name: str, array: Array, reading: Reading) -> tuple[Floats, list[str]]:
+def _contents(name: str, array: Array, reading: Reading) -> Contents:
     if array.dtype.kind in "iuf":
         numbers = np.ma.filled(array.astype(np.float64), np.nan)
         if not (np.abs(numbers) >= _LARGEST_EXACT).any():
             numbers[np.isnan(numbers)] = np.nan  # whatever bits it had
-            return numbers, [""]
-    values = (array.astype(str) if array.dtype.kind in "MS" else array).tolist()
-    marks = numerals.decimal_marks(x for x in values[:SAMPLE_ROWS] if isinstance(x, str))
-    decimal = reading.decimal or ("," if marks == {","} else ".")
-
-    def text(value: Any) -> str:
-        if isinstance(value, float):
-            return f"{value:.17e}".replace(".", decimal)
-        return "" if value is None else joined([str(value)])
-
-    return read_columns(name, map(text, values), 1, decimal)[0]
+            return Contents(numbers, [""])
+    mark = reading.decimal or numerals.commonest_mark(_texts(array[:SAMPLE_ROWS]))
+    return read_columns(name, _texts(array), 1, mark)[0]
 
 
-def _originals(column_at: Callable[[int], Array]) -> Callable[[int, Indices], list[Any]]:
+def _texts(array: Array) -> Iterator[str]:
+    if array.dtype.kind == "m":
+        array = array.astype("m8[us]")  # which gives Python's own
+    return map(_text, (array.astype(str) if array.dtype.kind in "MS" else array).tolist())
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return joined([value])
+    if isinstance(value, float):
+        return numerals.without_mark(value)
+    if isinstance(value, np.timedelta64):
+        value = value.astype("m8[us]").item()
+    if isinstance(value, datetime.timedelta):
+        return dates.duration_text(value)
+    if isinstance(value, decimal.Decimal | np.floating) and "." in str(value):
+        return numerals.without_mark(float(str(value)))
+    return "" if value is None else joined([str(value)])
+
+
+def _sources(column_at: Callable[[int], Array]) -> dict[str, Any]:
+    """A `Table`'s ways back to its cells."""
+
     def originals(place: int, rows: Indices) -> list[Any]:
         picked = column_at(place)[rows]
         values = picked.astype(str).tolist() if picked.dtype.kind in "MS" else picked.tolist()
@@ -82,13 +113,13 @@ def _originals(column_at: Callable[[int], Array]) -> Callable[[int, Indices], li
             return list(np.array(values).tolist())
         return list(map(str, values))
 
-    return originals
+    return {"originals": originals, "texts_at": lambda place: _texts(column_at(place))}
 
 
 def read_parquet(path: Path, reading: Reading) -> Table:
     import duckdb
 
-    reading.refuse("a Parquet file", *_LAYOUT_OPTIONS)
+    reading.refuse("a Parquet file", *INAPPLICABLE)
     name, file = str(path), {"path": literal_path(path)}
     source = "read_parquet($path, hive_partitioning = false)"
 
@@ -101,12 +132,21 @@ def read_parquet(path: Path, reading: Reading) -> Table:
             raise FileError(f"{path} is damaged, or is not a Parquet file: {reason}") from None
 
     def fetch(places: Sequence[int]) -> list[Array]:
-        return list(
-            ask(f"SELECT {', '.join(_selected(p, kinds[p]) for p in places)} FROM {source}")
-        )
+        found = ask(f"SELECT {', '.join(_selected(p, kinds[p]) for p in places)} FROM {source}")
+        return [
+            array.astype(f"m8[{units[place]}]")
+            if place in units and kinds[place] == "BIGINT"
+            else array
+            for place, array in zip(places, found, strict=True)
+        ]
 
     names, kinds, *_ = ask(f"DESCRIBE SELECT * FROM {source}")
     require_few_columns(name, len(names))
+    (schemas,) = ask("SELECT value FROM parquet_kv_metadata($path) WHERE key = 'ARROW:schema'")
+    try:
+        units = duration_units(bytes(schemas[0]), len(names)) if len(schemas) else {}
+    except (ValueError, TypeError, IndexError, struct.error):
+        raise FileError(f"{path} is damaged: its Arrow schema cannot be read") from None
     rows, unpacked = (
         float(np.ma.filled(each, 0)[0])
         for each in ask(
@@ -123,9 +163,9 @@ def read_parquet(path: Path, reading: Reading) -> Table:
         for first in places[::step]
         for array in fetch(places[first : first + step])
     ]
-    if len({len(cells) for cells, _ in contents}) > 1:
+    if len({len(each.cells) for each in contents}) > 1:
         raise FileError(f"{path} is damaged: its columns differ in length")
-    return make_table(name, list(names), contents, originals=_originals(lambda p: fetch([p])[0]))
+    return make_table(name, list(names), contents, **_sources(lambda p: fetch([p])[0]))
 
 
 def _selected(place: int, kind: str) -> str:

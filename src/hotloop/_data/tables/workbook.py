@@ -1,36 +1,38 @@
 """One sheet of an Excel workbook."""
 
-import functools
-import itertools
+import datetime
 import re
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hotloop._backends.memory import require_host_memory
 from hotloop._data.listing import abridged
+from hotloop._data.tables import dates, numerals
 from hotloop._data.tables.cells import joined
 from hotloop._data.tables.heading import MOST_TITLE_ROWS
 from hotloop._data.tables.options import Reading
 from hotloop._data.tables.rows import Rows, read_rows
-from hotloop._data.tables.table import Table, folded, number_text, quoted
+from hotloop._data.tables.sheet_faults import column_number, find_faults, parts_of
+from hotloop._data.tables.table import Expected, Table, folded, number_text, quoted
 from hotloop._errors import FileError, HotloopError
 
 MOST_UNPACKED_BYTES = 4 << 30
 MOST_CELLS = 100_000_000
+INAPPLICABLE = ("separator", "quote", "encoding")
 _BYTES_A_CELL = 96  # in calamine's grid, and then as an object
-_PART_BYTES = 1 << 24
 _CELL_NAME = re.compile(rb"""\sr\s*=\s*["']\$?([A-Za-z]*)\$?([0-9]+)""")
 _CLAIM = re.compile(rb"""(?:uniqueCount|count)\s*=\s*["']([0-9]{10,})""")
 
 
-def read_workbook(path: Path, reading: Reading, names: Collection[str]) -> Table:
+def read_workbook(path: Path, reading: Reading, expected: Expected) -> Table:
     from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-    reading.refuse("a workbook", "separator", "quote", "encoding")
+    reading.refuse("a workbook", *INAPPLICABLE)
     with _damage_reported(path):
         _check_size(path)
         with CalamineWorkbook.from_path(path) as workbook:
@@ -38,24 +40,30 @@ def read_workbook(path: Path, reading: Reading, names: Collection[str]) -> Table
             titles = [sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible]
             if reading.sheet is not None:
                 titles = [_named_sheet(path, [sheet.name for sheet in sheets], reading.sheet)]
-            title = _choose_sheet(path, workbook, titles, names)
+            title = _choose_sheet(path, workbook, titles, expected)
             cells = workbook.get_sheet_by_name(title).to_python(skip_empty_area=False)
+        faults = find_faults(path, title)
+    height = max([len(cells), *faults])
+    width = max([len(cells[0]) if cells else 0, *map(max, faults.values())])
+    _require_few_cells(path, height, width)
 
-    def rows() -> Rows:
-        for number, row in itertools.islice(enumerate(cells, 1), reading.skip, None):
-            yield number, joined(_text(cell, reading.decimal) for cell in row)
+    def rows(spell: Callable[[float], str]) -> Rows:
+        for number in range((reading.skip or 0) + 1, height + 1):
+            row = cells[number - 1] if number <= len(cells) else []
+            texts = [_text(cell, spell) for cell in row] + [""] * (width - len(row))
+            for column, text in faults.get(number, {}).items():
+                texts[column - 1] = text
+            yield number, joined(texts)
 
     name = f"{path}, sheet {quoted(title)}" if len(sheets) > 1 else str(path)
-    return read_rows(name, "row", rows, reading, names)
+    exact, shown = partial(rows, numerals.without_mark), partial(rows, number_text)
+    return read_rows(name, "row", exact, reading, expected, shown_rows=shown)
 
 
-def _text(cell: Any, decimal: str | None) -> str:
-    if not isinstance(cell, float):
-        return str(cell)
-    text = number_text(cell)
-    if text[-4:-3] == "." and "e" not in text:
-        text += "0"  # or 1.234 could pass for thousands
-    return text.replace(".", decimal or ".")
+def _text(cell: Any, spell: Callable[[float], str]) -> str:
+    if isinstance(cell, datetime.timedelta):
+        return dates.duration_text(cell)
+    return spell(cell) if isinstance(cell, float) else str(cell)
 
 
 def _named_sheet(path: Path, titles: list[str], wanted: str) -> str:
@@ -93,25 +101,24 @@ def _check_size(path: Path) -> None:
             )
         for entry in archive.infolist():
             rows = columns = 0
-            with archive.open(entry) as file:
-                tail = b""
-                for part in iter(functools.partial(file.read, _PART_BYTES), b""):
-                    text, tail = tail + part, part[-100:]
-                    if _CLAIM.search(text):
-                        raise FileError(f"{path} is damaged: it claims billions of entries")
-                    for letters, digits in _CELL_NAME.findall(text):
-                        rows, columns = max(rows, int(digits[:20])), max(columns, _column(letters))
-            if rows * max(1, columns) > MOST_CELLS:
-                raise FileError(
-                    f"{path} has a sheet of {rows:,} rows by {columns:,} columns, and the limit is "
-                    f"{MOST_CELLS:,} cells; delete any stray cells far from the table"
-                )
+            for text in parts_of(archive, entry):
+                if _CLAIM.search(text):
+                    raise FileError(f"{path} is damaged: it claims billions of entries")
+                for letters, digits in _CELL_NAME.findall(text):
+                    rows, columns = (
+                        max(rows, int(digits[:20])),
+                        max(columns, column_number(letters)),
+                    )
+            _require_few_cells(path, rows, columns)
             require_host_memory(rows * columns * _BYTES_A_CELL, str(path))
 
 
-@functools.lru_cache(maxsize=1 << 15)
-def _column(letters: bytes) -> int:
-    return functools.reduce(lambda n, letter: 26 * n + letter - ord("@"), letters[:9].upper(), 0)
+def _require_few_cells(path: Path, rows: int, columns: int) -> None:
+    if rows * max(1, columns) > MOST_CELLS:
+        raise FileError(
+            f"{path} has a sheet of {rows:,} rows by {columns:,} columns, and the limit is "
+            f"{MOST_CELLS:,} cells; delete any stray cells far from the table"
+        )
 
 
 @contextmanager
@@ -125,7 +132,7 @@ def _damage_reported(path: Path) -> Iterator[None]:
         raise
     except BaseException as error:
         is_panic = type(error).__name__ == "PanicException"
-        if not (is_panic or isinstance(error, (*known, RuntimeError))):
+        if not (is_panic or isinstance(error, (*known, RuntimeError, LookupError, SyntaxError))):
             raise
         raise FileError(
             f"{path} is damaged, has a password, or is not an .xlsx workbook: {error}"

@@ -7,13 +7,14 @@ from typing import Any, Self
 import numpy as np
 
 from hotloop import _checks as checks
-from hotloop._data.tables.meaning import Cells, find_key
-from hotloop._data.tables.options import DATE_ORDERS
+from hotloop._data.tables.keys import find_keys
+from hotloop._data.tables.meaning import Cells
+from hotloop._data.tables.options import DATE_ORDERS, Reading
 from hotloop._data.tables.table import Floats, Indices
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
 
-MEASURED = ("number", "date", "time")
+MEASURED = ("number", "date", "time", "duration")
 _KINDS = (*MEASURED, "category", "target", "unused")
 _MOST_DEVIATIONS = 1e15
 
@@ -36,6 +37,8 @@ class ColumnCode:
     categories: tuple[str, ...] = ()
     shares: tuple[float, ...] = ()
     has_flag: bool = False
+    decimal: str | None = None
+    has_thousands: bool = False
 
     @property
     def width(self) -> int:
@@ -63,11 +66,15 @@ class ColumnCode:
             out[:, -1] = is_missing
         return 0
 
+    def is_missing(self, cells: Cells) -> Indices:
+        if self.kind == "category":
+            return cells.categories[0] < 0
+        return np.isnan(measured(cells, self.kind))
+
     def _write_categories(self, cells: Cells, rows: Indices, out: Array) -> int:
         codes, keys = cells.categories
-        places = {key: place for place, key in enumerate(self.categories)}
         codes = codes[rows]
-        known = np.array([*(find_key(places, key) for key in keys), -1])[codes]
+        known = np.array([*find_keys(self.categories, keys), -1])[codes]
         is_known = known >= 0
         out[np.flatnonzero(is_known), known[is_known]] = 1
         out[~is_known, : len(self.shares)] = self.shares
@@ -98,6 +105,8 @@ class ColumnCode:
             tuple(stored["categories"]),
             tuple(checks.number("a share", share, 0, 1) for share in stored["shares"]),
             checks.flag("has_flag", stored["has_flag"]),
+            Reading.of({"decimal": stored["decimal"]}).decimal,
+            checks.flag("has_thousands", stored["has_thousands"]),
         )
         is_input = kind in MEASURED or kind == "category"
         if len(code.shares) != len(code.categories) or bool(code.width) != is_input:
@@ -106,4 +115,6 @@ class ColumnCode:
 
 
 def measured(cells: Cells, kind: str) -> Floats:
-    return cells.numbers() if kind == "number" else cells.dates if kind == "date" else cells.times
+    if kind == "number":
+        return cells.numbers()
+    return cells.dates if kind == "date" else cells.times if kind == "time" else cells.durations

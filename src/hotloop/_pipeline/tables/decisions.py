@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -15,8 +16,13 @@ from hotloop._pipeline.tables.column_codes import ColumnCode, measured
 MOST_CATEGORIES = 256
 _PERIODS = {"year": 365.2425 * DAY, "week": 7.0 * DAY, "day": 1.0 * DAY}
 _ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
+# Where no capital sets "id" apart, only the word before it tells an ID from a grid or a bid.
+_IDENTIFIED = (
+    "account|case|client|customer|device|employee|item|member|movie|order|passenger|patient|person"
+    "|product|record|row|sample|session|shop|store|student|subject|transaction|user"
+)
 _ID_NAME = re.compile(
-    r"(?i:(?:^|[^a-z])(?:id|uuid)$|^id[^a-z]|^index$|^unnamed: 0$)|[a-z](?:Id|ID)$"
+    rf"(?i:(?:^|[^a-z]|{_IDENTIFIED})(?:id|uuid)$|^id[^a-z]|^index$|^unnamed: 0$)|[a-z](?:Id|ID)$"
 )
 _YEARS = range(1500, 2200)
 _FEW_CATEGORIES = 20
@@ -32,8 +38,8 @@ def unused(cells: Cells, why: str) -> ColumnCode:
 
 def decide(cells: Cells, rows: Indices, wanted: str | None) -> ColumnCode:
     """`wanted` is "number" or "category", if the user has said which."""
-    kind = wanted or cells.kind()
-    if kind in ("text", "category"):
+    kind = wanted or cells.kind
+    if kind == "category":
         return _categories(cells, rows, is_wanted=bool(wanted))
     values = measured(cells, kind)[rows]
     present = values[~np.isnan(values)]
@@ -51,7 +57,8 @@ def decide(cells: Cells, rows: Indices, wanted: str | None) -> ColumnCode:
     scaling, periods = Scaling.fit(present[:, None]), _periods(kind, present)
     remarks = [_ORDERS[cells.date_order]] if cells.date_order else []
     remarks += [f"with its place in the {', '.join(periods)}"] * (kind == "date" and bool(periods))
-    remarks += ["with a decimal comma"] * (kind == "number" and cells.has_decimal_commas)
+    remarks += ["with a decimal comma"] * (cells.decimal == ",")
+    has_fractions = kind == "number" and (cells.decimal or (present != np.floor(present)).any())
     return ColumnCode(
         cells.column.name,
         kind,
@@ -61,6 +68,8 @@ def decide(cells: Cells, rows: Indices, wanted: str | None) -> ColumnCode:
         tuple(periods.values()),
         cells.date_order,
         has_flag=missing > 0,
+        decimal=(cells.decimal or ".") if has_fractions else None,
+        has_thousands=cells.has_thousands,
     )
 
 
@@ -122,16 +131,20 @@ def _categories(cells: Cells, rows: Indices, is_wanted: bool) -> ColumnCode:
         categories=tuple(keys[place] for place in kept),
         shares=tuple(counts[place] / len(rows) for place in kept),
         has_flag=missing > 0,
+        decimal=cells.decimal,
+        has_thousands=cells.has_thousands,
     )
 
 
-def with_an_input(codes: list[ColumnCode], cells: list[Cells], rows: Indices) -> list[ColumnCode]:
+def with_an_input(
+    codes: list[ColumnCode], cells: Mapping[int, Cells], rows: Indices
+) -> list[ColumnCode]:
     """Where x runs from 1 to n and there is nothing else, it is no ID."""
     if any(code.width for code in codes):
         return codes
     return [
-        replace(decide(each, rows, "number"), remark="the only input")
+        replace(decide(cells[place], rows, "number"), remark="the only input")
         if code.remark == "an ID" and not _ID_NAME.search(code.name)
         else code
-        for code, each in zip(codes, cells, strict=True)
+        for place, code in enumerate(codes)
     ]

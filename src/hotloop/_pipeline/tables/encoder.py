@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -11,14 +11,23 @@ from hotloop import _checks as checks
 from hotloop._backends.memory import require_host_memory
 from hotloop._data.dataset import Part
 from hotloop._data.listing import abridged
-from hotloop._data.tables.meaning import Cells
+from hotloop._data.tables.conventions import Trained
+from hotloop._data.tables.meaning import Cells, Neighbours
 from hotloop._data.tables.options import Reading
-from hotloop._data.tables.table import MOST_COLUMNS, NO_HEADER, Indices, Table, quoted
+from hotloop._data.tables.table import (
+    MOST_COLUMNS,
+    NO_HEADER,
+    Column,
+    Expected,
+    Indices,
+    Table,
+    quoted,
+)
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
 from hotloop._pipeline.tables.column_codes import ColumnCode
 from hotloop._pipeline.tables.matching import match_columns
-from hotloop._pipeline.tables.targets import Classes, target_values
+from hotloop._pipeline.tables.targets import Classes, label_keys, target_values
 
 _ROWS_AT_ONCE = 2048  # of a transposition, which then stays in the cache
 
@@ -38,8 +47,14 @@ class TableEncoder:
         return [code.name for code in self.columns if code.kind == "target"]
 
     @property
-    def expected_names(self) -> list[str]:
-        return [code.name for code in self.columns if code.width and self.has_header]
+    def expected_names(self) -> Expected:
+        expected = Expected(code.name for code in self.columns if code.width and self.has_header)
+        expected.categories = frozenset(
+            key.casefold() for code in self.columns for key in code.categories
+        )
+        expected.is_headerless = not self.has_header
+        expected.may_be_one_column = len(self.columns) - len(self.target_names) == 1
+        return expected
 
     def inputs(
         self, cells: Mapping[str, Cells], rows: Indices, real: Any, keeps_table: bool
@@ -66,7 +81,7 @@ class TableEncoder:
             lines = abridged(list(map(str, table.empty_lines)))
             message = f"in {table.name}, an empty {table.line_word} gets no prediction: {lines}"
             warnings.warn(message, stacklevel=1)
-        cells = self._cells(table, reading, needs_targets=False)
+        cells = self._cells(table, self._columns(table, needs_targets=False), reading, None)
         return Part(table.name, self._new_inputs(cells, np.arange(len(table)), real, False), None)
 
     def rows_to_score(
@@ -78,30 +93,57 @@ class TableEncoder:
         real: Any,
     ) -> tuple[Part, Indices]:
         """And which of the table's they are. It has the targets itself, unless they are given."""
-        cells = self._cells(table, reading, needs_targets=targets is None)
+        cells = self._cells(table, self._columns(table, targets is None), reading, classes)
         if targets:
-            cells |= {each.name: Cells(targets, each, reading) for each in targets.columns}
+            columns = dict(zip(self.target_names, targets.columns, strict=True))
+            cells |= self._cells(targets, columns, reading, classes)
         y, rows = target_values([cells[name] for name in self.target_names], classes)
         x = self._new_inputs(cells, rows, real, True)
         return Part(table.name, x, np.array(classes)[y[rows]] if classes else y[rows]), rows
 
-    def _cells(self, table: Table, reading: Reading, needs_targets: bool) -> dict[str, Cells]:
+    def _columns(self, table: Table, needs_targets: bool) -> dict[str, Column]:
         columns = match_columns(table, self.columns, self.has_header, needs_targets)
         for note in table.notes:
             if self.has_header or note != NO_HEADER:
                 warnings.warn(f"{table.name}: {note}", stacklevel=1)
-        trained = Reading(decimal=self.decimal, missing=self.missing)
-        return {
-            code.name: Cells(
-                table, columns[code.name], reading, replace(trained, dates=code.date_order)
+        return columns
+
+    def _cells(
+        self, table: Table, columns: Mapping[str, Column], reading: Reading, classes: Classes | None
+    ) -> dict[str, Cells]:
+        cells, neighbours = {}, Neighbours()
+        for code in (code for code in self.columns if code.name in columns):
+            kind, keys = code.kind, list(code.categories)
+            if kind == "target":
+                kind = "category" if classes else "number"
+                keys = label_keys(classes or (), code.decimal, code.has_thousands)
+            trained = Trained(
+                self.missing,
+                self.decimal,
+                code.decimal,
+                code.has_thousands,
+                code.date_order,
+                (code.mean, code.std) if code.kind == "number" else None,
+                keys,
             )
-            for code in self.columns
-            if code.name in columns
-        }
+            cells[code.name] = Cells(table, columns[code.name], reading, neighbours, kind, trained)
+        return cells
+
+    def _warn_of_new_gaps(self, cells: Mapping[str, Cells], rows: Indices) -> None:
+        """The model has never seen these columns without a value."""
+        gaps = []
+        for code in (code for code in self.columns if code.width and not code.has_flag):
+            if len(missing := rows[code.is_missing(cells[code.name])[rows]]):
+                where = cells[code.name].table.where(int(missing[0]))
+                gaps.append(f"{len(missing):,} in {quoted(code.name)} from {where}")
+        if gaps:
+            problem = "missing values, of which training had none, are taken as average"
+            warnings.warn(f"{problem}: {abridged(gaps)}", stacklevel=1)
 
     def _new_inputs(
         self, cells: Mapping[str, Cells], rows: Indices, real: Any, keeps_table: bool
     ) -> Array:
+        self._warn_of_new_gaps(cells, rows)
         x, unknown = self.inputs(cells, rows, real, keeps_table)
         if counts := [f"{count:,} in {quoted(name)}" for name, count in unknown.items() if count]:
             message = f"unseen or rare categories are taken as average: {abridged(counts)}"

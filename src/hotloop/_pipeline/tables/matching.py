@@ -2,11 +2,11 @@
 
 import difflib
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 from hotloop._data.listing import abridged
-from hotloop._data.tables.table import Column, Table, folded, quoted
+from hotloop._data.tables.table import Column, Table, bare_name, folded, quoted
 from hotloop._errors import InputError
 from hotloop._pipeline.tables.column_codes import ColumnCode
 
@@ -23,10 +23,21 @@ def _instead(table: Table, name: str) -> str:
     return f"It has {_listed(list(names.values()))}"
 
 
+def places_by_name(names: Iterable[str], known: Set[str] = frozenset()) -> dict[str, int]:
+    """`folded`. A name goes with or without NumPy's "# ", unless both are among the `known`."""
+    places = {folded(name): place for place, name in enumerate(names)}
+    twins = {
+        bare_name(key) if key.startswith("# ") else f"# {key}": place
+        for key, place in places.items()
+        if not {bare_name(key), f"# {bare_name(key)}"} <= known
+    }
+    return twins | places
+
+
 def find_columns(table: Table, flag: str, wanted: Sequence[Any]) -> list[int]:
     """Each by its name, or else by its position from 1. Several may share one text, with commas."""
     places = {str(place + 1): place for place in range(len(table.columns))}
-    places |= {folded(column.name): place for place, column in enumerate(table.columns)}
+    places |= places_by_name(column.name for column in table.columns)
     found = []
     for each in wanted:
         if isinstance(each, bool) or not isinstance(each, str | numbers.Integral):
@@ -53,13 +64,14 @@ def match_columns(
     needed = [c.name for c in codes if c.width or (needs_targets and c.kind == "target")]
     if not (by_name and table.has_header):
         return _by_position(table, codes, needed, needs_targets)
-    columns = {folded(column.name): column for column in table.columns}
-    if absent := [name for name in needed if folded(name) not in columns]:
+    known = {folded(code.name) for code in codes}
+    places = places_by_name((column.name for column in table.columns), known)
+    if absent := [name for name in needed if folded(name) not in places]:
         these = f"the column{'s' * (len(absent) > 1)} {_listed(absent)}"
         targets = [code.name for code in codes if code.kind == "target"]
         use = "which eval compares with" if absent[0] in targets else "which the model takes"
         raise InputError(f"{table.name} lacks {these}, {use}. {_instead(table, absent[0])}")
-    return {name: columns[folded(name)] for name in needed}
+    return {name: table.columns[places[folded(name)]] for name in needed}
 
 
 def _by_position(
@@ -68,21 +80,21 @@ def _by_position(
     """An empty column may be one whose values are all missing, or none at all."""
     orders = [[code.name for code in codes]]
     orders += [] if needs_targets else [[code.name for code in codes if code.kind != "target"]]
+    columns = {column.place: column for column in table.columns}
     mappings = {
         tuple(place for name, place in zip(names, places, strict=True) if name in wanted)
         for wanted in [set(needed)]
         for names in orders
-        for places in (table.places, range(table.width))
+        for places in (list(columns), range(table.width))
         if len(places) == len(names)
     }
     if len(mappings) != 1:
         counts = " or, without the target, ".join(f"{len(names):,}" for names in orders)
-        problem = "has empty columns" if mappings else f"has {len(table.places):,} columns"
+        problem = "has empty columns" if mappings else f"has {len(columns):,} columns"
         raise InputError(
             f"{table.name} {problem}. Without headers on both sides, columns go by their order, "
             f"and the model needs {counts}: {_listed(orders[0])}"
         )
-    columns = dict(zip(table.places, table.columns, strict=True))
     return {
         name: columns.get(place) or Column.blank(name, len(table))
         for name, place in zip(needed, mappings.pop(), strict=True)

@@ -1,25 +1,26 @@
 """What callers pass as a table: a path, a DataFrame, a dict of columns, or rows."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from hotloop._data.listing import abridged
 from hotloop._data.reading import holds_other_data
 from hotloop._data.tables.options import Reading
-from hotloop._data.tables.reading import is_table_name, read_table
-from hotloop._data.tables.table import Table
-from hotloop._data.tables.typed import frame_columns, read_frame
+from hotloop._data.tables.reading import inapplicable_options, is_table_name, read_table
+from hotloop._data.tables.table import Expected, Table, folded, quoted
+from hotloop._data.tables.typed import INAPPLICABLE, frame_columns, is_frame, read_frame
 from hotloop._errors import FileError, InputError
 from hotloop._files import accessing
 from hotloop._pipeline.tables.encoder import TableEncoder
+from hotloop._pipeline.tables.matching import places_by_name
 from hotloop._pipeline.tables.training_table import Roles
 
 
-def as_table(data: Any, reading: Reading, names: Sequence[str]) -> Table:
-    """`names` are expected among its columns."""
+def as_table(data: Any, reading: Reading, expected: Expected) -> Table:
     if not isinstance(data, str | os.PathLike):
         return read_frame("the data", *_named_columns("the data", data), reading)
     with accessing(data, "read") as path:
@@ -27,24 +28,55 @@ def as_table(data: Any, reading: Reading, names: Sequence[str]) -> Table:
             raise FileError(f"{data} does not exist")
         if holds_other_data(path):
             raise FileError(f"{data} is not a table, such as a CSV, xlsx or Parquet file")
-        return read_table(path, reading, names)
+        return read_table(path, reading, expected)
+
+
+def reading_for(data: Any, other: Any, reading: Reading) -> Reading:
+    """Without the options that can only be meant for the `other` table."""
+    own, others = (
+        set(
+            inapplicable_options(Path(each))
+            if isinstance(each, str | os.PathLike)
+            else INAPPLICABLE
+        )
+        for each in (data, other)
+    )
+    cleared: dict[str, Any] = dict.fromkeys(own - others)
+    return replace(reading, **cleared)
 
 
 def tables_to_score(
     data: Any, encoder: TableEncoder, reading: Reading
 ) -> tuple[Table, Table | None]:
     """The second has the targets, if they come apart from the inputs, as in a pair (x, y)."""
+    expected, names = encoder.expected_names, encoder.target_names
     if not _is_pair(data):
-        return as_table(data, reading, encoder.expected_names), None
-    table, names = as_table(data[0], reading, encoder.expected_names), encoder.target_names
-    if len(columns := _named_columns("y", data[1])[1]) != len(names):
-        raise InputError(
-            f"y has {len(columns):,} columns, but the model has {len(names):,} targets"
-        )
+        expected.may_be_one_column = False
+        return as_table(data, reading, expected), None
+    table, columns = as_table(data[0], reading, expected), _target_columns(data[1], encoder)
     targets = read_frame("y", names, columns, Reading())
     if len(targets) != len(table):
         raise InputError(f"{table.name} has {len(table):,} rows, and y has {len(targets):,}")
     return table, targets
+
+
+def _target_columns(y: Any, encoder: TableEncoder) -> list[Any]:
+    """By name. A lone one may have another, and unnamed ones go by their order."""
+    (given, columns), names = _named_columns("y", y), encoder.target_names
+    if given and encoder.has_header and len(columns) > 1:
+        places = places_by_name(map(str, given))
+        if not (absent := [name for name in names if folded(name) not in places]):
+            return [columns[places[folded(name)]] for name in names]
+        if given != list(range(len(given))):
+            raise InputError(
+                f"y lacks the model's targets {abridged(list(map(quoted, absent)))}. "
+                "Rename its columns, or pass an array with the targets in their order"
+            )
+    if len(columns) != len(names):
+        raise InputError(
+            f"y has {len(columns):,} columns, but the model has {len(names):,} targets"
+        )
+    return columns
 
 
 def _is_pair(data: Any) -> bool:
@@ -59,13 +91,11 @@ def table_to_train_on(data: Any, reading: Reading, roles: Roles) -> tuple[Table,
             is_asked = is_asked or (is_table_name(path) and not holds_other_data(path))
     elif _is_pair(data):
         return (
-            _from_pair(data[0], data[1], reading, roles)
-            if is_asked or frame_columns(data[0])
-            else None
+            _from_pair(data[0], data[1], reading, roles) if is_asked or is_frame(data[0]) else None
         )
     elif data is None and is_asked:
         raise InputError("the options for a table need a table; give one as the data")
-    is_table = is_asked or frame_columns(data) is not None
+    is_table = is_asked or is_frame(data)
     return (as_table(data, reading, roles.names), roles) if is_table else None
 
 
@@ -79,7 +109,7 @@ def _from_pair(x: Any, y: Any, reading: Reading, roles: Roles) -> tuple[Table, R
 
 
 def _named_columns(name: str, data: Any) -> tuple[list[Any] | None, list[Any]]:
-    if named := frame_columns(data):
+    if is_frame(data) and (named := frame_columns(data)):
         return [title for title, _ in named], [column for _, column in named]
     if isinstance(data, list) and data and all(isinstance(row, dict) for row in data):
         titles = list(dict.fromkeys(title for row in data for title in row))

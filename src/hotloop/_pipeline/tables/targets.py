@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from hotloop._data.listing import abridged
-from hotloop._data.tables.meaning import Cells, find_key, key_of
+from hotloop._data.tables.keys import find_keys, key_of
+from hotloop._data.tables.meaning import Cells
 from hotloop._data.tables.table import Indices, quoted
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
@@ -33,18 +34,22 @@ def find_table_classes(targets: Sequence[Cells], task: str | None) -> Classes | 
             f"{'few' if len(keys) < 2 else 'many'} to learn; choose another with --target"
         )
     found, first_rows = np.unique(codes, return_index=True)
-    place = cells.table.places[cells.table.columns.index(cells.column)]
-    return tuple(cells.table.originals(place, first_rows[found >= 0]))
+    labels = cells.table.originals(cells.column.place, first_rows[found >= 0])
+    return tuple(map(str, labels) if cells.has_thousands else labels)  # 1.234 is then no float
+
+
+def label_keys(classes: Classes, decimal: str | None, has_thousands: bool) -> list[str]:
+    return [key_of(label, decimal if has_thousands else None) for label in classes]
 
 
 def _guessed_task(cells: Cells) -> str:
-    kind = cells.kind()
-    if kind in ("date", "time"):
+    kind = cells.kind
+    if kind in ("date", "time", "duration"):
         raise InputError(
             f"the target {quoted(cells.column.name)} of {cells.table.name} holds {kind}s; choose "
             "another with --target, or pass --task classification to take them as labels"
         )
-    if kind == "text":
+    if kind == "category":
         return "classification"
     values = cells.numbers()
     if not len(values := values[~np.isnan(values)]):
@@ -78,8 +83,9 @@ def target_values(targets: Sequence[Cells], classes: Classes | None) -> tuple[Ar
 
 def _class_numbers(cells: Cells, classes: Classes) -> Indices:
     codes, keys = cells.categories
-    places = {key_of(label): place for place, label in enumerate(classes)}
-    numbers = np.array([*(find_key(places, key) for key in keys), -1])[codes]
+    if cells.trained is None:  # the classes are these very keys
+        return codes
+    numbers = np.array([*find_keys(cells.trained.categories, keys), -1])[codes]
     if (is_new := (numbers < 0) & (codes >= 0)).any():
         known = abridged(list(map(quoted, classes)))
         problem = f"a label that the model has never seen; its classes are {known}"

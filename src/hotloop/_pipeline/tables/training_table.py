@@ -8,9 +8,9 @@ import numpy as np
 
 from hotloop._data.dataset import Part
 from hotloop._data.listing import abridged
-from hotloop._data.tables.meaning import Cells
+from hotloop._data.tables.meaning import Cells, Neighbours
 from hotloop._data.tables.options import Reading, as_list
-from hotloop._data.tables.table import Indices, Table, quoted
+from hotloop._data.tables.table import Expected, Indices, Table, quoted
 from hotloop._errors import InputError
 from hotloop._pipeline.tables import decisions
 from hotloop._pipeline.tables.column_codes import ColumnCode
@@ -20,6 +20,10 @@ from hotloop._pipeline.tables.targets import find_table_classes, target_values
 
 _INPUT_CURE = "; or pass --categorical or --ignore for the column"
 _TARGET_CURE = "; or pass --task classification, if the targets are labels"
+_KINDS = {  # that a role or a task asks for
+    **dict.fromkeys(("categorical", "classification"), "category"),
+    **dict.fromkeys(("numeric", "regression"), "number"),
+}
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,9 @@ class Roles:
         return Roles(**{role: tuple(as_list(columns)) for role, columns in given.items()})
 
     @property
-    def names(self) -> list[str]:
+    def names(self) -> Expected:
         named = (each for columns in vars(self).values() for each in columns)
-        return [each for each in named if isinstance(each, str) and not each.isdigit()]
+        return Expected(each for each in named if isinstance(each, str) and not each.isdigit())
 
     def by_column(self, table: Table) -> dict[int, str]:
         found: dict[int, str] = {}
@@ -62,17 +66,18 @@ class TrainingTable:
         if len(table.columns) - list(self._roles.values()).count("ignore") < 2:
             hint = "; if it has more, pass --separator" if len(table.columns) == 1 else ""
             raise InputError(f"{table.name} needs a column of inputs besides the target{hint}")
-        self._cells = [
-            Cells(table, column, reading, cure=_TARGET_CURE if is_target else _INPUT_CURE)
-            for place, column in enumerate(table.columns)
-            for is_target in [self._roles.get(place) == "target"]
-        ]
+        self._cells, neighbours = dict[int, Cells](), Neighbours()
+        for place, column in enumerate(table.columns):
+            if (role := self._roles.get(place, "")) != "ignore":
+                wanted, cure = (task, _TARGET_CURE) if role == "target" else (role, _INPUT_CURE)
+                kind = _KINDS.get(wanted or "")
+                self._cells[place] = Cells(table, column, reading, neighbours, kind, cure=cure)
         targets = [self._cells[p] for p in sorted(self._roles) if self._roles[p] == "target"]
         self.classes = find_table_classes(targets, task)
         self.y, self.rows = target_values(targets, self.classes)
 
     def fit(self, rows: Indices) -> TableEncoder:
-        codes = [self._decide(place, rows) for place in range(len(self._cells))]
+        codes = [self._decide(place, rows) for place in range(len(self.table.columns))]
         codes = decisions.with_an_input(codes, self._cells, rows)
         if not (width := sum(code.width for code in codes)):
             reasons = [f"{quoted(c.name)} is {c.remark}" for c in codes if c.kind == "unused"]
@@ -80,27 +85,30 @@ class TrainingTable:
                 f"{self.table.name} has no column to learn from: {abridged(reasons)}. "
                 "To keep one, pass --numeric or --categorical"
             )
-        marks = (self.table.decimal, *(cells.decimal for cells in self._cells))
-        decimal = next(filter(None, marks), None)
+        marks = {each.decimal for each in self._cells.values() if each.kind == "number"} - {None}
+        decimal = self._reading.decimal or (marks.pop() if len(marks) == 1 else None)
         return TableEncoder(
             tuple(codes), self.table.has_header, self._reading.missing, decimal, width
         )
 
     def _decide(self, place: int, rows: Indices) -> ColumnCode:
-        cells, role = self._cells[place], self._roles.get(place, "")
-        if role == "target":
-            return ColumnCode(cells.column.name, "target")
-        if role == "ignore":
-            return decisions.unused(cells, "ignored")
-        return decisions.decide(
-            cells, rows, {"categorical": "category", "numeric": "number"}.get(role)
-        )
+        name, cells = self.table.columns[place].name, self._cells.get(place)
+        if cells is None:
+            return ColumnCode(name, "unused", "ignored")
+        if self._roles.get(place) == "target":
+            return ColumnCode(
+                name, "target", decimal=cells.decimal, has_thousands=cells.has_thousands
+            )
+        return decisions.decide(cells, rows, cells.wanted)
 
     def parts(
         self, encoder: TableEncoder, split: Sequence[Indices], real: Any, keeps_table: bool
     ) -> tuple[Part, Part | None]:
         """The rows to train on, and those held out, if there are any."""
-        cells, rows = {each.column.name: each for each in self._cells}, np.concatenate(split)
+        cells, rows = (
+            {each.column.name: each for each in self._cells.values()},
+            np.concatenate(split),
+        )
         x, y = encoder.inputs(cells, rows, real, keeps_table)[0], self.y[rows]
         y, name, cut = (
             np.array(self.classes)[y] if self.classes else y,
