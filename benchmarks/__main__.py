@@ -8,13 +8,23 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from benchmarks import ceilings, machine, operations, processes, report, streaming, tables
+from benchmarks import (
+    ceilings,
+    estimators,
+    machine,
+    operations,
+    processes,
+    report,
+    streaming,
+    tables,
+    torch_module,
+)
 from benchmarks.forms import PEERS, PLANS, Form, hotloop_forms, peer_forms
 from benchmarks.races import run_races
 from benchmarks.workloads import workloads
 
 T = TypeVar("T")
-_OTHER_PARTS = ("operations", "tables", "streaming")
+_OTHER_PARTS = ("operations", "tables", "streaming", "module", "estimators")
 _DEFAULT_PLANS = {"cpu": ["auto"], "cuda": ["auto", "layered"]}
 
 
@@ -48,8 +58,9 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--turns", type=int, default=5, help="the median of so many counts")
     parser.add_argument(
-        "--mnist", type=Path, help="a folder of MNIST's files, to time the start-up too"
+        "--mnist", type=Path, help="a folder of MNIST's files, for the start-up and for estimators"
     )
+    parser.add_argument("--housing", type=Path, help="California's housing.csv, for estimators")
     options = parser.parse_args()
     available = workloads(options.device)
     names = dict.fromkeys(options.workloads or available)
@@ -57,6 +68,8 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"--device cuda is needed for {', '.join(gpu_only)}")
     if options.only == "streaming" and options.device != "cuda":
         parser.error("--device cuda is needed for streaming")
+    if options.only == "estimators" and not (options.mnist or options.housing):
+        parser.error("--mnist or --housing is needed for estimators")
     if options.turns < 1:
         parser.error("--turns must be at least 1")
     options.is_whole = not (options.workloads or options.no_peers) and options.peers == PEERS
@@ -70,9 +83,13 @@ def in_own_process(function: Callable[..., T], *arguments: object) -> T:
         return pool.submit(function, *arguments).result()
 
 
-def other_part(name: str, device: str, turns: int) -> str:
-    if name == "operations":
-        return in_own_process(operations.table, device, turns)
+def other_part(name: str, options: argparse.Namespace) -> str:
+    device, turns = options.device, options.turns
+    if name in ("operations", "module"):
+        table = operations.table if name == "operations" else torch_module.table
+        return in_own_process(table, device, turns)
+    if name == "estimators":
+        return in_own_process(estimators.table, device, turns, options.mnist, options.housing)
     return tables.table(device) if name == "tables" else in_own_process(streaming.table)
 
 
@@ -82,7 +99,7 @@ def main() -> None:
     machine.prepare_environment(device)
     heading, limits = machine.describe(device), None
     if options.only:
-        print(heading, other_part(options.only, device, options.turns), sep="\n\n")
+        print(heading, other_part(options.only, options), sep="\n\n")
         return
     entrants = {workload: hotloop_forms(workload, options.plans) for workload in options.workloads}
     if has_peers:
@@ -101,7 +118,7 @@ def main() -> None:
 
     for name in _OTHER_PARTS if options.is_whole else ():
         if name != "streaming" or device == "cuda":
-            print(other_part(name, device, options.turns), flush=True)
+            print(other_part(name, options), flush=True)
     tuned_for = [workload for workload in options.workloads if not workload.is_held_out]
     if device == "cpu" and has_peers and options.peers == PEERS and tuned_for:
         slowdowns = (f"`{w.name}` {processes.sharing_slowdown(w):.2f}x" for w in tuned_for)

@@ -24,12 +24,9 @@ def test_predict_from_and_into_device_arrays():
         np.testing.assert_array_equal(
             block.cpu(), np.pad(expected, ((1, 1), (0, 0)), constant_values=7)
         )
-    for wrong, message in (
-        (on_gpu.double(), "convert it to float32"),
-        (on_gpu[::2], "not contiguous"),
-    ):
-        with pytest.raises(hl.InputError, match=message):
-            model.predict(wrong)
+    np.testing.assert_array_equal(model.predict(on_gpu.double()[::2]), expected[::2])
+    with pytest.raises(hl.InputError, match="not contiguous"):
+        model.predict(on_gpu, out=torch.empty(3, 1000, device="cuda").T)
 
 
 @needs_torch_on_the_gpu

@@ -103,6 +103,24 @@ def test_convolutions_keep_within_the_devices_limits(gpu, precision):
             assert 0 < launch.blocks < 2**31 and 8 * len(launch.arguments) <= 4096
 
 
+@pytest.mark.parametrize(
+    ("gpu", "precision"), [("sm75", "float32"), ("sm89", "tf32"), ("sm90", "bfloat16")]
+)
+def test_a_lone_pass_is_one_chain(gpu, precision):
+    program = pytest.importorskip("hotloop._backends.cuda.program", reason="needs the GPU extra")
+    network, limits = Network([*[nn.Dense(32), nn.ReLU()] * 2, nn.Dense(3)], 32, "mse"), GPUS[gpu]
+    sources = [program.BEGIN_BATCH.source(limits)]
+    for graph, launches in (
+        (network.lone_forward(True), 1),
+        (network.lone_backward(True, True), 2),
+    ):
+        made = plan(network, 1 << 18, precision, limits, "fused", graph)
+        assert len(made.launches) == launches
+        sources += [launch.source for launch in made.launches]
+    for cubin in [program.compiler.compile_soon(source, limits.capability) for source in sources]:
+        assert cubin.result().startswith(b"\x7fELF")
+
+
 def test_normalising_activating_and_pooling_take_one_pass_each_way():
     block = [nn.Conv2d(16, 3, bias=False), nn.BatchNorm(), nn.ReLU(), nn.MaxPool2d(2)]
     network = Network([*block, *block, nn.Flatten(), nn.Dense(3)], (3, 30, 30), "mse")

@@ -8,11 +8,13 @@ from hotloop._errors import (
     FileError,
     HotloopError,
     InputError,
+    MissingExtraError,
     OutOfMemoryError,
 )
 from hotloop._matrix.matrix import Matrix
 from hotloop._matrix.queue import release_memory, synchronize
 from hotloop._matrix.recording import Recording, capture
+from hotloop._model.from_torch import from_torch
 from hotloop._model.model import Model
 from hotloop._model.stepping import Inspection
 from hotloop._model.training import History
@@ -33,6 +35,7 @@ __all__ = [
     "InputError",
     "Inspection",
     "Matrix",
+    "MissingExtraError",
     "Model",
     "OutOfMemoryError",
     "Pipeline",
@@ -41,6 +44,7 @@ __all__ = [
     "__version__",
     "capture",
     "devices",
+    "from_torch",
     "load",
     "losses",
     "nn",

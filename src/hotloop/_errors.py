@@ -21,5 +21,9 @@ class OutOfMemoryError(HotloopError, MemoryError):
     """A model, a batch or a data set does not fit in memory."""
 
 
+class MissingExtraError(HotloopError, ImportError):
+    """A library that only some features need is not installed."""
+
+
 class DivergenceError(HotloopError, ArithmeticError):
     """The loss or an update was not finite. The weights still are."""

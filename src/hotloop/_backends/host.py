@@ -47,7 +47,7 @@ class HostBackend(Backend):
         into[...] = as_array(buffer)
         return into
 
-    def borrow(self, array: object, *, writable: bool) -> Buffer | None:
+    def borrow(self, name: str, array: object) -> View | None:
         return None
 
     def place(self, array: NDArray[Any]) -> Buffer:

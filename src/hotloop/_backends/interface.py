@@ -89,7 +89,7 @@ class Backend(ABC):
         """Wait for earlier work and copy the buffer, to a new array or to a C-ordered one."""
 
     @abstractmethod
-    def borrow(self, array: object, *, writable: bool) -> Buffer | None:
+    def borrow(self, name: str, array: object) -> View | None:
         """The caller's own device array, ordered after its pending work; None for host data."""
 
     @abstractmethod
@@ -120,6 +120,10 @@ class Backend(ABC):
     def beside(self) -> "Backend":
         """One whose copies run beside this one's work."""
         return self
+
+    def outbox(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """An uninitialised host array that uploads at the full speed of the bus."""
+        return np.empty(shape, dtype)
 
     def layout(self, parameters: Iterable[Parameter]) -> Layout:
         return Layout(parameters, self.arrange)
@@ -154,6 +158,15 @@ class Program(ABC):
     @abstractmethod
     def run(self, stage: str, steps: int) -> None:
         """Run a stage on each of the next `steps` batches."""
+
+    def run_batch(self, stage: str, feed: Feed, stream: int) -> None:
+        """Run a stage with no `Advance` on all of a feed, of which only the arrays count.
+
+        A GPU queues it on another library's `stream`, with no copy from the host and no wait.
+        """
+        self.bind(feed)
+        self.run(stage, 1)
+        self.unbind()
 
     @abstractmethod
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:

@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from hotloop._cli import info, inspect, predict, sweep, train, tune
+from hotloop._cli import export, info, inspect, predict, sweep, train, tune
 from hotloop._cli.output import say
 from hotloop._errors import HotloopError
 
@@ -21,6 +21,7 @@ app.command("train")(train.train)
 app.command("sweep")(sweep.sweep)
 app.command("predict")(predict.predict)
 app.command("eval")(predict.evaluate)
+app.command("export")(export.export)
 app.command("inspect")(inspect.inspect)
 app.command("tune")(tune.tune)
 app.command("info")(info.info)

@@ -82,6 +82,7 @@ log1p = partial(_apply, "log1p")
 tanh = partial(_apply, "tanh")
 erf = partial(_apply, "erf")
 cos = partial(_apply, "cos")
+floor = partial(_apply, "floor")
 
 
 def sigmoid(x: Expr) -> Expr:

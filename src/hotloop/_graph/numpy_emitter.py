@@ -25,6 +25,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "tanh": np.tanh,
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "cos": np.cos,
+    "floor": np.floor,
 }
 
 

@@ -64,8 +64,7 @@ def borrowed(name: str, array: Any) -> Placed:
         view = queue.borrow(array)
     except InputError as error:
         raise InputError(f"cannot use {name}: {error}") from error
-    if view.dtype.kind not in "buif" and view.dtype.name != "bfloat16":
-        raise InputError(f"{name} must hold real numbers, not {view.dtype}")
+    arrays.require_real(name, view.dtype)
     return Placed(queue, view)
 
 

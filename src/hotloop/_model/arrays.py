@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hotloop import _checks as checks
-from hotloop._backends.memory import require_host_memory
+from hotloop._backends.memory import Buffer, require_host_memory
 from hotloop._errors import InputError
+from hotloop._graph.ops import ALIGNMENT
 from hotloop._graph.values import Source
 from hotloop._model.network import Network, Variant
 
@@ -23,26 +24,36 @@ _LARGEST_WEIGHT = 1e20
 
 @dataclass(frozen=True)
 class Examples:
-    """Checked arrays with the same number of rows."""
+    """Checked arrays with the same number of rows: on the host, or `placed` by the caller."""
 
     arrays: Mapping[Source, Array]
+    placed: Mapping[Source, Buffer] = field(default_factory=dict)
+
+    @property
+    def sources(self) -> dict[Source, Array | Buffer]:
+        return {**self.placed, **self.arrays}
 
     @property
     def rows(self) -> int:
-        return len(next(iter(self.arrays.values())))
+        return int(next(iter(self.sources.values())).shape[0])
 
     @property
     def variant(self) -> Variant:
-        is_bytes = Source.INPUTS in self.arrays and self.arrays[Source.INPUTS].dtype == np.uint8
-        return Variant("uint8" if is_bytes else "real", Source.WEIGHTS in self.arrays)
+        return variant_for(self.sources[Source.INPUTS], Source.WEIGHTS in self.arrays)
 
     @property
     def nbytes(self) -> int:
+        """On the host."""
         return sum(array.nbytes for array in self.arrays.values())
 
     def copy(self) -> "Examples":
         require_host_memory(self.nbytes, "the data set")
-        return Examples({source: array.copy() for source, array in self.arrays.items()})
+        return replace(self, arrays={source: array.copy() for source, array in self.arrays.items()})
+
+
+def variant_for(inputs: Array | Buffer, weighted: bool = False) -> Variant:
+    is_aligned = not isinstance(inputs, Buffer) or inputs.address % ALIGNMENT == 0
+    return Variant("uint8" if inputs.dtype == np.uint8 else "real", weighted, is_aligned)
 
 
 def numeric(name: str, value: Any) -> Array:
@@ -57,9 +68,13 @@ def numeric(name: str, value: Any) -> Array:
             array = array.astype(np.float64)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise InputError(f"{name} is not an array of numbers in host memory: {error}") from error
-    if array.dtype.kind not in "buif":
-        raise InputError(f"{name} must hold real numbers, not {array.dtype}")
+    require_real(name, array.dtype)
     return array
+
+
+def require_real(name: str, dtype: np.dtype[Any]) -> None:
+    if dtype.kind not in "buif" and dtype.name != "bfloat16":
+        raise InputError(f"{name} must hold real numbers, not {dtype}")
 
 
 def contiguous(array: Array, dtype: Any) -> Array:
@@ -83,7 +98,7 @@ def require_finite(name: str, array: Array) -> None:
 def check_input_shape(name: str, shape: tuple[int, ...], network: Network) -> None:
     """Rows must have the model's input shape, but for axes of size 1."""
     wanted = network.input_shape
-    if not shape or _squeezed(shape[1:]) != _squeezed(wanted):
+    if not shape or not has_rows_of(shape, shape[0], wanted):
         hint = f"; for a single row, pass {name}[None]" if shape == wanted else ""
         raise InputError(
             f"{name} has shape {shape}, but the model takes {_with_rows('rows', wanted)}{hint}"
@@ -103,7 +118,7 @@ def inputs(name: str, x: ArrayLike, network: Network, real: Real) -> Array:
 def like_rows(name: str, value: Any, rows: int, shape: tuple[int, ...], real: Real) -> Array:
     """A finite (rows, width) array, from one of (rows, *shape) but for axes of size 1."""
     array = numeric(name, value)
-    if array.shape[:1] != (rows,) or _squeezed(array.shape[1:]) != _squeezed(shape):
+    if not has_rows_of(array.shape, rows, shape):
         wanted = _with_rows(rows, () if shape == (1,) else shape)
         raise InputError(f"{name} has shape {array.shape}, but needs shape {wanted}")
     array = contiguous(array, real)
@@ -123,8 +138,17 @@ def targets(
         )
     checked = like_rows(name, array, rows, network.target_shape, real)
     network.loss._check_targets(name, array.reshape(checked.shape), math.prod(network.output_shape))
-    if sample_weight is None and not network.loss._weighs_rows:
+    if network.loss._weighs_rows:
+        masses = network.loss._row_masses(checked)
+        return {Source.TARGETS: checked, **row_weights(sample_weight, rows, real, masses)}
+    if sample_weight is None:
         return {Source.TARGETS: checked}
+    return {Source.TARGETS: checked, **row_weights(sample_weight, rows, real)}
+
+
+def row_weights(
+    sample_weight: Any, rows: int, real: Real, by_class: Array | float = 1.0
+) -> dict[Source, Array]:
     weights = np.ones((rows, 1), real)
     if sample_weight is not None:
         weights = like_rows("sample_weight", sample_weight, rows, (1,), real)
@@ -132,14 +156,14 @@ def targets(
             raise InputError(f"sample_weight is negative in row {weights.argmin()}")
         if not weights.any():
             raise InputError("sample_weight is zero in every row")
-    masses = weights.astype(np.float64) * network.loss._row_masses(checked)
+    masses = weights.astype(np.float64) * by_class
     largest = masses.max()
     if largest and not 1 / _LARGEST_WEIGHT <= largest <= _LARGEST_WEIGHT:
         raise InputError(
             f"the largest weight of a row, from sample_weight and class_weights, is {largest:.3g}; "
             f"scale them so that it is from {1 / _LARGEST_WEIGHT:g} to {_LARGEST_WEIGHT:g}"
         )
-    return {Source.TARGETS: checked, Source.WEIGHTS: weights, Source.MASSES: masses.astype(real)}
+    return {Source.WEIGHTS: weights, Source.MASSES: masses.astype(real)}
 
 
 def examples(
@@ -159,10 +183,10 @@ def examples(
     return Examples({Source.INPUTS: checked, **rest})
 
 
-def validation_examples(validation: Any, network: Network, real: Real) -> Examples:
+def validation_pair(validation: Any) -> tuple[Any, Any]:
     if not isinstance(validation, tuple | list) or len(validation) != 2:
         raise InputError("validation must be a pair (x, y)")
-    return examples(validation[0], validation[1], network, real, prefix="validation ")
+    return validation[0], validation[1]
 
 
 def named_weights(weights: Any, network: Network, real: Real) -> dict[str, Array]:
@@ -188,9 +212,13 @@ def require_valid_weight(name: str, array: Array) -> None:
         raise InputError(f"{name} is negative at index {array.argmin()}")
 
 
-def require_rows(name: str, array: Array) -> None:
+def require_rows(name: str, array: Array | Buffer) -> None:
     if array.shape[:1] == (0,):
         raise InputError(f"{name} is empty: it has no rows")
+
+
+def has_rows_of(shape: tuple[int, ...], rows: int, row_shape: tuple[int, ...]) -> bool:
+    return shape[:1] == (rows,) and _squeezed(shape[1:]) == _squeezed(row_shape)
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

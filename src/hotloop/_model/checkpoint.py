@@ -1,10 +1,11 @@
 """A run that is under way, in a model file. docs/file-format.md has the format."""
 
+import functools
 import json
 import time
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from hotloop import _checks as checks
+from hotloop._backends.interface import Backend
+from hotloop._backends.memory import Buffer
 from hotloop._errors import FileError, InputError
 from hotloop._files import PathLike, remove_partial_files, writable_target
-from hotloop._graph.values import Source
 from hotloop._model import snapshot
-from hotloop._model.arrays import Examples, require_valid_weight
+from hotloop._model.arrays import Array, Examples, require_valid_weight
 from hotloop._model.snapshot import Contents, Snapshot
 from hotloop._model.state import Arrays
 from hotloop._model.training import Course, History, Standing
@@ -24,6 +26,7 @@ from hotloop._model.training import Course, History, Standing
 _LEAST_SECONDS_BETWEEN = 1.0
 _MOST_SHARE_OF_TIME = 0.05
 _MOST_STEPS = 2**62
+_PART_BYTES = 64 << 20
 
 
 class Checkpoint:
@@ -33,6 +36,7 @@ class Checkpoint:
         self,
         path: PathLike,
         course: Course,
+        backend: Backend,
         take: Callable[[], Snapshot],
         encoder: dict[str, Any] | None,
     ) -> None:
@@ -46,9 +50,9 @@ class Checkpoint:
             "network": _digest(
                 json.dumps([described[k] for k in ("layers", "input_shape", "loss")])
             ),
-            "float type": course.examples.arrays[Source.TARGETS].dtype.name,
-            "data": _data_digest(course.examples),
-            "validation data": course.validation and _data_digest(course.validation),
+            "float type": backend.real.name,
+            "data": data_digest(course.examples, backend),
+            "validation data": course.validation and data_digest(course.validation, backend),
             "batch_size": course.batch_size,
             "shuffle": course.shuffle,
             "augment": list(course.augment),
@@ -116,8 +120,18 @@ def _digest(text: str) -> int:
     return zlib.crc32(text.encode())
 
 
-def _data_digest(examples: Examples) -> list[int]:
-    return [examples.rows, *(zlib.crc32(array.data) for array in examples.arrays.values())]
+def data_digest(examples: Examples, backend: Backend) -> list[int]:
+    digests = [examples.rows]
+    for array in examples.sources.values():
+        parts = _downloaded(array, backend) if isinstance(array, Buffer) else [array]
+        digests.append(functools.reduce(lambda crc, part: zlib.crc32(part.data, crc), parts, 0))
+    return digests
+
+
+def _downloaded(buffer: Buffer, backend: Backend) -> Iterator[Array]:
+    whole = buffer.view((buffer.nbytes,), np.uint8)
+    for start in range(0, buffer.nbytes, _PART_BYTES):
+        yield backend.download(whole.rows(start, min(start + _PART_BYTES, buffer.nbytes)))
 
 
 def _standing(contents: Contents) -> Standing:

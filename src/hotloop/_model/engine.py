@@ -1,5 +1,6 @@
 """A network on a device: its stored state and its compiled programs."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import numpy as np
 
 from hotloop._backends.interface import Backend, Feed, Program
 from hotloop._backends.memory import Buffer
+from hotloop._backends.tasks import Operations
 from hotloop._graph.values import Source
 from hotloop._model.arrays import Examples
 from hotloop._model.network import Network, Traced
@@ -62,27 +64,23 @@ class Engine:
         self._programs[key, capacity] = compiled
         return compiled
 
+    @functools.cached_property
+    def operations(self) -> Operations:
+        return self.backend.operations()
+
     def batch_capacity(self, rows: int) -> int:
-        """A power of two, so that similar sizes share a program; but large ones waste no memory."""
-        is_large = rows > _LARGEST_ROUNDED_CAPACITY
-        return (
-            rows if is_large else max(rows, min(_power_of_two(rows), self._rows_in(_TENSOR_BYTES)))
-        )
+        return shared_capacity(self.network, self.backend.real, rows)
 
     def inference_capacity(self, rows: int) -> int:
         """Large images get more room, since a few of them would leave most cores idle."""
-        fewest = min(_FEWEST_INFERENCE_ROWS, self._rows_in(_LARGEST_TENSOR_BYTES))
-        largest = min(max(self._rows_in(_TENSOR_BYTES), fewest), _LARGEST_INFERENCE_CAPACITY)
+        rows_in = functools.partial(_rows_in, self.network, self.backend.real)
+        fewest = min(_FEWEST_INFERENCE_ROWS, rows_in(_LARGEST_TENSOR_BYTES))
+        largest = min(max(rows_in(_TENSOR_BYTES), fewest), _LARGEST_INFERENCE_CAPACITY)
         return min(_power_of_two(rows), largest)
-
-    def _rows_in(self, nbytes: int) -> int:
-        """Of the network's widest tensor: a power of two."""
-        fitting = max(1, nbytes // (self.network.widest * self.backend.real.itemsize))
-        return 1 << (fitting.bit_length() - 1)
 
     def place(self, compiled: Compiled, examples: Examples) -> dict[Source, Buffer]:
         """The arrays on the device. They are valid until the next call for this program."""
-        buffers = {}
+        buffers = dict(examples.placed)
         for source, array in examples.arrays.items():
             if array.nbytes > _STAGING_BYTES:
                 buffers[source] = self.backend.place(array)
@@ -95,7 +93,10 @@ class Engine:
         self, compiled: Compiled, examples: Examples
     ) -> tuple[Program, dict[Source, Buffer]]:
         """For passes over a data set, which is streamed if the device has no room for it."""
-        if (room := self.backend.room_for(examples.nbytes)) < examples.nbytes:
+        if (
+            not examples.placed
+            and (room := self.backend.room_for(examples.nbytes)) < examples.nbytes
+        ):
             return StreamedProgram(compiled.program, examples, room), {}
         return compiled.program, self.place(compiled, examples)
 
@@ -114,11 +115,24 @@ class Engine:
         self, compiled: Compiled, stage: str, examples: Examples, settings: tuple[float, ...] = ()
     ) -> Any:
         """Run a stage on `examples` as one batch, and return the `RUN` record."""
-        rows = examples.rows if examples.arrays else 1
+        rows = examples.rows if examples.sources else 1
         feed = Feed(self.place(compiled, examples), rows, rows, self.seed, settings=settings)
         with bound(compiled.program, feed) as program:
             program.run(stage, 1)
             return program.status()
+
+
+def shared_capacity(network: Network, real: np.dtype[Any], rows: int) -> int:
+    """A power of two, so that similar sizes share a program; but large ones waste no memory."""
+    if rows > _LARGEST_ROUNDED_CAPACITY:
+        return rows
+    return max(rows, min(_power_of_two(rows), _rows_in(network, real, _TENSOR_BYTES)))
+
+
+def _rows_in(network: Network, real: np.dtype[Any], nbytes: int) -> int:
+    """Of the network's widest tensor: a power of two."""
+    fitting = max(1, nbytes // (network.widest * real.itemsize))
+    return 1 << (fitting.bit_length() - 1)
 
 
 def _power_of_two(rows: int) -> int:

@@ -48,7 +48,9 @@ class Fitting:
         if checks.flag("resume", resume) and checkpoint is None:
             raise InputError("resume needs the checkpoint= to resume from")
         if checkpoint is not None:
-            self._checkpoint = Checkpoint(checkpoint, course, model._snapshot, model._encoder)
+            self._checkpoint = Checkpoint(
+                checkpoint, course, model._engine.backend, model._snapshot, model._encoder
+            )
             if resume and (stored := self._checkpoint.read()):
                 model._take_up(stored[0])
                 self._standing = stored[1]

@@ -12,12 +12,11 @@ from hotloop._backends.interface import Feed, Program
 from hotloop._backends.memory import Buffer, require_host_memory
 from hotloop._backends.tasks import DLPACK_CPU
 from hotloop._errors import InputError
-from hotloop._graph.ops import ALIGNMENT
 from hotloop._graph.values import Source
-from hotloop._model import arrays
+from hotloop._model import arrays, device_arrays
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.engine import Engine, bound
-from hotloop._model.network import Network, Variant
+from hotloop._model.network import Network
 from hotloop._model.pacing import Pacer
 from hotloop.losses._loss import ClassifierLoss
 
@@ -27,20 +26,23 @@ _PART_BYTES = 256 << 20
 
 def predict(engine: Engine, x: Any, out: Any) -> Any:
     network, backend = engine.network, engine.backend
-    inputs = _device_inputs(engine, x) or arrays.inputs("x", x, network, backend.real)
+    inputs = device_arrays.inputs(engine, "x", x) or arrays.inputs("x", x, network, backend.real)
+    return _predict(engine, inputs, out)
+
+
+def _predict(engine: Engine, inputs: Array | Buffer, out: Any) -> Any:
+    network, backend = engine.network, engine.backend
     rows = inputs.shape[0]
     shape = (rows, *network.output_shape)
     if out is None:
         require_host_memory(math.prod(shape) * backend.real.itemsize, "the predictions")
         out = np.empty(shape, backend.real)
-    results = backend.borrow(out, writable=True) or _host_results(out)
+    results = device_arrays.results(engine, out) or _host_results(out)
     _check_results(results, inputs, shape, backend.real)
     if not rows:
         return out
 
-    is_aligned = not isinstance(inputs, Buffer) or inputs.address % ALIGNMENT == 0
-    variant = Variant("uint8" if inputs.dtype == np.uint8 else "real", is_aligned=is_aligned)
-    capacity = engine.inference_capacity(rows)
+    variant, capacity = arrays.variant_for(inputs), engine.inference_capacity(rows)
     compiled = engine.compiled(("predict", variant), capacity, lambda: network.prediction(variant))
     pacer = Pacer(compiled.program)
     host_bytes = sum(array.nbytes for array in (inputs, results) if isinstance(array, np.ndarray))
@@ -68,18 +70,6 @@ def predict(engine: Engine, x: Any, out: Any) -> Any:
 def _parts(rows: int, capacity: int, nbytes: int) -> list[tuple[int, int]]:
     length = capacity * max(1, _PART_BYTES * rows // (nbytes * capacity))
     return [(start, min(start + length, rows)) for start in range(0, rows, length)]
-
-
-def _device_inputs(engine: Engine, x: Any) -> Buffer | None:
-    buffer = engine.backend.borrow(x, writable=False)
-    if buffer is not None:
-        arrays.check_input_shape("x", buffer.shape, engine.network)
-        if buffer.dtype not in (engine.backend.real, np.uint8):
-            raise InputError(
-                f"x is on the device as {buffer.dtype}; "
-                f"convert it to {engine.backend.real} or uint8"
-            )
-    return buffer
 
 
 def _host_results(out: Any) -> Any:
@@ -139,8 +129,9 @@ def evaluate(engine: Engine, examples: Examples) -> dict[str, float]:
     metrics = {"loss": loss_of(totals, network)}
     if isinstance(network.loss, ClassifierLoss):
         return metrics | {"accuracy": accuracy_of(totals, network, examples.rows)}
-    x = examples.arrays[Source.INPUTS].reshape(examples.rows, *network.input_shape)
-    return metrics | regression_scores(predict(engine, x, None), examples.arrays[Source.TARGETS])
+    x, y = examples.sources[Source.INPUTS], examples.sources[Source.TARGETS]
+    targets = engine.backend.download(y) if isinstance(y, Buffer) else y
+    return metrics | regression_scores(_predict(engine, x, None), targets)
 
 
 def loss_of(totals: Any, network: Network) -> float:

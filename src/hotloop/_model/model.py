@@ -15,10 +15,11 @@ from hotloop import _checks as checks
 from hotloop import losses, nn, optim
 from hotloop._backends.selection import PLANS, PRECISIONS, open_backend
 from hotloop._errors import InputError
+from hotloop._extras import require_extra
 from hotloop._files import PathLike
 from hotloop._graph.formula import trace
 from hotloop._graph.numpy_emitter import evaluate
-from hotloop._model import arrays, inference, report, snapshot, stepping, training
+from hotloop._model import arrays, device_arrays, inference, report, snapshot, stepping, training
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.engine import Engine
 from hotloop._model.fitting import Callback, Fitting, checked_callbacks
@@ -94,7 +95,7 @@ class Model:
         self._optimizer = state.optimizer
         self._update = state.optimizer._emit()
         self._schedule_state = state.schedule_state
-        self._wanted_precision = state.precision
+        self._wanted_device, self._wanted_precision = device, state.precision
         self._threads = threads
         self._plan = plan
         self._lock = threading.RLock()
@@ -222,12 +223,12 @@ class Model:
         and returns True to stop. `progress` shows a bar; by default it does so in a terminal.
         """
         self._refuse_inside_fit("fit")
-        network, real = self._engine.network, self._real
-        callbacks = checked_callbacks(callbacks)
-        examples = arrays.examples(x, y, network, real, sample_weight)
+        engine, callbacks = self._engine, checked_callbacks(callbacks)
+        examples = device_arrays.examples(engine, x, y, sample_weight)
         held_out = None
         if validation is not None:
-            held_out = arrays.validation_examples(validation, network, real)
+            pair = arrays.validation_pair(validation)
+            held_out = device_arrays.examples(engine, *pair, prefix="validation ")
         if callbacks:  # they could change the caller's arrays, which the CPU reads in place
             examples, held_out = examples.copy(), held_out and held_out.copy()
         course = Course(
@@ -236,7 +237,7 @@ class Model:
             checks.integer("epochs", epochs, low=0),
             min(checks.integer("batch_size", batch_size), examples.rows),
             checks.flag("shuffle", shuffle),
-            network.checked_augmentations(augment),
+            engine.network.checked_augmentations(augment),
             None if patience is None else checks.integer("patience", patience),
         )
         show_progress = is_wanted(progress)
@@ -256,7 +257,7 @@ class Model:
     def predict(self, x: ArrayLike, out: Any = None) -> Any:
         """The last layer's output in evaluation mode: a new NumPy array, or `out`.
 
-        On a GPU, `x` and `out` may be C-ordered arrays on that GPU, such as PyTorch's or CuPy's.
+        On a GPU, `x` and `out` may be arrays on that GPU, such as PyTorch's or CuPy's.
         """
         return inference.predict(self._engine, x, out)
 
@@ -289,14 +290,13 @@ class Model:
     @_locked
     def evaluate(self, x: ArrayLike, y: ArrayLike) -> dict[str, float]:
         """`loss`, with `accuracy` for a classifier, or else with `rmse` and `r2`."""
-        engine = self._engine
-        return inference.evaluate(engine, arrays.examples(x, y, engine.network, self._real))
+        return inference.evaluate(self._engine, device_arrays.examples(self._engine, x, y))
 
     @_locked
     def train_step(self, x: ArrayLike, y: ArrayLike, lr: float | None = None) -> float:
         """One step on one batch. Returns the loss before the update."""
         engine, settings = self._engine, self._settings(lr)
-        examples = arrays.examples(x, y, engine.network, self._real)
+        examples = device_arrays.examples(engine, x, y)
         compiled = engine.compiled(
             ("train_step", examples.variant),
             engine.batch_capacity(examples.rows),
@@ -403,12 +403,26 @@ class Model:
         moved = Model._restore(self._snapshot(), device, self._threads, self._plan)._engine
         if self._gradient_loss is not None:
             moved.state.write(moved.storage.gradients, self.gradients())
-        self._pass, self._engine = None, moved
+        self._pass, self._engine, self._wanted_device = None, moved, device
         return self
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically. `hotloop.load` opens it on any device."""
         snapshot.write(path, snapshot.Contents(self._snapshot()))
+
+    def export_onnx(self, path: PathLike) -> None:
+        """Write what `predict` computes as an ONNX file, in float32, for any number of rows."""
+        require_extra("onnx")
+        from hotloop._exchange.onnx_file import OnnxFile
+
+        OnnxFile(self.input_shape).through(self.layers, self.weights()).write(path, "output")
+
+    def to_torch(self) -> Any:
+        """A `torch.nn.Sequential` with a copy of the weights, on the CPU, in evaluation mode."""
+        require_extra("torch")
+        from hotloop._exchange.to_torch import sequential_of
+
+        return sequential_of(self.layers, self.input_shape, self.weights(), self._real)
 
 
 def classes_of(loss: ClassifierLoss, outputs: Array, are_probabilities: bool) -> Array:

@@ -14,6 +14,7 @@ from hotloop._errors import InputError
 from hotloop._graph import ops, random
 from hotloop._graph.backward import backward, prune
 from hotloop._graph.builder import Builder
+from hotloop._graph.formula import trace
 from hotloop._graph.pooling import pool_before_maps
 from hotloop._graph.values import Parameter, Role, Source, Tensor
 from hotloop.losses._loss import ClassifierLoss
@@ -21,6 +22,7 @@ from hotloop.nn._dense import MOST_FEATURES
 from hotloop.nn._layer import checked_layers, emit_layers
 
 _MOST_DIMENSIONS = 8
+_GIVEN_GRADIENT = trace(lambda _, gradient: (0, gradient, 0), 2)
 _LOSSES: dict[str, Any] = {
     kind._name: kind for name in losses.__all__ if hasattr(kind := getattr(losses, name), "_name")
 }
@@ -50,7 +52,7 @@ class Network:
         self, layers: Iterable[nn.Layer], input_shape: Any, loss: str | losses.Loss
     ) -> None:
         self.layers = checked_layers("a model", layers)
-        self.input_shape = _checked_shape(input_shape)
+        self.input_shape = checked_shape(input_shape)
         self.loss: losses.Loss = (
             loss
             if isinstance(loss, losses.Loss)
@@ -148,6 +150,30 @@ class Network:
             kept = {activations[-1], *(stage[activations[0]] for stage in errors.values())}
         return Traced(prune(ops.Graph(stages, frozenset(kept))), tuple(activations), errors)
 
+    def lone_forward(self, training: bool) -> ops.Graph:
+        """From the inputs to the results, keeping nothing: `lone_backward` goes forward again."""
+        builder = Builder(training)
+        output = builder.as_line(self._emit_forward(builder, Variant())[-1])
+        stage = [*builder.ops, ops.Scatter(output), *builder.closing_ops]
+        return _single_stage(stage, keeps_gradients=False).graph
+
+    def lone_backward(self, training: bool, reaches_inputs: bool) -> ops.Graph:
+        """The targets are the gradient by the output, and the results that by the inputs."""
+        builder = Builder(training)
+        activations = self._emit_forward(builder, Variant())
+        builder.ops = pool_before_maps(builder.ops)
+        output = builder.as_line(activations[-1])
+        forward_ops, error = list(builder.ops), output.like()
+        given = builder.gather(Source.TARGETS, self.output_shape)
+        # As a loss, so that the rows that pad a chain's batch get no gradient.
+        builder.ops.append(ops.PointwiseLoss(_GIVEN_GRADIENT, output, given, None, False, error))
+        gradient_ops, errors = backward(forward_ops, output, error)
+        builder.ops += gradient_ops
+        if reaches_inputs:
+            by_inputs = builder.as_line(errors[activations[0]])
+            builder.ops.append(ops.Scatter(by_inputs))
+        return _single_stage(builder.ops, keeps_gradients=True).graph
+
     def _emit_forward(self, builder: Builder, variant: Variant) -> list[Tensor]:
         """The input, and then each layer's output."""
         pixels = math.prod(self.input_shape[1:]) if variant.augment else self._input_pixels
@@ -192,7 +218,7 @@ def _single_stage(stage: list[ops.Op], keeps_gradients: bool) -> Traced:
     return Traced(prune(ops.Graph({"step": tuple(stage)}, keeps_gradients=keeps_gradients)))
 
 
-def _checked_shape(shape: Any) -> tuple[int, ...]:
+def checked_shape(shape: Any) -> tuple[int, ...]:
     sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
     checked = tuple(checks.integer("each size in input_shape", size) for size in sizes)
     if not 1 <= len(checked) <= _MOST_DIMENSIONS or math.prod(checked) > MOST_FEATURES:

@@ -78,7 +78,7 @@ def to_unit_range(x: Array) -> nn.Normalize:
 def decoded_for_model(images: Images, model: Model) -> Part:
     """The images as the model was trained on them, from files or from arrays of pixels."""
     shape = model.input_shape
-    if not _scales_pixels(model.layers[0]):
+    if not scales_pixels(model.layers[0]):
         raise InputError(
             f"this model was not trained on pixels from 0 to {WHITE}, so it cannot take image "
             f"files such as {images.names[0]}; give it arrays that are scaled like its training "
@@ -97,7 +97,7 @@ def decoded_for_model(images: Images, model: Model) -> Part:
     )
 
 
-def _scales_pixels(first: nn.Layer) -> bool:
+def scales_pixels(first: nn.Layer) -> bool:
     """Arrays of pixels need not reach white, but values up to 1, or 16, are something else."""
     if not isinstance(first, nn.Normalize):
         return False

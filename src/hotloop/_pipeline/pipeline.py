@@ -10,6 +10,7 @@ from hotloop._data.dataset import Part
 from hotloop._data.images import Images
 from hotloop._data.tables.options import Reading, ReadingOptions
 from hotloop._errors import InputError
+from hotloop._extras import require_extra
 from hotloop._files import PathLike
 from hotloop._model import arrays, snapshot
 from hotloop._model.arrays import Array
@@ -132,6 +133,18 @@ class Pipeline:
         """Write the model and the encoder to one safetensors file, atomically."""
         snapshot.write(path, snapshot.Contents(self.model._snapshot(), self._describe()))
 
+    def export_onnx(self, path: PathLike) -> None:
+        """Write an ONNX file from `encode`'s array to the probabilities, or to the target."""
+        require_extra("onnx")
+        from hotloop._pipeline.export import write_onnx
+
+        write_onnx(path, self.model, self._encoder, self._table)
+
+    def encode(self, data: Any, **reading: Unpack[ReadingOptions]) -> Array:
+        """The float32 array that the file of `export_onnx` takes for this data."""
+        x = self._arranged(self._to_predict(data, Reading.of(reading)))
+        return arrays.contiguous(x, np.float32).reshape(len(x), *self.model.input_shape)
+
     def _describe(self) -> dict[str, Any]:
         if self._table is None:
             return {"type": "arrays", **self._encoder.describe()}
@@ -156,6 +169,9 @@ class Pipeline:
             raise InputError(f"in {part.name}, {error}") from None
 
     def _inputs(self, data: Part | Images | Array) -> Array:
+        return self._encoder.inputs(self._arranged(data), self.model._real)
+
+    def _arranged(self, data: Part | Images | Array) -> Array:
         if isinstance(data, Images):
             data = decoded_for_model(data, self.model)
         name, x = (data.name, data.x) if isinstance(data, Part) else ("x", data)
@@ -163,7 +179,7 @@ class Pipeline:
         x = arranged(as_rows(x) if shape == (1,) else x, shape)
         arrays.check_input_shape(name, x.shape, self.model._engine.network)
         arrays.require_finite(name, x)
-        return self._encoder.inputs(x, self.model._real)
+        return x
 
 
 def load(path: PathLike, device: str = "auto", *, threads: int | None = None) -> Any:

@@ -48,7 +48,8 @@ def sweep(
     network, real = model._engine.network, model._real
     examples = arrays.examples(x, y, network, real)
     if folds is None:
-        splits = [Split(examples, arrays.validation_examples(validation, network, real))]
+        pair = arrays.validation_pair(validation)
+        splits = [Split(examples, arrays.examples(*pair, network, real, prefix="validation "))]
     else:
         targets = examples.arrays[Source.TARGETS]
         has_labels = isinstance(model.loss, ClassifierLoss) and targets.shape[1] == 1

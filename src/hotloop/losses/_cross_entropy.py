@@ -8,8 +8,9 @@ from hotloop import _checks as checks
 from hotloop._errors import InputError
 from hotloop._graph import ops
 from hotloop._graph.builder import Builder
+from hotloop._graph.formula import floor, trace, where
 from hotloop._graph.values import Tensor
-from hotloop.losses._loss import ClassifierLoss, refuse_rows
+from hotloop.losses._loss import ClassifierLoss, TargetRule
 
 
 @final
@@ -26,6 +27,12 @@ class CrossEntropy(ClassifierLoss):
 
     _name = "cross_entropy"
     _folded_layer = "Softmax"
+    _target_rule = TargetRule(
+        trace(
+            lambda t, outputs: where(t < 0, 1, where(floor(t) < t, 1, where(t < outputs, 0, 1))), 2
+        ),
+        "a label must be a whole number from 0 to {last}, one for each output",
+    )
 
     def __post_init__(self) -> None:
         smoothing = checks.number("label_smoothing", self.label_smoothing, 0, 1)
@@ -38,11 +45,6 @@ class CrossEntropy(ClassifierLoss):
 
     def _target_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
         return (1,)
-
-    def _check_targets(self, name: str, targets: NDArray[Any], outputs: int) -> None:
-        wrong = (targets < 0) | (targets >= outputs) | (targets != np.floor(targets))
-        rule = f"a label must be a whole number from 0 to {outputs - 1}, one for each output"
-        refuse_rows(name, targets, wrong, rule)
 
     @property
     def _weighs_rows(self) -> bool:

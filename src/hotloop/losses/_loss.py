@@ -1,12 +1,22 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from hotloop._errors import InputError
 from hotloop._graph.builder import Builder
+from hotloop._graph.formula import Formula
+from hotloop._graph.numpy_emitter import evaluate
 from hotloop._graph.values import Tensor
+
+
+class TargetRule(NamedTuple):
+    """Which finite targets mean something to a loss."""
+
+    is_broken: Formula  # from (target, the number of outputs) to 1 or 0
+    text: str  # may have the field {last}: the last output's number
 
 
 @dataclass(frozen=True)
@@ -15,13 +25,19 @@ class Loss(ABC):
 
     _name: ClassVar[str]
     _is_mean: ClassVar[bool] = True
+    _target_rule: ClassVar[TargetRule | None] = None
 
     def _target_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
         return output_shape
 
     def _check_targets(self, name: str, targets: NDArray[Any], outputs: int) -> None:
-        """Refuse finite targets that mean nothing to this loss."""
-        return
+        if self._target_rule is None:
+            return
+        (wrong,) = evaluate(self._target_rule.is_broken, targets, np.float64(outputs))
+        if wrong.any():
+            row, column = divmod(int(wrong.argmax()), targets.shape[1])
+            rule = self._target_rule.text.format(last=outputs - 1)
+            raise InputError(f"{name} has {targets[row, column]:.10g} in row {row}, but {rule}")
 
     @property
     def _weighs_rows(self) -> bool:
@@ -61,9 +77,3 @@ class ClassifierLoss(Loss):
         self, probabilities: NDArray[Any], targets: NDArray[Any]
     ) -> NDArray[Any]:
         """The gradient by the folded layer's output, which only `inspect` ever needs."""
-
-
-def refuse_rows(name: str, targets: NDArray[Any], wrong: NDArray[Any], rule: str) -> None:
-    if wrong.any():
-        row, column = divmod(int(wrong.argmax()), targets.shape[1])
-        raise InputError(f"{name} has {targets[row, column]:.10g} in row {row}, but {rule}")

@@ -13,7 +13,7 @@ from hotloop._graph.builder import Builder
 from hotloop._graph.formula import Expr, Scalar, exp, log1p, sigmoid, trace, where
 from hotloop._graph.numpy_emitter import evaluate
 from hotloop._graph.values import Tensor
-from hotloop.losses._loss import ClassifierLoss, Loss, refuse_rows
+from hotloop.losses._loss import ClassifierLoss, Loss, TargetRule
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,10 @@ class BinaryCrossEntropy(PointwiseLoss, ClassifierLoss):
 
     _name = "binary_cross_entropy"
     _folded_layer = "Sigmoid"
+    _target_rule = TargetRule(
+        trace(lambda target, _: where(target < 0, 1, where(target > 1, 1, 0)), 2),
+        "a binary_cross_entropy label must be from 0 to 1",
+    )
 
     def _loss_and_gradient(self, y: Expr, target: Expr) -> tuple[Expr, Expr]:
         loss = where(y < 0, -target, 1 - target) * y + log1p(exp(-abs(y)))
@@ -107,10 +111,6 @@ class BinaryCrossEntropy(PointwiseLoss, ClassifierLoss):
     def _hit(self, y: Expr, target: Expr) -> Scalar:
         positive = where(target > 0.5, 1, 0)
         return where(y > 0, positive, where(y <= 0, 1 - positive, 0))
-
-    def _check_targets(self, name: str, targets: NDArray[Any], outputs: int) -> None:
-        rule = "a binary_cross_entropy label must be from 0 to 1"
-        refuse_rows(name, targets, (targets < 0) | (targets > 1), rule)
 
     def _probabilities(self, logits: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(evaluate(trace(sigmoid, 1), logits)[0], logits.dtype)

@@ -7,8 +7,9 @@ from hotloop._errors import InputError
 from hotloop._graph import ops
 from hotloop._graph.builder import Builder
 from hotloop._graph.values import Tensor
+from hotloop._graph.window import Window
 from hotloop.nn._dense import INITS, MOST_FEATURES, add_bias, declare_weight
-from hotloop.nn._layer import Layer
+from hotloop.nn._layer import Layer, Shape
 from hotloop.nn._windows import Pair, checked_padding, image_size, pair, slide, windows_of
 
 
@@ -44,8 +45,11 @@ class Conv2d(Layer):
             init=checks.choice("Conv2d's init", self.init, INITS),
         )
 
+    def _window(self, shape: Shape) -> Window:
+        return slide(image_size(shape), self.kernel_size, self.stride, self.padding, self.dilation)
+
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
-        window = slide(image_size(x), self.kernel_size, self.stride, self.padding, self.dilation)
+        window = self._window(x.shape)
         shape = (self.channels, x.shape[0], window.y.kernel, window.x.kernel)
         if math.prod(shape[1:]) > MOST_FEATURES:
             raise InputError(f"a window of {shape[1:]} has more than {MOST_FEATURES:,} values")

@@ -8,6 +8,7 @@ from hotloop._graph.builder import Builder
 from hotloop._graph.values import Tensor
 
 MOST_LAYERS = 1000
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ def emit_layers(
                 f"{activations[-1].shape}: {error}"
             ) from None
     return activations
+
+
+def shape_after(layer: Layer, shape: Shape) -> Shape:
+    return layer._emit(Builder(training=False), Tensor(shape)).shape
 
 
 def require_flat(x: Tensor) -> None:

@@ -13,7 +13,7 @@ from hotloop._graph.formula import Expr, sqrt, trace, where
 from hotloop._graph.values import Tensor
 from hotloop.nn._layer import Layer, require_flat
 
-_QUATERNION_EPSILON = 1e-8
+QUATERNION_EPSILON = 1e-8
 
 
 @final
@@ -90,13 +90,13 @@ def _dot(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
 
 
 def _unit(*q: Expr) -> list[Expr]:
-    scale = 1 / (sqrt(_dot(q, q)) + _QUATERNION_EPSILON)
+    scale = 1 / (sqrt(_dot(q, q)) + QUATERNION_EPSILON)
     return [component * scale for component in q]
 
 
 def _unit_gradient(*arguments: Expr) -> list[Expr]:
     q, error = arguments[:4], arguments[4:]
     norm = sqrt(_dot(q, q))
-    scale = 1 / (norm + _QUATERNION_EPSILON)
+    scale = 1 / (norm + QUATERNION_EPSILON)
     along = where(norm <= 0, 0, _dot(q, error) / norm) * scale
     return [(e - component * along) * scale for component, e in zip(q, error, strict=True)]

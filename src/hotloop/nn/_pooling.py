@@ -7,7 +7,7 @@ from hotloop._graph import ops
 from hotloop._graph.builder import Builder
 from hotloop._graph.values import Tensor
 from hotloop._graph.window import Axis, Window
-from hotloop.nn._layer import Layer
+from hotloop.nn._layer import Layer, Shape
 from hotloop.nn._windows import Pair, image_size, pair, slide, windows_of
 
 _MOST_TAPS_AT_ONCE = 32
@@ -35,9 +35,11 @@ class Pooling(Layer):
             ceil_mode=checks.flag(f"{name}'s ceil_mode", self.ceil_mode),
         )
 
-    def _window(self, x: Tensor) -> Window:
+    def _window(self, shape: Shape) -> Window:
         assert self.stride is not None
-        return slide(image_size(x), self.kernel_size, self.stride, self.padding, 1, self.ceil_mode)
+        return slide(
+            image_size(shape), self.kernel_size, self.stride, self.padding, 1, self.ceil_mode
+        )
 
 
 @final
@@ -50,7 +52,7 @@ class MaxPool2d(Pooling):
     """
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
-        window = self._window(x)
+        window = self._window(x.shape)
         output = windows_of(window, x.shape[0])
         builder.ops.append(ops.MaxPool(builder.as_image(x), window, output, output.like()))
         return output
@@ -74,7 +76,7 @@ class AvgPool2d(Pooling):
         checks.assign(self, count_include_pad=counts)
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
-        window = self._window(x)
+        window = self._window(x.shape)
         return _average(builder, x, window, self.count_include_pad, windows_of(window, x.shape[0]))
 
 
@@ -84,7 +86,7 @@ class GlobalAvgPool2d(Layer):
     """The mean of each channel, from (C, H, W) to (C,)."""
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
-        window = Window(*(Axis(size, 1, size, size) for size in image_size(x)))
+        window = Window(*(Axis(size, 1, size, size) for size in image_size(x.shape)))
         return _average(builder, x, window, True, Tensor(x.shape[:1]))
 
 

@@ -8,6 +8,7 @@ from hotloop import _checks as checks
 from hotloop._errors import InputError
 from hotloop._graph.values import Tensor
 from hotloop._graph.window import Axis, Window
+from hotloop.nn._layer import Shape
 
 Pair = int | Sequence[int]
 _LARGEST_STEP = 4096
@@ -35,11 +36,11 @@ def checked_padding(name: str, padding: object, stride: tuple[int, int]) -> Pair
     return padding
 
 
-def image_size(x: Tensor) -> tuple[int, int]:
-    if len(x.shape) != 3:
-        hint = f", such as {(1, *x.shape)}" if len(x.shape) == 2 else ""
+def image_size(shape: Shape) -> tuple[int, int]:
+    if len(shape) != 3:
+        hint = f", such as {(1, *shape)}" if len(shape) == 2 else ""
         raise InputError(f"it needs an image of shape (channels, height, width){hint}")
-    return x.shape[1], x.shape[2]
+    return shape[1], shape[2]
 
 
 def slide(

@@ -41,6 +41,7 @@ def emit(code: Code, formula: Formula, arguments: Sequence[Value]) -> list[Value
         "where": code.where,
         "sqrt": functools.partial(code.intrinsic, "sqrt"),
         "cos": functools.partial(code.intrinsic, "cos"),
+        "floor": functools.partial(code.intrinsic, "floor"),
         "exp": exp,
         "log1p": log1p,
         "tanh": tanh,

@@ -1,24 +1,27 @@
 """The CUDA backend."""
 
+import math
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from hotloop._backends.cuda import dlpack
 from hotloop._backends.cuda.choice import Choice, choose_plan
-from hotloop._backends.cuda.driver import Gpu
+from hotloop._backends.cuda.driver import Gpu, PageLocked
 from hotloop._backends.cuda.limits import resolve_precision
 from hotloop._backends.cuda.lowering.context import Context, arrange
 from hotloop._backends.cuda.plan import Plan, make_plan
 from hotloop._backends.cuda.program import CudaProgram
 from hotloop._backends.cuda.resident.plan import ResidentPlan, make_resident_plan
 from hotloop._backends.cuda.resident.program import ResidentProgram
+from hotloop._backends.host import as_array
 from hotloop._backends.interface import Backend, Explanation, Program, Storage
 from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.memory import CHECKED_BYTES, Buffer, release_spare_memory, require_free
 from hotloop._backends.tasks import DLPACK_CUDA, Operations, Setting
+from hotloop._backends.view import View
 from hotloop._errors import InputError
 from hotloop._graph.ops import Graph
 from hotloop._graph.values import Parameter
@@ -50,6 +53,10 @@ class CudaBackend(Backend):
     def beside(self) -> Backend:
         return CudaBackend(Gpu(self.gpu.index), self.precision, self._wanted_plan)
 
+    def outbox(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        locked = PageLocked(self.gpu, math.prod(shape) * np.dtype(dtype).itemsize)
+        return as_array(Buffer(locked.address, shape, np.dtype(dtype), locked))
+
     def reserve(self, nbytes: int) -> Buffer:
         address, allocation = self.gpu.allocate(nbytes)
         return Buffer(address, (nbytes,), np.dtype(np.uint8), allocation)
@@ -69,19 +76,13 @@ class CudaBackend(Backend):
         self.synchronize()
         return array
 
-    def borrow(self, array: Any, *, writable: bool) -> Buffer | None:
+    def borrow(self, name: str, array: Any) -> View | None:
         if not hasattr(array, "__dlpack_device__") or array.__dlpack_device__()[0] != DLPACK_CUDA:
             return None
-        name = "out" if writable else "x"
         try:
-            view = dlpack.borrow(self.gpu, array)
+            return dlpack.borrow(self.gpu, array)
         except InputError as error:
             raise InputError(f"the model cannot use {name}: {error}") from error
-        if not view.is_contiguous:
-            raise InputError(f"{name} is on the GPU and not contiguous; make a contiguous copy")
-        if writable and not view.is_writable:
-            raise InputError("out is read-only")
-        return view.buffer
 
     def operations(self) -> Operations:
         from hotloop._backends.cuda.matrix.operations import CudaOperations

@@ -29,7 +29,7 @@ class Choice:
 
 def choose_plan(wanted: str, context: Context, members: int = 1) -> Choice:
     """`members` of a sweep train at once in the resident plan, and else one after another."""
-    if context.graph.keeps_gradients:
+    if context.is_watched:
         if wanted != "layered" and (whole := find_whole_pass(context, _SLOW_TO_COMPILE)):
             return Choice("fused", "The whole pass fits in one block.", whole)
         return Choice("layered", "Only this plan keeps a step's gradients and tensors.")

@@ -81,6 +81,15 @@ class Allocation:
         weakref.finalize(self, gpu.free, address, nbytes).atexit = False
 
 
+class PageLocked:
+    """Host memory that the GPU copies from directly, and that goes when this object goes."""
+
+    def __init__(self, gpu: "Gpu", nbytes: int) -> None:
+        with gpu.current():
+            self.address = address = int(checked(driver.cuMemAllocHost(nbytes)))
+        weakref.finalize(self, gpu.settle, lambda: driver.cuMemFreeHost(address)).atexit = False
+
+
 class Current:
     """Work on a GPU from any thread, and leave other libraries' choice of GPU alone."""
 

@@ -21,7 +21,7 @@ _PATTERNS = {
     "less": "{} < {}",
     "less_equal": "{} <= {}",
     "where": "{} ? {} : {}",
-    **{name: name + "({})" for name in ("sqrt", "exp", "log1p", "tanh", "erf", "cos")},
+    **{name: name + "({})" for name in ("sqrt", "exp", "log1p", "tanh", "erf", "cos", "floor")},
 }
 _ROUGH_PATTERNS = {"divide": "divide_roughly({}, {})", "sqrt": "sqrt_roughly({})"}
 _TYPES = {"int64": "long long", "uint64": "unsigned long long", "float64": "double"}

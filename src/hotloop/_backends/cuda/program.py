@@ -1,26 +1,33 @@
 """A plan on a GPU: its buffers, its kernels, and CUDA graphs of its steps."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from cuda.core import Stream
 from numpy.typing import NDArray
 
 from hotloop._backends.cuda import compiler
 from hotloop._backends.cuda.driver import Gpu
 from hotloop._backends.cuda.job import Argument, Launch, Stored
+from hotloop._backends.cuda.limits import WARP
 from hotloop._backends.cuda.lowering.context import stride
+from hotloop._backends.cuda.matrix.call import Specialisation
 from hotloop._backends.cuda.plan import Plan
-from hotloop._backends.interface import Backend, Program, Storage
+from hotloop._backends.interface import Backend, Feed, Program, Storage
 from hotloop._backends.view import View
-from hotloop._graph.values import Tensor
+from hotloop._graph.values import Source, Tensor
 
 # Steps are replayed in graphs of about this many kernels, and the rest in shorter ones: launching
 # a graph takes the host about as long as a small step takes the GPU.
 _KERNELS_A_GRAPH = 256
 _STEPS_A_SHORT_GRAPH = 4
 _INTEGERS = {"int": ctypes.c_int32, "uint32": ctypes.c_uint32, "int64": ctypes.c_int64}
+BEGIN_BATCH = Specialisation(
+    "step.cuh", "begin_batch", (), np.dtype(np.float32), ("int64",) * (2 + len(Source)), WARP, 1
+)
 
 
 class CudaProgram(Program):
@@ -36,6 +43,7 @@ class CudaProgram(Program):
         self._slots = [backend.reserve(nbytes) for nbytes in plan.buffers.slot_bytes]
         self._kernels: dict[str, Any] = {}
         self._graphs: dict[tuple[str, int], Any] = {}
+        self._arguments: dict[int, list[Any]] = {}  # by a launch's identity
 
     def run(self, stage: str, steps: int) -> None:
         launches = self.plan.stages[stage]
@@ -62,8 +70,22 @@ class CudaProgram(Program):
         """One step, kernel by kernel, so that it can be part of another graph."""
         self._launch(stream, [*self.plan.prologue, *self.plan.stages[stage]])
 
+    def run_batch(self, stage: str, feed: Feed, stream: int) -> None:
+        sources = (feed.sources[each].address if each in feed.sources else 0 for each in Source)
+        arguments = self.record.address, feed.rows, *sources
+        with self._gpu.current():
+            foreign = Stream.from_handle(stream)
+            self._gpu.launch(foreign, self._begin_batch, 1, WARP, 0, arguments)
+            self.enqueue(stage, foreign)
+
+    @functools.cached_property
+    def _begin_batch(self) -> Any:
+        source = BEGIN_BATCH.source(self._gpu.limits)
+        cubin = compiler.compile_soon(source, self._gpu.capability).result()
+        return self._gpu.load_kernel(cubin, BEGIN_BATCH.name, 0)
+
     def _launch(self, stream: Any, launches: Sequence[Launch]) -> None:
-        arguments: dict[int, list[Any]] = {}
+        arguments = self._arguments
         for launch in launches:
             if id(launch) not in arguments:
                 arguments[id(launch)] = [self._resolve(argument) for argument in launch.arguments]

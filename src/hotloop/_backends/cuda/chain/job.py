@@ -29,10 +29,10 @@ def spread(chain: Chain, rows: int, limits: Limits) -> tuple[int, int]:
 def lower_chain(context: Context, chain: Chain) -> list[Job]:
     """The chain's job, and those that sum the blocks' copies of each gradient."""
     written = [value for op in chain.ops for value in op.writes]
-    is_alone = context.graph.keeps_gradients  # see `find_whole_pass`
+    is_alone = context.is_watched  # see `find_whole_pass`
     blocks = 1 if is_alone else spread(chain, context.capacity, context.limits)[1]
     together = chain.needs.blocks_a_multiprocessor(chain.team, context.limits)
-    if context.update or is_alone:  # a kernel for inference serves any number of blocks
+    if context.has_gradients:  # a kernel for inference serves any number of blocks
         together = min(together, math.ceil(blocks / context.limits.multiprocessors))
     job = Job(
         str(chain),

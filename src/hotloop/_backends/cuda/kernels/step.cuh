@@ -7,6 +7,19 @@
 #include "common.cuh"
 #include "rowwise.cuh"
 
+// Binds a program to one batch, from a kernel's arguments: that needs no copy from the host.
+//
+// It also stands between another library's kernels and a first job that loads its weights early.
+template <class... Addresses>
+INLINE void begin_batch(int64 record, int64 rows, Addresses... sources) {
+  if (threadIdx.x == 0) {
+    Run* run = reinterpret_cast<Run*>(record);
+    run->rows = run->batch_size = run->dataset_rows = rows;
+    int source = 0;
+    ((run->sources[source++] = sources), ...);
+  }
+}
+
 // Moves copies of the two records to the next batch.
 template <bool kCountsDraws>
 INLINE void move_on(Run& run, Clock& clock) {

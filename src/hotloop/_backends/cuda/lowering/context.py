@@ -71,6 +71,9 @@ class Context:
         self.update = next((op for op in graph.ops if isinstance(op, ops.Update)), None)
         # Whether each gradient goes straight into its parameter's update.
         self.updates_directly = self.update is not None and not graph.keeps_gradients
+        self.has_gradients = has_gradients
+        # Whether the caller looks inside a pass, at its tensors or at gradients beside an update.
+        self.is_watched = graph.keeps_gradients and bool(self.update or graph.lasting)
         self.capacity = capacity  # what grids cover
         self.tiled_rows = capacity if has_gradients else _INFERENCE_ROWS  # what tiles suit
         self._tiled_images = capacity if has_gradients else _INFERENCE_IMAGES

@@ -1,0 +1,1 @@
+"""Layers and weights in other libraries' terms. Each module imports its library."""

@@ -1,0 +1,161 @@
+"""A `torch.nn.Sequential` as layers and their weights."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from hotloop import nn
+from hotloop._errors import InputError
+from hotloop._exchange import torch_layers
+from hotloop.nn._layer import MOST_LAYERS, Shape, shape_after
+from hotloop.nn._windows import pair
+
+_GLOBAL_AVERAGE = [torch.nn.AdaptiveAvgPool2d, torch.nn.Flatten]
+_DEEPEST = 100
+# The modules, each with the options that it shares with its layer.
+_POOLING = ("kernel_size", "stride", "padding", "ceil_mode")
+_ALIKE: dict[type, tuple[type[nn.Layer], tuple[str, ...]]] = {
+    torch.nn.MaxPool2d: (nn.MaxPool2d, _POOLING),
+    torch.nn.AvgPool2d: (nn.AvgPool2d, (*_POOLING, "count_include_pad")),
+    torch.nn.BatchNorm1d: (nn.BatchNorm, ("eps", "momentum")),
+    torch.nn.BatchNorm2d: (nn.BatchNorm, ("eps", "momentum")),
+    torch.nn.BatchNorm3d: (nn.BatchNorm, ("eps", "momentum")),
+    torch.nn.Dropout: (nn.Dropout, ("p",)),
+    torch_layers.QuatNorm: (nn.QuatNorm, ()),
+    **{
+        getattr(torch.nn, name): (getattr(nn, name), ())
+        for name in ("Flatten", "GELU", "ReLU", "SiLU", "Sigmoid", "Softmax", "Tanh")
+    },
+}
+# Options that the layers lack, with the values at which they change nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "affine": (True,),
+    "approximate": ("none",),
+    "dim": (None, 1, -1),
+    "divisor_override": (None,),
+    "end_dim": (-1,),
+    "groups": (1,),
+    "padding_mode": ("zeros",),
+    "return_indices": (False,),
+    "start_dim": (1,),
+    "track_running_stats": (True,),
+}
+
+
+def layers_of(sequential: Any, shape: Shape) -> tuple[list[nn.Layer], dict[str, NDArray[Any]]]:
+    """A `Sequential` inside another is spliced into it, which renumbers the layers."""
+    if not _is_sequential(sequential):
+        raise InputError(
+            f"from_torch takes a torch.nn.Sequential, not {type(sequential).__name__}; "
+            "put its modules into one, in the order of its forward"
+        )
+    reader = _Reader()
+    return reader.layers(sequential, shape, "", ""), reader.weights
+
+
+def _is_sequential(module: Any) -> bool:
+    """A subclass with a `forward` of its own may do anything."""
+    return getattr(type(module), "forward", None) is torch.nn.Sequential.forward
+
+
+def _spliced(module: torch.nn.Module, name: str) -> Iterator[tuple[str, torch.nn.Module]]:
+    if name.count(".") > _DEEPEST:
+        raise InputError(f"modules nest at most {_DEEPEST} deep")
+    if not _is_sequential(module) or (name and list(map(type, module)) == _GLOBAL_AVERAGE):
+        yield name, module
+        return
+    for key, child in module._modules.items():  # `named_children` leaves out repeated ones
+        yield from _spliced(child, f"{name}.{key}".lstrip("."))
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.weights: dict[str, NDArray[Any]] = {}
+        self._owners: dict[int, str] = {}
+
+    def layers(
+        self, module: torch.nn.Module, shape: Shape, name: str, prefix: str
+    ) -> list[nn.Layer]:
+        """`name` is the module's in PyTorch, and `prefix` begins the names of our weights."""
+        layers: list[nn.Layer] = []
+        for own_name, each in itertools.islice(_spliced(module, name), MOST_LAYERS + 1):
+            scope = f"{prefix}{len(layers)}."
+            if type(each) is torch_layers.Residual:
+                body, shortcut = (
+                    self.layers(getattr(each, part), shape, f"{own_name}.{part}", f"{scope}{part}.")
+                    for part in ("body", "shortcut")
+                )
+                layers.append(nn.Residual(body, shortcut))
+            try:
+                if type(each) is not torch_layers.Residual:
+                    layers.append(_layer(each, shape))
+                    self._take_weights(each, own_name, scope)
+                shape = shape_after(layers[-1], shape)
+            except InputError as error:
+                title = f"module {own_name}, {type(each).__name__},"
+                raise InputError(f"{title} cannot be converted: {error}") from None
+        return layers
+
+    def _take_weights(self, module: torch.nn.Module, name: str, scope: str) -> None:
+        for key in ("weight", "bias", "running_mean", "running_var"):
+            if (tensor := getattr(module, key, None)) is not None:
+                if (owner := self._owners.setdefault(id(tensor), name)) != name:
+                    raise InputError(f"it shares its {key} with module {owner}")
+                if tensor.is_meta or tensor.is_complex():
+                    raise InputError(f"its {key} has no real values")
+                real = torch.promote_types(tensor.dtype, torch.float32)
+                self.weights[scope + key] = tensor.detach().to("cpu", real).numpy()
+
+
+def _layer(module: torch.nn.Module, shape: Shape) -> nn.Layer:
+    layer = _nearest_layer(module, shape)
+    neutral = _NEUTRAL | ({"dilation": (1, (1, 1))} if isinstance(layer, nn.MaxPool2d) else {})
+    for option, values in neutral.items():
+        if (value := getattr(module, option, values[0])) not in values:
+            raise InputError(f"hotloop has no {option}={value!r}")
+    if module._forward_hooks or module._forward_pre_hooks:
+        raise InputError("it has hooks, as pruning and weight_norm leave; remove them first")
+    weight = getattr(module, "weight", None)
+    if weight is not None and (inputs := weight.shape[min(1, weight.dim() - 1)]) != shape[0]:
+        raise InputError(f"it takes {inputs} features or channels, and gets rows of shape {shape}")
+    return layer
+
+
+def _nearest_layer(module: Any, shape: Shape) -> nn.Layer:
+    """By its exact type, since a subclass may compute something else."""
+    kind = type(module)
+    if kind in _ALIKE:
+        layer, options = _ALIKE[kind]
+        return layer(**{option: getattr(module, option) for option in options})
+    if kind is torch.nn.Linear:
+        return nn.Dense(module.out_features, bias=module.bias is not None)
+    if kind is torch.nn.Conv2d:
+        sizes = {name: getattr(module, name) for name in ("stride", "padding", "dilation")}
+        has_bias = module.bias is not None
+        return nn.Conv2d(module.out_channels, module.kernel_size, bias=has_bias, **sizes)
+    if kind is torch.nn.LeakyReLU:
+        return nn.LeakyReLU(module.negative_slope)
+    if kind is torch.nn.Identity:
+        return nn.Dropout(0)  # which keeps the numbers of the layers after it
+    if kind is torch_layers.Normalize:
+        return nn.Normalize(module.mean.flatten().tolist(), module.std.flatten().tolist())
+    if kind is torch.nn.AdaptiveAvgPool2d:
+        return _adaptive_average(module, shape)
+    if _is_sequential(module):
+        if pair("output_size", module[0].output_size) != (1, 1):
+            raise InputError("put its two modules into the outer Sequential")
+        _layer(module[1], shape)
+        return nn.GlobalAvgPool2d()
+    if kind is torch.nn.LogSoftmax:
+        raise InputError('leave it out, and use loss="cross_entropy"')
+    raise InputError("hotloop has no such layer")
+
+
+def _adaptive_average(module: Any, shape: Shape) -> nn.Layer:
+    outputs = pair("output_size", module.output_size)
+    if len(shape) != 3 or shape[1] % outputs[0] or shape[2] % outputs[1]:
+        raise InputError(f"its output_size {outputs} must divide the sides of its input, {shape}")
+    return nn.AvgPool2d((shape[1] // outputs[0], shape[2] // outputs[1]))

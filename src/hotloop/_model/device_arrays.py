@@ -1,0 +1,125 @@
+"""Other libraries' arrays on the model's GPU: converted and checked there.
+
+A check on the device only says that all is well. Otherwise the host's check has the last word, and
+names the fault.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from hotloop._backends import tasks
+from hotloop._backends.memory import Buffer
+from hotloop._backends.view import MOST_DIMENSIONS, View, copy_axes
+from hotloop._errors import InputError
+from hotloop._graph.ops import ALIGNMENT
+from hotloop._graph.values import Source
+from hotloop._model import arrays
+from hotloop._model.arrays import Examples
+from hotloop._model.engine import Engine
+
+
+def inputs(engine: Engine, name: str, x: Any) -> Buffer | None:
+    """None for host data."""
+    if (view := _borrowed(engine, name, x)) is None:
+        return None
+    arrays.check_input_shape(name, view.shape, engine.network)
+    if view.is_contiguous and view.dtype in (np.uint8, np.bool_):
+        return view.buffer.view(view.shape, np.uint8)
+    is_ready = view.is_contiguous and view.dtype == engine.backend.real
+    return view.buffer if is_ready else _converted(engine, name, view)
+
+
+def results(engine: Engine, out: Any) -> Buffer | None:
+    if (view := _borrowed(engine, "out", out)) is None:
+        return None
+    if not view.is_contiguous:
+        raise InputError("out is on the GPU and not contiguous")
+    if not view.is_writable:
+        raise InputError("out is read-only")
+    return view.buffer
+
+
+def examples(
+    engine: Engine, x: Any, y: Any, sample_weight: Any = None, prefix: str = ""
+) -> Examples:
+    """As `arrays.examples`. Weights of rows, and labels that set them, go to the host."""
+    network, real = engine.network, engine.backend.real
+    x_name, y_name = f"{prefix}x", f"{prefix}y"
+    sample_weight = _on_host(engine, "sample_weight", sample_weight)
+    if (placed := inputs(engine, x_name, x)) is None:
+        return arrays.examples(x, _on_host(engine, y_name, y), network, real, sample_weight, prefix)
+    arrays.require_rows(x_name, placed)
+    if placed.dtype == real and not math.isfinite(_sum(engine, placed)):
+        arrays.require_finite(x_name, engine.backend.download(placed))
+    rows = placed.shape[0]
+    if (targets := _valid_targets(engine, y_name, y, rows)) is None:
+        y = _on_host(engine, y_name, y)
+        rest = arrays.targets(y_name, y, rows, network, real, sample_weight)
+        return Examples(rest, {Source.INPUTS: placed})
+    weights = {} if sample_weight is None else arrays.row_weights(sample_weight, rows, real)
+    return Examples(weights, {Source.INPUTS: placed, Source.TARGETS: targets})
+
+
+def _valid_targets(engine: Engine, name: str, y: Any, rows: int) -> Buffer | None:
+    network, real, view = engine.network, engine.backend.real, _borrowed(engine, name, y)
+    if view is None or network.loss._weighs_rows:
+        return None
+    if not arrays.has_rows_of(view.shape, rows, network.target_shape):
+        return None
+    is_ready = view.is_contiguous and view.dtype == real and view.address % ALIGNMENT == 0
+    targets = view.buffer if is_ready else _converted(engine, name, view)
+    if not math.isfinite(_sum(engine, targets)):
+        return None
+    if rule := network.loss._target_rule:
+        faults = _allocate(engine, name, targets.shape)
+        operands = View.of_buffer(targets), float(math.prod(network.output_shape))
+        _run(engine, tasks.Map(rule.is_broken, operands, faults))
+        if _sum(engine, faults.buffer):
+            return None
+    return targets
+
+
+def _borrowed(engine: Engine, name: str, array: Any) -> View | None:
+    view = engine.backend.borrow(name, array)
+    if view is not None:
+        arrays.require_real(name, view.dtype)
+    return view
+
+
+def _on_host(engine: Engine, name: str, array: Any) -> Any:
+    view = _borrowed(engine, name, array)
+    return array if view is None else engine.backend.download(_converted(engine, name, view))
+
+
+def _converted(engine: Engine, name: str, view: View) -> Buffer:
+    """A contiguous copy in the model's float type."""
+    out = _allocate(engine, name, view.shape)
+    if len(copy_axes(view, out)[0]) > MOST_DIMENSIONS:
+        raise InputError(f"{name} has too many axes with gaps between; make a contiguous copy")
+    if view.size:
+        _run(engine, tasks.Copy(view, out))
+    return out.buffer
+
+
+def _sum(engine: Engine, values: Buffer) -> float:
+    total = _allocate(engine, "a sum", (1, 1))
+    _run(engine, tasks.Sum(View.of_buffer(values).reshaped(1, math.prod(values.shape), 1), total))
+    return float(engine.backend.download(total.buffer).item())
+
+
+def _allocate(engine: Engine, name: str, shape: tuple[int, ...]) -> View:
+    real = engine.backend.real
+    engine.backend.require_memory(math.prod(shape) * real.itemsize, f"{name} as {real}")
+    return View.of_buffer(engine.backend.allocate(shape, real))
+
+
+def _run(engine: Engine, task: tasks.Task) -> None:
+    held: list[View] = []  # until the steps are queued
+
+    def scratch(shape: tuple[int, ...]) -> View:
+        held.append(_allocate(engine, "a sum", shape))
+        return held[-1]
+
+    engine.operations.run(engine.operations.prepare(task, scratch, None))

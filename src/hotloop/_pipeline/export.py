@@ -1,0 +1,62 @@
+"""A pipeline as an ONNX file, whose metadata says what goes in and what comes out."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from hotloop import nn
+from hotloop._exchange.onnx_file import OnnxFile
+from hotloop._files import PathLike
+from hotloop._model.model import Model
+from hotloop._pipeline.encoder import ArrayEncoder
+from hotloop._pipeline.image_inputs import scales_pixels
+from hotloop._pipeline.tables.column_codes import MEASURED, ColumnCode
+from hotloop._pipeline.tables.encoder import TableEncoder
+
+_TABLE = (
+    "Not the table's own columns, but the values that the metadata's `features` lists, in that "
+    "order. hotloop's Pipeline.encode makes them of a table."
+)
+_PIXELS = "Pixels from 0 to 255, not scaled. Colours are red, green and blue."
+_ARRAYS = "Values as in the training data, not scaled."
+_UNITS = {"number": "the number", "date": "seconds since 1970", "time": "seconds since midnight"}
+
+
+def write_onnx(
+    path: PathLike, model: Model, encoder: ArrayEncoder, table: TableEncoder | None
+) -> None:
+    file = OnnxFile(model.input_shape)
+    takes_pixels = len(model.input_shape) > 1 and scales_pixels(model.layers[0])
+    metadata = {"input": _TABLE if table else _PIXELS if takes_pixels else _ARRAYS}
+    if table:
+        features = [each for code in table.columns if code.width for each in _features(code)]
+        features += [{"column": None, "value": "0"}] * (table.width - len(features))
+        metadata |= {"features": json.dumps(features), "targets": json.dumps(table.target_names)}
+    if scaling := encoder.input_scaling:
+        file.standardised(scaling.mean, scaling.std)
+    file.through(model.layers, model.weights())
+    if scaling := encoder.target_scaling:
+        file.restored(scaling.mean, scaling.std).write(path, "prediction", metadata)
+        return
+    if not model._engine.network.folds_last_layer:
+        file.through([nn.Softmax()], {})
+    file.write(path, "probabilities", metadata | {"classes": json.dumps(encoder.classes)})
+
+
+def _features(code: ColumnCode) -> Iterator[dict[str, Any]]:
+    """What `ColumnCode.write` computes, for a program in any language to follow."""
+
+    def feature(value: str, missing: float, **numbers: Any) -> dict[str, Any]:
+        return {"column": code.name, "value": value, **numbers, "if_missing": missing}
+
+    if code.kind in MEASURED:
+        x = _UNITS[code.kind]
+        yield feature("(x - mean) / std", 0, x=x, mean=code.mean, std=code.std)
+        for period in code.periods:
+            for wave in ("sin", "cos"):
+                yield feature(f"{wave}(2 pi x / period)", 0, x=x, period=period)
+    for category, share in zip(code.categories, code.shares, strict=True):
+        rule = "1 for this category, 0 for the column's others, and if_missing for any that is new"
+        yield feature(rule, share, category=category)
+    if code.has_flag:
+        yield feature("0", 1)

@@ -1,0 +1,194 @@
+"""One call of `fit` or `partial_fit`: scikit-learn's decisions between hotloop's epochs."""
+
+import dataclasses
+import math
+import warnings
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from scipy.special import xlogy
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import train_test_split
+
+from hotloop._errors import DivergenceError, InputError
+from hotloop._model import arrays
+from hotloop._model.arrays import Array
+from hotloop._model.fitting import Fitting
+from hotloop._model.model import Model
+from hotloop._model.state import Learned
+from hotloop._model.training import Course, History
+from hotloop.sklearn._objective import Scales
+
+if TYPE_CHECKING:
+    from hotloop.sklearn._perceptron import Perceptron
+
+_USUAL_BATCH = 200
+# Of learning_rate="adaptive".
+_LEAST_RATE = 1e-6
+_RATE_DIVISOR = 5
+
+
+class Rows(NamedTuple):
+    x: Array
+    targets: Array  # a column for each output
+    weights: Array | None
+
+    def take(self, indices: Array) -> "Rows":
+        weights = None if self.weights is None else self.weights[indices]
+        return Rows(self.x[indices], self.targets[indices], weights)
+
+
+class Descent:
+    """It keeps the estimator's fitted attributes up to date."""
+
+    def __init__(self, owner: "Perceptron", rows: Rows, generator: Any, is_partial: bool) -> None:
+        self._owner, self._is_partial, self._model = owner, is_partial, owner._model()
+        self._held_out: Rows | None = None
+        if owner.early_stopping:
+            rows, self._held_out = self._split(rows, generator)
+        self._course = self._course_for(rows)
+        self._mass = len(rows.x) if rows.weights is None else float(rows.weights.sum())
+        self._loss_offset = 0.0
+        if owner.out_activation_ == "exp":
+            by_row = (xlogy(rows.targets, rows.targets) - rows.targets).sum(axis=1)
+            self._loss_offset = float(np.average(by_row, weights=rows.weights))
+        self._state = owner._solver_state
+        if not is_partial or self._state.get("solver") != owner.solver:
+            self._state = self._new_state(generator)
+        self._best_weights = owner._weights_for(self._model)
+        self._has_converged = False
+
+    def _split(self, rows: Rows, generator: Any) -> tuple[Rows, Rows]:
+        is_binary = self._owner.out_activation_ == "logistic" and rows.targets.shape[1] == 1
+        trained, held = train_test_split(
+            np.arange(len(rows.x)),
+            test_size=self._owner.validation_fraction,
+            random_state=generator,
+            stratify=rows.targets if is_binary else None,
+        )
+        if len(held) < 2:
+            raise InputError("early_stopping needs two rows to score; raise validation_fraction")
+        return rows.take(trained), rows.take(held)
+
+    def _course_for(self, rows: Rows) -> Course:
+        owner, model, count = self._owner, self._model, len(rows.x)
+        y = rows.targets.argmax(axis=1) if owner.out_activation_ == "softmax" else rows.targets
+        examples = arrays.examples(rows.x, y, model._engine.network, model._real, rows.weights)
+        wanted = _USUAL_BATCH if owner.batch_size == "auto" else int(owner.batch_size)
+        if wanted > count and owner.batch_size != "auto":
+            warnings.warn(f"batch_size is clipped to the {count:,} rows", stacklevel=1)
+        epochs = 1 if self._is_partial else int(owner.max_iter)
+        return Course(examples, None, epochs, min(wanted, count), bool(owner.shuffle))
+
+    def _new_state(self, generator: Any) -> dict[str, Any]:
+        trained, owner = self._model._engine.network.trained, self._owner
+        zeros = {each.name: np.zeros(each.shape, self._model._real) for each in trained}
+        return {
+            "solver": owner.solver,
+            "seed": int(generator.randint(2**31 - 1)),
+            "rate_factor": 1.0,
+            "moments": {name: list(zeros.values()) for name in self._model.optimizer._moments},
+            # A warm start goes on to new batches and masks.
+            "clock": {"step": 0, "draws": owner.t_, "epoch": len(owner.loss_curve_)},
+        }
+
+    def run(self) -> None:
+        owner, model, state = self._owner, self._model, self._state
+        engine, names = model._engine, list(self._best_weights)
+        with model._lock:
+            moments = {k: dict(zip(names, v, strict=True)) for k, v in state["moments"].items()}
+            engine.seed = state["seed"]
+            engine.state.load(Learned(self._best_weights, moments, state["clock"]), engine.seed)
+            self._set_optimizer()
+            self._squares, owner.n_iter_ = self._sum_of_squares(), 0
+            try:
+                Fitting(model, self._course, [self._after_epoch], None, False).run(False)
+            except KeyboardInterrupt:
+                warnings.warn("training was interrupted; the weights so far stay", stacklevel=1)
+            except DivergenceError as error:
+                raise InputError(f"the solver produced non-finite weights: {error}") from error
+            learned = engine.state.learned()
+        moments_now = {name: list(each.values()) for name, each in learned.moments.items()}
+        owner._solver_state = state | {"moments": moments_now, "clock": learned.clock}
+        owner._take_weights(self._best_weights if self._held_out else learned.weights)
+        if owner.n_iter_ == owner.max_iter and not (self._has_converged or self._is_partial):
+            message = f"Stochastic Optimizer: Maximum iterations ({owner.max_iter}) reached"
+            warnings.warn(f"{message} before convergence", ConvergenceWarning, stacklevel=4)
+
+    def _set_optimizer(self) -> None:
+        """With weights, a batch counts as so many rows of the mean weight."""
+        course, rows = self._course, self._course.examples.rows
+        last_rows = rows - (course.steps_per_epoch - 1) * course.batch_size
+        scales = Scales(
+            self._owner._head().gradient_factor,
+            self._state["clock"]["step"],
+            course.steps_per_epoch,
+            *(count * self._mass / rows for count in (course.batch_size, last_rows)),
+        )
+        optimizer = self._owner._optimizer()
+        self._model._optimizer = dataclasses.replace(optimizer, lr=self._rate, scales=scales)
+
+    @property
+    def _rate(self) -> float:
+        return float(self._owner.learning_rate_init * self._state["rate_factor"])
+
+    def _sum_of_squares(self) -> float:
+        engine = self._model._engine
+        weights = engine.storage.parameters.rows(0, engine.storage.layout.first_bias)
+        values = engine.backend.download(weights)
+        # Not by BLAS, whose threads would then spin beside ours.
+        return float(np.square(values, out=values).sum(dtype=np.float64))
+
+    def _after_epoch(self, model: Model, history: History) -> bool:
+        owner, batches = self._owner, self._course.steps_per_epoch
+        # The mean penalty of the batches, as if the squares had grown evenly over the epoch.
+        before, self._squares = self._squares, self._sum_of_squares()
+        squares = before + (self._squares - before) * (batches - 1) / (2 * batches)
+        penalty = owner.alpha / 2 * squares * batches / self._mass
+        owner.loss_ = history.loss[-1] * owner._head().loss_factor + self._loss_offset + penalty
+        owner.loss_curve_.append(owner.loss_)
+        owner.n_iter_, owner.t_ = owner.n_iter_ + 1, owner.t_ + self._course.examples.rows
+        self._say(f"Iteration {owner.n_iter_}, loss = {owner.loss_:.8f}")
+        is_better = self._scores_better(self._held_out) if self._held_out else self._loses_less()
+        owner._stale_epochs = 0 if is_better else owner._stale_epochs + 1
+        self._follow_schedule()
+        return self._has_converged
+
+    def _loses_less(self) -> bool:
+        owner, best = self._owner, self._owner.best_loss_
+        assert best is not None
+        owner.best_loss_ = min(best, owner.loss_)
+        return owner.loss_ <= best - owner.tol
+
+    def _scores_better(self, rows: Rows) -> bool:
+        owner, best = self._owner, self._owner.best_validation_score_
+        assert best is not None and owner.validation_scores_ is not None
+        outputs, score = owner._outputs_of(self._model, rows.x), math.nan
+        if np.isfinite(outputs).all():
+            score = owner._score_of(rows.targets, outputs, rows.weights)
+        owner.validation_scores_.append(score)
+        self._say(f"Validation score: {score:f}")
+        if score > best:
+            owner.best_validation_score_, self._best_weights = score, self._model.weights()
+        return score >= best + owner.tol
+
+    def _follow_schedule(self) -> None:
+        owner, state, before = self._owner, self._state, self._rate
+        schedule = owner.learning_rate if owner.solver == "sgd" else "constant"
+        if schedule == "invscaling":
+            state["rate_factor"] = (owner.t_ + 1.0) ** -owner.power_t
+        if owner._stale_epochs > owner.n_iter_no_change:
+            self._has_converged = schedule != "adaptive" or self._rate <= _LEAST_RATE
+            if not self._has_converged:
+                state["rate_factor"] /= _RATE_DIVISOR
+                owner._stale_epochs = 0
+            outcome = "stopping" if self._has_converged else f"the rate is now {self._rate:g}"
+            self._say(
+                f"No gain of tol={owner.tol:g} in {owner.n_iter_no_change} epochs: {outcome}."
+            )
+        if self._rate != before:
+            self._set_optimizer()
+
+    def _say(self, line: str) -> None:
+        if self._owner.verbose:
+            print(line)

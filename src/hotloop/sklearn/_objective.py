@@ -1,0 +1,123 @@
+"""scikit-learn's losses and update rules, where they differ from PyTorch's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hotloop import losses, nn, optim
+from hotloop._graph.formula import Expr, exp, floor, where
+from hotloop.losses._pointwise import PointwiseLoss
+from hotloop.optim._optimizers import AdaptiveMoments
+
+
+@dataclass(frozen=True)
+class Poisson(PointwiseLoss):
+    """On the logarithm of the mean, and without the terms of the target alone."""
+
+    _name = "poisson"
+
+    def _loss_and_gradient(self, y: Expr, target: Expr) -> tuple[Expr, Expr]:
+        return exp(y) - target * y, exp(y) - target
+
+
+class Head(NamedTuple):
+    """The end of a network. scikit-learn's gradient and loss are ours times the two factors."""
+
+    layers: list[nn.Layer]
+    loss: losses.Loss
+    gradient_factor: float
+    loss_factor: float
+
+
+def head_for(out_activation: str, outputs: int) -> Head:
+    """Its gradients sum over the outputs, where ours average."""
+    return {
+        "softmax": Head([nn.Softmax()], losses.CrossEntropy(), 1, 1),
+        "logistic": Head([nn.Sigmoid()], losses.BinaryCrossEntropy(), outputs, outputs),
+        "identity": Head([], losses.MSE(), outputs / 2, 1 / 2),
+        "exp": Head([], Poisson(), outputs, outputs),
+    }[out_activation]
+
+
+class Scales(NamedTuple):
+    """The penalty is divided by the batch's weight, so an epoch's short last batch has its own."""
+
+    gradient_factor: float = 1
+    first_step: float = 0
+    steps_per_epoch: float = 1
+    mass: float = 1
+    last_mass: float = 1
+
+    @staticmethod
+    def coefficients(step: Expr, settings: Sequence[Expr]) -> list[Expr]:
+        gradient_factor, first_step, steps_per_epoch, mass, last_mass = settings
+        epochs = (step - first_step) / steps_per_epoch
+        return [gradient_factor, 1 / where(floor(epochs) < epochs, mass, last_mass)]
+
+
+_SCALES = len(Scales._fields)
+
+
+@dataclass(frozen=True)
+class Adam(AdaptiveMoments):
+    """Its `eps` is added before the correction for the first steps, and not after."""
+
+    scales: Scales = field(default_factory=Scales)
+
+    _decouples_decay = False
+
+    @property
+    def _own_settings(self) -> tuple[float, ...]:
+        return (*self.scales, *super()._own_settings)
+
+    def _coefficients(self, step: Expr, lr: Expr, settings: Sequence[Expr]) -> list[Expr]:
+        lr, step_size, correction, *gains, eps = super()._coefficients(step, lr, settings[_SCALES:])
+        scales = Scales.coefficients(step, settings[:_SCALES])
+        return [*scales, lr, step_size, correction, *gains, eps * correction]
+
+    def _rule(
+        self,
+        weight: Expr,
+        gradient: Expr,
+        decay: Expr,
+        moments: Sequence[Expr],
+        coefficients: Sequence[Expr],
+    ) -> list[Expr]:
+        factor, share, *rest = coefficients
+        return super()._rule(weight, gradient * factor, decay * share, moments, rest)
+
+
+@dataclass(frozen=True)
+class SGD(optim.Optimizer):
+    """The rate is inside the velocity, so a new rate takes effect gradually."""
+
+    lr: float
+    momentum: float
+    nesterov: bool
+    weight_decay: float
+    decay_biases: bool = False
+    scales: Scales = field(default_factory=Scales)
+
+    @property
+    def _moments(self) -> tuple[str, ...]:
+        return ("velocity",)
+
+    @property
+    def _own_settings(self) -> tuple[float, ...]:
+        return (*self.scales, self.momentum)
+
+    def _coefficients(self, step: Expr, lr: Expr, settings: Sequence[Expr]) -> list[Expr]:
+        return [*Scales.coefficients(step, settings[:_SCALES]), lr, settings[_SCALES]]
+
+    def _rule(
+        self,
+        weight: Expr,
+        gradient: Expr,
+        decay: Expr,
+        moments: Sequence[Expr],
+        coefficients: Sequence[Expr],
+    ) -> list[Expr]:
+        factor, share, lr, momentum = coefficients
+        push = lr * (gradient * factor + decay * share * weight)
+        velocity = momentum * moments[0] - push
+        return [weight + (momentum * velocity - push if self.nesterov else velocity), velocity]

@@ -1,0 +1,10 @@
+"""hotloop's kernels as a PyTorch module, and the layers of `to_torch` that PyTorch lacks."""
+
+from hotloop._extras import require_extra
+
+require_extra("torch")
+
+from hotloop._exchange.torch_layers import Normalize, QuatNorm, Residual  # noqa: E402
+from hotloop.torch._module import Module  # noqa: E402
+
+__all__ = ["Module", "Normalize", "QuatNorm", "Residual"]

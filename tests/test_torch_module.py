@@ -1,0 +1,201 @@
+"""`hotloop.torch.Module` against the same layers in PyTorch, in float64."""
+
+import copy
+import io
+
+import cases
+import image_cases
+import numpy as np
+import pytest
+import torch
+from support import GRADIENT_TOLERANCES, assert_close, blobs, classifier, regressor
+from torch.utils.checkpoint import checkpoint
+
+import hotloop as hl
+from hotloop import nn
+from hotloop.torch import Module
+
+pytestmark = pytest.mark.variants("cpu", "cuda")
+on_a_gpu = pytest.mark.variants("cuda")
+FIELD = [*[nn.Dense(64), nn.ReLU()] * 4, nn.Dense(3)]
+
+
+@pytest.fixture(autouse=True)
+def torch_on_the_device(device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs PyTorch's CUDA build")
+    torch.manual_seed(0)
+
+
+def one_pass(module, x, error):
+    """The output, the gradient by the input, and those by the weights."""
+    x = x.clone().requires_grad_()
+    output = module(x)
+    by_input, *rest = torch.autograd.grad(output, [x, *module.parameters()], error.to(output.dtype))
+    by_weights = torch.cat([each.flatten() for each in rest])
+    return [each.detach().cpu() for each in (output, by_input, by_weights)]
+
+
+def assert_agrees(model, x, training, device):
+    ours, theirs = Module(model).train(training), model.to_torch().double().to(device)
+    x = torch.tensor(x, device=device).double()
+    error = torch.randn(len(x), *model.output_shape, device=device)
+    found, expected = one_pass(ours, x, error), one_pass(theirs.train(training), x, error)
+    for name, *pair in zip(("output", "by input", "by weights"), found, expected, strict=True):
+        assert_close(*pair, model.precision, name, GRADIENT_TOLERANCES, floor=1e-12)
+    for name, value in theirs.state_dict().items():
+        if "running" in name:
+            assert_close(ours.state_dict()[name].cpu(), value.cpu(), model.precision, name)
+
+
+@pytest.mark.variants("cpu", "cuda-layered", "cuda-fused")
+@pytest.mark.parametrize("seed", range(9))
+def test_dense_networks(device, seed):
+    case = cases.draw(seed, widest=64)
+    assert_agrees(case.model(device, ("float32", "float64")[seed % 2]), case.x, False, device)
+
+
+@pytest.mark.parametrize("seed", range(7))
+def test_image_networks(device, seed):
+    case = image_cases.draw(seed)
+    case.layers = [layer for layer in case.layers if not isinstance(layer, nn.Dropout)]
+    assert_agrees(
+        case.model(device, "float64" if seed % 2 else "float32"), case.x, seed != 3, device
+    )
+
+
+@pytest.mark.variants("cuda", "cuda-sm75", "cuda-sm89")
+@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+def test_a_long_ragged_batch_on_tensor_cores(device, precision):
+    layers = [nn.Tanh() if layer == nn.ReLU() else layer for layer in FIELD]
+    model = hl.Model(layers, 32, device=device, precision=precision)
+    assert_agrees(model, np.random.default_rng(0).normal(size=(70_001, 32)), True, device)
+
+
+def test_it_trains_inside_a_larger_model_as_pytorchs_layers_do(device):
+    layers = [nn.Dense(16), nn.BatchNorm(), nn.Tanh(), nn.Dense(4)]
+    model = hl.Model(layers, 8, device=device, precision="float64")
+    x, y = (torch.tensor(each, device=device) for each in blobs())
+    ends, outputs = [torch.nn.Linear(5, 8), torch.nn.Linear(4, 3)], []
+    for middle in (Module(model), model.to_torch().train()):
+        first, last = copy.deepcopy(ends)
+        whole = torch.nn.Sequential(first, middle, last).double().to(device)
+        optimizer = torch.optim.SGD(whole.parameters(), 0.1, momentum=0.9)
+        for _ in range(20):
+            optimizer.zero_grad()
+            # Two calls of different lengths await one backward pass.
+            scores = torch.cat([whole(x[:70].double()), whole(x[70:].double())])
+            torch.nn.functional.multi_margin_loss(scores, y).backward()
+            optimizer.step()
+        outputs.append(whole.eval()(x.double()).detach().cpu())
+    assert_close(*outputs, "float64")
+    assert np.mean(outputs[0].argmax(1).numpy() == y.cpu().numpy()) > 0.9
+
+
+@pytest.mark.variants("cpu", "cuda-layered", "cuda-fused")
+def test_each_call_has_its_own_masks_from_pytorchs_generator(device):
+    model = hl.Model([nn.Dropout(0.5), nn.Dense(40, bias=False)], 40, device=device)
+    model.set_weights({"1.weight": np.eye(40)})
+    module, x = Module(model), torch.ones(50, 40, device=device, requires_grad=True)
+    torch.manual_seed(1)
+    outputs = [module(x), checkpoint(module, x, use_reentrant=False)]
+    assert not torch.equal(*outputs)
+    for output in outputs:
+        assert 0.8 < output.mean() < 1.2 and output.unique().tolist() == [0, 2]
+        assert torch.equal(torch.autograd.grad(output.sum(), x)[0], output)
+    torch.manual_seed(1)
+    assert torch.equal(module(x), outputs[0]) and torch.equal(module.eval()(x), x)
+
+
+def test_shapes_types_and_copies(device):
+    model = regressor(device)
+    module, x = Module(model), torch.randn(7, 3, 6, device=device)[:, :, 1:]
+    with torch.inference_mode():
+        expected = module(x).clone()
+    np.testing.assert_allclose(
+        expected.cpu().reshape(-1, 2), model.predict(x.cpu().reshape(-1, 5)), atol=1e-6
+    )
+    assert torch.equal(module(x[0, 1]), expected[0, 1])
+    module(x[:0]).sum().backward()
+    assert not any(each.grad.any() for each in module.parameters())
+    stored = io.BytesIO()
+    torch.save(module, stored)
+    stored.seek(0)
+    other = Module(regressor(device, seed=1))
+    other.load_state_dict(model.to_torch().state_dict())
+    for twin in (copy.deepcopy(module), torch.load(stored, weights_only=False), other):
+        assert torch.equal(twin(x), expected)
+    with torch.autocast(device, torch.bfloat16):
+        assert module(x.bfloat16()).dtype == torch.float32
+    assert torch.autograd.gradcheck(module.cpu().double(), x.cpu().double().requires_grad_())
+    with torch.no_grad():
+        module.get_parameter("2.bias").add_(1)
+    found = module.to_model(device).predict(x[0].cpu())
+    np.testing.assert_allclose(found, expected[0].cpu() + 1, atol=1e-5)
+
+
+def test_a_network_without_weights(device):
+    module = Module(hl.Model([nn.Flatten(), nn.ReLU()], (2, 3), device=device))
+    x = torch.randn(4, 2, 3, device=device, requires_grad=True)
+    module(x).sum().backward()
+    assert torch.equal(x.grad, (x > 0).float())
+
+
+def test_inside_torch_compile(device):
+    module, x = Module(regressor(device)), torch.randn(9, 5, device=device)
+    compiled = torch.compile(lambda x: module(x.sin()).square().sum(), backend="aot_eager")
+    found, expected = (
+        torch.autograd.grad(loss, module.get_parameter("0.weight"))[0]
+        for loss in (compiled(x), module(x.sin()).square().sum())
+    )
+    assert torch.allclose(found, expected)
+
+
+def test_mistakes(device):
+    module, x = Module(classifier(device)), torch.zeros(4, 5, device=device)
+    with pytest.raises(hl.InputError, match=r"shape \(4, 4\), but the module takes rows of \(5,\)"):
+        module(x[:, 1:])
+    with pytest.raises(hl.InputError, match="x is on meta"):
+        module(x.to("meta"))
+    with pytest.raises(hl.InputError, match="must be float32 or float64"):
+        copy.deepcopy(module).half()(x)
+    module.get_submodule("2").eval()
+    with pytest.raises(hl.InputError, match="as a whole"):
+        module(x)
+
+
+@on_a_gpu
+@pytest.mark.unguarded
+def test_it_runs_on_pytorchs_stream_without_a_copy_or_a_wait(device):
+    module = Module(hl.Model(FIELD, 32, device=device, precision="bfloat16"))
+    source, error = torch.randn(5000, 32, device=device), torch.randn(5000, 3, device=device)
+    expected, x = one_pass(module, source, error), torch.zeros_like(source)
+    for stream in (torch.cuda.Stream(), torch.cuda.default_stream()) * 2:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            x.zero_()
+            module.zero_grad()
+            torch.cuda._sleep(1_000_000_000)
+            output = module(x.copy_(source))
+            output.backward(error)
+            is_busy = not stream.query()
+            assert torch.equal(output.cpu(), expected[0])
+            found = torch.cat([each.grad.flatten() for each in module.parameters()]).cpu()
+        assert_close(found, expected[2], "float32")
+        del output
+    assert is_busy
+
+
+@on_a_gpu
+def test_it_can_be_part_of_a_cuda_graph(device):
+    module, x = Module(hl.Model(FIELD, 32, device=device)), torch.zeros(300, 32, device=device)
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        module(x).square().sum().backward()
+    module.zero_grad()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        module(x).square().sum().backward()
+    x.normal_()
+    graph.replay()
+    weight = module.get_parameter("0.weight")
+    assert torch.equal(weight.grad, torch.autograd.grad(module(x).square().sum(), weight)[0])
