@@ -102,3 +102,9 @@ def announce(training: Training, data: Path | None, folds: int | None = None) ->
     if data is None:
         say("No data given, so using 8x8 handwritten digits (E. Alpaydin and C. Kaynak, UCI).")
     say("\n".join(training.account(folds)))
+
+
+def checkpoint_beside(out: Path | None, resume: bool) -> Path | None:
+    if resume and not out:
+        raise InputError("--resume needs the --out of the run, whose checkpoint lies beside that")
+    return out and Path(f"{out}.checkpoint")

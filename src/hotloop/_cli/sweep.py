@@ -1,4 +1,5 @@
 import time
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,14 +10,17 @@ from hotloop._cli import recipe_options as options
 from hotloop._cli.output import DeviceOption, JsonOption, print_json, say
 from hotloop._cli.reading_options import reads_tables
 from hotloop._data.tables.options import Reading
-from hotloop._errors import InputError
+from hotloop._errors import DeviceError, InputError
+from hotloop._extras import require_extra
 from hotloop._files import check_destinations
 from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.report.pages import write_sweep_report
 from hotloop._pipeline.search import search
 from hotloop._pipeline.tables.training_table import Roles
+from hotloop._sweep.checkpoint import remove_members
 from hotloop._sweep.folds import MOST_FOLDS
 from hotloop._sweep.members import MOST_MEMBERS, checked_grid
+from hotloop._sweep.sweep import Setup
 
 
 @reads_tables
@@ -45,6 +49,12 @@ def sweep(
     precision: options.Precision = "auto",
     seed: Annotated[int, typer.Option(help="The first seed. It also fixes the split.")] = 0,
     out: Annotated[Path | None, typer.Option(help="Save the best model to this file.")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Finish the sweep that this same command began.")
+    ] = False,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Train on this Dask scheduler's workers.")
+    ] = None,
     report: options.Report = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -62,6 +72,7 @@ def sweep(
         if validation is not None:
             raise InputError("give either --folds or --validation")
     held_out = options.fraction_or_path(validation) if folds is None else 0
+    checkpoint = options.checkpoint_beside(out, resume)
     check_destinations(
         {"--out": out, "--report": report}, options.files_read(data, held_out, model)
     )
@@ -80,15 +91,25 @@ def sweep(
         Roles.of(target=target, ignore=ignore, categorical=categorical, numeric=numeric),
         reading,
     )
-    training = recipe.prepare(data, held_out, keeps_table=bool(report or folds))
-    options.announce(training, data, folds)
-    result, best = search(training, grid, folds, progress=True)
+    with _connected(scheduler) as client:
+        training = recipe.prepare(data, held_out, keeps_table=bool(report or folds))
+        options.announce(training, data, folds)
+        try:
+            result, best = search(training, grid, folds, True, Setup(client, checkpoint, resume))
+        except (KeyboardInterrupt, DeviceError):
+            if checkpoint:
+                say(f"The finished models are in {checkpoint}; add --resume to go on.")
+            raise
     seconds = time.perf_counter() - began
     if out:
         best.save(out)
     if report:
         write_sweep_report(report, training, result, best, seconds)
         say(f"The report is in {report}.")
+    if checkpoint:
+        remove_members(checkpoint)
+        with suppress(OSError):  # it has files of the user's
+            checkpoint.rmdir()
     if as_json:
         found = {"metric": result.metric, "table": result.table, "members": result.members}
         where = {"device": best.model.device, "precision": best.model.precision}
@@ -100,6 +121,21 @@ def sweep(
             print(*(f"{_cell(row[name]):>12}" for name in columns))
     keeping = f"The best is in {out}." if out else "To keep the best, add --out model.safetensors."
     say(f"Trained {len(result.members):,} models in {seconds:.2f} s. {keeping}")
+
+
+def _connected(scheduler: str | None) -> Any:
+    if scheduler is None:
+        return nullcontext()
+    require_extra("dask")
+    from distributed import Client
+
+    try:
+        client: Any = Client(scheduler, set_as_default=False)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {scheduler!r}: {error}") from error
+    workers = len(client.nthreads())
+    say(f"Workers at {scheduler}: {workers or 'none yet; waiting for one'}.")
+    return client
 
 
 def _numbers(flag: str, text: str) -> list[float]:

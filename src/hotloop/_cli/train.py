@@ -15,7 +15,6 @@ from hotloop._cli.output import (
 )
 from hotloop._cli.reading_options import reads_tables
 from hotloop._data.tables.options import Reading
-from hotloop._errors import InputError
 from hotloop._files import accessing, check_destinations
 from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.report.pages import write_training_report
@@ -60,11 +59,9 @@ def train(
     """Train a model."""
     began = time.perf_counter()
     held_out = options.fraction_or_path(validation)
-    if resume and not out:
-        raise InputError("--resume needs the --out of the run, whose checkpoint lies beside that")
     if patience is not None:
         checks.integer("--patience", patience)
-    checkpoint = out and Path(f"{out}.checkpoint")
+    checkpoint = options.checkpoint_beside(out, resume)
     written = {"--out": out, "the checkpoint": checkpoint, "--report": report}
     check_destinations(written, options.files_read(data, held_out, model))
     recipe = Recipe(

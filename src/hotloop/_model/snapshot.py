@@ -68,7 +68,7 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
     }
 
 
-def write(path: PathLike, contents: Contents) -> None:
+def write(path: PathLike, contents: Contents, durable: bool = True) -> None:
     learned = contents.snapshot.learned
     assert learned is not None
     metadata = {
@@ -84,7 +84,7 @@ def write(path: PathLike, contents: Contents) -> None:
     tensors = learned.weights | {_RUN + name: each for name, each in contents.run_arrays.items()}
     for moment, arrays in learned.moments.items():
         tensors |= {f"optimizer.{moment}.{name}": array for name, array in arrays.items()}
-    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+    write_atomically(path, safetensors.numpy.save(tensors, metadata), durable=durable)
 
 
 def read(path: PathLike) -> Contents:

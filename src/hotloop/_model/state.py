@@ -26,6 +26,10 @@ class Learned:
     moments: dict[str, Arrays]
     clock: dict[str, int]
 
+    def unpack(self) -> "Learned":
+        """So that it can stand in for a `Packed`."""
+        return self
+
 
 @dataclass(frozen=True)
 class Packed:

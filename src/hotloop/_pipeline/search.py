@@ -16,11 +16,15 @@ from hotloop._pipeline.training import Training
 from hotloop._sweep.folds import fold_rows
 from hotloop._sweep.members import Split
 from hotloop._sweep.result import SweepResult
-from hotloop._sweep.sweep import sweep_splits
+from hotloop._sweep.sweep import LOCAL, Setup, sweep_splits
 
 
 def search(
-    training: Training, grid: Mapping[str, Any], folds: int | None, progress: bool
+    training: Training,
+    grid: Mapping[str, Any],
+    folds: int | None,
+    progress: bool,
+    setup: Setup = LOCAL,
 ) -> tuple[SweepResult, Pipeline]:
     """The result, and its best model with the encoder that was fitted on that model's rows."""
     model, pipelines, splits = training.pipeline.model, {}, []
@@ -32,7 +36,15 @@ def search(
         )
         splits.append(Split(trained_on, scored_on, fold))
     result = sweep_splits(
-        model, splits, grid, training.epochs, training.batch_size, True, progress, training.augment
+        model,
+        splits,
+        grid,
+        training.epochs,
+        training.batch_size,
+        True,
+        progress,
+        training.augment,
+        setup,
     )
     best = pipelines[result.members[result._best_index()]["fold"]]
     return result, Pipeline._of(best._encoder, result.best, best._table)

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,8 @@ from hotloop import optim
 from hotloop._errors import InputError
 from hotloop._model.arrays import Examples
 from hotloop._model.snapshot import LARGEST_SEED, Snapshot
-from hotloop._model.state import Packed
+from hotloop._model.state import Learned, Packed
+from hotloop._model.training import Course
 from hotloop.optim._schedules import ScheduleState
 
 MOST_MEMBERS = 100_000
@@ -33,11 +34,16 @@ class Split:
 
 @dataclass
 class Member:
+    number: int
     setting: dict[str, float]
     split: Split
     state: Snapshot  # its `learned` stays what it starts from
-    trained: Packed | None = None
+    trained: Packed | Learned | None = None
     metrics: dict[str, float] | None = None  # stays None if it diverged
+
+    def learned(self) -> Learned:
+        assert self.trained is not None
+        return self.trained.unpack()
 
 
 def make_members(start: Snapshot, grid: Any, splits: list[Split]) -> list[Member]:
@@ -46,7 +52,7 @@ def make_members(start: Snapshot, grid: Any, splits: list[Split]) -> list[Member
     seeds = values.pop("seed", None)
     if math.prod(map(len, values.values())) * len(seeds or [0]) * len(splits) > MOST_MEMBERS:
         raise InputError(f"a sweep has at most {MOST_MEMBERS:,} members")
-    members = []
+    members: list[Member] = []
     for combination in itertools.product(*values.values()):
         setting = dict(zip(values, combination, strict=True))
         state = dataclasses.replace(start, optimizer=_optimizer(start.optimizer, setting))
@@ -57,8 +63,19 @@ def make_members(start: Snapshot, grid: Any, splits: list[Split]) -> list[Member
             dataclasses.replace(state, seed=seed, learned=None, schedule_state=ScheduleState())
             for seed in seeds or ()
         ]
-        members += [Member(setting, split, each) for each in states or [state] for split in splits]
+        for each, split in itertools.product(states or [state], splits):
+            members.append(Member(len(members), setting, split, each))
     return members
+
+
+def grouped(
+    members: Sequence[Member], courses: Mapping[Split, Course], size: int
+) -> Iterator[list[Member]]:
+    """A group's members take the same number of steps."""
+    for steps in dict.fromkeys(course.steps for course in courses.values()):
+        alike = [member for member in members if courses[member.split].steps == steps]
+        for start in range(0, len(alike), size):
+            yield alike[start : start + size]
 
 
 def checked_grid(grid: Any) -> dict[str, list[Any]]:

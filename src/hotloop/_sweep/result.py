@@ -55,7 +55,7 @@ class _Models(Sequence[Model]):
     """Each is unpacked and put on the device when it is first asked for."""
 
     def __init__(self, members: Sequence[Member], restore: Callable[[Snapshot], Model]) -> None:
-        self._states = [(member.state, member.trained) for member in members]
+        self._states = [(member.state, member.trained) for member in members]  # not their data
         self._restore = restore
         self._restored: dict[int, Model] = {}
 

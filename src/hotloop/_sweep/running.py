@@ -11,49 +11,60 @@ from concurrent.futures import Future, wait
 from functools import partial
 
 from hotloop._backends.interface import Backend
-from hotloop._backends.memory import require_host_memory
 from hotloop._backends.workers import workers
 from hotloop._model.arrays import Examples
 from hotloop._model.training import Course
 from hotloop._sweep.lane import Lane, PlacedSplit
-from hotloop._sweep.members import Member, Split
+from hotloop._sweep.members import Member, Split, grouped
 from hotloop._sweep.scoring import Sources
 
 _REPORT_SECONDS = 0.1
 
 
-def train_members(
-    backend: Backend,
-    members: Sequence[Member],
-    courses: Mapping[Split, Course],
-    report: Callable[[float], None],
-) -> None:
-    """Fill in each member's state and metrics. `report` gets the share of the work that is done."""
-    network, optimizer = members[0].state.network, members[0].state.optimizer
-    layout = backend.layout(network.parameters)
-    member_values = layout.size + len(optimizer._moments) * layout.trained_size
-    require_host_memory(
-        len(members) * member_values * backend.real.itemsize, f"{len(members):,} trained models"
-    )
-    variant = courses[members[0].split].variant
-    graph = network.training(variant, optimizer._emit(), keeps_gradients=False).graph
-    capacity = max(course.batch_size for course in courses.values())
-    splits = {
-        split: PlacedSplit(
-            course, _place(backend, split.training), _place(backend, split.validation)
-        )
-        for split, course in courses.items()
-    }
-    backends, width = backend.lanes(graph, capacity, layout, len(members))
-    lanes = [Lane(each, members[0].state, graph, capacity, width, splits) for each in backends]
+class Trainer:
+    """A sweep's data and programs on one device. They suit all `members`, whichever it trains."""
 
-    groups: queue.SimpleQueue[list[Member]] = queue.SimpleQueue()
-    for steps in dict.fromkeys(course.steps for course in courses.values()):
-        alike = [member for member in members if courses[member.split].steps == steps]
-        for start in range(0, len(alike), width):
-            groups.put(alike[start : start + width])
-    _run(lanes, groups, lambda: report(sum(lane.members_done for lane in lanes) / len(members)))
-    report(1)
+    def __init__(
+        self, backend: Backend, members: Sequence[Member], courses: Mapping[Split, Course]
+    ) -> None:
+        sample = members[0].state
+        network, variant = sample.network, courses[members[0].split].variant
+        graph = network.training(variant, sample.optimizer._emit(), keeps_gradients=False).graph
+        capacity = max(course.batch_size for course in courses.values())
+        splits = {
+            split: PlacedSplit(
+                course, _place(backend, split.training), _place(backend, split.validation)
+            )
+            for split, course in courses.items()
+        }
+        layout, self._courses = backend.layout(network.parameters), courses
+        backends, self._width = backend.lanes(graph, capacity, layout, len(members))
+        self._lanes = [
+            Lane(each, sample, graph, capacity, self._width, splits) for each in backends
+        ]
+
+    @property
+    def at_once(self) -> int:
+        """How many members fill the device."""
+        return len(self._lanes) * self._width
+
+    def train(
+        self,
+        members: Sequence[Member],
+        report: Callable[[float], None] = lambda done: None,
+        keep: Callable[[Sequence[Member]], None] = lambda group: None,
+    ) -> None:
+        """Fill in each member's results. `report` gets how many members' work is done.
+
+        `keep` gets each finished group, on its lane's thread.
+        """
+        groups: queue.SimpleQueue[list[Member]] = queue.SimpleQueue()
+        for group in grouped(members, self._courses, self._width):
+            groups.put(group)
+        for lane in self._lanes:
+            lane.members_done = 0
+        _run(self._lanes, groups, lambda: report(sum(e.members_done for e in self._lanes)), keep)
+        report(len(members))
 
 
 def _place(backend: Backend, examples: Examples) -> Sources:
@@ -61,7 +72,10 @@ def _place(backend: Backend, examples: Examples) -> Sources:
 
 
 def _run(
-    lanes: Sequence[Lane], groups: queue.SimpleQueue[list[Member]], report: Callable[[], None]
+    lanes: Sequence[Lane],
+    groups: queue.SimpleQueue[list[Member]],
+    report: Callable[[], None],
+    keep: Callable[[Sequence[Member]], None],
 ) -> None:
     """The first lane runs in this thread, where Ctrl-C reaches it as it reaches `fit`.
 
@@ -73,10 +87,11 @@ def _run(
     def work(lane: Lane, between_steps: Callable[[], None] = lambda: None) -> None:
         try:
             while not stopped.is_set():
-                for _ in lane.train(groups.get_nowait()):
+                for _ in lane.train(group := groups.get_nowait()):
                     if stopped.is_set():
                         return
                     between_steps()
+                keep(group)
         except queue.Empty:
             return
         except BaseException:

@@ -1,22 +1,40 @@
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any
+from concurrent.futures import Executor
+from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
 from hotloop import _checks as checks
+from hotloop._backends.interface import Backend
+from hotloop._backends.memory import require_host_memory
 from hotloop._errors import InputError
+from hotloop._files import PathLike
 from hotloop._graph.values import Source
 from hotloop._model import arrays
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.model import Model
 from hotloop._model.progress import ProgressBar, is_wanted
 from hotloop._model.training import Course
+from hotloop._sweep.checkpoint import SweepCheckpoint, remove_members
+from hotloop._sweep.dispatch import checked_executor, train_remotely
 from hotloop._sweep.folds import fold_rows
-from hotloop._sweep.members import Split, make_members
+from hotloop._sweep.members import Member, Split, checked_grid, make_members
 from hotloop._sweep.result import SweepResult
-from hotloop._sweep.running import train_members
+from hotloop._sweep.running import Trainer
+from hotloop._sweep.worker import Order
 from hotloop.losses._loss import ClassifierLoss
+
+
+class Setup(NamedTuple):
+    """Where members train, and where finished ones are kept."""
+
+    executor: Any
+    checkpoint: PathLike | None
+    resume: bool
+
+
+LOCAL = Setup(None, None, False)
 
 
 def sweep(
@@ -32,12 +50,18 @@ def sweep(
     split_seed: int = 0,
     shuffle: bool = True,
     augment: Iterable[str] = (),
+    executor: Executor | None = None,
+    checkpoint: PathLike | None = None,
+    resume: bool = False,
     progress: bool | None = None,
 ) -> SweepResult:
     """Train a copy of `model` for each combination of `lr`, `weight_decay` and `seed` in `grid`.
 
     Members are scored on `validation`, or by cross-validation in `folds`. With seeds they start
     from new weights, and otherwise from the model's. `model` itself is left as it is.
+
+    They train on the workers of `executor`, which may also be a Dask client. Finished ones are kept
+    in the folder `checkpoint`, and `resume` trains only the others.
     """
     if not isinstance(model, Model):
         raise InputError(f"sweep takes a Model, not {type(model).__name__}")
@@ -60,7 +84,8 @@ def sweep(
             Split(_take(examples, trained_on), _take(examples, scored_on), fold)
             for fold, (trained_on, scored_on) in enumerate(pairs)
         ]
-    return sweep_splits(model, splits, grid, epochs, batch_size, shuffle, progress, augment)
+    setup = Setup(executor, checkpoint, resume)
+    return sweep_splits(model, splits, grid, epochs, batch_size, shuffle, progress, augment, setup)
 
 
 def sweep_splits(
@@ -71,7 +96,8 @@ def sweep_splits(
     batch_size: int,
     shuffle: bool,
     progress: bool | None,
-    augment: Iterable[str] = (),
+    augment: Iterable[str],
+    setup: Setup,
 ) -> SweepResult:
     epochs, batch_size = checks.integer("epochs", epochs), checks.integer("batch_size", batch_size)
     shuffle = checks.flag("shuffle", shuffle)
@@ -88,20 +114,54 @@ def sweep_splits(
         for split in splits
     }
     with model._lock:  # the members borrow its backend, which serves one thread at a time
-        members = make_members(model._snapshot(), grid, splits)
-        rows = sum(member.split.training.rows for member in members)
-        with ProgressBar(epochs, rows, is_wanted(progress)) as bar:
-            train_members(
-                model._engine.backend,
-                members,
-                courses,
-                lambda share: bar.show(round(share * epochs * rows), {}),
-            )
+        where = model._wanted_device, model._threads, model._plan
+        order = Order(model._snapshot(), checked_grid(grid), courses, *where)
+        members = make_members(order.start, order.grid, splits)
+        state = model._engine.storage
+        require_host_memory(
+            len(members) * (state.parameters.nbytes + state.moments.nbytes),
+            f"{len(members):,} trained models",
+        )
+        _train(model._engine.backend, order, members, epochs, is_wanted(progress), setup)
         restore = functools.partial(
             Model._restore, device=model.device, threads=model._threads, plan=model._plan
         )
     metric = "accuracy" if isinstance(model.loss, ClassifierLoss) else "r2"
     return SweepResult(members, metric, restore)
+
+
+def _train(
+    backend: Backend,
+    order: Order,
+    members: list[Member],
+    epochs: int,
+    show_progress: bool,
+    setup: Setup,
+) -> None:
+    executor = checked_executor(setup.executor)
+    if checks.flag("resume", setup.resume) and setup.checkpoint is None:
+        raise InputError("resume needs the checkpoint= to resume from")
+    stored = None
+    if setup.checkpoint is not None:
+        stored = SweepCheckpoint(setup.checkpoint, order, backend)
+        if setup.resume:
+            stored.restore(members)
+        else:
+            remove_members(setup.checkpoint)
+    if not (left := [member for member in members if member.trained is None]):
+        return
+    train = (
+        Trainer(backend, members, order.courses).train
+        if executor is None
+        else functools.partial(train_remotely, executor, order)
+    )
+    rows = sum(member.split.training.rows for member in left)
+    with ProgressBar(epochs, rows, show_progress) as bar:
+        train(
+            left,
+            lambda done: bar.show(round(done / len(left) * epochs * rows), {}),
+            stored.keep if stored else lambda group: None,
+        )
 
 
 def _take(examples: Examples, rows: Array) -> Examples:

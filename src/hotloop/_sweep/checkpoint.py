@@ -1,0 +1,90 @@
+"""A sweep's finished members, in a folder with a model file for each."""
+
+import json
+import re
+import warnings
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from hotloop import _checks as checks
+from hotloop._backends.interface import Backend
+from hotloop._errors import FileError, InputError
+from hotloop._files import PathLike, accessing
+from hotloop._model import snapshot
+from hotloop._model.checkpoint import data_digest
+from hotloop._sweep.members import Member
+from hotloop._sweep.worker import Order
+
+_OWN_FILE = re.compile(r"member-[0-9]+\.safetensors|\.hotloop-.*\.partial")
+
+
+class SweepCheckpoint:
+    def __init__(self, path: PathLike, order: Order, backend: Backend) -> None:
+        start, courses = order.start, list(order.courses.values())
+        assert start.learned is not None
+        weights = [zlib.crc32(each.data) for each in start.learned.weights.values()]
+        parts = {
+            "model": [snapshot.describe(start), weights],
+            "grid": order.grid,
+            "data": [
+                data_digest(examples, backend)
+                for split in order.courses
+                for examples in (split.training, split.validation)
+            ],
+            **{
+                name: [getattr(course, name) for course in courses]
+                for name in ("epochs", "batch_size", "shuffle", "augment")
+            },
+        }
+        self._recipe = {name: zlib.crc32(json.dumps(part).encode()) for name, part in parts.items()}
+        with accessing(path, "write") as self._folder:
+            self._folder.mkdir(exist_ok=True)
+
+    def _file(self, member: Member) -> Path:
+        return self._folder / f"member-{member.number}.safetensors"
+
+    def restore(self, members: Sequence[Member]) -> None:
+        """Fill in those that were finished."""
+        stored = [member for member in members if self._file(member).exists()]
+        if not stored:
+            warnings.warn(f"{self._folder} has no finished member, so all start anew", stacklevel=1)
+        for member in stored:
+            try:
+                self._restore(member)
+            except FileError as error:  # a power cut can do that, since no write waits for the disk
+                warnings.warn(f"{error}; that member is trained again", stacklevel=1)
+
+    def _restore(self, member: Member) -> None:
+        contents = snapshot.read(path := self._file(member))
+        with snapshot.damage_reported(path):
+            run = contents.run or {}
+            changed = [name for name, part in self._recipe.items() if run["sweep"][name] != part]
+            metrics = run["metrics"] and {k: checks.number(k, v) for k, v in run["metrics"].items()}
+        if changed:
+            raise InputError(
+                f"cannot resume {self._folder}: that sweep's {changed[0]} was different. "
+                "Repeat its arguments, or start anew without resuming"
+            )
+        member.state = replace(member.state, schedule_state=contents.snapshot.schedule_state)
+        member.trained, member.metrics = contents.snapshot.learned, metrics
+
+    def keep(self, group: Sequence[Member]) -> None:
+        """A disk that is full should not end the sweep."""
+        try:
+            for member in group:
+                run = {"sweep": self._recipe, "metrics": member.metrics}
+                state = replace(member.state, learned=member.learned())
+                snapshot.write(self._file(member), snapshot.Contents(state, run=run), durable=False)
+        except FileError as error:
+            message = f"a member was not kept in {self._folder}: {error.__cause__ or error}"
+            warnings.warn(message, stacklevel=1)
+
+
+def remove_members(path: PathLike) -> None:
+    """Any other file in the folder stays."""
+    with accessing(path, "empty") as folder:
+        for file in folder.iterdir():
+            if _OWN_FILE.fullmatch(file.name):
+                file.unlink()

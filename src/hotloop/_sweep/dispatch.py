@@ -1,0 +1,138 @@
+"""Sends a sweep's members to an executor's workers, in groups that each fill a device."""
+
+import math
+import pickle
+import tempfile
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import CancelledError, Executor, Future
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+from uuid import uuid4
+
+from hotloop._errors import DeviceError, HotloopError, InputError
+from hotloop._files import accessing
+from hotloop._sweep import worker
+from hotloop._sweep.members import Member, grouped
+from hotloop._sweep.worker import Outcome, Reply
+from hotloop._version import __version__
+
+_MOST_GROUPS = 1000
+_MOST_SENDINGS = 4  # of a group whose worker lacked the data
+
+
+def checked_executor(executor: Any) -> Any:
+    if not (isinstance(executor, Executor | None) or _dask_client(executor)):
+        raise InputError(
+            f"executor must be a concurrent.futures.Executor or a Dask Client, not {executor!r}"
+        )
+    return executor
+
+
+def _dask_client(executor: Any) -> Any:
+    """Dask's own executor has no public way to its client."""
+    client = getattr(executor, "_client", executor)
+    return client if hasattr(client, "scatter") and hasattr(client, "get_executor") else None
+
+
+class _Courier:
+    """Gets the order to each worker once.
+
+    Dask spreads it itself. Other workers read it from a file, and one on another machine gets it
+    with a group, after it has asked.
+    """
+
+    def __init__(self, executor: Any, order: worker.Order, stack: ExitStack) -> None:
+        self._client, self._order = _dask_client(executor), order
+        self._executor = executor.get_executor() if executor is self._client else executor
+        self._scattered: Any = None
+        self._path = uuid4().hex
+        if not self._client:
+            with accessing(tempfile.gettempdir(), "write the sweep's data to"):
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="hotloop-"))
+                self._path = str(Path(folder, self._path))
+                Path(self._path).write_bytes(self._pickled())
+        stack.callback(worker.forget, self._path)
+
+    def _pickled(self) -> bytes:
+        return pickle.dumps(self._order, pickle.HIGHEST_PROTOCOL)
+
+    def send(self, numbers: list[int], is_again: bool) -> Future[Any]:
+        if self._client:
+            if self._scattered is None or self._scattered.status != "finished":
+                self._client.wait_for_workers(1)
+                self._scattered = self._client.scatter(self._pickled(), broadcast=True, hash=False)
+            order = self._scattered
+        else:
+            order = self._pickled() if is_again else None
+        future: Future[Any] = self._executor.submit(
+            worker.work, __version__, self._path, order, numbers
+        )
+        return future
+
+    def answer(self, future: Future[Reply]) -> Reply:
+        """None if the group must be sent again."""
+        try:
+            return future.result()
+        except CancelledError:
+            if self._client:  # the data was lost with the last worker that had it
+                return None
+            raise
+
+
+def train_remotely(
+    executor: Any,
+    order: worker.Order,
+    members: Sequence[Member],
+    report: Callable[[float], None],
+    keep: Callable[[Sequence[Member]], None],
+) -> None:
+    """As `Trainer.train`."""
+    done = 0
+    with ExitStack() as stack:
+        courier = _Courier(executor, order, stack)
+        ((_, at_once, _),) = _answers(courier, [[]])
+        size = at_once * math.ceil(len(members) / (at_once * _MOST_GROUPS))
+        answers = _answers(courier, list(grouped(members, order.courses, size)))
+        for group, _, outcomes in stack.enter_context(closing(answers)):
+            for member, outcome in zip(group, outcomes, strict=True):
+                member.state = replace(member.state, schedule_state=outcome.schedule_state)
+                member.trained, member.metrics = outcome.learned, outcome.metrics
+            keep(group)
+            report(done := done + len(group))
+
+
+def _answers(
+    courier: _Courier, groups: list[list[Member]]
+) -> Generator[tuple[list[Member], int, list[Outcome]], None, None]:
+    """Each group with its `Reply`, as they come. What is left at the end is cancelled."""
+    pending: dict[Future[Any], tuple[list[Member], int]] = {}
+    finished: SimpleQueue[Future[Any]] = SimpleQueue()
+
+    def send(group: list[Member], sendings: int) -> None:
+        if sendings == _MOST_SENDINGS:
+            raise DeviceError("the sweep's workers keep losing its data")
+        future = courier.send([member.number for member in group], is_again=sendings > 0)
+        pending[future] = group, sendings + 1
+        future.add_done_callback(finished.put)
+
+    try:
+        for group in groups:
+            send(group, 0)
+        while pending:
+            group, sendings = pending.pop(future := finished.get())
+            if (answer := courier.answer(future)) is None:
+                send(group, sendings)
+            else:
+                yield group, *answer
+    except HotloopError:
+        raise
+    except Exception as error:
+        raise DeviceError(
+            f"the sweep's executor failed: {type(error).__name__}: {error}"
+        ) from error
+    finally:
+        for future in pending:
+            future.cancel()

@@ -1,0 +1,99 @@
+"""What an executor's worker does for a sweep. It keeps the data and the programs between groups."""
+
+import dataclasses
+import os
+import pickle
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hotloop._backends.selection import open_backend
+from hotloop._backends.sharing import own_device
+from hotloop._errors import DeviceError
+from hotloop._model.snapshot import Snapshot
+from hotloop._model.state import Learned
+from hotloop._model.training import Course
+from hotloop._sweep.members import Split, make_members
+from hotloop._sweep.running import Trainer
+from hotloop._version import __version__
+from hotloop.optim._schedules import ScheduleState
+
+# A worker is never told that its sweep is over, so it lets go of the memory after a while.
+_IDLE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Order:
+    """All of a sweep, as it travels to a worker."""
+
+    start: Snapshot
+    grid: Mapping[str, Any]
+    courses: Mapping[Split, Course]
+    device: str  # as the model was asked for
+    threads: int | None
+    plan: str
+
+
+class Outcome(NamedTuple):
+    learned: Learned
+    schedule_state: ScheduleState
+    metrics: dict[str, float] | None
+
+
+# How many members fill the device, and the outcomes; or None, from a worker that lacks the order.
+Reply = tuple[int, list[Outcome]] | None
+
+
+class _Bench:
+    def __init__(self, order: Order) -> None:
+        device, start = own_device(order.device), order.start
+        self._members = make_members(start, order.grid, list(order.courses))
+        backend = open_backend(device, start.precision, order.threads, order.plan)
+        self.trainer = Trainer(backend, self._members, order.courses)
+
+    def train(self, numbers: Sequence[int]) -> list[Outcome]:
+        group = [dataclasses.replace(self._members[number]) for number in numbers]
+        self.trainer.train(group)
+        return [Outcome(m.learned(), m.state.schedule_state, m.metrics) for m in group]
+
+
+class _Process:
+    """A group fills the device, so a worker's threads take turns."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.benches: dict[str, tuple[_Bench, threading.Timer]] = {}
+
+
+_processes: dict[int, _Process] = {}  # since a forked child must not inherit a lock that is held
+
+
+def _own_process() -> _Process:
+    return _processes.setdefault(os.getpid(), _Process())
+
+
+def work(version: str, path: str, pickled: bytes | None, numbers: Sequence[int]) -> Reply:
+    """`path` names the sweep. On the caller's machine, it is a file with the order."""
+    if version != __version__:
+        raise DeviceError(f"a worker has hotloop {__version__}, and the caller {version}")
+    process = _own_process()
+    with process.lock:
+        if found := process.benches.pop(path, None):
+            bench, timer = found
+            timer.cancel()
+        elif pickled is not None or Path(path).exists():
+            bench = _Bench(pickle.loads(pickled or Path(path).read_bytes()))
+        else:
+            return None
+        outcomes = bench.train(numbers)
+        timer = threading.Timer(_IDLE_SECONDS, forget, [path])
+        timer.daemon, process.benches[path] = True, (bench, timer)
+        timer.start()
+        return bench.trainer.at_once, outcomes
+
+
+def forget(path: str) -> None:
+    if found := _own_process().benches.pop(path, None):
+        found[1].cancel()
