@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.with_hotloop import build_model
 from benchmarks.workloads import workloads
 
-_WORKLOADS = ("field", "field128", "mlp", "lenet", "cifar")
+_WORKLOADS = ("field", "field128", "mlp", "lenet")
 _TURN_SECONDS = 0.1
 
 
@@ -30,36 +30,37 @@ def _row(name: str, device: str, turns: int) -> str:
     workload = workloads(device)[name]
     model = build_model(workload, device, "auto")
     x = torch.randn(workload.batch_size, *model.input_shape, device=device)
-    y = torch.randn(workload.batch_size, *model.output_shape, device=device)
+    error = torch.randn(workload.batch_size, *model.output_shape, device=device) + 1
     ours, eager = Module(model), model.to_torch().to(device).train()
-    is_image, is_rounded = x.dim() == 4, model.precision == "bfloat16"
-    eager_x = x.contiguous(memory_format=torch.channels_last) if is_image else x
     eager.to(memory_format=torch.channels_last)
+    eager_x = x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+    is_rounded = model.precision == "bfloat16"
+    eager_error = error.bfloat16() if is_rounded else error
+    eager_forward = torch.autocast(device, torch.bfloat16)(eager.forward) if is_rounded else eager
 
-    def passes(module: Any, x: Any, autocasts: bool) -> Callable[[], Any]:
-        def work() -> Any:
-            module.zero_grad()
-            with torch.autocast(device, torch.bfloat16, enabled=autocasts):
-                loss = torch.nn.functional.mse_loss(module(x), y)
-            loss.backward()
+    def through_ours() -> None:
+        ours.zero_grad()
+        ours(x).backward(error)
 
-        return work
+    def through_eager() -> None:
+        eager.zero_grad()
+        eager_forward(eager_x).backward(eager_error)
 
     def gradients(module: Any) -> Any:
         return torch.cat([each.grad.flatten() for each in module.parameters()]).double()
 
+    cells, wait = [], torch.cuda.synchronize if device == "cuda" else lambda: None
+    for has_threads in (True, False):
+        with torch.autograd.set_multithreading_enabled(has_threads):
+            works = through_ours, through_eager
+            rounds = [[_seconds(work, wait) for work in works] for _ in range(turns + 1)][1:]
+        own, other = (1e6 * statistics.median(each) for each in zip(*rounds, strict=True))
+        cells += [f"{own:,.0f}", f"{other:,.0f}", f"{other / own:.2f}x"]
     exact = model.to_torch().to(device, torch.float64).train()
-    torch.nn.functional.mse_loss(exact(x.double()), y.double()).backward()
-    works = passes(ours, x, False), passes(eager, eager_x, is_rounded)
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    rounds = [[_seconds(work, wait) for work in works] for _ in range(turns + 1)][1:]
-    times = [1e6 * statistics.median(each) for each in zip(*rounds, strict=True)]
-    errors = [
-        float((gradients(each) - gradients(exact)).norm() / gradients(exact).norm())
-        for each in (ours, eager)
-    ]
-    figures = f"{times[0]:,.0f} | {times[1]:,.0f} | {times[1] / times[0]:.2f}x"
-    return f"| `{name}` | {figures} | {errors[0]:.0e} | {errors[1]:.0e} |"
+    exact(x.double()).backward(error.double())
+    expected = gradients(exact)
+    cells += [f"{(gradients(m) - expected).norm() / expected.norm():.0e}" for m in (ours, eager)]
+    return f"| `{name}` | {' | '.join(cells)} |"
 
 
 def table(device: str, turns: int) -> str:
@@ -68,7 +69,8 @@ def table(device: str, turns: int) -> str:
     torch.backends.cudnn.benchmark = True
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
     lines = [
-        "| microseconds | `Module` | eager | eager / `Module` | `Module`'s error | eager's |",
-        "| --- | --: | --: | --: | --: | --: |",
+        "| microseconds | `Module` | eager | ratio | one thread: `Module` | eager | ratio "
+        "| error: `Module` | eager |",
+        "| --- |" + " --: |" * 8,
     ]
     return "\n".join([*lines, *(_row(name, device, turns) for name in _WORKLOADS), ""])

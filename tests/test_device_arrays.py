@@ -31,7 +31,7 @@ def converter(library):
 @pytest.mark.parametrize("library", ["torch", "cupy", "jax.numpy"])
 def test_the_data_never_visits_the_host(library, monkeypatch):
     ours, theirs, (x, y) = classifier("cuda"), classifier("cuda"), blobs(20_000)
-    expected = theirs.fit(x, y, validation=(x, y), **FIT)
+    expected = theirs.fit(x, y, validation=(x, y), **FIT), theirs.evaluate(x, y)
     pair, copied = tuple(map(converter(library), (x, y))), []
     backend = type(ours._engine.backend)
     with monkeypatch.context() as patch:
@@ -43,8 +43,7 @@ def test_the_data_never_visits_the_host(library, monkeypatch):
 
             patch.setattr(backend, method.__name__, counted)
         patch.delattr(Backend, "place")
-        assert ours.fit(*pair, validation=pair, **FIT) == expected
-        assert ours.evaluate(*pair) == theirs.evaluate(x, y)
+        assert (ours.fit(*pair, validation=pair, **FIT), ours.evaluate(*pair)) == expected
     assert 0 < max(copied) < 1000
     np.testing.assert_array_equal(ours.predict(pair[0]), theirs.predict(x))
 
@@ -55,7 +54,7 @@ def test_any_type_strides_and_mixture_give_the_hosts_bits(plan):
     y, weights = x[:, :2] / 8, np.linspace(0, 2, 203, dtype=np.float32)
     for form in (
         lambda a: on_gpu(a).double(),
-        lambda a: on_gpu(a.T.copy()).T,
+        lambda a: on_gpu(a.T.copy()).t(),
         lambda a: on_gpu(np.append(np.float32(0), a))[1:].view(a.shape),  # not aligned
     ):
         for mixture in (

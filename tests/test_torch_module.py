@@ -159,6 +159,11 @@ def test_mistakes(device):
         module(x.to("meta"))
     with pytest.raises(hl.InputError, match="must be float32 or float64"):
         copy.deepcopy(module).half()(x)
+    with pytest.raises(hl.InputError, match="no second derivatives"):
+        torch.autograd.grad(module(x).sum(), list(module.parameters()), create_graph=True)
+    (resized := copy.deepcopy(module)).add_module("3", torch.nn.Linear(24, 9, device=device))
+    with pytest.raises(hl.InputError, match="cannot change their shapes"):
+        resized(x)
     module.get_submodule("2").eval()
     with pytest.raises(hl.InputError, match="as a whole"):
         module(x)

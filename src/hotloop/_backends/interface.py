@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -159,14 +159,12 @@ class Program(ABC):
     def run(self, stage: str, steps: int) -> None:
         """Run a stage on each of the next `steps` batches."""
 
-    def run_batch(self, stage: str, feed: Feed, stream: int) -> None:
-        """Run a stage with no `Advance` on all of a feed, of which only the arrays count.
+    def run_batch(self, stage: str, rows: int, addresses: Sequence[int], stream: int) -> None:
+        """Run a stage that has no `Advance` once, on arrays with an address for each `Source`.
 
         A GPU queues it on another library's `stream`, with no copy from the host and no wait.
         """
-        self.bind(feed)
-        self.run(stage, 1)
-        self.unbind()
+        raise NotImplementedError("only compiled kernels can work from addresses")
 
     @abstractmethod
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:

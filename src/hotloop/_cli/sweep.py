@@ -127,9 +127,10 @@ def _connected(scheduler: str | None) -> Any:
     if scheduler is None:
         return nullcontext()
     require_extra("dask")
-    from distributed import Client
+    from distributed import Client, comm
 
     try:
+        comm.resolve_address(scheduler)  # a Client with a malformed one hangs when it is freed
         client: Any = Client(scheduler, set_as_default=False)
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot reach a Dask scheduler at {scheduler!r}: {error}") from error

@@ -19,7 +19,12 @@ _TABLE = (
 )
 _PIXELS = "Pixels from 0 to 255, not scaled. Colours are red, green and blue."
 _ARRAYS = "Values as in the training data, not scaled."
-_UNITS = {"number": "the number", "date": "seconds since 1970", "time": "seconds since midnight"}
+_UNITS = {
+    "number": "the number",
+    "date": "seconds since 1970",
+    "time": "seconds since midnight",
+    "duration": "seconds",
+}
 
 
 def write_onnx(

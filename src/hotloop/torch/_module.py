@@ -57,7 +57,8 @@ class Module(torch.nn.Module):
         if any(each.training != self.training for each in self._modal):
             raise InputError("a Module trains or evaluates as a whole; call train or eval on it")
         passes = self._passes_for(x, weights)
-        return _Pass.apply(passes, self.training, x.to(passes.dtype), *weights)
+        x = x if x.dtype == passes.dtype else x.to(passes.dtype)
+        return _Pass.apply(passes, self.training, x, *weights)
 
     def _weights(self) -> list[torch.Tensor]:
         """Looked up at each call, since PyTorch has many ways to replace a parameter."""
@@ -66,18 +67,18 @@ class Module(torch.nn.Module):
             owner = self
             for step in path:
                 owner = owner._modules[step]
-            weights.append(getattr(owner, name))
+            found = owner._parameters.get(name)  # several times quicker than `getattr`
+            weights.append(getattr(owner, name) if found is None else found)
         return weights
 
     def _passes_for(self, x: torch.Tensor, weights: list[torch.Tensor]) -> Passes:
         dtype = weights[0].dtype if weights else torch.promote_types(x.dtype, torch.float32)
         if weights and weights[0].device != x.device:
             raise InputError(f"x is on {x.device}, and the module on {weights[0].device}")
-        if (x.device, dtype) not in self._passes:
+        if (key := (x.device, dtype)) not in self._passes:
             with torch.inference_mode(False):  # its tensors also serve later calls
-                made = Passes(self._start, x.device, dtype, self._threads, self._plan)
-            self._passes.setdefault((x.device, dtype), made)
-        return self._passes[x.device, dtype]
+                self._passes.setdefault(key, Passes(self._start, *key, self._threads, self._plan))
+        return self._passes[key]
 
     def to_model(self, device: str = "auto") -> Model:
         """A `Model` with a copy of the present weights, and an optimizer that starts anew."""
@@ -95,12 +96,13 @@ class _Pass(torch.autograd.Function):
     ) -> torch.Tensor:
         output, saved = passes.forward(x, weights, training)
         context.save_for_backward(x, saved.weights, saved.draws)
-        context.passes, context.training = passes, training
+        context.passes, context.training, context.call = passes, training, saved.call
         return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, error: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise InputError("a Module has no second derivatives, which create_graph=True is for")
         x, weights, draws = context.saved_tensors
-        saved, reaches_inputs = Saved(context.training, weights, draws), context.needs_input_grad[2]
-        return None, None, *context.passes.backward(x, error, saved, reaches_inputs)
+        saved = Saved(context.training, context.call, weights, draws)
+        return None, None, *context.passes.backward(x, error, saved, context.needs_input_grad[2])

@@ -2,18 +2,19 @@
 
 A call keeps no activations: the backward pass goes forward again, from the same input, weights and
 masks. So any number of calls can await their backward passes, and a chain stays on the chip.
+A small network's pass takes the GPU less time than it takes Python, so each call here counts.
 """
 
+import itertools
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from hotloop._backends.interface import Feed, Program, Storage
+from hotloop._backends.interface import Program, Storage
 from hotloop._backends.memory import Buffer
 from hotloop._backends.records import CLOCK
 from hotloop._backends.selection import open_backend
@@ -25,12 +26,14 @@ from hotloop._model.snapshot import Snapshot
 
 _MOST_DRAWS = 2**47
 _COUNTERS = CLOCK.names or ()
+_INPUTS, _TARGETS, _RESULTS = Source.INPUTS.value, Source.TARGETS.value, Source.RESULTS.value
 
 
 class Saved(NamedTuple):
     """With its input, all that a call's backward pass depends on."""
 
     training: bool
+    call: int
     weights: torch.Tensor  # one after another
     draws: torch.Tensor | None  # which picks the dropout masks
 
@@ -64,13 +67,22 @@ class Passes:
         moments, clocks = flats[1].view((0,), flats[1].dtype), self._buffer(clock, (1,), CLOCK)
         self._storage = Storage(layout, 1, flats[0], flats[1], moments, clocks)
         self._fixed, self._to_layout = self._packing()
-        running = [each for each in network.saved if not each.is_trained]
+        self._joined_size = len(self._fixed) + sum(each.size for each in network.saved)
+        self._row_size = math.prod(network.input_shape)
+        self._trained_sizes = [each.size for each in network.trained]
+        self._running = [index for index, each in enumerate(network.saved) if not each.is_trained]
+        running = [network.saved[index] for index in self._running]
         self._from_gradients, self._from_running = map(self._unpacking, (network.trained, running))
         training_ops = network.lone_forward(training=True).ops
         self._has_masks = any(isinstance(value, Mask) for op in training_ops for value in op.reads)
         self._programs: dict[tuple[bool, bool | None, int], Program] = {}
         self._lock = threading.Lock()
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._calls = itertools.count()
+        self._packed_call = -1  # whose weights the storage holds
+        self._stream = None
+        if device.type == "cuda":
+            self._stream = torch.accelerator.current_stream(device.index)
+            self._handle = torch.cuda.current_stream(device).cuda_stream
 
     def _packing(self) -> tuple[torch.Tensor, torch.Tensor]:
         """What goes before the weights; and for each stored value, its place among all those."""
@@ -105,67 +117,76 @@ class Passes:
         output = x.new_empty((*x.shape[: -len(network.input_shape)], *network.output_shape))
         if training and self._has_masks:
             draws = torch.randint(_MOST_DRAWS, (), device=self._device)
-        with self._turn():
-            joined = torch.cat([self._fixed, *(each.reshape(-1) for each in weights)])
-            saved = Saved(training, joined, draws)
-            self._run(saved, None, {Source.INPUTS: _plain(x), Source.RESULTS: output})
-            if training and len(self._from_running):
-                pairs = zip(weights, network.saved, strict=True)
-                running = [weight for weight, each in pairs if not each.is_trained]
+        joined = torch.cat([self._fixed, *map(torch.flatten, weights)])
+        if joined.numel() != self._joined_size:
+            raise InputError("a Module's weights cannot change their shapes; make a new Module")
+        saved = Saved(training, next(self._calls), joined, draws)
+        with self._lock:
+            self._run(saved, None, x, None, output)
+            if training and self._running:
                 moved = self._parameters.index_select(0, self._from_running)
-                for old, new in zip(running, moved.split(list(map(len, running))), strict=True):
-                    old.copy_(new)
+                parts = moved.split_with_sizes([len(weights[index]) for index in self._running])
+                for index, part in zip(self._running, parts, strict=True):
+                    weights[index].copy_(part)
         return output, saved
 
     def backward(
         self, x: torch.Tensor, error: torch.Tensor, saved: Saved, reaches_inputs: bool
     ) -> list[torch.Tensor | None]:
         """The gradients by `x`, and by each of `forward`'s weights."""
-        sources = {Source.INPUTS: _plain(x), Source.TARGETS: _plain(error)}
-        if reaches_inputs:
-            sources[Source.RESULTS] = x.new_empty(x.shape)
-        with self._turn():
-            if not x.numel():
-                self._gradients.zero_()
-            self._run(saved, reaches_inputs, sources)
-            joined = self._gradients.index_select(0, self._from_gradients)
-        parts = iter(joined.split_with_sizes([each.size for each in self._network.trained]))
-        gradients = [
-            next(parts).view(p.shape) if p.is_trained else None for p in self._network.saved
-        ]
-        return [sources.get(Source.RESULTS), *gradients]
-
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Calls share the storage and the programs, so threads and streams take turns."""
+        by_inputs = x.new_empty(x.shape) if reaches_inputs else None
         with self._lock:
-            if self._stream and (stream := torch.cuda.current_stream(self._device)) != self._stream:
-                # A capture may wait for nothing outside it, and PyTorch waits before it begins.
-                if not torch.cuda.is_current_stream_capturing():
-                    stream.wait_stream(self._stream)
-                self._stream = stream
-            yield
+            self._run(saved, reaches_inputs, x, error, by_inputs)
+            joined = self._gradients.index_select(0, self._from_gradients)
+        parts = (joined if x.numel() else joined.zero_()).split_with_sizes(self._trained_sizes)
+        gradients: list[torch.Tensor | None] = [
+            part if len(each.shape) == 1 else part.view(each.shape)
+            for part, each in zip(parts, self._network.trained, strict=True)
+        ]
+        for index in self._running:
+            gradients.insert(index, None)
+        return [by_inputs, *gradients]
 
     def _run(
-        self, saved: Saved, reaches_inputs: bool | None, sources: Mapping[Source, torch.Tensor]
+        self,
+        saved: Saved,
+        reaches_inputs: bool | None,
+        x: torch.Tensor,
+        error: torch.Tensor | None,
+        results: torch.Tensor | None,
     ) -> None:
         """`reaches_inputs` is None for the forward pass."""
-        torch.index_select(saved.weights, 0, self._to_layout, out=self._parameters)
+        stream = self._follow_stream()
+        if self._packed_call != saved.call:
+            torch.index_select(saved.weights, 0, self._to_layout, out=self._parameters)
+            self._packed_call = saved.call
         if saved.draws is not None:
             self._draws.copy_(saved.draws)
-        if rows := sources[Source.INPUTS].numel() // math.prod(self._network.input_shape):
-            buffers = {
-                source: self._buffer(tensor, (rows, tensor.numel() // rows))
-                for source, tensor in sources.items()
-            }
-            program = self._program(saved.training, reaches_inputs, rows)
-            stream = self._stream.cuda_stream if self._stream else 0
-            program.run_batch("step", Feed(buffers, rows, rows, seed=0), stream)
+        if not (rows := x.numel() // self._row_size):
+            return
+        x, error = _plain(x), None if error is None else _plain(error)
+        addresses = [0] * len(Source)
+        for source, tensor in ((_INPUTS, x), (_TARGETS, error), (_RESULTS, results)):
+            addresses[source] = 0 if tensor is None else tensor.data_ptr()
+        key = saved.training, reaches_inputs, 1 << (rows - 1).bit_length()
+        program = self._programs.get(key) or self._compile(*key)
+        program.run_batch("step", rows, addresses, stream)
 
-    def _program(self, training: bool, reaches_inputs: bool | None, rows: int) -> Program:
-        """None is ever dropped, since a CUDA graph of the caller's may use it."""
+    def _follow_stream(self) -> int:
+        """PyTorch's current one. Calls share their memory, so a new stream waits for the last."""
+        if self._stream is None:
+            return 0
+        if (stream := torch.accelerator.current_stream(self._device.index)) != self._stream:
+            # A capture may wait for nothing outside it, and PyTorch waits before it begins.
+            if not torch.cuda.is_current_stream_capturing():
+                stream.wait_stream(self._stream)
+            self._stream, self._handle = stream, torch.cuda.current_stream(self._device).cuda_stream
+        return int(self._handle)
+
+    def _compile(self, training: bool, reaches_inputs: bool | None, rows: int) -> Program:
+        """No program is ever dropped, since a CUDA graph of the caller's may use it."""
         network, backend = self._network, self._backend
-        capacity = shared_capacity(network, backend.real, 1 << (rows - 1).bit_length())
+        capacity = shared_capacity(network, backend.real, rows)
         if (key := (training, reaches_inputs, capacity)) not in self._programs:
             graph = (
                 network.lone_forward(training)
@@ -174,10 +195,11 @@ class Passes:
             )
             self._programs[key] = backend.compile(graph, capacity, self._storage)
             backend.synchronize()  # its buffers are cleared on a stream of our own
-        return self._programs[key]
+        return self._programs.setdefault((training, reaches_inputs, rows), self._programs[key])
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     """As the kernels read it."""
-    tensor = tensor.resolve_neg().contiguous()
-    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
+    if tensor.is_contiguous() and not (tensor.is_neg() or tensor.data_ptr() % ALIGNMENT):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

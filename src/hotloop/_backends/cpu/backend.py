@@ -1,6 +1,7 @@
 """The CPU backend, and its programs: tables of kernel calls for the thread team."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from hotloop._backends.cpu.lowering import MOST_ROWS_AHEAD, Lowering
 from hotloop._backends.cpu.machine import Target, host_processor, usable_cores
 from hotloop._backends.cpu.plan import Plan, Stage, make_plan
 from hotloop._backends.host import HostBackend, as_array
-from hotloop._backends.interface import Backend, Explanation, Program, Storage
+from hotloop._backends.interface import Backend, Explanation, Feed, Program, Storage
 from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.memory import Buffer
 from hotloop._backends.records import MOST_SETTINGS
@@ -178,6 +179,11 @@ class CpuProgram(Program):
         team.run(
             self._stages[stage], threads, steps, caller_waits=step_flops > _FLOPS_OF_A_LONG_STEP
         )
+
+    def run_batch(self, stage: str, rows: int, addresses: Sequence[int], stream: int) -> None:
+        self.bind(Feed({}, rows, rows, seed=0))
+        as_array(self.record)["sources"] = addresses
+        self.run(stage, 1)
 
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
         return tensor.from_lines(np.asarray(self._lines(tensor))[:rows])

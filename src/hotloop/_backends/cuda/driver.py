@@ -1,5 +1,6 @@
 """One GPU through the CUDA driver: its context, a stream, memory and kernels."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -7,7 +8,7 @@ from typing import Any
 
 from cuda import bindings
 from cuda.bindings import driver
-from cuda.core import Device, EventOptions, LaunchConfig, ObjectCode, launch
+from cuda.core import Device, EventOptions, LaunchConfig, ObjectCode, Stream, launch
 
 from hotloop._backends.cuda import compiler
 from hotloop._backends.cuda.limits import Limits
@@ -72,6 +73,21 @@ def limits_of(device: Any) -> Limits:
     )
 
 
+def is_capturing(stream: Any) -> bool:
+    status = checked(driver.cuStreamIsCapturing(stream.handle))
+    return bool(status != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+
+
+@functools.lru_cache(maxsize=1024)
+def _configuration(blocks: int, threads: int, shared_bytes: int, overlaps: bool) -> Any:
+    return LaunchConfig(
+        grid=blocks,
+        block=threads,
+        shmem_size=shared_bytes,
+        programmatic_stream_serialization=overlaps,
+    )
+
+
 class Allocation:
     """Device memory, which goes back to the driver when this object goes."""
 
@@ -118,6 +134,8 @@ class Gpu:
             self.capture_stream = device.create_stream()
         finally:
             checked(driver.cuCtxSetCurrent(previous))
+        # Inside `current`: another library's stream, by its handle.
+        self.foreign_stream = functools.lru_cache(maxsize=64)(Stream.from_handle)
         self.limits = limits_of(device)
         self.capability = (
             self.limits.capability
@@ -189,12 +207,7 @@ class Gpu:
         arguments: Sequence[Any],
     ) -> None:
         """Inside `current`. The kernel must call `follow_previous_kernel`."""
-        configuration = LaunchConfig(
-            grid=blocks,
-            block=threads,
-            shmem_size=shared_bytes,
-            programmatic_stream_serialization=self.limits.overlaps_launches,
-        )
+        configuration = _configuration(blocks, threads, shared_bytes, self.limits.overlaps_launches)
         launch(stream, configuration, kernel, *arguments)
 
     def capture(self, work: Callable[[Any], object]) -> Any:

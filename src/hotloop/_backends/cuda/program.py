@@ -6,17 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from cuda.core import Stream
 from numpy.typing import NDArray
 
 from hotloop._backends.cuda import compiler
-from hotloop._backends.cuda.driver import Gpu
+from hotloop._backends.cuda.driver import Gpu, is_capturing
 from hotloop._backends.cuda.job import Argument, Launch, Stored
 from hotloop._backends.cuda.limits import WARP
 from hotloop._backends.cuda.lowering.context import stride
 from hotloop._backends.cuda.matrix.call import Specialisation
 from hotloop._backends.cuda.plan import Plan
-from hotloop._backends.interface import Backend, Feed, Program, Storage
+from hotloop._backends.interface import Backend, Program, Storage
 from hotloop._backends.view import View
 from hotloop._graph.values import Source, Tensor
 
@@ -42,8 +41,7 @@ class CudaProgram(Program):
         self.plan = plan
         self._slots = [backend.reserve(nbytes) for nbytes in plan.buffers.slot_bytes]
         self._kernels: dict[str, Any] = {}
-        self._graphs: dict[tuple[str, int], Any] = {}
-        self._arguments: dict[int, list[Any]] = {}  # by a launch's identity
+        self._graphs: dict[tuple[str, int], Any] = {}  # by stage and steps; 0 for `run_batch`
 
     def run(self, stage: str, steps: int) -> None:
         launches = self.plan.stages[stage]
@@ -70,13 +68,17 @@ class CudaProgram(Program):
         """One step, kernel by kernel, so that it can be part of another graph."""
         self._launch(stream, [*self.plan.prologue, *self.plan.stages[stage]])
 
-    def run_batch(self, stage: str, feed: Feed, stream: int) -> None:
-        sources = (feed.sources[each].address if each in feed.sources else 0 for each in Source)
-        arguments = self.record.address, feed.rows, *sources
-        with self._gpu.current():
-            foreign = Stream.from_handle(stream)
-            self._gpu.launch(foreign, self._begin_batch, 1, WARP, 0, arguments)
-            self.enqueue(stage, foreign)
+    def run_batch(self, stage: str, rows: int, addresses: Sequence[int], stream: int) -> None:
+        gpu = self._gpu
+        with gpu.current():
+            foreign, arguments = gpu.foreign_stream(stream), (self.record.address, rows, *addresses)
+            gpu.launch(foreign, self._begin_batch, 1, WARP, 0, arguments)
+            if is_capturing(foreign):  # a capture takes kernels, but no graph's launch
+                self.enqueue(stage, foreign)
+                return
+            if (key := (stage, 0)) not in self._graphs:
+                self._graphs[key] = self._capture([*self.plan.prologue, *self.plan.stages[stage]])
+            self._graphs[key].launch(foreign)
 
     @functools.cached_property
     def _begin_batch(self) -> Any:
@@ -85,7 +87,7 @@ class CudaProgram(Program):
         return self._gpu.load_kernel(cubin, BEGIN_BATCH.name, 0)
 
     def _launch(self, stream: Any, launches: Sequence[Launch]) -> None:
-        arguments = self._arguments
+        arguments: dict[int, list[Any]] = {}
         for launch in launches:
             if id(launch) not in arguments:
                 arguments[id(launch)] = [self._resolve(argument) for argument in launch.arguments]
