@@ -18,8 +18,9 @@ from hotloop._graph import random
 from hotloop._graph.values import Source, Tensor
 from hotloop._model.arrays import Examples
 
-_MOST_PART_BYTES = 64 << 20
-_PARTS = 4  # on the device: one is in use, and the others are on their way
+_MOST_PART_BYTES = 32 << 20
+# On the device. One is in use, and a thread gathers each of the others, which limits the speed.
+_FEWEST_PARTS, _MOST_PARTS = 2, 12
 _SHARE_OF_ROOM = 0.5
 Place = tuple[int, int]  # the clock's epoch, and the position in that
 
@@ -58,10 +59,11 @@ class StreamedProgram(Program):
             program.storage,
         )
         self._program = program
-        part_bytes = min(_MOST_PART_BYTES, room * _SHARE_OF_ROOM / _PARTS)
-        batches = int(part_bytes * examples.rows / examples.nbytes) // program.capacity
+        batch_bytes = program.capacity * examples.nbytes / examples.rows
+        parts = max(_FEWEST_PARTS, min(int(room * _SHARE_OF_ROOM / batch_bytes), _MOST_PARTS))
+        batches = int(min(_MOST_PART_BYTES, room * _SHARE_OF_ROOM / parts) / batch_bytes)
         self._part_rows = min(max(1, batches) * program.capacity, examples.rows)
-        self._slots = [_Slot(program, examples, self._part_rows) for _ in range(_PARTS)]
+        self._slots = [_Slot(program, examples, self._part_rows) for _ in range(parts)]
         self.backend.synchronize()
         self._coming: list[tuple[Place, Future[Mapping[Source, Buffer]]]] = []
 
@@ -84,11 +86,11 @@ class StreamedProgram(Program):
     def _begin_part(self, totals: tuple[float, ...]) -> None:
         if self._coming and self._coming[0][0] != self._place:
             self._drop_parts()
-        while len(self._coming) < _PARTS:
+        while len(self._coming) < len(self._slots):
             place = self._after(self._coming[-1][0]) if self._coming else self._place
             slot = self._slots[len(self._coming)]
             task = partial(slot.fill, self._feed, place, self._rows_at(place[1]))
-            self._coming.append((place, workers("streaming").submit(task, _PARTS)))
+            self._coming.append((place, workers("streaming").submit(task, _MOST_PARTS)))
         rows, sources = self._rows_at(self._place[1]), self._coming[0][1].result()
         part = replace(self._feed, sources=sources, rows=rows, shuffle=False, position=0)
         self._program.bind(replace(part, totals=totals))
