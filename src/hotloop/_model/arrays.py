@@ -20,6 +20,7 @@ Real = np.dtype[Any]
 MOST_ROWS = 2**31 - 1
 # A batch's total weight, and its inverse, must fit in float32.
 _LARGEST_WEIGHT = 1e20
+_BLOCK_VALUES = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,12 @@ def contiguous(array: Array, dtype: Any) -> Array:
 
 
 def require_finite(name: str, array: Array) -> None:
-    # The extremes show NaN and infinity without a temporary array of the data's size.
-    if array.dtype.kind != "f" or not array.size or np.isfinite([array.min(), array.max()]).all():
+    if array.dtype.kind != "f" or not array.size:
+        return
+    # Block by block, so that the temporary array stays in the cache.
+    rows = np.atleast_1d(array)
+    length = max(1, _BLOCK_VALUES * len(rows) // rows.size)
+    if all(np.isfinite(rows[i : i + length]).all() for i in range(0, len(rows), length)):
         return
     index = np.unravel_index(np.isfinite(array).argmin(), array.shape)
     fault = "NaN" if np.isnan(array[index]) else f"infinity (or a value beyond {array.dtype})"

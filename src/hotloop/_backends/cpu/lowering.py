@@ -73,7 +73,9 @@ class Lowering:
         left = op.tensors[0]
         weight_panel = None if isinstance(op, ops.Dense) else target.panel(left.width)
         arguments = at.input(left) | at.weight(op.weight) | {"depth": left.width}
-        return products.Dense(target.panel(width), epilogue, weight_panel), arguments
+        panel = target.panel(width)
+        strips = products.Strips.of(width, panel if weight_panel else target.strip, target.lanes)
+        return products.Dense(panel, strips, epilogue, weight_panel), arguments
 
     @_lower.register
     def _map(self, op: ops.Map) -> Iterator[Call]:
@@ -155,17 +157,18 @@ class Lowering:
             return
         weight, width = op.output.parameter, op.error.width
         panel, padded = self._target.panel(width), self._target.padded(width)
+        strips = products.Strips.of(width, self._target.strip, self._target.lanes)
         inputs, outputs = range(op.input.width), range(padded)
-        if self._plan.holds_whole_batch and len(inputs) // _TILE_ROWS >= padded // panel:
+        if self._plan.holds_whole_batch and len(inputs) // _TILE_ROWS >= padded // strips.width:
             inputs = self._at.own(inputs, _TILE_ROWS)
         elif self._plan.holds_whole_batch:
-            outputs = self._at.own(outputs, panel)
+            outputs = self._at.own(outputs, strips.width)
         arguments = self._at.operands(op.error, error=op.error) | self._at.input(op.input)
         arguments |= {"first_input": inputs.start, "inputs": len(inputs)}
         arguments |= {"first_output": outputs.start, "last_output": outputs.stop}
         arguments |= self._at.weight(weight)
         arguments |= self._update_operands(self._at.offset(weight)) if rule else {}
-        yield products.DenseWeightGradient(panel, rule), arguments
+        yield products.DenseWeightGradient(panel, strips, rule), arguments
 
     @_lower.register
     def _bias_gradient(self, op: ops.BiasGradient) -> Iterator[Call]:

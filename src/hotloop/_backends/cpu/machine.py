@@ -80,9 +80,14 @@ class Target:
     def lanes(self) -> int:
         return self.processor.vectors.nbytes // self.itemsize
 
+    @property
+    def strip(self) -> int:
+        """The columns of the widest tile."""
+        return self.lanes * self.processor.vectors.widest_tile
+
     def panel(self, width: int) -> int:
-        """The columns of a product's tile: the most that waste little on padding."""
-        panel = self.lanes * self.processor.vectors.widest_tile
+        """The columns that a weight stores together: the most that waste little on padding."""
+        panel = self.strip
         least = math.ceil(width / self.lanes) * self.lanes
         while math.ceil(width / panel) * panel > 1.15 * least:
             panel //= 2

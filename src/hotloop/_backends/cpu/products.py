@@ -1,9 +1,10 @@
 """A dense layer's three products, on one register-blocked micro-kernel.
 
 A weight is stored in panels: [outputs / panel][padded inputs][panel]. A tile of the result is a
-few rows by one panel, and stays in registers for the whole sum.
+few rows by one strip of columns, and stays in registers for the whole sum.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import CACHE_LINE
 from hotloop._backends.cpu.pointwise import Pointwise
 from hotloop._backends.cpu.update import Updater
+from hotloop._backends.memory import round_up
 from hotloop._graph.formula import Formula
 
 # Takes a result's row, its vector's first column in the panel, and the vector.
@@ -29,6 +31,42 @@ class Operands:
     right: Pointer
     right_stride: Value | int
     depth: Value | int  # a number is unrolled
+    panel_step: Value | None = None  # to the columns past `right_stride`, if a tile has any
+
+    def right_offset(self, column: int) -> Value | int:
+        if self.panel_step is None:
+            return column
+        assert isinstance(self.right_stride, int)
+        panels, within = divmod(column, self.right_stride)
+        return self.panel_step * panels + within
+
+
+@dataclass(frozen=True)
+class Strips:
+    """A product's columns: whole strips of `width`, if it has any, and then one of `rest`.
+
+    So no vector of padding is multiplied, and narrow panels share a wide tile.
+    """
+
+    width: int
+    has_whole: bool
+    rest: int
+
+    @classmethod
+    def of(cls, columns: int, width: int, lanes: int) -> "Strips":
+        whole, rest = divmod(round_up(columns, lanes), width)
+        return cls(width, whole > 0, rest)
+
+    def each(self, code: Code, first: Value, last: Value) -> Iterator[tuple[Value, int]]:
+        """Inside a loop or a branch each, the start and width of those in a range of columns."""
+        live = (code.argument("width") + (code.lanes - 1)) // code.lanes * code.lanes
+        end = live - self.rest
+        if self.has_whole:
+            with code.loop(first, code.where(last < end, last, end), self.width) as start:
+                yield start, self.width
+        if self.rest:
+            with code.when((first <= end) & (end < last)):
+                yield end, self.rest
 
 
 class Tile:
@@ -62,7 +100,8 @@ class Tile:
         code = self._code
         left_column = operands.left + k * operands.depth_step
         right_row = operands.right + k * operands.right_stride
-        right = [right_row.vector(column) for column in range(0, self._panel, code.lanes)]
+        columns = range(0, self._panel, code.lanes)
+        right = [right_row.vector(operands.right_offset(column)) for column in columns]
         for i, line in enumerate(self._sums):
             factor = left_column[i * operands.row_step].spread(code.lanes)
             for total, vector in zip(line, right, strict=True):
@@ -155,33 +194,45 @@ class Dense(Kernel):
     """
 
     panel: int
+    strips: Strips  # with `weight_panel`, no wider than a panel
     epilogue: Pointwise
     weight_panel: int | None = None
 
     def emit(self, code: Code) -> None:
-        left, depth = code.tensor("input", "input_stride"), code.argument("depth")
-        with code.loop(0, code.argument("padded"), self.panel) as first:
-            if self.weight_panel is None:
-                right = code.pointer("weight") + first * code.argument("weight_inputs")
-            else:
-                right = code.pointer("scratch")
-                transpose_panel(code, right, first, self.panel, self.weight_panel)
-            multiply_panel(
-                code,
-                Operands(left, code.argument("input_stride"), 1, right, self.panel, depth),
-                code.rows,
-                self.panel,
-                lambda row, column, total: self.epilogue.apply(code, row, first + column, total),
-                self.epilogue.is_long,
-                meanwhile=self._next_panel_prefetcher(code, first),
-            )
+        for first, width in self.strips.each(code, code.integer(0), code.argument("padded")):
+            self._strip(code, first, width)
+        if self.strips.rest % self.panel:
+            live = code.argument("padded") - -self.strips.rest % self.panel
+            with (
+                code.loop(0, code.rows) as row,
+                code.loop(live, code.argument("padded"), code.lanes) as column,
+            ):
+                self.epilogue.apply(code, row, column, code.real_vector(0))
 
-    def _next_panel_prefetcher(self, code: Code, first: Value) -> Callable[[], None]:
-        """Other cores have just updated the weights, so they are fetched a panel ahead."""
+    def _strip(self, code: Code, first: Value, width: int) -> None:
+        left, inputs = code.tensor("input", "input_stride"), code.argument("weight_inputs")
+        if self.weight_panel is None:
+            right = code.pointer("weight") + first * inputs
+        else:
+            right = code.pointer("scratch")
+            transpose_panel(code, right, first, self.panel, self.weight_panel)
+        steps = code.argument("input_stride"), 1
+        multiply_panel(
+            code,
+            Operands(left, *steps, right, self.panel, code.argument("depth"), inputs * self.panel),
+            code.rows,
+            width,
+            lambda row, column, total: self.epilogue.apply(code, row, first + column, total),
+            self.epilogue.is_long,
+            meanwhile=self._next_strip_prefetcher(code, first, width),
+        )
+
+    def _next_strip_prefetcher(self, code: Code, first: Value, width: int) -> Callable[[], None]:
+        """Other cores have just updated the weights, so they are fetched a strip ahead."""
         if self.weight_panel is not None:
             return lambda: None
-        following = code.pointer("weight") + (first + self.panel) * code.argument("weight_inputs")
-        step = code.integer(_UNROLLED * self.panel) // (code.rows // 8 + 1) + 1
+        following = code.pointer("weight") + (first + width) * code.argument("weight_inputs")
+        step = code.integer(_UNROLLED * width) // (code.rows // 8 + 1) + 1
         offset = Variable(code, code.integer(0))
 
         def prefetch() -> None:
@@ -200,52 +251,49 @@ class DenseWeightGradient(Kernel):
     """
 
     panel: int
+    strips: Strips
     rule: Formula | None
 
     def emit(self, code: Code) -> None:
-        first_input = code.argument("first_input")
-        left, error = code.tensor("input", "input_stride") + first_input, code.tensor("error")
-        accumulates = code.chunk("accumulates")[0] > 0
         updater = Updater(code, self.rule, is_bias=False) if self.rule else None
-        with code.loop(
-            code.argument("first_output"), code.argument("last_output"), self.panel
-        ) as output:
-            start = output * code.argument("weight_inputs") + first_input * self.panel
-
-            def store(row: Value, column: Value, total: Value) -> None:
-                offset = start + row * self.panel + column
-                if updater:
-                    updater.apply(offset, total)
-                else:
-                    write_or_add(code, code.pointer("gradients") + offset, total, accumulates)
-
-            def prefetch(row: Value, height: int) -> None:
-                for line in range(0, height * self.panel, CACHE_LINE // code.itemsize):
-                    offset = start + row * self.panel + line
-                    if updater:
-                        updater.prefetch(offset)
-                    else:
-                        (code.pointer("gradients") + offset).prefetch(to_write=True)
-
-            operands = Operands(
-                left,
-                1,
-                code.argument("input_stride"),
-                error + output,
-                code.argument("stride"),
-                code.rows,
-            )
-            multiply_panel(
-                code,
-                operands,
-                code.argument("inputs"),
-                self.panel,
-                store,
-                bool(updater),
-                prefetch,
-            )
+        outputs = code.argument("first_output"), code.argument("last_output")
+        for output, width in self.strips.each(code, *outputs):
+            self._strip(code, output, width, updater)
         if updater:
             updater.finish()
+
+    def _strip(self, code: Code, output: Value, width: int, updater: Updater | None) -> None:
+        first_input, inputs = code.argument("first_input"), code.argument("weight_inputs")
+        left, error = code.tensor("input", "input_stride") + first_input, code.tensor("error")
+        accumulates = code.chunk("accumulates")[0] > 0
+        start = output * inputs + first_input * self.panel
+
+        def place(row: Value, column: Value) -> Value:
+            within = column % self.panel if width > self.panel else column
+            return start + (column - within) * inputs + row * self.panel + within
+
+        def store(row: Value, column: Value, total: Value) -> None:
+            if updater:
+                updater.apply(place(row, column), total)
+            else:
+                write_or_add(
+                    code, code.pointer("gradients") + place(row, column), total, accumulates
+                )
+
+        def prefetch(row: Value, height: int) -> None:
+            columns = range(0, width, CACHE_LINE // code.itemsize)
+            for down, column in itertools.product(range(height), columns):
+                offset = place(row + down, code.integer(column))
+                if updater:
+                    updater.prefetch(offset)
+                else:
+                    (code.pointer("gradients") + offset).prefetch(to_write=True)
+
+        steps = 1, code.argument("input_stride")
+        operands = Operands(left, *steps, error + output, code.argument("stride"), code.rows)
+        multiply_panel(
+            code, operands, code.argument("inputs"), width, store, bool(updater), prefetch
+        )
 
 
 @dataclass(frozen=True)
