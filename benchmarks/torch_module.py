@@ -73,4 +73,5 @@ def table(device: str, turns: int) -> str:
         "| error: `Module` | eager |",
         "| --- |" + " --: |" * 8,
     ]
-    return "\n".join([*lines, *(_row(name, device, turns) for name in _WORKLOADS), ""])
+    names = [name for name in _WORKLOADS if name in workloads(device)]
+    return "\n".join([*lines, *(_row(name, device, turns) for name in names), ""])

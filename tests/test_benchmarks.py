@@ -12,7 +12,16 @@ import torch
 from support import ROOT, assert_close, run_python
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import autotuning, contender, layers, processes, report, with_hotloop, with_torch
+from benchmarks import (
+    autotuning,
+    contender,
+    layers,
+    processes,
+    report,
+    torch_module,
+    with_hotloop,
+    with_torch,
+)
 from benchmarks.ceilings import Ceilings
 from benchmarks.forms import AUTO, FIRST_USE, Form, hotloop_forms, peer_forms
 from benchmarks.networks import Network
@@ -61,6 +70,12 @@ def test_the_command_prints_its_table():
     assert rows["hotloop resident"] == ["-"] and rows["hotloop's plan"] == ["layered"]
     for name in ("hotloop", "seconds to compile, hotloop", "peak MB, hotloop"):
         assert float(rows[name][0].replace(",", "")) > 0
+
+
+def test_the_module_is_timed_on_the_workloads_that_the_device_has(monkeypatch):
+    monkeypatch.setattr(torch_module, "_WORKLOADS", ("field128", "tiny"))
+    rows = rows_of(torch_module.table("cpu", turns=1))
+    assert "`field128`" not in rows and float(rows["`tiny`"][-2]) < 1e-5
 
 
 def test_inference_is_timed_and_a_failure_costs_only_its_own_result(capsys):
