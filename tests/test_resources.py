@@ -14,6 +14,7 @@ from support import blobs, classifier, joined, python_command, run_python
 import hotloop as hl
 from hotloop import nn
 from hotloop._backends import cache
+from hotloop._backends.workers import Workers
 
 pytestmark = [
     pytest.mark.variants("cpu", "cuda", "cuda-layered", "cuda-fused"),
@@ -150,3 +151,13 @@ def test_new_sizes_and_rates_compile_nothing(device, tmp_path, monkeypatch):
     model.lr = hl.optim.Cosine(0.1, warmup=3)
     assert len(model.fit(x[:999], y[:999], epochs=2, batch_size=32).loss) == 2
     assert model.predict(x).shape == (40_000, 3)
+
+
+@pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt, SystemExit])
+def test_a_background_thread_hands_on_any_exception_and_lives(kind):
+    def fail():
+        raise kind
+
+    pool = Workers()
+    assert isinstance(pool.submit(fail, 1).exception(10), kind)
+    assert pool.submit(lambda: 7, 1).result(10) == 7

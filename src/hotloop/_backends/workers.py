@@ -50,7 +50,7 @@ def _complete(future: Future[T], task: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(task())
-        except Exception as error:
+        except BaseException as error:  # or whoever waits for it would wait for ever
             future.set_exception(error)
 
 
