@@ -122,7 +122,7 @@ def test_info():
     ("arguments", "message"),
     [
         ("train missing.npz", "missing.npz does not exist"),
-        ("train notes.txt", "give an .npz file or a folder of IDX files"),
+        ("train notes.txt", "notes.txt has no rows of data"),
         ("train --model big", "there is no model 'big'"),
         ("train --model mlp:9999999,9999999", "not enough memory"),
         ("train --model missing.toml", "cannot read missing.toml"),

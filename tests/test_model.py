@@ -281,9 +281,9 @@ def test_importing_loads_nothing_heavy():
 
 
 def test_the_public_names():
-    assert sorted(name for name in dir(hl) if not name.startswith("_")) == sorted(
-        set(hl.__all__) - {"__version__"}
-    )
+    extras = {"sklearn", "torch"}  # attributes only once they are imported
+    found = {name for name in dir(hl) if not name.startswith("_")}
+    assert found - extras == set(hl.__all__) - {"__version__"}
 
 
 def test_a_schedule_starts_when_it_is_set(tmp_path):
