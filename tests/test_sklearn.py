@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 from sklearn import neural_network
-from sklearn.exceptions import ConvergenceWarning
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -123,6 +123,33 @@ def test_partial_fit_and_warm_start_go_on_through_a_pickle(device, solver):
     assert stored.count(b"hotloop") == 1 and b"hotloop.sklearn._" not in stored
 
 
+def test_a_loop_of_warm_starts_goes_on_without_a_better_score(device):
+    pair = twins("classes", device, warm_start=True, early_stopping=True, max_iter=1)
+    for _ in range(8):
+        assert_same(*(each.fit(X, TARGETS["classes"]) for each in pair))
+    assert len(set(pair[0].validation_scores_)) < 8 == len(set(pair[0].loss_curve_))
+
+
+def test_a_shared_generator_and_the_name_of_the_loss():
+    pair = twins("classes", "cpu")
+    for each in pair:
+        each.set_params(random_state=np.random.RandomState(0)).fit(X, LABELS).fit(X, LABELS)
+    assert_same(*pair)
+    assert pair[0].loss == pair[1].loss
+
+
+def test_a_fit_that_fails_changes_nothing():
+    estimator, y = MLPRegressor(solver="sgd", max_iter=50, device="cpu"), TARGETS["number"]
+    with pytest.raises(hl.InputError, match="non-finite"):
+        estimator.fit(X * 1e9, y)
+    with pytest.raises(NotFittedError):
+        estimator.predict(X)
+    before = pickle.dumps(estimator.fit(X, y).set_params(warm_start=True))
+    with pytest.raises(hl.InputError, match="non-finite"):
+        estimator.fit(X * 1e9, y)
+    assert pickle.dumps(estimator) == before
+
+
 def test_float32_and_sparse_features(device):
     settings = {"random_state": 0, "max_iter": 5, "batch_size": 32, "device": device}
     dense, thin = (
@@ -177,6 +204,9 @@ def test_messages(capsys):
     ):
         with pytest.raises(hl.InputError, match=message):
             MLPRegressor(device="cpu", **settings).fit(X, TARGETS["number"])
+    for class_weight in ({0: -1}, {0: np.nan}, dict.fromkeys(range(3), 0)):
+        with pytest.raises(hl.InputError, match="class_weight must be"):
+            MLPClassifier(class_weight=class_weight, device="cpu").fit(X, LABELS)
     with pytest.raises(hl.InputError, match=r"y has the classes \[1, 2, 3\]"):
         fitted.partial_fit(X, LABELS + 1)
     with pytest.raises(hl.InputError, match="cannot go on as"):

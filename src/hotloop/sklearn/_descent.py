@@ -1,5 +1,6 @@
 """One call of `fit` or `partial_fit`: scikit-learn's decisions between hotloop's epochs."""
 
+import copy
 import dataclasses
 import math
 import warnings
@@ -15,7 +16,7 @@ from hotloop._model import arrays
 from hotloop._model.arrays import Array
 from hotloop._model.fitting import Fitting
 from hotloop._model.model import Model
-from hotloop._model.state import Learned
+from hotloop._model.state import Arrays, Learned
 from hotloop._model.training import Course, History
 from hotloop.sklearn._objective import Scales
 
@@ -55,7 +56,7 @@ class Descent:
         self._state = owner._solver_state
         if not is_partial or self._state.get("solver") != owner.solver:
             self._state = self._new_state(generator)
-        self._best_weights = owner._weights_for(self._model)
+        self._best_weights: Arrays | None = None  # if this call beats the best validation score
         self._has_converged = False
 
     def _split(self, rows: Rows, generator: Any) -> tuple[Rows, Rows]:
@@ -85,7 +86,8 @@ class Descent:
         zeros = {each.name: np.zeros(each.shape, self._model._real) for each in trained}
         return {
             "solver": owner.solver,
-            "seed": int(generator.randint(2**31 - 1)),
+            # From a copy, so that a shared generator gives the next estimator the usual weights.
+            "seed": int(copy.deepcopy(generator).randint(2**31 - 1)),
             "rate_factor": 1.0,
             "moments": {name: list(zeros.values()) for name in self._model.optimizer._moments},
             # A warm start goes on to new batches and masks.
@@ -94,11 +96,11 @@ class Descent:
 
     def run(self) -> None:
         owner, model, state = self._owner, self._model, self._state
-        engine, names = model._engine, list(self._best_weights)
+        engine, weights = model._engine, owner._weights_for(model)
         with model._lock:
-            moments = {k: dict(zip(names, v, strict=True)) for k, v in state["moments"].items()}
+            moments = {k: dict(zip(weights, v, strict=True)) for k, v in state["moments"].items()}
             engine.seed = state["seed"]
-            engine.state.load(Learned(self._best_weights, moments, state["clock"]), engine.seed)
+            engine.state.load(Learned(weights, moments, state["clock"]), engine.seed)
             self._set_optimizer()
             self._squares, owner.n_iter_ = self._sum_of_squares(), 0
             try:
@@ -106,11 +108,14 @@ class Descent:
             except KeyboardInterrupt:
                 warnings.warn("training was interrupted; the weights so far stay", stacklevel=1)
             except DivergenceError as error:
-                raise InputError(f"the solver produced non-finite weights: {error}") from error
+                raise InputError(
+                    f"the solver produced non-finite values in epoch {owner.n_iter_ + 1}; "
+                    "lower learning_rate_init, or scale X and y to about 1"
+                ) from error
             learned = engine.state.learned()
         moments_now = {name: list(each.values()) for name, each in learned.moments.items()}
         owner._solver_state = state | {"moments": moments_now, "clock": learned.clock}
-        owner._take_weights(self._best_weights if self._held_out else learned.weights)
+        owner._take_weights(self._best_weights or learned.weights)
         if owner.n_iter_ == owner.max_iter and not (self._has_converged or self._is_partial):
             message = f"Stochastic Optimizer: Maximum iterations ({owner.max_iter}) reached"
             warnings.warn(f"{message} before convergence", ConvergenceWarning, stacklevel=4)
@@ -137,7 +142,8 @@ class Descent:
         weights = engine.storage.parameters.rows(0, engine.storage.layout.first_bias)
         values = engine.backend.download(weights)
         # Not by BLAS, whose threads would then spin beside ours.
-        return float(np.square(values, out=values).sum(dtype=np.float64))
+        with np.errstate(over="ignore"):  # divergence has an error of its own
+            return float(np.square(values, out=values).sum(dtype=np.float64))
 
     def _after_epoch(self, model: Model, history: History) -> bool:
         owner, batches = self._owner, self._course.steps_per_epoch

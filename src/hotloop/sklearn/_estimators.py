@@ -1,7 +1,7 @@
 """The two estimators: from the user's targets to a column for each output, and back."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
@@ -33,6 +33,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
     hidden_layer_sizes: Any = (100,)
     activation: str = "relu"
     class_weight: Any = field(default=None, kw_only=True)
+    loss: ClassVar[str] = "log_loss"
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -71,9 +72,15 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         if self.class_weight is None:
             return x, targets, 1.0
         if y.ndim == 2:
-            return x, targets, compute_sample_weight(self.class_weight, targets.astype(int))
-        by_class = compute_class_weight(self.class_weight, classes=self.classes_, y=y)
-        return x, targets, by_class[np.searchsorted(self.classes_, y)]
+            by_row = compute_sample_weight(self.class_weight, targets.astype(int))
+        else:
+            by_class = compute_class_weight(self.class_weight, classes=self.classes_, y=y)
+            by_row = by_class[np.searchsorted(self.classes_, y)]
+        if not (np.isfinite(by_row).all() and by_row.min() >= 0 and by_row.any()):
+            raise InputError(
+                f"class_weight must be finite, at least 0 and not all 0, not {self.class_weight}"
+            )
+        return x, targets, by_row
 
     def _out_activation(self) -> str:
         return "softmax" if self._binarizer.y_type_ == "multiclass" else "logistic"

@@ -1,5 +1,6 @@
 """What the two estimators share: the fitted attributes, and the model behind them."""
 
+import copy
 import itertools
 import math
 import weakref
@@ -24,6 +25,7 @@ from hotloop.sklearn._parameters import ACTIVATIONS, Parameters
 
 FEATURES = {"accept_sparse": ["csr", "csc"], "dtype": (np.float64, np.float32)}
 _DENSE_VALUES_AT_ONCE = 1 << 24
+_CHANGED_IN_PLACE = "loss_curve_", "validation_scores_", "_solver_state"
 # Apart from the estimators, whose pickles therefore hold only plain arrays and no device.
 _models: weakref.WeakKeyDictionary[Any, tuple[object, Model]] = weakref.WeakKeyDictionary()
 
@@ -68,6 +70,16 @@ class Perceptron(Parameters):
         return self._fit(X, y, sample_weight, is_partial=False)
 
     def _fit(self, features: Any, y: Any, sample_weight: Any, is_partial: bool) -> Self:
+        """One that fails leaves the estimator as it was, and not "fitted" with random weights."""
+        before = {k: copy.copy(v) if k in _CHANGED_IN_PLACE else v for k, v in vars(self).items()}
+        try:
+            self._descend(features, y, sample_weight, is_partial)
+        except Exception:
+            self.__dict__ = before
+            raise
+        return self
+
+    def _descend(self, features: Any, y: Any, sample_weight: Any, is_partial: bool) -> None:
         self._check_parameters()
         if is_partial and self.early_stopping:
             raise InputError("partial_fit does not support early_stopping=True")
@@ -88,7 +100,6 @@ class Perceptron(Parameters):
             self.validation_scores_ = [] if self.early_stopping else None
             self.best_validation_score_ = -math.inf if self.early_stopping else None
         Descent(self, rows, generator, is_partial).run()
-        return self
 
     def _begin(self, sizes: list[int], generator: Any, dtype: Any) -> None:
         """Glorot's bounds, drawn in scikit-learn's order: a `random_state` gives its weights."""
