@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -102,6 +103,34 @@ def test_dask_with_workers_killed_midway(cluster, victims, tmp_path, monkeypatch
     assert_same(sweep(executor=executor, checkpoint=tmp_path / "run", epochs=40), expected)
     assert sorted(kept) == list(range(36)) and set(orders_by_worker(orders)) == {1}
     assert set(cluster.run(os.getpid).values()).isdisjoint(processes[:victims])
+
+
+def test_an_adaptive_cluster_is_woken(cluster):
+    cluster.cluster.adapt(minimum=0, maximum=1, interval=0.2)
+    while cluster.nthreads():
+        time.sleep(0.05)
+    assert_same(sweep(executor=cluster), sweep())
+
+
+def test_a_scheduler_needs_no_hotloop_and_a_worker_without_it_says_so():
+    distributed = pytest.importorskip("distributed")
+    hiding = "import sys; sys.modules['hotloop'] = None"
+    command = [sys.executable, "-m", "distributed.cli.dask_scheduler", "--preload", hiding]
+    command += ["--host=127.0.0.1", "--port=0", "--dashboard-address=127.0.0.1:0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as scheduler:
+        address = next(line for line in scheduler.stderr if "Scheduler at" in line).split()[-1]
+        command = "-m", "distributed.cli.dask_worker", address, "--no-nanny", "--no-dashboard"
+        with subprocess.Popen(**python_command(*command, "--host=127.0.0.1")) as process:
+            try:
+                with distributed.Client(address, set_as_default=False) as client:
+                    assert_same(sweep(executor=client), sweep())
+                    client.run(exec, f"{hiding}; del sys.modules['hotloop._sweep.worker']", {})
+                    client.run(exec, "import sys; del sys.modules['hotloop._sweep']", {})
+                    with pytest.raises(hl.DeviceError, match=r"ModuleNotFoundError.*hotloop"):
+                        sweep(executor=client)
+            finally:
+                process.kill()
+                scheduler.kill()
 
 
 def test_the_command_is_killed_and_resumed_on_dask(cluster, tmp_path):

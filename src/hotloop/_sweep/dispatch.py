@@ -37,6 +37,20 @@ def _dask_client(executor: Any) -> Any:
     return client if hasattr(client, "scatter") and hasattr(client, "get_executor") else None
 
 
+def _work_by_value() -> Callable[[str, str, bytes | None, Sequence[int]], Reply]:
+    """Dask pickles an inner function whole, so its scheduler needs no hotloop.
+
+    And a worker without hotloop answers with the error, where it would otherwise shut down.
+    """
+
+    def hotloop_sweep(version: str, path: str, pickled: Any, numbers: Any) -> Any:
+        from hotloop._sweep.worker import work
+
+        return work(version, path, pickled, numbers)
+
+    return hotloop_sweep
+
+
 class _Courier:
     """Gets the order to each worker once.
 
@@ -60,16 +74,16 @@ class _Courier:
         return pickle.dumps(self._order, pickle.HIGHEST_PROTOCOL)
 
     def send(self, numbers: list[int], is_again: bool) -> Future[Any]:
+        work = _work_by_value() if self._client else worker.work
         if self._client:
             if self._scattered is None or self._scattered.status != "finished":
-                self._client.wait_for_workers(1)
+                # Waits for a worker; an adaptive cluster starts one only for a task.
+                self._client.submit(int, pure=False).result()
                 self._scattered = self._client.scatter(self._pickled(), broadcast=True, hash=False)
             order = self._scattered
         else:
             order = self._pickled() if is_again else None
-        future: Future[Any] = self._executor.submit(
-            worker.work, __version__, self._path, order, numbers
-        )
+        future: Future[Any] = self._executor.submit(work, __version__, self._path, order, numbers)
         return future
 
     def answer(self, future: Future[Reply]) -> Reply:
