@@ -97,10 +97,12 @@ def test_a_network_as_pytorchs_users_write_it():
     relu = T.ReLU(inplace=True)
     sequential = T.Sequential(
         T.Sequential(T.Conv2d(3, 4, 3, padding="same"), T.BatchNorm2d(4), relu),
-        hotloop.torch.Residual(T.Conv2d(4, 4, 1)),
+        hotloop.torch.Residual(T.Sequential(T.Conv2d(4, 4, 1), relu)),
         T.Identity(),
+        T.MaxPool2d(2, dilation=[1, 1]),
+        T.AdaptiveAvgPool2d((None, 1)),
         T.AdaptiveAvgPool2d((2, 1)),
-        T.Flatten(),
+        T.Flatten(1, 3),
         T.Linear(8, 6, bias=False),
         relu,
         T.Softmax(-1),
@@ -118,6 +120,27 @@ def test_a_network_as_pytorchs_users_write_it():
 class Doubling(T.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
+
+
+class Halving(T.Sequential):
+    def __call__(self, x):
+        return super().__call__(x) / 2
+
+
+def hooked(module, kind="forward"):
+    getattr(module, f"register_{kind}_hook")(lambda *_: None)
+    return module
+
+
+def with_attribute(module, name, value):
+    setattr(module, name, value)
+    return module
+
+
+def tied():
+    first = T.Conv2d(4, 4, 1)
+    turned = T.Parameter(first.weight.data.transpose(0, 1))
+    return [first, with_attribute(T.Conv2d(4, 4, 1), "weight", turned)]
 
 
 @pytest.mark.parametrize(
@@ -139,6 +162,15 @@ class Doubling(T.Linear):
         ([T.AdaptiveAvgPool2d(3)], "must divide"),
         ([T.Conv2d(4, 4, 1)] * 2, "module 1, Conv2d, .* shares its weight with module 0"),
         ([prune.identity(T.Conv2d(4, 4, 1), "weight")], "hooks"),
+        ([hooked(T.Sequential(T.ReLU()), "forward_pre")], "module 0, Sequential, .* hooks"),
+        ([hooked(hotloop.torch.Residual(T.ReLU()))], "module 0, Residual, .* hooks"),
+        ([T.Sequential(hooked(T.AdaptiveAvgPool2d(1)), T.Flatten())], "module 0.0, .* hooks"),
+        ([hooked(T.ReLU(), "full_backward")], "hooks"),
+        ([with_attribute(T.ReLU(), "forward", torch.tanh)], "a forward or a __call__ of its own"),
+        ([Halving(T.ReLU())], "module 0, Halving"),
+        (tied(), "shares its weight"),
+        ([hotloop.torch.Residual(T.Sequential(T.Dropout(), T.ReLU(True)))], "body.1, .* inplace"),
+        ([T.Flatten(1, 2)], "end_dim=2"),
     ],
 )
 def test_what_cannot_be_converted_is_named(modules, message):
@@ -149,6 +181,8 @@ def test_what_cannot_be_converted_is_named(modules, message):
 def test_only_a_sequential_is_taken():
     with pytest.raises(hl.InputError, match="not Linear"):
         hl.from_torch(T.Linear(2, 2), 2)
+    with pytest.raises(hl.InputError, match="the Sequential cannot be converted: it has hooks"):
+        hl.from_torch(hooked(T.Sequential(T.Linear(2, 2))), 2)
 
 
 def test_a_pipeline_of_arrays_takes_and_gives_the_users_units(tmp_path):
@@ -162,6 +196,9 @@ def test_a_pipeline_of_arrays_takes_and_gives_the_users_units(tmp_path):
     np.testing.assert_allclose(run_onnx(path, x), pipeline.predict_proba(x), atol=1e-5)
     np.testing.assert_array_equal(pipeline.encode(x), x)
     assert json.loads(metadata_of(path)["classes"]) == ["a", "b", "c"]
+    pipeline = hl.train((x + np.array([0, 0, 1.7e9, 0, 0]), labels), epochs=1, device="cpu")
+    with pytest.warns(match="feature 2 is so far from 0"):
+        pipeline.export_onnx(path)
 
 
 def test_a_tables_metadata_is_enough_to_make_the_input(tmp_path):

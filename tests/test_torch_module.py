@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support import GRADIENT_TOLERANCES, assert_close, blobs, classifier, regressor
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import hotloop as hl
@@ -44,7 +45,7 @@ def assert_agrees(model, x, training, device):
     for name, *pair in zip(("output", "by input", "by weights"), found, expected, strict=True):
         assert_close(*pair, model.precision, name, GRADIENT_TOLERANCES, floor=1e-12)
     for name, value in theirs.state_dict().items():
-        if "running" in name:
+        if "running" in name or "tracked" in name:
             assert_close(ours.state_dict()[name].cpu(), value.cpu(), model.precision, name)
 
 
@@ -130,6 +131,7 @@ def test_shapes_types_and_copies(device):
     assert torch.autograd.gradcheck(module.cpu().double(), x.cpu().double().requires_grad_())
     with torch.no_grad():
         module.get_parameter("2.bias").add_(1)
+    assert module.to_model(device).precision == "float64"
     found = module.to_model(device).predict(x[0].cpu())
     np.testing.assert_allclose(found, expected[0].cpu() + 1, atol=1e-5)
 
@@ -151,6 +153,26 @@ def test_inside_torch_compile(device):
     assert torch.allclose(found, expected)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m, x: torch.optim.swa_utils.update_bn([x], m), "layer 1 has a new momentum"),
+        (lambda m, x: setattr(m.get_submodule("2.body.0"), "p", 0), "2.body.0 has a new p"),
+        (lambda m, x: m.add_module("3", torch.nn.Tanh()), "its layers were replaced"),
+        (lambda m, x: prune.l1_unstructured(m.get_submodule("0"), "weight", 1), "0 has a hook"),
+    ],
+)
+def test_a_change_that_the_kernels_would_ignore_is_refused(device, change, message):
+    layers = [nn.Dense(4), nn.BatchNorm(), nn.Residual([nn.Dropout(0.5)]), nn.ReLU()]
+    original, x = Module(hl.Model(layers, 5, device=device)), torch.randn(9, 5, device=device)
+    module = copy.deepcopy(original)
+    module.register_forward_hook(lambda *_: None)
+    assert module(x).shape == original(x).shape
+    with pytest.raises(hl.InputError, match=message):
+        change(module, x)
+        module(x)
+
+
 def test_mistakes(device):
     module, x = Module(classifier(device)), torch.zeros(4, 5, device=device)
     with pytest.raises(hl.InputError, match=r"shape \(4, 4\), but the module takes rows of \(5,\)"):
@@ -161,7 +183,11 @@ def test_mistakes(device):
         copy.deepcopy(module).half()(x)
     with pytest.raises(hl.InputError, match="no second derivatives"):
         torch.autograd.grad(module(x).sum(), list(module.parameters()), create_graph=True)
-    (resized := copy.deepcopy(module)).add_module("3", torch.nn.Linear(24, 9, device=device))
+    with pytest.raises(hl.InputError, match="not ndarray"):
+        module(x.cpu().numpy())
+    with pytest.raises(hl.InputError, match="cannot be traced"):
+        torch.jit.trace(module, x)
+    (resized := copy.deepcopy(module)).get_parameter("3.bias").data = x.new_zeros(9)
     with pytest.raises(hl.InputError, match="cannot change their shapes"):
         resized(x)
     module.get_submodule("2").eval()

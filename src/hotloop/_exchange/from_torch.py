@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from hotloop import nn
 from hotloop._errors import InputError
 from hotloop._exchange import torch_layers
+from hotloop._exchange.torch_changes import has_hooks, has_own_call
 from hotloop.nn._layer import MOST_LAYERS, Shape, shape_after
 from hotloop.nn._windows import pair
 
 _GLOBAL_AVERAGE = [torch.nn.AdaptiveAvgPool2d, torch.nn.Flatten]
 _DEEPEST = 100
+_PASSING_THEIR_INPUT_ON = torch.nn.Dropout, torch.nn.Flatten, torch.nn.Identity
 # The modules, each with the options that it shares with its layer.
 _POOLING = ("kernel_size", "stride", "padding", "ceil_mode")
 _ALIKE: dict[type, tuple[type[nn.Layer], tuple[str, ...]]] = {
@@ -36,7 +38,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "approximate": ("none",),
     "dim": (None, 1, -1),
     "divisor_override": (None,),
-    "end_dim": (-1,),
     "groups": (1,),
     "padding_mode": ("zeros",),
     "return_indices": (False,),
@@ -52,8 +53,19 @@ def layers_of(sequential: Any, shape: Shape) -> tuple[list[nn.Layer], dict[str, 
             f"from_torch takes a torch.nn.Sequential, not {type(sequential).__name__}; "
             "put its modules into one, in the order of its forward"
         )
+    for name, module in sequential.named_modules():
+        if has_hooks(module):
+            problem = "it has hooks, as pruning and weight_norm leave; remove them first"
+            raise _refusal(name, module, problem)
+        if has_own_call(module):
+            raise _refusal(name, module, "it has a forward or a __call__ of its own")
     reader = _Reader()
     return reader.layers(sequential, shape, "", ""), reader.weights
+
+
+def _refusal(name: str, module: torch.nn.Module, problem: object) -> InputError:
+    title = f"module {name}, {type(module).__name__}," if name else "the Sequential"
+    return InputError(f"{title} cannot be converted: {problem}")
 
 
 def _is_sequential(module: Any) -> bool:
@@ -71,10 +83,18 @@ def _spliced(module: torch.nn.Module, name: str) -> Iterator[tuple[str, torch.nn
         yield from _spliced(child, f"{name}.{key}".lstrip("."))
 
 
+def _require_input_kept(branch: torch.nn.Module, name: str) -> None:
+    for own_name, module in _spliced(branch, name):
+        if getattr(module, "inplace", False):
+            raise _refusal(own_name, module, "inplace=True overwrites the other branch's input")
+        if type(module) not in _PASSING_THEIR_INPUT_ON:
+            return
+
+
 class _Reader:
     def __init__(self) -> None:
         self.weights: dict[str, NDArray[Any]] = {}
-        self._owners: dict[int, str] = {}
+        self._owners: dict[tuple[torch.device, int], str] = {}
 
     def layers(
         self, module: torch.nn.Module, shape: Shape, name: str, prefix: str
@@ -84,6 +104,8 @@ class _Reader:
         for own_name, each in itertools.islice(_spliced(module, name), MOST_LAYERS + 1):
             scope = f"{prefix}{len(layers)}."
             if type(each) is torch_layers.Residual:
+                for part in ("body", "shortcut"):
+                    _require_input_kept(getattr(each, part), f"{own_name}.{part}")
                 body, shortcut = (
                     self.layers(getattr(each, part), shape, f"{own_name}.{part}", f"{scope}{part}.")
                     for part in ("body", "shortcut")
@@ -95,29 +117,29 @@ class _Reader:
                     self._take_weights(each, own_name, scope)
                 shape = shape_after(layers[-1], shape)
             except InputError as error:
-                title = f"module {own_name}, {type(each).__name__},"
-                raise InputError(f"{title} cannot be converted: {error}") from None
+                raise _refusal(own_name, each, error) from None
         return layers
 
     def _take_weights(self, module: torch.nn.Module, name: str, scope: str) -> None:
         for key in ("weight", "bias", "running_mean", "running_var"):
             if (tensor := getattr(module, key, None)) is not None:
-                if (owner := self._owners.setdefault(id(tensor), name)) != name:
-                    raise InputError(f"it shares its {key} with module {owner}")
                 if tensor.is_meta or tensor.is_complex():
                     raise InputError(f"its {key} has no real values")
+                place = tensor.device, tensor.data_ptr()
+                if (owner := self._owners.setdefault(place, name)) != name:
+                    raise InputError(f"it shares its {key} with module {owner}")
                 real = torch.promote_types(tensor.dtype, torch.float32)
                 self.weights[scope + key] = tensor.detach().to("cpu", real).numpy()
 
 
 def _layer(module: torch.nn.Module, shape: Shape) -> nn.Layer:
     layer = _nearest_layer(module, shape)
-    neutral = _NEUTRAL | ({"dilation": (1, (1, 1))} if isinstance(layer, nn.MaxPool2d) else {})
+    neutral = _NEUTRAL | {"end_dim": (-1, len(shape))}
+    if isinstance(layer, nn.MaxPool2d):
+        neutral["dilation"] = 1, (1, 1), [1, 1]
     for option, values in neutral.items():
         if (value := getattr(module, option, values[0])) not in values:
             raise InputError(f"hotloop has no {option}={value!r}")
-    if module._forward_hooks or module._forward_pre_hooks:
-        raise InputError("it has hooks, as pruning and weight_norm leave; remove them first")
     weight = getattr(module, "weight", None)
     if weight is not None and (inputs := weight.shape[min(1, weight.dim() - 1)]) != shape[0]:
         raise InputError(f"it takes {inputs} features or channels, and gets rows of shape {shape}")
@@ -145,7 +167,7 @@ def _nearest_layer(module: Any, shape: Shape) -> nn.Layer:
     if kind is torch.nn.AdaptiveAvgPool2d:
         return _adaptive_average(module, shape)
     if _is_sequential(module):
-        if pair("output_size", module[0].output_size) != (1, 1):
+        if _output_sides(module[0], shape) != (1, 1):
             raise InputError("put its two modules into the outer Sequential")
         _layer(module[1], shape)
         return nn.GlobalAvgPool2d()
@@ -154,8 +176,16 @@ def _nearest_layer(module: Any, shape: Shape) -> nn.Layer:
     raise InputError("hotloop has no such layer")
 
 
+def _output_sides(pooling: Any, shape: Shape) -> tuple[int, int]:
+    if len(shape) != 3:
+        raise InputError(f"it takes images, and gets rows of shape {shape}")
+    if isinstance(sides := pooling.output_size, tuple | list):  # None keeps a side
+        sides = [side or own for side, own in zip(sides, shape[1:], strict=False)]
+    return pair("output_size", sides)
+
+
 def _adaptive_average(module: Any, shape: Shape) -> nn.Layer:
-    outputs = pair("output_size", module.output_size)
-    if len(shape) != 3 or shape[1] % outputs[0] or shape[2] % outputs[1]:
+    outputs = _output_sides(module, shape)
+    if shape[1] % outputs[0] or shape[2] % outputs[1]:
         raise InputError(f"its output_size {outputs} must divide the sides of its input, {shape}")
     return nn.AvgPool2d((shape[1] // outputs[0], shape[2] // outputs[1]))

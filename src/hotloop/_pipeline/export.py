@@ -1,6 +1,7 @@
 """A pipeline as an ONNX file, whose metadata says what goes in and what comes out."""
 
 import json
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ _TABLE = (
 )
 _PIXELS = "Pixels from 0 to 255, not scaled. Colours are red, green and blue."
 _ARRAYS = "Values as in the training data, not scaled."
+_LARGEST_OFFSET = 1e4  # in deviations, of which float32 then keeps about three digits
 _UNITS = {
     "number": "the number",
     "date": "seconds since 1970",
@@ -38,6 +40,13 @@ def write_onnx(
         features += [{"column": None, "value": "0"}] * (table.width - len(features))
         metadata |= {"features": json.dumps(features), "targets": json.dumps(table.target_names)}
     if scaling := encoder.input_scaling:
+        pairs = enumerate(zip(scaling.mean, scaling.std, strict=True))
+        if far := [index for index, (mean, std) in pairs if abs(mean) > _LARGEST_OFFSET * std]:
+            warnings.warn(
+                f"feature {far[0]} is so far from 0 for its spread that the file's float32 input "
+                "loses its digits; subtract a constant from it, and train again",
+                stacklevel=3,
+            )
         file.standardised(scaling.mean, scaling.std)
     file.through(model.layers, model.weights())
     if scaling := encoder.target_scaling:

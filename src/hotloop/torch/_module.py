@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hotloop._errors import InputError
+from hotloop._exchange.torch_changes import Watch
 from hotloop._model.model import Model
 from hotloop.optim._schedules import ScheduleState
 from hotloop.torch._passes import Passes, Saved
@@ -33,6 +34,7 @@ class Module(torch.nn.Module):
         self._threads, self._plan = model._threads, model._plan
         self._places = [each.name.split(".") for each in self._start.network.saved]
         self._modal = [each for each in self.modules() if isinstance(each, _MODAL)]
+        self._watch = Watch(self)
         self._passes: dict[tuple[torch.device, torch.dtype], Passes] = {}
         self.train()
         if model.device.startswith("cuda"):
@@ -48,6 +50,10 @@ class Module(torch.nn.Module):
         return self._forward(x)
 
     def _forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not isinstance(x, torch.Tensor):
+            raise InputError(f"x must be a torch.Tensor, not {type(x).__name__}")
+        if torch.jit.is_tracing():
+            raise InputError("a Module cannot be traced; trace its to_model().to_torch() instead")
         network, weights = self._start.network, self._weights()
         leading = x.dim() - len(network.input_shape)
         if leading < 0 or x.shape[leading:] != network.input_shape:
@@ -58,10 +64,15 @@ class Module(torch.nn.Module):
             raise InputError("a Module trains or evaluates as a whole; call train or eval on it")
         passes = self._passes_for(x, weights)
         x = x if x.dtype == passes.dtype else x.to(passes.dtype)
+        for each in self._modal if self.training else ():
+            if not isinstance(each, torch.nn.Dropout):
+                each.num_batches_tracked.add_(1)
         return _Pass.apply(passes, self.training, x, *weights)
 
     def _weights(self) -> list[torch.Tensor]:
         """Looked up at each call, since PyTorch has many ways to replace a parameter."""
+        if change := self._watch.change():
+            raise InputError(f"only a Module's weights can change, but {change}")
         weights = []
         for *path, name in self._places:
             owner = self
@@ -82,9 +93,13 @@ class Module(torch.nn.Module):
 
     def to_model(self, device: str = "auto") -> Model:
         """A `Model` with a copy of the present weights, and an optimizer that starts anew."""
-        model = Model._restore(self._start, device, self._threads)
+        start, weights = self._start, self._weights()
+        if weights and (weights[0].dtype == torch.float64) != (start.precision == "float64"):
+            precision = "float32" if start.precision == "float64" else "float64"
+            start = dataclasses.replace(start, precision=precision)
+        model = Model._restore(start, device, self._threads)
         names = map(".".join, self._places)
-        arrays = (weight.detach().to("cpu", torch.float64).numpy() for weight in self._weights())
+        arrays = (weight.detach().to("cpu", torch.float64).numpy() for weight in weights)
         model.set_weights(dict(zip(names, arrays, strict=True)))
         return model
 

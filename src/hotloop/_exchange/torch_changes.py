@@ -1,0 +1,47 @@
+"""The ways in which a PyTorch module can come to compute something else than its type says."""
+
+from typing import Any
+
+import torch
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def has_own_call(module: torch.nn.Module) -> bool:
+    return "forward" in vars(module) or type(module).__call__ is not torch.nn.Module.__call__
+
+
+class Watch:
+    """Notices changes to the modules inside one, other than to their weights."""
+
+    def __init__(self, root: torch.nn.Module) -> None:
+        # Not `root` itself, which would then keep its memory until a garbage collection.
+        self._children, self._first_children = root._modules, dict(root._modules)
+        self._modules = [
+            (name, each, dict(each._modules), _options(each)) for name, each in root.named_modules()
+        ][1:]
+
+    def change(self) -> str | None:
+        if self._children != self._first_children:
+            return "its layers were replaced"
+        for name, module, children, options in self._modules:
+            if module._modules != children:
+                return f"the layers in {name} were replaced"
+            if has_hooks(module) or "forward" in module.__dict__:
+                return f"layer {name} has a hook or a forward of its own"
+            for option, value in options:
+                if module.__dict__[option] != value:
+                    return f"layer {name} has a new {option}"
+        return None
+
+
+def _options(module: torch.nn.Module) -> list[tuple[str, Any]]:
+    names = getattr(module, "__constants__", ())
+    return [(name, value) for name, value in vars(module).items() if name in names]
