@@ -171,11 +171,21 @@ def tied():
         (tied(), "shares its weight"),
         ([hotloop.torch.Residual(T.Sequential(T.Dropout(), T.ReLU(True)))], "body.1, .* inplace"),
         ([T.Flatten(1, 2)], "end_dim=2"),
+        ([T.AdaptiveAvgPool2d((0, 1))], "output_size must be"),
+        ([T.AdaptiveAvgPool2d((2, 2, 2))], "output_size must be"),
     ],
 )
 def test_what_cannot_be_converted_is_named(modules, message):
     with pytest.raises(hl.InputError, match=message):
         hl.from_torch(T.Sequential(*modules), (4, 4, 4), device="cpu")
+
+
+def test_deep_nesting_is_refused_before_python_runs_out_of_stack():
+    sequential = T.Sequential()
+    for _ in range(2000):
+        sequential = T.Sequential(sequential)
+    with pytest.raises(hl.InputError, match="nest at most 100 deep"):
+        hl.from_torch(sequential, 2)
 
 
 def test_only_a_sequential_is_taken():

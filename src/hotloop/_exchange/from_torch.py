@@ -54,6 +54,7 @@ def layers_of(sequential: Any, shape: Shape) -> tuple[list[nn.Layer], dict[str, 
             "put its modules into one, in the order of its forward"
         )
     for name, module in sequential.named_modules():
+        _require_shallow(name)
         if has_hooks(module):
             problem = "it has hooks, as pruning and weight_norm leave; remove them first"
             raise _refusal(name, module, problem)
@@ -73,9 +74,13 @@ def _is_sequential(module: Any) -> bool:
     return getattr(type(module), "forward", None) is torch.nn.Sequential.forward
 
 
-def _spliced(module: torch.nn.Module, name: str) -> Iterator[tuple[str, torch.nn.Module]]:
+def _require_shallow(name: str) -> None:
     if name.count(".") > _DEEPEST:
         raise InputError(f"modules nest at most {_DEEPEST} deep")
+
+
+def _spliced(module: torch.nn.Module, name: str) -> Iterator[tuple[str, torch.nn.Module]]:
+    _require_shallow(name)
     if not _is_sequential(module) or (name and list(map(type, module)) == _GLOBAL_AVERAGE):
         yield name, module
         return
@@ -179,8 +184,8 @@ def _nearest_layer(module: Any, shape: Shape) -> nn.Layer:
 def _output_sides(pooling: Any, shape: Shape) -> tuple[int, int]:
     if len(shape) != 3:
         raise InputError(f"it takes images, and gets rows of shape {shape}")
-    if isinstance(sides := pooling.output_size, tuple | list):  # None keeps a side
-        sides = [side or own for side, own in zip(sides, shape[1:], strict=False)]
+    if isinstance(sides := pooling.output_size, tuple | list) and len(sides) == 2:
+        sides = [own if side is None else side for side, own in zip(sides, shape[1:], strict=True)]
     return pair("output_size", sides)
 
 
