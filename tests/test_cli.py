@@ -123,6 +123,7 @@ def test_info():
     [
         ("train missing.npz", "missing.npz does not exist"),
         ("train notes.txt", "notes.txt has no rows of data"),
+        ("train net.toml", "net.toml is not of a kind that hotloop reads: give a table"),
         ("train --model big", "there is no model 'big'"),
         ("train --model mlp:9999999,9999999", "not enough memory"),
         ("train --model missing.toml", "cannot read missing.toml"),
