@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 from unittest import mock
 
 from benchmarks import with_hotloop
@@ -16,7 +16,6 @@ from benchmarks.workloads import Workload
 from hotloop._backends.cuda.job import Launch
 from hotloop._model.pacing import Pacer
 
-T = TypeVar("T")
 _STAGE = "step"
 _TIMED_SECONDS = 0.002
 _TURNS = 3
@@ -28,17 +27,17 @@ class _MeasuredError(Exception):
     """Ends a run whose records the measuring has moved on."""
 
 
-def with_bound_program(runner: Runner, measure: Callable[[Any], T]) -> T:
-    """Calls measure(program) where `fit` or `sweep` would take its first step."""
-    found: list[T] = []
+def profile(runner: Runner) -> list[tuple[str, float]]:
+    """Measures where `fit` or `sweep` would take its first step, so with its data bound."""
+    found: list[tuple[str, float]] = []
 
     def instead(pacer: Pacer, most: int) -> None:
-        found.append(measure(pacer._program))
+        found.extend(by_launch(pacer._program))
         raise _MeasuredError
 
     with mock.patch.object(Pacer, "run_some", instead), suppress(_MeasuredError):
         runner.run(1)
-    return found[0]
+    return found
 
 
 def _least_seconds(gpu: Any, run: Callable[[int], object]) -> float:
@@ -77,6 +76,6 @@ def by_launch(program: Any) -> list[tuple[str, float]]:
 
 
 def table(workload: Workload) -> str:
-    found = with_bound_program(with_hotloop.prepare(workload, "cuda", "auto"), by_launch)
+    found = profile(with_hotloop.prepare(workload, "cuda", "auto"))
     lines = [f"| `{workload.name}`: jobs [blocks] | microseconds |", "| --- | --: |"]
     return "\n".join([*lines, *(f"| {title} | {1e6 * time:,.1f} |" for title, time in found), ""])

@@ -53,6 +53,7 @@ class HaloPlan:
     stages: int
     shared_bytes: int
     parts: int  # of a weight gradient
+    block_cycles: float
     cycles: float
 
     def beats(self, other_cycles: float) -> bool:
@@ -89,9 +90,10 @@ def plan_product(
         shared_bytes = max(_SUM_BYTES, 2 * cells.nbytes + stages * _WEIGHT_BYTES)
         blocks = math.ceil(cells.groups(rows) / 2) * tiles_of(columns)
         working = math.ceil(depth_bytes / SLOT_BYTES) * (window.taps + 1) * 2 * _STEP_CYCLES
-        cycles = math.ceil(blocks / limits.multiprocessors) * (working + _BLOCK_CYCLES)
+        block_cycles = working + _BLOCK_CYCLES
+        cycles = math.ceil(blocks / limits.multiprocessors) * block_cycles
         if stages >= 3:
-            plans.append(HaloPlan(cells, stages, shared_bytes, 1, cycles))
+            plans.append(HaloPlan(cells, stages, shared_bytes, 1, block_cycles, cycles))
     return _best(plans, rows)
 
 
@@ -113,5 +115,9 @@ def plan_weight_gradient(
         # Its launch is its own, and its copies are large.
         cycles = math.ceil(tiles * parts / limits.multiprocessors) * working + 6 * _BLOCK_CYCLES
         if stages * stage_bytes <= limits.shared_bytes:
-            plans.append(HaloPlan(cells, stages, stages * stage_bytes, parts, cycles))
+            plans.append(
+                HaloPlan(
+                    cells, stages, stages * stage_bytes, parts, working + _BLOCK_CYCLES, cycles
+                )
+            )
     return _best(plans, rows)

@@ -22,26 +22,26 @@ class Unit:
     step: int
     products_per_cycle: int  # of one multiprocessor, as these kernels reach it
     is_warpgroups: bool = False
+    can_swizzle: bool = False
 
     @property
     def sum_itemsize(self) -> int:
         return max(self.itemsize, 4)
 
 
+_FLOAT32 = Unit("PlainUnit", 4, 4, 80)
+_TF32 = Unit("TensorUnit<float>", 4, 8, 350, can_swizzle=True)
+_BFLOAT16 = Unit("TensorUnit<Bfloat16>", 2, 16, 800, can_swizzle=True)
+_WARPGROUP_UNITS = {
+    _TF32: Unit("WarpgroupUnit<float>", 4, 8, 700, is_warpgroups=True),
+    _BFLOAT16: Unit("WarpgroupUnit<Bfloat16>", 2, 16, 1700, is_warpgroups=True),
+}
+
+
 def unit_for(precision: str, limits: Limits) -> Unit:
     if precision == "float64":
         return Unit("Float64TensorUnit" if limits.has_tensor_unit else "PlainUnit", 8, 4, 50)
-    return {
-        "float32": Unit("PlainUnit", 4, 4, 80),
-        "tf32": Unit("TensorUnit<float>", 4, 8, 350),
-        "bfloat16": Unit("TensorUnit<Bfloat16>", 2, 16, 800),
-    }[precision]
-
-
-_WARPGROUP_UNITS = {
-    "TensorUnit<float>": Unit("WarpgroupUnit<float>", 4, 8, 700, is_warpgroups=True),
-    "TensorUnit<Bfloat16>": Unit("WarpgroupUnit<Bfloat16>", 2, 16, 1700, is_warpgroups=True),
-}
+    return {"float32": _FLOAT32, "tf32": _TF32, "bfloat16": _BFLOAT16}[precision]
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Tiling:
     @property
     def is_swizzled(self) -> bool:
         """Rather than padded. That leaves two large tiles room for three stages each in 99 KB."""
-        return self.unit.name.startswith("TensorUnit") and self.rows * self.columns >= _LARGE_AREA
+        return self.unit.can_swizzle and self.rows * self.columns >= _LARGE_AREA
 
     @property
     def planes(self) -> int:
@@ -199,9 +199,9 @@ def fitting(
 
 
 def _for_warpgroups(product: Product, unit: Unit, limits: Limits) -> list[Tiling]:
-    if not (limits.has_warpgroups and product.has_whole_pieces and unit.name in _WARPGROUP_UNITS):
+    if not (limits.has_warpgroups and product.has_whole_pieces and unit in _WARPGROUP_UNITS):
         return []
-    unit, depth = _WARPGROUP_UNITS[unit.name], SLOT_BYTES // unit.itemsize
+    unit, depth = _WARPGROUP_UNITS[unit], SLOT_BYTES // unit.itemsize
     found: list[Tiling] = []
     for rows, columns in _WARPGROUP_SHAPES[unit.itemsize]:
         tiling = Tiling(unit, rows, columns, depth, rows * WARP // THREADS, columns, 0)
@@ -284,7 +284,7 @@ def cycles(tiling: Tiling, part_depth: int, product: Product, limits: Limits) ->
     parts = math.ceil(product.depth / part_depth)
     loading = (tiling.rows + tiling.columns) * unit.itemsize / _LOADED_BYTES_A_CYCLE
     multiplying = area / unit.products_per_cycle
-    if unit.name == "PlainUnit" and unit.itemsize == 4:  # small warps wait for shared memory
+    if unit == _FLOAT32:  # small warps wait for shared memory
         multiplying *= (1 + 32 / tiling.warp_rows + 16 / tiling.warp_columns) / 2
     if tiling.is_alone and tiling.sum_bytes <= _MOST_SUM_BYTES_A_THREAD:
         multiplying *= _LONE_WARPS_SLOWNESS

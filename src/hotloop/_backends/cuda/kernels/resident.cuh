@@ -68,13 +68,6 @@ INLINE void chip_advance(Run* run, Clock* clock) {
   }
 }
 
-INLINE void share_loss(double2 loss_and_hits, double2* by_warp) {
-  const double2 total{sum_lanes<kWarp>(loss_and_hits.x), sum_lanes<kWarp>(loss_and_hits.y)};
-  if (threadIdx.x % kWarp == 0) {
-    by_warp[own_warp()] = total;
-  }
-}
-
 // After a step's last barrier, since the next step needs none of it.
 template <int kStrips>
 INLINE void chip_count(Run* run, Totals* history, const double2* by_warp, double mass,

@@ -143,13 +143,19 @@ INLINE Real inverse_mass(double mass) {
   return mass > 0 ? 1 / static_cast<Real>(mass) : 0;
 }
 
-INLINE void report_loss(Block block, Run* run, double2 loss_and_hits, double2* by_warp) {
+// Returns the warp's loss.
+INLINE double share_loss(double2 loss_and_hits, double2* warps_own) {
   const double2 total{sum_lanes<kWarp>(loss_and_hits.x), sum_lanes<kWarp>(loss_and_hits.y)};
   if (threadIdx.x % kWarp == 0) {
-    by_warp[block.thread() / kWarp] = total;
-    if (kTrains && !isfinite(total.x)) {
-      run->diverged = 1;
-    }
+    *warps_own = total;
+  }
+  return total.x;
+}
+
+INLINE void report_loss(Block block, Run* run, double2 loss_and_hits, double2* by_warp) {
+  const double loss = share_loss(loss_and_hits, by_warp + block.thread() / kWarp);
+  if (kTrains && threadIdx.x % kWarp == 0 && !isfinite(loss)) {
+    run->diverged = 1;
   }
 }
 

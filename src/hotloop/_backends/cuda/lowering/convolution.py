@@ -35,7 +35,7 @@ def _halo_job(op: ops.Op, header: str, plan: halos.HaloPlan) -> tuple[Job, str]:
     """The job, and the type of its cells."""
     job, cells = job_for(op, header), plan.cells
     job.title += f" in {cells.down}x{cells.across} cells with halos"
-    job.shared_bytes, job.block_cycles = plan.shared_bytes, plan.cycles
+    job.shared_bytes, job.block_cycles = plan.shared_bytes, plan.block_cycles
     return job, f"Cells<{walk_type(cells.window, cells.is_gradient)}, {cells.down}, {cells.across}>"
 
 

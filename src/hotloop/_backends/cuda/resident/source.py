@@ -127,7 +127,7 @@ def _one_step(
         emitter.braced(f"for (int first = 0;; first += {team_rows})", turn),
         "if (has_diverged(run)) break;",
         "chip_advance(run, clock);",
-        writer.with_rows(["share_loss(losses, by_warp);"]),
+        writer.with_rows(["share_loss(losses, by_warp + own_warp());"]),
         f"const Coefficients now = table[step % {PREPARED_STEPS}];",
         "bool overflowed = false;",
         *updates,
