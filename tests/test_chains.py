@@ -59,7 +59,7 @@ def check_training(device, precision, case, plan, rows):
 @pytest.mark.parametrize("seed", cases.SEEDS)
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_random_resident_networks(device, precision, seed):
-    case = cases.draw(seed, widest=24 if precision == "float64" else 33)
+    case = cases.draw(seed, widest=23 if precision == "float64" else 33)  # fits in 64 KB
     check_training(device, precision, case, "resident", rows=300)
 
 

@@ -114,6 +114,8 @@ def check_rounding(device):
     model = hl.Model(
         [nn.Conv2d(32, 3, padding=1, bias=False)], shape, device=device, precision="tf32"
     )
+    if model.precision != "tf32":
+        pytest.skip("this GPU has no such tensor cores")
     model.set_weights({"0.weight": np.full((32, 32, 3, 3), almost_one)})
     output = model.forward(np.full((2, *shape), almost_one), training=True)
     model.backward(grad=np.full(output.shape, almost_one))
