@@ -28,7 +28,7 @@ from benchmarks import (
 )
 from benchmarks.ceilings import Ceilings
 from benchmarks.forms import AUTO, FIRST_USE, Form, hotloop_forms, peer_forms
-from benchmarks.networks import Network
+from benchmarks.networks import Network, mlp
 from benchmarks.races import Race, run_races, split_into_heats
 from benchmarks.stacked_torch import FusedStackedAdam, StackedNetwork, TraceableStackedAdam
 from benchmarks.timing import calibrate
@@ -181,7 +181,8 @@ def test_the_map_shows_every_point_and_its_losses():
 @pytest.mark.unguarded
 def test_the_profile_has_a_row_for_each_launch():
     tiny, odd = (workloads("cuda")[name] for name in ("tiny", "odd"))
-    rows = rows_of(launches.table(tiny) + launches.table(odd))
+    resident_anywhere = dataclasses.replace(tiny, network=mlp(4, 8, 1), batch_size=16)
+    rows = rows_of(launches.table(resident_anywhere) + launches.table(odd))
     assert float(rows["The resident kernel"][0]) > 0
     assert any(title.startswith("Advance") for title in rows)
 

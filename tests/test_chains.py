@@ -10,7 +10,7 @@ from support import GRADIENT_TOLERANCES, assert_close, assert_same_bits, blobs, 
 
 import hotloop as hl
 from hotloop import nn, optim
-from hotloop._backends.cuda import cost
+from hotloop._backends.cuda import cost, limits
 from hotloop._backends.cuda.chain import search
 
 pytestmark = pytest.mark.variants("cuda")
@@ -127,6 +127,13 @@ def test_fused_products_of_whole_numbers_are_exact(device, precision, team, widt
     """Enough rows for each block to take several turns."""
     prefer(monkeypatch, "whole", team)
     assert "a chain of" in check_whole_numbers(device, precision, "fused", widths, 40_003)
+
+
+@pytest.mark.variants("cuda", "cuda-sm89")
+def test_a_chain_of_more_blocks_than_run_at_once(device, monkeypatch):
+    prefer(monkeypatch, "whole")
+    monkeypatch.setattr(limits, "MOST_TERMS", 100)
+    assert "a chain of" in check_whole_numbers(device, "bfloat16", "fused", (32, 64, 64, 3), 70_003)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS[2:])

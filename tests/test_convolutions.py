@@ -7,6 +7,7 @@ from tiles import every_warpgroup_tile, keep_to_bands, keep_to_warpgroups
 
 import hotloop as hl
 from hotloop import nn
+from hotloop._backends.cuda import limits
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -80,6 +81,13 @@ def test_with_halos(device, precision, name):
     rows, shape, layer = HALO_SHAPES[name]
     model = check_exactly(device, precision, rows, shape, layer)
     assert f"in {name} cells with halos" in model.explain(128)
+
+
+@pytest.mark.variants("cuda-halos")
+@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+def test_halos_in_more_parts_than_run_at_once(device, precision, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_TERMS", 256)
+    check_exactly(device, precision, 301, *HALO_SHAPES["16x8"][1:])
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Planning and compiling for GPUs, which needs none."""
 
+import dataclasses
 import itertools
 import time
 
@@ -261,6 +262,21 @@ def test_a_very_deep_network_is_planned_quickly_and_within_the_limits(layers):
     launches = plan(network, 5000, "tf32", GPUS["sm90"], "auto").launches
     assert time.process_time() - began < 8
     assert all(8 * len(launch.arguments) <= 4096 for launch in launches)
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "rows", "wanted", "title"),
+    [
+        ([nn.Dense(8)], 8, 1 << 23, "layered", "DenseWeightGradient"),
+        ([nn.Dense(8)], 8, 1 << 23, "fused", "chain"),
+        ([nn.Conv2d(64, 3, padding=1)], (64, 32, 32), 1 << 13, "layered", "WeightGradient"),
+    ],
+)
+def test_a_small_gpu_sums_no_more_terms_in_a_row(layers, shape, rows, wanted, title):
+    small = dataclasses.replace(GPUS["sm90"], multiprocessors=2)
+    launches = plan(Network(layers, shape, "mse"), rows, "bfloat16", small, wanted).launches
+    (job,) = (job for launch in launches for job in launch.jobs if title in job.title)
+    assert job.blocks >= 64
 
 
 def test_a_card_without_tensor_cores_steps_down():

@@ -179,7 +179,7 @@ def test_more_window_entries_than_32_bits_count(device):
 
 
 @pytest.mark.unguarded
-@pytest.mark.variants("cuda")
+@pytest.mark.variants("cuda", "cuda-sm89")
 def test_a_tensor_of_more_values_than_32_bits_count(device):
     layers = [nn.Conv2d(272, 1), nn.Conv2d(64, 3, padding=1), nn.GlobalAvgPool2d()]
     generator = np.random.default_rng(0)

@@ -6,7 +6,7 @@ from tiles import every_warpgroup_tile, keep_to_bands, keep_to_warpgroups
 
 import hotloop as hl
 from hotloop import nn, optim
-from hotloop._backends.cuda import tiling
+from hotloop._backends.cuda import limits, tiling
 
 PRECISIONS = ["float64", "float32", "tf32", "bfloat16"]
 
@@ -42,8 +42,12 @@ def test_every_remainder_on_the_cpu(device, precision):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("shape", tiling._SHAPES, ids=str)
 def test_every_tile_on_the_gpu(device, precision, shape, monkeypatch):
-    if precision == "float64" and shape[:2] == (128, 128):
-        pytest.skip("too many sums for the registers, so never chosen")
+    from hotloop._backends.cuda.driver import Gpu
+
+    held, product = Gpu(0).limits, tiling.Product(523, 141, 601, (True, True))
+    unit = tiling.unit_for(precision, held)
+    if precision == "float64" and not tiling.fitting([shape], product, unit, held):
+        pytest.skip("too many sums for the registers or the shared memory, so never chosen")
     monkeypatch.setattr(tiling, "_SHAPES", (shape,))
     monkeypatch.setattr(tiling, "_WARPGROUP_UNITS", {})
     check_three_products(device, precision, 523, 601, 141)
@@ -54,6 +58,13 @@ def test_every_tile_on_the_gpu(device, precision, shape, monkeypatch):
 def test_a_tile_stored_in_bands(precision, monkeypatch):
     keep_to_bands(monkeypatch)
     check_three_products("cuda", precision, 523, 601, 141)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_more_parts_than_run_at_once(precision, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_TERMS", 200)
+    check_three_products("cuda", precision, 70_001, 33, 70)
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from hotloop._backends.cuda.limits import SLOT_BYTES, Limits
+from hotloop._backends.cuda.limits import SLOT_BYTES, Limits, enough_parts
 from hotloop._backends.memory import round_up
 from hotloop._graph.window import Window
 
@@ -111,6 +111,7 @@ def plan_weight_gradient(
             stage_bytes = 2 * SLOT_BYTES * (_GROUP_POSITIONS + cells.slots) + 32 * cells.runs
             stages, step_cycles = 2, _TF32_GRADIENT_CYCLES
         parts = max(1, min(limits.multiprocessors // tiles, cells.groups(rows) // 2))
+        parts = enough_parts(parts, cells.groups(rows) * _GROUP_POSITIONS)
         working = math.ceil(cells.groups(rows) / parts) * window.taps * step_cycles
         # Its launch is its own, and its copies are large.
         cycles = math.ceil(tiles * parts / limits.multiprocessors) * working + 6 * _BLOCK_CYCLES

@@ -1,10 +1,13 @@
 """What plans may assume of a GPU. `imitation.py` replaces it with a lesser card's."""
 
+import math
 from dataclasses import dataclass
 
 THREADS = 256
 WARP = 32
 SLOT_BYTES = 128  # a row of a warpgroup's operand
+# Of a batch's rows or positions, in one running sum. Rounding builds up: a million drift by 0.5%.
+MOST_TERMS = 1 << 17
 _SHARED_GRAIN = 256  # shared memory is handed out in multiples of this, or of half of it
 
 
@@ -47,6 +50,11 @@ class Limits:
         """On a multiprocessor, as far as its shared memory goes."""
         taken = nbytes + -nbytes % _SHARED_GRAIN + self._reserved_bytes
         return (self.shared_bytes + self._reserved_bytes) // taken
+
+
+def enough_parts(parts: int, terms: int) -> int:
+    """The least multiple of `parts` that leaves none more than `MOST_TERMS`."""
+    return parts * math.ceil(terms / (parts * MOST_TERMS))
 
 
 def resolve_precision(wanted: str, limits: Limits) -> str:

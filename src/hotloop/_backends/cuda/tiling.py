@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from hotloop._backends.cuda.limits import SLOT_BYTES, THREADS, WARP, Limits
+from hotloop._backends.cuda.limits import SLOT_BYTES, THREADS, WARP, Limits, enough_parts
 from hotloop._backends.memory import format_bytes, round_up
 from hotloop._backends.tasks import InvalidLaunchError, Setting, Variants
 
@@ -276,6 +276,7 @@ def _part_depths(tiling: Tiling, product: Product, limits: Limits) -> list[int]:
         counts += [max(1, min(count, product.depth // _FEWEST_ROWS_A_PART)) for count in filling]
         # A few long parts can even out the last wave.
         counts += range(2, min(_MOST_LONG_PARTS, product.depth // _ROWS_A_LONG_PART) + 1)
+        counts = [enough_parts(count, product.depth) for count in counts]
     return [round_up(math.ceil(product.depth / count), tiling.depth) for count in counts]
 
 

@@ -6,7 +6,7 @@ from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.chain.layout import NARROW_INPUTS, Chain, weight_patches
 from hotloop._backends.cuda.chain.source import ChainWriter
 from hotloop._backends.cuda.job import Job, Stored
-from hotloop._backends.cuda.limits import WARP, Limits
+from hotloop._backends.cuda.limits import WARP, Limits, enough_parts
 from hotloop._backends.cuda.lowering.context import Context, done_with
 from hotloop._backends.cuda.lowering.dense import sum_parts
 from hotloop._backends.cuda.lowering.pointwise import find_results
@@ -22,7 +22,7 @@ def spread(chain: Chain, rows: int, limits: Limits) -> tuple[int, int]:
     """The fewest turns that a block can have, and the fewest blocks that then suffice."""
     at_once = chain.needs.blocks_a_multiprocessor(chain.team, limits)
     all_turns = math.ceil(rows / chain.team.rows)
-    turns = math.ceil(all_turns / (at_once * limits.multiprocessors))
+    turns = math.ceil(all_turns / enough_parts(at_once * limits.multiprocessors, rows))
     return turns, math.ceil(all_turns / turns)
 
 
