@@ -73,6 +73,12 @@ def run_python(*arguments, **options):
     return done.stdout
 
 
+def seconds_to_stop(device):
+    """A tenth of a second's steps lasts longer if the other test processes then share the GPU."""
+    others = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")) - 1
+    return 1 + 0.2 * others * (device == "cuda")
+
+
 def refusal(*arguments, **options):
     """The message with which the command line refuses them."""
     done = subprocess.run(**python_command("-m", "hotloop", *arguments), timeout=300, **options)

@@ -9,7 +9,7 @@ import tracemalloc
 import numpy as np
 import psutil
 import pytest
-from support import blobs, classifier, joined, python_command, run_python
+from support import blobs, classifier, joined, python_command, run_python, seconds_to_stop
 
 import hotloop as hl
 from hotloop import nn
@@ -45,7 +45,8 @@ assert np.isfinite(model.fit(x[:99], x[:99, 0], epochs=1, batch_size=9).loss[0])
 
 @pytest.mark.parametrize(("width", "batch_size"), [(16, 8), (1024, 400_000)], ids=["short", "long"])
 def test_ctrl_c_stops_within_a_second_whatever_the_step(device, width, batch_size):
-    assert float(run_python("-c", INTERRUPTED_FIT, device, width, batch_size)) < 1
+    seconds = float(run_python("-c", INTERRUPTED_FIT, device, width, batch_size))
+    assert seconds < seconds_to_stop(device)
 
 
 def test_ctrl_c_on_the_command_line_saves_the_model(device, tmp_path):

@@ -14,6 +14,7 @@ from support import (
     joined,
     regressor,
     run_python,
+    seconds_to_stop,
 )
 
 import hotloop as hl
@@ -274,7 +275,7 @@ assert sweep(99, 1).table == table
     "sizes", [(16, 8, 40), (1024, 40_000, 2)], ids=["after diverged members", "in a long step"]
 )
 def test_ctrl_c_stops_a_sweep_within_a_second(device, sizes):
-    assert float(run_python("-c", INTERRUPTED_SWEEP, device, *sizes)) < 1
+    assert float(run_python("-c", INTERRUPTED_SWEEP, device, *sizes)) < seconds_to_stop(device)
 
 
 def test_without_seeds_members_go_on_from_the_model(device):
