@@ -10,9 +10,10 @@ import pytest
 from conftest import GPUS
 
 from hotloop import nn, optim
-from hotloop._backends.cuda import tiling
+from hotloop._backends.cuda import cost, tiling
+from hotloop._backends.cuda.chain.search import find_chain
 from hotloop._backends.cuda.choice import choose_plan, planned
-from hotloop._backends.cuda.limits import resolve_precision
+from hotloop._backends.cuda.limits import MOST_TERMS, resolve_precision
 from hotloop._backends.cuda.lowering.context import Context, arrange
 from hotloop._backends.cuda.resident.plan import ResidentPlan
 from hotloop._backends.layout import Layout
@@ -277,6 +278,22 @@ def test_a_small_gpu_sums_no_more_terms_in_a_row(layers, shape, rows, wanted, ti
     launches = plan(Network(layers, shape, "mse"), rows, "bfloat16", small, wanted).launches
     (job,) = (job for launch in launches for job in launch.jobs if title in job.title)
     assert job.blocks >= 64
+
+
+@pytest.mark.parametrize(("gpu", "precision"), [("sm75", "float32"), ("sm89", "bfloat16")])
+def test_a_row_that_needs_another_wave_of_blocks_hardly_changes_a_chains_cost(gpu, precision):
+    network = Network([nn.Dense(64), nn.ReLU(), nn.Dense(64), nn.ReLU(), nn.Dense(3)], 32, "mse")
+    graph = network.training(Variant(), optim.Adam()._emit(), False).graph
+    layout, limits = Layout(network.parameters, arrange), GPUS[gpu]
+
+    def best(rows):
+        context = Context(graph, rows, layout, precision, limits)
+        chain = find_chain(context, most_instructions=4000)
+        return chain.team, pytest.approx(cost.fused(context, chain), rel=0.01)
+
+    for waves in (1, 2, 4):
+        rows = waves * limits.multiprocessors * MOST_TERMS
+        assert best(rows + 1) == best(rows)
 
 
 def test_a_card_without_tensor_cores_steps_down():

@@ -77,15 +77,17 @@ def fused(context: Context, chain: Chain) -> float:
     """What the chain adds to the layered plan's time: less than zero if it pays."""
     multiprocessors, real_size = context.limits.multiprocessors, context.unit.sum_itemsize
     turns, blocks = spread(chain, context.tiled_rows, context.limits)
-    together = math.ceil(blocks / multiprocessors)
+    most_blocks = math.ceil(blocks / multiprocessors)  # that one multiprocessor gets
+    together = min(most_blocks, chain.needs.blocks_a_multiprocessor(chain.team, context.limits))
     rows = context.tiled_rows / multiprocessors
     moving = rows * _row_bytes(context, chain.in_memory) / _MEMORY_BYTES_A_CYCLE
-    working = turns * _turn(chain, together)
+    working = most_blocks / together * turns * _turn(chain, together)
     weights = PATCH * PATCH * sum(map(weight_patches, chain.weights))
     loading = _FETCHING_AN_INSTRUCTION * chain.needs.instructions
-    loading += together * weights * real_size / _CACHE_BYTES_A_CYCLE
+    loading += most_blocks * weights * real_size / _CACHE_BYTES_A_CYCLE
     gradients = sum(each.layer.weight.output.parameter.size for each in chain.gradients)
-    summing = (together + blocks / multiprocessors) * gradients * real_size / _SUMMED_BYTES_A_CYCLE
+    copies = most_blocks + blocks / multiprocessors  # written, and then read
+    summing = copies * gradients * real_size / _SUMMED_BYTES_A_CYCLE
     running = max(working, moving) + min(working, moving) / 3
     return _LAUNCH + loading + running + summing - layered(context, chain.all_ops)
 
