@@ -55,9 +55,13 @@ class _Column:
             return _ABSENT
         return percentage(limits.floor_seconds(self.race.workload) / self.seconds[ours])
 
-    def peak(self, library: str) -> str:
-        found = self.race.peak_bytes.items()
-        peaks = [peak for form, peak in found if form.library == library and not form.imitates]
+    def peak(self, library: str, ours: Form) -> str:
+        """A peer's is that of its most frugal form, but hotloop's that of the compared one."""
+        peaks = [
+            peak
+            for form, peak in self.race.peak_bytes.items()
+            if form.library == library and (form == ours or library != ours.library)
+        ]
         return f"{min(peaks) / 1e6:,.1f}" if peaks else _ABSENT
 
 
@@ -115,7 +119,10 @@ def _table(title: str, columns: Sequence[_Column], ours: Form, limits: Ceilings 
         "seconds to compile, hotloop": [
             c.cell(FIRST_USE, c.race.compile_seconds, 1, 2) for c in columns
         ],
-        **{f"peak MB, {form.library}": [c.peak(form.library) for c in columns] for form in forms},
+        **{
+            f"peak MB, {form.library}": [c.peak(form.library, ours) for c in columns]
+            for form in forms
+        },
     }
     rows |= {name: cells for name, cells in notes.items() if set(cells) != {_ABSENT}}
     head = {title: [column.title for column in columns], "---": ["--:"] * len(columns)}

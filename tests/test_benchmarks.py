@@ -164,6 +164,15 @@ def test_a_lesser_card_has_its_own_rows_and_stays_out_of_the_chart():
     assert title.endswith("<a> & b") and bar == ["16-64-64-1, batch 64", "3.0x, 2.0 µs"]
 
 
+def test_only_a_peer_gets_the_peak_of_its_most_frugal_form():
+    ours, layered, _ = forms = hotloop_forms(TINY, ["auto", "layered"])
+    scan, unrolled = peers = [Form("jax", "scan"), Form("jax", "unrolled")]
+    peaks = {ours: 4e6, layered: 3e6, scan: 6e6, unrolled: 5e6}
+    race = Race(TINY, forms + peers, dict.fromkeys(peaks, 1e-6), peak_bytes=peaks)
+    rows = rows_of(report.tables([race], ours, None))
+    assert rows["peak MB, hotloop"] == ["4.0"] and rows["peak MB, jax"] == ["5.0"]
+
+
 def texts_of(picture):
     return [element.text for element in ElementTree.fromstring(picture) if element.text]
 
