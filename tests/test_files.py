@@ -11,10 +11,11 @@ import safetensors
 import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_close, assert_same_bits, blobs, classifier
+from support import ROOT, assert_close, assert_same_bits, blobs, classifier
 
 import hotloop as hl
 from hotloop import optim
+from hotloop._model import snapshot
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +94,7 @@ def edited(path, change):
         metadata = file.metadata()
     arrays = safetensors.numpy.load_file(path)
     change(metadata, arrays)
+    metadata["checksum"] = snapshot.checksum(metadata, arrays)
     safetensors.numpy.save_file(arrays, path.with_name("edited"), metadata)
     return path.with_name("edited")
 
@@ -102,7 +104,7 @@ def replacing(key, old, new):
 
 
 EDITS = {
-    "format version 2, which is newer.*upgrade hotloop": replacing("format_version", "1", "2"),
+    "format version 3, which is newer.*upgrade hotloop": replacing("format_version", "2", "3"),
     "not a hotloop model": lambda metadata, arrays: metadata.clear(),
     "'1.bias' is missing": lambda metadata, arrays: arrays.pop("1.bias"),
     "extra belongs to no layer": lambda metadata, arrays: arrays.update(extra=np.ones(1)),
@@ -118,6 +120,28 @@ EDITS = {
 def test_a_file_with_wrong_contents(saved, message):
     with pytest.raises(hl.FileError, match=message):
         hl.load(edited(saved, EDITS[message]), "cpu")
+
+
+def test_a_changed_byte_anywhere_is_refused(saved, tmp_path):
+    whole, random = saved.read_bytes(), np.random.default_rng(0)
+    for place in random.choice(len(whole), 400, replace=False):
+        changed = bytearray(whole)
+        changed[place] ^= 1 << random.integers(8)
+        (tmp_path / "file").write_bytes(changed)
+        with pytest.raises(hl.FileError):
+            hl.load(tmp_path / "file", "reference")
+
+
+def test_a_damaged_version_does_not_turn_the_checksum_off(saved, tmp_path):
+    changed = saved.read_bytes().replace(b'"format_version":"2"', b'"format_version":"1"')
+    (tmp_path / "file").write_bytes(changed)
+    with pytest.raises(hl.FileError, match="do not match its checksum"):
+        hl.load(tmp_path / "file", "reference")
+
+
+def test_the_contents_have_the_version_of_their_file(saved):
+    old = ROOT / "tests" / "format_1" / "mae.safetensors"
+    assert [snapshot.read(path).format_version for path in (old, saved)] == [1, 2]
 
 
 def test_what_is_not_a_model_file(saved, tmp_path):

@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
@@ -26,7 +28,7 @@ from hotloop._version import __version__
 from hotloop.nn._layer import MOST_LAYERS
 from hotloop.optim._schedules import ScheduleState
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LARGEST_SEED = 2**64 - 1
 # safetensors refuses a header above 100 MB.
 _LARGEST_DESCRIPTION = 90_000_000
@@ -52,6 +54,7 @@ class Contents:
     encoder: dict[str, Any] | None = None
     run: dict[str, Any] | None = None
     run_arrays: Arrays = dataclasses.field(default_factory=dict)
+    format_version: int = FORMAT_VERSION  # that the file was written in; `write` uses the newest
 
 
 def describe(snapshot: Snapshot) -> dict[str, Any]:
@@ -84,7 +87,21 @@ def write(path: PathLike, contents: Contents, durable: bool = True) -> None:
     tensors = learned.weights | {_RUN + name: each for name, each in contents.run_arrays.items()}
     for moment, arrays in learned.moments.items():
         tensors |= {f"optimizer.{moment}.{name}": array for name, array in arrays.items()}
+    metadata["checksum"] = checksum(metadata, tensors)
     write_atomically(path, safetensors.numpy.save(tensors, metadata), durable=durable)
+
+
+def checksum(metadata: dict[str, str], tensors: Arrays) -> str:
+    """A CRC-32 of the other metadata, and of each array's name, type, shape and bytes."""
+    names = sorted(tensors)
+    header = [
+        sorted(item for item in metadata.items() if item[0] != "checksum"),
+        [(name, tensors[name].dtype.name, tensors[name].shape) for name in names],
+    ]
+    crc = zlib.crc32(json.dumps(header).encode())
+    for name in names:
+        crc = zlib.crc32(np.ascontiguousarray(tensors[name]).data, crc)
+    return f"{crc:08x}"
 
 
 def read(path: PathLike) -> Contents:
@@ -100,14 +117,18 @@ def read(path: PathLike) -> Contents:
         try:
             with safetensors.safe_open(location, "numpy") as file:
                 metadata = file.metadata() or {}
-                _check_format(path, metadata)
+                version = _format_version(path, metadata)
                 with damage_reported(path):
                     tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                    # Version 1 has none, unless the version itself is what was damaged.
+                    is_checked = version > 1 or "checksum" in metadata
+                    if is_checked and metadata["checksum"] != checksum(metadata, tensors):
+                        raise InputError("its contents do not match its checksum")
                     encoder, run = (json.loads(metadata.get(k, "null")) for k in ("encoder", "run"))
                     names = [name for name in tensors if name.startswith(_RUN) and run]
                     of_run = {name.removeprefix(_RUN): tensors.pop(name) for name in names}
                     snapshot = _restore(json.loads(metadata["model"]), tensors)
-                    return Contents(snapshot, encoder, run, of_run)
+                    return Contents(snapshot, encoder, run, of_run, version)
         except safetensors.SafetensorError as error:
             raise FileError(
                 f"{path} is truncated, or is not a safetensors file ({error})"
@@ -131,7 +152,7 @@ def damage_reported(path: PathLike) -> Iterator[None]:
         raise FileError(f"{path} is damaged: {error}") from error
 
 
-def _check_format(path: PathLike, metadata: dict[str, str]) -> None:
+def _format_version(path: PathLike, metadata: dict[str, str]) -> int:
     if metadata.get("format") != "hotloop":
         raise FileError(
             f"{path} is a safetensors file, but not a hotloop model; "
@@ -140,6 +161,7 @@ def _check_format(path: PathLike, metadata: dict[str, str]) -> None:
     with damage_reported(path):
         version = checks.integer("its format version", int(metadata["format_version"]))
     require_known_version(path, version, FORMAT_VERSION)
+    return version
 
 
 def _restore(description: dict[str, Any], tensors: Arrays) -> Snapshot:
