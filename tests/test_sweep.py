@@ -23,7 +23,7 @@ from hotloop._backends.interface import Program, Storage
 from hotloop._backends.reference import ReferenceBackend
 from hotloop._backends.reference.interpreter import Interpreter
 from hotloop._sweep import scoring
-from hotloop._sweep.folds import fold_rows
+from hotloop._sweep.splits import fold_rows
 
 pytestmark = pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered", "cuda-fused")
 X, Y = blobs()

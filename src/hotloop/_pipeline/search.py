@@ -13,9 +13,9 @@ from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.recipe import fit_encoder
 from hotloop._pipeline.tables.encoder import TableEncoder
 from hotloop._pipeline.training import Training
-from hotloop._sweep.folds import fold_rows
 from hotloop._sweep.members import Split
 from hotloop._sweep.result import SweepResult
+from hotloop._sweep.splits import fold_rows
 from hotloop._sweep.sweep import LOCAL, Setup, sweep_splits
 
 

@@ -19,10 +19,10 @@ from hotloop._model.progress import ProgressBar, is_wanted
 from hotloop._model.training import Course
 from hotloop._sweep.checkpoint import SweepCheckpoint, remove_members
 from hotloop._sweep.dispatch import checked_executor, train_remotely
-from hotloop._sweep.folds import fold_rows
 from hotloop._sweep.members import Member, Split, checked_grid, make_members
 from hotloop._sweep.result import SweepResult
 from hotloop._sweep.running import Trainer
+from hotloop._sweep.splits import fold_rows
 from hotloop._sweep.worker import Order
 from hotloop.losses._loss import ClassifierLoss
 
