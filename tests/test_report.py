@@ -2,6 +2,7 @@
 
 import csv
 import json
+import tracemalloc
 from html.parser import HTMLParser
 
 import numpy as np
@@ -10,6 +11,8 @@ from support import refusal, run_python
 from table_cases import NAMES, as_text, houses, trained, write
 
 import hotloop as hl
+from hotloop._pipeline.recipe import Recipe
+from hotloop._pipeline.report import mistakes
 
 MARKUP = '<script>alert("x")</script><img src=//a.invalid>&amp;'
 TAGS = "html head meta title style body h1 h2 p div b figure figcaption svg path text tspan"
@@ -88,6 +91,21 @@ def test_arrays_images_and_many_classes(shape, tmp_path):
     hl.train((x, y), epochs=1, device="reference", report=tmp_path / "r.html")
     page = Page(tmp_path / "r.html")
     assert ("img" in page.tags) == (shape in ((6, 6), (3, 6, 6))) and len(page.tables[0]) == 26
+
+
+def test_the_mistakes_take_no_memory_of_rows_times_classes(monkeypatch):
+    x, y = np.random.default_rng(0).normal(size=(6000, 2)), np.arange(6000) % 1000
+    recipe = Recipe("classification", "mlp:4", 1, None, 1e-3, "cosine", "cpu", "auto", 0)
+    training = recipe.prepare((x, y), 0.5)
+    whole = mistakes.mistakes(training.pipeline, training)
+    monkeypatch.setattr(mistakes, "_PROBABILITIES_AT_ONCE", 70_000)
+    assert mistakes.mistakes(training.pipeline, training) == whole
+    tracemalloc.start()
+    try:
+        mistakes.mistakes(training.pipeline, training)
+        assert tracemalloc.get_traced_memory()[1] < 3000 * 1000
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("scoring", [("--folds", 2), ("--validation", "a.csv")])

@@ -17,6 +17,7 @@ _MOST_CLASSES = 25
 _MOST_COLUMNS = 20
 _MOST_TARGETS = 6
 _THUMBNAIL_SIDE = 64
+_PROBABILITIES_AT_ONCE = 1 << 21
 
 
 def mistakes(pipeline: Pipeline, training: Training) -> list[Markup]:
@@ -27,12 +28,11 @@ def mistakes(pipeline: Pipeline, training: Training) -> list[Markup]:
 def _of_classes(pipeline: Pipeline, training: Training) -> list[Markup]:
     part, classes = training.scored, pipeline.classes or []
     actual = pipeline._targets(part)
-    predicted, probabilities = pipeline.model._classify(pipeline._inputs(part))
+    predicted, of_predicted, of_actual = _classified(pipeline, pipeline._inputs(part), actual)
     wrong = np.flatnonzero(actual != predicted)
-    worst = wrong[np.argsort(probabilities[wrong, actual[wrong]], kind="stable")][:_WORST_ROWS]
+    worst = wrong[np.argsort(of_actual[wrong], kind="stable")][:_WORST_ROWS]
     answers = [
-        [classes[actual[row]], classes[predicted[row]], f"{probabilities[row].max():.1%}"]
-        for row in worst
+        [classes[actual[row]], classes[predicted[row]], f"{of_predicted[row]:.1%}"] for row in worst
     ]
     return [
         tag("h2", "Confusion matrix"),
@@ -41,9 +41,23 @@ def _of_classes(pipeline: Pipeline, training: Training) -> list[Markup]:
     ]
 
 
+def _classified(pipeline: Pipeline, x: Array, actual: Array) -> tuple[Array, Array, Array]:
+    """Each row's predicted class, its probability, and that of the actual class.
+
+    In blocks, since rows times classes may not fit in memory.
+    """
+    length, blocks = max(1, _PROBABILITIES_AT_ONCE // len(pipeline.classes or [])), []
+    for start in range(0, len(x), length):
+        predicted, probabilities = pipeline.model._classify(x[start : start + length])
+        of_actual = probabilities[np.arange(len(predicted)), actual[start : start + length]]
+        blocks.append((predicted, probabilities.max(axis=1), of_actual))
+    predicted, of_predicted, of_actual = map(np.concatenate, zip(*blocks, strict=True))
+    return predicted, of_predicted, of_actual
+
+
 def _confusion(classes: list[object], actual: Array, predicted: Array) -> list[Markup]:
     is_wrong = actual != predicted
-    involved = np.bincount([*actual[is_wrong], *predicted[is_wrong]], minlength=len(classes))
+    involved = np.bincount(np.r_[actual[is_wrong], predicted[is_wrong]], minlength=len(classes))
     shown = np.sort(np.argsort(-involved, kind="stable")[:_MOST_CLASSES])
     lines = [tag("tr", tag("th"), *(tag("th", shortened(classes[each])) for each in shown))]
     for each in shown:
