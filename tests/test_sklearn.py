@@ -211,3 +211,20 @@ def test_messages(capsys):
         fitted.partial_fit(X, LABELS + 1)
     with pytest.raises(hl.InputError, match="cannot go on as"):
         fitted.set_params(warm_start=True, hidden_layer_sizes=3).fit(X, LABELS)
+
+
+@pytest.mark.parametrize("kind", ["binary", "classes", "number"])
+def test_early_stopping_scores_no_copy_of_a_training_row(kind):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(300, 30)), rng.integers(0, 2 if kind == "binary" else 3, 300)
+    estimator = (MLPRegressor if kind == "number" else MLPClassifier)(
+        early_stopping=True, validation_fraction=0.3, learning_rate_init=0.01, random_state=0
+    )
+    estimator.set_params(device="cpu").fit(np.tile(x, (4, 1)), np.tile(y, 4))
+    assert estimator.best_validation_score_ < 0.7
+
+
+def test_early_stopping_with_too_few_distinct_rows():
+    estimator = MLPRegressor(early_stopping=True, random_state=0, device="cpu")
+    with pytest.raises(hl.InputError, match="not counting copies; raise validation_fraction"):
+        estimator.fit(np.tile(X[:8], (3, 1)), np.tile(X[:8, 0], 3))

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import warnings
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from hotloop._model.fitting import Fitting
 from hotloop._model.model import Model
 from hotloop._model.state import Arrays, Learned
 from hotloop._model.training import Course, History
+from hotloop._sweep.splits import copy_groups, holdout_rows
 from hotloop.sklearn._objective import Scales
 
 if TYPE_CHECKING:
@@ -69,7 +71,23 @@ class Descent:
         )
         if len(held) < 2:
             raise InputError("early_stopping needs two rows to score; raise validation_fraction")
+        groups = copy_groups(rows.x, rows.targets)
+        if np.isin(groups[held], groups[trained]).any():  # only then is the split not theirs
+            labels = None
+            if is_binary or self._owner.out_activation_ == "softmax":
+                labels = rows.targets[:, 0] if is_binary else rows.targets.argmax(axis=1)
+            trained, held = self._split_groups(groups, labels, _seed_from(generator))
         return rows.take(trained), rows.take(held)
+
+    def _split_groups(self, groups: Array, labels: Array | None, seed: int) -> tuple[Array, Array]:
+        fraction = self._owner.validation_fraction
+        with suppress(InputError):  # its advice names an option that the estimators lack
+            trained, held = holdout_rows("X", len(groups), fraction, seed, labels, groups)
+            if len(np.unique(groups[held])) > 1:
+                return np.random.default_rng(seed).permutation(trained), held
+        raise InputError(
+            "early_stopping needs two rows to score, not counting copies; raise validation_fraction"
+        )
 
     def _course_for(self, rows: Rows) -> Course:
         owner, model, count = self._owner, self._model, len(rows.x)
@@ -86,8 +104,7 @@ class Descent:
         zeros = {each.name: np.zeros(each.shape, self._model._real) for each in trained}
         return {
             "solver": owner.solver,
-            # From a copy, so that a shared generator gives the next estimator the usual weights.
-            "seed": int(copy.deepcopy(generator).randint(2**31 - 1)),
+            "seed": _seed_from(generator),
             "rate_factor": 1.0,
             "moments": {name: list(zeros.values()) for name in self._model.optimizer._moments},
             # A warm start goes on to new batches and masks.
@@ -198,3 +215,8 @@ class Descent:
     def _say(self, line: str) -> None:
         if self._owner.verbose:
             print(line)
+
+
+def _seed_from(generator: Any) -> int:
+    """From a copy, so that a shared generator gives the next estimator the usual weights."""
+    return int(copy.deepcopy(generator).randint(2**31 - 1))
