@@ -217,13 +217,57 @@ def test_the_best_model_and_the_ensemble(device):
     result = hl.sweep(classifier(device), X, Y, grid=grid, validation=(X, Y), **COURSE)
     finalists = result.models[3:]
     assert result.ensemble.models == finalists and result.best in finalists
-    assert result.best.evaluate(X, Y)["accuracy"] == max(m["score"] for m in result.members)
+    least = min(member["loss"] for member in result.members)
+    assert result.best.evaluate(X, Y)["loss"] == pytest.approx(least, rel=1e-6)
     probabilities = np.mean([model.predict_proba(X) for model in finalists], axis=0)
     assert_close(result.ensemble.predict_proba(X), probabilities, "float32")
     assert_close(
         result.ensemble.predict(X), np.mean([m.predict(X) for m in finalists], axis=0), "float32"
     )
     np.testing.assert_array_equal(result.ensemble.predict_classes(X), probabilities.argmax(axis=1))
+
+
+def test_the_least_loss_wins_unless_the_metric_says_otherwise():
+    """r2 is a mean over the outputs, which a nearly constant one swamps."""
+    model = hl.Model([nn.Dense(2)], 5, optimizer=optim.Adam(), device="cpu")
+    model.set_weights({"0.weight": np.zeros((2, 5)), "0.bias": [0, 0]})
+    y = X[:, :2] * [1, 1e-6]
+    options = {"grid": {"lr": [0, 0.03]}, "validation": (X, y), **COURSE}
+    by_loss, by_r2 = hl.sweep(model, X, y, **options), hl.sweep(model, X, y, metric="r2", **options)
+    assert (by_loss.ranked_by, by_loss.table[0]["lr"], by_loss.best.lr) == ("loss", 0.03, 0.03)
+    assert (by_r2.ranked_by, by_r2.table[0]["lr"], by_r2.best.lr) == ("r2", 0, 0)
+    assert by_loss.metric == by_r2.metric == "r2" and by_loss.table == by_r2.table[::-1]
+
+
+def coin_flips():
+    rng = np.random.default_rng(0)
+    model = hl.Model([nn.Dense(64), nn.ReLU(), nn.Dense(2)], 32, loss="cross_entropy", device="cpu")
+    return model, rng.normal(size=(200, 32)), rng.integers(0, 2, 200)
+
+
+def test_no_fold_is_scored_on_copies_of_its_training_rows():
+    model, x, y = coin_flips()
+    x, y = np.tile(x, (3, 1)), np.tile(y, 3)
+    result = hl.sweep(model, x, y, grid={"lr": 0.01}, folds=5, epochs=20, batch_size=32)
+    assert result.table[0]["score"] < 0.65
+
+
+@pytest.mark.parametrize("origin", ["fit", "load", "set_weights"])
+def test_folds_do_not_start_from_weights_that_may_have_seen_them(origin, tmp_path):
+    model, x, y = coin_flips()
+    model.fit(x, y, epochs=100, batch_size=32)
+    if origin == "load":
+        model.save(tmp_path / "model")
+        model = hl.load(tmp_path / "model", "cpu")
+    elif origin == "set_weights":
+        weights, model = model.weights(), coin_flips()[0]
+        model.set_weights(weights)
+    with pytest.raises(hl.InputError, match=r'add "seed".* or pass pretrained=True'):
+        hl.sweep(model, x, y, grid={}, folds=3, **COURSE)
+    assert hl.sweep(model, x, y, grid={"seed": [0]}, folds=3, **COURSE).table[0]["score"] < 0.65
+    assert (
+        hl.sweep(model, x, y, grid={}, folds=3, pretrained=True, **COURSE).table[0]["score"] > 0.9
+    )
 
 
 def test_a_result_can_be_shown_and_pickled(device):
@@ -313,6 +357,8 @@ def test_more_members_than_one_grid_holds(device):
         ({"folds": None}, "either validation"),
         ({"validation": (X, Y)}, "not both"),
         ({"split_seed": -1}, "split_seed must be between 0"),
+        ({"metric": "r2"}, "metric must be one of loss, accuracy"),
+        ({"pretrained": True, "grid": {"seed": 0}}, "would replace the pretrained weights"),
         ({"epochs": 0}, "epochs must be between 1"),
         ({"folds": 1}, "folds must be between 2"),
         ({"folds": 200}, "at least as many rows"),

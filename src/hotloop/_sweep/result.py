@@ -87,10 +87,12 @@ class _Models(Sequence[Model]):
 class SweepResult:
     """`table` has a dict for each setting, best first; `members` one for each of `models`.
 
-    A score is the validation `metric`: accuracy for a classifier, and otherwise r2.
+    A score is the validation `metric`: accuracy for a classifier, and otherwise r2. What is best
+    goes by `ranked_by`, which is "loss" or that metric.
     """
 
     metric: str
+    ranked_by: str
     table: list[dict[str, Any]]
     members: list[dict[str, Any]]
     models: Sequence[Model]
@@ -101,10 +103,15 @@ class SweepResult:
 
     @classmethod
     def _of(
-        cls, members: Sequence[Member], metric: str, restore: Callable[[Snapshot], Model]
+        cls,
+        members: Sequence[Member],
+        metric: str,
+        ranked_by: str,
+        restore: Callable[[Snapshot], Model],
     ) -> Self:
         result = cls.__new__(cls)
-        result.metric, result.models = metric, _Models(members, restore)
+        result.metric, result.ranked_by = metric, ranked_by
+        result.models = _Models(members, restore)
         result.members = [result._describe(member) for member in members]
         by_setting: dict[tuple[tuple[str, float], ...], list[int]] = {}
         for index, member in enumerate(members):
@@ -112,13 +119,15 @@ class SweepResult:
         rows = [
             (result._summarise(dict(key), indices), indices) for key, indices in by_setting.items()
         ]
-        rows.sort(key=lambda row: _rank(row[0]))
+        rows.sort(key=lambda row: result._rank(row[0]))
         result.table = [summary for summary, _ in rows]
         result._finalists = [index for index in rows[0][1] if not result.members[index]["diverged"]]
         return result
 
     def __repr__(self) -> str:
-        return f"<SweepResult of {len(self.members):,} members by {self.metric}: {self.table[0]}>"
+        return (
+            f"<SweepResult of {len(self.members):,} members by {self.ranked_by}: {self.table[0]}>"
+        )
 
     @property
     def best(self) -> Model:
@@ -126,7 +135,7 @@ class SweepResult:
         return self.models[self._best_index()]
 
     def _best_index(self) -> int:
-        return min(self._survivors(), key=lambda index: _rank(self.members[index]))
+        return min(self._survivors(), key=lambda index: self._rank(self.members[index]))
 
     @functools.cached_property
     def ensemble(self) -> Ensemble:
@@ -161,9 +170,10 @@ class SweepResult:
             "diverged": len(indices) - len(alive),
         }
 
-
-def _rank(row: dict[str, Any]) -> tuple[float, ...]:
-    """A setting that sometimes diverges comes after all that never do."""
-    if row["score"] is None:
-        return (2,)
-    return bool(row["diverged"]), -row["score"], row["loss"]
+    def _rank(self, row: dict[str, Any]) -> tuple[float, ...]:
+        """A setting that sometimes diverges comes after all that never do."""
+        if row["score"] is None:
+            return (2,)
+        if self.ranked_by == "loss":
+            return bool(row["diverged"]), row["loss"], -row["score"]
+        return bool(row["diverged"]), -row["score"], row["loss"]

@@ -3,6 +3,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from hotloop import _checks as checks
@@ -22,7 +23,7 @@ from hotloop._sweep.dispatch import checked_executor, train_remotely
 from hotloop._sweep.members import Member, Split, checked_grid, make_members
 from hotloop._sweep.result import SweepResult
 from hotloop._sweep.running import Trainer
-from hotloop._sweep.splits import fold_rows
+from hotloop._sweep.splits import copy_groups, fold_rows
 from hotloop._sweep.worker import Order
 from hotloop.losses._loss import ClassifierLoss
 
@@ -49,6 +50,8 @@ def sweep(
     validation: tuple[ArrayLike, ArrayLike] | None = None,
     folds: int | None = None,
     split_seed: int = 0,
+    metric: str = "loss",
+    pretrained: bool = False,
     shuffle: bool = True,
     augment: Iterable[str] = (),
     executor: Executor | None = None,
@@ -58,8 +61,11 @@ def sweep(
 ) -> SweepResult:
     """Train a copy of `model` for each combination of `lr`, `weight_decay` and `seed` in `grid`.
 
-    Members are scored on `validation`, or by cross-validation in `folds`. With seeds they start
-    from new weights, and otherwise from the model's. `model` itself is left as it is.
+    Members are scored on `validation`, or by cross-validation in `folds`, and ranked by `metric`:
+    "loss", or else "accuracy" for a classifier and "r2" for any other model.
+
+    With seeds they start from new weights, and otherwise from the model's. Folds start from trained
+    weights only if `pretrained` says that those have seen none of `x`. `model` is left as it is.
 
     They train on the workers of `executor`, which may also be a Dask client. Finished ones are kept
     in the folder `checkpoint`, and `resume` trains only the others.
@@ -70,6 +76,15 @@ def sweep(
         raise InputError(
             "sweep needs either validation=(x, y) or folds=5 to score its members, and not both"
         )
+    grid = checked_grid(grid)
+    if checks.flag("pretrained", pretrained) and "seed" in grid:
+        raise InputError("a seed in grid would replace the pretrained weights; leave one out")
+    if folds is not None and not pretrained and "seed" not in grid and _has_learned(model):
+        raise InputError(
+            "the model's weights were trained or set, so they may have seen the rows that score "
+            'each fold; add "seed": [0] to grid to start from new weights, '
+            "or pass pretrained=True if they have seen none of x"
+        )
     network, real = model._engine.network, model._real
     examples = arrays.examples(x, y, network, real)
     if folds is None:
@@ -78,15 +93,26 @@ def sweep(
     else:
         targets = examples.arrays[Source.TARGETS]
         has_labels = isinstance(model.loss, ClassifierLoss) and targets.shape[1] == 1
-        pairs = fold_rows(
-            examples.rows, folds, split_seed, targets[:, 0] if has_labels else None, examples.nbytes
-        )
+        labels = targets[:, 0] if has_labels else None
+        groups = copy_groups(examples.arrays[Source.INPUTS], targets)
+        pairs = fold_rows(examples.rows, folds, split_seed, labels, examples.nbytes, groups)
         splits = [
             Split(_take(examples, trained_on), _take(examples, scored_on), fold)
             for fold, (trained_on, scored_on) in enumerate(pairs)
         ]
     setup = Setup(executor, checkpoint, resume)
-    return sweep_splits(model, splits, grid, epochs, batch_size, shuffle, progress, augment, setup)
+    return sweep_splits(
+        model, splits, grid, epochs, batch_size, shuffle, progress, augment, setup, metric
+    )
+
+
+def _has_learned(model: Model) -> bool:
+    """By its weights, which may come from another model. A bias that was set holds no rows."""
+    initial = model._engine.network.initial_weights(model.seed)
+    return any(
+        values.ndim > 1 and not np.array_equal(values, initial[name].astype(values.dtype))
+        for name, values in model.weights().items()
+    )
 
 
 def sweep_splits(
@@ -99,7 +125,10 @@ def sweep_splits(
     progress: bool | None,
     augment: Iterable[str],
     setup: Setup,
+    metric: str = "loss",
 ) -> SweepResult:
+    score = "accuracy" if isinstance(model.loss, ClassifierLoss) else "r2"
+    metric = checks.choice("metric", metric, ("loss", score))
     epochs, batch_size = checks.integer("epochs", epochs), checks.integer("batch_size", batch_size)
     shuffle = checks.flag("shuffle", shuffle)
     augment = model._engine.network.checked_augmentations(augment)
@@ -127,8 +156,7 @@ def sweep_splits(
         restore = functools.partial(
             Model._restore, device=model.device, threads=model._threads, plan=model._plan
         )
-    metric = "accuracy" if isinstance(model.loss, ClassifierLoss) else "r2"
-    return SweepResult._of(members, metric, restore)
+    return SweepResult._of(members, score, metric, restore)
 
 
 @frees_on_failure

@@ -43,13 +43,17 @@ def write_sweep_report(
 ) -> None:
     members, (titles, *settings) = len(result.members), table_cells(result)
     body = [
-        tag("p", f"{members:,} models in {len(result.table):,} settings, best first."),
+        tag(
+            "p",
+            f"{members:,} models in {len(result.table):,} settings, best {result.ranked_by} first.",
+        ),
         tag("h2", "Score against setting"),
         tag("div", *_score_charts(result), class_="row"),
         table(titles, settings[:_MOST_LISTED]),
     ]
     if training.held_out:  # with folds, the best model has seen most of the rows
         body += [tag("h2", "The best model"), *_scores(training, best._evaluate(training.held_out))]
+        body.append(tag("p", "These rows also chose it, so new rows may do worse."))
         body += mistakes(best, training)
     body += _model(best, f"{members:,} models of {training.epochs:,} epochs took {seconds:.2f} s.")
     write_atomically(path, page(_title(training, "Sweep"), *body))
@@ -95,15 +99,16 @@ def _curves(history: History, pipeline: Pipeline) -> list[Markup]:
 def _score_charts(result: SweepResult) -> list[Markup]:
     """Against each setting that varies, with a line for each of the other's best values."""
     charts, rows = [], [row for row in result.table if row["score"] is not None]
+    key = "loss" if result.ranked_by == "loss" else "score"
     for name, other in (("lr", "weight_decay"), ("weight_decay", "lr")):
         if name != "lr" and len({row[name] for row in rows}) < 2:
             continue
         series: dict[str, Any] = {}
         for value in sorted(list(dict.fromkeys(row[other] for row in rows))[:_MOST_LINES]):
-            points = sorted((row[name], row["score"]) for row in rows if row[other] == value)
+            points = sorted((row[name], row[key]) for row in rows if row[other] == value)
             series[f"{value:g}"] = tuple(zip(*points, strict=True))
         caption = f"The mean over seeds and folds, with a line for each {other}."
-        charts.append(line_chart(caption, (name, result.metric), series, (True, False)))
+        charts.append(line_chart(caption, (name, result.ranked_by), series, (True, key == "loss")))
     return charts
 
 
