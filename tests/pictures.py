@@ -2,6 +2,8 @@
 
 import io
 import shutil
+import struct
+import zlib
 
 import numpy as np
 from PIL import Image
@@ -22,6 +24,62 @@ def encoded(image, kind="PNG", **options):
 
 
 PNG = encoded(PICTURE)
+
+
+def png_16(samples, transparent=None):
+    """Pillow writes no colour or alpha with 16 bits. Each row is filtered against the one above."""
+    height, width, channels = samples.shape
+    rows = samples.astype(">u2").reshape(height, -1).view(np.uint8)
+    filtered = np.c_[np.full(height, 2, np.uint8), np.diff(rows, axis=0, prepend=rows[:1] * 0)]
+    chunks = [
+        b"IHDR" + struct.pack(">IIBB3x", width, height, 16, (0, 4, 2, 6)[channels - 1]),
+        *([b"tRNS" + np.array(transparent, ">u2").tobytes()] if transparent else []),
+        b"IDAT" + zlib.compress(filtered.tobytes()),
+        b"IEND",
+    ]
+    return PNG[:8] + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in chunks
+    )
+
+
+def tiff(samples, order="<", is_packed=False, is_planar=False, tags=None):
+    """In any of the forms that Pillow cannot write. `tags` have lists of numbers, by number."""
+    height, width, channels = samples.shape
+    values = samples.astype(samples.dtype.newbyteorder(order))
+    strips = [each.tobytes() for each in (np.moveaxis(values, 2, 0) if is_planar else [values])]
+    strips = [zlib.compress(strip) if is_packed else strip for strip in strips]
+    lengths = list(map(len, strips))
+    tags = {
+        256: [width],
+        257: [height],
+        258: [8 * samples.itemsize] * channels,
+        259: [8 if is_packed else 1],
+        262: [2 if channels > 2 else 1],
+        273: np.cumsum([8, *lengths[:-1]]).tolist(),
+        277: [channels],
+        278: [height],
+        279: lengths,
+        284: [1 + is_planar],
+        339: [1 + (samples.dtype.kind == "i")] * channels,
+    } | (tags or {})
+    body, entries = b"".join(strips), b""
+    for tag, numbers in sorted(tags.items()):
+        value = struct.pack(f"{order}{len(numbers)}I", *numbers)
+        if len(numbers) > 1:
+            value, body = struct.pack(f"{order}I", 8 + len(body)), body + value
+        entries += struct.pack(f"{order}HHI", tag, 4, len(numbers)) + value
+    header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(body))
+    return header + body + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+
+
+def netpbm(samples, white, is_plain=False):
+    height, width, channels = samples.shape
+    kind = 2 + (channels == 3) + 3 * (not is_plain)
+    body = samples.astype(">u2" if white > 255 else "u1").tobytes()
+    if is_plain:
+        body = b"# a comment\n" + " ".join(map(str, samples.ravel())).encode()
+    return f"P{kind}\n{width} {height}\n{white}\n".encode() + body
 
 
 def stripes(label, seed):

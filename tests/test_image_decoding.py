@@ -1,15 +1,30 @@
 """Every form of image file gives the pixels that a viewer shows, or is named in an error."""
 
+import io
 import os
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from pictures import GREY, PICTURE, PNG, encoded, prepared, stripes, write_classes, write_files
+from pictures import (
+    GREY,
+    PICTURE,
+    PNG,
+    encoded,
+    netpbm,
+    png_16,
+    prepared,
+    stripes,
+    tiff,
+    write_classes,
+    write_files,
+)
 from PIL import Image
 
 import hotloop as hl
+from hotloop._data.images import Images
+from hotloop._data.pixel_format import PixelFormat
 from hotloop._data.reading import read_dataset
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -43,6 +58,13 @@ FORMS = {
     "16 bits.pgm": (encoded(DEEP, "PPM"), GREY),
     "16 bits.tif": (encoded(DEEP, "TIFF"), GREY),
     "big-endian.tif": (encoded(DEEP.astype(">u2"), "TIFF"), GREY),
+    "white is zero.tif": (tiff(~DEEP[..., None], tags={262: [0]}), GREY),
+    "signed.tif": (tiff((GREY[..., :1].astype(int) - 128).astype(np.int8)), GREY),
+    "16 bits of colour.png": (png_16(PICTURE * np.uint16(257)), PICTURE),
+    "planes.tif": (tiff(PICTURE * np.uint16(257), is_packed=True, is_planar=True), PICTURE),
+    "white at 85.pgm": (netpbm(GREY[..., :1] // 3, 85), GREY // 3 * 3),
+    "alpha left at zero.png": (encoded(np.dstack([PICTURE, 0 * GREY[..., 0]])), PICTURE),
+    "no extension": (PNG, PICTURE),
 }
 
 
@@ -52,6 +74,48 @@ def test_every_lossless_form_gives_the_same_pixels(tmp_path, name):
     np.testing.assert_array_equal(decoded(tmp_path, name, contents), expected)
     luminance = expected @ [0.299, 0.587, 0.114]
     assert abs(decoded(tmp_path, name, contents, (1, 32, 48))[..., 0] - luminance).max() < 1
+
+
+NOISE = np.random.default_rng(0).integers(4096, size=(5, 7, 3), dtype=np.uint16)
+ONE, OPAQUE = NOISE[..., :1], np.full((5, 7, 1), 65535, np.uint16)
+FIFTH, KEYED = OPAQUE // 5, np.where(NOISE[0, 0] == NOISE, 65535, NOISE)
+DEEP_FORMS = {
+    "grey png": (png_16(ONE), ONE),
+    "grey and alpha png": (png_16(np.dstack([ONE, FIFTH])), ONE / 5 + 4 * FIFTH),
+    "png": (png_16(NOISE), NOISE),
+    "alpha png": (png_16(np.dstack([NOISE, FIFTH])), NOISE / 5 + 4 * FIFTH),
+    "transparent colour": (png_16(NOISE, NOISE[0, 0].tolist()), KEYED),
+    **{
+        f"tiff {samples.shape} {order} {options}": (tiff(samples, order, *options), samples)
+        for samples in (ONE, NOISE)
+        for order in "<>"
+        for options in ([], [True], [False, True])[: 2 + (samples is NOISE)]
+    },
+    "turned tiff": (tiff(np.rot90(NOISE), tags={274: [6]}), NOISE),
+    "padded tiff": (tiff(np.dstack([NOISE, FIFTH]), tags={338: [0]}), NOISE),
+    "premultiplied": (tiff(np.dstack([NOISE, FIFTH]), tags={338: [1]}), NOISE + 4 * FIFTH),
+    "cmyk": (tiff(np.dstack([~NOISE, ~OPAQUE]), tags={262: [5]}), NOISE),
+    **{
+        f"netpbm {samples.shape} {white} {is_plain}": (
+            netpbm(samples, white, is_plain),
+            np.rint(samples * (65535 / white)),
+        )
+        for samples in (ONE, NOISE)
+        for white in (4095, 65535)
+        for is_plain in (False, True)
+    },
+}
+
+
+@pytest.mark.parametrize("name", DEEP_FORMS)
+def test_all_16_bits_are_kept(tmp_path, name):
+    contents, expected = DEEP_FORMS[name]
+    (tmp_path / "a").write_bytes(contents)
+    opened = Images("opened", [Image.open(io.BytesIO(contents))], None)
+    for images in (read_dataset(tmp_path / "a").main, opened):
+        assert images.usual_size(64) == (5, 7)
+        x = images.decode((3, 5, 7), PixelFormat(65535, is_float=True)).x[0]
+        np.testing.assert_allclose(np.moveaxis(x, 0, -1), expected + 0 * NOISE, atol=0.02)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +153,58 @@ def test_a_photograph_is_turned_upright(tmp_path, kind, orientation, turns):
     assert read_dataset(tmp_path / f"a.{kind}").main.usual_size(64) == (32, 48)
 
 
+TURN = (274, 3, 1, b"\6\0\0\0")
+INCHES = (296, 3, 1, b"\2\0\0\0")
+ODD_TAGS = {
+    "resolution as text": [TURN, (282, 2, 3, b"72\0\0")],
+    "resolution as a letter": [TURN, (282, 2, 2, b"7\0\0\0"), INCHES],
+    "a value outside the data": [(271, 2, 40, b"\0\xff\0\0"), TURN],
+    "a directory outside the data": [TURN, (34665, 4, 1, b"\0\xff\0\0")],
+    "an unknown type": [(271, 99, 1, bytes(4)), TURN],
+    "orientation as text": [(274, 2, 2, b"6\0\0\0")],
+    "orientation as a byte": [(274, 1, 1, TURN[3])],
+    "orientation twice": [(274, 3, 2, b"\6\0\6\0")],
+}
+
+
+def exif_of(tags):
+    entries = b"".join(struct.pack("<HHI", *tag[:3]) + tag[3] for tag in tags)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("name", ODD_TAGS)
+def test_odd_exif_still_turns_a_photograph(tmp_path, kind, name):
+    for exif in (exif_of(ODD_TAGS[name]), exif_of(ODD_TAGS[name])[:-4]):
+        contents = encoded(np.rot90(PICTURE), kind, exif=exif, quality=95)
+        assert abs(decoded(tmp_path, f"a.{kind}", contents) - PICTURE).mean() < 4
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_no_damage_to_exif_stops_a_photograph(tmp_path, kind):
+    generator = np.random.default_rng(0)
+    for _ in range(100):
+        exif = bytearray(exif_of([(271, 2, 2, b"a\0\0\0"), TURN, (282, 5, 1, TURN[3]), INCHES]))
+        for place in generator.integers(6, len(exif), 3):
+            exif[place] = generator.choice([0, 1, 2, 7, 255])
+        contents = encoded(GREY * 0, kind, exif=bytes(exif[: generator.integers(6, 120)]))
+        assert not decoded(tmp_path, f"a.{kind}", contents).any()
+
+
+def test_a_model_of_format_version_1_reads_images_as_it_did(tmp_path):
+    turned = encoded(GREY, exif=exif_of(ODD_TAGS["orientation as text"]))
+    for contents, expected in (
+        (encoded(DEEP // 16), DEEP >> 12),
+        (FORMS["white is zero.tif"][0], 255 - GREY[..., 0]),
+        (FORMS["big-endian.tif"][0], GREY[..., 0]),
+        (FORMS["alpha left at zero.png"][0], 255),
+        (turned, GREY[..., 0]),
+    ):
+        (tmp_path / "a").write_bytes(contents)
+        part = read_dataset(tmp_path / "a").main.decode((1, 32, 48), PixelFormat(is_version_1=True))
+        assert (part.x == expected).all()
+
+
 def png_claiming(side):
     header = b"IHDR" + struct.pack(">II", side, side) + PNG[24:29]
     return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
@@ -99,6 +215,9 @@ UNREADABLE = [
     ("it is damaged, or is not an image", b"<html>Not Found</html>"),
     ("it is damaged, or is not an image", b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n"),
     (".*truncated", encoded(stripes(0, 0), "JPEG")[:-40]),
+    ("its format is not supported; convert", b"\0\0\0\x18ftypheic" + bytes(20)),
+    ("it is truncated", netpbm(NOISE, 4095)[:-1]),
+    ("its colours are compressed in separate planes", tiff(NOISE, "<", True, True)),
     ("its values are signed or of 32 bits", encoded(np.ones((4, 4), np.float32), "TIFF")),
     *(("it has more than the limit of 80,000,000", png_claiming(n)) for n in (9000, 10**4, 10**5)),
 ]

@@ -43,6 +43,24 @@ LAYOUTS = {
     "car/a train/b": (["car", "train"], None, None),
     "bullet_train/a test_tube/b": (["bullet_train", "test_tube"], None, None),
     "train/car/a train/train/b test/car/c test/train/d": (["car", "train"], None, ["car", "train"]),
+    "valid/jan/a valid/feb/a invalid/jan/a invalid/feb/a": (
+        ["invalid"] * 2 + ["valid"] * 2,
+        None,
+        None,
+    ),
+    "valid/x/a valid/y/a not_valid/a": (["not_valid", "valid", "valid"], None, None),
+    "test/x/a test/y/a control/x/a": (["control", "test", "test"], None, None),
+    "train/x/a train/y/a bus/v/a bus/w/a": (["bus", "bus", "train", "train"], None, None),
+    "train/x/a train/y/a a/a b/a c/a": (["a", "b", "c", "train", "train"], None, None),
+    "test1/a test2/a": (["test1", "test2"], None, None),
+    "train/a test1/a": ("unlabelled", None, "unlabelled"),
+    "train2017/cat/a train2017/dog/a dev/cat/a": (CAT_AND_DOG, ["cat"], None),
+    "cat/train/a cat/test/a dog/train/old/a": (CAT_AND_DOG, None, ["cat"]),
+    "train/valid/a train/invalid/a valid/valid/a valid/invalid/a": (
+        ["invalid", "valid"],
+        ["invalid", "valid"],
+        None,
+    ),
     "cat/a": (["cat"], None, None),
     "a b": ("unlabelled", None, None),
 }
@@ -64,9 +82,10 @@ def test_folders_are_wrappings_parts_or_classes(tmp_path, layout, ending):
 @pytest.mark.parametrize(
     ("stray", "reason"),
     [
-        ("README.md", "hidden, or are not named like images"),
-        ("train/down/IMG_1.HEIC", "hidden, or are not named like images"),
-        ("train/.cache/a.png", "hidden, or are not named like images"),
+        ("README.md", "hidden, are not images"),
+        ("train/down/1.HEIC", "hidden, are not images, or are copies"),
+        ("train/down/1.png.bak", "hidden, are not images, or are copies"),
+        ("train/.cache/a.png", "hidden"),
         ("cover.png", "outside test and train"),
         ("samples/a.png", "outside test and train"),
         ("train/cover.png", "in no class's folder"),
@@ -77,13 +96,38 @@ def test_a_stray_file_is_named_and_changes_nothing(tmp_path, stray, reason):
     write_classes(tmp_path / "train", 3)
     write_classes(tmp_path / "test", 2)
     clean = prepared(tmp_path)
-    write_files(tmp_path, {stray: PNG})
+    write_files(tmp_path, {stray: b"BMW" if stray == "README.md" else PNG})
     with pytest.warns(UserWarning, match=f"not used, as they are {reason}.*{stray}") as caught:
         found = prepared(tmp_path)
     assert len(caught) == 1
     for part, expected in ((found.rows, clean.rows), (found.held_out, clean.held_out)):
         np.testing.assert_array_equal(part.x, expected.x)
         np.testing.assert_array_equal(part.y, expected.y)
+
+
+@pytest.mark.parametrize("ending", ["", ".zip", ".tar"])
+def test_an_image_is_used_whatever_its_name(tmp_path, ending):
+    kinds = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+    write_files(tmp_path / "a", {f"{kind}/1.2.840": encoded(PICTURE, kind) for kind in kinds})
+    assert prepared(packed(tmp_path / "a", ending), None, 0).pipeline.classes == sorted(kinds)
+
+
+@pytest.mark.parametrize("name", ["eel/a.heic", "down/a.NEF", "eel/IM0001"])
+def test_an_image_that_cannot_be_decoded_is_not_left_out(tmp_path, name):
+    write_classes(tmp_path, 3)
+    write_files(
+        tmp_path, {name: encoded(PICTURE, "TIFF") if "NEF" in name else bytes(128) + b"DICM"}
+    )
+    with pytest.raises(hl.FileError, match=f"{name}: its format is not supported"):
+        prepared(tmp_path)
+
+
+def test_a_tar_with_a_file_twice_is_refused(tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        for _ in range(2):
+            archive.addfile(tarfile.TarInfo("cat/a.png"))
+    with pytest.raises(hl.FileError, match=r"cat/a\.png twice"):
+        read_dataset(tmp_path / "a.tar")
 
 
 def test_zips_from_windows_and_macos(tmp_path):
@@ -119,7 +163,9 @@ BAD_LAYOUTS = {
     "needs 2 to 100,000 different labels": "cat/a.png cat/b.png",
     "both val and valid as its validation part": "train/a/a.png val/a/a.png valid/a/a.png",
     "test, the label 'eel' is not one of": "train/cat/a.png train/dog/a.png test/eel/a.png",
-    "no data that hotloop reads.*It found cat/a.heic": "cat/a.heic",
+    "no data that hotloop reads.*It found cat/.a.png": "cat/.a.png",
+    "train may be a class beside bus.*rename it": "train/x/a.png train/y/a.png bus/a.png",
+    "test may be a class beside learn": "test/x/a.png test/y/a.png learn/x/a.png learn/y/a.png",
     "Python version, whose pickles": "cifar-10-batches-py/data_batch_1",
 }
 

@@ -1,40 +1,65 @@
 """What the folders around images mean: a wrapping, the parts of a data set, or classes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
+from hotloop._data import image_formats
 from hotloop._data.dataset import Dataset
-from hotloop._data.images import Images, is_image_name
+from hotloop._data.images import Images
 from hotloop._data.listing import File, warn_of_unused
+from hotloop._data.wording import abridged
 from hotloop._errors import FileError
 
-# train, Validation, test_set, seg_train, ...
+# train, Validation, test_set, seg_train, val2017, ...
 _PART = re.compile(
     r"(?P<prefix>.+[-_ ])?"
-    r"(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation)?)?)|(?P<test>test(?:ing)?))"
-    r"(?:[-_ ]?(?:set|data|images))?",
+    r"(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation)?)?|dev)"
+    r"|(?P<test>test(?:ing)?))"
+    r"(?:[-_ ]?(?:set|data|images))?[-_ ]?[0-9]*",
     re.IGNORECASE,
 )
+# Beside one of these, valid or test is a class.
+_OPPOSITE = re.compile(r"(in|un|non|not)[-_ ]?(valid|test)|controls?", re.IGNORECASE)
+_MANY_CLASSES = 3
 
 
-def is_image(file: File) -> bool:
-    return is_image_name(file.place[-1]) and not any(step.startswith(".") for step in file.place)
+def images_among(files: Sequence[File]) -> list[File]:
+    """With a warning of the other files, if there are any images."""
+    converted = {_stem(file) for file in files if image_formats.is_supported_name(file.place[-1])}
+
+    def is_used(file: File) -> bool:
+        if any(step.startswith(".") for step in file.place):
+            return False
+        is_original = image_formats.is_unsupported(file.place[-1], b"") and _stem(file) in converted
+        return not is_original and image_formats.is_image(file)
+
+    uses = list(map(is_used, files))
+    if any(uses):
+        warn_of_unused(
+            [file.name for file, used in zip(files, uses, strict=True) if not used],
+            "they are hidden, are not images, or are copies in another format",
+        )
+    return list(compress(files, uses))
 
 
-def read_images(path: Path, files: Sequence[File]) -> Dataset[Images]:
-    images = [file for file in files if is_image(file)]
-    warn_of_unused(
-        [file.name for file in files if not is_image(file)],
-        "they are hidden, or are not named like images that hotloop reads",
-    )
+def _stem(file: File) -> tuple[str, ...]:
+    return *file.place[:-1], file.place[-1].rpartition(".")[0]
+
+
+def read_images(path: Path, images: Sequence[File]) -> Dataset[Images]:
     depth = 0
     while not (folders := _part_folders(path, images, depth)):
-        if not _is_wrapped(images, depth):
+        if _is_wrapped(images, depth):
+            depth += 1
+        elif _has_parts_in_classes(images, depth):
+            images = [_with_part_first(file, depth) for file in images]
+        else:
             return Dataset(_by_class(str(path), images, depth), holds_pixels=True)
-        depth += 1
     subfolders = _subfolders(images, depth)
     warn_of_unused(
         [file.name for file in images if _folder_at(file, depth) not in folders.values()],
@@ -84,25 +109,80 @@ def _class_depth(files: Sequence[File], depth: int) -> int:
     return depth
 
 
+def _roles(names: Iterable[str]) -> dict[str, str]:
+    """The part that each would be, of those that are named like one."""
+    return {name: str(match.lastgroup) for name in names if (match := _PART.fullmatch(name))}
+
+
+def _prefix(name: str) -> str:
+    match = _PART.fullmatch(name)
+    return ((match and match["prefix"]) or "").lower()
+
+
 def _part_folders(path: Path, files: Sequence[File], depth: int) -> dict[str, str]:
     """The folder of each part, if those at this depth are parts."""
     subfolders = _subfolders(files, depth)
-    matches = {name: match for name in subfolders if (match := _PART.fullmatch(name))}
-    # A train may be a class too, beside a car: but then it has no classes in it.
-    hold_classes = any(
-        len(_subfolders(subfolders[name], _class_depth(subfolders[name], depth + 1))) > 1
-        for name in matches
-    )
-    are_all_parts = all(name in matches and not matches[name]["prefix"] for name in subfolders)
-    if not (hold_classes or are_all_parts) or (len(subfolders) == 1 and _is_wrapped(files, depth)):
+    if not (roles := _roles(subfolders)) or _is_wrapped(files, depth):
+        return {}
+    inside = {
+        name: set(_subfolders(found, _class_depth(found, depth + 1)))
+        for name, found in subfolders.items()
+    }
+    if not _are_parts(path, roles, inside):
         return {}
     folders: dict[str, str] = {}
-    for name, match in matches.items():
-        if (other := folders.setdefault(str(match.lastgroup), name)) != name:
+    for name, role in roles.items():
+        if (other := folders.setdefault(role, name)) != name:
             raise FileError(
-                f"{path} has both {other} and {name} as its {match.lastgroup} part; keep one"
+                f"{path} has both {other} and {name} as its {role} part; keep one or, if they "
+                "are classes, rename them"
             )
     return folders
+
+
+def _are_parts(path: Path, roles: dict[str, str], inside: dict[str, set[str]]) -> bool:
+    """Or else they are classes. `inside` has the subfolders of each folder."""
+    others = [name for name in inside if name not in roles]
+    nested = [name for name in roles if len(inside[name]) > 1]
+    has_pair = "train" in roles.values() and len(set(roles.values())) > 1
+    if not nested:  # a bullet_train and a blood_test are classes, and so are test1 and test2
+        if has_pair:
+            return len(set(map(_prefix, roles))) == 1
+        is_each_once = len(set(roles.values())) == len(roles)
+        return not others and is_each_once and not any(map(_prefix, roles))
+    if has_pair and set.intersection(*(inside[name] for name in nested)):
+        return True
+    if any(map(_OPPOSITE.fullmatch, inside)):
+        return False
+    if not others:
+        return True
+    # Parts would have the same classes. Classes may well have their own subfolders.
+    shares_names = any(inside[name] & inside[other] for name in nested for other in others)
+    are_alike = all(len(inside[other]) > 1 for other in others)
+    if not shares_names and (are_alike or len(others) >= _MANY_CLASSES):
+        return False
+    raise FileError(
+        f"in {path}, {nested[0]} may be a class beside {abridged(others)}, or a part of the data "
+        f"set with the classes {abridged(sorted(inside[nested[0]]))}. If it is a class, rename it "
+        f"to {nested[0]}_class. If it is a part, give that part's own folder, and any "
+        "validation images with --validation"
+    )
+
+
+def _has_parts_in_classes(files: Sequence[File], depth: int) -> bool:
+    """As in cat/train, cat/test, dog/train and dog/test."""
+    names = {_folder_at(file, depth + 1) or "" for file in files if _folder_at(file, depth)}
+    roles = _roles(names)
+    kinds = set(roles.values())
+    is_each_once = len(kinds) == len(roles) == len(names) > 1
+    return is_each_once and "train" in kinds and len(set(map(_prefix, roles))) == 1
+
+
+def _with_part_first(file: File, depth: int) -> File:
+    if not _folder_at(file, depth):
+        return file
+    label, part = file.place[depth : depth + 2]
+    return replace(file, place=(*file.place[:depth], part, label, file.place[-1]))
 
 
 def _by_class(name: str, files: Sequence[File], depth: int) -> Images:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,25 +15,26 @@ from hotloop._backends.memory import require_host_memory
 from hotloop._backends.workers import workers
 from hotloop._data.dataset import Part
 from hotloop._data.listing import File, warn_of_unused
+from hotloop._data.pixel_format import USUAL, PixelFormat
 from hotloop._data.wording import abridged
 from hotloop._errors import FileError, InputError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-FORMATS = "JPEG, PNG, BMP, GIF, TIFF, WebP, AVIF, PBM, PGM or PPM"
-_ENDINGS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".webp", ".avif", ".pbm", ".pgm", ".ppm", ".pnm"),
-)
 _SIZES_SAMPLED = 101
 _MOST_THREADS = 16
 _FILE_BYTES_A_THREAD = 4096
 _LONGEST_TASK = 32  # in images. Ctrl-C waits for the tasks that have begun
 
 
-def is_image_name(name: str) -> bool:
-    return name.lower().endswith(_ENDINGS)
+@dataclass(frozen=True)
+class Survey:
+    """What decoding found out about the files, which their pixels do not tell."""
+
+    peaks_16: dict[int, int] = field(default_factory=dict)  # by place, of those with 16 bits
+    hidden: dict[int, NDArray[Any]] = field(default_factory=dict)  # see decoding.Decoded
+    invisible: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -89,21 +90,32 @@ class Images:
         height, width = np.sort(sizes, axis=0)[len(sizes) // 2].tolist()
         return height, width
 
-    def decode(self, shape: tuple[int, ...]) -> Part:
-        """Bytes of shape (images, channels, height, width)."""
+    def decode(self, shape: tuple[int, ...], format: PixelFormat = USUAL) -> Part:
+        """Pixels of shape (images, channels, height, width)."""
+        return self.decode_and_survey(shape, format)[0]
+
+    def decode_and_survey(self, shape: tuple[int, ...], format: PixelFormat) -> tuple[Part, Survey]:
         from hotloop._data import decoding
 
-        count = len(self.sources)
+        count, survey = len(self.sources), Survey()
         what = f"the {count:,} images of {self.name} at {shape[1]}x{shape[2]}"
-        require_host_memory(count * math.prod(shape), what)
-        x = np.empty((count, *shape), np.uint8)
+        # Floats are copied once more, as they are scaled.
+        require_host_memory(count * math.prod(shape) * (8 if format.is_float else 1), what)
+        x = np.empty((count, *shape), np.float32 if format.is_float else np.uint8)
 
         def decode_one(index: int) -> None:
-            x[index] = decoding.pixels(self.sources[index], shape)
+            decoded = decoding.decode(self.sources[index], shape, format)
+            x[index] = decoded.pixels
+            if decoded.peak_16 is not None:
+                survey.peaks_16[index] = decoded.peak_16
+            if decoded.hidden is not None:
+                survey.hidden[index] = decoded.hidden
+            if decoded.is_invisible:
+                survey.invisible.append(index)
 
         if faults := self._each(range(count), decode_one):
             raise self._unreadable(faults)
-        return Part(self.name, x, None if self.strays else self.y)
+        return Part(self.name, x, None if self.strays else self.y), survey
 
     def _each(self, indices: range, work: Callable[[int], None]) -> dict[int, str]:
         """Work on these images in parallel. Returns what is wrong with those that failed."""
@@ -120,11 +132,12 @@ class Images:
 
         # Pillow's own images may be one object many times, which threads cannot share.
         if not isinstance(typical := self.sources[len(self.sources) // 2], File):
-            run(indices)
+            with decoding.without_pillows_warnings():
+                run(indices)
             return faults
         threads, futures = _threads_for(typical), []
         length = min(_LONGEST_TASK, math.ceil(len(indices) / threads / 4))
-        with decoding.own_pixel_limit():
+        with decoding.without_pillows_warnings():
             try:
                 for start in range(0, len(indices), length):
                     task = partial(run, indices[start : start + length])

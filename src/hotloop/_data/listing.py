@@ -10,11 +10,12 @@ import unicodedata
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Protocol
 
 from hotloop._backends.memory import CHECKED_BYTES, require_host_memory
 from hotloop._data.dataset import MOST_UNPACKED_BYTES
@@ -31,13 +32,18 @@ _LITTER = re.compile(
 _ZIP_ENTRY = b"PK\x01\x02"
 
 
+class _Read(Protocol):
+    def __call__(self, limit: int | None = None) -> bytes:
+        """The contents, or their first `limit` bytes."""
+
+
 @dataclass(frozen=True, slots=True)
 class File:
     """`name` is for people. `place` is the folders that lead to it in a listing, then itself."""
 
     name: str
     place: tuple[str, ...]
-    read: Callable[[], bytes]
+    read: _Read
 
 
 def is_archive_name(path: Path) -> bool:
@@ -70,7 +76,7 @@ def _text(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def _file(root: Path, inner: str, read: Callable[[], bytes]) -> File:
+def _file(root: Path, inner: str, read: _Read) -> File:
     # Windows puts backslashes in zips, and macOS writes accents as characters of their own.
     steps = [step for step in re.split(r"[/\\]", inner) if step not in ("", ".")]
     place = tuple(unicodedata.normalize("NFC", _text(step)) for step in steps)
@@ -96,11 +102,12 @@ def _folder_files(root: Path) -> Iterator[File]:
             raise FileError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def _read_from_disk(path: Path) -> bytes:
+def _read_from_disk(path: Path, limit: int | None = None) -> bytes:
     _check_size(path.stat().st_size)
     if not path.is_file():  # reading a pipe would wait for ever
         raise OSError("it is not a regular file")
-    return path.read_bytes()
+    with path.open("rb") as file:
+        return file.read(limit)
 
 
 def _zip_files(path: Path) -> Iterator[File]:
@@ -111,11 +118,11 @@ def _zip_files(path: Path) -> Iterator[File]:
         raise FileError(f"{path} unpacks to over 64 GiB")
     lock = threading.Lock()
 
-    def read(member: zipfile.ZipInfo) -> bytes:
+    def read(member: zipfile.ZipInfo, limit: int | None = None) -> bytes:
         _check_size(member.file_size)
         try:
             with lock, archive.open(member.filename) as file:
-                return file.read(member.file_size + 1)
+                return file.read(limit or member.file_size + 1)
         except _DAMAGE as error:
             raise OSError(f"it cannot be unpacked: {error}") from error
 
@@ -132,12 +139,20 @@ def _zip_files(path: Path) -> Iterator[File]:
 def _tar_files(path: Path) -> Iterator[File]:
     """A packed tar can only be read from its start, so its files are kept in memory."""
     unpacked = granted = 0
+    names = set()
+
+    def read(contents: bytes, limit: int | None = None) -> bytes:
+        return contents[:limit]
+
     with _damage_reported(path), tarfile.open(path) as archive:
         for member in archive:
             if member.isdir():
                 continue
             if not member.isfile():
                 raise FileError(f"{member.name} in {path} is a link or a device; unpack it first")
+            if member.name in names:
+                raise FileError(f"{path} has {member.name} twice; make the archive anew")
+            names.add(member.name)
             unpacked += member.size
             if member.size > MOST_FILE_BYTES or unpacked > MOST_UNPACKED_BYTES:
                 raise FileError(f"{path} unpacks to over 64 GiB, or has a file of over 1 GiB")
@@ -146,7 +161,7 @@ def _tar_files(path: Path) -> Iterator[File]:
                 granted = unpacked + CHECKED_BYTES
             file = archive.extractfile(member)
             assert file is not None
-            yield _file(path, member.name, functools.partial(bytes, file.read()))
+            yield _file(path, member.name, functools.partial(read, file.read()))
         # tarfile takes a damaged header for the end, and stops short of gzip's checksum.
         assert archive.fileobj is not None
         if set(archive.fileobj.read(CHECKED_BYTES)) != {0}:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from hotloop._data import cifar, idx, image_folders, listing, npz
+from hotloop._data import cifar, idx, image_folders, image_formats, listing, npz
 from hotloop._data.dataset import Dataset, Part
-from hotloop._data.images import FORMATS, Images, is_image_name
+from hotloop._data.image_formats import FORMATS
+from hotloop._data.images import Images
 from hotloop._data.tables.reading import is_table_name
 from hotloop._data.wording import abridged
 from hotloop._errors import FileError
@@ -45,7 +46,7 @@ def _reader_for(path: Path) -> Callable[[Path], Dataset[Part | Images]] | None:
         return lambda folder: _read_files(folder, listing.list_files(folder))
     if path.suffix.lower() in (".npz", ".npy"):
         return npz.read_archive if path.suffix.lower() == ".npz" else npz.read_single
-    if is_image_name(path.name):
+    if not is_table_name(path) and image_formats.is_image(listing.single_file(path)):
         return _read_image
     if cifar.is_batch_name(path.name):
         return cifar.read_file
@@ -70,8 +71,8 @@ def read_several(paths: Sequence[PathLike]) -> Images:
 def _read_files(path: Path, files: Sequence[listing.File]) -> Dataset[Part | Images]:
     if any(cifar.is_batch_name(file.place[-1]) for file in files):
         return cifar.read_batches(path, files)
-    if any(map(image_folders.is_image, files)):
-        return image_folders.read_images(path, files)
+    if images := image_folders.images_among(files):
+        return image_folders.read_images(path, images)
     found = abridged(["/".join(file.place) for file in files]) or "no files"
     raise FileError(
         f"{path} has no data that hotloop reads: it looked for images ({FORMATS}), for CIFAR-10's "
