@@ -105,6 +105,8 @@ BAD_ARCHIVES = {
     "'arr_3'.*name the inputs": {f"arr_{index}": IMAGES for index in range(4)},
     "has both x and images": {"x": IMAGES, "images": IMAGES},
     "holds Python objects": {"x": IMAGES, "y": LABELS.astype(object)},
+    "Xte in .* has rows like the inputs": {"x": IMAGES, "y": LABELS, "Xte": IMAGES[:2]},
+    "pics in .* has rows like": {"pics": IMAGES[:5], "x_test": IMAGES, "y_test": LABELS},
     "is empty": {"x": IMAGES[:0], "y": LABELS[:0]},
     "not real numbers": {"x": IMAGES.astype(str), "y": LABELS},
     r"\(x\) has NaN at index \[0, 0, 0\]": {"x": IMAGES * np.nan, "y": LABELS},
@@ -142,6 +144,13 @@ def test_a_damaged_file_is_read_or_refused(tmp_path_factory, data):
         assert read_dataset(path).main.x.size
     except hl.InputError as error:
         assert path.name in str(error)
+
+
+@pytest.mark.parametrize("part", ["val", "test"])
+def test_a_lone_part_is_not_its_own_validation(tmp_path, part):
+    np.savez(tmp_path / "a.npz", **{f"x_{part}": IMAGES, f"y_{part}": LABELS})
+    dataset = read_dataset(tmp_path / "a.npz")
+    assert (dataset.validation, dataset.test) == (None, None)
 
 
 def test_each_part_of_an_archive_has_its_use(tmp_path):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from hotloop._backends.memory import require_host_memory
 from hotloop._data.dataset import MOST_UNPACKED_BYTES, Dataset, Part
@@ -47,8 +48,28 @@ def read_archive(path: Path) -> Dataset[Part]:
                 for split in _SPLITS
                 if (split, "x") in names
             }
-    main = parts.get("train") or next(iter(parts.values()))
+            main = parts.pop(next(iter(parts)))  # never also the part that it is scored on
+            unused = [name for name in arrays.files if name not in names.values()]
+            if not parts or ("train", "x") not in names:
+                _refuse_unnamed_part(path, arrays, unused, main)
+    if unused:
+        warnings.warn(f"these arrays in {path} are not used: {unused[:20]}", stacklevel=1)
     return Dataset(main, parts.get("validation"), parts.get("test"))
+
+
+def _refuse_unnamed_part(path: Path, arrays: NpzFile, unused: list[str], main: Part) -> None:
+    """Without it, training would take the test rows, or scoring the training rows."""
+    for name in unused:
+        try:
+            shape = np.shape(arrays[name])
+        except ValueError:  # Python objects, which are not inputs
+            continue
+        if shape[1:] == main.x.shape[1:] != () and shape != main.x.shape:
+            raise FileError(
+                f"{name} in {path} has rows like the inputs, but its name does not say which part "
+                "they are; name the arrays x_train, y_train, x_val, y_val, x_test and y_test, or "
+                "leave it out"
+            )
 
 
 def _require_room(path: Path, nbytes: int) -> None:
@@ -77,10 +98,7 @@ def _names(path: Path, files: list[str]) -> dict[tuple[str, str], str]:
             f"{path} has the arrays {files[:20]}; name the inputs x and the targets y, "
             "or x_train, y_train, x_test and y_test"
         )
-    used = {name for (split, _), name in names.items() if (split, "x") in names}
-    if ignored := [name for name in files if name not in used]:
-        warnings.warn(f"these arrays in {path} are not used: {ignored[:20]}", stacklevel=1)
-    return names
+    return {key: name for key, name in names.items() if (key[0], "x") in names}
 
 
 def _part(path: Path, arrays: Any, names: dict[tuple[str, str], str], split: str) -> Part:
