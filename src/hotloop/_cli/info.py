@@ -4,6 +4,7 @@ from hotloop._backends.cache import cache_folder
 from hotloop._backends.selection import devices
 from hotloop._cli.common_options import JsonOption
 from hotloop._cli.output import print_json
+from hotloop._terminal import printable
 from hotloop._version import __version__
 
 
@@ -19,4 +20,4 @@ def info(as_json: JsonOption = False) -> None:
         print(
             f"  {device.name:<10} {'' if device.available else 'unavailable: '}{device.description}"
         )
-    print(f"Kernel cache: {folder or 'none; set HOTLOOP_CACHE_DIR'}")
+    print(printable(f"Kernel cache: {folder or 'none; set HOTLOOP_CACHE_DIR'}"))

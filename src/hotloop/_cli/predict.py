@@ -1,5 +1,4 @@
 import io
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,7 +6,7 @@ import numpy as np
 import typer
 
 from hotloop._cli.common_options import DeviceOption, JsonOption, ModelArgument
-from hotloop._cli.output import metrics_text, print_json, say, write_csv
+from hotloop._cli.output import metrics_text, print_csv, print_json, say, write_csv
 from hotloop._cli.reading_options import reads_tables
 from hotloop._data.dataset import Part
 from hotloop._data.images import Images
@@ -67,7 +66,7 @@ def predict(
         write_csv(text_file, columns)
         write_atomically(out, text_file.getvalue().encode())
     else:
-        write_csv(sys.stdout, columns)
+        print_csv(columns)
     if out:
         say(f"Wrote {len(predictions):,} predictions to {out}.")
 

@@ -9,6 +9,7 @@ from hotloop._cli.common_options import DeviceOption
 from hotloop._cli.output import say
 from hotloop._errors import DeviceError, InputError
 from hotloop._files import writable_target, write_atomically
+from hotloop._terminal import printable
 
 _LARGEST_SIZE = 2**24
 _SHAPE_HELP = "C,H,W for im2col and col2im; M,K,N for matmul; N,C,H,W,CHANNELS for conv2d."
@@ -60,7 +61,7 @@ def tune(
     statuses = [trial.status for trial in trials]
     print(title, *report.lines(), sep="\n")
     print(f"Timed {statuses.count('ok')}; {statuses.count('invalid')} cannot be launched here.")
-    print(f"Wrote {out} and {picture}")
+    print(printable(f"Wrote {out} and {picture}"))
     if wrong := statuses.count("wrong"):
         raise DeviceError(f"{wrong} of the launches gave a wrong result; {out} marks them")
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 
+from hotloop._terminal import printable
+
 _NAMES_SHOWN = 5
 _LONGEST_QUOTED = 60
 
 
 def abridged(items: Sequence[str], separator: str = ", ") -> str:
     more = [f"and {len(items) - _NAMES_SHOWN:,} more"] if len(items) > _NAMES_SHOWN else []
-    return separator.join([*items[:_NAMES_SHOWN], *more])
+    return separator.join([*map(printable, items[:_NAMES_SHOWN]), *more])
 
 
 def quoted(text: object) -> str:
