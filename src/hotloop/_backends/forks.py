@@ -1,22 +1,32 @@
 """What a forked child cannot take over: CUDA, and whatever another thread was in the middle of."""
 
+import _imp
 import ctypes
+import functools
 import os
+import sys
 import threading
+import time
+import traceback
 import weakref
+from types import FrameType
 from typing import Any, TypeVar
 
-from hotloop._errors import DeviceError, InputError
+from hotloop._backends.locks import Lock
+from hotloop._errors import DeviceError
 
 T = TypeVar("T")
 LOST_CUDA = (
     "CUDA was started before this process was forked, and does not survive a fork; "
     'start the process with "spawn", as in multiprocessing.get_context("spawn")'
 )
+# That import may itself be waiting for the thread that forks.
+_LONGEST_IMPORT_SECONDS = 60
 
 _is_child = _has_started_cuda = _has_lost_cuda = False
 _cuda_handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_lock_owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# A fork waits for its holder, so that no child inherits LLVM's and Numba's own locks held.
+llvm_lock = threading.RLock()
 
 
 def is_child() -> bool:
@@ -45,21 +55,41 @@ def left_to_parent(handle: T) -> T:
 
 def give_lock(owner: Any) -> None:
     """Set `owner._lock`. If another thread holds it at a fork, it refuses the child."""
-    owner._lock = threading.RLock()
-    _lock_owners[id(owner)] = owner
+    owner._lock = Lock()
 
 
-class _Abandoned:
-    """In place of a lock whose holder is not in this process, and would never let go."""
+def _before_fork() -> None:
+    """Waits for other threads' lazy imports, whose module locks a child would wait for for ever.
 
-    def __enter__(self) -> None:
-        raise InputError(
-            "another thread was using this model or recording when the process was forked, so it "
-            'may be half updated; fork between calls, or start the process with "spawn"'
-        )
+    No import can start while the global import lock is held, which `os.fork` takes next anyway.
+    """
+    llvm_lock.acquire()
+    deadline = time.monotonic() + _LONGEST_IMPORT_SECONDS
+    _imp.acquire_lock()
+    while _is_importing_elsewhere() and time.monotonic() < deadline:
+        _imp.release_lock()
+        try:
+            time.sleep(0.002)
+        finally:
+            _imp.acquire_lock()
 
-    def __exit__(self, *exception: object) -> None:
-        return
+
+def _is_importing_elsewhere() -> bool:
+    stacks = sys._current_frames()
+    del stacks[threading.get_ident()]
+    return any(map(_is_importing_for_hotloop, stacks.values()))
+
+
+def _is_importing_for_hotloop(innermost: FrameType) -> bool:
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
+    return any(
+        frame.f_code.co_filename == "<frozen importlib._bootstrap>" for frame in frames
+    ) and any(str(frame.f_globals.get("__name__")).startswith("hotloop.") for frame in frames)
+
+
+def _after_fork() -> None:
+    _imp.release_lock()
+    llvm_lock.release()
 
 
 def _enter_child() -> None:
@@ -67,13 +97,21 @@ def _enter_child() -> None:
     _is_child, _has_lost_cuda = True, _has_started_cuda
     for handle in _cuda_handles.values():
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))  # a list would let go at exit
-    for key, owner in list(_lock_owners.items()):
-        if owner._lock.acquire(blocking=False):
-            owner._lock.release()
-        else:
-            owner._lock = _Abandoned()
-            del _lock_owners[key]
+    if sys.version_info < (3, 12):
+        _unlock_cached_properties()
+    _after_fork()
+
+
+def _unlock_cached_properties() -> None:
+    """Before Python 3.12, each has one lock for all instances, held while a value is computed."""
+    modules = [each for name, each in sys.modules.items() if name.startswith("hotloop.") and each]
+    classes = {each for m in modules for each in vars(m).values() if isinstance(each, type)}
+    for member in (member for each in classes for member in vars(each).values()):
+        if isinstance(member, functools.cached_property):
+            vars(member)["lock"] = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_enter_child)
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_enter_child
+    )

@@ -1,12 +1,12 @@
 """`capture`: operations that are recorded once and replayed."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import final
 
 from hotloop import _checks as checks
 from hotloop._backends import forks
+from hotloop._backends.locks import Lock
 from hotloop._errors import InputError
 from hotloop._matrix.queue import Tape, queue_for, refuse_while_recording
 
@@ -15,7 +15,7 @@ from hotloop._matrix.queue import Tape, queue_for, refuse_while_recording
 class Recording:
     """What `capture` gives. It keeps the memory of every matrix that its operations use."""
 
-    _lock: "threading.RLock"
+    _lock: Lock
     _tape: Tape
     _run: Callable[[], None] | None  # once the capture has ended well
 

@@ -7,7 +7,6 @@ A small network's pass takes the GPU less time than it takes Python, so each cal
 
 import itertools
 import math
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ import torch
 
 from hotloop._backends import forks
 from hotloop._backends.interface import Program, Storage
+from hotloop._backends.locks import Lock
 from hotloop._backends.memory import Buffer
 from hotloop._backends.records import CLOCK
 from hotloop._backends.selection import open_backend
@@ -47,7 +47,7 @@ def precision_for(dtype: torch.dtype, wanted: str) -> str:
 
 
 class Passes:
-    _lock: "threading.RLock"
+    _lock: Lock
 
     def __init__(
         self, start: Snapshot, device: torch.device, dtype: torch.dtype, threads: Any, plan: str

@@ -1,0 +1,113 @@
+"""Threads and forks that could wait for each other for ever."""
+
+import functools
+import threading
+import time
+
+import pytest
+from forking import in_child
+from support import blobs, classifier, run_python
+
+import hotloop as hl
+from hotloop._backends.locks import Lock
+from hotloop._model.engine import Engine
+
+X, Y = blobs()
+
+
+def outcomes(*works):
+    """What each returns or raises, on a thread of its own."""
+    found = {}
+
+    def run(index):
+        try:
+            found[index] = works[index]()
+        except Exception as error:
+            found[index] = error
+
+    threads = [threading.Thread(target=run, args=[i], daemon=True) for i in range(len(works))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
+    assert len(found) == len(works), "a thread hangs"
+    return list(found.values())
+
+
+def fits_in_a_ring(count, call):
+    """Each one's callback makes the call on the next one's model, while all are in theirs."""
+    models, barrier = [classifier("cpu") for _ in range(count)], threading.Barrier(count)
+
+    def fit(index):
+        def visit(model, history):
+            barrier.wait(60)
+            call(models[index - 1])
+
+        return models[index].fit(X, Y, epochs=1, batch_size=50, callbacks=[visit])
+
+    return outcomes(*(functools.partial(fit, index) for index in range(count)))
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_of_callbacks_that_change_each_others_models_one_is_refused(count):
+    found = fits_in_a_ring(count, lambda other: other.train_step(X, Y))
+    (error,) = (each for each in found if not isinstance(each, hl.History))
+    assert isinstance(error, hl.InputError) and "deadlock" in str(error)
+
+
+def test_locks_that_are_taken_in_one_order_never_raise():
+    first, second = Lock(), Lock()
+
+    def work(*locks):
+        for _ in range(300):
+            with locks[0], locks[-1]:
+                time.sleep(0)
+
+    orders = [(first, second), (first, second), (second,), (first,)]
+    assert outcomes(*(functools.partial(work, *order) for order in orders)) == [None] * 4
+
+
+FORK_DURING_IMPORT = """
+import os, signal, sys, threading, time
+import hotloop as hl
+has_begun = threading.Event()
+def slow_down(event, arguments):
+    if event == "exec" and str(getattr(arguments[0], "co_filename", "")).endswith(sys.argv[1]):
+        has_begun.set()
+        time.sleep(0.3)
+sys.addaudithook(slow_down)
+def work():
+    hl.train({"a": [0.5 * i for i in range(50)], "y": [0.3 * i for i in range(50)]}, device="cpu")
+thread = threading.Thread(target=work)
+thread.start()
+assert has_begun.wait(60)
+if not os.fork():
+    signal.alarm(60)
+    work()
+    os._exit(0)
+assert os.wait()[1] == 0
+thread.join()
+"""
+
+
+@pytest.mark.parametrize("module", ["cpu/backend.py", "duckdb/__init__.py"])
+def test_a_child_works_though_another_thread_was_in_its_first_call(module):
+    run_python("-c", FORK_DURING_IMPORT, module)
+
+
+def test_a_child_works_though_another_thread_was_in_a_cached_property():
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    class Slow:
+        def operations(self):
+            has_begun.set()
+            may_end.wait(120)
+
+    engine = object.__new__(Engine)
+    engine.backend = Slow()
+    threading.Thread(target=lambda: engine.operations, daemon=True).start()
+    assert has_begun.wait(120)
+    try:
+        assert in_child(lambda: bool(classifier("cpu")._engine.operations)) is True
+    finally:
+        may_end.set()
