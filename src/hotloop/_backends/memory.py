@@ -5,17 +5,16 @@ import math
 import weakref
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from hotloop._backends import cgroups
 from hotloop._errors import OutOfMemoryError
 
 # Smaller requests are not worth a query.
 CHECKED_BYTES = 32 << 20
-_CGROUP = Path("/sys/fs/cgroup")
 # Not a WeakKeyDictionary, which cannot be gone through while another thread adds to it.
 _spare: dict[weakref.ref[Any], Callable[[Any], None]] = {}
 T = TypeVar("T")
@@ -144,8 +143,4 @@ def require_host_memory(nbytes: int, what: str) -> None:
 def _free_host_bytes() -> int:
     import psutil
 
-    free = psutil.virtual_memory().available
-    container_limit = _CGROUP / "memory.max"
-    if container_limit.exists() and (limit := container_limit.read_text().strip()) != "max":
-        free = min(free, int(limit) - psutil.Process().memory_info().rss)
-    return free
+    return int(min(psutil.virtual_memory().available, cgroups.free_bytes()))

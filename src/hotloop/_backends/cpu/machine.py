@@ -7,10 +7,10 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
+from hotloop._backends import cgroups, forks
 from hotloop._graph.values import Mask, Tensor
 
 CACHE_LINE = 64
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -41,24 +41,19 @@ class Processor:
 def host_processor() -> Processor:
     import llvmlite.binding as llvm
 
-    features = llvm.get_host_cpu_features()
+    with forks.llvm_lock:
+        triple, model = llvm.get_process_triple(), llvm.get_host_cpu_name()
+        features = llvm.get_host_cpu_features()
     vectors = AVX512 if features.get("avx512f") else AVX2 if features.get("avx2") else GENERIC
-    return Processor(
-        llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten(), vectors
-    )
+    return Processor(triple, model, features.flatten(), vectors)
 
 
-def usable_cores(cgroup: Path = _CGROUP) -> int:
-    """The cores in the affinity mask, within a container's quota."""
+def usable_cores(cgroup: Path = cgroups.ROOT) -> int:
+    """The cores in the affinity mask, within the quota of a container or a job."""
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, v1
-        if (cgroup / names[0]).exists():
-            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
-            if quota.isdigit():
-                cores = min(cores, max(1, math.floor(int(quota) / int(period))))
-    return cores
+    return max(1, math.floor(min(cores, cgroups.cpu_quota(cgroup))))
 
 
 def describe_processor() -> str:
