@@ -32,7 +32,7 @@ MODULES = [
     ),
 ]
 # Python's, pickle's and scikit-learn's business, unlike an operator.
-HOOKS = re.compile(r"__(init|post_init|repr|reduce|[gs]etstate|sklearn_\w+)__")
+HOOKS = re.compile(r"__(new|init|post_init|repr|reduce|[gs]etstate|sklearn_\w+)__")
 GIVEN = [hl.Pipeline, hl.Recording, hl.SweepResult]  # and never built by a user
 PACKAGE = Path(hl.__file__).parent
 

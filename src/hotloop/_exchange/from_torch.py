@@ -10,12 +10,18 @@ from numpy.typing import NDArray
 from hotloop import nn
 from hotloop._errors import InputError
 from hotloop._exchange import torch_layers
-from hotloop._exchange.torch_changes import has_hooks, has_own_call
+from hotloop._exchange.torch_changes import (
+    has_global_hooks,
+    has_gradient_hooks,
+    has_hooks,
+    has_own_call,
+)
 from hotloop.nn._layer import MOST_LAYERS, Shape, shape_after
 from hotloop.nn._windows import pair
 
 _GLOBAL_AVERAGE = [torch.nn.AdaptiveAvgPool2d, torch.nn.Flatten]
 _DEEPEST = 100
+_PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 _PASSING_THEIR_INPUT_ON = torch.nn.Dropout, torch.nn.Flatten, torch.nn.Identity
 # The modules, each with the options that it shares with its layer.
 _POOLING = ("kernel_size", "stride", "padding", "ceil_mode")
@@ -53,6 +59,8 @@ def layers_of(sequential: Any, shape: Shape) -> tuple[list[nn.Layer], dict[str, 
             f"from_torch takes a torch.nn.Sequential, not {type(sequential).__name__}; "
             "put its modules into one, in the order of its forward"
         )
+    if has_global_hooks():
+        raise _refusal("", sequential, "PyTorch has hooks for all modules; remove them first")
     for name, module in sequential.named_modules():
         _require_shallow(name)
         if has_hooks(module):
@@ -60,8 +68,17 @@ def layers_of(sequential: Any, shape: Shape) -> tuple[list[nn.Layer], dict[str, 
             raise _refusal(name, module, problem)
         if has_own_call(module):
             raise _refusal(name, module, "it has a forward or a __call__ of its own")
+        if _is_sequential(module) and type(module).__iter__ is not torch.nn.Sequential.__iter__:
+            raise _refusal(name, module, "it has an __iter__ of its own, which forward follows")
     reader = _Reader()
-    return reader.layers(sequential, shape, "", ""), reader.weights
+    layers = reader.layers(sequential, shape, "", "")
+    if reader.frozen and reader.trained:
+        raise InputError(
+            f"{reader.frozen[0]} is frozen and {reader.trained[0]} is not, but hotloop trains "
+            "every weight. To accept that, call requires_grad_() on the Sequential first; to keep "
+            "it frozen, convert only the part that is to train"
+        )
+    return layers, reader.weights
 
 
 def _refusal(name: str, module: torch.nn.Module, problem: object) -> InputError:
@@ -99,6 +116,8 @@ def _require_input_kept(branch: torch.nn.Module, name: str) -> None:
 class _Reader:
     def __init__(self) -> None:
         self.weights: dict[str, NDArray[Any]] = {}
+        self.frozen: list[str] = []
+        self.trained: list[str] = []
         self._owners: dict[tuple[torch.device, int], str] = {}
 
     def layers(
@@ -130,11 +149,17 @@ class _Reader:
             if (tensor := getattr(module, key, None)) is not None:
                 if tensor.is_meta or tensor.is_complex():
                     raise InputError(f"its {key} has no real values")
+                if type(tensor) not in _PLAIN_TENSORS or tensor.layout != torch.strided:
+                    raise InputError(f"its {key} is sparse or of a subclass of Tensor")
+                if has_gradient_hooks(tensor):
+                    raise InputError(f"its {key} has hooks; remove them first")
+                if key in ("weight", "bias"):
+                    (self.trained if tensor.requires_grad else self.frozen).append(f"{name}.{key}")
                 place = tensor.device, tensor.data_ptr()
                 if (owner := self._owners.setdefault(place, name)) != name:
                     raise InputError(f"it shares its {key} with module {owner}")
                 real = torch.promote_types(tensor.dtype, torch.float32)
-                self.weights[scope + key] = tensor.detach().to("cpu", real).numpy()
+                self.weights[scope + key] = tensor.detach().to("cpu", real).numpy(force=True)
 
 
 def _layer(module: torch.nn.Module, shape: Shape) -> nn.Layer:

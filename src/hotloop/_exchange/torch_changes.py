@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+_CALLED_METHODS = ("forward", "_call_impl", "_conv_forward")
+
 
 def has_hooks(module: torch.nn.Module) -> bool:
     return bool(
@@ -14,8 +16,27 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def has_global_hooks() -> bool:
+    registry = torch.nn.modules.module
+    return bool(
+        registry._global_forward_hooks
+        or registry._global_forward_pre_hooks
+        or registry._global_backward_hooks
+        or registry._global_backward_pre_hooks
+    )
+
+
+def has_gradient_hooks(weight: torch.Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
 def has_own_call(module: torch.nn.Module) -> bool:
-    return "forward" in vars(module) or type(module).__call__ is not torch.nn.Module.__call__
+    kind = type(module)
+    return (
+        not vars(module).keys().isdisjoint(_CALLED_METHODS)
+        or kind.__call__ is not torch.nn.Module.__call__
+        or kind._call_impl is not torch.nn.Module._call_impl
+    )
 
 
 class Watch:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop._errors import InputError
+from hotloop._final import Final
 from hotloop._graph.builder import Builder
 from hotloop._graph.formula import Formula
 from hotloop._graph.numpy_emitter import evaluate
@@ -20,7 +21,7 @@ class TargetRule(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Loss(ABC):
+class Loss(Final, ABC):
     """The base of the losses, for annotations and `isinstance`; not for subclassing."""
 
     _name: ClassVar[str]

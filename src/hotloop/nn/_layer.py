@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hotloop._errors import InputError
+from hotloop._final import Final
 from hotloop._graph.builder import Builder
 from hotloop._graph.values import Tensor
 
@@ -12,7 +13,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Layer(ABC):
+class Layer(Final, ABC):
     """The base of the layers, for annotations and `isinstance`; not for subclassing.
 
     A layer is a description. Its weights belong to the model, so one layer object can be reused.

@@ -8,12 +8,13 @@ from typing import ClassVar, final
 
 from hotloop import _checks as checks
 from hotloop._errors import InputError
+from hotloop._final import Final
 from hotloop._graph import ops
 from hotloop._graph.formula import Expr, exp, sqrt, trace, where
 from hotloop.optim._schedules import Curve, Schedule, rate
 
 
-class Optimizer(ABC):
+class Optimizer(Final, ABC):
     """The base of the optimizers, for annotations and `isinstance`; not for subclassing.
 
     An optimizer is a description. Its state belongs to the model.

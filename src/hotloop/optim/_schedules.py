@@ -7,6 +7,7 @@ from typing import NamedTuple, final
 
 from hotloop import _checks as checks
 from hotloop._errors import InputError
+from hotloop._final import Final
 from hotloop._graph.formula import Expr, cos, where
 
 
@@ -38,7 +39,7 @@ class ScheduleState:
 
 
 @dataclass(frozen=True)
-class Schedule(ABC):
+class Schedule(Final, ABC):
     """The base of the schedules, for annotations and `isinstance`; not for subclassing."""
 
     @abstractmethod

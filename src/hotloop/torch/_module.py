@@ -99,7 +99,7 @@ class Module(torch.nn.Module):
             start = dataclasses.replace(start, precision=precision)
         model = Model._restore(start, device, self._threads)
         names = map(".".join, self._places)
-        arrays = (weight.detach().to("cpu", torch.float64).numpy() for weight in weights)
+        arrays = (weight.detach().to("cpu", torch.float64).numpy(force=True) for weight in weights)
         model.set_weights(dict(zip(names, arrays, strict=True)))
         return model
 

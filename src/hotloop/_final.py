@@ -1,0 +1,24 @@
+"""Refuses users' subclasses of the classes that are compiled, not called."""
+
+from typing import Any, Self
+
+from hotloop._errors import InputError
+
+
+class Final:
+    """`typing.final` at run time. Only hotloop's own subclasses can be instantiated."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if not _is_own(cls):
+            base = next(filter(_is_own, cls.__mro__))
+            raise InputError(
+                f"{cls.__name__} is a subclass of hotloop's {base.__name__}, which cannot be "
+                "subclassed: hotloop compiles its own classes, and would never call your methods. "
+                "For a preset, write a function that returns one of hotloop's. For your own "
+                "computation, use hotloop.torch.Module, or forward, backward(grad=) and update(lr=)"
+            )
+        return super().__new__(cls)
+
+
+def _is_own(cls: type) -> bool:
+    return cls.__module__.startswith("hotloop.")
