@@ -14,6 +14,7 @@ from hotloop._backends.memory import Buffer, require_host_memory
 from hotloop._backends.tasks import DLPACK_CPU, Operations
 from hotloop._backends.view import View
 from hotloop._errors import InputError
+from hotloop._foreign_arrays import is_tensor, require_shareable
 
 _CACHE_LINE = 64
 HostStep = Callable[[], object]
@@ -58,9 +59,14 @@ class HostBackend(Backend):
 
 
 def shared_array(array: Any) -> NDArray[Any]:
+    require_shareable(array)
     try:
+        if is_tensor(array):
+            # DLPack holds the tensor, whose storage `set_`, `resize_` and `.data =` would free.
+            # This holds the storage, and forbids resizing it.
+            array = array.numpy()
         return array if isinstance(array, np.ndarray) else np.from_dlpack(array)
-    except (BufferError, RuntimeError) as error:
+    except (BufferError, RuntimeError, TypeError) as error:
         raise InputError(f"the array cannot be shared through DLPack: {error}") from error
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from hotloop._backends.tasks import DLPACK_CUDA
 from hotloop._backends.view import MOST_DIMENSIONS, Shape, View
 from hotloop._errors import InputError
+from hotloop._foreign_arrays import resolved
 from hotloop._matrix import compute
 from hotloop._matrix.queue import Queue, queue_for, refuse_while_recording
 from hotloop._model import arrays
@@ -69,7 +70,8 @@ def borrowed(name: str, array: Any) -> Placed:
 
 
 def foreign_values(name: str, array: Any) -> Values:
-    """Of anything but a `Matrix`, without a copy."""
+    """Of anything but a `Matrix`, without a copy where its memory holds its values."""
+    array = resolved(array)
     values = borrowed(name, array) if gpu_of(array) else arrays.numeric(name, array)
     require_few_dimensions(name, shape_of(values))
     return values

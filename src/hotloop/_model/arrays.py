@@ -11,9 +11,12 @@ from numpy.typing import ArrayLike, NDArray
 from hotloop import _checks as checks
 from hotloop._backends.memory import Buffer, require_host_memory
 from hotloop._errors import InputError
+from hotloop._foreign_arrays import as_numpy
 from hotloop._graph.ops import ALIGNMENT
 from hotloop._graph.values import Source
+from hotloop._model import rounding
 from hotloop._model.network import Network, Variant
+from hotloop.nn import Normalize
 
 Array = NDArray[Any]
 Real = np.dtype[Any]
@@ -59,16 +62,14 @@ def variant_for(inputs: Array | Buffer, weighted: bool = False) -> Variant:
 
 def numeric(name: str, value: Any) -> Array:
     """`value` as an array of real numbers, without a copy where it is one already."""
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise InputError(f"{name} has masked values; fill them or drop their rows")
     if value is None:
         raise InputError(f"{name} is None, not an array of numbers")
-    try:
-        array = np.asarray(value)
-        if array.dtype.kind in "OV":  # mixed columns of a table, or a type such as bfloat16
+    array = as_numpy(name, value)
+    if array.dtype.kind in "OV":  # mixed columns of a table, or a type such as bfloat16
+        try:
             array = array.astype(np.float64)
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise InputError(f"{name} is not an array of numbers in host memory: {error}") from error
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            raise InputError(f"{name} is not an array of numbers: {error}") from error
     require_real(name, array.dtype)
     return array
 
@@ -116,6 +117,8 @@ def inputs(name: str, x: ArrayLike, network: Network, real: Real) -> Array:
     """(rows, features), as uint8 if it was that, else as `real`."""
     array = numeric(name, x)
     check_input_shape(name, array.shape, network)
+    if isinstance(first := network.layers[0], Normalize):
+        rounding.check_inputs(name, array, first.mean, first.std, real)
     array = contiguous(array, np.uint8 if array.dtype in (np.uint8, np.bool_) else real)
     return array.reshape(len(array), math.prod(network.input_shape))
 
@@ -132,9 +135,15 @@ def like_rows(name: str, value: Any, rows: int, shape: tuple[int, ...], real: Re
 
 
 def targets(
-    name: str, y: ArrayLike, rows: int, network: Network, real: Real, sample_weight: Any = None
+    name: str,
+    y: ArrayLike,
+    rows: int,
+    network: Network,
+    real: Real,
+    sample_weight: Any = None,
+    allow_rounding: bool = False,
 ) -> dict[Source, Array]:
-    """The sources that the loss reads."""
+    """The sources that the loss reads. `allow_rounding` is for a caller that scores `y` itself."""
     array = numeric(name, y)
     if network.target_shape != network.output_shape and array.shape[1:] == network.output_shape:
         raise InputError(
@@ -143,6 +152,8 @@ def targets(
         )
     checked = like_rows(name, array, rows, network.target_shape, real)
     network.loss._check_targets(name, array.reshape(checked.shape), math.prod(network.output_shape))
+    if not allow_rounding:
+        rounding.check_targets(name, array.reshape(checked.shape), real)
     if network.loss._weighs_rows:
         masses = network.loss._row_masses(checked)
         return {Source.TARGETS: checked, **row_weights(sample_weight, rows, real, masses)}
@@ -183,13 +194,14 @@ def examples(
     real: Real,
     sample_weight: ArrayLike | None = None,
     prefix: str = "",
+    allow_rounding: bool = False,
 ) -> Examples:
     """A data set with at least one row, and finite."""
     array = numeric(f"{prefix}x", x)
     require_rows(f"{prefix}x", array)
     checked = inputs(f"{prefix}x", array, network, real)
     require_finite(f"{prefix}x", checked.reshape(array.shape))
-    rest = targets(f"{prefix}y", y, len(checked), network, real, sample_weight)
+    rest = targets(f"{prefix}y", y, len(checked), network, real, sample_weight, allow_rounding)
     return Examples({Source.INPUTS: checked, **rest})
 
 

@@ -5,6 +5,7 @@ names the fault.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,15 @@ from hotloop._backends import tasks
 from hotloop._backends.memory import Buffer
 from hotloop._backends.view import MOST_DIMENSIONS, View, copy_axes
 from hotloop._errors import InputError
+from hotloop._foreign_arrays import resolved
+from hotloop._graph.formula import Formula, trace, where
 from hotloop._graph.ops import ALIGNMENT
 from hotloop._graph.values import Source
-from hotloop._model import arrays
-from hotloop._model.arrays import Examples
+from hotloop._model import arrays, rounding
+from hotloop._model.arrays import Examples, Real
 from hotloop._model.engine import Engine
+
+_IS_FAR_FROM_ZERO = trace(lambda value: where(abs(value) < rounding.FAR_FROM_ZERO, 0, 1), 1)
 
 
 def inputs(engine: Engine, name: str, x: Any) -> Buffer | None:
@@ -32,8 +37,9 @@ def inputs(engine: Engine, name: str, x: Any) -> Buffer | None:
 
 
 def results(engine: Engine, out: Any) -> Buffer | None:
-    if (view := _borrowed(engine, "out", out)) is None:
+    if (view := engine.backend.borrow("out", out)) is None:
         return None
+    arrays.require_real("out", view.dtype)
     if not view.is_contiguous:
         raise InputError("out is on the GPU and not contiguous")
     if not view.is_writable:
@@ -42,21 +48,27 @@ def results(engine: Engine, out: Any) -> Buffer | None:
 
 
 def examples(
-    engine: Engine, x: Any, y: Any, sample_weight: Any = None, prefix: str = ""
+    engine: Engine,
+    x: Any,
+    y: Any,
+    sample_weight: Any = None,
+    prefix: str = "",
+    allow_rounding: bool = False,
 ) -> Examples:
     """As `arrays.examples`. Weights of rows, and labels that set them, go to the host."""
     network, real = engine.network, engine.backend.real
     x_name, y_name = f"{prefix}x", f"{prefix}y"
-    sample_weight = _on_host(engine, "sample_weight", sample_weight)
+    sample_weight = on_host(engine, "sample_weight", sample_weight)
     if (placed := inputs(engine, x_name, x)) is None:
-        return arrays.examples(x, _on_host(engine, y_name, y), network, real, sample_weight, prefix)
+        y = on_host(engine, y_name, y)
+        return arrays.examples(x, y, network, real, sample_weight, prefix, allow_rounding)
     arrays.require_rows(x_name, placed)
     if placed.dtype == real and not math.isfinite(_sum(engine, placed)):
         arrays.require_finite(x_name, engine.backend.download(placed))
     rows = placed.shape[0]
     if (targets := _valid_targets(engine, y_name, y, rows)) is None:
-        y = _on_host(engine, y_name, y)
-        rest = arrays.targets(y_name, y, rows, network, real, sample_weight)
+        y = on_host(engine, y_name, y)
+        rest = arrays.targets(y_name, y, rows, network, real, sample_weight, allow_rounding)
         return Examples(rest, {Source.INPUTS: placed})
     weights = {} if sample_weight is None else arrays.row_weights(sample_weight, rows, real)
     return Examples(weights, {Source.INPUTS: placed, Source.TARGETS: targets})
@@ -73,29 +85,52 @@ def _valid_targets(engine: Engine, name: str, y: Any, rows: int) -> Buffer | Non
     if not math.isfinite(_sum(engine, targets)):
         return None
     if rule := network.loss._target_rule:
-        faults = _allocate(engine, name, targets.shape)
-        operands = View.of_buffer(targets), float(math.prod(network.output_shape))
-        _run(engine, tasks.Map(rule.is_broken, operands, faults))
-        if _sum(engine, faults.buffer):
+        if _any(engine, name, rule.is_broken, targets, float(math.prod(network.output_shape))):
             return None
+    elif rounding.may_round(view.dtype, real) and _any(engine, name, _IS_FAR_FROM_ZERO, targets):
+        return None
     return targets
 
 
+def copied(engine: Engine, examples: Examples) -> Examples:
+    """Out of the caller's reach, on the host and on the device."""
+    backend, placed = engine.backend, {}
+    for source, buffer in examples.placed.items():
+        if buffer.dtype == backend.real:
+            placed[source] = _converted(engine, "a copy of the data", View.of_buffer(buffer))
+        else:  # bytes, which the copy kernel cannot write
+            placed[source] = backend.place(backend.download(buffer))
+    return replace(examples.copy(), placed=placed)
+
+
+def _any(engine: Engine, name: str, test: Formula, values: Buffer, *numbers: float) -> bool:
+    found = _allocate(engine, name, values.shape)
+    _run(engine, tasks.Map(test, (View.of_buffer(values), *numbers), found))
+    return bool(_sum(engine, found.buffer))
+
+
 def _borrowed(engine: Engine, name: str, array: Any) -> View | None:
-    view = engine.backend.borrow(name, array)
+    view = engine.backend.borrow(name, resolved(array))
     if view is not None:
         arrays.require_real(name, view.dtype)
     return view
 
 
-def _on_host(engine: Engine, name: str, array: Any) -> Any:
-    view = _borrowed(engine, name, array)
-    return array if view is None else engine.backend.download(_converted(engine, name, view))
+def on_host(engine: Engine, name: str, array: Any) -> Any:
+    """With all the digits that the host's checks and scores need."""
+    if (view := _borrowed(engine, name, array)) is None:
+        return array
+    if not rounding.may_round(view.dtype, engine.backend.real):
+        return engine.backend.download(_converted(engine, name, view))
+    is_ready = view.is_contiguous and view.size
+    return engine.backend.download(
+        view.buffer if is_ready else _converted(engine, name, view, np.dtype(np.float64))
+    )
 
 
-def _converted(engine: Engine, name: str, view: View) -> Buffer:
-    """A contiguous copy in the model's float type."""
-    out = _allocate(engine, name, view.shape)
+def _converted(engine: Engine, name: str, view: View, real: Real | None = None) -> Buffer:
+    """A contiguous copy, by default in the model's float type."""
+    out = _allocate(engine, name, view.shape, real)
     if len(copy_axes(view, out)[0]) > MOST_DIMENSIONS:
         raise InputError(f"{name} has too many axes with gaps between; make a contiguous copy")
     if view.size:
@@ -109,8 +144,8 @@ def _sum(engine: Engine, values: Buffer) -> float:
     return float(engine.backend.download(total.buffer).item())
 
 
-def _allocate(engine: Engine, name: str, shape: tuple[int, ...]) -> View:
-    real = engine.backend.real
+def _allocate(engine: Engine, name: str, shape: tuple[int, ...], real: Real | None = None) -> View:
+    real = engine.backend.real if real is None else real
     engine.backend.require_memory(math.prod(shape) * real.itemsize, f"{name} as {real}")
     return View.of_buffer(engine.backend.allocate(shape, real))
 

@@ -13,7 +13,7 @@ from hotloop._backends.memory import Buffer, require_host_memory
 from hotloop._backends.tasks import DLPACK_CPU
 from hotloop._errors import InputError
 from hotloop._graph.values import Source
-from hotloop._model import arrays, device_arrays
+from hotloop._model import arrays, device_arrays, rounding
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.engine import Engine, bound
 from hotloop._model.network import Network
@@ -147,10 +147,9 @@ def accuracy_of(totals: Any, network: Network, rows: int) -> float:
 
 def regression_scores(predictions: Array, targets: Array) -> dict[str, float]:
     """r2 is the mean over the outputs. A constant output scores 1 if it is met exactly, else 0."""
-    targets = targets.reshape(len(targets), -1).astype(np.float64)
+    targets = rounding.exact(targets.reshape(len(targets), -1))
     squared_errors = np.square(predictions.reshape(targets.shape) - targets).mean(axis=0)
     varies = targets.min(axis=0) < targets.max(axis=0)
-    unexplained = np.divide(
-        squared_errors, targets.var(axis=0), out=np.sign(squared_errors), where=varies
-    )
+    variances = (targets - targets[0]).var(axis=0)  # far from zero, a plain sum would drift
+    unexplained = np.divide(squared_errors, variances, out=np.sign(squared_errors), where=varies)
     return {"rmse": math.sqrt(squared_errors.mean()), "r2": float(1 - unexplained.mean())}

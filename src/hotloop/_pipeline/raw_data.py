@@ -4,12 +4,11 @@ import os
 import sys
 from typing import Any
 
-import numpy as np
-
 from hotloop._data.dataset import Dataset, Part
 from hotloop._data.images import Images
 from hotloop._data.reading import read_dataset, read_several
 from hotloop._errors import InputError
+from hotloop._foreign_arrays import as_numpy
 from hotloop._model import arrays
 from hotloop._model.arrays import Array
 
@@ -18,10 +17,7 @@ def as_dataset(data: Any, name: str = "the data") -> Dataset[Part | Images]:
     if _is_path(data):
         return read_dataset(data)
     if isinstance(data, tuple) and len(data) == 2:
-        try:
-            y = np.asarray(data[1])
-        except ValueError as error:
-            raise InputError(f"y is not an array: {error}") from error
+        y = as_numpy("y", data[1])
         if images := _listed_images(data[0]):
             return Dataset(Images(name, images.sources, y), holds_pixels=True)
         return Dataset(Part(name, arrays.numeric("x", data[0]), y))

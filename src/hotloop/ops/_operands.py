@@ -7,6 +7,7 @@ import numpy as np
 from hotloop._backends.selection import full_name
 from hotloop._backends.view import View
 from hotloop._errors import InputError
+from hotloop._foreign_arrays import require_shareable
 from hotloop._matrix import compute, transfer
 from hotloop._matrix.matrix import Matrix, values_of
 from hotloop._matrix.queue import Queue, queue_for, refuse_while_recording
@@ -18,7 +19,9 @@ class Operands:
     """Host arrays join the others on their device. Only float32 and float64 fix the type."""
 
     def __init__(self, device: str, out: Any = None, **given: Any) -> None:
-        given |= {} if out is None else {"out": out}
+        if out is not None:
+            require_shareable(out)
+            given["out"] = out
         self._values = {name: values_of(name, array) for name, array in given.items()}
         places = {name: v.queue for name, v in self._values.items() if isinstance(v, Placed)}
         if len(places) < len(given):

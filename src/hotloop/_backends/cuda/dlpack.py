@@ -8,6 +8,7 @@ from cuda.core.utils import StridedMemoryView
 from hotloop._backends.cuda.driver import Gpu
 from hotloop._backends.view import View, c_strides
 from hotloop._errors import InputError
+from hotloop._foreign_arrays import is_tensor, require_shareable
 
 _LEGACY_STREAM, _NO_STREAM = 1, -1
 
@@ -15,8 +16,8 @@ _LEGACY_STREAM, _NO_STREAM = 1, -1
 class Loan:
     """The lender may reuse its memory as soon as this goes, so our work on it is finished first."""
 
-    def __init__(self, gpu: Gpu, borrowed: Any) -> None:
-        self._gpu, self._borrowed = gpu, borrowed
+    def __init__(self, gpu: Gpu, *owners: Any) -> None:
+        self._gpu, self._owners = gpu, owners
 
     def __del__(self) -> None:
         self._gpu.settle()
@@ -24,6 +25,7 @@ class Loan:
 
 def borrow(gpu: Gpu, array: Any) -> View:
     """Our later work comes after what its library has queued."""
+    require_shareable(array)
     try:
         with gpu.current():
             borrowed = StridedMemoryView.from_dlpack(array, int(gpu.stream.handle))
@@ -36,7 +38,9 @@ def borrow(gpu: Gpu, array: Any) -> View:
         raise InputError("its elements are not aligned in memory")
     shape = tuple(borrowed.shape)
     strides = tuple(borrowed.strides or c_strides(shape))
-    return View(borrowed.ptr, shape, strides, dtype, Loan(gpu, borrowed), not borrowed.readonly)
+    # DLPack holds the tensor, whose storage `set_` and `.data =` would free.
+    loan = Loan(gpu, borrowed, array.untyped_storage() if is_tensor(array) else None)
+    return View(borrowed.ptr, shape, strides, dtype, loan, not borrowed.readonly)
 
 
 def lend(gpu: Gpu, view: View, stream: int | None, max_version: tuple[int, int] | None) -> Any:

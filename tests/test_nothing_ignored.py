@@ -1,0 +1,212 @@
+"""Subclasses, hooks, masks and PyTorch's lazy bits are honoured or refused."""
+
+import gc
+from collections import deque
+
+import numpy as np
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import hotloop as hl
+from hotloop import losses, nn, optim
+
+X = np.random.default_rng(0).normal(size=(12, 2))
+Y = X[:, 0].copy()
+FIT = {"epochs": 1, "batch_size": 4}
+
+
+def linear(device="reference"):
+    return hl.Model([nn.Dense(1)], 2, device=device)
+
+
+@pytest.mark.parametrize(
+    "base",
+    [
+        kind
+        for module in (nn, losses, optim)
+        for kind in map(vars(module).get, module.__all__)
+        if isinstance(kind, type)
+    ],
+)
+def test_a_subclass_is_refused(base):
+    class Mine(base):
+        def forward(self, x):
+            return x
+
+    with pytest.raises(hl.InputError, match=f"Mine is a subclass of hotloop's {base.__name__},"):
+        Mine()
+
+
+class Backwards(torch.nn.Sequential):
+    def __iter__(self):
+        return reversed(self._modules.values())
+
+
+class Doubling(torch.nn.Sequential):
+    def _call_impl(self, x):
+        return 2 * super()._call_impl(x)
+
+
+class Quantized(torch.nn.Parameter):
+    pass
+
+
+def replace_weight(network, weight):
+    network[0].weight = weight
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda net: net.append(Backwards(torch.nn.ReLU(), torch.nn.Tanh())), "__iter__"),
+        (lambda net: net.append(Doubling(torch.nn.ReLU())), "of its own"),
+        (lambda net: setattr(net[0], "_conv_forward", lambda x, *_: x), "of its own"),
+        (lambda net: net[0].weight.register_hook(torch.zeros_like), "weight has hooks"),
+        (lambda net: net[0].bias.register_post_accumulate_grad_hook(print), "bias has hooks"),
+        (lambda net: net[0].requires_grad_(False), "0.weight is frozen and 1.weight is not"),
+        (lambda net: replace_weight(net, Quantized(net[0].weight.data)), "subclass of Tensor"),
+        (lambda net: replace_weight(net, torch.nn.Parameter(net[0].weight.to_sparse())), "sparse"),
+    ],
+)
+def test_from_torch_refuses_what_it_would_ignore(change, message):
+    network = torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1), torch.nn.Conv2d(1, 1, 1))
+    change(network)
+    with pytest.raises(hl.InputError, match=message):
+        hl.from_torch(network, (1, 2, 2), device="reference")
+
+
+def test_from_torch_refuses_global_hooks_and_takes_a_wholly_frozen_network():
+    network = torch.nn.Sequential(torch.nn.Linear(2, 1)).requires_grad_(False)
+    hook = torch.nn.modules.module.register_module_forward_hook(lambda module, x, y: 2 * y)
+    with hook, pytest.raises(hl.InputError, match="hooks for all modules"):
+        hl.from_torch(network, 2, device="reference")
+    assert hl.from_torch(network, 2, device="reference").output_shape == (1,)
+
+
+def masked(array):
+    result = np.ma.array(array, copy=True)
+    result[(0,) * array.ndim] = np.ma.masked
+    return result
+
+
+class Variable:
+    """As netCDF4's."""
+
+    def __init__(self, array):
+        self._array = masked(array)
+
+    def __array__(self, dtype=None, copy=None):
+        return self._array
+
+
+def boxed(array):
+    result = array.astype(object)
+    result[(0,) * array.ndim] = masked(np.array(1.0))
+    return result
+
+
+MASKINGS = {
+    "array": masked,
+    "rows": lambda array: list(masked(array)),
+    "deque": lambda array: deque(masked(array)),
+    "cells": lambda array: [list(row) if np.ndim(row) else row for row in masked(array)],
+    "variable": Variable,
+    "objects": boxed,
+}
+TAKERS = {
+    "fit x": lambda hide: linear().fit(hide(X), Y, **FIT),
+    "fit y": lambda hide: linear().fit(X, hide(Y), **FIT),
+    "weights of rows": lambda hide: linear().fit(X, Y, sample_weight=hide(Y * Y), **FIT),
+    "validation": lambda hide: linear().fit(X, Y, validation=(X, hide(Y)), **FIT),
+    "predict": lambda hide: linear().predict(hide(X)),
+    "evaluate": lambda hide: linear().evaluate(X, hide(Y)),
+    "set_weights": lambda hide: linear().set_weights({"0.weight": hide(X[:1])}),
+    "sweep": lambda hide: hl.sweep(linear(), X, hide(Y), grid={}, folds=2, **FIT),
+    "train x": lambda hide: hl.train((hide(X), Y), device="reference"),
+    "train y": lambda hide: hl.train((X, hide(Y)), device="reference"),
+    "train labels": lambda hide: hl.train((X, hide(np.where(Y > 0, "a", "b"))), device="reference"),
+    "Matrix": lambda hide: hl.Matrix(hide(X), "reference"),
+    "ops": lambda hide: hl.ops.add(X, hide(X), device="reference"),
+}
+
+
+@pytest.mark.parametrize("masking", MASKINGS)
+@pytest.mark.parametrize("taker", TAKERS)
+def test_masked_values_are_refused(taker, masking):
+    with pytest.raises(hl.InputError, match="has masked values"):
+        TAKERS[taker](MASKINGS[masking])
+
+
+def test_masked_memory_is_not_shared_and_an_empty_mask_is_harmless():
+    with pytest.raises(hl.InputError, match="has masked values"):
+        hl.Matrix.from_dlpack(masked(X))
+    with pytest.raises(hl.InputError, match="has masked values"):
+        linear().predict(X, out=masked(np.zeros((12, 1))))
+    np.testing.assert_array_equal(linear().predict(list(np.ma.array(X))), linear().predict(X))
+
+
+def test_a_list_that_contains_itself_is_refused():
+    loop = []
+    loop.append(loop)
+    with pytest.raises(hl.InputError, match="not an array"):
+        linear().predict(loop)
+
+
+def tensor_for(device, array):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs PyTorch's CUDA build")
+    return torch.tensor(array, dtype=torch.float32, device="cuda" if device == "cuda" else "cpu")
+
+
+def with_negative_bit(tensor):
+    result = torch.complex(tensor, -tensor).conj().imag
+    assert result.is_neg()
+    return result
+
+
+@pytest.mark.variants("cpu", "cuda")
+def test_the_negative_bit_is_honoured(device):
+    x, y = tensor_for(device, X), tensor_for(device, Y)
+    lazy_x, lazy_y = with_negative_bit(x), with_negative_bit(y)
+    expected = X.astype(np.float32)
+    np.testing.assert_array_equal(hl.Matrix(lazy_x, device).numpy(), expected)
+    np.testing.assert_array_equal(hl.ops.add(lazy_x, x, device=device), 2 * expected)
+    assert linear(device).evaluate(lazy_x, lazy_y) == linear(device).evaluate(x, y)
+    for share in (
+        lambda: hl.Matrix.from_dlpack(lazy_x),
+        lambda: hl.ops.add(x, x, out=lazy_x),
+        lambda: linear(device).predict(x, out=lazy_y[:, None]),
+    ):
+        with pytest.raises(hl.InputError, match="negative or conjugate bit"):
+            share()
+    with pytest.raises(hl.InputError, match="real numbers"):
+        hl.Matrix(torch.complex(x, x).conj(), device)
+
+
+def test_from_torch_honours_the_negative_bit():
+    network = torch.nn.Sequential(torch.nn.Linear(2, 1))
+    replace_weight(network, torch.nn.Parameter(with_negative_bit(torch.tensor([[1.0, 2.0]]))))
+    assert hl.from_torch(network, 2, device="reference").weights()["0.weight"].tolist() == [[1, 2]]
+
+
+@pytest.mark.variants("cpu", "cuda")
+@pytest.mark.parametrize("detach", [torch.Tensor.set_, lambda t: setattr(t, "data", t + 1)])
+def test_a_borrowed_tensor_keeps_its_storage(device, detach):
+    tensor = tensor_for(device, np.ones(1000))
+    matrix, storage = hl.Matrix.from_dlpack(tensor), StorageWeakRef(tensor.untyped_storage())
+    tensor[0] = 2
+    detach(tensor)
+    gc.collect()
+    assert not storage.expired() and float(tensor.sum()) != 1001 and matrix.sum() == 1001
+    del matrix
+    gc.collect()
+    assert storage.expired()
+
+
+def test_a_borrowed_tensor_cannot_be_moved_by_resizing():
+    tensor = torch.ones(10)
+    matrix = hl.Matrix.from_dlpack(tensor)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.resize_(10**6)
+    assert matrix.sum() == 10
