@@ -86,7 +86,25 @@ class Network:
                 "augment is for images of shape (channels, height, width), "
                 f"and the model's input has shape {self.input_shape}"
             )
+        if wanted and self._has_spatial_targets():
+            raise InputError(
+                "augment moves the images but not their targets, and the model's output of shape "
+                f"{self.output_shape} has values for each position in an image; leave augment "
+                "out, and add flipped or cropped copies to both x and y"
+            )
         return tuple(sorted(wanted))
+
+    def _has_spatial_targets(self) -> bool:
+        """An image, flattened or not; or a Dense layer's value for each of the input's pixels."""
+        if self.target_shape != self.output_shape:  # a class's label
+            return False
+        pixels = math.prod(self.input_shape[1:])
+        if pixels > 1 and self.output_shape in ((pixels,), (math.prod(self.input_shape),)):
+            return True
+        shapes = [self.input_shape, *self.shapes]
+        last_image = max(index for index, shape in enumerate(shapes) if len(shape) == 3)
+        has_positions = math.prod(shapes[last_image][1:]) > 1
+        return has_positions and not _mixes_positions(self.layers[last_image:])
 
     def constants(self) -> dict[str, NDArray[Any]]:
         return {
@@ -204,6 +222,16 @@ class Network:
         forward_ops, gradient = list(builder.ops), prediction.like()
         self._emit_loss(builder, prediction, variant, gradient)
         return backward(forward_ops, prediction, gradient)
+
+
+def _mixes_positions(layers: Sequence[nn.Layer]) -> bool:
+    """On every way through them."""
+    return any(
+        _mixes_positions(layer.body) and _mixes_positions(layer.shortcut)
+        if isinstance(layer, nn.Residual)
+        else isinstance(layer, nn.Dense | nn.GlobalAvgPool2d)
+        for layer in layers
+    )
 
 
 def _input_pixels(layers: Sequence[nn.Layer], shape: tuple[int, ...]) -> int:
