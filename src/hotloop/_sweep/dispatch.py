@@ -1,6 +1,7 @@
 """Sends a sweep's members to an executor's workers, in groups that each fill a device."""
 
 import math
+import os
 import pickle
 import tempfile
 from abc import ABC, abstractmethod
@@ -75,16 +76,42 @@ class _Courier(ABC):
 
 
 class _FileCourier(_Courier):
-    """Workers read a file. One on another machine asks, and gets the order with a group."""
+    """Workers read a file. One on another machine asks, and gets the order with a group.
+
+    The file is deleted while it is still empty and read through /proc, so that no kill leaves the
+    user's rows behind. Without /proc, every worker asks.
+    """
 
     def __init__(self, executor: Executor, order: worker.Order, stack: ExitStack) -> None:
-        with accessing(tempfile.gettempdir(), "write the sweep's data to"):
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="hotloop-"))
-            super().__init__(executor, order, str(Path(folder, uuid4().hex)), stack)
-            Path(self._path).write_bytes(self._pickled())
+        name = f"hotloop-{uuid4().hex}"
+        if Path("/proc/self/fd").is_dir():
+            with accessing(Path(tempfile.gettempdir(), name), "write the sweep's data to") as path:
+                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                file = stack.enter_context(os.fdopen(os.open(path, flags, 0o600), "wb"))
+                path.unlink()
+                stack.callback(os.ftruncate, file.fileno(), 0)  # forked workers hold it open
+                pickle.dump(order, file, pickle.HIGHEST_PROTOCOL)
+                file.flush()
+            name += f":/proc/{os.getpid()}/fd/{file.fileno()}"
+        super().__init__(executor, order, name, stack)
 
     def send(self, numbers: list[int], is_again: bool) -> Future[Any]:
-        return self._submit(worker.work, self._pickled() if is_again else None, numbers)
+        return self._submit(_work_from_file, self._pickled() if is_again else None, numbers)
+
+
+def _work_from_file(version: str, path: str, pickled: bytes | None, numbers: list[int]) -> Reply:
+    """`worker.work`. `path` has the file's name, and then where the caller holds it open."""
+    if reply := worker.work(version, path, pickled, numbers):
+        return reply
+    name, _, link = path.partition(":")
+    try:
+        # On another machine, that is another process's file.
+        if name not in Path(link).readlink().name:
+            return None
+        pickled = Path(link).read_bytes()
+    except OSError:
+        return None
+    return worker.work(version, path, pickled, numbers)
 
 
 class _DaskCourier(_Courier):
