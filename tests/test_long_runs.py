@@ -17,7 +17,7 @@ from table_cases import as_text, houses, write
 
 import hotloop as hl
 from hotloop import nn, optim
-from hotloop._model import checkpoint, pacing, streaming
+from hotloop._model import checkpoint, pacing, snapshot, streaming
 
 X, Y = blobs(203)
 OPTIONS = {"epochs": 6, "batch_size": 16, "validation": blobs(50, seed=1)}
@@ -152,7 +152,8 @@ def test_a_damaged_checkpoint_resumes_or_is_refused(tmp_path_factory, data):
     values = [np.zeros(n) for n in (0, 1, 3)] if part is arrays else values
     names = [name for name in sorted(part) if part is not arrays or name.startswith("run.")]
     part[data.draw(st.sampled_from(names))] = data.draw(st.sampled_from(values))
-    save_file(arrays, path, metadata | {"run": json.dumps(run)})
+    metadata["run"] = json.dumps(run)
+    save_file(arrays, path, metadata | {"checksum": snapshot.checksum(metadata, arrays)})
     try:
         assert len(new_model("reference").fit(X, Y, epochs=3, resume=True, **options).loss) == 3
     except hl.InputError as error:

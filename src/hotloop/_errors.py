@@ -1,5 +1,7 @@
 """Every error that hotloop raises on purpose."""
 
+from typing import Any
+
 
 class HotloopError(Exception):
     """The base of hotloop's errors."""
@@ -26,4 +28,15 @@ class MissingExtraError(HotloopError, ImportError):
 
 
 class DivergenceError(HotloopError, ArithmeticError):
-    """The loss or an update was not finite. The weights still are."""
+    """The loss or an update was not finite. The weights still are.
+
+    `history` has the epochs that `fit` had finished. `step` counts the model's steps from 1, up to
+    the one that failed. `layer` is the index of the first layer whose output, or else whose
+    gradient or update, was not finite. `pipeline` is the one that `hotloop.train` was training.
+    Each is None where there is none.
+    """
+
+    history: Any = None
+    step: int | None = None
+    layer: int | None = None
+    pipeline: Any = None

@@ -1,16 +1,23 @@
 """Paths, and writing a file so that a reader finds the old contents or the new, never a part."""
 
 import os
+import re
 import shutil
+import socket
+import sys
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from hotloop._errors import FileError
 from hotloop._version import __version__
 
 PathLike = str | os.PathLike[str]
+OVERWRITE = "--overwrite (overwrite=True)"
+# The target's name and the writer's machine, each as a CRC-32; and then a random part.
+_PARTIAL = re.compile(r"\.hotloop-([0-9a-f]{8})-(?:([0-9a-f]{8})-)?[0-9a-f]{16}\.partial")
 
 
 @contextmanager
@@ -43,33 +50,90 @@ def require_known_version(name: PathLike, version: int, newest: int) -> None:
         )
 
 
-def write_atomically(path: PathLike, contents: bytes, *, durable: bool = True) -> None:
+def write_atomically(
+    path: PathLike, contents: bytes, *, durable: bool = True, removes_partials: bool = True
+) -> None:
     """Replace `path`, or the file that it links to. `durable` waits for the disk."""
     target = writable_target(path)
-    partial = target.with_name(f"{_partial_stem(target)}{os.urandom(8).hex()}.partial")
     with accessing(path, "write"):
-        try:
-            with partial.open("xb") as file:
+        if removes_partials:
+            remove_partial_files(target)
+        with _partial_file(target) as (partial, file):
+            with file:
+                if target.exists():
+                    shutil.copymode(target, partial)
                 file.write(contents)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, partial)
             partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
-def _partial_stem(target: Path) -> str:
-    return f".hotloop-{zlib.crc32(os.fsencode(target.name)):08x}-"
+@contextmanager
+def _partial_file(target: Path) -> Iterator[tuple[Path, BinaryIO]]:
+    """A new file beside `target`. A lock marks it as in use, until its writer ends or dies."""
+    while True:
+        name = f"{_crc(target.name)}-{_crc(socket.gethostname())}-{os.urandom(8).hex()}"
+        partial = target.with_name(f".hotloop-{name}.partial")
+        with ExitStack() as stack:
+            stack.callback(partial.unlink, missing_ok=True)
+            file = stack.enter_context(partial.open("xb"))
+            if sys.platform != "win32":  # which removes no open file, and renames none
+                import fcntl
+
+                # A second descriptor keeps the lock from the file's closing until its renaming.
+                stack.callback(os.close, held := os.dup(file.fileno()))
+                with suppress(OSError):  # on a file system without locks, none is removed either
+                    fcntl.flock(held, fcntl.LOCK_EX)
+            if partial.exists():  # else another save removed it before it was locked
+                yield partial, file
+                return
+
+
+def _crc(name: str) -> str:
+    return f"{zlib.crc32(os.fsencode(name)):08x}"
 
 
 def remove_partial_files(target: Path) -> None:
-    """What a process left that was killed while it wrote `target`."""
-    with accessing(target, "write"):
-        for partial in target.parent.glob(f"{_partial_stem(target)}*.partial"):
-            partial.unlink(missing_ok=True)
+    """What killed processes left in `target`'s folder.
+
+    Locks may not reach across machines, so of another machine's files only `target`'s are tried.
+    """
+    name, machine = _crc(target.name), _crc(socket.gethostname())
+    with suppress(OSError), os.scandir(target.parent) as entries:  # it may be only writable
+        for entry in entries:
+            match = _PARTIAL.fullmatch(entry.name)
+            if match and (match[1] == name or match[2] == machine) and entry.is_file():
+                with suppress(OSError):  # it is in use, or another user's
+                    _remove_unless_locked(Path(entry))
+
+
+def _remove_unless_locked(partial: Path) -> None:
+    if sys.platform == "win32":
+        partial.unlink()
+        return
+    import fcntl
+
+    with partial.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        partial.unlink()
+
+
+def is_vacant(path: PathLike) -> bool:
+    """An empty file, as mktemp makes one, holds nothing to lose."""
+    with accessing(path, "read") as location:
+        return not location.exists() or (location.is_file() and not location.stat().st_size)
+
+
+def require_kind(path: PathLike, start: re.Pattern[bytes], kind: str) -> None:
+    """Refuse to replace a file unless its first bytes match `start`."""
+    if not is_vacant(target := writable_target(path)):
+        with accessing(path, "read"), target.open("rb") as file:
+            is_that_kind = start.match(file.read(1024))
+        if not is_that_kind:
+            raise FileError(
+                f"{path} is not {kind}. Choose another file, or add {OVERWRITE} to replace it"
+            )
 
 
 def writable_target(path: PathLike) -> Path:

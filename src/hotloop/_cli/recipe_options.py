@@ -68,6 +68,12 @@ Numeric = Annotated[
 Report = Annotated[
     Path | None, typer.Option(metavar="FILE.html", help="Write a page with charts of the result.")
 ]
+Overwrite = Annotated[
+    bool,
+    typer.Option(
+        "--overwrite", help="Replace an unfinished run, or a file of another kind, if one is there."
+    ),
+]
 Precision = Annotated[str, typer.Option(help="auto, float64, float32, tf32 or bfloat16.")]
 
 
@@ -102,9 +108,3 @@ def announce(training: Training, data: Path | None, folds: int | None = None) ->
     if data is None:
         say("No data given, so using 8x8 handwritten digits (E. Alpaydin and C. Kaynak, UCI).")
     say("\n".join(training.account(folds)))
-
-
-def checkpoint_beside(out: Path | None, resume: bool) -> Path | None:
-    if resume and not out:
-        raise InputError("--resume needs the --out of the run, whose checkpoint lies beside that")
-    return out and Path(f"{out}.checkpoint")

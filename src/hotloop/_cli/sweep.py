@@ -1,5 +1,5 @@
 import time
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,17 +8,16 @@ import typer
 from hotloop import _checks as checks
 from hotloop._cli import recipe_options as options
 from hotloop._cli.common_options import DeviceOption, JsonOption
+from hotloop._cli.destinations import Destinations
 from hotloop._cli.output import print_json, say
 from hotloop._cli.reading_options import reads_tables
 from hotloop._data.tables.options import Reading
-from hotloop._errors import DeviceError, InputError
+from hotloop._errors import DeviceError, DivergenceError, InputError
 from hotloop._extras import require_extra
-from hotloop._files import check_destinations
 from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.report.pages import write_sweep_report
 from hotloop._pipeline.search import search, table_cells
 from hotloop._pipeline.tables.training_table import Roles
-from hotloop._sweep.checkpoint import remove_members
 from hotloop._sweep.folds import MOST_FOLDS
 from hotloop._sweep.members import MOST_MEMBERS, checked_grid
 from hotloop._sweep.sweep import Setup
@@ -53,6 +52,7 @@ def sweep(
     resume: Annotated[
         bool, typer.Option("--resume", help="Finish the sweep that this same command began.")
     ] = False,
+    overwrite: options.Overwrite = False,
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Train on this Dask scheduler's workers.")
     ] = None,
@@ -73,10 +73,9 @@ def sweep(
         if validation is not None:
             raise InputError("give either --folds or --validation")
     held_out = options.fraction_or_path(validation) if folds is None else 0
-    checkpoint = options.checkpoint_beside(out, resume)
-    check_destinations(
-        {"--out": out, "--report": report}, options.files_read(data, held_out, model)
-    )
+    files = Destinations(out, report, resume, overwrite, is_sweep=True)
+    files.check(options.files_read(data, held_out, model))
+    checkpoint = files.checkpoint
     recipe = Recipe(
         task,
         model,
@@ -94,27 +93,30 @@ def sweep(
     )
     with _connected(scheduler) as client:
         training = recipe.prepare(data, held_out, keeps_table=bool(report or folds))
+        if files.has_finished(training, [grid, folds], as_json):
+            return
         options.announce(training, data, folds)
+        files.prepare_checkpoint()
         try:
             result, best = search(training, grid, folds, True, Setup(client, checkpoint, resume))
         except (KeyboardInterrupt, DeviceError):
             if checkpoint:
                 say(f"The finished models are in {checkpoint}; add --resume to go on.")
             raise
+        except DivergenceError:  # of every member
+            files.remove_checkpoint()
+            raise
     seconds = time.perf_counter() - began
-    if out:
-        best.save(out)
+    where = {"device": best.model.device, "precision": best.model.precision}
+    found = {"metric": result.metric, "table": result.table, "members": result.members}
+    files.save(best, summary := {**where, "seconds": seconds, **found})
     if report:
-        write_sweep_report(report, training, result, best, seconds)
+        with files.reporting():
+            write_sweep_report(report, training, result, best, seconds)
         say(f"The report is in {report}.")
-    if checkpoint:
-        remove_members(checkpoint)
-        with suppress(OSError):  # it has files of the user's
-            checkpoint.rmdir()
+    files.remove_checkpoint()
     if as_json:
-        found = {"metric": result.metric, "table": result.table, "members": result.members}
-        where = {"device": best.model.device, "precision": best.model.precision}
-        print_json({**where, "seconds": seconds, **found})
+        print_json(summary)
     else:
         for row in table_cells(result):
             print(*(f"{cell:>12}" for cell in row))

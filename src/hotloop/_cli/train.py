@@ -7,10 +7,11 @@ import typer
 from hotloop import _checks as checks
 from hotloop._cli import recipe_options as options
 from hotloop._cli.common_options import DeviceOption, JsonOption
+from hotloop._cli.destinations import Destinations
 from hotloop._cli.output import metrics_text, print_json, say
 from hotloop._cli.reading_options import reads_tables
 from hotloop._data.tables.options import Reading
-from hotloop._files import accessing, check_destinations
+from hotloop._errors import DivergenceError
 from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.report.pages import write_training_report
 from hotloop._pipeline.tables.training_table import Roles
@@ -48,6 +49,7 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Finish the run that this same command began.")
     ] = False,
+    overwrite: options.Overwrite = False,
     report: options.Report = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -56,9 +58,8 @@ def train(
     held_out = options.fraction_or_path(validation)
     if patience is not None:
         checks.integer("--patience", patience)
-    checkpoint = options.checkpoint_beside(out, resume)
-    written = {"--out": out, "the checkpoint": checkpoint, "--report": report}
-    check_destinations(written, options.files_read(data, held_out, model))
+    files = Destinations(out, report, resume, overwrite, is_sweep=False)
+    files.check(options.files_read(data, held_out, model))
     recipe = Recipe(
         task,
         model,
@@ -76,39 +77,38 @@ def train(
     )
     training = recipe.prepare(data, held_out, keeps_table=bool(report))
     pipeline = training.pipeline
+    if files.has_finished(training, patience, as_json):
+        return
     options.announce(training, data)
+    files.prepare_checkpoint()
     try:
-        training.run(True, patience, checkpoint, resume)
+        training.run(True, patience, files.checkpoint, resume)
     except KeyboardInterrupt:
-        has_learned = pipeline.model._engine.state.clock()["step"] > 0
-        if out and has_learned:
-            pipeline.save(out)
-        kept = f" The model so far is in {out}; add --resume to go on."
-        say("Stopped." + kept * bool(out and has_learned))
+        say(f"Stopped. {files.keep_unfinished()}".strip())
         raise typer.Exit(_INTERRUPTED) from None
+    except DivergenceError:
+        if files.has_kept_best():
+            say(files.keep_unfinished())
+        raise
     seconds = time.perf_counter() - began
-    if out:
-        pipeline.save(out)
+    result = {
+        "device": pipeline.model.device,
+        "precision": pipeline.model.precision,
+        "task": pipeline.task,
+        "rows": len(training.rows.x) + (len(training.held_out.x) if training.held_out else 0),
+        "seconds": seconds,
+        "validation": pipeline.validation,
+    }
+    files.save(pipeline, result)
     if report:
-        write_training_report(report, training, resume)
-    if checkpoint:
-        with accessing(checkpoint, "remove") as finished:
-            finished.unlink(missing_ok=True)
+        with files.reporting():
+            write_training_report(report, training, resume)
+    files.remove_checkpoint()
     if patience and pipeline.history:
         watched = pipeline.history.val_loss or pipeline.history.loss
         say(f"Kept epoch {watched.index(min(watched)) + 1:,} of {len(watched):,}, the best.")
     if as_json:
-        print_json(
-            {
-                "device": pipeline.model.device,
-                "precision": pipeline.model.precision,
-                "task": pipeline.task,
-                "rows": len(training.rows.x)
-                + (len(training.held_out.x) if training.held_out else 0),
-                "seconds": seconds,
-                "validation": pipeline.validation,
-            }
-        )
+        print_json(result)
     else:
         scores = f" Validation: {metrics_text(pipeline.validation)}." if pipeline.validation else ""
         print(f"Trained in {seconds:.2f} s.{scores}", flush=True)

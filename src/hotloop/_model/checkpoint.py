@@ -7,7 +7,6 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,12 +15,13 @@ from hotloop import _checks as checks
 from hotloop._backends.interface import Backend
 from hotloop._backends.memory import Buffer
 from hotloop._errors import FileError, InputError
-from hotloop._files import PathLike, remove_partial_files, writable_target
-from hotloop._model import snapshot
+from hotloop._files import OVERWRITE, PathLike, accessing, is_vacant, writable_target
+from hotloop._model import format_1, snapshot
 from hotloop._model.arrays import Array, Examples, require_valid_weight
+from hotloop._model.overwriting import Found, identify, refusal, unfinished_beside
 from hotloop._model.snapshot import Contents, Snapshot
-from hotloop._model.state import Arrays
-from hotloop._model.training import Course, History, Standing
+from hotloop._model.state import Arrays, State
+from hotloop._model.training import ENDLESS_PATIENCE, Course, History, Standing
 
 _LEAST_SECONDS_BETWEEN = 1.0
 _MOST_SHARE_OF_TIME = 0.05
@@ -30,23 +30,34 @@ _PART_BYTES = 64 << 20
 
 
 class Checkpoint:
-    """`take` gives the model as it is now."""
+    """`take` gives the model as it is now.
+
+    A finished run at `path` stays until this one has finished too, which is kept beside it so long.
+    """
 
     def __init__(
         self,
         path: PathLike,
         course: Course,
-        backend: Backend,
+        state: State,
         take: Callable[[], Snapshot],
         encoder: dict[str, Any] | None,
+        resume: bool,
     ) -> None:
-        self._path, self._take, self._encoder = path, take, encoder
-        self._target: Path = writable_target(path)
-        remove_partial_files(self._target)
+        writable_target(path)
+        self._path, self._state, self._take, self._encoder = path, state, take, encoder
+        found, beside = identify(path), unfinished_beside(path)
+        if found is Found.RUNNING and (header := snapshot.read_header(path)) and header.run:
+            is_over = header.format_version == 1 and format_1.has_finished(header.run, course)
+            found = Found.FINISHED if is_over else found
+        require_usable(path, found, resume)
+        self._working = beside if found is Found.FINISHED or not is_vacant(beside) else path
+        self._holds_finished, backend = found is Found.FINISHED, state.backend
+        self._finished_steps: int | None = None  # of the finished run that is resumed
         self._start = start = take()
         described = json.loads(json.dumps(snapshot.describe(start)))
         # What must be the same for the rest of the run to be that run's.
-        self._recipe = {
+        self._recipe: dict[str, Any] = {
             "network": json_digest([described[k] for k in ("layers", "input_shape", "loss")]),
             "float type": backend.real.name,
             "data": data_digest(course.examples, backend),
@@ -59,17 +70,25 @@ class Checkpoint:
         }
         self._due = time.monotonic() + _LEAST_SECONDS_BETWEEN
 
+    @property
+    def patience(self) -> int | None:
+        """After `read`, that of the run that is resumed."""
+        patience: int | None = self._recipe["patience"]
+        return patience
+
     def read(self) -> tuple[Snapshot, Standing] | None:
         """None if a run was killed before it could write one."""
-        if not self._target.exists():
-            warnings.warn(f"there is no {self._path}, so the run starts anew", stacklevel=1)
+        path = self._path if is_vacant(self._working) else self._working
+        if is_vacant(path):
+            warnings.warn(f"there is no {path}, so the run starts anew", stacklevel=1)
             return None
-        contents = snapshot.read(self._path)
-        if contents.run is None:
-            raise FileError(f"{self._path} holds a model, but no run to resume")
-        with snapshot.damage_reported(self._path):
-            standing = _standing(contents)
+        contents = snapshot.read(path)
+        with snapshot.damage_reported(path):
+            assert contents.run is not None and contents.snapshot.learned is not None
+            standing, best, last = _standing(contents)
             stored = {name: contents.run["recipe"][name] for name in self._recipe}
+        if stored["patience"] is None and self.patience == ENDLESS_PATIENCE:
+            self._recipe["patience"] = None  # that run has not kept its best epoch so far
         ours, theirs = self._start, contents.snapshot
         assert ours.learned is not None
         is_trained = ours.learned.clock["step"] > standing.first_step
@@ -78,37 +97,83 @@ class Checkpoint:
         for name, value in self._recipe.items():
             if stored[name] != value:
                 is_opaque = name == "network" or name.endswith("data")
-                change = "" if is_opaque else f" ({stored[name]}, and now {value})"
-                raise mismatch(self._path, f"that run's {name} was different{change}")
-        return replace(theirs, network=ours.network), standing
+                then, now = (None if v == ENDLESS_PATIENCE else v for v in (stored[name], value))
+                change = "" if is_opaque or then == now else f" ({then}, and now {now})"
+                raise mismatch(path, f"that run's {name} was different{change}")
+        if self._holds_finished and path == self._path:
+            self._finished_steps = standing.steps
+        standing.best_parameters = self._state.packed_weights(best) if best else None
+        learned = replace(contents.snapshot.learned, weights=last)
+        return replace(theirs, network=ours.network, learned=learned), standing
 
     @property
     def is_due(self) -> bool:
         return time.monotonic() >= self._due
 
-    def write(self, standing: Standing) -> None:
+    def write(self, standing: Standing, status: Found = Found.RUNNING) -> None:
         began = time.monotonic()
+        try:
+            contents = self._contents(standing, status)
+            snapshot.write(self._path if status is Found.FINISHED else self._working, contents)
+            if status is Found.FINISHED and self._working != self._path:
+                with accessing(self._working, "remove") as superseded:
+                    superseded.unlink(missing_ok=True)
+        finally:
+            pause = (time.monotonic() - began) / _MOST_SHARE_OF_TIME
+            self._due = time.monotonic() + max(_LEAST_SECONDS_BETWEEN, pause)
+
+    def try_to_write(self, standing: Standing, status: Found = Found.RUNNING) -> None:
+        """A disk that is full for a while should not end the run."""
+        try:
+            self.write(standing, status)
+        except FileError as error:
+            outlook = ", and training goes on" * (status is Found.RUNNING)
+            warnings.warn(f"{error}; the last checkpoint stays{outlook}", stacklevel=1)
+
+    def finish(self, standing: Standing) -> None:
+        if standing.steps != self._finished_steps:
+            # An error would lose a pipeline, which its caller does not hold yet.
+            (self.try_to_write if self._encoder else self.write)(standing, Found.FINISHED)
+
+    def _contents(self, standing: Standing, status: Found) -> Contents:
+        """With patience, the file's model has the best weights, and `last.*` the present ones."""
         run = {
             "recipe": self._recipe,
+            "status": status.value,
             "first_step": standing.first_step,
             "steps": standing.steps,
             "stale_epochs": standing.stale_epochs,
         }
         arrays = {name: np.array(values, float) for name, values in vars(standing.history).items()}
         arrays["totals"] = np.array(standing.totals, float)
-        arrays |= {f"best.{name}": array for name, array in standing.best_weights.items()}
-        try:
-            snapshot.write(self._path, Contents(self._take(), self._encoder, run, arrays))
-        finally:
-            pause = (time.monotonic() - began) / _MOST_SHARE_OF_TIME
-            self._due = time.monotonic() + max(_LEAST_SECONDS_BETWEEN, pause)
+        model = self._take()
+        assert model.learned is not None
+        if standing.best_parameters is not None:
+            arrays |= {f"last.{name}": array for name, array in model.learned.weights.items()}
+            best = self._state.storage.layout.unpack(standing.best_parameters, model.network.saved)
+            model = replace(model, learned=replace(model.learned, weights=best))
+        return Contents(model, self._encoder, run, arrays)
 
-    def try_to_write(self, standing: Standing) -> None:
-        """A disk that is full for a while should not end the run."""
-        try:
-            self.write(standing)
-        except FileError as error:
-            warnings.warn(f"{error}; the last checkpoint stays, and training goes on", stacklevel=1)
+
+def require_usable(path: PathLike, found: Found, resume: bool) -> None:
+    """Refuse a checkpoint that would replace anything but a finished run. It holds `found`."""
+    for each, held in _obstacles(path, found, resume):
+        raise refusal(each, held)
+
+
+def make_usable(path: PathLike, resume: bool) -> None:
+    """Remove what `require_usable` refuses."""
+    for each, _ in _obstacles(path, identify(path), resume):
+        with accessing(each, "remove"):
+            writable_target(each).unlink()
+
+
+def _obstacles(path: PathLike, found: Found, resume: bool) -> Iterator[tuple[PathLike, Found]]:
+    usable = (Found.NOTHING, Found.RUNNING) if resume else (Found.NOTHING,)
+    if found not in (*usable, Found.FINISHED):
+        yield path, found
+    if (held := identify(beside := unfinished_beside(path))) not in usable:
+        yield beside, held
 
 
 def checked_resume(resume: object, checkpoint: PathLike | None) -> bool:
@@ -119,7 +184,8 @@ def checked_resume(resume: object, checkpoint: PathLike | None) -> bool:
 
 def mismatch(path: PathLike, difference: str) -> InputError:
     return InputError(
-        f"cannot resume {path}: {difference}. Repeat its arguments, or start anew without resuming"
+        f"cannot resume {path}: {difference}. Repeat its arguments, "
+        f"or start anew with {OVERWRITE} instead"
     )
 
 
@@ -141,14 +207,19 @@ def _downloaded(buffer: Buffer, backend: Backend) -> Iterator[Array]:
         yield backend.download(whole.rows(start, min(start + _PART_BYTES, buffer.nbytes)))
 
 
-def _standing(contents: Contents) -> Standing:
+def _standing(contents: Contents) -> tuple[Standing, Arrays, Arrays]:
+    """With the best epoch's weights, if they are kept, and those that training goes on from."""
     run, arrays = contents.run or {}, dict(contents.run_arrays)
     lists = {name: arrays.pop(name).astype(float).ravel().tolist() for name in vars(History())}
     loss, mass, hits = arrays.pop("totals").astype(float).tolist()
-    best: Arrays = {}
+    assert contents.snapshot.learned is not None
+    weights = contents.snapshot.learned.weights
+    other: Arrays = {}
+    prefix = format_1.BEST if contents.format_version == 1 else "last."
     for parameter in contents.snapshot.network.saved if arrays else ():
-        best[parameter.name] = array = arrays[f"best.{parameter.name}"].reshape(parameter.shape)
+        other[parameter.name] = array = arrays[prefix + parameter.name].reshape(parameter.shape)
         require_valid_weight(parameter.name, array)
+    best, last = (weights, other) if other and prefix == "last." else (other, weights)
     first_step, steps, stale_epochs = (
         checks.integer(name, run[name], 0, _MOST_STEPS)
         for name in ("first_step", "steps", "stale_epochs")
@@ -163,4 +234,5 @@ def _standing(contents: Contents) -> Standing:
         len(lists[name]) != count for name, count in expected.items()
     ) or stale_epochs > epochs - bool(best):
         raise InputError("its history does not fit its steps")
-    return Standing(first_step, steps, (loss, mass, hits), History(**lists), stale_epochs, best)
+    standing = Standing(first_step, steps, (loss, mass, hits), History(**lists), stale_epochs)
+    return standing, best, last

@@ -5,16 +5,20 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hotloop import optim
-from hotloop._errors import InputError
+from hotloop._errors import DivergenceError, InputError
 from hotloop._files import PathLike
+from hotloop._graph import random
 from hotloop._model import training
-from hotloop._model.checkpoint import Checkpoint, checked_resume
-from hotloop._model.training import Course, History, Standing
+from hotloop._model.checkpoint import Checkpoint
+from hotloop._model.divergence import FailedStep, batch_on_host
+from hotloop._model.overwriting import Found
+from hotloop._model.training import Course, History, NotFiniteError, Standing
 
 if TYPE_CHECKING:
     from hotloop._model.model import Model
@@ -27,6 +31,15 @@ def checked_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
     if checked is None or not all(map(callable, checked)):
         raise InputError("callbacks must be a list of functions that take (model, history)")
     return checked
+
+
+def _asks_to_stop(answer: object) -> bool:
+    """Only a boolean does, of any array library: a callback may well end in file.write(...)."""
+    if "bool" not in str(getattr(answer, "dtype", "")).lower():
+        return answer is True
+    if math.prod(shape := tuple(getattr(answer, "shape", ()))) != 1:
+        raise InputError(f"a callback returned booleans of shape {shape}; return one, or None")
+    return bool(answer)
 
 
 class Fitting:
@@ -44,16 +57,21 @@ class Fitting:
         self._is_interrupted = False
         self._standing = Standing(first_step=model._engine.state.clock()["step"])
         self._checkpoint = None
-        resume = checked_resume(resume, checkpoint)
         if checkpoint is not None:
             self._checkpoint = Checkpoint(
-                checkpoint, course, model._engine.backend, model._snapshot, model._encoder
+                checkpoint, course, model._engine.state, model._snapshot, model._encoder, resume
             )
             if resume and (stored := self._checkpoint.read()):
                 model._take_up(stored[0])
                 self._standing = stored[1]
+                self._course = replace(course, patience=self._checkpoint.patience)
             else:
                 self._checkpoint.write(self._standing)
+        has_best = self._standing.best_parameters is not None
+        # Counted from 1, so that 0 is none.
+        self._best_epoch = has_best * (
+            len(self._standing.history.loss) - self._standing.stale_epochs
+        )
 
     def run(self, show_progress: bool) -> History:
         model, course, standing = self._model, self._course, self._standing
@@ -63,6 +81,8 @@ class Fitting:
             model._settings, self._after_epoch if needs_python else None, self._is_due, self._pause
         )
         model._stepper.forget()
+        # The clock's count of shuffled epochs when the run began.
+        first_epoch = model._engine.state.clock()["epoch"] - len(standing.history.loss)
         with self._deferring_interrupts() if self._checkpoint else nullcontext():
             try:
                 model._fit_steps = range(standing.first_step, standing.first_step + course.steps)
@@ -70,20 +90,35 @@ class Fitting:
                     training.fit(
                         model._engine, course, model._update, hooks, standing, show_progress
                     )
+                if self._checkpoint and standing.steps <= course.steps:  # else it is a longer run's
+                    self._checkpoint.finish(standing)
+            except NotFiniteError as fault:
+                if self._checkpoint and standing.best_parameters is not None:
+                    self._checkpoint.try_to_write(standing, Found.DIVERGED)
+                raise self._divergence(model._failed_step(fault), first_epoch) from None
             finally:
                 model._fit_steps = None
-            if self._has_lost_patience():  # for good, so the checkpoint may as well have the best
                 self._restore_best()
-            if self._checkpoint:
-                self._checkpoint.write(standing)
-            self._restore_best()
         if self._is_interrupted:
             raise KeyboardInterrupt
         return standing.history
 
+    def _divergence(self, failed: FailedStep, first_epoch: int) -> DivergenceError:
+        course, engine, history = self._course, self._model._engine, self._standing.history
+        epoch, batch = divmod(failed.number - 1 - self._standing.first_step, course.steps_per_epoch)
+        first = batch * course.batch_size
+        rows = np.arange(first, min(first + course.batch_size, course.examples.rows))
+        if course.shuffle:
+            rows = random.shuffled(rows, course.examples.rows, engine.seed, first_epoch + epoch)
+        draws = failed.learned.clock["draws"] - failed.fault.is_counted
+        examples = batch_on_host(course.examples, rows, engine.backend)
+        place = failed.replay(examples, draws, course.augment)
+        return failed.error(place, history, epoch + 1, self._best_epoch)
+
     def _restore_best(self) -> None:
-        if self._standing.best_weights:
-            self._model.set_weights(self._standing.best_weights)
+        if (best := self._standing.best_parameters) is not None:
+            engine = self._model._engine
+            engine.backend.upload(engine.storage.parameters, best)
 
     def _has_lost_patience(self) -> bool:
         return self._standing.stale_epochs >= (self._course.patience or math.inf)
@@ -93,15 +128,17 @@ class Fitting:
         if isinstance(schedule := model.optimizer.lr, optim.Plateau):
             model._schedule_state = schedule._observe(model._schedule_state, watched[-1])
         if self._course.patience:
-            best = watched[-2 - standing.stale_epochs] if standing.best_weights else math.inf
+            best = watched[self._best_epoch - 1] if self._best_epoch else math.inf
             standing.stale_epochs += 1
             if watched[-1] < best:
-                standing.stale_epochs, standing.best_weights = 0, model.weights()
-        answers = [callback(model, history) for callback in self._callbacks]
-        model._stepper.forget()
-        # Not any true value: a callback may well end in a call such as file.write.
-        is_asked = any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
-        return is_asked or self._has_lost_patience()
+                engine = model._engine
+                standing.best_parameters = engine.backend.download(engine.storage.parameters)
+                standing.stale_epochs, self._best_epoch = 0, len(watched)
+        try:
+            answers = [callback(model, history) for callback in self._callbacks]
+        finally:
+            model._stepper.forget()
+        return any(map(_asks_to_stop, answers)) or self._has_lost_patience()
 
     def _is_due(self) -> bool:
         return self._checkpoint is not None and (self._is_interrupted or self._checkpoint.is_due)

@@ -22,14 +22,16 @@ from hotloop._graph.formula import trace
 from hotloop._graph.numpy_emitter import evaluate
 from hotloop._model import arrays, device_arrays, inference, report, snapshot, stepping
 from hotloop._model.arrays import Array
+from hotloop._model.checkpoint import checked_resume, make_usable
 from hotloop._model.classification import Classifier
+from hotloop._model.divergence import FailedStep, batch_on_host
 from hotloop._model.engine import Engine
 from hotloop._model.fitting import Callback, Fitting, checked_callbacks
 from hotloop._model.network import Network, Variant
 from hotloop._model.progress import is_wanted
 from hotloop._model.snapshot import Snapshot
 from hotloop._model.stepping import Inspection, Stepper
-from hotloop._model.training import Course, History
+from hotloop._model.training import Course, History, NotFiniteError
 from hotloop.optim._schedules import Curve, ScheduleState, curve_of, rate
 
 _MOST_THREADS = 1024
@@ -212,6 +214,7 @@ class Model:
         patience: int | None = None,
         checkpoint: PathLike | None = None,
         resume: bool = False,
+        overwrite: bool = False,
         callbacks: Iterable[Callback] = (),
         progress: bool | None = None,
     ) -> History:
@@ -220,8 +223,9 @@ class Model:
         `augment` may name "flip" (left to right, half of the time) and "crop" (pad by 4 zeros, then
         a random crop). `patience` stops after so many epochs without a better validation loss, and
         restores the best weights. The run is kept in the file `checkpoint`, and `resume` finishes
-        that run, with `epochs` as its total. A callback takes (model, history) after each epoch,
-        and returns True to stop. `progress` shows a bar; by default it does so in a terminal.
+        that run, with `epochs` as its total. Only a finished run there is replaced, unless
+        `overwrite` is set. A callback takes (model, history) after each epoch, and returns True to
+        stop. `progress` shows a bar; by default it does so in a terminal.
         """
         self._refuse_inside_fit("fit")
         engine, callbacks = self._engine, checked_callbacks(callbacks)
@@ -241,7 +245,9 @@ class Model:
             engine.network.checked_augmentations(augment),
             None if patience is None else checks.integer("patience", patience),
         )
-        show_progress = is_wanted(progress)
+        show_progress, resume = is_wanted(progress), checked_resume(resume, checkpoint)
+        if checks.flag("overwrite", overwrite) and checkpoint is not None:
+            make_usable(checkpoint, resume)
         return Fitting(self, course, callbacks, checkpoint, resume).run(show_progress)
 
     def _take_up(self, state: Snapshot) -> None:
@@ -249,6 +255,10 @@ class Model:
         self._engine.state.load(state.learned, state.seed)
         self._engine.seed, self._optimizer = state.seed, state.optimizer
         self._schedule_state = state.schedule_state
+
+    def _failed_step(self, fault: NotFiniteError, lr: float | None = None) -> FailedStep:
+        learned = self._engine.state.learned()
+        return FailedStep(fault, self._engine, learned, self._update, self._settings(lr))
 
     def _refuse_inside_fit(self, call: str) -> None:
         if self._fit_steps is not None:
@@ -283,7 +293,16 @@ class Model:
     @_locked
     def train_step(self, x: ArrayLike, y: ArrayLike, lr: float | None = None) -> float:
         """One step on one batch. Returns the loss before the update."""
-        return self._stepper.train_step(x, y, self._update, self._settings(lr))
+        try:
+            return self._stepper.train_step(x, y, self._update, self._settings(lr))
+        except NotFiniteError as fault:
+            failed, examples = (
+                self._failed_step(fault, lr),
+                device_arrays.examples(self._engine, x, y),
+            )
+            batch = batch_on_host(examples, range(examples.rows), self._engine.backend)
+            place = failed.replay(batch, failed.learned.clock["draws"] - fault.is_counted)
+            raise failed.error(place) from None
 
     @_locked
     def forward(self, x: ArrayLike, *, training: bool) -> Array:
@@ -303,7 +322,11 @@ class Model:
     @_locked
     def update(self, lr: float | None = None) -> None:
         """One optimizer step with the gradients of the last `backward`."""
-        self._stepper.update(self._update, self._settings(lr))
+        try:
+            self._stepper.update(self._update, self._settings(lr))
+        except NotFiniteError as fault:
+            failed = self._failed_step(fault, lr)
+            raise failed.error(failed.place_of_update(self._stepper.gradients())) from None
 
     @_locked
     def weights(self) -> dict[str, Array]:
@@ -320,8 +343,14 @@ class Model:
 
     @_locked
     def gradients(self) -> dict[str, Array]:
-        """The gradients of the last `backward` or `train_step`, named like the weights."""
-        return self._stepper.gradients()
+        """The gradients of the last `backward` or `train_step`, named like the weights.
+
+        They are read-only copies, since `update` would not see a change.
+        """
+        gradients = self._stepper.gradients()
+        for gradient in gradients.values():
+            gradient.flags.writeable = False
+        return gradients
 
     @_locked
     def input_gradient(self) -> Array:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -48,13 +48,23 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Contents:
-    """A pipeline's file describes its encoder too, and a checkpoint its run."""
+    """A pipeline's file describes its encoder too, and a checkpoint its run.
+
+    `command` is what the command line needs to know its own finished run again.
+    """
 
     snapshot: Snapshot
     encoder: dict[str, Any] | None = None
     run: dict[str, Any] | None = None
     run_arrays: Arrays = dataclasses.field(default_factory=dict)
     format_version: int = FORMAT_VERSION  # that the file was written in; `write` uses the newest
+    command: dict[str, Any] | None = None
+
+
+class Header(NamedTuple):
+    format_version: int
+    run: dict[str, Any] | None
+    command: dict[str, Any] | None
 
 
 def describe(snapshot: Snapshot) -> dict[str, Any]:
@@ -80,7 +90,7 @@ def write(path: PathLike, contents: Contents, durable: bool = True) -> None:
         "written_by": __version__,
         "model": json.dumps(describe(contents.snapshot)),
     }
-    parts = {"encoder": contents.encoder, "run": contents.run}
+    parts = {"encoder": contents.encoder, "run": contents.run, "command": contents.command}
     metadata |= {name: json.dumps(part) for name, part in parts.items() if part is not None}
     if sum(map(len, metadata.values())) > _LARGEST_DESCRIPTION:
         raise FileError(f"cannot write {path}: the model's options and labels take over 90 MB")
@@ -88,7 +98,9 @@ def write(path: PathLike, contents: Contents, durable: bool = True) -> None:
     for moment, arrays in learned.moments.items():
         tensors |= {f"optimizer.{moment}.{name}": array for name, array in arrays.items()}
     metadata["checksum"] = checksum(metadata, tensors)
-    write_atomically(path, safetensors.numpy.save(tensors, metadata), durable=durable)
+    # Only a sweep's members are not durable, and it would take long to list their folder for each.
+    stored = safetensors.numpy.save(tensors, metadata)
+    write_atomically(path, stored, durable=durable, removes_partials=durable)
 
 
 def checksum(metadata: dict[str, str], tensors: Arrays) -> str:
@@ -133,6 +145,22 @@ def read(path: PathLike) -> Contents:
             raise FileError(
                 f"{path} is truncated, or is not a safetensors file ({error})"
             ) from error
+
+
+def read_header(path: PathLike) -> Header | None:
+    """None unless it is a model file. Its arrays are not read, so neither is its checksum."""
+    with accessing(path, "read") as location:
+        if not location.is_file():
+            return None
+        try:
+            with safetensors.safe_open(location, "numpy") as file:
+                metadata = file.metadata() or {}
+            run, command = (json.loads(metadata.get(key, "null")) for key in ("run", "command"))
+            header = Header(int(metadata["format_version"]), run, command)
+        except (safetensors.SafetensorError, KeyError, ValueError, RecursionError):
+            return None
+    is_sound = all(isinstance(part, dict | None) for part in (run, command))
+    return header if metadata.get("format") == "hotloop" and is_sound else None
 
 
 @contextmanager

@@ -133,6 +133,12 @@ class State:
         flat = self.backend.download(self.storage.parameters)
         return self.storage.layout.unpack(flat, self.network.saved)
 
+    def packed_weights(self, weights: Arrays) -> Array:
+        """As `storage.parameters` would hold them."""
+        flat = np.zeros(self.storage.parameters.shape, self.backend.real)
+        self._pack_checked(self.network.constants() | weights, flat)
+        return flat
+
     def gradients(self) -> Arrays:
         flat = self.backend.download(self.storage.gradients)
         return self.storage.layout.unpack(flat, self.network.trained)

@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 from hotloop._backends.interface import Feed, Program
 from hotloop._backends.memory import Buffer
 from hotloop._backends.records import HISTORY_LENGTH
-from hotloop._errors import DivergenceError
 from hotloop._graph.ops import Update
 from hotloop._graph.values import Source
-from hotloop._model.arrays import Examples
+from hotloop._model.arrays import Array, Examples
 from hotloop._model.engine import Engine, bound
 from hotloop._model.inference import Evaluator, accuracy_of, evaluating, loss_of
 from hotloop._model.network import Variant
 from hotloop._model.pacing import Pacer
 from hotloop._model.progress import ProgressBar
-from hotloop._model.state import Arrays
 from hotloop.losses._loss import ClassifierLoss
+
+# The patience of a run that keeps its best epoch, and never stops early.
+ENDLESS_PATIENCE = 2**31 - 1
 
 
 @dataclass(kw_only=True)
@@ -74,8 +75,8 @@ class Standing:
     steps: int = 0
     totals: tuple[float, ...] = (0.0, 0.0, 0.0)  # of the unfinished epoch
     history: History = field(default_factory=History)
-    stale_epochs: int = 0  # since `best_weights`, which are kept only with patience
-    best_weights: Arrays = field(default_factory=dict)
+    stale_epochs: int = 0  # since the best one, which is kept only with patience
+    best_parameters: Array | None = None  # in the device's layout, so that keeping them is one copy
 
 
 class Hooks(NamedTuple):
@@ -172,7 +173,6 @@ class _Log:
         passes = range(self._passes_read, int(status["passes"]))
         epochs = range(self._epochs_read, self._epochs_read + len(passes))
         finished = self._earlier_epochs + epochs.stop
-        check_finite(status, f" in epoch {min(finished + 1, course.epochs)}")
         self._standing.totals = tuple(float(status[name]) for name in ("loss", "mass", "hits"))
         self._passes_read, self._epochs_read = passes.stop, epochs.stop
         if passes:
@@ -181,6 +181,7 @@ class _Log:
         if passes and self._evaluator and course.validation:
             totals = self._evaluator.program.totals(epochs)
             self._append(totals, course.validation.rows, history.val_loss, history.val_accuracy)
+        check_finite(status)
         position = int(status["position"])
         metrics = {name: values[-1] for name, values in vars(history).items() if values}
         if position and (network.loss._is_mean or not metrics):
@@ -195,15 +196,20 @@ class _Log:
             accuracies += [accuracy_of(entry, self._network, rows) for entry in totals]
 
 
-def check_finite(status: Any, when: str = "") -> None:
+class NotFiniteError(Exception):
+    """What a step raises, for `divergence.FailedStep` to make a `DivergenceError` of."""
+
+    def __init__(self, cause: str, is_counted: bool) -> None:
+        super().__init__(cause)
+        self.is_counted = is_counted  # whether the clock has moved past that step
+
+
+def check_finite(status: Any) -> None:
     if status["overflowed"]:
-        raise divergence(f"a weight's update overflowed{when}")
+        raise NotFiniteError("a weight's update overflowed", is_counted=True)
     if status["diverged"]:
-        raise divergence(f"the loss became NaN or infinite{when}")
+        raise divergence("the loss became NaN or infinite")
 
 
-def divergence(cause: str) -> DivergenceError:
-    return DivergenceError(
-        f"training diverged: {cause}. The weights keep their last finite values. "
-        "Lower the learning rate, or scale the inputs and targets to about 1."
-    )
+def divergence(cause: str) -> NotFiniteError:
+    return NotFiniteError(cause, is_counted=False)

@@ -2,14 +2,19 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, Unpack
 
+from hotloop import _checks as checks
 from hotloop._data.tables.options import Reading, ReadingOptions
+from hotloop._errors import DivergenceError, HotloopError
 from hotloop._files import PathLike, check_destinations
+from hotloop._model.checkpoint import checked_resume, make_usable
 from hotloop._model.progress import is_wanted
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.recipe import Recipe
+from hotloop._pipeline.report.kind import require_report
 from hotloop._pipeline.report.pages import write_training_report
 from hotloop._pipeline.tables.training_table import Roles
 
@@ -35,6 +40,7 @@ def train(
     patience: int | None = None,
     checkpoint: PathLike | None = None,
     resume: bool = False,
+    overwrite: bool = False,
     report: PathLike | None = None,
     device: str = "auto",
     precision: str = "auto",
@@ -49,10 +55,14 @@ def train(
     out; by default it is the data set's own validation or test part, or else a fifth. `model` is a
     preset's name or a TOML file; by default it suits the data. Image files are stretched to
     `image_size`, which is one side or (height, width). `report` names an HTML file to write.
+    `overwrite` lets it, or `checkpoint`, replace a file of another kind or an unfinished run.
     With `progress`, what was decided is shown first.
     """
     paths = [each for each in (data, validation, model) if isinstance(each, str | os.PathLike)]
     check_destinations({"checkpoint": checkpoint, "report": report}, paths)
+    resume, overwrite = checked_resume(resume, checkpoint), checks.flag("overwrite", overwrite)
+    if report is not None and not overwrite:
+        require_report(report)
     recipe = Recipe(
         task,
         model,
@@ -71,7 +81,16 @@ def train(
     training = recipe.prepare(data, validation, keeps_table=report is not None)
     if is_wanted(progress):
         print(*training.account(), sep="\n", file=sys.stderr)
-    pipeline = training.run(progress, patience, checkpoint, resume)
+    if overwrite and checkpoint is not None:
+        make_usable(checkpoint, resume)
+    try:
+        pipeline = training.run(progress, patience, checkpoint, resume)
+    except DivergenceError as error:
+        error.pipeline = training.pipeline
+        raise
     if report is not None:
-        write_training_report(report, training, is_resumed=resume)
+        try:
+            write_training_report(report, training, is_resumed=resume)
+        except (HotloopError, MemoryError) as error:  # raising it would lose the model
+            warnings.warn(f"the report was not written: {error}", stacklevel=2)
     return pipeline

@@ -10,13 +10,14 @@ from pathlib import Path
 from hotloop import _checks as checks
 from hotloop._backends.interface import Backend
 from hotloop._errors import FileError
-from hotloop._files import PathLike, accessing
+from hotloop._files import OVERWRITE, PathLike, accessing, remove_partial_files
 from hotloop._model import snapshot
 from hotloop._model.checkpoint import data_digest, json_digest, mismatch
+from hotloop._model.overwriting import RESUME
 from hotloop._sweep.members import Member
 from hotloop._sweep.worker import Order
 
-_OWN_FILE = re.compile(r"member-[0-9]+\.safetensors|\.hotloop-.*\.partial")
+_MEMBER = re.compile(r"member-[0-9]+\.safetensors")
 
 
 class SweepCheckpoint:
@@ -39,10 +40,35 @@ class SweepCheckpoint:
         }
         self._recipe = {name: json_digest(part) for name, part in parts.items()}
         with accessing(path, "write") as self._folder:
+            if self._folder.is_file():
+                raise FileError(f"cannot write {path}: it is a file, and a sweep needs a folder")
             self._folder.mkdir(exist_ok=True)
+        remove_partial_files(self._folder / "member")
 
     def _file(self, member: Member) -> Path:
         return self._folder / f"member-{member.number}.safetensors"
+
+    def begin(self, members: Sequence[Member], resume: bool, overwrite: bool) -> None:
+        """This same sweep's members stay until their equals replace them, if it had finished."""
+        if overwrite and not resume:
+            remove_members(self._folder)
+        for file in (files := member_files(self._folder)):
+            if (header := snapshot.read_header(file)) is None:  # damaged, so trained again
+                continue
+            with snapshot.damage_reported(file):
+                stored = (header.run or {}).get("sweep", {})
+                changed = [name for name, part in self._recipe.items() if stored.get(name) != part]
+            if changed and resume:
+                raise mismatch(self._folder, f"that sweep's {changed[0]} was different")
+            if changed:
+                raise FileError(
+                    f"{self._folder} holds members of a sweep whose {changed[0]} was different. "
+                    f"Choose another folder, or add {OVERWRITE} to remove them"
+                )
+        if resume:
+            self.restore(members)
+        elif 0 < len(files) < len(members):
+            raise unfinished_sweep(self._folder)
 
     def restore(self, members: Sequence[Member]) -> None:
         """Fill in those that were finished."""
@@ -78,9 +104,22 @@ class SweepCheckpoint:
             warnings.warn(message, stacklevel=1)
 
 
+def unfinished_sweep(folder: PathLike) -> FileError:
+    return FileError(
+        f"{folder} holds an unfinished sweep. Add {RESUME} to finish it, "
+        f"or add {OVERWRITE} to replace it"
+    )
+
+
+def member_files(path: PathLike) -> list[Path]:
+    with accessing(path, "read") as folder:
+        files = folder.iterdir() if folder.is_dir() else ()
+        return [file for file in files if _MEMBER.fullmatch(file.name)]
+
+
 def remove_members(path: PathLike) -> None:
     """Any other file in the folder stays."""
     with accessing(path, "empty") as folder:
-        for file in folder.iterdir():
-            if _OWN_FILE.fullmatch(file.name):
-                file.unlink()
+        remove_partial_files(folder / "member")
+        for file in member_files(folder):
+            file.unlink()

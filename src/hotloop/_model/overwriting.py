@@ -1,0 +1,52 @@
+"""What is at a path that a run is to write, and whether it may be replaced without asking."""
+
+import enum
+from pathlib import Path
+
+from hotloop._errors import FileError
+from hotloop._files import OVERWRITE, PathLike, is_vacant
+from hotloop._model import snapshot
+
+RESUME = "--resume (resume=True)"
+
+
+class Found(enum.Enum):
+    """The values of the last three are a checkpoint's `status`."""
+
+    NOTHING = "nothing"  # or a run without a step
+    OTHER_FILE = "other file"
+    MODEL = "model"
+    RUNNING = "running"
+    FINISHED = "finished"
+    DIVERGED = "diverged"
+
+
+_REFUSALS = {
+    Found.OTHER_FILE: "is not a hotloop model or is damaged. Choose another file",
+    Found.MODEL: "holds a model, but no run to resume. Choose another file",
+    Found.RUNNING: f"holds an unfinished run. Add {RESUME} to finish it",
+    Found.FINISHED: "holds a finished run. Move it",
+    Found.DIVERGED: "holds the best epoch of a run that diverged, which cannot be resumed. Move it",
+}
+
+
+def identify(path: PathLike) -> Found:
+    if is_vacant(path):
+        return Found.NOTHING
+    if (header := snapshot.read_header(path)) is None:
+        return Found.OTHER_FILE
+    if header.run is None or "sweep" in header.run:
+        return Found.MODEL
+    if header.run.get("steps") == 0:
+        return Found.NOTHING
+    ended = (Found.FINISHED, Found.DIVERGED)
+    return next((each for each in ended if each.value == header.run.get("status")), Found.RUNNING)
+
+
+def refusal(path: PathLike, found: Found) -> FileError:
+    return FileError(f"{path} {_REFUSALS[found]}, or add {OVERWRITE} to replace it")
+
+
+def unfinished_beside(checkpoint: PathLike) -> Path:
+    """Where a run is kept while `checkpoint` still holds an earlier, finished one."""
+    return Path(f"{checkpoint}.unfinished")
