@@ -33,7 +33,7 @@ def test_training_refuses_targets_that_it_would_flatten(case):
         lambda: model.train_step(X, y),
         lambda: (model.forward(X, training=True), model.backward(y)),
         lambda: model.inspect(X, y),
-        lambda: hl.sweep(model, X, y, grid={}, folds=2, **FIT),
+        lambda: hl.sweep(model, X, y, grid={"seed": [0]}, folds=2, **FIT),
     ):
         with pytest.raises(hl.InputError, match=r"near 1\.7e\+.*subtract their mean"):
             call()
