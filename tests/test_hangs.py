@@ -68,13 +68,14 @@ def test_locks_that_are_taken_in_one_order_never_raise():
 
 
 FORK_DURING_IMPORT = """
-import os, signal, sys, threading, time
 import hotloop as hl
+import logging, os, signal, sys, threading, time
 has_begun = threading.Event()
 def slow_down(event, arguments):
     if event == "exec" and str(getattr(arguments[0], "co_filename", "")).endswith(sys.argv[1]):
         has_begun.set()
         time.sleep(0.3)
+        logging.getLogger("imported")
 sys.addaudithook(slow_down)
 def work():
     hl.train({"a": [0.5 * i for i in range(50)], "y": [0.3 * i for i in range(50)]}, device="cpu")
@@ -82,7 +83,7 @@ thread = threading.Thread(target=work)
 thread.start()
 assert has_begun.wait(60)
 if not os.fork():
-    signal.alarm(60)
+    signal.alarm(50)
     work()
     os._exit(0)
 assert os.wait()[1] == 0

@@ -3,6 +3,7 @@
 import _imp
 import ctypes
 import functools
+import logging  # noqa: F401 (see the end)
 import os
 import sys
 import threading
@@ -111,6 +112,7 @@ def _unlock_cached_properties() -> None:
             vars(member)["lock"] = threading.RLock()
 
 
+# Registered after `logging`'s handler, this runs before it takes its lock, which imports need.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=_after_fork, after_in_child=_enter_child
