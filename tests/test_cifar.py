@@ -29,9 +29,11 @@ BATCHES = {
 @pytest.mark.parametrize("ending", ["", ".zip", ".tar.gz"])
 def test_cifars_batches(tmp_path, ending):
     write_files(tmp_path / "data" / "cifar-10-batches-bin", BATCHES)
-    training = prepared(packed(tmp_path / "data", ending), model=None)
+    training = prepared(packed(tmp_path / "data", ending), model=None, validation=0)
     np.testing.assert_array_equal(training.rows.x, PIXELS[:4])
-    np.testing.assert_array_equal(training.held_out.x, PIXELS[4:])
+    np.testing.assert_array_equal(
+        read_dataset(packed(tmp_path / "data", ending)).test.x, PIXELS[4:]
+    )
     assert training.rows.y.tolist() == ["ship", "frog", "pickup truck", "ship"]
     assert training.model_name == "cifar"
     assert training.pipeline.model.layers[0] == hl.nn.Normalize(0, 255)

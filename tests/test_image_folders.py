@@ -162,7 +162,7 @@ BAD_LAYOUTS = {
     "train has images but no classes": "train/cat.1.png test/1.png",
     "needs 2 to 100,000 different labels": "cat/a.png cat/b.png",
     "both val and valid as its validation part": "train/a/a.png val/a/a.png valid/a/a.png",
-    "test, the label 'eel' is not one of": "train/cat/a.png train/dog/a.png test/eel/a.png",
+    "val, the label 'eel' is not one of": "train/cat/a.png train/dog/a.png val/eel/a.png",
     "no data that hotloop reads.*It found cat/.a.png": "cat/.a.png",
     "train may be a class beside bus.*rename it": "train/x/a.png train/y/a.png bus/a.png",
     "test may be a class beside learn": "test/x/a.png test/y/a.png learn/x/a.png learn/y/a.png",
