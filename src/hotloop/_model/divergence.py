@@ -71,11 +71,9 @@ class FailedStep:
             return Place(None, "The host has too little memory to find the layer")
 
     def _replay(self, batch: Examples, draws: int, augment: tuple[str, ...]) -> Place:
-        network, ours = self.engine.network, self.engine.backend
+        network = self.engine.network
         # In the same float type, which overflows at the same values.
-        host = (
-            ours if ours.name == "reference" else open_backend("cpu", ours.real.name, None, "auto")
-        )
+        host = open_backend("cpu", self.engine.backend.real.name, None, "auto")
         learned = replace(self.learned, clock=self.learned.clock | {"draws": draws})
         engine = Engine(network, host, self.engine.seed, tuple(learned.moments), learned)
         variant = replace(batch.variant, augment=augment)
