@@ -79,9 +79,10 @@ def german(rows, delimiter=";", **options):
     return as_text(rows, spell=spelling(float, comma), delimiter=delimiter, **options)
 
 
-def shouted(rows):
+def shouted(rows, every=29):
     changed = [
-        [c.upper() if isinstance(c, str) and i % 2 else c for c in r] for i, r in enumerate(rows)
+        [c.upper() if isinstance(c, str) and i % every == 1 else c for c in r]
+        for i, r in enumerate(rows)
     ]
     return as_text(changed, [name.upper() for name in NAMES])
 
@@ -117,7 +118,10 @@ FORMS = {
     ),
     "separator-hint.csv": lambda rows: "sep=;\n" + german(rows),
     "comments.csv": lambda rows: "# made by a script, v1.2\n# " + as_text(rows),
-    "empty-rows.csv": lambda rows: "\n" + as_text(rows).replace("no\n", "no\n\n,,,,,,,\n  \n,,\n"),
+    "empty-rows.csv": lambda rows: "\n" + as_text(rows).replace("no\n", "no\n\n  \n,,\n"),
+    "windows-1252.csv": lambda rows: as_text(rows, lineterminator="\r\n").encode("cp1252"),
+    "decomposed.csv": lambda rows: as_text(rows).replace("ä", "a\N{COMBINING DIAERESIS}", 2),
+    "total.csv": lambda rows: as_text([*rows, ["Total", *[None] * 5, 1e7, None]]),
     "empty-columns.csv": lambda rows: as_text(
         [[None, *r[:3], None, *r[3:], None] for r in rows], ["", *NAMES[:3], "", *NAMES[3:], ""]
     ),

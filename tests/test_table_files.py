@@ -18,6 +18,7 @@ from table_cases import (
     german,
     houses,
     parquet,
+    shouted,
     trained,
     workbook,
     write,
@@ -83,12 +84,7 @@ def test_parquet_and_dataframes(clean, tmp_path):
 @pytest.mark.parametrize(
     ("name", "contents", "message", "options"),
     [
-        (
-            "a.csv",
-            CLEAN.encode("cp1252"),
-            "line 4 is not utf-8 text.*--encoding",
-            {"encoding": "cp1252"},
-        ),
+        ("a.csv", shouted(ROWS, 2), "both 'YES' and 'yes'.*--case ignore", {"case": "ignore"}),
         ("a.csv", CLEAN.replace(",", "~"), "--separator", {"separator": "~"}),
         (
             "a.csv",
@@ -185,7 +181,7 @@ def test_a_broken_file(name, contents, message, tmp_path):
         ("0,1,2\n.5,.1,3\n", {"0": ["0.5"], "1": ["0.1"], "2": ["3"]}),
         ("a,2019,2020\n7,8,1.5\n", {"a": ["7"], "2019": ["8"], "2020": ["1.5"]}),
         (",y\n0,5\n1,6\n", {"column 1": ["0", "1"], "y": ["5", "6"]}),
-        ("x,X,x\n1,2,3\n", {"x": ["1"], "X (2)": ["2"], "x (3)": ["3"]}),
+        ("x,X,x\n1,2,3\n", {"x": ["1"], "X": ["2"], "x (3)": ["3"]}),
         ("a,b\nx,y\nx,z\n", {"a": ["x", "x"], "b": ["y", "z"]}),
         ("x,y\nx,z\nw,y\n", {"column 1": ["x", "x", "w"], "column 2": ["y", "z", "y"]}),
         ("a\tb\nx, y, z\t1\nq, r, s\t2\n", {"a": ["x, y, z", "q, r, s"], "b": ["1", "2"]}),
@@ -224,8 +220,14 @@ def test_a_first_row_that_may_be_a_header(tmp_path):
 
 def test_blocks_and_parts_change_nothing(clean, tmp_path, monkeypatch):
     monkeypatch.setattr(cells, "_BLOCK_CHARACTERS", 300)
-    monkeypatch.setattr(text, "_CHARACTERS_AT_ONCE", 37)
-    for name in ("line-breaks.csv", "windows.csv", "empty-rows.csv", "excels-unicode.txt"):
+    monkeypatch.setattr(text, "_BYTES_AT_ONCE", 38)
+    for name in (
+        "line-breaks.csv",
+        "windows.csv",
+        "empty-rows.csv",
+        "excels-unicode.txt",
+        "mark.csv",
+    ):
         assert_like(clean, write(tmp_path, name, FORMS[name](ROWS)))
 
 
@@ -333,6 +335,11 @@ def test_limits(tmp_path, monkeypatch):
         ("$-5", ".", -5),
         ("\N{MINUS SIGN},5e3", ",", -500),
         ("12.5 %", ".", 0.125),
+        ("1,25,000", ".", 125_000),
+        ("$-", ".", 0),
+        ("-   €", ",", 0),
+        ("$   (1,200.50)", ".", -1200.5),
+        ("R$ 10,50", ",", 10.5),
         ("1,23", ".", None),
         ("0,123", ".", None),
         ("1.5", ",", None),

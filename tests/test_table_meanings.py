@@ -2,6 +2,7 @@
 
 import datetime
 import io
+import warnings
 
 import numpy as np
 import openpyxl
@@ -53,6 +54,7 @@ def means(pipeline):
 
 
 def assert_read_as(pipeline, data, plain, **options):
+    warnings.filterwarnings("ignore", "numbers far outside")
     found, expected = (
         pipeline._to_predict(*each).x for each in ((data, Reading.of(options)), (plain, Reading()))
     )
@@ -105,7 +107,7 @@ def test_the_decimal_mark_of_a_new_table(model, new, km, w, file, tmp_path):
         ("points", "km;w\n5.250;3\n", "line 2: 'km' has '5.250'.*--decimal"),
         ("commas", "km;w\n5,250;3\n", "line 2: 'km' has '5,250'.*--decimal"),
         ("typed", 'km,w,sizes\n"5,250",3,"38,40"\n', "line 2: 'km' has '5,250'.*--decimal"),
-        ("typed", "km;w\n1,25,000;3.5\n", "line 2: 'km' has '1,25,000', which is not a number"),
+        ("typed", "km;w\n1,25,00;3.5\n", "line 2: 'km' has '1,25,00', which is not a number"),
         ("typed", [["km", "w"], [1, 2], ["#REF!", 3]], "row 3: 'km' has '#REF!'.*--missing"),
         ("typed", [["km", "w"], [1, 2], ["=A2", "=B2"]], "row 3: 'km' has a formula whose value"),
     ],
@@ -205,11 +207,6 @@ def test_a_dash_among_numbered_classes_is_missing(dash, file):
     assert len(pipeline._to_score(file(f"x,y\n1,1\n1,2\n1,{dash}\n"), Reading()).y) == 3
 
 
-def test_a_total_row(file):
-    with pytest.warns(UserWarning, match="line 42: 'y' has '90', the sum of the rows above"):
-        fitted(file(text_of(",", town=["Ayr", "Cork"] * 20, w=WEIGHT, y=Y) + "Total,,90\n"))
-
-
 def test_an_id_in_any_letter_case():
     for name in ("StoreID", "storeid", "STOREID"):
         assert fitted({name: COUNT % 4, "y": Y}).columns[name] == "4 categories"
@@ -236,8 +233,9 @@ def test_the_first_row_for_a_model_without_a_header(file):
 
     pipeline = fitted(file(text_of(",", False, **PLAIN, z=Y)), 4)
     assert_read_as(pipeline, file("a,b,c\n50,3.5,4\n"), [[50, 3.5, 4]])
-    with pytest.warns(UserWarning, match="Took line 1 as data.*--header"):
-        assert_read_as(pipeline, file("0,1,2\n50,3.5,4\n"), [[0, 1, 2], [50, 3.5, 4]])
+    with pytest.raises(hl.InputError, match="line 1 may be a header or data"):
+        pipeline.predict(path := file("0,1,2\n50,3.5,4\n"))
+    assert_read_as(pipeline, path, [[0, 1, 2], [50, 3.5, 4]], header=False)
 
 
 @pytest.mark.parametrize("mark", ", ")

@@ -53,9 +53,21 @@ def encoded(pipeline, data, **reading):
         ("year", 1920 + COUNT, "number"),
         ("grid", COUNT % 7, "number"),
         ("x", [5] * 100, "left out: constant"),
-        ("x", ["Same", "SAME "] * 50, "left out: constant"),
-        ("x", ["NA", None] * 50, "left out: empty"),
-        ("x", COUNT[::-1] + 5000, "left out: an ID"),
+        ("x", ["Same"] * 97 + ["SAME "] * 3, "left out: constant"),
+        ("x", ["Mb", "MB "] * 50, "2 categories"),
+        ("x", ["NA", None] * 50, "1 category: 50 missing, filled and flagged"),
+        ("x", [np.nan, None, pd.NA, pd.NaT] * 25, "left out: empty"),
+        ("x", COUNT[::-1] + 5000, "left out: it counts the rows"),
+        ("x", COUNT * 37 % 100 + 20, "number"),
+        ("Sl. No.", COUNT * 37 % 100 + 1, "left out: an ID"),
+        ("x", ["02116", "00501", "10001", "94110"] * 25, "4 categories"),
+        ("x", ["07", *map(str, COUNT[1:] % 30)], "number"),
+        ("x", pd.Categorical(COUNT % 40 * 7), "40 categories"),
+        ("x", ["1.2.10", "1.10.12", "2.1.11", "3.4.15"] * 25, "4 categories"),
+        ("x", [f"{n % 50} kg" for n in COUNT], "number: in kg"),
+        ("x", [f"{n % 6 + 7}{'ABC'[n // 6 % 3]}" for n in COUNT], "18 categories"),
+        ("x", [f"INV {n * 37}" for n in COUNT], "left out: free text or an ID"),
+        ("x", [*np.sin(COUNT[1:]), 9999999], "number: 1 far from the others, clipped"),
         ("customerId", COUNT**3, "left out: an ID"),
         ("x", [f"{n * 7919:x}-k" for n in COUNT], "left out: free text or an ID"),
         ("store_id", COUNT % 4 * 17, "4 categories"),
@@ -96,9 +108,10 @@ def test_the_users_word_comes_first():
     ("y", "classes"),
     [
         (["b", "A", "a ", "C"], ["A", "a", "b", "C"]),
-        (["yes", "No", "YES", " no"], ["No", "yes"]),
+        (["YES", " no", *["yes", "No"] * 10], ["No", "yes"]),
         (["3", "10", "-1"], [-1, 3, 10]),
         (["007", "010"], ["007", "010"]),
+        (["01", "001", "010", "10"], ["001", "01", "010", "10"]),
         (["1.0", "2.0", "1"], [1.0, 2.0]),
         (["True", "False"], [False, True]),
         (["TRUE", "FALSE"], ["FALSE", "TRUE"]),
@@ -216,16 +229,6 @@ def test_no_row_is_lost_in_silence(pipeline, tmp_path):
         with pytest.warns(UserWarning, match="2 rows with no value for 'sold'.*first is line 6"):
             use(path)
     assert len(pipeline.predict(path)) == len(rows)
-    with pytest.warns(UserWarning, match="an empty line gets no prediction: 3$"):
-        pipeline.predict(write(tmp_path, "b.csv", as_text([ROWS[1], [None] * 8, ROWS[2], []])))
-
-
-def test_a_rare_unreadable_cell_is_missing_with_a_warning():
-    x = [f"{value:.3f}" for value in np.sin(np.arange(2000))]
-    x[1234] = "5,NaN"
-    with pytest.warns(UserWarning, match="row 1235: 'x' has '5,NaN'.*taken as missing") as caught:
-        columns = trained({"x": x, "y": np.arange(2000) % 2}, "y", validation=0).columns
-    assert len(caught) == 1 and "1 missing" in columns["x"]
 
 
 def test_what_is_ambiguous_is_asked_once_and_remembered(tmp_path):
@@ -363,10 +366,10 @@ def test_a_real_table_that_has_lost_a_field(tmp_path):
         "train", TABLES / "AirQualityUCI.csv", "--target", "T"
     )
     lines = (TABLES / "AirQualityUCI.csv").read_bytes().splitlines(keepends=True)
-    with pytest.warns(UserWarning, match="line 9332"):
-        pipeline = hl.train(
-            write(tmp_path, "a.csv", b"".join(lines[:9344] + lines[9345:])), "T", epochs=10
-        )
+    path = write(tmp_path, "a.csv", b"".join(lines[:9344] + lines[9345:]))
+    with pytest.raises(hl.InputError, match="line 9332") as refused:
+        hl.train(path, "T")
+    pipeline = hl.train(path, "T", epochs=10, missing=str(refused.value).split("'")[3])
     assert (
         pipeline.columns["RH"] == "number: with a decimal comma"
         and pipeline.validation["r2"] > 0.99

@@ -20,7 +20,7 @@ _OPTIONS = {
     "separator": _option(str, "CHAR", "Between a table's cells; or tab, or space."),
     "decimal": _option(str, ".|,", "The decimal mark."),
     "quote": _option(str, "CHAR", "What quotes a cell, or none."),
-    "encoding": _option(str, "NAME", "Of text that is not Unicode, such as cp1252."),
+    "encoding": _option(str, "NAME", "Of a text file, such as cp1250."),
     "header": _option(
         bool, None, "Whether the first row names the columns.", "--header/--no-header"
     ),
@@ -29,7 +29,12 @@ _OPTIONS = {
     "missing": _option(
         list[str], "TEXT", "Stands for a missing value, as NA and ? do. Repeatable."
     ),
+    "not_missing": _option(
+        list[str], "TEXT", "Is a value, as NA may be North America. Repeatable."
+    ),
     "dates": _option(str, "dmy|mdy|ymd", "The order in dates such as 01/02/03."),
+    "case": _option(str, "keep|ignore", "Whether CO and Co are two labels or categories."),
+    "empty_rows": _option(str, "keep|skip", "Whether a row of empty cells gets a prediction."),
 }
 
 

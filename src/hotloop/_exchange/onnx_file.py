@@ -34,7 +34,8 @@ Weights = Mapping[str, NDArray[Any]]
 class OnnxFile:
     """Each method goes on from the result so far."""
 
-    def __init__(self, input_shape: Shape) -> None:
+    def __init__(self, input_shape: Shape, input_type: Any = np.float32) -> None:
+        self._input_type, self._output_type = input_type, np.float32
         self._input_shape = self._shape = input_shape
         self._result = _INPUT
         self._nodes: list[Any] = []
@@ -47,26 +48,35 @@ class OnnxFile:
             self._shape = shape
         return self
 
-    def standardised(self, mean: ArrayLike, std: ArrayLike) -> Self:
-        return self._in_float64(("Sub", mean), ("Div", std))
+    def clipped(self, low: ArrayLike, high: ArrayLike) -> Self:
+        return self._in_float64([("Max", low), ("Min", high)])
 
-    def restored(self, mean: ArrayLike, std: ArrayLike) -> Self:
-        return self._in_float64(("Mul", std), ("Add", mean))
+    def standardised(self, mean: ArrayLike, std: ArrayLike, limits: NDArray[Any] | None) -> Self:
+        """`limits` are the lower and the upper bounds, to which it is clipped first."""
+        clipping = [] if limits is None else [("Max", limits[0]), ("Min", limits[1])]
+        return self._in_float64([*clipping, ("Sub", mean), ("Div", std)])
 
-    def _in_float64(self, *steps: tuple[str, ArrayLike]) -> Self:
+    def restored(self, mean: ArrayLike, std: ArrayLike, output_type: Any) -> Self:
+        self._output_type = output_type
+        return self._in_float64([("Mul", std), ("Add", mean)], output_type)
+
+    def _in_float64(self, steps: list[tuple[str, ArrayLike]], result: Any = np.float32) -> Self:
         """So that a large offset costs no digits."""
         x = self._node("Cast", self._result, to=TensorProto.DOUBLE)
         for kind, values in steps:
             x = self._node(kind, x, self._constant(np.reshape(values, self._shape), np.float64))
-        self._result = self._node("Cast", x, to=TensorProto.FLOAT)
+        self._result = self._node("Cast", x, to=_onnx_type(result))
         return self
 
     def write(self, path: PathLike, output: str, metadata: Mapping[str, str] | None = None) -> None:
         if sum(each.nbytes for each in self._constants.values()) > _LARGEST_FILE - (1 << 20):
             raise FileError(f"cannot write {path}: an ONNX file holds at most 2 GB of weights")
         ends = [
-            [helper.make_tensor_value_info(name, TensorProto.FLOAT, [_ROWS, *shape])]
-            for name, shape in ((_INPUT, self._input_shape), (output, self._shape))
+            [helper.make_tensor_value_info(name, _onnx_type(dtype), [_ROWS, *shape])]
+            for name, shape, dtype in (
+                (_INPUT, self._input_shape, self._input_type),
+                (output, self._shape, self._output_type),
+            )
         ]
         graph = helper.make_graph(
             [*self._nodes, helper.make_node("Identity", [self._result], [output])],
@@ -144,6 +154,10 @@ class OnnxFile:
         factors = np.outer(*map(_without_overhang, (window.y, window.x)))
         is_off = counts and factors.max() > 1
         return self._node("Mul", means, self._constant(factors)) if is_off else means
+
+
+def _onnx_type(dtype: Any) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
 def _attributes(window: Window) -> dict[str, list[int]]:

@@ -1,24 +1,44 @@
 """Between raw arrays and a model: input scaling, class names and a target's units."""
 
+import warnings
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from hotloop import _checks as checks
+from hotloop._data.wording import abridged
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
+from hotloop._pipeline.outliers import Bounds
 from hotloop._pipeline.targets import FEW_CLASSES, labels, real_targets
 
 _BLOCK_VALUES = 1 << 22
+_LARGEST_OFFSET = 1e3  # in deviations, of which float32 then keeps four digits
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """(value - mean) / std, for each value of a flattened row."""
+    """(value - mean) / std, for each value of a flattened row, after clipping it to its bounds."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    bounds: tuple[Bounds, ...] | None = None
+
+    @classmethod
+    def fit_bounded(cls, columns: Array) -> Self:
+        step = max(1, _BLOCK_VALUES // len(columns))
+        means, stds, all_bounds = list[float](), list[float](), list[Bounds]()
+        for start in range(0, columns.shape[1], step):
+            block = columns[:, start : start + step]
+            bounds = [Bounds.fit(column) for column in np.ascontiguousarray(block.T)]
+            low, high, least, most = np.transpose(bounds)
+            has_outliers = (least < low).any() or (most > high).any()
+            scaling = cls.fit(np.clip(block, low, high) if has_outliers else block)
+            means, stds = [*means, *scaling.mean], [*stds, *scaling.std]
+            all_bounds += bounds
+        return cls(tuple(means), tuple(stds), tuple(all_bounds))
 
     @classmethod
     def fit(cls, values: Array) -> Self:
@@ -48,11 +68,49 @@ class Scaling:
         scaled = np.empty(rows.shape, dtype)
         with np.errstate(over="ignore"):
             for block in _blocks(rows):
-                scaled[block] = (rows[block] - mean) / std
+                clipped = np.clip(rows[block], *self.limits) if self.bounds else rows[block]
+                scaled[block] = (clipped - mean) / std
         return scaled.reshape(values.shape)
+
+    @cached_property
+    def limits(self) -> Array:
+        """The lower bounds, and the upper ones."""
+        return np.transpose(self.bounds or ())[:2].copy()
+
+    def check(self, name: str, values: Array) -> None:
+        """For new rows: refuses a column in another unit, and tells of what is clipped."""
+        if not self.bounds or not len(values):
+            return
+        rows, clipped = values.reshape(len(values), -1), []
+        lows, highs = rows.min(axis=0), rows.max(axis=0)
+        is_outside = (lows < self._seen[0]) | (highs > self._seen[1])
+        for place in np.flatnonzero(is_outside).tolist():
+            if problem := self.bounds[place].other_unit(rows[:, place]):
+                raise InputError(f"in {name}, feature {place} has {rows[0, place]:.6g}, {problem}")
+            if count := len(self.bounds[place].beyond(rows[:, place])):
+                clipped.append(f"{count:,} in feature {place}")
+        warn_of_clipping(clipped)
+
+    @cached_property
+    def _seen(self) -> Array:
+        return np.transpose(self.bounds or ())[2:].copy()
 
     def undo(self, values: Array) -> Array:
         return np.asarray(values * np.array(self.std) + np.array(self.mean))
+
+
+def exported_type(scaling: Scaling | None) -> Any:
+    """Of the values in an ONNX file: float32, unless that would lose their digits."""
+    pairs = zip(scaling.mean, scaling.std, strict=True) if scaling else ()
+    return (
+        np.float64 if any(abs(mean) > _LARGEST_OFFSET * std for mean, std in pairs) else np.float32
+    )
+
+
+def warn_of_clipping(counts: list[str]) -> None:
+    if counts:
+        message = "numbers far outside the training rows are taken at the edge of those"
+        warnings.warn(f"{message}: {abridged(counts)}", stacklevel=1)
 
 
 def _blocks(matrix: Array) -> list[slice]:
@@ -71,11 +129,6 @@ class ArrayEncoder:
     input_scaling: Scaling | None
     classes: tuple[Any, ...] | None
     target_scaling: Scaling | None
-
-    @classmethod
-    def fit(cls, x: Array, y: Array, classes: tuple[Any, ...] | None, scales_inputs: bool) -> Self:
-        input_scaling = Scaling.fit(x) if scales_inputs else None
-        return cls(input_scaling, classes, None if classes else Scaling.fit(y))
 
     def inputs(self, x: Array, real: Any) -> Array:
         return self.input_scaling.apply(x, real) if self.input_scaling else x
@@ -113,9 +166,11 @@ class ArrayEncoder:
             std = checks.vector(
                 name, description[name]["std"], low=np.finfo(float).smallest_subnormal
             )
-            if not len(mean) == len(std) == size:
+            stored = description[name]["bounds"]
+            bounds = None if stored is None else tuple(map(Bounds.restore, stored))
+            if not len(mean) == len(std) == len(mean if bounds is None else bounds) == size:
                 raise InputError(f"{name} does not fit the model")
-            return Scaling(mean, std)
+            return Scaling(mean, std, bounds)
 
         target_scaling = scaling("target_scaling", outputs)
         classes = None if target_scaling else tuple(description["classes"])

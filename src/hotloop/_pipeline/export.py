@@ -1,15 +1,17 @@
 """A pipeline as an ONNX file, whose metadata says what goes in and what comes out."""
 
 import json
-import warnings
+import math
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from hotloop import nn
 from hotloop._exchange.onnx_file import OnnxFile
 from hotloop._files import PathLike
 from hotloop._model.model import Model
-from hotloop._pipeline.encoder import ArrayEncoder
+from hotloop._pipeline.encoder import ArrayEncoder, exported_type
 from hotloop._pipeline.image_inputs import scales_pixels
 from hotloop._pipeline.tables.column_codes import MEASURED, ColumnCode
 from hotloop._pipeline.tables.encoder import TableEncoder
@@ -20,7 +22,6 @@ _TABLE = (
 )
 _PIXELS = "Pixels from 0 to 255, not scaled. Colours are red, green and blue."
 _ARRAYS = "Values as in the training data, not scaled."
-_LARGEST_OFFSET = 1e4  # in deviations, of which float32 then keeps about three digits
 _UNITS = {
     "number": "the number",
     "date": "seconds since 1970",
@@ -32,29 +33,35 @@ _UNITS = {
 def write_onnx(
     path: PathLike, model: Model, encoder: ArrayEncoder, table: TableEncoder | None
 ) -> None:
-    file = OnnxFile(model.input_shape)
+    file = OnnxFile(model.input_shape, exported_type(encoder.input_scaling))
     takes_pixels = len(model.input_shape) > 1 and scales_pixels(model.layers[0])
     metadata = {"input": _TABLE if table else _PIXELS if takes_pixels else _ARRAYS}
     if table:
         features = [each for code in table.columns if code.width for each in _features(code)]
         features += [{"column": None, "value": "0"}] * (table.width - len(features))
         metadata |= {"features": json.dumps(features), "targets": json.dumps(table.target_names)}
+        file.clipped(*np.transpose(_limits(table)))
     if scaling := encoder.input_scaling:
-        pairs = enumerate(zip(scaling.mean, scaling.std, strict=True))
-        if far := [index for index, (mean, std) in pairs if abs(mean) > _LARGEST_OFFSET * std]:
-            warnings.warn(
-                f"feature {far[0]} is so far from 0 for its spread that the file's float32 input "
-                "loses its digits; subtract a constant from it, and train again",
-                stacklevel=3,
-            )
-        file.standardised(scaling.mean, scaling.std)
+        file.standardised(scaling.mean, scaling.std, scaling.limits if scaling.bounds else None)
     file.through(model.layers, model.weights())
     if scaling := encoder.target_scaling:
-        file.restored(scaling.mean, scaling.std).write(path, "prediction", metadata)
+        file.restored(scaling.mean, scaling.std, exported_type(scaling))
+        file.write(path, "prediction", metadata)
         return
     if not model._engine.network.folds_last_layer:
         file.through([nn.Softmax()], {})
     file.write(path, "probabilities", metadata | {"classes": json.dumps(encoder.classes)})
+
+
+def _limits(table: TableEncoder) -> list[tuple[float, float]]:
+    """Of each input. The file clips them itself, so that `features` need not say so."""
+    limits, start = [(-math.inf, math.inf)] * table.width, 0
+    for code in table.columns:
+        if code.bounds:
+            low, high = ((edge - code.mean) / code.std for edge in code.bounds[:2])
+            limits[start] = (low, high)
+        start += code.width
+    return limits
 
 
 def _features(code: ColumnCode) -> Iterator[dict[str, Any]]:

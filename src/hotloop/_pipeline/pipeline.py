@@ -1,7 +1,7 @@
 """`Pipeline`: a model with the encoder that lets it take raw data."""
 
 import math
-from typing import Any, Self, Unpack, final
+from typing import Any, Self, TypeVar, Unpack, final
 
 import numpy as np
 
@@ -17,14 +17,16 @@ from hotloop._model.arrays import Array
 from hotloop._model.inference import regression_scores
 from hotloop._model.model import Model
 from hotloop._model.training import History
-from hotloop._pipeline.encoder import ArrayEncoder
+from hotloop._pipeline import format_1
+from hotloop._pipeline.encoder import ArrayEncoder, exported_type
 from hotloop._pipeline.image_inputs import arranged, decoded_for_model
 from hotloop._pipeline.raw_data import as_dataset, as_inputs, as_rows
 from hotloop._pipeline.tables.encoder import TableEncoder
-from hotloop._pipeline.tables.sources import as_table, tables_to_score
+from hotloop._pipeline.tables.sources import table_to_predict, tables_to_score
 from hotloop._pipeline.targets import real_targets
 
 NO_TABLE = "a model that was not trained on a table"
+_Rows = TypeVar("_Rows", bound=Part | Images | Array)
 
 
 @final
@@ -38,7 +40,7 @@ class Pipeline:
 
     model: Model
     history: History | None  # of the training that made it; None once loaded from a file
-    validation: dict[str, float] | None  # likewise: `evaluate` on the validation rows
+    validation: dict[str, float] | None  # likewise: `evaluate` on the validation or test rows
     _encoder: ArrayEncoder
     _table: TableEncoder | None  # it comes first, and makes a `Part` of a table
 
@@ -73,14 +75,20 @@ class Pipeline:
     def _to_predict(self, data: Any, reading: Reading) -> Part | Images | Array:
         if self._table is None:
             reading.refuse(NO_TABLE)
-            return as_inputs(data)
-        table = as_table(data, reading, self._table.expected_names)
+            return self._checked(as_inputs(data))
+        table = table_to_predict(data, self._table, reading)
         return self._table.rows_to_predict(table, reading, self.model._real)
+
+    def _checked(self, data: _Rows) -> _Rows:
+        """New arrays, compared with those of training."""
+        if (scaling := self._encoder.input_scaling) and scaling.bounds:
+            scaling.check(data.name if isinstance(data, Part) else "x", self._arranged(data))
+        return data
 
     def _to_score(self, data: Any, reading: Reading) -> Part | Images:
         if self._table is None:
             reading.refuse(NO_TABLE)
-            return as_dataset(data).to_score
+            return self._checked(as_dataset(data).to_score)
         tables, classes = tables_to_score(data, self._table, reading), self._encoder.classes
         return self._table.rows_to_score(*tables, reading, classes, self.model._real)[0]
 
@@ -142,9 +150,11 @@ class Pipeline:
         write_onnx(path, self.model, self._encoder, self._table)
 
     def encode(self, data: Any, **reading: Unpack[ReadingOptions]) -> Array:
-        """The float32 array that the file of `export_onnx` takes for this data."""
+        """The array that the file of `export_onnx` takes for this data."""
         x = self._arranged(self._to_predict(data, Reading.of(reading)))
-        return arrays.contiguous(x, np.float32).reshape(len(x), *self.model.input_shape)
+        return arrays.contiguous(x, exported_type(self._encoder.input_scaling)).reshape(
+            len(x), *self.model.input_shape
+        )
 
     def _describe(self) -> dict[str, Any]:
         if self._table is None:
@@ -190,6 +200,9 @@ def load(path: PathLike, device: str = "auto", *, threads: int | None = None) ->
     if description is None:
         return Model._restore(state, device, threads)
     with snapshot.damage_reported(path):
+        description = (
+            format_1.migrated(description) if contents.format_version == 1 else description
+        )
         inputs, outputs = map(math.prod, (state.network.input_shape, state.network.output_shape))
         encoder = ArrayEncoder.restore(description, inputs, outputs)
         if checks.choice("the encoder's type", description["type"], ("arrays", "table")) == "table":

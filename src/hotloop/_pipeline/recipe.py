@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,34 +15,34 @@ from hotloop._data.dataset import Dataset, Part
 from hotloop._data.images import Images
 from hotloop._data.reading import DIGITS
 from hotloop._data.tables.options import Reading
+from hotloop._data.tables.table import number_text
+from hotloop._data.tables.typed import is_categorical
 from hotloop._errors import InputError
 from hotloop._files import PathLike
-from hotloop._graph import random
 from hotloop._model import arrays
 from hotloop._model.arrays import Array
 from hotloop._model.model import Model
 from hotloop._model.snapshot import LARGEST_SEED
-from hotloop._pipeline import image_inputs
+from hotloop._pipeline import format_1, image_inputs
 from hotloop._pipeline.architecture import Architecture
-from hotloop._pipeline.encoder import ArrayEncoder, largest_bytes
+from hotloop._pipeline.encoder import ArrayEncoder, Scaling, largest_bytes
 from hotloop._pipeline.network_file import is_network_file, read_architecture
+from hotloop._pipeline.outliers import outlying_targets
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.presets import preset, preset_for_images
 from hotloop._pipeline.raw_data import as_dataset, as_rows
+from hotloop._pipeline.tables.encoder import TableEncoder
 from hotloop._pipeline.tables.sources import reading_for, table_to_train_on, tables_to_score
 from hotloop._pipeline.tables.training_table import Roles, TrainingTable
 from hotloop._pipeline.targets import TASKS, find_classes, guess_task, labels, real_targets
 from hotloop._pipeline.training import TableSource, Training
+from hotloop._sweep.splits import copy_groups, holdout_rows
 from hotloop.nn._layer import Shape
 
 SCHEDULES = ("cosine", "constant", "plateau")
 _VALIDATION_FRACTION = 0.2
+_MOST_HELD_BESIDE_A_TEST = 5000  # rows, which then only choose the epoch
 _USUAL_STEPS = 4000
-
-
-def fit_encoder(rows: Part, classes: tuple[Any, ...] | None, scales_inputs: bool) -> ArrayEncoder:
-    targets = rows.targets if classes else real_targets(rows.targets)
-    return ArrayEncoder.fit(as_rows(rows.x), targets, classes, scales_inputs)
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,13 @@ class Recipe:
     augment: Sequence[str] = ()
     roles: Roles = field(default_factory=Roles)
     reading: Reading = field(default_factory=Reading)
+    as_format_1: bool = False
+
+    def resuming(self, checkpoint: PathLike | None) -> "Recipe":
+        """A run that an earlier release began goes on by that release's rules."""
+        if checkpoint is None or not format_1.began_in_format_1(checkpoint):
+            return self
+        return replace(self, as_format_1=True)
 
     def prepare(self, data: Any, validation: Any, keeps_table: bool = False) -> Training:
         """With `keeps_table`, the result has a table's `source`."""
@@ -71,14 +78,18 @@ class Recipe:
         if found := table_to_train_on(
             data, reading_for(data, validation, self.reading), self.roles
         ):
-            whole = TrainingTable(found[0], self.reading, found[1], self.task)
+            whole = TrainingTable(found[0], self.reading, found[1], self.task, self.as_format_1)
             reading = reading_for(validation, data, self.reading)
             return self._on_table(
                 whole, architecture or preset("mlp"), validation, reading, keeps_table
             )
-        return self._on_arrays(
-            as_dataset(DIGITS if data is None else data), architecture, size, validation
-        )
+        is_pair = isinstance(data, tuple) and len(data) == 2
+        task = self.task or ("classification" if is_pair and is_categorical(data[1]) else None)
+        dataset = as_dataset(DIGITS if data is None else data)
+        classes = _classes(dataset.main, task)
+        if is_pair and not (classes or self.as_format_1):
+            _refuse_outlying_targets(dataset.main)
+        return self._on_arrays(dataset, classes, architecture, size, validation)
 
     def _on_table(
         self,
@@ -92,13 +103,25 @@ class Recipe:
         if architecture.takes_images or self.augment or self.image_size:
             wanted = architecture.name if architecture.takes_images else "that option"
             raise InputError(f"{wanted} is for images, and {whole.table.name} is a table")
-        trained, held, classes = whole.rows, whole.rows[:0], whole.classes
-        if _is_fraction(validation):
-            groups = whole.y[trained] if classes else np.zeros(len(trained), np.intp)
-            trained, held = (
-                trained[rows] for rows in self._split(whole.table.name, groups, validation)
+        classes, fraction = whole.classes, _fraction(validation) if _is_fraction(validation) else 0
+
+        def split(groups: Array | None) -> tuple[Array, Array, TableEncoder]:
+            labels = whole.y[whole.rows] if classes else None
+            found = holdout_rows(
+                whole.table.name, len(whole.rows), fraction, self.seed, labels, groups
             )
-        encoder = whole.fit(trained)
+            trained, held = (whole.rows[some] for some in found)
+            return trained, held, whole.fit(trained)
+
+        # Which rows are copies depends on which columns are used, and that on a first split.
+        trained, held, encoder = split(None)
+        groups = (
+            None
+            if self.as_format_1 or not (fraction or keeps_table)
+            else whole.copy_groups(encoder)
+        )
+        if fraction and groups is not None and (groups != np.arange(len(groups))).any():
+            trained, held, encoder = split(groups)
         new_model = partial(self._model, [], architecture, classes, whole.y[0].size)
         if architecture.input_shape not in (None, (encoder.width,)):
             raise InputError(
@@ -113,26 +136,29 @@ class Recipe:
                 scored_table, targets, reading, classes, model._real
             )
         return Training(
-            Pipeline._of(fit_encoder(rows, classes, scales_inputs=False), model, encoder),
+            Pipeline._of(self._encoder(rows, classes, scales_inputs=False), model, encoder),
             rows,
             held_out,
             *self._length(len(trained)),
             architecture.name,
-            new_model,
+            lambda some: Pipeline._of(
+                self._encoder(some, classes, False), new_model(some.x.shape[1:])
+            ),
             notes=whole.table.notes,
-            source=TableSource(whole, scored_table, held if held_out else trained)
+            source=TableSource(whole, scored_table, held if held_out else trained, groups)
             if keeps_table
             else None,
+            as_format_1=self.as_format_1,
         )
 
     def _on_arrays(
         self,
         dataset: Dataset[Part | Images],
+        classes: tuple[Any, ...] | None,
         architecture: Architecture | None,
         size: tuple[int, int] | None,
         validation: Any,
     ) -> Training:
-        classes = self._classes(dataset.main)
         whole = _training_rows(dataset.main, architecture, size)
         if architecture is None:
             architecture = (
@@ -141,31 +167,43 @@ class Recipe:
         are_images = dataset.holds_pixels or architecture.takes_images or bool(self.augment)
         if not isinstance(dataset.main, Images):
             whole = _arranged(whole, architecture, size, are_images)
-        rows, held_out = self._split_arrays(dataset, whole, validation, is_stratified=bool(classes))
+        rows, held_out, test = self._split_arrays(dataset, whole, validation, bool(classes))
 
-        x = as_rows(rows.x)
-        scaling = _scaling_layers(x, dataset.holds_pixels, are_images)
-        new_model = partial(
-            self._model, scaling, architecture, classes, math.prod(rows.targets.shape[1:])
-        )
-        model, notes = new_model(x.shape[1:]), []
+        def fit_pipeline(some: Part) -> Pipeline:
+            x, targets = as_rows(some.x), math.prod(some.targets.shape[1:])
+            scaling = _scaling_layers(x, dataset.holds_pixels, are_images)
+            model = self._model(scaling, architecture, classes, targets, x.shape[1:])
+            return Pipeline._of(self._encoder(some, classes, scales_inputs=not scaling), model)
+
+        pipeline, notes = fit_pipeline(rows), []
         if isinstance(dataset.main, Images):
-            channels, height, width = model.input_shape
+            channels, height, width = pipeline.model.input_shape
             colours = "greyscale" if channels == 1 else "colour"
             notes = [
                 f"Images are read in {colours} at {height}x{width}; --image-size sets the size."
             ]
-        pipeline = Pipeline._of(fit_encoder(rows, classes, scales_inputs=not scaling), model)
+        if test:  # so that a fault in it shows before the training, and not after
+            pipeline._encode(test := pipeline._decoded(test))
         return Training(
             pipeline,
             rows,
             pipeline._decoded(held_out) if held_out else None,
-            *self._length(len(x)),
+            *self._length(len(rows.x)),
             architecture.name,
-            new_model,
-            model._engine.network.checked_augmentations(self.augment),
+            fit_pipeline,
+            pipeline.model._engine.network.checked_augmentations(self.augment),
             notes,
+            test=test,
+            as_format_1=self.as_format_1,
         )
+
+    def _encoder(
+        self, rows: Part, classes: tuple[Any, ...] | None, scales_inputs: bool
+    ) -> ArrayEncoder:
+        x = as_rows(rows.x)
+        fit = Scaling.fit_bounded if x.ndim == 2 and not self.as_format_1 else Scaling.fit
+        target_scaling = None if classes else Scaling.fit(real_targets(rows.targets))
+        return ArrayEncoder(fit(x) if scales_inputs else None, classes, target_scaling)
 
     def _model(
         self,
@@ -191,14 +229,6 @@ class Recipe:
         is_file = is_network_file(self.model)
         return read_architecture(self.model) if is_file else preset(str(self.model))
 
-    def _classes(self, part: Part | Images) -> tuple[Any, ...] | None:
-        """None for regression."""
-        y = part.targets
-        if (self.task or guess_task(y)) == "classification":
-            return find_classes(y)
-        real_targets(y)
-        return None
-
     def _rate(self) -> float | optim.Schedule:
         lr = checks.number("lr", self.lr, low=0)
         if checks.choice("schedule", self.schedule, SCHEDULES) == "constant":
@@ -216,41 +246,54 @@ class Recipe:
 
     def _split_arrays(
         self, dataset: Dataset[Part | Images], whole: Part, validation: Any, is_stratified: bool
-    ) -> tuple[Part, Part | Images | None]:
-        """`whole` is the data set's main part."""
-        if validation is None and dataset.to_validate:
-            return whole, dataset.to_validate
+    ) -> tuple[Part, Part | Images | None, Part | Images | None]:
+        """The rows to train on, to choose by, and only to score. `whole` is the main part."""
         if not _is_fraction(validation):
             other = as_dataset(validation, "the validation data")
-            return whole, other.to_validate or other.to_score
-        groups = np.zeros(len(whole.x), np.intp)
-        if is_stratified:
-            groups = np.unique(labels(whole.targets), return_inverse=True)[1]
-        trained, held = self._split(whole.name, groups, validation)
-        return (whole.take(trained), whole.take(held)) if len(held) else (whole, None)
-
-    def _split(self, name: str, groups: Array, validation: Any) -> tuple[Array, Array]:
-        """The rows to train on and those to hold out, stratified by their `groups`."""
-        fraction = (
-            _VALIDATION_FRACTION
-            if validation is None
-            else checks.fraction("validation", validation)
+            return whole, other.to_validate or other.to_score, None
+        test, fraction = None, _fraction(validation)
+        if validation is None and (test := dataset.to_validate):
+            if test is dataset.validation or self.as_format_1:
+                return whole, test, None
+            fraction = min(fraction, _MOST_HELD_BESIDE_A_TEST / len(whole.x))
+        if not fraction:
+            return whole, None, None
+        y = whole.targets
+        y = np.unique(labels(y), return_inverse=True)[1] if is_stratified else real_targets(y)
+        groups = None if self.as_format_1 else copy_groups(whole.x, y)
+        trained, held = holdout_rows(
+            whole.name, len(y), fraction, self.seed, y if is_stratified else None, groups
         )
-        count = len(groups)
-        order = random.split_order(count, self.seed, groups)
-        # Every nth row of each class in turn; never its first, so that training sees every class.
-        is_held = np.diff(np.floor(np.arange(count + 1) * fraction + 0.5)) > 0
-        is_held &= np.diff(groups[order], prepend=-1) == 0
-        if fraction and not is_held.any():
-            raise InputError(
-                f"{name} has too few rows ({count}) to hold {fraction:.3g} of them out; "
-                "set validation to 0, or to other data"
-            )
-        return np.sort(order[~is_held]), np.sort(order[is_held])
+        return whole.take(trained), whole.take(held), test
 
 
 def _is_fraction(validation: Any) -> bool:
     return validation is None or isinstance(validation, numbers.Real)
+
+
+def _fraction(validation: Any) -> float:
+    return _VALIDATION_FRACTION if validation is None else checks.fraction("validation", validation)
+
+
+def _classes(part: Part | Images, task: str | None) -> tuple[Any, ...] | None:
+    """None for regression."""
+    if (task or guess_task(part.targets)) == "classification":
+        return find_classes(part.targets)
+    real_targets(part.targets)
+    return None
+
+
+def _refuse_outlying_targets(part: Part | Images) -> None:
+    """Only where the rows can be taken as a table, whose options settle it."""
+    if isinstance(part, Part) and part.x.ndim <= 2 and part.targets.size == len(part.x):
+        y = real_targets(part.targets)[:, 0]
+        for row in outlying_targets(y)[:1].tolist():
+            value = number_text(float(y[row]))
+            raise InputError(
+                f"y[{row}] is {value}, so far from the other targets that it would outweigh them "
+                f"all. Correct it, or pass missing={value} to leave such rows out, or "
+                f"not_missing={value} if it is right"
+            )
 
 
 def _training_rows(

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from hotloop import nn
 from hotloop._data.dataset import Part
 from hotloop._errors import InputError
 from hotloop._model import arrays
+from hotloop._model.model import Model
+from hotloop._model.network import Network
 from hotloop._pipeline.pipeline import Pipeline
-from hotloop._pipeline.recipe import fit_encoder
-from hotloop._pipeline.tables.encoder import TableEncoder
 from hotloop._pipeline.training import Training
 from hotloop._sweep.members import Split
 from hotloop._sweep.result import SweepResult
-from hotloop._sweep.splits import fold_rows
+from hotloop._sweep.splits import copy_groups, fold_rows
 from hotloop._sweep.sweep import LOCAL, Setup, sweep_splits
 
 
@@ -27,12 +28,21 @@ def search(
     setup: Setup = LOCAL,
 ) -> tuple[SweepResult, Pipeline]:
     """The result, and its best model with the encoder that was fitted on that model's rows."""
-    model, pipelines, splits = training.pipeline.model, {}, []
-    for fold, pipeline, parts in _parts(training, folds):
-        pipelines[fold], model = pipeline, pipeline.model
+    found = list(_parts(training, folds))
+    pipelines = {fold: pipeline for fold, pipeline, _ in found}
+    model, splits = found[0][1].model, []
+    # Members share one network, so a first layer whose scale differs by fold is applied here.
+    first = model.layers[0]
+    scales_here = any(each.model.layers[0] != first for each in pipelines.values())
+    model = _with_first_layer(model, nn.Normalize(0, 1)) if scales_here else model
+    while found:
+        fold, pipeline, parts = found.pop(0)
+        encoded = list(map(pipeline._encode, parts))
+        if scales_here:
+            scale = Model(pipeline.model.layers[:1], model.input_shape, device="reference").predict
+            encoded = [(scale(x), y) for x, y in encoded]
         trained_on, scored_on = (
-            arrays.examples(x, y, model._engine.network, model._real)
-            for x, y in map(pipeline._encode, parts)
+            arrays.examples(x, y, model._engine.network, model._real) for x, y in encoded
         )
         splits.append(Split(trained_on, scored_on, fold))
     result = sweep_splits(
@@ -47,7 +57,13 @@ def search(
         setup,
     )
     best = pipelines[result.members[result._best_index()]["fold"]]
-    return result, Pipeline._of(best._encoder, result.best, best._table)
+    trained = _with_first_layer(result.best, best.model.layers[0]) if scales_here else result.best
+    return result, Pipeline._of(best._encoder, trained, best._table)
+
+
+def _with_first_layer(model: Model, layer: nn.Layer) -> Model:
+    network = Network([layer, *model.layers[1:]], model.input_shape, model.loss)
+    return Model._restore(replace(model._snapshot(), network=network), model.device, None)
 
 
 def _parts(
@@ -62,25 +78,30 @@ def _parts(
         return
     labels = encoder.targets(rows.targets, model._real) if encoder.classes else None
     encoded_bytes = rows.x.size * (1 if rows.x.dtype == np.uint8 else model._real.itemsize)
-    pairs = list(fold_rows(len(rows.x), folds, model.seed, labels, encoded_bytes))
-    tables: Sequence[TableEncoder | None] = [None] * len(pairs)
-    if whole := training.source and training.source.whole:
-        fitted = [whole.fit(whole.rows[trained_on]) for trained_on, _ in pairs]
-        width = max(each.width for each in fitted)
-        tables, model = (
-            [replace(each, width=width) for each in fitted],
-            training.new_model((width,)),
-        )
-    for fold, (pair, table) in enumerate(zip(pairs, tables, strict=True)):
-        if whole and table:
-            first, second = whole.parts(
-                table, [whole.rows[some] for some in pair], model._real, True
-            )
-        else:
-            first, second = map(rows.take, pair)
+    if source := training.source:
+        groups = source.groups
+    else:
+        y = encoder.targets(rows.targets, np.float64)
+        groups = None if training.as_format_1 else copy_groups(rows.x, y)
+    pairs = list(fold_rows(len(rows.x), folds, model.seed, labels, encoded_bytes, groups))
+    if not source:
+        for fold, (trained_on, scored_on) in enumerate(pairs):
+            first = rows.take(trained_on)
+            pipeline = training.fit_pipeline(first)
+            if training.as_format_1:
+                pipeline.model = model
+            yield fold, pipeline, (first, rows.take(scored_on))
+        return
+    whole = source.whole
+    fitted = [whole.fit(whole.rows[trained_on]) for trained_on, _ in pairs]
+    width = max(each.width for each in fitted)
+    for fold, (pair, own) in enumerate(zip(pairs, fitted, strict=True)):
+        table = replace(own, width=width)
+        first, second = whole.parts(table, [whole.rows[some] for some in pair], model._real, True)
         assert second is not None
-        own = fit_encoder(first, encoder.classes, encoder.input_scaling is not None)
-        yield fold, Pipeline._of(own, model, table), (first, second)
+        pipeline = training.fit_pipeline(first)
+        pipeline._table = table
+        yield fold, pipeline, (first, second)
 
 
 def table_cells(result: SweepResult) -> list[list[str]]:

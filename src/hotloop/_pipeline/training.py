@@ -8,12 +8,12 @@ from hotloop._data.dataset import Part
 from hotloop._data.tables.table import Indices, Table
 from hotloop._data.wording import abridged, quoted, quoted_list
 from hotloop._files import PathLike
-from hotloop._model.model import Model
+from hotloop._pipeline.format_1 import BEGUN_IN_FORMAT_1
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.tables.encoder import TableEncoder
 from hotloop._pipeline.tables.training_table import TrainingTable
-from hotloop.nn._layer import Shape
 
+_ENDLESS_PATIENCE = 2**31 - 1  # keeps the best epoch, and never stops for it
 _MOST_LISTED_COLUMNS = 60
 _LONGEST_LISTED_NAME = 32
 
@@ -25,6 +25,7 @@ class TableSource:
     whole: TrainingTable
     scored_table: Table
     scored_rows: Indices  # in that table, of `Training.scored`
+    groups: Indices | None  # of copies, among the rows that have a target
 
 
 @dataclass
@@ -35,15 +36,17 @@ class Training:
     epochs: int
     batch_size: int
     model_name: str
-    new_model: Callable[[Shape], Model]  # for rows of that shape
+    fit_pipeline: Callable[[Part], Pipeline]  # an untrained one, scaled for those rows
     augment: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
     source: TableSource | None = None
+    test: Part | None = None  # scored at the end, and never chosen by
+    as_format_1: bool = False
     seconds: float = 0.0  # that `run` took
 
     @property
     def scored(self) -> Part:
-        return self.held_out or self.rows
+        return self.test or self.held_out or self.rows
 
     def run(
         self,
@@ -53,7 +56,10 @@ class Training:
         resume: bool = False,
     ) -> Pipeline:
         pipeline, model, began = self.pipeline, self.pipeline.model, time.perf_counter()
-        model._encoder = pipeline._describe() if checkpoint else None
+        if self.held_out and patience is None and not self.as_format_1:
+            patience = _ENDLESS_PATIENCE
+        marks = {BEGUN_IN_FORMAT_1: True} if self.as_format_1 else {}
+        model._encoder = pipeline._describe() | marks if checkpoint else None
         try:
             pipeline.history = model.fit(
                 *pipeline._encode(self.rows),
@@ -69,17 +75,21 @@ class Training:
         finally:
             model._encoder = None
         self.seconds = time.perf_counter() - began
-        pipeline.validation = pipeline._evaluate(self.held_out) if self.held_out else None
+        pipeline.validation = pipeline._evaluate(self.scored) if self.held_out else None
         return pipeline
 
     def account(self, folds: int | None = None) -> Iterator[str]:
         pipeline, model, table = self.pipeline, self.pipeline.model, self.pipeline._table
         held_out = len(self.held_out.x) if self.held_out else 0
         rows = f"rows in {folds:,} folds" if folds else f"training and {held_out:,} validation rows"
+        if self.test:
+            rows = f"training, {held_out:,} validation and {len(self.test.x):,} test rows"
         shape = f" of shape {model.input_shape}"
         if table:
             shape = f", {len(table.columns):,} columns, {table.width:,} inputs"
         yield f"Data:  {len(self.rows.x):,} {rows}{shape}"
+        if table and table.encoding:
+            yield f"       Read as {table.encoding}. If its letters look wrong, pass --encoding."
         for line in (*self.notes, *(_column_lines(table) if table else ())):
             yield f"       {line}"
         task, classes = pipeline.task, pipeline.classes

@@ -1,13 +1,13 @@
-"""The units of a Parquet file's durations. Only Arrow's schema has them, which DuckDB ignores."""
+"""A Parquet file's durations and categories. Only Arrow's schema has them, which DuckDB ignores."""
 
 import base64
 import struct
 
 _DURATION = 18  # in Arrow's union of types
-_UNITS = ("s", "ms", "us", "ns")
+_UNITS = ("m8[s]", "m8[ms]", "m8[us]", "m8[ns]")
 
 
-def duration_units(encoded: bytes, columns: int) -> dict[int, str]:
+def arrow_types(encoded: bytes, columns: int) -> dict[int, str]:
     """By the column's place. `encoded` is a FlatBuffers message, after its length, in Base64."""
     message = base64.b64decode(encoded)
     message = message[8 if message.startswith(b"\xff" * 4) else 4 :]
@@ -25,10 +25,12 @@ def duration_units(encoded: bytes, columns: int) -> dict[int, str]:
         return offset and table + offset
 
     schema = follow(member(follow(0), 2))
-    fields, units = follow(member(schema, 1)), {}
+    fields, types = follow(member(schema, 1)), {}
     for place in range(min(columns, read("I", fields))):
         field = follow(fields + 4 + 4 * place)
-        if (kind := member(field, 2)) and read("B", kind) == _DURATION:
+        if member(field, 4):  # its dictionary
+            types[place] = "category"
+        elif (kind := member(field, 2)) and read("B", kind) == _DURATION:
             unit = member(follow(member(field, 3)), 0)
-            units[place] = _UNITS[read("H", unit)] if unit else "ms"
-    return units
+            types[place] = _UNITS[read("H", unit) if unit else 1]
+    return types

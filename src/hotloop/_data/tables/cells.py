@@ -12,25 +12,16 @@ import numpy as np
 from hotloop._backends.memory import CHECKED_BYTES, require_host_memory
 from hotloop._backends.workers import workers
 from hotloop._data.tables import numerals
-from hotloop._data.tables.engine import as_file, database
+from hotloop._data.tables.engine import database
 from hotloop._data.tables.table import Contents, Floats, Indices, boxed
 
 BETWEEN = "\x1f"  # the cells of a row, which hold no line break either
 _BLOCK_CHARACTERS = 2 << 20
 _THREADS = 2
 LARGEST_EXACT = 2**53  # longer digits stay text, since they may be labels
-# DuckDB gets a line for each cell. It would read 1_2 as 12; and with a decimal comma, a point is
-# left to a closer look.
-_FOR_DUCKDB = {
-    ".": bytes.maketrans(f"{BETWEEN}_".encode(), b"\nx"),
-    ",": bytes.maketrans(f"{BETWEEN}_,.".encode(), b"\nx.x"),
-}
-_NUMBERS = """
-    SELECT try_cast(cell AS DOUBLE) AS number FROM read_csv($path, columns = {'cell': 'VARCHAR'},
-        auto_detect = false, header = false, delim = chr(31), quote = '', escape = '',
-        new_line = '\\n', compression = 'none', hive_partitioning = false,
-        max_line_size = $size, buffer_size = $size)
-"""
+# DuckDB would read 1_2 as 12; and with a decimal comma, a point is left to a closer look.
+_FOR_DUCKDB = {".": bytes.maketrans(b"_", b"x"), ",": bytes.maketrans(b"_,.", b"x.x")}
+_NUMBERS = "SELECT try_cast(unnest(string_split($cells, chr(31))) AS DOUBLE) AS number"
 _UNPRINTABLE = str.maketrans(dict.fromkeys(f"{BETWEEN}\r\n\0", " "))
 
 
@@ -43,15 +34,18 @@ def joined(cells: Iterable[str]) -> str:
 
 
 def _parse(connection: Any, rows: list[str], decimal: str) -> tuple[bytes, Floats]:
-    """A cell before and one after them keep DuckDB from passing over empty ones."""
+    """A cell before and one after them give every cell two bounds."""
     text = BETWEEN.join(["0", *rows, "0", ""]).encode(errors="replace")
-    plain = text.translate(_FOR_DUCKDB[decimal])
+    plain = bytearray(text).translate(_FOR_DUCKDB[decimal])
     plain = plain.replace(b"+-", b"xx") if b"+" in plain else plain
-    with as_file(plain) as path, connection.cursor() as cursor:
-        # In DuckDB 2.0 it moves the cast into the reader, where a word is an error.
-        cursor.execute("PRAGMA disable_optimizer")
-        found = cursor.execute(_NUMBERS, {"path": path, "size": len(text) + 1024}).fetchnumpy()
-    numbers = np.ma.filled(found["number"], np.nan)[1:-1]
+    letters = np.frombuffer(plain, np.uint8)
+    is_padded = (letters[:-2] <= ord(" ")) & (letters[1:-1] == ord("0"))
+    is_padded &= letters[2:] - ord("0") < 10
+    letters[1:-1][is_padded] = ord("x")  # 007 stays text
+    with connection.cursor() as cursor:
+        cursor.execute("PRAGMA disable_optimizer")  # it would split the text while planning, slowly
+        found = cursor.execute(_NUMBERS, {"cells": plain.decode()}).fetchnumpy()
+    numbers = np.ma.filled(found["number"], np.nan)[1:-2]
     assert len(numbers) == len(rows) * (rows[0].count(BETWEEN) + 1)
     numbers[~(np.abs(numbers) < LARGEST_EXACT)] = np.nan
     return text, numbers

@@ -1,14 +1,22 @@
-"""The decimal mark and the dates' order, for a column whose own cells leave them open."""
+"""The decimal mark, and the dates' order and century, where a column's cells leave them open."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from hotloop._data.tables import dates, numerals
 from hotloop._data.tables.options import DATE_ORDERS
+from hotloop._data.tables.table import Floats
 
 _PLAUSIBLE_DEVIATIONS = 10
+_PLAUSIBLE_RATIO = 5
+_FIRST_YEARS = (1940, dates.FIRST_YEAR, 1920)
+_YEAR = 365 * dates.DAY
+_IN_2020 = 50 * _YEAR
 DateReadings = Mapping[str, Mapping[str, float]]  # `parse_date` of each text
 
 
@@ -23,12 +31,19 @@ class Trained:
     date_order: str | None = None
     scale: tuple[float, float] | None = None  # the mean and the deviation
     categories: Sequence[str] = ()
+    unit: str | None = None  # None if it is unknown or does not matter
+    first_year: int = dates.FIRST_YEAR
 
     def could_have(self, texts: Sequence[str], mark: str) -> bool:
         if self.scale is None or not texts:
             return True
         usual = statistics.median(numerals.parse_number(text, mark) or 0 for text in texts)
         return abs(usual - self.scale[0]) <= _PLAUSIBLE_DEVIATIONS * self.scale[1]
+
+    def is_usual(self, values: Floats) -> bool:
+        """In size, and so not a hundred times too large or too small."""
+        size, usual = math.sqrt(np.nanmean(np.square(values))), math.hypot(*self.scale or (0, 0))
+        return usual / _PLAUSIBLE_RATIO <= size <= usual * _PLAUSIBLE_RATIO
 
 
 def usual_mark(forms: set[str], texts: Sequence[str], separator: str | None) -> str | None:
@@ -38,6 +53,17 @@ def usual_mark(forms: set[str], texts: Sequence[str], separator: str | None) -> 
     # What writes a fraction as 5.250 would write 950 as 950.000.
     is_suspect = separator == ";" or (separator != "," and numerals.BARE in forms)
     return None if is_suspect else "."
+
+
+def in_one_century(readings: DateReadings, order: str) -> DateReadings:
+    """Years of two digits lie as close together as they can: 55 beside 75 is 1955."""
+    late = [text for text, each in readings.items() if each.get(order, 0) > _IN_2020]
+    if not late or dates.parse_date(late[0], 1900) == readings[late[0]]:
+        return readings
+    choices = ({t: dates.parse_date(t, first) for t in readings} for first in _FIRST_YEARS)
+    return min(
+        choices, key=lambda each: np.ptp([r[order] for r in each.values() if order in r]) // _YEAR
+    )
 
 
 def telling_dates(readings: DateReadings) -> DateReadings:

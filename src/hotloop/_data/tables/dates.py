@@ -39,7 +39,10 @@ _IN_DIGITS = re.compile(r"([0-9]{1,4})([-/.]) ?([0-9]{1,2})\2 ?([0-9]{1,4})")
 _YEAR_AND_MONTH = re.compile(r"([12][0-9]{3})[-/]([0-9]{2})|([0-9]{1,2})/([12][0-9]{3})")
 _WEEKDAY = re.compile(r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
 _ORDINAL = re.compile(r"(?<=[0-9])(?:st|nd|rd|th)\b")
+_ZONE = re.compile(rf"[:.][0-9]+ ?(?:[ap]m)? ?(?:{'|'.join(_ZONES)}|[-+][0-9:]+)(?: [0-9]{{4}})?$")
+_VERSION = re.compile(r"(?:[1-9][0-9]?|[0-9]{4})(?:\.[1-9][0-9]?){2}")
 _LONGEST = 80
+FIRST_YEAR = 1969  # that two digits can mean, as POSIX has it
 
 
 def parse_time(text: str) -> float | None:
@@ -72,7 +75,16 @@ def has_points(text: str) -> bool:
     return match is not None and match[2] == "."
 
 
-def parse_date(text: str) -> dict[str, float]:
+def may_be_version(text: str) -> bool:
+    return bool(_VERSION.fullmatch(text))
+
+
+def zone_of(text: str) -> str:
+    """ "UTC" if it can be taken to that, "local" for a bare clock, and empty without a clock."""
+    return "UTC" if _ZONE.search(text.lower()) else "local" if ":" in text else ""
+
+
+def parse_date(text: str, first_year: int = FIRST_YEAR) -> dict[str, float]:
     """Since 1970 in UTC, for each order of day, month and year in which it is a date."""
     if len(text) > _LONGEST:
         return {}
@@ -82,7 +94,8 @@ def parse_date(text: str) -> dict[str, float]:
     seconds = _seconds(match) if match else 0
     if seconds is None:
         return {}
-    return {order: day * DAY + seconds for order, day in _days(match["date"] if match else text)}
+    days = _days(match["date"] if match else text, first_year)
+    return {order: day * DAY + seconds for order, day in days}
 
 
 def _seconds(match: re.Match[str]) -> float | None:
@@ -98,15 +111,14 @@ def _seconds(match: re.Match[str]) -> float | None:
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _days(text: str) -> list[tuple[str, int]]:
+def _days(text: str, first_year: int) -> list[tuple[str, int]]:
     found = []
     for order, (year, month, day) in _readings(text).items():
         with contextlib.suppress(ValueError):
-            if len(year) in (2, 4):  # as POSIX has it, 69 is 1969 and 68 is 2068
-                full = int(year) if len(year) == 4 else 1969 + (int(year) - 69) % 100
-                found.append(
-                    (order, datetime.date(full, int(month), int(day)).toordinal() - _EPOCH)
-                )
+            if len(year) in (2, 4):
+                full = int(year) if len(year) == 4 else first_year + (int(year) - first_year) % 100
+                date = datetime.date(full, int(month), int(day))
+                found.append((order, date.toordinal() - _EPOCH))
     return found
 
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from hotloop._data.tables import numerals
 from hotloop._data.tables.aligned import Alignment, find_alignment
 from hotloop._data.tables.cells import BETWEEN, joined
-from hotloop._data.tables.engine import as_file, database
 from hotloop._data.tables.heading import MOST_TITLE_ROWS, body_of, is_value
 from hotloop._data.tables.options import WHITESPACE, Reading
 from hotloop._data.tables.rows import Row, Rows
@@ -18,12 +17,7 @@ from hotloop._data.tables.table import Expected, bare_name
 from hotloop._data.wording import quoted
 from hotloop._errors import FileError
 
-_SNIFF = """
-    SELECT Delimiter, len(Columns) FROM sniff_csv($path, all_varchar = true,
-        ignore_errors = true, compression = 'none', hive_partitioning = false,
-        max_line_size = $size, buffer_size = $size)
-"""
-# Between other separators, the sniffer would count these commas as more columns.
+# Between other separators, these commas would count as more columns.
 _DECIMAL_COMMA = re.compile(
     r'(?<![^\s;|"])([-+]?[0-9.]{0,30}),([0-9]+(?:[eE][-+]?[0-9]+)?%?)(?![^\s;|"])'
 )
@@ -55,7 +49,7 @@ def sniff(name: str, lines: Sequence[str], reading: Reading, names: Expected) ->
         if names.may_be_one_column:
             _refuse_split_numbers(name, lines)
         named = _names_found(lines, quote, names)
-        separator = _separator(name, _without_quotes(text, quote).split("\n"), named)
+        separator = _separator(_without_quotes(text, quote).split("\n"), named)
     is_escaped = quote and re.search(rf"\\{re.escape(quote)}(?![,;|\t\n\"']|$)", text)
     alignment = find_alignment(lines) if separator == WHITESPACE else None
     return Dialect(separator, quote, "\\" if is_escaped else None, alignment)
@@ -86,7 +80,7 @@ def _names_found(lines: Sequence[str], quote: str, names: Expected) -> dict[str,
 
 
 def _without_quotes(text: str, quote: str) -> str:
-    """An inch mark, or one that is never closed, would lead the sniffer astray."""
+    """An inch mark, or one that is never closed, would hide separators."""
     if quote:
         mark = re.escape(quote)
         cell = rf"(?<![^\s,;|]){mark}(?:[^{mark}\\]|\\.|{mark}{mark})*+{mark}"
@@ -94,10 +88,14 @@ def _without_quotes(text: str, quote: str) -> str:
     return re.sub("[\"']", "x", text)
 
 
-def _separator(name: str, lines: Sequence[str], named: dict[str, int]) -> str:
+def _separator(lines: Sequence[str], named: dict[str, int]) -> str:
     """`BETWEEN` for a single column."""
     body = body_of(lines)
-    separator, width = _ask_duckdb(name, body)
+    masked = [
+        line if _DECIMAL_COMMA.fullmatch(line.strip()) else _DECIMAL_COMMA.sub(r"\1.\2", line)
+        for line in body
+    ]
+    (_, width), separator = max((_usual_width(masked, each), each) for each in _SEPARATORS)
     if width == 1:
         return WHITESPACE if _mostly([len(line.split()) > 1 for line in body]) else BETWEEN
     separator = _best_separator(lines, separator, named)
@@ -106,16 +104,19 @@ def _separator(name: str, lines: Sequence[str], named: dict[str, int]) -> str:
     return separator
 
 
-def _best_separator(lines: Sequence[str], sniffed: str, named: dict[str, int]) -> str:
-    """The sniffer takes what gives the most columns, though that may be inside the cells.
+def _usual_width(lines: Sequence[str], separator: str) -> tuple[bool, int]:
+    """Whether it cuts nearly all of them into the same number of cells, and that number."""
+    ((width, count),) = Counter(len(_cut(line, separator)) for line in lines).most_common(1)
+    return width > 1 and count >= _NEAR_SHARE * len(lines), width
+
+
+def _best_separator(lines: Sequence[str], widest: str, named: dict[str, int]) -> str:
+    """The one that gives the most columns may be inside the cells.
 
     Of those that cut the rows evenly, the right one cuts the header too, and leaves values whole.
     """
-    body, widths = body_of(lines), {}
-    for each in dict.fromkeys([sniffed, *_SEPARATORS, *WHITESPACE * bool(named[WHITESPACE])]):
-        ((width, count),) = Counter(len(_cut(line, each)) for line in body).most_common(1)
-        if width > 1 and count >= _NEAR_SHARE * len(body):
-            widths[each] = width
+    body, candidates = body_of(lines), _SEPARATORS + WHITESPACE * bool(named[WHITESPACE])
+    widths = {each: found[1] for each in candidates if (found := _usual_width(body, each))[0]}
 
     def fits(line: str, separator: str) -> bool:
         cells = _cut(line, separator)
@@ -131,7 +132,7 @@ def _best_separator(lines: Sequence[str], sniffed: str, named: dict[str, int]) -
         values = sum(map(is_value, cells)) / len(cells)
         return named.get(separator, 0), is_even, cuts_header, values
 
-    return max([sniffed, *widths], key=merit) if widths.keys() - {sniffed} else sniffed
+    return max([widest, *widths], key=merit) if widths.keys() - {widest} else widest
 
 
 def _mostly(answers: Sequence[bool]) -> bool:
@@ -145,24 +146,6 @@ def _has_even_tabs(lines: Sequence[str]) -> bool:
     counts = {len(line.split()) for line in lines}
     is_padding = even < _NEAR_SHARE * len(lines) and len(counts) == 1
     return not (is_padding or _mostly(list(has_several_numbers)))
-
-
-def _ask_duckdb(name: str, lines: Sequence[str]) -> tuple[str, int]:
-    import duckdb
-
-    def masked(line: str) -> str:
-        is_alone = _DECIMAL_COMMA.fullmatch(line.strip())
-        return line if is_alone else _DECIMAL_COMMA.sub(r"\1.\2", line)
-
-    sample = "".join(f"{masked(line)}\n" for line in lines).encode()
-    try:
-        with database() as connection, as_file(sample) as path:
-            found = connection.execute(_SNIFF, {"path": path, "size": len(sample) + 1024})
-            separator, width = found.fetchone()
-    except duckdb.Error:
-        message = f"cannot tell what separates the columns of {name}; pass --separator"
-        raise FileError(message) from None
-    return separator, width
 
 
 def split_lines(name: str, lines: Iterator[Row], dialect: Dialect) -> Rows:
@@ -194,7 +177,7 @@ def split_lines(name: str, lines: Iterator[Row], dialect: Dialect) -> Rows:
         if quote and quote in line:
             pending.append(prepared(line))
             try:
-                yield number, joined(next(reader))
+                yield number, joined(next(reader)) or "#N/A"  # a row of one empty cell
             except csv.Error as error:
                 raise FileError(
                     f"{name}, line {number} has a cell whose quotes ({quote}) do not close "

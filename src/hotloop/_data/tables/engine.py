@@ -1,7 +1,6 @@
 """DuckDB, for local files alone."""
 
 import glob
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,10 +25,3 @@ def database() -> Iterator[Any]:
 def literal_path(path: Path) -> str:
     """DuckDB would take a name with * or [ as a pattern."""
     return glob.escape(str(path.absolute()))
-
-
-@contextmanager
-def as_file(contents: bytes) -> Iterator[str]:
-    with tempfile.TemporaryDirectory(prefix="hotloop-") as folder:
-        (path := Path(folder, "part")).write_bytes(contents)
-        yield literal_path(path)

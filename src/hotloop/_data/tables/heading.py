@@ -1,5 +1,6 @@
 """Tells a title and a header from the first rows of data."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +33,6 @@ class Heading:
     width: int
     title: list[Record]
     header: Record | None
-    doubted: Record | None = None  # a first row of data that looks like a header
 
 
 def body_of(sample: Sequence[T]) -> Sequence[T]:
@@ -81,6 +81,12 @@ class _Sample:
         is_short = len(record.cells) <= self.width // 2 and len(words) == record.filled
         is_alone = len(words) == record.filled == 1 and self._usual_filled > 2
         return self.width > 1 and (is_short or (is_alone and not self._has_category(record)))
+
+    def is_all_words(self, record: Record) -> bool:
+        """Where the other rows have values."""
+        cells = [record.cells[p] for p in self.value_places if p < len(record.cells)]
+        present = list(filter(self._is_present, cells))
+        return len(present) > 1 and not any(map(is_value, present))
 
     def _has_category(self, record: Record) -> bool:
         known = (cell for cell in record.cells if folded(cell) in self._expected.categories)
@@ -160,19 +166,44 @@ def find_heading(
         best = max(headers, key=lambda i: (sample.known_names(i), records[i].filled, -i))
         if not (sample.is_title(records[best]) and not sample.known_names(best)):
             _refuse_data_above(where, sample, best)
-            return Heading(sample.width, list(records[:best]), records[best])
+            return _with_header(where, sample, best)
     start = next((i for i in range(reach) if not sample.is_title(records[i])), reach - 1)
     title, first = list(records[:start]), records[start]
     if reading.header and sample.fits(first):
         return Heading(sample.width, title, first)
-    if start in unclear:
+    is_doubted = start in searched and bool(sample.value_places) and sample.fits(first)
+    if start in unclear or (is_doubted and sample.looks(start) == "header"):
         raise FileError(
             f"{where} {first.line} may be a header or data: {quoted(', '.join(first.cells))}. "
             "Say which, with --header or --no-header"
         )
-    is_doubted = start in searched and bool(sample.value_places) and sample.fits(first)
-    is_doubted = is_doubted and sample.looks(start) == "header"
-    return Heading(sample.width, title, None, first if is_doubted else None)
+    return Heading(sample.width, title, None)
+
+
+def _with_header(where: str, sample: _Sample, index: int) -> Heading:
+    """It may have a second row, where a name stands over several columns."""
+    records = sample.records
+    for top in range(max(0, index - 1), min(index + 1, len(records) - 1)):
+        upper, lower = records[top : top + 2]
+        pairs = list(zip(upper.cells, lower.cells, strict=False))
+        if top < index:  # the upper one would otherwise be a title
+            is_second = upper.filled > 1 and any(a and b in (a, "") for a, b in pairs[1:])
+        else:
+            is_second = sample.is_all_words(lower)
+        if is_second and any(b and not a for a, b in pairs[1:]):
+            groups = itertools.accumulate(upper.cells, lambda group, cell: cell or group)
+            names = [
+                f"{group} {b}" if b and lower.cells.count(b) > 1 else b or a
+                for group, (a, b) in zip(groups, pairs, strict=False)
+            ]
+            return Heading(sample.width, list(records[:top]), Record(lower.line, names))
+        if is_second and top == index:
+            raise FileError(
+                f"{where} {lower.line} looks like a second row of the header: "
+                f"{quoted(', '.join(lower.cells))}. Remove it, or pass --skip {upper.line} to take "
+                "its names; or, if its words stand for missing values, pass them as --missing"
+            )
+    return Heading(sample.width, list(records[:index]), records[index])
 
 
 def _refuse_data_above(where: str, sample: _Sample, header: int) -> None:

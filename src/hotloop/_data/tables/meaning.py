@@ -1,7 +1,6 @@
 """What a column's cells mean: numbers, dates, times of day, durations or categories."""
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,19 +8,13 @@ from functools import cached_property
 
 import numpy as np
 
-from hotloop._data.tables import conventions, dates, numerals
+from hotloop._data.tables import conventions, dates, keys, numerals
 from hotloop._data.tables.conventions import Trained
-from hotloop._data.tables.keys import key_of, sorting
+from hotloop._data.tables.kinds import apparent_kind
 from hotloop._data.tables.options import DATE_ORDERS, Reading
 from hotloop._data.tables.table import Column, Floats, Indices, Table, folded, number_text
 from hotloop._data.wording import quoted
 from hotloop._errors import InputError
-
-_MOST_EXAMINED_TEXTS = 5000
-_NEARLY_ALL = 0.8
-_FEW_NUMBERS = 10
-_ROWS_A_STRAY = 1000  # a rarer unreadable cell gets a warning, and a commoner one an error
-_FEWEST_SUMMANDS = 5
 
 
 @dataclass
@@ -29,7 +22,6 @@ class Neighbours:
     """The columns of a table that are in use. What one shows may settle another's doubts."""
 
     members: list["Cells"] = field(default_factory=list)
-    has_total: bool = False
 
     @cached_property
     def marks(self) -> set[str]:
@@ -56,13 +48,12 @@ class Cells:
     cure: str = ""  # a further way out of a cell that is of the wrong kind
     date_order: str | None = None  # once `dates` has had to choose one
     decimal: str | None = None  # likewise, once a number has had a mark
-    _has_warned: bool = False
+    unit: str | None = None  # likewise, once it has been read as numbers, dates or times
+    is_label: bool = False
 
     def __post_init__(self) -> None:
         self.neighbours.members.append(self)
-        if numerals.UNCALCULATED in self.column.texts and not self._is_missing(
-            numerals.UNCALCULATED
-        ):
+        if numerals.UNCALCULATED in self.column.texts and numerals.UNCALCULATED in self._texts:
             row = self.table.where(self._first_row(numerals.UNCALCULATED))
             raise InputError(
                 f"{self.table.name}, {row}: {quoted(self.column.name)} has a formula whose value "
@@ -72,15 +63,16 @@ class Cells:
     @cached_property
     def _markers(self) -> frozenset[str]:
         remembered = self.trained.missing if self.trained else ()
-        return frozenset(map(folded, (*self.reading.missing, *remembered)))
+        return frozenset(map(folded, (*self.reading.missing, *remembered))) - self._values
+
+    @cached_property
+    def _values(self) -> frozenset[str]:
+        return frozenset(map(folded, self.reading.not_missing)) - {""}
 
     @cached_property
     def _marker_numbers(self) -> list[float]:
         found = (numerals.parse_number(m.replace(",", "."), ".") for m in self._markers)
         return [number for number in found if number is not None]
-
-    def _is_missing(self, text: str, usual: frozenset[str] = numerals.MISSING_VALUE) -> bool:
-        return (key := folded(text)) in usual or key in self._markers
 
     def _plain_numbers(self) -> Floats:
         """A copy."""
@@ -91,42 +83,18 @@ class Cells:
 
     @cached_property
     def kind(self) -> str:
-        """As `_kind_of` a text, but "category" for text."""
-        kind = self.wanted or self._apparent_kind()
-        return "category" if kind == "text" else kind
+        if self.wanted or self.column.is_categorical:
+            return self.wanted or "category"
+        kind = apparent_kind(self.column, self._plain_numbers(), self._is_missing_value)
+        return kind if kind != "version" else "date" if self.reading.dates else "category"
 
-    def _apparent_kind(self) -> str:
-        """A column that is nearly all numbers is one of numbers, so that a typo is an error."""
-        texts, numbers = self.column.texts, self._plain_numbers()
-        numbers, codes = numbers[~np.isnan(numbers)], self.column.text_rows()[1]
-        counts = np.bincount(codes, minlength=len(texts))
-        step = math.ceil(len(texts) / _MOST_EXAMINED_TEXTS)
-        kinds, words = Counter({"number": len(numbers)}), 0
-        spelled = set(numbers[:_MOST_EXAMINED_TEXTS].tolist())
-        for text, count in zip(texts[::step], counts[::step].tolist(), strict=True):
-            if not self._is_missing(text):
-                kinds[kind := _kind_of(text)] += count * step
-                words += kind == "text"
-                spelled |= {text} if kind == "number" else set()
-        total, others = kinds.total(), kinds.total() - kinds["number"]
-        if kinds["number"] == len(numbers) and _are_compact_dates(numbers):
-            kinds["date"] += len(numbers)
-        if total and kinds["date"] and kinds["date"] + kinds["time"] >= _NEARLY_ALL * total:
-            is_clock = kinds["time"] > kinds["date"] and all(
-                self._is_missing(text) or dates.parse_time(text) is not None for text in texts
-            )
-            return "time" if is_clock else "date"
-        if total and kinds["time"] + kinds["duration"] >= _NEARLY_ALL * total:
-            has_durations = kinds["duration"] or "duration" in map(_clock_kind, texts)
-            is_scale = words and len(texts) <= _FEW_NUMBERS  # "1 day", "2 days", "never"
-            return "time" if not has_durations else "text" if is_scale else "duration"
-        if not others:
-            has_words = any(not self._is_missing(text, numerals.MISSING) for text in texts[:99])
-            return "text" if has_words and not total else "number"
-        is_measured = len(spelled) > _FEW_NUMBERS or bool((numbers != np.floor(numbers)).any())
-        share = kinds["number"] / total
-        is_mostly = share >= _NEARLY_ALL or (words <= 2 and share >= 1 - _NEARLY_ALL)
-        return "number" if is_measured and is_mostly else "text"
+    def _is_missing_value(self, text: str) -> bool:
+        """Among numbers or dates, where no such word can be a value."""
+        return (key := folded(text)) in numerals.MISSING_VALUE or key in self._markers
+
+    @property
+    def _texts(self) -> list[str]:
+        return [text for text in self.column.texts if not self._is_missing_value(text)]
 
     def _converted(
         self,
@@ -142,24 +110,21 @@ class Cells:
             found, places = np.unique(values[is_number], return_inverse=True)
             values[is_number] = np.array(list(map(from_number, found.tolist())), float)[places]
             is_wrong = is_number & np.isnan(values)
-        parsed = [math.nan if self._is_missing(t) else parse(t) for t in self.column.texts]
+        parsed = [math.nan if self._is_missing_value(t) else parse(t) for t in self.column.texts]
         is_wrong[rows] = np.array([each is None for each in parsed])[codes]
         values[rows] = np.array(parsed, float)[codes]
         if count := int(is_wrong.sum()):
-            self._report_strays(int(is_wrong.argmax()), count, what)
-            values[is_wrong] = np.nan
+            row, more = int(is_wrong.argmax()), f", nor are {count - 1:,} more" * (count > 1)
+            raise self.table.fault(
+                self.column,
+                row,
+                f"which is not {what}{more}. Correct it, or pass --missing "
+                f"{quoted(self.column.shown(row))} if it stands for a missing value{self.cure}",
+            )
         return values
 
-    def _report_strays(self, row: int, count: int, what: str) -> None:
-        marker, more = quoted(self.column.shown(row)), f", nor are {count - 1:,} more" * (count > 1)
-        problem = f"which is not {what}{more}"
-        cures = f"Correct it, or pass --missing {marker} if it stands for a missing value"
-        if count * _ROWS_A_STRAY > len(self.table):
-            raise self.table.fault(self.column, row, f"{problem}. {cures}{self.cure}")
-        if not self._has_warned:
-            self._has_warned = True
-            fault = self.table.fault(self.column, row, f"{problem}; taken as missing. {cures}")
-            warnings.warn(str(fault), stacklevel=1)
+    def _fault(self, text: str, problem: str) -> InputError:
+        return self.table.fault(self.column, self._first_row(text), problem)
 
     def _first_row(self, text: str) -> int:
         rows, codes = self.column.text_rows()
@@ -170,39 +135,64 @@ class Cells:
         if (mark := self._mark) is None:
             self.table.spell_out(self.column)
             text = next(iter(self._doubtful_texts()), self.column.texts[-1])
-            raise self.table.fault(
-                self.column,
-                self._first_row(text),
+            raise self._fault(
+                text,
                 f"whose {'comma' if ',' in text else 'point'} may mark decimals or thousands. "
                 "Pass --decimal , or --decimal .",
             )
         self._use_mark(mark)
-        values = self._converted(lambda text: numerals.parse_number(text, mark), "a number", None)
+        units = dict[str, str]()  # and the first cell of each
+
+        def parse(text: str) -> float | None:
+            bare, unit = numerals.split_unit(text)
+            if number := numerals.parse_number(bare, mark):  # zero is the same in any unit
+                units.setdefault(unit, text)
+            return number
+
+        values = self._converted(parse, "a number", None)
         for marker in self._marker_numbers:
             values[values == marker] = np.nan
-        self._warn_of_total(values)
-        return values
+        if units and (np.abs(self._plain_numbers()) > 0).any():
+            units.setdefault("", "")
+        if len(units) > 1 and any(map(numerals.is_currency, units)):
+            units.pop("", None)
+        self._settle_unit(units, "write them all in one unit")
+        return self._in_trained_unit(values)
 
-    def _warn_of_total(self, values: Floats) -> None:
-        above, last = values[:-1], values[-1]
-        if self.neighbours.has_total or not abs(last) > np.fmax.reduce(abs(above[-99:]), initial=0):
-            return
-        above = above[np.abs(above) > 0]
-        if len(above) >= _FEWEST_SUMMANDS and math.isclose(above.sum(), last, rel_tol=1e-3):
-            self.neighbours.has_total = True
-            problem = "the sum of the rows above. It counts as data; if it is a total, remove it"
-            warnings.warn(
-                str(self.table.fault(self.column, len(values) - 1, problem)), stacklevel=1
-            )
+    def _settle_unit(self, units: dict[str, str], cure: str) -> None:
+        if len(units) > 1:
+            first, second = sorted(units, key=bool)[:2]
+            others = f"others such as {quoted(units[first])}" if first else "the bare numbers"
+            problem = f"which cannot be compared with {others}; {cure}{self.cure}"
+            raise self._fault(units[second], problem)
+        self.unit = next(iter(units), "")
+
+    def _in_trained_unit(self, values: Floats) -> Floats:
+        trained = self.trained
+        if not trained or trained.unit in (None, self.unit) or not (np.abs(values) > 0).any():
+            return values
+        if "%" not in (self.unit, trained.unit):
+            if not self.unit or (not trained.unit and numerals.is_currency(self.unit)):
+                return values
+        elif not (self.unit and trained.unit):
+            # A bare 12.5 may be 12.5%, and a bare 0.125 too.
+            for factor in (1, 100 if self.unit else 0.01):
+                if trained.is_usual(values * factor):
+                    return values * factor
+        had = f"were in {quoted(trained.unit)}" if trained.unit else "had no unit"
+        problem = f"but the training rows {had}. Write the column as they were written"
+        raise self.table.fault(self.column, int((np.abs(values) > 0).argmax()), problem)
+
+    def _bare(self, text: str) -> str:
+        return numerals.split_unit(text)[0] if self.kind == "number" else text
 
     @cached_property
     def forms(self) -> set[str]:
-        texts = (text for text in self.column.texts if not self._is_missing(text))
-        return {*self.column.forms, *filter(None, map(numerals.form_of, texts))}
+        forms = (numerals.form_of(self._bare(text)) for text in self._texts)
+        return {*self.column.forms, *filter(None, forms)}
 
     def _doubtful_texts(self) -> list[str]:
-        texts = (text for text in self.column.texts if not self._is_missing(text))
-        return [text for text in texts if numerals.form_of(text) in numerals.DOUBTFUL]
+        return [t for t in self._texts if numerals.form_of(self._bare(t)) in numerals.DOUBTFUL]
 
     @cached_property
     def _mark(self) -> str | None:
@@ -230,7 +220,9 @@ class Cells:
         if mark == "," == self.table.separator:
             return None
         self.table.spell_out(self.column)
-        return mark if trained.could_have(self._doubtful_texts(), mark) else None
+        return (
+            mark if trained.could_have([*map(self._bare, self._doubtful_texts())], mark) else None
+        )
 
     def _use_mark(self, mark: str) -> None:
         self.decimal = mark if self.forms - {numerals.BARE} else None
@@ -241,19 +233,31 @@ class Cells:
     def has_thousands(self) -> bool:
         """Once it has been read as numbers or categories."""
         mark = self.decimal
-        texts = (text for text in self.column.texts if ("," if mark == "." else ".") in text)
+        texts = (self._bare(t) for t in self.column.texts if ("," if mark == "." else ".") in t)
         return mark is not None and any(numerals.parse_number(text, mark) for text in texts)
 
     @cached_property
     def times(self) -> Floats:
-        return self._converted(dates.parse_time, "a time of day")
+        return self._in_one_zone(self._converted(dates.parse_time, "a time of day"))
+
+    def _in_one_zone(self, values: Floats) -> Floats:
+        """A clock without a zone cannot be taken to UTC, nor one with a zone from it."""
+        zones = {dates.zone_of(text): text for text in reversed(self._texts)}
+        zones.pop("", None)
+        self._settle_unit(zones, "give them all a time zone, or none")
+        if self.unit and self.trained and self.trained.unit not in (None, self.unit):
+            had, cure = ("a", "Add it") if self.unit == "local" else ("no", "Use their clock")
+            problem = f"but the training rows had {had} time zone. {cure}"
+            raise self._fault(zones[self.unit], problem)
+        return values
 
     @cached_property
     def durations(self) -> Floats:
         return self._converted(dates.parse_duration, "a duration such as 25:10:00")
 
     def _date_readings(self) -> conventions.DateReadings:
-        return {text: dates.parse_date(text) for text in self.column.texts}
+        first_year = self.trained.first_year if self.trained else dates.FIRST_YEAR
+        return {text: dates.parse_date(text, first_year) for text in self.column.texts}
 
     @cached_property
     def fitting_orders(self) -> list[str]:
@@ -264,7 +268,10 @@ class Cells:
         readings = self._date_readings()
         order = self._order(conventions.telling_dates(readings))
         what = f"a date in the order {order}" if self.date_order else "a date"
-        return self._converted(lambda t: readings[t].get(order), what, dates.parse_compact_date)
+        if not self.trained:
+            readings = conventions.in_one_century(readings, order)
+        values = self._converted(lambda t: readings[t].get(order), what, dates.parse_compact_date)
+        return self._in_one_zone(values)
 
     def _order(self, telling: conventions.DateReadings) -> str:
         """The year goes first in two digits only where nothing else fits."""
@@ -276,9 +283,8 @@ class Cells:
             remembered = self.trained.date_order if self.trained else None
             orders = conventions.narrowed_orders(telling, orders, shown, remembered)
         if text := conventions.open_date(telling, orders):
-            raise self.table.fault(
-                self.column,
-                self._first_row(text),
+            raise self._fault(
+                text,
                 "and nothing shows whether the day or the month comes first. "
                 "Pass --dates dmy or --dates mdy",
             )
@@ -286,48 +292,76 @@ class Cells:
         return self.date_order
 
     @cached_property
-    def categories(self) -> tuple[Indices, list[str]]:
-        """Each row's place among the sorted keys, or -1 if it is missing."""
+    def spellings(self) -> tuple[Indices, list[str]]:
+        """Each row's place among them. That of a missing value is empty."""
         self._use_mark(mark := self._mark or ".")
-        if self.decimal and (self.column.cells > np.floor(self.column.cells)).any():
-            self.table.spell_out(self.column)  # 1.10 is not 1.1
-        numbers, (rows, text_codes) = self._plain_numbers(), self.column.text_rows()
+        column = self.column
+        if self.decimal and (column.is_typed or (column.cells > np.floor(column.cells)).any()):
+            self.table.spell_out(column)  # 1.10 is not 1.1
+        numbers, (rows, text_codes) = self._plain_numbers(), column.text_rows()
         is_number = ~np.isnan(numbers)
         found, number_codes = np.unique(numbers[is_number], return_inverse=True)
-        texts = self.column.texts
-        keys = ["" if self._is_missing(t, numerals.MISSING) else key_of(t, mark) for t in texts]
-        keys += map(number_text, found.tolist())
-        ordered = sorted(set(keys) - self._missing_keys(set(keys)), key=sorting)
-        places = {key: place for place, key in enumerate(ordered)}
+        texts, known = column.texts, set(self.trained.categories if self.trained else ())
+        if column.is_typed and not self.trained:
+            spelled = keys.distinct_keys(texts, mark)
+        else:
+            spelled = [text if text in known else keys.key_of(text, mark) for text in texts]
+        spelled += map(number_text, found.tolist())
+        missing = self._missing_among(set(spelled))
         codes = np.zeros(len(numbers), np.intp)
         codes[rows], codes[is_number] = text_codes, number_codes + len(texts)
-        return np.array([places.get(key, -1) for key in keys])[codes], ordered
+        return codes, ["" if key in missing else key for key in spelled]
 
-    def _missing_keys(self, keys: set[str]) -> set[str]:
-        """A dash is a category among words, but not among numbers."""
-        known = self.trained.categories if self.trained else keys - numerals.MISSING_VALUE
-        are_numbers = len(known) > 1 and all(map(numerals.is_number, known))
-        markers = {key_of(marker) for marker in self._markers if numerals.is_number(marker)}
-        return {"", *markers, *(numerals.MISSING_VALUE if are_numbers else ())}
+    def _missing_among(self, spelled: set[str]) -> set[str]:
+        """A dash is a category among words but not among numbers, and NA may be either."""
+        markers = self._markers | {keys.key_of(m) for m in self._markers if numerals.is_number(m)}
+        marked = {key for key in spelled if folded(key) in markers}
+        suspects = {key for key in spelled - marked if self._is_missing_value(key)}
+        known = set(self.trained.categories) if self.trained else spelled - suspects - marked
+        values = self._values | set(map(folded, known))
+        suspects = {key for key in suspects if folded(key) not in values} - {""}
+        if self.column.is_categorical and not self.trained:
+            return marked
+        if len(known) > 1 and all(map(numerals.is_number, known)):
+            return marked | suspects
+        suspects = {key for key in suspects if folded(key) in numerals.MISSING}
+        if self.trained or self.column.is_typed:
+            return marked | (suspects if self.trained else set())
+        words = set(filter(numerals.ALSO_WORDS.fullmatch, suspects))
+        if words and self.is_label:
+            word = min(words)
+            raise self._fault(
+                word,
+                f"which may be a label or stand for none. Pass --not-missing {word} for a label, "
+                f"or --missing {word} to leave such rows out",
+            )
+        has_blanks = bool(suspects - words) or not self.column.text_rows()[1].all()
+        return marked | (suspects - words if has_blanks or len(words) > 1 else suspects)
 
+    @cached_property
+    def categories(self) -> tuple[Indices, list[str]]:
+        """Each row's place among the sorted keys, or -1 if it is missing.
 
-def _are_compact_dates(numbers: Floats) -> bool:
-    if not len(numbers) or dates.parse_compact_date(float(numbers[0])) is None:
-        return False
-    return None not in map(dates.parse_compact_date, np.unique(numbers).tolist())
+        A model's keys are its own. Others are in lower case, unless that would lose a difference.
+        """
+        codes, spelled = self.spellings
+        if self.trained:
+            ordered = sorted(set(spelled) - {""})
+        else:
+            counts = Counter[str]()
+            for key, count in zip(spelled, np.bincount(codes).tolist(), strict=False):
+                counts[key] += count * bool(key)
+            ordered = sorted(self._keys(+counts), key=keys.sorting)
+        return np.array(keys.find_keys(ordered, spelled))[codes], ordered
 
-
-def _kind_of(text: str) -> str:
-    if numerals.is_number(text) or text.lower() in numerals.INFINITIES:
-        return "number"
-    return "date" if dates.parse_date(text) else _clock_kind(text)
-
-
-def _clock_kind(text: str) -> str:
-    if dates.parse_time(text) is not None and not _is_past_midnight(text):
-        return "time"
-    return "text" if dates.parse_duration(text) is None else "duration"
-
-
-def _is_past_midnight(text: str) -> bool:
-    return text.startswith("24") and (dates.parse_duration(text) or 0) > dates.DAY
+    def _keys(self, counts: Counter[str]) -> list[str]:
+        case, found = self.reading.case or ("keep" if self.column.is_categorical else None), []
+        for first, *others in keys.common_spellings(counts, case):
+            if others and self.is_label and not case and len(first) > 1:
+                raise InputError(
+                    f"{self.table.name}: {quoted(self.column.name)} has both {quoted(first)} and "
+                    f"{quoted(others[0])} in many rows. Pass --case keep if they are different "
+                    "labels, or --case ignore if they are one"
+                )
+            found += [first, *others] if others or len(first) == 1 else [first.casefold()]
+        return found

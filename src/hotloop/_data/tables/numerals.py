@@ -2,12 +2,15 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
 MISSING = frozenset(["", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "?", "\\n"])
 # These may well be categories, and are missing only among numbers or dates.
 MISSING_VALUE = MISSING | {"none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}"}
+# Among words these may be North America, sodium or a name, unless spelled as programs write them.
+ALSO_WORDS = re.compile("(?!NaN|nan|NaT)(?i:na|nan|nat)")
 INFINITIES = frozenset(sign + word for sign in ("", "+", "-") for word in ("inf", "infinity"))
 UNCALCULATED = "=formula"  # stands for one whose value a workbook does not hold
 
@@ -16,28 +19,65 @@ BARE, POINT_OR_THOUSANDS, COMMA_OR_THOUSANDS = "950", "1.234", "1,234"
 MARKS = frozenset(".,")
 DOUBTFUL = frozenset([POINT_OR_THOUSANDS, COMMA_OR_THOUSANDS])
 
-_CURRENCY = "[$£¥€₹]?"
+_SYMBOL = r"(?:[A-Z]{1,3}\$|[$£¥€฿\u20a0-\u20c0])"
+_CURRENCY = f"{_SYMBOL}?"
 _GROUPING = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _SIGN = "[-+\N{MINUS SIGN}]?"
+# Before a number, other letters make it a code, such as INV 1200. After it, any word is a unit.
+_CURRENCY_WORDS = (
+    "aed|ars|aud|brl|cad|chf|clp|cny|cop|czk|dkk|egp|eur|gbp|hkd|huf|idr|ils|inr|jpy|kes|krw|mxn"
+    "|myr|ngn|nok|nzd|php|pkr|pln|ron|rub|sar|sek|sgd|thb|try|twd|uah|usd|vnd|zar|fr|kr|ksh|rm|rp|rs"
+    r"|zł|r(?= |[0-9 ,]+[.,][0-9]{2}$)"
+)
+_WORD_UNIT = re.compile(
+    rf"(?i:^[-+(]?({_CURRENCY_WORDS})\.?)(?=\s*[-(0-9])|(?<=[0-9)])\s?((?:sq\.? |[°‰/]|[^\W\d_])"
+    r"(?:[^\W\d_]|[/.°]){0,9}[23²³]?)(?=\)?$)"
+)
+_SIGN_UNIT = re.compile(f"{_SYMBOL}|%")
 
 
 def _pattern(mark: str, thousands: str) -> re.Pattern[str]:
-    whole = rf"[1-9][0-9]{{0,2}}(?:[{thousands}{_GROUPING}][0-9]{{3}})+|[0-9]+|(?=[{mark}][0-9])"
+    grouped = rf"[1-9][0-9]{{0,2}}(?:[{thousands}{_GROUPING}][0-9]{{3}})+"
+    in_lakhs = rf"[1-9][0-9]?(?:[{thousands}][0-9]{{2}})+,[0-9]{{3}}"
     return re.compile(
-        rf"(?:(?P<sign>{_SIGN}){_CURRENCY} ?|{_CURRENCY} ?(?P<late>{_SIGN}))(?P<whole>{whole})"
-        rf"(?:[{mark}](?P<part>[0-9]*))?(?P<power>[eE][-+]?[0-9]+)?\s?(?:(?P<share>%)|{_CURRENCY})"
+        rf"(?:(?P<sign>{_SIGN}){_CURRENCY}\s*|{_CURRENCY}\s*(?P<late>{_SIGN}))"
+        rf"(?P<whole>{grouped}|{in_lakhs}|[0-9]+|(?=[{mark}][0-9]))(?:[{mark}](?P<part>[0-9]*))?"
+        rf"(?P<power>[eE][-+]?[0-9]+)?\s?(?:(?P<share>%)|{_CURRENCY})"
     )
 
 
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 _UNGROUPED = str.maketrans("", "", _GROUPING + ".,")
-_IN_BRACKETS = re.compile(rf"({_CURRENCY}) ?\( ?([^()]+?) ?\) ?({_CURRENCY})")
+# As accountants write a negative amount, and zero.
+_IN_BRACKETS = re.compile(rf"({_CURRENCY})\s*\( ?([^()]+?) ?\) ?({_CURRENCY})")
+_DASH = re.compile(rf"{_SYMBOL}\s*[-\N{{EN DASH}}]|[-\N{{EN DASH}}]\s*{_SYMBOL}")
+_LONGEST = 400
 
 
 def _match(text: str, mark: str) -> re.Match[str] | None:
-    if ")" in text and (negative := _IN_BRACKETS.fullmatch(text)):  # as accountants write it
+    if len(text) > _LONGEST:
+        return None
+    if ")" in text and (negative := _IN_BRACKETS.fullmatch(text)):
         text = "-" + "".join(negative.groups())
-    return _PATTERNS[mark].fullmatch(text)
+    return _PATTERNS[mark].fullmatch("0" if _DASH.fullmatch(text) else text)
+
+
+def split_unit(text: str) -> tuple[str, str]:
+    """`text` in a form that `parse_number` takes, and its currency, percent sign or other unit."""
+    if sign := _SIGN_UNIT.search(text):
+        return text, sign[0]
+    if len(text) > _LONGEST or not (word := _WORD_UNIT.search(text)):
+        return text, ""
+    if word[1]:
+        return f"{text[: word.start(1)]}${text[word.end() :]}", word[1].upper()
+    unit = unicodedata.normalize("NFKC", word[2]).rstrip(".")
+    is_currency = re.fullmatch(_CURRENCY_WORDS, unit.lower())
+    singular = unit.removesuffix("s") if len(unit) > 2 else unit
+    return text[: word.start()] + text[word.end() :], unit.upper() if is_currency else singular
+
+
+def is_currency(unit: str) -> bool:
+    return bool(re.fullmatch(f"{_SYMBOL}|(?i:{_CURRENCY_WORDS})", unit))
 
 
 def parse_number(text: str, mark: str) -> float | None:

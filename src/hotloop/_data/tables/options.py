@@ -1,5 +1,6 @@
 """The options that settle how a table is read. Each is also a flag of the command line."""
 
+import codecs
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +28,10 @@ class ReadingOptions(TypedDict, total=False):
     skip: int | None
     sheet: str | int | None
     missing: str | float | Sequence[str | float]
+    not_missing: str | float | Sequence[str | float]
     dates: str | None
+    case: str | None
+    empty_rows: str | None
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,10 @@ class Reading:
     skip: int | None = None
     sheet: str | None = None
     missing: tuple[str, ...] = ()
+    not_missing: tuple[str, ...] = ()
     dates: str | None = None
+    case: str | None = None
+    empty_rows: str | None = None
 
     @staticmethod
     def of(options: Mapping[str, Any]) -> "Reading":
@@ -59,7 +66,7 @@ class Reading:
         """By default, all that are given."""
         for option in inapplicable or [each.name for each in dataclasses.fields(self)]:
             if getattr(self, option) not in (None, ()):
-                raise InputError(f"--{option} does not apply to {name}")
+                raise InputError(f"--{option.replace('_', '-')} does not apply to {name}")
 
 
 def _character(flag: str, value: object, names: Mapping[str, str]) -> str:
@@ -83,7 +90,7 @@ def _encoding(value: Any) -> str:
         raise InputError(
             f"--encoding takes a name such as cp1252 or utf-16, not {value!r}"
         ) from None
-    return str(value)
+    return codecs.lookup(value).name.replace("-", "_")
 
 
 def as_list(value: Any) -> list[Any]:
@@ -100,6 +107,8 @@ _CHECKS: dict[str, Any] = {
     "header": lambda value: checks.flag("header", value),
     "skip": lambda value: checks.integer("--skip", value, low=0),
     "sheet": str,
-    "missing": lambda value: tuple(map(str, as_list(value))),
+    **dict.fromkeys(("missing", "not_missing"), lambda value: tuple(map(str, as_list(value)))),
+    "case": lambda value: checks.choice("--case", value, ("keep", "ignore")),
+    "empty_rows": lambda value: checks.choice("--empty-rows", value, ("keep", "skip")),
     "dates": lambda value: checks.choice("--dates", str(value).lower(), DATE_ORDERS),
 }

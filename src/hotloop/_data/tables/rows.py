@@ -27,7 +27,6 @@ from hotloop._errors import FileError
 SAMPLE_ROWS = 1000
 SAMPLE_CHARACTERS = 1 << 20
 _FEWEST_SAMPLE_ROWS = 4
-_MOST_NOTED_EMPTY_LINES = 1000
 Row = tuple[int, str]  # its line, and its `joined` cells
 Rows = Generator[Row, None, None]
 
@@ -77,33 +76,42 @@ def read_rows(
     last_above = header.line if header else max((each.line for each in heading.title), default=0)
     has_words = header and width > 1 and not all(map(numerals.is_number, header.cells))
     header_row = dict(sample)[header.line] if header and has_words else None
-    lines, empty_lines = array.array("q"), list[int]()
+    lines, may_keep_empty = array.array("q"), expected.answers_each_row
+    may_keep_empty &= reading.empty_rows != "skip"
 
     def data(all_rows: Iterable[Row]) -> Iterator[str]:
+        gaps = list[int]()  # blank lines, which are cells of a lone column unless they end the file
         for line, row in all_rows:
             if line <= last_above:
                 continue
-            if _is_blank(row):
-                if lines and len(empty_lines) < _MOST_NOTED_EMPTY_LINES:
-                    empty_lines.append(line)
-            elif (count := row.count(BETWEEN) + 1) != width:
+            count, is_blank = row.count(BETWEEN) + 1, _is_blank(row)
+            if is_blank and (count != width or not may_keep_empty):
+                continue
+            if is_blank and width == 1:
+                gaps.append(line)
+                continue
+            if (is_blank or gaps) and not reading.empty_rows:
+                raise FileError(
+                    f"{where} {gaps[0] if gaps else line} is empty, and may be a row whose values "
+                    "are all missing. Pass --empty-rows keep to predict for such rows, or "
+                    "--empty-rows skip"
+                )
+            if count != width:
                 is_first = not lines and header is None
                 raise FileError(f"{where} {line} {_wrong_width(line, count, width, is_first)}")
-            elif row == header_row:
+            if row == header_row:
                 raise FileError(f"{where} {line} repeats the header; remove it")
-            else:
-                lines.append(line)
-                yield row
+            while gaps:
+                lines.append(gaps.pop(0))
+                yield ""
+            lines.append(line)
+            yield row
 
     with closing(rows()) as all_rows:
         contents = read_columns(name, data(all_rows), width, mark)
     notes = [f"Skipped the title {quoted(' '.join(each.cells).strip())}." for each in heading.title]
     notes = notes if len(notes) <= 3 else [f"Skipped {len(notes)} {line_word}s above the table."]
     notes += [NO_HEADER] * (header is None and reading.header is None)
-    if heading.doubted:
-        notes.append(
-            f"Took {line_word} {heading.doubted.line} as data. If it is a header, pass --header."
-        )
     numbers = np.array(lines)
     return make_table(
         name,
@@ -117,7 +125,6 @@ def read_rows(
         line_word=line_word,
         separator=separator,
         notes=notes,
-        empty_lines=[line for line in empty_lines if line < lines[-1]],
     )
 
 

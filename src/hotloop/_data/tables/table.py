@@ -1,5 +1,7 @@
 """What every reader of tables returns."""
 
+import itertools
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -30,6 +32,8 @@ class Contents(NamedTuple):
     texts: list[str]
     mark: str = "."
     forms: frozenset[str] = frozenset()
+    is_typed: bool = False
+    is_categorical: bool = False
 
 
 class Expected(list[str]):
@@ -38,6 +42,8 @@ class Expected(list[str]):
     categories: frozenset[str] = frozenset()  # `folded`
     is_headerless: bool = False
     may_be_one_column: bool = False
+    encoding: str | None = None
+    answers_each_row: bool = False
 
 
 @dataclass(eq=False)
@@ -52,6 +58,8 @@ class Column:
     texts: list[str]
     mark: str = "."  # with which its plain numbers were read, on trial
     forms: frozenset[str] = frozenset()  # of those, up to the first that needs the mark
+    is_typed: bool = False  # its source has nulls of its own, so no word stands for one
+    is_categorical: bool = False  # by its type
     is_named: bool = True
     place: int = 0  # in the source
 
@@ -92,7 +100,7 @@ class Table:
     line_word: str = "row"
     separator: str | None = None
     notes: list[str] = field(default_factory=list)
-    empty_lines: list[int] = field(default_factory=list)  # that lie between rows
+    encoding: str | None = None  # of text that is not Unicode
 
     def __len__(self) -> int:
         return self.length
@@ -105,7 +113,8 @@ class Table:
         """Turns its plain numbers back into text, where their values do not tell enough."""
         if column.forms - {BARE}:
             codes = {"": 0}
-            cells = [codes.setdefault(t.strip(), len(codes)) for t in self.texts_at(column.place)]
+            texts = itertools.islice(self.texts_at(column.place), len(self))
+            cells = [codes.setdefault(text.strip(), len(codes)) for text in texts]
             column.cells, column.texts = boxed(np.array(cells)), list(codes)
             column.forms = frozenset()
 
@@ -127,12 +136,12 @@ def make_table(
     for place, content in enumerate(contents):
         given = " ".join(names[place].split()) if names else ""
         unique = given or f"column {len(columns) + 1}"
-        while folded(unique) in taken:
+        while unique in taken:
             unique += f" ({len(columns) + 1})"
         column = Column(unique, *content, bool(given), place)
         if given or not column.is_empty:
             columns.append(column)
-            taken.add(folded(unique))
+            taken.add(unique)
     if not columns or not len(columns[0].cells):
         raise FileError(f"{name} has no rows of data")
     return Table(name, columns, len(contents), len(columns[0].cells), **details)
@@ -144,8 +153,8 @@ def require_few_columns(name: str, count: int) -> None:
 
 
 def folded(text: str) -> str:
-    """What is left of it without letter case and padding."""
-    return " ".join(text.casefold().split())
+    """What is left of it after NFKC, without letter case and padding."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def bare_name(name: str) -> str:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from hotloop._backends.memory import require_host_memory
 from hotloop._data.dataset import MOST_UNPACKED_BYTES
 from hotloop._data.tables import dates, numerals
-from hotloop._data.tables.arrow_schema import duration_units
+from hotloop._data.tables.arrow_schema import arrow_types
 from hotloop._data.tables.cells import LARGEST_EXACT, joined, read_columns
 from hotloop._data.tables.engine import database, literal_path
 from hotloop._data.tables.options import Reading
@@ -23,9 +23,10 @@ from hotloop._data.tables.table import Contents, Indices, Table, make_table, req
 from hotloop._errors import FileError, InputError
 
 Array = NDArray[Any]
-INAPPLICABLE = ("separator", "quote", "encoding", "header", "skip", "sheet")
+INAPPLICABLE = ("separator", "quote", "encoding", "header", "skip", "sheet", "empty_rows")
 _PLAIN_TYPE = re.compile(r"U?(TINY|SMALL|BIG)INT|U?INTEGER|FLOAT|DOUBLE|BOOLEAN")
 _CELLS_AT_ONCE = 1 << 22
+_NULLS = frozenset(["None", "nan", "NaN", "<NA>", "NaT", "--"])  # as Python prints them
 
 
 def is_frame(data: Any) -> bool:
@@ -57,27 +58,43 @@ def read_frame(
     if len(shapes := {array.shape for array in arrays}) != 1 or arrays[0].ndim != 1:
         raise InputError(f"{name} needs columns of one length, but has the shapes {sorted(shapes)}")
     require_host_memory(8 * len(arrays) * len(arrays[0]), name)
-    contents = [_contents(name, array, reading) for array in arrays]
+    contents = [
+        _contents(name, array, reading, is_categorical(column))
+        for array, column in zip(arrays, columns, strict=True)
+    ]
     titles = None if names is None else list(map(str, names))
     return make_table(name, titles, contents, **_sources(arrays.__getitem__))
+
+
+def is_categorical(column: Any) -> bool:
+    """By its type in pandas, Polars or Arrow."""
+    return str(_type_of(column)).lower().startswith(("categor", "enum", "dictionary"))
+
+
+def _type_of(column: Any) -> Any:
+    return getattr(column, "dtype", getattr(column, "type", None))
 
 
 def _as_array(column: Any) -> Array:
     if isinstance(column, list | tuple):  # NumPy would turn None or a number among text into text
         return np.fromiter(column, object, len(column))
-    if hasattr(getattr(column, "type", None), "index_type"):  # NumPy would fill in Arrow's nulls
-        column = column.cast(column.type.value_type)
-    return column if isinstance(column, np.ma.MaskedArray) else np.asarray(column)
+    if hasattr(kind := _type_of(column), "index_type"):  # NumPy would fill in Arrow's nulls
+        column = column.cast(kind.value_type)
+    array = column if isinstance(column, np.ma.MaskedArray) else np.asarray(column)
+    if array.dtype.kind == "M" and (getattr(kind, "tz", None) or getattr(kind, "time_zone", None)):
+        return np.where(np.isnat(array), "", np.datetime_as_string(array, "us", "UTC"))
+    return array
 
 
-def _contents(name: str, array: Array, reading: Reading) -> Contents:
+def _contents(name: str, array: Array, reading: Reading, is_categorical: bool) -> Contents:
     if array.dtype.kind in "iuf":
         numbers = np.ma.filled(array.astype(np.float64), np.nan)
         if not (np.abs(numbers) >= LARGEST_EXACT).any():
             numbers[np.isnan(numbers)] = np.nan  # whatever bits it had
-            return Contents(numbers, [""])
+            return Contents(numbers, [""], is_typed=True, is_categorical=is_categorical)
     mark = reading.decimal or numerals.commonest_mark(_texts(array[:SAMPLE_ROWS]))
-    return read_columns(name, _texts(array), 1, mark)[0]
+    (contents,) = read_columns(name, _texts(array), 1, mark)
+    return contents._replace(is_typed=True, is_categorical=is_categorical)
 
 
 def _texts(array: Array) -> Iterator[str]:
@@ -89,6 +106,8 @@ def _texts(array: Array) -> Iterator[str]:
 def _text(value: Any) -> str:
     if isinstance(value, str):
         return joined([value])
+    if str(value) in _NULLS:
+        return ""
     if isinstance(value, float):
         return numerals.without_mark(value)
     if isinstance(value, np.timedelta64):
@@ -97,7 +116,7 @@ def _text(value: Any) -> str:
         return dates.duration_text(value)
     if isinstance(value, decimal.Decimal | np.floating) and "." in str(value):
         return numerals.without_mark(float(str(value)))
-    return "" if value is None else joined([str(value)])
+    return joined([str(value)])
 
 
 def _sources(column_at: Callable[[int], Array]) -> dict[str, Any]:
@@ -133,8 +152,8 @@ def read_parquet(path: Path, reading: Reading) -> Table:
     def fetch(places: Sequence[int]) -> list[Array]:
         found = ask(f"SELECT {', '.join(_selected(p, kinds[p]) for p in places)} FROM {source}")
         return [
-            array.astype(f"m8[{units[place]}]")
-            if place in units and kinds[place] == "BIGINT"
+            array.astype(types[place])
+            if types.get(place, "").startswith("m8") and kinds[place] == "BIGINT"
             else array
             for place, array in zip(places, found, strict=True)
         ]
@@ -143,7 +162,7 @@ def read_parquet(path: Path, reading: Reading) -> Table:
     require_few_columns(name, len(names))
     (schemas,) = ask("SELECT value FROM parquet_kv_metadata($path) WHERE key = 'ARROW:schema'")
     try:
-        units = duration_units(bytes(schemas[0]), len(names)) if len(schemas) else {}
+        types = arrow_types(bytes(schemas[0]), len(names)) if len(schemas) else {}
     except (ValueError, TypeError, IndexError, struct.error):
         raise FileError(f"{path} is damaged: its Arrow schema cannot be read") from None
     rows, unpacked = (
@@ -158,9 +177,9 @@ def read_parquet(path: Path, reading: Reading) -> Table:
     require_host_memory(int(8 * rows * len(names)), name)
     places, step = range(len(names)), max(1, int(_CELLS_AT_ONCE // max(1, rows)))
     contents = [
-        _contents(name, array, reading)
+        _contents(name, array, reading, types.get(place) == "category")
         for first in places[::step]
-        for array in fetch(places[first : first + step])
+        for place, array in enumerate(fetch(places[first : first + step]), first)
     ]
     if len({len(each.cells) for each in contents}) > 1:
         raise FileError(f"{path} is damaged: its columns differ in length")

@@ -37,12 +37,16 @@ def read_workbook(path: Path, reading: Reading, expected: Expected) -> Table:
         _check_size(path)
         with CalamineWorkbook.from_path(path) as workbook:
             sheets = [s for s in workbook.sheets_metadata if s.typ == SheetTypeEnum.WorkSheet]
-            titles = [sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible]
+            titles = [each.name for each in sheets if each.visible == SheetVisibleEnum.Visible]
             if reading.sheet is not None:
                 titles = [_named_sheet(path, [sheet.name for sheet in sheets], reading.sheet)]
             title = _choose_sheet(path, workbook, titles, expected)
-            cells = workbook.get_sheet_by_name(title).to_python(skip_empty_area=False)
+            sheet = workbook.get_sheet_by_name(title)
+            cells = sheet.to_python(skip_empty_area=False)
         faults = find_faults(path, title)
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+            for row in range(top + 1, min(bottom + 1, len(cells)) if left < len(cells[0]) else 0):
+                cells[row][left] = cells[top][left]  # the value holds for every row that it spans
     height = max([len(cells), *faults])
     width = max([len(cells[0]) if cells else 0, *map(max, faults.values())])
     _require_few_cells(path, height, width)

@@ -7,12 +7,14 @@ from typing import Any, Self
 import numpy as np
 
 from hotloop import _checks as checks
+from hotloop._data.tables.dates import FIRST_YEAR
 from hotloop._data.tables.keys import find_keys
 from hotloop._data.tables.meaning import Cells
 from hotloop._data.tables.options import DATE_ORDERS, Reading
 from hotloop._data.tables.table import Floats, Indices
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
+from hotloop._pipeline.outliers import Bounds
 
 MEASURED = ("number", "date", "time", "duration")
 _KINDS = (*MEASURED, "category", "target", "unused")
@@ -21,7 +23,7 @@ _MOST_DEVIATIONS = 1e15
 
 @dataclass(frozen=True)
 class ColumnCode:
-    """A measured value gives (value - mean) / std, and a sine and a cosine for each period.
+    """A measured value gives (value - mean) / std within its `bounds`, and two waves a period.
 
     A category gives one input for each of `categories`. What is missing, or is none of those, gets
     the training rows' mean. With `has_flag`, one more input is 1 where the value is missing.
@@ -39,6 +41,9 @@ class ColumnCode:
     has_flag: bool = False
     decimal: str | None = None
     has_thousands: bool = False
+    bounds: Bounds | None = None
+    unit: str | None = None
+    first_year: int = FIRST_YEAR
 
     @property
     def width(self) -> int:
@@ -52,9 +57,11 @@ class ColumnCode:
         values = measured(cells, self.kind)[rows]
         is_missing = np.isnan(values)
         values[is_missing] = self.mean
+        scaled = np.clip(values, *self.bounds[:2]) if self.bounds else values.copy()
         with np.errstate(over="ignore"):
-            scaled = (values - self.mean) / self.std
-        if max(-scaled.min(), scaled.max()) > _MOST_DEVIATIONS:
+            scaled -= self.mean
+            scaled /= self.std
+        if not self.bounds and max(-scaled.min(), scaled.max()) > _MOST_DEVIATIONS:
             row = int(rows[np.abs(scaled).argmax()])
             raise cells.table.fault(cells.column, row, "which is vastly beyond the training rows")
         out[:, 0] = scaled
@@ -65,11 +72,6 @@ class ColumnCode:
         if self.has_flag:
             out[:, -1] = is_missing
         return 0
-
-    def is_missing(self, cells: Cells) -> Indices:
-        if self.kind == "category":
-            return cells.categories[0] < 0
-        return np.isnan(measured(cells, self.kind))
 
     def _write_categories(self, cells: Cells, rows: Indices, out: Array) -> int:
         codes, keys = cells.categories
@@ -90,7 +92,7 @@ class ColumnCode:
 
     @classmethod
     def restore(cls, stored: dict[str, Any]) -> Self:
-        texts = [stored["name"], stored["remark"], *stored["categories"]]
+        texts = [stored["name"], stored["remark"], stored["unit"] or "", *stored["categories"]]
         if not all(isinstance(text, str) for text in texts):
             raise InputError("a column's name and categories must be text")
         order, kind = stored["date_order"], checks.choice("a column's kind", stored["kind"], _KINDS)
@@ -107,6 +109,9 @@ class ColumnCode:
             checks.flag("has_flag", stored["has_flag"]),
             Reading.of({"decimal": stored["decimal"]}).decimal,
             checks.flag("has_thousands", stored["has_thousands"]),
+            None if stored["bounds"] is None else Bounds.restore(stored["bounds"]),
+            stored["unit"],
+            checks.integer("first_year", stored["first_year"], -99, 9999),
         )
         is_input = kind in MEASURED or kind == "category"
         if len(code.shares) != len(code.categories) or bool(code.width) != is_input:

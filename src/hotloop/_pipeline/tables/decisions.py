@@ -10,6 +10,8 @@ import numpy as np
 from hotloop._data.tables.dates import DAY
 from hotloop._data.tables.meaning import Cells
 from hotloop._data.tables.table import Floats, Indices
+from hotloop._data.wording import quoted
+from hotloop._errors import InputError
 from hotloop._pipeline.encoder import Scaling
 from hotloop._pipeline.tables.column_codes import ColumnCode, measured
 
@@ -24,23 +26,30 @@ _IDENTIFIED = (
 _ID_NAME = re.compile(
     rf"(?i:(?:^|[^a-z]|{_IDENTIFIED})(?:id|uuid)$|^id[^a-z]|^index$|^unnamed: 0$)|[a-z](?:Id|ID)$"
 )
+# Such a name makes an ID only of numbers that count the rows.
+_COUNTER_NAME = re.compile(
+    rf"(?i)(?:^|[^a-z])(?:no|nr|num|number|idx|key|ref|serial|obs|rowname|{_IDENTIFIED})s?\.?$"
+    r"|^(?:[#№]|s\W?no?|\.\.\.1|rownum|__index_level_0__)$"
+)
 _YEARS = range(1500, 2200)
-_FEW_CATEGORIES = 20
+FEW_CATEGORIES = 20
 _MOST_ID_CATEGORIES = 50
 _ROWS_A_CATEGORY = 2000  # one that is rarer than that is not worth an input
 _FEWEST_ID_ROWS = 8
 _LARGEST = 1e150
+_DRIFT_RATIO = 3
+_COUNTS_ROWS = "it counts the rows"
 
 
 def unused(cells: Cells, why: str) -> ColumnCode:
     return ColumnCode(cells.column.name, "unused", why)
 
 
-def decide(cells: Cells, rows: Indices, wanted: str | None) -> ColumnCode:
+def decide(cells: Cells, rows: Indices, wanted: str | None, is_bounded: bool) -> ColumnCode:
     """`wanted` is "number" or "category", if the user has said which."""
     kind = wanted or cells.kind
     if kind == "category":
-        return _categories(cells, rows, is_wanted=bool(wanted))
+        return _categories(cells, rows, is_wanted=bool(wanted) or cells.column.is_categorical)
     values = measured(cells, kind)[rows]
     present = values[~np.isnan(values)]
     missing = len(values) - len(present)
@@ -54,10 +63,18 @@ def decide(cells: Cells, rows: Indices, wanted: str | None) -> ColumnCode:
         raise cells.table.fault(cells.column, row, f"which is beyond {_LARGEST:g}")
     if kind == "number" and not wanted and (code := _as_id(cells, rows, present)):
         return code
-    scaling, periods = Scaling.fit(present[:, None]), _periods(kind, present)
+    scaling = (Scaling.fit_bounded if is_bounded else Scaling.fit)(present[:, None])
+    bounds, periods = scaling.bounds[0] if scaling.bounds else None, _periods(kind, present)
     remarks = [_ORDERS[cells.date_order]] if cells.date_order else []
     remarks += [f"with its place in the {', '.join(periods)}"] * (kind == "date" and bool(periods))
     remarks += ["with a decimal comma"] * (cells.decimal == ",")
+    remarks += [f"in {cells.unit}"] * (cells.unit not in (None, "", "local"))
+    if bounds and (low < bounds.low or high > bounds.high):
+        count = np.count_nonzero((present < bounds.low) | (present > bounds.high))
+        remarks.append(f"{count:,} far from the others, clipped")
+    # Whole days are the same in any time zone, near enough.
+    has_unit = kind == "number" or (kind != "duration" and np.ptp(present % DAY))
+    middle_year = 1970 + round((low + high) / 2 / _PERIODS["year"]) if kind == "date" else 2019
     has_fractions = kind == "number" and (cells.decimal or (present != np.floor(present)).any())
     return ColumnCode(
         cells.column.name,
@@ -70,6 +87,9 @@ def decide(cells: Cells, rows: Indices, wanted: str | None) -> ColumnCode:
         has_flag=missing > 0,
         decimal=(cells.decimal or ".") if has_fractions else None,
         has_thousands=cells.has_thousands,
+        bounds=bounds,
+        unit=cells.unit if has_unit else None,
+        first_year=middle_year - 50,
     )
 
 
@@ -91,7 +111,7 @@ def _periods(kind: str, seconds: Floats) -> dict[str, float]:
 def _as_id(cells: Cells, rows: Indices, present: Floats) -> ColumnCode | None:
     """Whole numbers that are named as an ID, or that count the rows."""
     low, high, count = present.min(), present.max(), len(present)
-    is_named = bool(_ID_NAME.search(cells.column.name))
+    is_named = bool(_ID_NAME.search(name := cells.column.name))
     could_count = count >= _FEWEST_ID_ROWS and count - 1 <= high - low < 1.25 * len(cells.table)
     could_count &= not (_YEARS.start <= low and high < _YEARS.stop)
     if not (is_named or could_count) or (present != np.floor(present)).any():
@@ -99,11 +119,16 @@ def _as_id(cells: Cells, rows: Indices, present: Floats) -> ColumnCode | None:
     distinct = len(np.unique(present))
     if is_named and distinct <= min(_MOST_ID_CATEGORIES, count / 2):
         return _categories(cells, rows, is_wanted=True)
-    return unused(cells, "an ID") if is_named or distinct == count else None
+    is_counter = _COUNTER_NAME.search(name) or not (cells.column.is_named or cells.column.place)
+    if is_named or (distinct == count and is_counter):
+        return unused(cells, "an ID")
+    steps = np.diff(present)
+    is_ordered = (steps > 0).all() or (steps < 0).all()
+    return unused(cells, _COUNTS_ROWS) if is_ordered else None
 
 
 def _is_free_text(distinct: int, filled: int) -> bool:
-    return distinct > max(_FEW_CATEGORIES, filled / 2) or distinct == filled >= _FEWEST_ID_ROWS
+    return distinct > max(FEW_CATEGORIES, filled / 2) or distinct == filled >= _FEWEST_ID_ROWS
 
 
 def _categories(cells: Cells, rows: Indices, is_wanted: bool) -> ColumnCode:
@@ -118,7 +143,7 @@ def _categories(cells: Cells, rows: Indices, is_wanted: bool) -> ColumnCode:
         return unused(cells, "constant" if seen else "empty")
     if not is_wanted and _is_free_text(len(seen), sum(counts)):
         return free_text
-    least = 1 if len(seen) <= _FEW_CATEGORIES else max(2, math.ceil(len(rows) / _ROWS_A_CATEGORY))
+    least = 1 if len(seen) <= FEW_CATEGORIES else max(2, math.ceil(len(rows) / _ROWS_A_CATEGORY))
     common = [place for place in seen if counts[place] >= least or is_wanted]
     kept = sorted(sorted(common, key=lambda place: -counts[place])[:MOST_CATEGORIES])
     if not kept:
@@ -136,15 +161,30 @@ def _categories(cells: Cells, rows: Indices, is_wanted: bool) -> ColumnCode:
     )
 
 
-def with_an_input(
-    codes: list[ColumnCode], cells: Mapping[int, Cells], rows: Indices
+def with_counters_settled(
+    codes: list[ColumnCode], cells: Mapping[int, Cells], rows: Indices, y: Floats, is_bounded: bool
 ) -> list[ColumnCode]:
-    """Where x runs from 1 to n and there is nothing else, it is no ID."""
-    if any(code.width for code in codes):
-        return codes
-    return [
-        replace(decide(cells[place], rows, "number"), remark="the only input")
-        if code.remark == "an ID" and not _ID_NAME.search(code.name)
-        else code
-        for place, code in enumerate(codes)
-    ]
+    """A column that counts the rows may be a measurement. That matters if `y` drifts with it."""
+    counters = [place for place, code in enumerate(codes) if code.remark == _COUNTS_ROWS]
+    if not any(code.width for code in codes):
+        return [
+            replace(decide(cells[place], rows, "number", is_bounded), remark="the only input")
+            if code.remark in (_COUNTS_ROWS, "an ID") and not _ID_NAME.search(code.name)
+            else code
+            for place, code in enumerate(codes)
+        ]
+    if counters and _drifts(y[rows]):
+        name = quoted(codes[counters[0]].name)
+        raise InputError(
+            f"in {cells[counters[0]].table.name}, {name} counts the rows, and the target changes "
+            f"with it. Pass --numeric {name} if it is a measurement, such as a day, or "
+            f"--ignore {name} if it only numbers rows that were sorted"
+        )
+    return codes
+
+
+def _drifts(y: Floats) -> bool:
+    """Whether runs of rows differ in their means by far more than chance would have it."""
+    runs = np.array_split(y := y.reshape(len(y), -1), max(2, math.isqrt(len(y))))
+    between = np.mean([len(run) * (run.mean(axis=0) - y.mean(axis=0)) ** 2 for run in runs], axis=0)
+    return bool((between > _DRIFT_RATIO * y.var(axis=0)).any())

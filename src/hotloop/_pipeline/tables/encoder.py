@@ -26,6 +26,7 @@ from hotloop._errors import InputError
 from hotloop._model.arrays import Array
 from hotloop._pipeline.tables.column_codes import ColumnCode
 from hotloop._pipeline.tables.matching import match_columns
+from hotloop._pipeline.tables.new_rows import check_columns
 from hotloop._pipeline.tables.targets import Classes, label_keys, target_values
 
 _ROWS_AT_ONCE = 2048  # of a transposition, which then stays in the cache
@@ -40,6 +41,7 @@ class TableEncoder:
     missing: tuple[str, ...]
     decimal: str | None
     width: int
+    encoding: str | None  # of the training file, unless it was Unicode
 
     @property
     def target_names(self) -> list[str]:
@@ -53,6 +55,7 @@ class TableEncoder:
         )
         expected.is_headerless = not self.has_header
         expected.may_be_one_column = len(self.columns) - len(self.target_names) == 1
+        expected.encoding = self.encoding
         return expected
 
     def inputs(
@@ -76,10 +79,6 @@ class TableEncoder:
         return x, unknown
 
     def rows_to_predict(self, table: Table, reading: Reading, real: Any) -> Part:
-        if table.empty_lines:
-            lines = abridged(list(map(str, table.empty_lines)))
-            message = f"in {table.name}, an empty {table.line_word} gets no prediction: {lines}"
-            warnings.warn(message, stacklevel=1)
         cells = self._cells(table, self._columns(table, needs_targets=False), reading, None)
         return Part(table.name, self._new_inputs(cells, np.arange(len(table)), real, False), None)
 
@@ -122,27 +121,18 @@ class TableEncoder:
                 code.decimal,
                 code.has_thousands,
                 code.date_order,
-                (code.mean, code.std) if code.kind == "number" else None,
+                (code.mean, code.std) if code.kind == "number" or code.unit is not None else None,
                 keys,
+                code.unit,
+                code.first_year,
             )
             cells[code.name] = Cells(table, columns[code.name], reading, neighbours, kind, trained)
         return cells
 
-    def _warn_of_new_gaps(self, cells: Mapping[str, Cells], rows: Indices) -> None:
-        """The model has never seen these columns without a value."""
-        gaps = []
-        for code in (code for code in self.columns if code.width and not code.has_flag):
-            if len(missing := rows[code.is_missing(cells[code.name])[rows]]):
-                where = cells[code.name].table.where(int(missing[0]))
-                gaps.append(f"{len(missing):,} in {quoted(code.name)} from {where}")
-        if gaps:
-            problem = "missing values, of which training had none, are taken as average"
-            warnings.warn(f"{problem}: {abridged(gaps)}", stacklevel=1)
-
     def _new_inputs(
         self, cells: Mapping[str, Cells], rows: Indices, real: Any, keeps_table: bool
     ) -> Array:
-        self._warn_of_new_gaps(cells, rows)
+        check_columns([code for code in self.columns if code.width], cells, rows)
         x, unknown = self.inputs(cells, rows, real, keeps_table)
         if counts := [f"{count:,} in {quoted(name)}" for name, count in unknown.items() if count]:
             message = f"unseen or rare categories are taken as average: {abridged(counts)}"
@@ -161,6 +151,7 @@ class TableEncoder:
             Reading.of({"missing": stored["missing"]}).missing,
             Reading.of({"decimal": stored["decimal"]}).decimal,
             checks.integer("width", stored["width"]),
+            Reading.of({"encoding": stored["encoding"]}).encoding,
         )
         is_unique = len({code.name for code in encoder.columns}) == len(encoder.columns)
         fits = 0 < sum(code.width for code in encoder.columns) <= encoder.width == inputs

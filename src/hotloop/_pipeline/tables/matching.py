@@ -2,6 +2,7 @@
 
 import difflib
 import numbers
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
@@ -19,28 +20,63 @@ def _instead(table: Table, name: str) -> str:
     return f"It has {quoted_list(names.values())}"
 
 
-def places_by_name(names: Iterable[str], known: Set[str] = frozenset()) -> dict[str, int]:
-    """`folded`. A name goes with or without NumPy's "# ", unless both are among the `known`."""
-    places = {folded(name): place for place, name in enumerate(names)}
-    twins = {
-        bare_name(key) if key.startswith("# ") else f"# {key}": place
-        for key, place in places.items()
-        if not {bare_name(key), f"# {bare_name(key)}"} <= known
-    }
-    return twins | places
+class Names:
+    """Finds a column by its name: an exact one, or else the only one that is near.
+
+    The columns that have exactly one of the `known` names are taken, and near no other.
+    """
+
+    def __init__(self, owner: str, names: Iterable[str], known: Set[str] = frozenset()) -> None:
+        self._owner, self._names = owner, list(names)
+        self._exact = {name: place for place, name in enumerate(self._names)}
+        self._known = Counter(bare_name(name) for name in known - self._exact.keys())
+        self._near = defaultdict(list)
+        for name, place in self._exact.items():
+            if name not in known:
+                self._near[bare_name(name)].append(place)
+
+    def place(self, name: str) -> int | None:
+        if (place := self._exact.get(" ".join(name.split()))) is not None:
+            return place
+        near = self._near.get(bare_name(name), [])
+        if len(near) > 1 or (near and self._known[bare_name(name)] > 1):
+            raise InputError(
+                f"{self._owner} has {quoted_list(self._names[place] for place in near)}, and it is "
+                f"unclear which column {quoted(name)} means. Spell the names exactly"
+            )
+        return near[0] if near else None
+
+
+def _refuse_repeated(table: Table, place: int) -> None:
+    """`make_table` numbers the later columns of one name."""
+    name = table.columns[place].name
+    for position, column in enumerate(table.columns, 1):
+        if column.name == f"{name} ({position})":
+            raise InputError(
+                f"{table.name} has two columns named {quoted(name)}, at the positions "
+                f"{place + 1} and {position}. Rename one"
+            )
 
 
 def find_columns(table: Table, flag: str, wanted: Sequence[Any]) -> list[int]:
     """Each by its name, or else by its position from 1. Several may share one text, with commas."""
-    places = {str(place + 1): place for place in range(len(table.columns))}
-    places |= places_by_name(column.name for column in table.columns)
-    found = []
+    names, found = Names(table.name, (column.name for column in table.columns)), []
+    positions = {str(place + 1): place for place in range(len(table.columns))}
+
+    def find(text: str) -> int | None:
+        if (place := names.place(text)) is None:
+            return positions.get(text.strip())
+        if flag == "--target":
+            _refuse_repeated(table, place)
+        return place
+
     for each in wanted:
         if isinstance(each, bool) or not isinstance(each, str | numbers.Integral):
             raise InputError(f"{flag} takes a column's name or its position, not {each!r}")
-        names = [str(each)] if folded(str(each)) in places else str(each).split(",")
-        if all(folded(name) in places for name in names):
-            found += [places[folded(name)] for name in names]
+        places = [find(str(each))]
+        places = list(map(find, str(each).split(","))) if None in places else places
+        if None not in places:
+            found += [place for place in places if place is not None]
         elif table.has_header and not str(each).lstrip("-").isdigit():
             problem = f"{table.name} has no column {quoted(each)} for {flag}"
             raise InputError(f"{problem}. {_instead(table, str(each))}")
@@ -60,14 +96,14 @@ def match_columns(
     needed = [c.name for c in codes if c.width or (needs_targets and c.kind == "target")]
     if not (by_name and table.has_header):
         return _by_position(table, codes, needed, needs_targets)
-    known = {folded(code.name) for code in codes}
-    places = places_by_name((column.name for column in table.columns), known)
-    if absent := [name for name in needed if folded(name) not in places]:
+    names = Names(table.name, (each.name for each in table.columns), {c.name for c in codes})
+    places = {name: place for name in needed if (place := names.place(name)) is not None}
+    if absent := [name for name in needed if name not in places]:
         these = f"the column{'s' * (len(absent) > 1)} {quoted_list(absent)}"
         targets = [code.name for code in codes if code.kind == "target"]
         use = "which eval compares with" if absent[0] in targets else "which the model takes"
         raise InputError(f"{table.name} lacks {these}, {use}. {_instead(table, absent[0])}")
-    return {name: table.columns[places[folded(name)]] for name in needed}
+    return {name: table.columns[place] for name, place in places.items()}
 
 
 def _by_position(

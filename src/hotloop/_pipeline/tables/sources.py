@@ -8,15 +8,22 @@ from typing import Any
 import numpy as np
 
 from hotloop._data.reading import holds_other_data
+from hotloop._data.tables.footer import without_footer
 from hotloop._data.tables.options import Reading
 from hotloop._data.tables.reading import inapplicable_options, is_table_name, read_table
-from hotloop._data.tables.table import Expected, Table, folded
-from hotloop._data.tables.typed import INAPPLICABLE, frame_columns, is_frame, read_frame
-from hotloop._data.wording import quoted_list
+from hotloop._data.tables.table import Expected, Table
+from hotloop._data.tables.typed import (
+    INAPPLICABLE,
+    frame_columns,
+    is_categorical,
+    is_frame,
+    read_frame,
+)
+from hotloop._data.wording import quoted, quoted_list
 from hotloop._errors import FileError, InputError
 from hotloop._files import accessing
 from hotloop._pipeline.tables.encoder import TableEncoder
-from hotloop._pipeline.tables.matching import places_by_name
+from hotloop._pipeline.tables.matching import Names
 from hotloop._pipeline.tables.training_table import Roles
 
 
@@ -45,6 +52,14 @@ def reading_for(data: Any, other: Any, reading: Reading) -> Reading:
     return replace(reading, **cleared)
 
 
+def table_to_predict(data: Any, encoder: TableEncoder, reading: Reading) -> Table:
+    """Every row of a DataFrame gets an answer, even one that looks like a total."""
+    expected = encoder.expected_names
+    expected.answers_each_row = True
+    table = as_table(data, reading, expected)
+    return table if table.lines is None else without_footer(table)
+
+
 def tables_to_score(
     data: Any, encoder: TableEncoder, reading: Reading
 ) -> tuple[Table, Table | None]:
@@ -52,8 +67,8 @@ def tables_to_score(
     expected, names = encoder.expected_names, encoder.target_names
     if not _is_pair(data):
         expected.may_be_one_column = False
-        return as_table(data, reading, expected), None
-    table, columns = as_table(data[0], reading, expected), _target_columns(data[1], encoder)
+        return without_footer(as_table(data, reading, expected)), None
+    table, columns = table_to_predict(data[0], encoder, reading), _target_columns(data[1], encoder)
     targets = read_frame("y", names, columns, Reading())
     if len(targets) != len(table):
         raise InputError(f"{table.name} has {len(table):,} rows, and y has {len(targets):,}")
@@ -64,9 +79,9 @@ def _target_columns(y: Any, encoder: TableEncoder) -> list[Any]:
     """By name. A lone one may have another, and unnamed ones go by their order."""
     (given, columns), names = _named_columns("y", y), encoder.target_names
     if given and encoder.has_header and len(columns) > 1:
-        places = places_by_name(map(str, given))
-        if not (absent := [name for name in names if folded(name) not in places]):
-            return [columns[places[folded(name)]] for name in names]
+        places = list(map(Names("y", map(str, given), set(names)).place, names))
+        if not (absent := [name for name, p in zip(names, places, strict=True) if p is None]):
+            return [columns[place] for place in places if place is not None]
         if given != list(range(len(given))):
             raise InputError(
                 f"y lacks the model's targets {quoted_list(absent)}. "
@@ -104,13 +119,42 @@ def _from_pair(x: Any, y: Any, reading: Reading, roles: Roles) -> tuple[Table, R
         raise InputError("give either a pair (x, y) or a table with its target, and not both")
     (names, columns), (y_names, targets) = _named_columns("x", x), _named_columns("y", y)
     y_names = y_names or [getattr(y, "name", None) or "target"] * len(targets)
+    if names:
+        targets_too = {
+            _place_among(*each, names, columns) for each in zip(y_names, targets, strict=True)
+        }
+        kept = [place for place in range(len(columns)) if place not in targets_too]
+        names, columns = [names[place] for place in kept], [columns[place] for place in kept]
     table = read_frame("the data", names and [*names, *y_names], [*columns, *targets], reading)
     return table, replace(roles, target=[each.name for each in table.columns[-len(targets) :]])
+
+
+def _place_among(name: Any, target: Any, names: list[Any], columns: list[Any]) -> int | None:
+    """Of the column of x that is this target itself, and so no input."""
+    values = np.asarray(target).ravel()
+    for place, column in enumerate(columns):
+        if np.shape(column) == values.shape and _are_equal(np.asarray(column), values):
+            return place
+    if name in names and isinstance(name, str):
+        raise InputError(
+            f"x has a column {quoted(name)} too, with other values than y. Drop it from x if y was "
+            "made of it, or else rename y"
+        )
+    return None
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    """By their spellings, in which a null equals itself."""
+    if first.dtype.kind in "biuf" and second.dtype.kind in "biuf":
+        return np.array_equal(first, second, equal_nan=True)
+    return all(str(a) == str(b) for a, b in zip(first, second, strict=True))
 
 
 def _named_columns(name: str, data: Any) -> tuple[list[Any] | None, list[Any]]:
     if is_frame(data) and (named := frame_columns(data)):
         return [title for title, _ in named], [column for _, column in named]
+    if is_categorical(data):
+        return None, [data]
     if isinstance(data, list) and data and all(isinstance(row, dict) for row in data):
         titles = list(dict.fromkeys(title for row in data for title in row))
         return titles, [[row.get(title) for row in data] for title in titles]

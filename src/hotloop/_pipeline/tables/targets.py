@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from hotloop._data.tables.keys import find_keys, key_of
+from hotloop._data.tables.keys import distinct_keys, find_keys
 from hotloop._data.tables.meaning import Cells
 from hotloop._data.tables.table import Indices
 from hotloop._data.wording import quoted, quoted_list
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
+from hotloop._pipeline.outliers import outlying_targets
 from hotloop._pipeline.targets import FEW_CLASSES, MOST_CLASSES, guess_task
 
 Classes = tuple[Any, ...]
@@ -26,20 +27,25 @@ def find_table_classes(targets: Sequence[Cells], task: str | None) -> Classes | 
     if len(targets) > 1 or (task or _guessed_task(cells)) == "regression":
         return None
     codes, keys = cells.categories
-    is_free_text = len(keys) > max(FEW_CLASSES, np.count_nonzero(codes >= 0) / 2) and not task
+    is_free_text = len(keys) > max(FEW_CLASSES, np.count_nonzero(codes >= 0) / 2)
+    is_free_text &= not (task or cells.column.is_categorical)
     if not 2 <= len(keys) <= MOST_CLASSES or is_free_text:
         raise InputError(
             f"the target {name} of {cells.table.name} has {len(keys):,} different "
             f"label{'s' * (len(keys) != 1)} in {len(codes):,} rows, which is too "
-            f"{'few' if len(keys) < 2 else 'many'} to learn; choose another with --target"
+            f"{'few' if len(keys) < 2 else 'many'} to learn; choose another with --target, or "
+            "pass --task regression if it holds amounts"
         )
-    found, first_rows = np.unique(codes, return_index=True)
-    labels = cells.table.originals(cells.column.place, first_rows[found >= 0])
+    # The first row of each label's commonest spelling.
+    _, firsts, counts = np.unique(cells.spellings[0], return_index=True, return_counts=True)
+    firsts = firsts[np.lexsort((firsts, -counts))]
+    found, places = np.unique(codes[firsts], return_index=True)
+    labels = cells.table.originals(cells.column.place, firsts[places][found >= 0])
     return tuple(map(str, labels) if cells.has_thousands else labels)  # 1.234 is then no float
 
 
 def label_keys(classes: Classes, decimal: str | None, has_thousands: bool) -> list[str]:
-    return [key_of(label, decimal if has_thousands else None) for label in classes]
+    return distinct_keys(classes, decimal if has_thousands else None)
 
 
 def _guessed_task(cells: Cells) -> str:
@@ -79,6 +85,22 @@ def target_values(targets: Sequence[Cells], classes: Classes | None) -> tuple[Ar
             stacklevel=1,
         )
     return y, np.flatnonzero(~is_missing)
+
+
+def refuse_outliers(targets: Sequence[Cells], y: Array, rows: Indices) -> None:
+    """Clipping would hide a real extreme, and keeping a mistaken one would spoil every answer."""
+    for cells, values in zip(targets, y.T, strict=True):
+        outliers = rows[outlying_targets(values[rows])]
+        shown = {cells.column.shown(row) for row in outliers.tolist()}
+        if len(outliers) and not shown & set(cells.reading.not_missing):
+            value = quoted(cells.column.shown(int(outliers[0])))
+            raise cells.table.fault(
+                cells.column,
+                int(outliers[0]),
+                "so far from the other targets that it would outweigh them all. Correct it, or "
+                f"pass --missing {value} to leave such rows out, "
+                f"or --not-missing {value} if it is right",
+            )
 
 
 def _class_numbers(cells: Cells, classes: Classes) -> Indices:

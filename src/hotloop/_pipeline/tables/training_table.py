@@ -1,22 +1,25 @@
 """A table to train on, with the part that each column plays."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from hotloop._data.dataset import Part
+from hotloop._data.tables.footer import without_footer
 from hotloop._data.tables.meaning import Cells, Neighbours
 from hotloop._data.tables.options import Reading, as_list
 from hotloop._data.tables.table import Expected, Indices, Table
 from hotloop._data.wording import abridged, quoted
 from hotloop._errors import InputError
+from hotloop._pipeline.encoder import Scaling
 from hotloop._pipeline.tables import decisions
 from hotloop._pipeline.tables.column_codes import ColumnCode
 from hotloop._pipeline.tables.encoder import TableEncoder
 from hotloop._pipeline.tables.matching import find_columns
-from hotloop._pipeline.tables.targets import find_table_classes, target_values
+from hotloop._pipeline.tables.targets import find_table_classes, refuse_outliers, target_values
+from hotloop._sweep.splits import copy_groups
 
 _INPUT_CURE = "; or pass --categorical or --ignore for the column"
 _TARGET_CURE = "; or pass --task classification, if the targets are labels"
@@ -60,8 +63,11 @@ class Roles:
 class TrainingTable:
     """`rows` are those that have a target. `y` has class numbers or values, for every row."""
 
-    def __init__(self, table: Table, reading: Reading, roles: Roles, task: str | None) -> None:
-        self.table, self._reading = table, reading
+    def __init__(
+        self, table: Table, reading: Reading, roles: Roles, task: str | None, as_format_1: bool
+    ) -> None:
+        table = table if as_format_1 else without_footer(table)
+        self.table, self._reading, self._is_bounded = table, reading, not as_format_1
         self._roles = roles.by_column(table)
         if len(table.columns) - list(self._roles.values()).count("ignore") < 2:
             hint = "; if it has more, pass --separator" if len(table.columns) == 1 else ""
@@ -71,14 +77,28 @@ class TrainingTable:
             if (role := self._roles.get(place, "")) != "ignore":
                 wanted, cure = (task, _TARGET_CURE) if role == "target" else (role, _INPUT_CURE)
                 kind = _KINDS.get(wanted or "")
-                self._cells[place] = Cells(table, column, reading, neighbours, kind, cure=cure)
+                self._cells[place] = Cells(
+                    table, column, reading, neighbours, kind, cure=cure, is_label=role == "target"
+                )
         targets = [self._cells[p] for p in sorted(self._roles) if self._roles[p] == "target"]
         self.classes = find_table_classes(targets, task)
         self.y, self.rows = target_values(targets, self.classes)
+        if not (self.classes or as_format_1):
+            refuse_outliers(targets, self.y, self.rows)
+
+    def copy_groups(self, encoder: TableEncoder) -> Indices:
+        """Of `rows`, by the columns that `encoder` uses: copies may differ in their IDs."""
+        used = (self._cells[place] for place, code in enumerate(encoder.columns) if code.width)
+        rows = self.rows if len(self.rows) < len(self.table) else slice(None)
+        columns = (
+            each.categories[0].astype(float) if each.kind == "category" else each.column.cells
+            for each in used
+        )
+        return copy_groups((column[rows] for column in columns), self.y[rows])
 
     def fit(self, rows: Indices) -> TableEncoder:
         codes = [self._decide(place, rows) for place in range(len(self.table.columns))]
-        codes = decisions.with_an_input(codes, self._cells, rows)
+        codes = decisions.with_counters_settled(codes, self._cells, rows, self.y, self._is_bounded)
         if not (width := sum(code.width for code in codes)):
             reasons = [f"{quoted(c.name)} is {c.remark}" for c in codes if c.kind == "unused"]
             raise InputError(
@@ -88,7 +108,12 @@ class TrainingTable:
         marks = {each.decimal for each in self._cells.values() if each.kind == "number"} - {None}
         decimal = self._reading.decimal or (marks.pop() if len(marks) == 1 else None)
         return TableEncoder(
-            tuple(codes), self.table.has_header, self._reading.missing, decimal, width
+            tuple(codes),
+            self.table.has_header,
+            self._reading.missing,
+            decimal,
+            width,
+            self.table.encoding,
         )
 
     def _decide(self, place: int, rows: Indices) -> ColumnCode:
@@ -96,10 +121,14 @@ class TrainingTable:
         if cells is None:
             return ColumnCode(name, "unused", "ignored")
         if self._roles.get(place) == "target":
-            return ColumnCode(
+            code = ColumnCode(
                 name, "target", decimal=cells.decimal, has_thousands=cells.has_thousands
             )
-        return decisions.decide(cells, rows, cells.wanted)
+            if self.classes:
+                return code
+            scaling = Scaling.fit(cells.numbers()[rows, None])
+            return replace(code, mean=scaling.mean[0], std=scaling.std[0], unit=cells.unit)
+        return decisions.decide(cells, rows, cells.wanted, self._is_bounded)
 
     def parts(
         self, encoder: TableEncoder, split: Sequence[Indices], real: Any, keeps_table: bool
