@@ -18,3 +18,4 @@ class PixelFormat:
 
 # For 8-bit images that are opaque, or that show well on white.
 USUAL = PixelFormat()
+VERSION_1 = PixelFormat(is_version_1=True)

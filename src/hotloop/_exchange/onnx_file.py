@@ -60,6 +60,10 @@ class OnnxFile:
         self._output_type = output_type
         return self._in_float64([("Mul", std), ("Add", mean)], output_type)
 
+    def asinh(self) -> Self:
+        self._result = self._node("Asinh", self._result)
+        return self
+
     def _in_float64(self, steps: list[tuple[str, ArrayLike]], result: Any = np.float32) -> Self:
         """So that a large offset costs no digits."""
         x = self._node("Cast", self._result, to=TensorProto.DOUBLE)

@@ -12,6 +12,7 @@ from hotloop._data.wording import abridged
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
 from hotloop._pipeline.outliers import Bounds
+from hotloop._pipeline.pixels import Pixels
 from hotloop._pipeline.targets import FEW_CLASSES, labels, real_targets
 
 _BLOCK_VALUES = 1 << 22
@@ -129,8 +130,16 @@ class ArrayEncoder:
     input_scaling: Scaling | None
     classes: tuple[Any, ...] | None
     target_scaling: Scaling | None
+    pixels: Pixels | None = None
+
+    @property
+    def exported_input_type(self) -> Any:
+        if self.pixels and self.pixels.span and not self.pixels.format:
+            return exported_type(Scaling(self.pixels.median, self.pixels.span))
+        return exported_type(self.input_scaling)
 
     def inputs(self, x: Array, real: Any) -> Array:
+        x = self.pixels.stretch(x, real) if self.pixels else x
         return self.input_scaling.apply(x, real) if self.input_scaling else x
 
     def targets(self, y: Array, real: Any) -> Array:

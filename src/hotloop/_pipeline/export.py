@@ -12,7 +12,6 @@ from hotloop._exchange.onnx_file import OnnxFile
 from hotloop._files import PathLike
 from hotloop._model.model import Model
 from hotloop._pipeline.encoder import ArrayEncoder, exported_type
-from hotloop._pipeline.image_inputs import scales_pixels
 from hotloop._pipeline.tables.column_codes import MEASURED, ColumnCode
 from hotloop._pipeline.tables.encoder import TableEncoder
 
@@ -20,7 +19,7 @@ _TABLE = (
     "Not the table's own columns, but the values that the metadata's `features` lists, in that "
     "order. hotloop's Pipeline.encode makes them of a table."
 )
-_PIXELS = "Pixels from 0 to 255, not scaled. Colours are red, green and blue."
+_PIXELS = "Pixels from 0 to {}, not scaled. Colours are red, green and blue."
 _ARRAYS = "Values as in the training data, not scaled."
 _UNITS = {
     "number": "the number",
@@ -33,9 +32,11 @@ _UNITS = {
 def write_onnx(
     path: PathLike, model: Model, encoder: ArrayEncoder, table: TableEncoder | None
 ) -> None:
-    file = OnnxFile(model.input_shape, exported_type(encoder.input_scaling))
-    takes_pixels = len(model.input_shape) > 1 and scales_pixels(model.layers[0])
-    metadata = {"input": _TABLE if table else _PIXELS if takes_pixels else _ARRAYS}
+    file = OnnxFile(model.input_shape, encoder.exported_input_type)
+    format = encoder.pixels.format if encoder.pixels and len(model.input_shape) > 1 else None
+    metadata = {"input": _TABLE if table else _PIXELS.format(format.white) if format else _ARRAYS}
+    if encoder.pixels:
+        encoder.pixels.export_stretch(file, model.input_shape)
     if table:
         features = [each for code in table.columns if code.width for each in _features(code)]
         features += [{"column": None, "value": "0"}] * (table.width - len(features))

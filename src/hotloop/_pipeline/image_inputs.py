@@ -9,13 +9,15 @@ from hotloop import _checks as checks
 from hotloop import nn
 from hotloop._data.dataset import Part
 from hotloop._data.images import Images
+from hotloop._data.pixel_format import VERSION_1, WHITE, PixelFormat
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
-from hotloop._model.model import Model
+from hotloop._model.snapshot import Contents
 from hotloop._pipeline.architecture import Architecture
+from hotloop._pipeline.image_files import decode_as_trained, decode_for_training
+from hotloop._pipeline.pixels import Pixels
 from hotloop.nn._layer import Shape
 
-WHITE = 255
 _LONGEST_USUAL_SIDE = 64
 _LONGEST_SIDE = 2048  # in colour, the most that a row can hold
 _FILE_CHANNELS = (1, 3)
@@ -32,18 +34,22 @@ def checked_size(size: Any) -> tuple[int, int] | None:
 
 
 def decoded_for_training(
-    images: Images, architecture: Architecture | None, size: tuple[int, int] | None
-) -> Part:
+    images: Images,
+    architecture: Architecture | None,
+    size: tuple[int, int] | None,
+    as_format_1: bool,
+) -> tuple[Part, PixelFormat]:
     if architecture and (stated := architecture.input_shape):
         if len(stated) != 3 or stated[0] not in _FILE_CHANNELS:
             raise InputError(
                 f"{architecture.name} has the input_shape {list(stated)}, but image files need "
                 "[1, height, width] or [3, height, width]"
             )
-        return images.decode((stated[0], *(size or stated[1:])))
-    part = images.decode((3, *(size or images.usual_size(_LONGEST_USUAL_SIDE))))
+        return decode_for_training(images, (stated[0], *(size or stated[1:])), as_format_1)
+    shape = (3, *(size or images.usual_size(_LONGEST_USUAL_SIDE)))
+    part, format = decode_for_training(images, shape, as_format_1)
     is_grey = all((image == image[0]).all() for image in part.x)
-    return Part(part.name, part.x[:, :1].copy(), part.y) if is_grey else part
+    return Part(part.name, part.x[:, :1].copy(), part.y) if is_grey else part, format
 
 
 def shape_of_arrays(part: Part, wanted_by: str) -> Shape:
@@ -76,21 +82,20 @@ def to_unit_range(x: Array) -> nn.Normalize:
     return nn.Normalize(low, np.where(high > low, high - low, 1))
 
 
-def decoded_for_model(images: Images, model: Model) -> Part:
+def decoded_for_model(images: Images, shape: Shape, pixels: Pixels | None) -> Part:
     """The images as the model was trained on them, from files or from arrays of pixels."""
-    shape = model.input_shape
-    if not scales_pixels(model.layers[0]):
+    if not (pixels and pixels.format):
         raise InputError(
             f"this model was not trained on pixels from 0 to {WHITE}, so it cannot take image "
             f"files such as {images.names[0]}; give it arrays that are scaled like its training "
             "data, or train on image files"
         )
     if len(shape) == 2:
-        return images.decode((1, *shape))
+        return decode_as_trained(images, (1, *shape), pixels)
     if len(shape) == 3 and shape[0] in _FILE_CHANNELS:
-        return images.decode(shape)
+        return decode_as_trained(images, shape, pixels)
     if len(shape) == 3 and shape[2] in _FILE_CHANNELS:
-        part = images.decode((shape[2], *shape[:2]))
+        part = decode_as_trained(images, (shape[2], *shape[:2]), pixels)
         return Part(part.name, np.moveaxis(part.x, 1, -1), part.y)
     raise InputError(
         f"this model takes rows of shape {shape}, which are not greyscale or colour images, "
@@ -98,9 +103,16 @@ def decoded_for_model(images: Images, model: Model) -> Part:
     )
 
 
-def scales_pixels(first: nn.Layer) -> bool:
-    """Arrays of pixels need not reach white, but values up to 1, or 16, are something else."""
-    if not isinstance(first, nn.Normalize):
-        return False
-    darkest, brightest = np.asarray(first.mean), np.add(first.mean, first.std)
-    return bool(darkest.min() >= 0 and WHITE / 2 < brightest.max() <= WHITE)
+def stored_pixels(contents: Contents) -> Pixels | None:
+    """Of a pipeline's file. In version 1, only the first layer tells of them."""
+    assert contents.encoder
+    network = contents.snapshot.network
+    if contents.format_version > 1:
+        stored = contents.encoder["pixels"]
+        return None if stored is None else Pixels.restore(stored, network.input_shape)
+    if len(network.input_shape) == 1 or not isinstance(first := network.layers[0], nn.Normalize):
+        return None
+    low, high = float(np.min(first.mean)), float(np.add(first.mean, first.std).max())
+    # Arrays of pixels need not reach white, but values up to 1, or 16, are something else.
+    are_pixels = low >= 0 and WHITE / 2 < high <= WHITE
+    return Pixels(VERSION_1 if are_pixels else None, low, high, high)

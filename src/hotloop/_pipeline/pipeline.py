@@ -1,6 +1,7 @@
 """`Pipeline`: a model with the encoder that lets it take raw data."""
 
 import math
+from dataclasses import replace
 from typing import Any, Self, TypeVar, Unpack, final
 
 import numpy as np
@@ -18,8 +19,8 @@ from hotloop._model.inference import regression_scores
 from hotloop._model.model import Model
 from hotloop._model.training import History
 from hotloop._pipeline import format_1
-from hotloop._pipeline.encoder import ArrayEncoder, exported_type
-from hotloop._pipeline.image_inputs import arranged, decoded_for_model
+from hotloop._pipeline.encoder import ArrayEncoder
+from hotloop._pipeline.image_inputs import arranged, decoded_for_model, stored_pixels
 from hotloop._pipeline.raw_data import as_dataset, as_inputs, as_rows
 from hotloop._pipeline.tables.encoder import TableEncoder
 from hotloop._pipeline.tables.sources import table_to_predict, tables_to_score
@@ -152,7 +153,7 @@ class Pipeline:
     def encode(self, data: Any, **reading: Unpack[ReadingOptions]) -> Array:
         """The array that the file of `export_onnx` takes for this data."""
         x = self._arranged(self._to_predict(data, Reading.of(reading)))
-        return arrays.contiguous(x, exported_type(self._encoder.input_scaling)).reshape(
+        return arrays.contiguous(x, self._encoder.exported_input_type).reshape(
             len(x), *self.model.input_shape
         )
 
@@ -167,7 +168,7 @@ class Pipeline:
             return data
         images = data.with_targets()
         self._targets(images)  # a class that it has never seen need not wait for the decoding
-        return decoded_for_model(images, self.model)
+        return decoded_for_model(images, self.model.input_shape, self._encoder.pixels)
 
     def _encode(self, part: Part) -> tuple[Array, Array]:
         return self._inputs(part), self._targets(part)
@@ -183,13 +184,16 @@ class Pipeline:
         return self._encoder.inputs(self._arranged(data), self.model._real)
 
     def _arranged(self, data: Part | Images | Array) -> Array:
+        pixels, are_files = self._encoder.pixels, isinstance(data, Images)
         if isinstance(data, Images):
-            data = decoded_for_model(data, self.model)
+            data = decoded_for_model(data, self.model.input_shape, pixels)
         name, x = (data.name, data.x) if isinstance(data, Part) else ("x", data)
         shape = self.model.input_shape
         x = arranged(as_rows(x) if shape == (1,) else x, shape)
         arrays.check_input_shape(name, x.shape, self.model._engine.network)
         arrays.require_finite(name, x)
+        if pixels and not are_files:
+            pixels.check(name, x)
         return x
 
 
@@ -205,6 +209,7 @@ def load(path: PathLike, device: str = "auto", *, threads: int | None = None) ->
         )
         inputs, outputs = map(math.prod, (state.network.input_shape, state.network.output_shape))
         encoder = ArrayEncoder.restore(description, inputs, outputs)
+        encoder = replace(encoder, pixels=stored_pixels(contents))
         if checks.choice("the encoder's type", description["type"], ("arrays", "table")) == "table":
             table = TableEncoder.restore(description, inputs, 1 if encoder.classes else outputs)
     return Pipeline._of(encoder, Model._restore(state, device, threads), table)

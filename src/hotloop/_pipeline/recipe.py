@@ -13,6 +13,7 @@ from hotloop import _checks as checks
 from hotloop import nn, optim
 from hotloop._data.dataset import Dataset, Part
 from hotloop._data.images import Images
+from hotloop._data.pixel_format import WHITE, PixelFormat
 from hotloop._data.reading import DIGITS
 from hotloop._data.tables.options import Reading
 from hotloop._data.tables.table import number_text
@@ -23,12 +24,13 @@ from hotloop._model import arrays
 from hotloop._model.arrays import Array
 from hotloop._model.model import Model
 from hotloop._model.snapshot import LARGEST_SEED
-from hotloop._pipeline import format_1, image_inputs
+from hotloop._pipeline import format_1, image_files, image_inputs
 from hotloop._pipeline.architecture import Architecture
 from hotloop._pipeline.encoder import ArrayEncoder, Scaling, largest_bytes
 from hotloop._pipeline.network_file import is_network_file, read_architecture
 from hotloop._pipeline.outliers import outlying_targets
 from hotloop._pipeline.pipeline import Pipeline
+from hotloop._pipeline.pixels import Pixels
 from hotloop._pipeline.presets import preset, preset_for_images
 from hotloop._pipeline.raw_data import as_dataset, as_rows
 from hotloop._pipeline.tables.encoder import TableEncoder
@@ -159,7 +161,7 @@ class Recipe:
         size: tuple[int, int] | None,
         validation: Any,
     ) -> Training:
-        whole = _training_rows(dataset.main, architecture, size)
+        whole, format = _training_rows(dataset.main, architecture, size, self.as_format_1)
         if architecture is None:
             architecture = (
                 preset_for_images(whole.x.shape[1:]) if dataset.holds_pixels else preset("mlp")
@@ -171,16 +173,20 @@ class Recipe:
 
         def fit_pipeline(some: Part) -> Pipeline:
             x, targets = as_rows(some.x), math.prod(some.targets.shape[1:])
-            scaling = _scaling_layers(x, dataset.holds_pixels, are_images)
+            pixels = Pixels.of(x, format, are_images, may_stretch=not self.as_format_1)
+            are_pixels = dataset.holds_pixels or bool(pixels and pixels.span)
+            scaling = _scaling_layers(x, are_pixels, are_images)
             model = self._model(scaling, architecture, classes, targets, x.shape[1:])
-            return Pipeline._of(self._encoder(some, classes, scales_inputs=not scaling), model)
+            encoder = self._encoder(some, classes, scales_inputs=not scaling)
+            return Pipeline._of(replace(encoder, pixels=pixels), model)
 
         pipeline, notes = fit_pipeline(rows), []
-        if isinstance(dataset.main, Images):
+        if format and (pixels := pipeline._encoder.pixels):
             channels, height, width = pipeline.model.input_shape
             colours = "greyscale" if channels == 1 else "colour"
             notes = [
-                f"Images are read in {colours} at {height}x{width}; --image-size sets the size."
+                f"Images are read in {colours} at {height}x{width}; --image-size sets the size.",
+                *image_files.describe(pixels),
             ]
         if test:  # so that a fault in it shows before the training, and not after
             pipeline._encode(test := pipeline._decoded(test))
@@ -297,12 +303,17 @@ def _refuse_outlying_targets(part: Part | Images) -> None:
 
 
 def _training_rows(
-    part: Part | Images, architecture: Architecture | None, size: tuple[int, int] | None
-) -> Part:
+    part: Part | Images,
+    architecture: Architecture | None,
+    size: tuple[int, int] | None,
+    as_format_1: bool,
+) -> tuple[Part, PixelFormat | None]:
     if isinstance(part, Images):
-        return image_inputs.decoded_for_training(part.with_targets(), architecture, size)
+        return image_inputs.decoded_for_training(
+            part.with_targets(), architecture, size, as_format_1
+        )
     arrays.require_finite(part.name, part.x)
-    return part
+    return part, None
 
 
 def _arranged(
@@ -334,7 +345,7 @@ def _arranged(
 def _scaling_layers(x: Array, are_pixels: bool, are_images: bool) -> list[nn.Layer]:
     """The model's first layer, or none where it is the encoder that scales."""
     if are_pixels:
-        return [nn.Normalize(0, image_inputs.WHITE)]
+        return [nn.Normalize(0, WHITE)]
     if x.dtype == np.uint8:
         return [nn.Normalize(0, largest_bytes(x))]
     return [image_inputs.to_unit_range(x)] if are_images and x.ndim == 4 else []
