@@ -16,6 +16,7 @@ from hotloop._backends.cuda.limits import Limits
 from hotloop._backends.host import HostBackend
 from hotloop._matrix import queue
 from hotloop._matrix.pool import Pool
+from hotloop._model.network import Network
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -52,6 +53,12 @@ def pytest_generate_tests(metafunc):
         names = mark.args if mark else ("reference", "cpu", "cuda")
         values = [pytest.param(n, marks=[pytest.mark.gpu] * n.startswith("cuda")) for n in names]
         metafunc.parametrize("device", values, indirect=True)
+
+
+@pytest.fixture
+def augments_any_network(monkeypatch):
+    """For tests of the kernels, whose random targets mean nothing."""
+    monkeypatch.setattr(Network, "_has_spatial_targets", lambda _: False)
 
 
 def force_vectors(monkeypatch, name):

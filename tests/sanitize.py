@@ -77,7 +77,8 @@ def resident(precision):
 def images(precision):
     for seed in (1, 3, 5):
         case = image_cases.draw(seed)
-        train(case.model("cuda", precision), case.x, case.y, 9, augment=("flip", "crop"))
+        augment = ("flip", "crop") * (case.y.ndim == 1)  # not for targets that are images
+        train(case.model("cuda", precision), case.x, case.y, 9, augment=augment)
     if precision in ("tf32", "bfloat16"):  # wide enough for halos, with ragged cells and channels
         block = [nn.Conv2d(120, 3, padding=1), nn.BatchNorm(), nn.ReLU()]
         layers = [*block, *block, nn.MaxPool2d(2), *block, nn.Flatten(), nn.Dense(3)]

@@ -155,7 +155,7 @@ def use_array_pipeline(path, device):
 
 
 @contextlib.contextmanager
-def _interrupted_after(steps):
+def interrupted_after(steps):
     counter = itertools.count(1)
 
     def run_some(pacer, most, original=Pacer.run_some):
@@ -189,7 +189,7 @@ def _fit(path, device, resume):
 
 
 def write_checkpoint(path):
-    with _interrupted_after(7):  # an epoch has 3
+    with interrupted_after(7):  # an epoch has 3
         _fit(path, "cpu", resume=False)
 
 
@@ -205,7 +205,7 @@ def _train(path, device, resume):
 
 
 def write_pipeline_checkpoint(path):
-    with _interrupted_after(7):
+    with interrupted_after(7):
         _train(path, "cpu", resume=False)
 
 

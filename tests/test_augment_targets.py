@@ -41,3 +41,8 @@ def test_spatial_targets_are_refused(layers):
 def test_targets_of_a_whole_image_are_not(layers):
     model, y = model_and_targets(layers)
     assert model.fit(X, y, **OPTIONS).loss
+
+
+def test_train_refuses_targets_that_it_would_flatten():
+    with pytest.raises(hl.InputError, match="not their targets"):
+        hl.train((X, X[:, 0, :3, :3]), model="mlp:4", device="reference", **OPTIONS)

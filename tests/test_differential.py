@@ -127,14 +127,14 @@ def described(drawn):
         raise
 
 
-def test_cpu(cpu_seed, monkeypatch):
+def test_cpu(cpu_seed, monkeypatch, augments_any_network):
     with described(draws.draw(cpu_seed, "cpu")) as drawn:
         force_vectors(monkeypatch, drawn.hardware)
         check(drawn, "cpu")
 
 
 @pytest.mark.gpu
-def test_cuda(gpu_seed, monkeypatch):
+def test_cuda(gpu_seed, monkeypatch, augments_any_network):
     from hotloop._backends.cuda.driver import Gpu
 
     with described(draws.draw(gpu_seed, "cuda")) as drawn:

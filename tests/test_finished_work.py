@@ -218,6 +218,17 @@ def test_export_replaces_only_an_onnx_file(hotloop):
     assert_refused(hotloop, "export", "m", "m.onnx")
     hotloop("export", "m", "m.onnx", "--overwrite")
     hotloop("export", "m", "m.onnx")
+    for model in (classifier("reference"), train()):
+        assert_refused(model.export_onnx, "m")
+
+
+def test_predictions_replace_only_predictions(hotloop):
+    classifier("reference").save("m")
+    Path("p.csv").write_text(TABLE)
+    command = "predict", "m", "data.npz", "--device", "reference", "--out", "p.csv"
+    assert_refused(hotloop, *command)
+    hotloop(*command, "--overwrite")
+    hotloop(*command)
 
 
 def full_disk(*_, **__):

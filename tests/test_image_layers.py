@@ -211,7 +211,7 @@ def test_pooling_over_many_rows_and_channels(device):
     ],
     ids=["by value", "by row", "mixed residual", "one pixel", "no image layer"],
 )
-def test_images_and_flat_rows_mix(device, layers):
+def test_images_and_flat_rows_mix(device, layers, augments_any_network):
     model = build(device, layers, (3, 4, 5), precision="float64", optimizer=optim.SGD(0.1))
     twin, generator = Twin(model), np.random.default_rng(0)
     x, y = generator.normal(size=(9, 3, 4, 5)), generator.normal(size=(9, *model.output_shape))

@@ -7,6 +7,7 @@ from oracle import Twin
 from support import GRADIENT_TOLERANCES, TOLERANCES, assert_close, joined
 
 pytestmark = [
+    pytest.mark.usefixtures("augments_any_network"),
     pytest.mark.filterwarnings("ignore:Using padding='same'"),
     pytest.mark.variants("reference", "cpu", "cuda"),
 ]

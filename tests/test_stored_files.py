@@ -3,11 +3,13 @@
 import json
 import pickle
 import re
+import shutil
 
+import format_1_rules
 import numpy as np
 import pytest
 from safetensors import safe_open
-from stored_cases import FILES, MODELS, answers
+from stored_cases import FILES, MODELS, answers, interrupted_after
 from support import ROOT, assert_close
 
 import hotloop as hl
@@ -111,3 +113,23 @@ def test_an_estimators_pickle_has_a_version_and_nothing_of_scikit_learns(name, m
 def test_a_pickle_of_pytorchs_modules_names_nothing_private():
     stored = pickle.dumps(hl.load(FOLDER / "every-layer.safetensors", "reference").to_torch())
     assert b"hotloop._" not in stored and len(pickle.loads(stored)) == 16
+
+
+RULES = json.loads((FOLDER / "rules" / "answers.json").read_text())
+
+
+def test_a_model_of_version_1_keeps_the_meaning_of_each_column(tmp_path):
+    hl.load(FOLDER / "rules" / "columns", "reference").save(tmp_path / "saved-again")
+    for path in (FOLDER / "rules" / "columns", tmp_path / "saved-again"):
+        for key, values in format_1_rules.inputs(path, tmp_path).items():
+            np.testing.assert_allclose(values, RULES["columns"][key], rtol=1e-9)
+
+
+@pytest.mark.parametrize("kind", ["arrays", "table"])
+def test_a_run_of_version_1_ends_by_its_own_rules_however_often_it_is_stopped(kind, tmp_path):
+    path = shutil.copy(FOLDER / "rules" / kind, tmp_path)
+    with interrupted_after(4):
+        format_1_rules.run(kind, path, tmp_path, resume=True)
+    assert contents(path)[0]["run"]["status"] == "running"
+    for key, values in format_1_rules.run(kind, path, tmp_path, resume=True).items():
+        np.testing.assert_allclose(values, RULES[kind][key], rtol=1e-9)

@@ -172,6 +172,8 @@ def test_only_unfinished_members_are_trained_again(device, tmp_path, monkeypatch
     damaged, *whole = tmp_path.glob("member-*")
     assert len(whole) >= 17 and hl.load(whole[0], "cpu").input_shape == (5,)
     damaged.write_bytes(b"")
+    with pytest.raises(hl.FileError, match=r"unfinished sweep.*resume=True"):
+        sweep(device, checkpoint=tmp_path)
     most, trained[:] = 99, []
     with pytest.warns(match="trained again"):
         assert_same(sweep(device, checkpoint=tmp_path, resume=True), expected)
@@ -179,7 +181,10 @@ def test_only_unfinished_members_are_trained_again(device, tmp_path, monkeypatch
     assert len(trained) == 36 - len(whole)
     with pytest.raises(hl.InputError, match="that sweep's data was different"):
         sweep(device, checkpoint=tmp_path, resume=True, split_seed=1)
-    sweep(device, checkpoint=tmp_path, grid={})
+    assert_same(sweep(device, checkpoint=tmp_path), expected)
+    with pytest.raises(hl.FileError, match=r"whose grid was different.*overwrite=True"):
+        sweep(device, checkpoint=tmp_path, grid={})
+    sweep(device, checkpoint=tmp_path, grid={}, overwrite=True)
     assert len(list(tmp_path.glob("member-*"))) == 3 and other.exists()
 
 

@@ -173,7 +173,8 @@ def test_any_spelling_of_any_table(tmp_path_factory, table, how):
     own = settled(lambda flags: trained(path, **options, **flags), how)
 
     inputs = settled(lambda flags: own.encode(path, **flags), how).astype(float)
-    assert len(found := list(values_of(own, inputs))) == len(table) - 1
+    found = list(values_of(own, inputs))
+    assert len(found) == len(table) - 1
     for cells, expected in zip(found, table.values(), strict=False):
         scale = max(abs(each) for each in (1, *cells) if isinstance(each, float | int))
         assert cells == pytest.approx(list(map(plain, expected)), abs=1e-5 * scale)

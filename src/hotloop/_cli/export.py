@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -7,11 +6,8 @@ import typer
 from hotloop._cli.common_options import ModelArgument
 from hotloop._cli.output import say
 from hotloop._errors import FileError
-from hotloop._files import check_destinations, require_kind
+from hotloop._files import check_destinations
 from hotloop._pipeline.pipeline import Pipeline, load
-
-# Protocol Buffers: the IR version, and then the tag of another of a model's fields.
-_ONNX_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")
 
 
 def export(
@@ -25,10 +21,8 @@ def export(
     check_destinations({"FILE": file}, [model])
     if file.suffix.lower() != ".onnx":
         raise FileError(f"cannot write {file}: a model is exported to an .onnx file")
-    if not overwrite:
-        require_kind(file, _ONNX_START, "an ONNX file")
     loaded = load(model, "cpu")
-    loaded.export_onnx(file)
+    loaded.export_onnx(file, overwrite=overwrite)
     say(f"Exported to {file}.")
     if isinstance(loaded, Pipeline) and loaded.columns:
         say("It takes the encoded columns, which its metadata lists, and not the table's own.")

@@ -1,4 +1,5 @@
 import io
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from hotloop._data.images import Images
 from hotloop._data.reading import read_dataset, read_several
 from hotloop._data.tables.options import Reading
 from hotloop._errors import FileError, InputError
-from hotloop._files import check_destinations, write_atomically
+from hotloop._files import check_destinations, require_kind, write_atomically
 from hotloop._model import arrays
 from hotloop._model.arrays import Array
 from hotloop._model.model import Model
@@ -21,6 +22,7 @@ from hotloop._pipeline.pipeline import NO_TABLE, Pipeline, load
 from hotloop._pipeline.raw_data import as_rows
 from hotloop.losses._loss import ClassifierLoss
 
+_PREDICTIONS = re.compile(rb'\x93NUMPY|(file,)?"?prediction')
 _DATA_HELP = (
     "A table; an .npz, .npy or IDX file,"
     " a folder of IDX files, CIFAR-10's binary batches, or images in "
@@ -37,6 +39,9 @@ def predict(
         Path | None,
         typer.Option(help="Write CSV, or an .npy array of the predictions alone, here."),
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace --out even if it holds no predictions.")
+    ] = False,
     device: DeviceOption = "auto",
 ) -> None:
     """Write a CSV row for each row or image: its prediction, and each class's probability."""
@@ -44,6 +49,8 @@ def predict(
         check_destinations({"--out": out}, [model, *data])
         if out.suffix.lower() not in ("", ".csv", ".txt", ".npy"):
             raise FileError(f"cannot write {out}: predictions go to a .csv or an .npy file")
+        if not overwrite:
+            require_kind(out, _PREDICTIONS, "a file of predictions")
     loaded = load(model, device)
     table = loaded._table if isinstance(loaded, Pipeline) else None
     if len(data) > 1 and table:
@@ -102,7 +109,7 @@ def _read(loaded: Model | Pipeline, path: Path, reading: Reading, is_scored: boo
     part = dataset.to_score if is_scored else dataset.to_predict
     if part is not dataset.main:
         say(f"Using {part.name}")
-    return part
+    return loaded._checked(part) if isinstance(loaded, Pipeline) else part
 
 
 def _plain_rows(part: Part | Images) -> Array:

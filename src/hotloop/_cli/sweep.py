@@ -90,7 +90,7 @@ def sweep(
         options.augmentations(augment),
         Roles.of(target=target, ignore=ignore, categorical=categorical, numeric=numeric),
         reading,
-    )
+    ).resuming(checkpoint if resume else None)
     with _connected(scheduler) as client:
         training = recipe.prepare(data, held_out, keeps_table=bool(report or folds))
         if files.has_finished(training, [grid, folds], as_json):

@@ -38,7 +38,7 @@ def train(
     validation: options.Validation = None,
     patience: Annotated[
         int | None,
-        typer.Option(help="Stop after so many epochs without a better loss, and keep the best."),
+        typer.Option(help="Stop after so many epochs without a better loss."),
     ] = None,
     device: DeviceOption = "auto",
     precision: options.Precision = "auto",
@@ -74,7 +74,7 @@ def train(
         options.augmentations(augment),
         Roles.of(target=target, ignore=ignore, categorical=categorical, numeric=numeric),
         reading,
-    )
+    ).resuming(files.checkpoint if resume else None)
     training = recipe.prepare(data, held_out, keeps_table=bool(report))
     pipeline = training.pipeline
     if files.has_finished(training, patience, as_json):
@@ -91,11 +91,12 @@ def train(
             say(files.keep_unfinished())
         raise
     seconds = time.perf_counter() - began
+    parts = training.rows, training.held_out, training.test
     result = {
         "device": pipeline.model.device,
         "precision": pipeline.model.precision,
         "task": pipeline.task,
-        "rows": len(training.rows.x) + (len(training.held_out.x) if training.held_out else 0),
+        "rows": sum(len(part.x) for part in parts if part),
         "seconds": seconds,
         "validation": pipeline.validation,
     }
@@ -104,13 +105,14 @@ def train(
         with files.reporting():
             write_training_report(report, training, resume)
     files.remove_checkpoint()
-    if patience and pipeline.history:
+    if pipeline.history and (patience or (training.held_out and not training.as_format_1)):
         watched = pipeline.history.val_loss or pipeline.history.loss
         say(f"Kept epoch {watched.index(min(watched)) + 1:,} of {len(watched):,}, the best.")
     if as_json:
         print_json(result)
     else:
-        scores = f" Validation: {metrics_text(pipeline.validation)}." if pipeline.validation else ""
+        part = "Test" if training.test else "Validation"
+        scores = f" {part}: {metrics_text(pipeline.validation)}." if pipeline.validation else ""
         print(f"Trained in {seconds:.2f} s.{scores}", flush=True)
     if report:
         say(f"The report is in {report}.")

@@ -8,10 +8,11 @@ from hotloop import _checks as checks
 from hotloop._cli.common_options import DeviceOption
 from hotloop._cli.output import say
 from hotloop._errors import DeviceError, InputError
-from hotloop._files import writable_target, write_atomically
+from hotloop._files import require_kind, writable_target, write_atomically
 from hotloop._terminal import printable
 
 _LARGEST_SIZE = 2**24
+_TIMINGS = re.compile(rb".*,status,microseconds,")
 _SHAPE_HELP = "C,H,W for im2col and col2im; M,K,N for matmul; N,C,H,W,CHANNELS for conv2d."
 
 
@@ -26,6 +27,9 @@ def tune(
         str | None, typer.Option(help="For im2col and col2im: nchw, or nhwc.")
     ] = None,
     dtype: Annotated[str, typer.Option(help="float32 or float64.")] = "float32",
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace --out even if it holds no timings.")
+    ] = False,
     device: DeviceOption = "auto",
 ) -> None:
     """Check and time every way to launch one operation."""
@@ -44,6 +48,8 @@ def tune(
     if out.suffix.lower() == ".png":
         raise InputError(f"--out names the CSV file, and {out} is the heat map's name")
     writable_target(picture := out.with_suffix(".png"))
+    if not overwrite:
+        require_kind(out, _TIMINGS, "a table of `hotloop tune`")
     problem = Problem(
         queue_for(device),
         sizes,

@@ -28,6 +28,7 @@ from hotloop._model.divergence import FailedStep, batch_on_host
 from hotloop._model.engine import Engine
 from hotloop._model.fitting import Callback, Fitting, checked_callbacks
 from hotloop._model.network import Network, Variant
+from hotloop._model.overwriting import check_onnx_target
 from hotloop._model.progress import is_wanted
 from hotloop._model.snapshot import Snapshot
 from hotloop._model.stepping import Inspection, Stepper
@@ -386,9 +387,10 @@ class Model:
         """Write one safetensors file, atomically. `hotloop.load` opens it on any device."""
         snapshot.write(path, snapshot.Contents(self._snapshot()))
 
-    def export_onnx(self, path: PathLike) -> None:
+    def export_onnx(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write what `predict` computes as an ONNX file, in float32, for any number of rows."""
         require_extra("onnx")
+        check_onnx_target(path, overwrite)
         from hotloop._exchange.onnx_file import OnnxFile
 
         OnnxFile(self.input_shape).through(self.layers, self.weights()).write(path, "output")

@@ -1,13 +1,17 @@
 """What is at a path that a run is to write, and whether it may be replaced without asking."""
 
 import enum
+import re
 from pathlib import Path
 
+from hotloop import _checks as checks
 from hotloop._errors import FileError
-from hotloop._files import OVERWRITE, PathLike, is_vacant
+from hotloop._files import OVERWRITE, PathLike, is_vacant, require_kind
 from hotloop._model import snapshot
 
 RESUME = "--resume (resume=True)"
+# Protocol Buffers: the IR version, and then the tag of another of a model's fields.
+_ONNX_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")
 
 
 class Found(enum.Enum):
@@ -45,6 +49,11 @@ def identify(path: PathLike) -> Found:
 
 def refusal(path: PathLike, found: Found) -> FileError:
     return FileError(f"{path} {_REFUSALS[found]}, or add {OVERWRITE} to replace it")
+
+
+def check_onnx_target(path: PathLike, overwrite: bool) -> None:
+    if not checks.flag("overwrite", overwrite):
+        require_kind(path, _ONNX_START, "an ONNX file")
 
 
 def unfinished_beside(checkpoint: PathLike) -> Path:

@@ -65,6 +65,7 @@ class Header(NamedTuple):
     format_version: int
     run: dict[str, Any] | None
     command: dict[str, Any] | None
+    encoder: dict[str, Any] | None
 
 
 def describe(snapshot: Snapshot) -> dict[str, Any]:
@@ -155,11 +156,11 @@ def read_header(path: PathLike) -> Header | None:
         try:
             with safetensors.safe_open(location, "numpy") as file:
                 metadata = file.metadata() or {}
-            run, command = (json.loads(metadata.get(key, "null")) for key in ("run", "command"))
-            header = Header(int(metadata["format_version"]), run, command)
+            parts = [json.loads(metadata.get(key, "null")) for key in ("run", "command", "encoder")]
+            header = Header(int(metadata["format_version"]), *parts)
         except (safetensors.SafetensorError, KeyError, ValueError, RecursionError):
             return None
-    is_sound = all(isinstance(part, dict | None) for part in (run, command))
+    is_sound = all(isinstance(part, dict | None) for part in parts)
     return header if metadata.get("format") == "hotloop" and is_sound else None
 
 

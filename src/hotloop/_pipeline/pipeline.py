@@ -17,6 +17,7 @@ from hotloop._model import arrays, snapshot
 from hotloop._model.arrays import Array
 from hotloop._model.inference import regression_scores
 from hotloop._model.model import Model
+from hotloop._model.overwriting import check_onnx_target
 from hotloop._model.training import History
 from hotloop._pipeline import format_1
 from hotloop._pipeline.encoder import ArrayEncoder
@@ -143,9 +144,10 @@ class Pipeline:
         """Write the model and the encoder to one safetensors file, atomically."""
         snapshot.write(path, snapshot.Contents(self.model._snapshot(), self._describe()))
 
-    def export_onnx(self, path: PathLike) -> None:
+    def export_onnx(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write an ONNX file from `encode`'s array to the probabilities, or to the target."""
         require_extra("onnx")
+        check_onnx_target(path, overwrite)
         from hotloop._pipeline.export import write_onnx
 
         write_onnx(path, self.model, self._encoder, self._table)

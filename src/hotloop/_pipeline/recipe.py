@@ -171,6 +171,13 @@ class Recipe:
             whole = _arranged(whole, architecture, size, are_images)
         rows, held_out, test = self._split_arrays(dataset, whole, validation, bool(classes))
 
+        if self.augment and sum(size > 1 for size in rows.targets.shape[1:]) > 1:
+            raise InputError(
+                "augment moves the images but not their targets, and those of shape "
+                f"{rows.targets.shape[1:]} may hold positions; leave augment out, and add flipped "
+                "or cropped copies to the data"
+            )
+
         def fit_pipeline(some: Part) -> Pipeline:
             x, targets = as_rows(some.x), math.prod(some.targets.shape[1:])
             pixels = Pixels.of(x, format, are_images, may_stretch=not self.as_format_1)
@@ -188,8 +195,8 @@ class Recipe:
                 f"Images are read in {colours} at {height}x{width}; --image-size sets the size.",
                 *image_files.describe(pixels),
             ]
-        if test:  # so that a fault in it shows before the training, and not after
-            pipeline._encode(test := pipeline._decoded(test))
+        if tested := pipeline._decoded(test) if test else None:
+            pipeline._encode(tested)  # a fault in it must show before the training, not after
         return Training(
             pipeline,
             rows,
@@ -199,7 +206,7 @@ class Recipe:
             fit_pipeline,
             pipeline.model._engine.network.checked_augmentations(self.augment),
             notes,
-            test=test,
+            test=tested,
             as_format_1=self.as_format_1,
         )
 

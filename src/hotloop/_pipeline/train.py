@@ -52,10 +52,11 @@ def train(
 
     Without `data` it uses the digits in the package. A table's columns go by name, or by position
     from 1, and the last is the default `target`. `validation` is more data, or the fraction to hold
-    out; by default it is the data set's own validation or test part, or else a fifth. `model` is a
-    preset's name or a TOML file; by default it suits the data. Image files are stretched to
-    `image_size`, which is one side or (height, width). `report` names an HTML file to write.
-    `overwrite` lets it, or `checkpoint`, replace a file of another kind or an unfinished run.
+    out; by default it is the data set's own validation part, or else a fifth. The epoch that is
+    best on it is kept. `model` is a preset's name or a TOML file; by default it suits the data.
+    Image files are stretched to `image_size`, which is one side or (height, width). `report` names
+    an HTML file to write. `overwrite` lets it, or `checkpoint`, replace a file of another kind or
+    an unfinished run.
     With `progress`, what was decided is shown first.
     """
     paths = [each for each in (data, validation, model) if isinstance(each, str | os.PathLike)]
@@ -77,7 +78,7 @@ def train(
         augment,
         Roles.of(target=target, ignore=ignore, categorical=categorical, numeric=numeric),
         Reading.of(reading),
-    )
+    ).resuming(checkpoint if resume else None)
     training = recipe.prepare(data, validation, keeps_table=report is not None)
     if is_wanted(progress):
         print(*training.account(), sep="\n", file=sys.stderr)

@@ -8,12 +8,12 @@ from hotloop._data.dataset import Part
 from hotloop._data.tables.table import Indices, Table
 from hotloop._data.wording import abridged, quoted, quoted_list
 from hotloop._files import PathLike
+from hotloop._model.training import ENDLESS_PATIENCE
 from hotloop._pipeline.format_1 import BEGUN_IN_FORMAT_1
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.tables.encoder import TableEncoder
 from hotloop._pipeline.tables.training_table import TrainingTable
 
-_ENDLESS_PATIENCE = 2**31 - 1  # keeps the best epoch, and never stops for it
 _MOST_LISTED_COLUMNS = 60
 _LONGEST_LISTED_NAME = 32
 
@@ -57,7 +57,7 @@ class Training:
     ) -> Pipeline:
         pipeline, model, began = self.pipeline, self.pipeline.model, time.perf_counter()
         if self.held_out and patience is None and not self.as_format_1:
-            patience = _ENDLESS_PATIENCE
+            patience = ENDLESS_PATIENCE  # keeps the best epoch, and never stops for it
         marks = {BEGUN_IN_FORMAT_1: True} if self.as_format_1 else {}
         model._encoder = pipeline._describe() | marks if checkpoint else None
         try:

@@ -66,11 +66,11 @@ class SweepCheckpoint:
                     f"Choose another folder, or add {OVERWRITE} to remove them"
                 )
         if resume:
-            self.restore(members)
+            self._restore_all(members)
         elif 0 < len(files) < len(members):
             raise unfinished_sweep(self._folder)
 
-    def restore(self, members: Sequence[Member]) -> None:
+    def _restore_all(self, members: Sequence[Member]) -> None:
         """Fill in those that were finished."""
         stored = [member for member in members if self._file(member).exists()]
         if not stored:
@@ -85,10 +85,7 @@ class SweepCheckpoint:
         contents = snapshot.read(path := self._file(member))
         with snapshot.damage_reported(path):
             run = contents.run or {}
-            changed = [name for name, part in self._recipe.items() if run["sweep"][name] != part]
             metrics = run["metrics"] and {k: checks.number(k, v) for k, v in run["metrics"].items()}
-        if changed:
-            raise mismatch(self._folder, f"that sweep's {changed[0]} was different")
         member.state = replace(member.state, schedule_state=contents.snapshot.schedule_state)
         member.trained, member.metrics = contents.snapshot.learned, metrics
 

@@ -18,7 +18,7 @@ from hotloop._model.checkpoint import checked_resume
 from hotloop._model.model import Model
 from hotloop._model.progress import ProgressBar, is_wanted
 from hotloop._model.training import Course
-from hotloop._sweep.checkpoint import SweepCheckpoint, remove_members
+from hotloop._sweep.checkpoint import SweepCheckpoint
 from hotloop._sweep.dispatch import checked_executor, train_remotely
 from hotloop._sweep.members import Member, Split, checked_grid, make_members
 from hotloop._sweep.result import SweepResult
@@ -34,6 +34,7 @@ class Setup(NamedTuple):
     executor: Any
     checkpoint: PathLike | None
     resume: bool
+    overwrite: bool = False
 
 
 LOCAL = Setup(None, None, False)
@@ -57,6 +58,7 @@ def sweep(
     executor: Executor | None = None,
     checkpoint: PathLike | None = None,
     resume: bool = False,
+    overwrite: bool = False,
     progress: bool | None = None,
 ) -> SweepResult:
     """Train a copy of `model` for each combination of `lr`, `weight_decay` and `seed` in `grid`.
@@ -68,7 +70,8 @@ def sweep(
     weights only if `pretrained` says that those have seen none of `x`. `model` is left as it is.
 
     They train on the workers of `executor`, which may also be a Dask client. Finished ones are kept
-    in the folder `checkpoint`, and `resume` trains only the others.
+    in the folder `checkpoint`, and `resume` trains only the others. `overwrite` removes the members
+    of an unfinished or another sweep from it, which are otherwise an error.
     """
     if not isinstance(model, Model):
         raise InputError(f"sweep takes a Model, not {type(model).__name__}")
@@ -100,7 +103,7 @@ def sweep(
             Split(_take(examples, trained_on), _take(examples, scored_on), fold)
             for fold, (trained_on, scored_on) in enumerate(pairs)
         ]
-    setup = Setup(executor, checkpoint, resume)
+    setup = Setup(executor, checkpoint, resume, checks.flag("overwrite", overwrite))
     return sweep_splits(
         model, splits, grid, epochs, batch_size, shuffle, progress, augment, setup, metric
     )
@@ -172,10 +175,7 @@ def _train(
     resume, stored = checked_resume(setup.resume, setup.checkpoint), None
     if setup.checkpoint is not None:
         stored = SweepCheckpoint(setup.checkpoint, order, backend)
-        if resume:
-            stored.restore(members)
-        else:
-            remove_members(setup.checkpoint)
+        stored.begin(members, resume, setup.overwrite)
     if not (left := [member for member in members if member.trained is None]):
         return
     train = (

@@ -6,7 +6,6 @@ import pickle
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from hotloop._backends.selection import open_backend
@@ -75,7 +74,7 @@ def _own_process() -> _Process:
 
 
 def work(version: str, path: str, pickled: bytes | None, numbers: Sequence[int]) -> Reply:
-    """`path` names the sweep. On the caller's machine, it is a file with the order."""
+    """`path` names the sweep."""
     if version != __version__:
         raise DeviceError(f"a worker has hotloop {__version__}, and the caller {version}")
     process = _own_process()
@@ -83,8 +82,8 @@ def work(version: str, path: str, pickled: bytes | None, numbers: Sequence[int])
         if found := process.benches.pop(path, None):
             bench, timer = found
             timer.cancel()
-        elif pickled is not None or Path(path).exists():
-            bench = _Bench(pickle.loads(pickled or Path(path).read_bytes()))
+        elif pickled is not None:
+            bench = _Bench(pickle.loads(pickled))
         else:
             return None
         outcomes = bench.train(numbers)

@@ -191,7 +191,7 @@ def _with_header(where: str, sample: _Sample, index: int) -> Heading:
         else:
             is_second = sample.is_all_words(lower)
         if is_second and any(b and not a for a, b in pairs[1:]):
-            groups = itertools.accumulate(upper.cells, lambda group, cell: cell or group)
+            groups = list[str](itertools.accumulate(upper.cells, lambda last, cell: cell or last))
             names = [
                 f"{group} {b}" if b and lower.cells.count(b) > 1 else b or a
                 for group, (a, b) in zip(groups, pairs, strict=False)
