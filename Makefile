@@ -26,7 +26,8 @@ format: .venv/installed-for-tests
 
 # make benchmark ARGS="--device cuda"
 benchmark: .venv/installed
-	extra=$$($(GPU_EXTRA)); $(BIN)/pip install -q --group benchmark $${extra:+"jax[$$extra]"}
+	extra=$$($(GPU_EXTRA)); \
+	  $(BIN)/pip install -q --group benchmark $${extra:+"jax[$$extra]" -e ".[$$extra]"}
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit.
@@ -45,5 +46,6 @@ sanitize: .venv/installed-for-tests
 # The tests compile the GPU kernels even where there is no GPU. NVRTC has no build for macOS.
 .venv/installed-for-tests: .venv/installed
 	extra=$$($(GPU_EXTRA)); [ "$$(uname)" = Darwin ] || extra="[$${extra:-cuda13}]"; \
-	  $(BIN)/pip install -q --no-compile --group test -e ".$$extra"
+	  group=test; [ "$$extra" != "[cuda12]" ] || group=test-cuda12; \
+	  $(BIN)/pip install -q --no-compile --group $$group -e ".$$extra"
 	touch $@
