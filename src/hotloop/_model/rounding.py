@@ -33,10 +33,10 @@ def check_targets(name: str, given: NDArray[Any], real: np.dtype[Any]) -> None:
     """`given` is (rows, outputs), and finite as `real`. A loss sums over outputs, as this does."""
     if len(given) < _FEWEST_ROWS or not may_round(given.dtype, real):
         return
+    if given.min() > -FAR_FROM_ZERO and given.max() < FAR_FROM_ZERO:
+        return
     values = _sample(given)
     errors = np.where(abs(values) < FAR_FROM_ZERO, 0, values.astype(real) - values)
-    if not errors.any():
-        return
     # A constant output has no differences to lose, and float64's own noise is no difference.
     varies = np.ptp(values, axis=0) > 16 * np.finfo(values.dtype).eps * abs(values).max(axis=0)
     with np.errstate(over="ignore"):
