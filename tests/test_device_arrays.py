@@ -112,3 +112,20 @@ def test_faults_have_the_hosts_messages():
         assert messages[0] == messages[1]
     assert_same_bits(model.weights(), before)
     assert model.evaluate(on_gpu(0 * x + 1e36), on_gpu(y))["accuracy"] >= 0  # its sum overflows
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_a_callback_cannot_change_the_data(dtype):
+    x = np.round(4 * blobs(203)[0]).clip(0).astype(dtype)
+    y = x[:, :2].astype(np.float32) / 8
+    pair = on_gpu(x), on_gpu(y)
+
+    def wipe(model, history):
+        for tensor in pair:
+            tensor.zero_()
+        torch.cuda.synchronize()
+
+    found = regressor("cuda").fit(*pair, validation=pair, callbacks=[wipe], **FIT)
+    assert found == regressor("cuda").fit(
+        x, y, validation=(x, y), callbacks=[lambda *_: None], **FIT
+    )

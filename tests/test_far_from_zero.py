@@ -17,6 +17,10 @@ FAR = {
 }
 
 
+if np.finfo(np.longdouble).nmant < 63:
+    del FAR["nanoseconds"]
+
+
 def constant(value, precision="float32", **options):
     model = hl.Model([nn.Dense(1)], 2, precision=precision, device="cpu", **options)
     model.set_weights({"0.weight": np.zeros((1, 2)), "0.bias": [value]})
@@ -66,3 +70,39 @@ def test_inputs_are_not_rounded_away_before_they_are_normalized():
         hl.Model(layers, 2, device="cpu").predict(x)
     found = hl.Model(layers, 2, device="cpu", precision="float64").predict(x)
     np.testing.assert_allclose(found, X, atol=1e-6)
+
+
+@pytest.mark.parametrize("case", FAR)
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        ("mse", lambda d: np.mean(d**2)),
+        ("mae", lambda d: np.mean(abs(d))),
+        ("sum_of_squares", lambda d: d @ d),
+    ],
+)
+def test_evaluate_scores_the_targets_as_they_were_given(case, loss, expected):
+    precision, y = FAR[case]
+    offset = 1_700_000_000 * (10**9 if case == "nanoseconds" else 1)
+    errors = y - offset
+    assert constant(offset, precision, loss=loss).evaluate(X, y) == pytest.approx(
+        {
+            "loss": expected(errors),
+            "rmse": np.sqrt(np.mean(errors**2)),
+            "r2": 1 - np.mean(errors**2) / errors.var(),
+        }
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["seconds", "int64"])
+def test_targets_on_the_gpu_are_treated_alike(case):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs PyTorch's CUDA build")
+    model, y = constant(1.7e9).to("cuda"), FAR[case][1]
+    x_there, y_there = (torch.tensor(each, device="cuda") for each in (X, y))
+    for targets in (y_there, torch.stack([y_there] * 2, 1)[:, 0]):
+        assert model.evaluate(x_there, targets) == model.evaluate(X, y)
+        with pytest.raises(hl.InputError, match="subtract their mean"):
+            model.fit(x_there, targets, **FIT)

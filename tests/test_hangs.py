@@ -112,3 +112,22 @@ def test_a_child_works_though_another_thread_was_in_a_cached_property():
         assert in_child(lambda: bool(classifier("cpu")._engine.operations)) is True
     finally:
         may_end.set()
+
+
+def test_callbacks_can_read_each_others_models():
+    found = fits_in_a_ring(2, lambda other: (other.predict(X), other.evaluate(X, Y), other.lr))
+    assert all(isinstance(each, hl.History) for each in found)
+
+
+def test_a_callback_can_wait_for_a_thread_that_reads_and_one_that_writes_comes_after(tmp_path):
+    model, alone, writers = classifier("cpu"), classifier("cpu"), []
+
+    def delegate(model, history):
+        writers.append(threading.Thread(target=model.train_step, args=(X, Y)))
+        writers[-1].start()
+        assert outcomes(lambda: model.save(tmp_path / "model")) == [None]
+
+    options = {"epochs": 3, "batch_size": 50}
+    assert model.fit(X, Y, callbacks=[delegate], **options) == alone.fit(X, Y, **options)
+    for writer in writers:
+        writer.join(60)

@@ -10,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import hotloop as hl
 from hotloop import losses, nn, optim
+from hotloop.sklearn import MLPClassifier, MLPRegressor
 
 X = np.random.default_rng(0).normal(size=(12, 2))
 Y = X[:, 0].copy()
@@ -126,6 +127,8 @@ TAKERS = {
     "train x": lambda hide: hl.train((hide(X), Y), device="reference"),
     "train y": lambda hide: hl.train((X, hide(Y)), device="reference"),
     "train labels": lambda hide: hl.train((X, hide(np.where(Y > 0, "a", "b"))), device="reference"),
+    "Normalize": lambda hide: nn.Normalize(hide(Y), 1),
+    "class_weights": lambda hide: losses.CrossEntropy(class_weights=hide(Y * Y)),
     "Matrix": lambda hide: hl.Matrix(hide(X), "reference"),
     "ops": lambda hide: hl.ops.add(X, hide(X), device="reference"),
 }
@@ -210,3 +213,37 @@ def test_a_borrowed_tensor_cannot_be_moved_by_resizing():
     with pytest.raises(RuntimeError, match="not resizable"):
         tensor.resize_(10**6)
     assert matrix.sum() == 10
+
+
+def test_a_subclass_of_model_is_refused():
+    class Mine(hl.Model):
+        def train_step(self, x, y, lr=None):
+            return 0.0
+
+    with pytest.raises(hl.InputError, match="Mine is a subclass of hotloop's Model,"):
+        Mine([nn.Dense(1)], 2)
+
+
+@pytest.mark.parametrize("hide", [masked, MASKINGS["rows"], Variable])
+@pytest.mark.parametrize("kind", [MLPClassifier, MLPRegressor])
+@pytest.mark.filterwarnings("ignore:Stochastic Optimizer")
+def test_the_estimators_refuse_masked_values(kind, hide):
+    y = np.arange(12) % 2
+    fitted = kind(hidden_layer_sizes=(2,), max_iter=1, device="reference").fit(X, y)
+    for call in (
+        lambda: fitted.fit(hide(X), y),
+        lambda: fitted.fit(X, hide(y)),
+        lambda: fitted.fit(X, y, hide(Y * Y)),
+        lambda: fitted.partial_fit(X, hide(y)),
+        lambda: fitted.predict(hide(X)),
+        lambda: fitted.score(X, hide(y)),
+        lambda: fitted.score(X, y, hide(Y * Y)),
+    ):
+        with pytest.raises(hl.InputError, match="has masked values"):
+            call()
+
+
+def test_in_a_table_the_masked_cells_of_listed_rows_are_missing():
+    options = {"numeric": [1], "validation": 0, "epochs": 1, "device": "reference"}
+    listed, whole = (hl.train((x, Y), **options) for x in (list(masked(X)), masked(X)))
+    assert listed.columns == whole.columns and "missing" in listed.columns["column 1"]

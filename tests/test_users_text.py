@@ -102,3 +102,12 @@ def test_errors_of_the_command_line_are_escaped(arguments):
 
 def test_version():
     assert run_python("-m", "hotloop", "--version") == f"hotloop {hl.__version__}\n"
+
+
+def test_what_python_prints_is_escaped(folder, capsys):
+    with pytest.raises(hl.FileError) as caught:
+        hl.load(f"{CONTROLS}\n")
+    assert ESCAPED + r"\n" in str(caught.value)
+    with pytest.warns(UserWarning, match="not used") as warned:
+        hl.train(folder / "images", epochs=1, device="reference", progress=True)
+    assert_harmless((capsys.readouterr().err + str(warned[0].message)).encode())

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hotloop._errors import InputError
+from hotloop._foreign_arrays import as_numpy, require_unmasked
 
 
 def integer(name: str, value: object, low: int = 1, high: int = 2**31 - 1) -> int:
@@ -38,7 +39,9 @@ def fraction(name: str, value: object) -> float:
 
 def vector(name: str, values: Any, low: float = -math.inf) -> tuple[float, ...]:
     """A number or a list of numbers."""
-    items = np.asarray(values, dtype=object).ravel()
+    require_unmasked(name, values)
+    given = as_numpy(name, values) if hasattr(values, "__array__") else values
+    items = np.asarray(given, dtype=object).ravel()
     if not items.size:
         raise InputError(f"{name} is empty")
     return tuple(number(name, item, low) for item in items)

@@ -2,9 +2,15 @@
 
 from typing import Any
 
+from hotloop._terminal import printable, printable_lines
+
 
 class HotloopError(Exception):
     """The base of hotloop's errors."""
+
+    def __str__(self) -> str:
+        """A message has users' names in it, and Python prints it as it is."""
+        return printable(super().__str__())
 
 
 class InputError(HotloopError, ValueError):
@@ -17,6 +23,10 @@ class FileError(InputError):
 
 class DeviceError(HotloopError, RuntimeError):
     """A device is missing or has failed."""
+
+    def __str__(self) -> str:
+        """It may hold a compiler's log."""
+        return printable_lines(RuntimeError.__str__(self))
 
 
 class OutOfMemoryError(HotloopError, MemoryError):

@@ -13,7 +13,7 @@ from typer.core import TyperGroup
 
 from hotloop._cli import export, info, inspect, predict, sweep, train, tune
 from hotloop._cli.output import say
-from hotloop._errors import DeviceError, HotloopError
+from hotloop._errors import HotloopError
 from hotloop._terminal import printable, printable_lines
 from hotloop._version import __version__
 
@@ -81,10 +81,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="hotloop")
-    except DeviceError as error:  # it may hold a compiler's log
-        sys.exit(printable_lines(f"error: {error}"))
     except HotloopError as error:
-        sys.exit(printable(f"error: {error}"))
+        sys.exit(f"error: {error}")
     except OSError as error:  # files have their own messages, so this is standard output
         sys.exit(f"error: cannot write the output: {error.strerror}")
     except MemoryError:

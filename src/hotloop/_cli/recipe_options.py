@@ -13,6 +13,7 @@ from hotloop._errors import InputError
 from hotloop._graph.random import AUGMENTATIONS
 from hotloop._pipeline.network_file import is_network_file
 from hotloop._pipeline.training import Training
+from hotloop._terminal import printable
 
 Data = Annotated[
     Path | None,
@@ -107,4 +108,4 @@ def files_read(data: Path | None, validation: float | Path | None, model: str | 
 def announce(training: Training, data: Path | None, folds: int | None = None) -> None:
     if data is None:
         say("No data given, so using 8x8 handwritten digits (E. Alpaydin and C. Kaynak, UCI).")
-    say("\n".join(training.account(folds)))
+    say("\n".join(map(printable, training.account(folds))))

@@ -135,7 +135,8 @@ class Fitting:
                 standing.best_parameters = engine.backend.download(engine.storage.parameters)
                 standing.stale_epochs, self._best_epoch = 0, len(watched)
         try:
-            answers = [callback(model, history) for callback in self._callbacks]
+            with model._lock.released():  # a callback may wait for a thread that predicts
+                answers = [callback(model, history) for callback in self._callbacks]
         finally:
             model._stepper.forget()
         return any(map(_asks_to_stop, answers)) or self._has_lost_patience()

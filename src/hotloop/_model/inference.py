@@ -19,9 +19,12 @@ from hotloop._model.engine import Engine, bound
 from hotloop._model.network import Network
 from hotloop._model.pacing import Pacer
 from hotloop.losses._loss import ClassifierLoss
+from hotloop.losses._pointwise import PointwiseLoss
 
 # Host data visits the device in parts of this size, so its length is not limited by the device.
 _PART_BYTES = 256 << 20
+# Within this, `evaluate` keeps the device's loss, which is `fit`'s validation loss to the bit.
+_LOSS_TOLERANCE = 1e-5
 
 
 def predict(engine: Engine, x: Any, out: Any) -> Any:
@@ -121,17 +124,26 @@ def evaluating(engine: Engine, examples: Examples, purpose: str) -> Iterator[Eva
         yield Evaluator(program, examples)
 
 
-def evaluate(engine: Engine, examples: Examples) -> dict[str, float]:
+def evaluate(engine: Engine, x: Any, y: Any) -> dict[str, float]:
+    """A regression is scored against `y` as it was given, not as the device rounds it."""
     network = engine.network
+    examples = device_arrays.examples(engine, x, y, allow_rounding=True)
     with evaluating(engine, examples, "evaluate") as evaluator:
         evaluator.queue_pass()
         totals = evaluator.program.totals(range(1))[0]
     metrics = {"loss": loss_of(totals, network)}
     if isinstance(network.loss, ClassifierLoss):
         return metrics | {"accuracy": accuracy_of(totals, network, examples.rows)}
-    x, y = examples.sources[Source.INPUTS], examples.sources[Source.TARGETS]
-    targets = engine.backend.download(y) if isinstance(y, Buffer) else y
-    return metrics | regression_scores(_predict(engine, x, None), targets)
+    predictions = _predict(engine, examples.sources[Source.INPUTS], None)
+    targets = arrays.numeric("y", device_arrays.on_host(engine, "y", y)).reshape(predictions.shape)
+    if rounding.may_round(targets.dtype, predictions.dtype):
+        assert isinstance(network.loss, PointwiseLoss)
+        exact = rounding.exact(targets)
+        loss = network.loss._on_host(predictions, exact)
+        rounded = network.loss._on_host(predictions, exact.astype(predictions.dtype))
+        if not math.isclose(loss, rounded, rel_tol=_LOSS_TOLERANCE):
+            metrics["loss"] = loss
+    return metrics | regression_scores(predictions, targets)
 
 
 def loss_of(totals: Any, network: Network) -> float:

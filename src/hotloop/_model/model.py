@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, final
 
@@ -12,12 +11,13 @@ from numpy.typing import ArrayLike
 
 from hotloop import _checks as checks
 from hotloop import losses, nn, optim
-from hotloop._backends import forks
+from hotloop._backends.locks import Lock
 from hotloop._backends.memory import frees_on_failure
 from hotloop._backends.selection import PLANS, PRECISIONS, open_backend
 from hotloop._errors import InputError
 from hotloop._extras import require_extra
 from hotloop._files import PathLike
+from hotloop._final import Final
 from hotloop._graph.formula import trace
 from hotloop._graph.numpy_emitter import evaluate
 from hotloop._model import arrays, device_arrays, inference, report, snapshot, stepping
@@ -40,10 +40,10 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-def _locked(
+def _reading(
     method: Callable[Concatenate["Model", _Arguments], _Result],
 ) -> Callable[Concatenate["Model", _Arguments], _Result]:
-    """A model's calls share its buffers, so threads take turns."""
+    """A model's calls share its buffers, so threads take turns. `fit` pauses for its callbacks."""
     freeing = frees_on_failure(method)
 
     @functools.wraps(method)
@@ -54,8 +54,22 @@ def _locked(
     return locked
 
 
+def _locked(
+    method: Callable[Concatenate["Model", _Arguments], _Result],
+) -> Callable[Concatenate["Model", _Arguments], _Result]:
+    """A call that changes the model also waits for another thread's `fit` to end."""
+    reading = _reading(method)
+
+    @functools.wraps(method)
+    def locked(self: "Model", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with self._write_lock:
+            return reading(self, *args, **kwargs)
+
+    return locked
+
+
 @final
-class Model:
+class Model(Final):
     """A network with its loss, its optimizer and its weights, on one device.
 
     `input_shape` is the shape of one row. `device` is "auto", "cpu", "cuda", "cuda:N" or
@@ -63,8 +77,6 @@ class Model:
     the initial weights, the batch order, the dropout masks and the augmentations, the same on
     every device.
     """
-
-    _lock: "threading.RLock"
 
     def __init__(
         self,
@@ -105,7 +117,8 @@ class Model:
         self._wanted_device, self._wanted_precision = device, state.precision
         self._threads = threads
         self._plan = plan
-        forks.give_lock(self)
+        self._write_lock = Lock()
+        self._lock = self._write_lock.inner()
         self._fit_steps: range | None = None
         self._stepper = Stepper(self._engine)
         # For its checkpoints, while a pipeline trains it.
@@ -119,7 +132,7 @@ class Model:
         model._start(state, device, threads, plan)
         return model
 
-    @_locked
+    @_reading
     def _snapshot(self) -> Snapshot:
         engine = self._engine
         return Snapshot(
@@ -187,7 +200,7 @@ class Model:
 
     @lr.setter
     def lr(self, lr: float | optim.Schedule) -> None:
-        with self._lock:
+        with self._write_lock, self._lock:
             self._optimizer = dataclasses.replace(self._optimizer, lr=lr)  # type: ignore[type-var]
             self._schedule_state = ScheduleState(origin=self._engine.state.clock()["step"])
 
@@ -235,8 +248,9 @@ class Model:
         if validation is not None:
             pair = arrays.validation_pair(validation)
             held_out = device_arrays.examples(engine, *pair, prefix="validation ")
-        if callbacks:  # they could change the caller's arrays, which the CPU reads in place
-            examples, held_out = examples.copy(), held_out and held_out.copy()
+        if callbacks:  # they could change the caller's arrays, which are read in place
+            examples = device_arrays.copied(engine, examples)
+            held_out = held_out and device_arrays.copied(engine, held_out)
         course = Course(
             examples,
             held_out,
@@ -265,7 +279,7 @@ class Model:
         if self._fit_steps is not None:
             raise InputError(f"a callback cannot call {call} on the model that is being trained")
 
-    @_locked
+    @_reading
     def predict(self, x: ArrayLike, out: Any = None) -> Any:
         """The last layer's output in evaluation mode: a new NumPy array, or `out`.
 
@@ -286,10 +300,10 @@ class Model:
         classifier, outputs = Classifier(self._engine.network, "predict_classes"), self.predict(x)
         return classifier.classes(outputs), classifier.probabilities(outputs)
 
-    @_locked
+    @_reading
     def evaluate(self, x: ArrayLike, y: ArrayLike) -> dict[str, float]:
         """`loss`, with `accuracy` for a classifier, or else with `rmse` and `r2`."""
-        return inference.evaluate(self._engine, device_arrays.examples(self._engine, x, y))
+        return inference.evaluate(self._engine, x, y)
 
     @_locked
     def train_step(self, x: ArrayLike, y: ArrayLike, lr: float | None = None) -> float:
@@ -329,7 +343,7 @@ class Model:
             failed = self._failed_step(fault, lr)
             raise failed.error(failed.place_of_update(self._stepper.gradients())) from None
 
-    @_locked
+    @_reading
     def weights(self) -> dict[str, Array]:
         """Copies, named and shaped as in the `state_dict` of the same `torch.nn.Sequential`."""
         return self._engine.state.weights()
@@ -358,7 +372,7 @@ class Model:
         """The last `backward`'s gradient by the input."""
         return self._stepper.input_gradient()
 
-    @_locked
+    @_reading
     def inspect(self, x: ArrayLike, y: ArrayLike) -> Inspection:
         """Each layer's output and error, and the gradients, in evaluation mode. Changes nothing."""
         return stepping.inspect(self._engine, x, y)

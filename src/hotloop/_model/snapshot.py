@@ -145,7 +145,7 @@ def read(path: PathLike) -> Contents:
         except safetensors.SafetensorError as error:
             raise FileError(
                 f"{path} is truncated, or is not a safetensors file ({error})"
-            ) from error
+            ) from None  # Python would print its message, with the file's bytes, unescaped
 
 
 def read_header(path: PathLike) -> Header | None:
@@ -178,7 +178,7 @@ def damage_reported(path: PathLike) -> Iterator[None]:
         RecursionError,
         OverflowError,
     ) as error:
-        raise FileError(f"{path} is damaged: {error}") from error
+        raise FileError(f"{path} is damaged: {error}") from None
 
 
 def _format_version(path: PathLike, metadata: dict[str, str]) -> int:

@@ -17,6 +17,7 @@ from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.report.kind import require_report
 from hotloop._pipeline.report.pages import write_training_report
 from hotloop._pipeline.tables.training_table import Roles
+from hotloop._terminal import printable
 
 Columns = str | int | Sequence[str | int] | None
 
@@ -81,7 +82,7 @@ def train(
     ).resuming(checkpoint if resume else None)
     training = recipe.prepare(data, validation, keeps_table=report is not None)
     if is_wanted(progress):
-        print(*training.account(), sep="\n", file=sys.stderr)
+        print(*map(printable, training.account()), sep="\n", file=sys.stderr)
     if overwrite and checkpoint is not None:
         make_usable(checkpoint, resume)
     try:

@@ -24,6 +24,10 @@ class PointwiseLoss(Loss):
     def _hit(self, y: Expr, target: Expr) -> Scalar:
         return 0.0
 
+    def _on_host(self, predictions: NDArray[Any], targets: NDArray[Any]) -> float:
+        losses = evaluate(trace(self._loss_and_gradient, 2), predictions.astype(float), targets)[0]
+        return float(losses.mean() if self._is_mean else losses.sum())
+
     def _emit(
         self,
         builder: Builder,

@@ -14,11 +14,12 @@ from sklearn.utils.validation import validate_data
 from hotloop import _checks as checks
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array, checked_row_weights
-from hotloop.sklearn._perceptron import FEATURES, Perceptron
+from hotloop.sklearn._perceptron import FEATURES, Perceptron, unmasked
 
 
 def _validated(owner: Perceptron, X: Any, y: Any, is_first: bool, **options: Any) -> Any:
-    x, y = validate_data(owner, X, y, reset=is_first, multi_output=True, **FEATURES, **options)
+    x, y = unmasked("X", X), unmasked("y", y)
+    x, y = validate_data(owner, x, y, reset=is_first, multi_output=True, **FEATURES, **options)
     return x, column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
 
 
@@ -42,6 +43,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
         """One more epoch on these rows. The first call needs all `classes`."""
+        y, classes = unmasked("y", y), unmasked("classes", classes)
         if isinstance(self.class_weight, str):
             raise InputError("partial_fit sees only some rows, so class_weight must be a dict")
         if not hasattr(self, "classes_"):
@@ -103,6 +105,11 @@ class MLPClassifier(ClassifierMixin, Perceptron):
             pair = targets, outputs > 0.5
         return float(accuracy_score(*pair, sample_weight=weights))
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy."""
+        y, sample_weight = unmasked("y", y), unmasked("sample_weight", sample_weight)
+        return float(super().score(X, y, sample_weight))
+
     def predict(self, X: Any) -> Any:
         """A label for each row; for several labels a row, 0 or 1 for each."""
         outputs = self._outputs(X)
@@ -147,6 +154,11 @@ class MLPRegressor(RegressorMixin, Perceptron):
 
     def _score_of(self, targets: Array, outputs: Array, weights: Array | None) -> float:
         return float(r2_score(targets, outputs, sample_weight=weights))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination."""
+        y, sample_weight = unmasked("y", y), unmasked("sample_weight", sample_weight)
+        return float(super().score(X, y, sample_weight))
 
     def predict(self, X: Any) -> Array:
         """(rows,), or (rows, targets)."""

@@ -16,6 +16,7 @@ from hotloop import nn
 from hotloop._backends.memory import require_host_memory
 from hotloop._errors import InputError
 from hotloop._files import require_known_version
+from hotloop._foreign_arrays import as_numpy, require_unmasked, resolved
 from hotloop._model import arrays
 from hotloop._model.arrays import Array
 from hotloop._model.model import Model
@@ -161,7 +162,8 @@ class Perceptron(Parameters):
     def _outputs(self, features: Any) -> Array:
         """(rows, outputs), after the last activation."""
         check_is_fitted(self)
-        x, model = validate_data(self, features, reset=False, **FEATURES), self._model()
+        x = validate_data(self, unmasked("X", features), reset=False, **FEATURES)
+        model = self._model()
         with model._lock:
             model.set_weights(self._weights_for(model))
             return self._outputs_of(model, x)
@@ -170,6 +172,14 @@ class Perceptron(Parameters):
         parts = gen_batches(x.shape[0], max(1, _DENSE_VALUES_AT_ONCE // x.shape[1]))
         outputs = np.concatenate([model.predict(_dense(x[part])) for part in parts])
         return np.exp(outputs) if self.out_activation_ == "exp" else outputs
+
+
+def unmasked(name: str, values: Any) -> Any:
+    """scikit-learn's checks drop a mask, and fail on a tensor with the negative bit."""
+    require_unmasked(name, values)
+    if hasattr(values, "__array__") and not hasattr(values, "columns"):  # a frame has no mask
+        as_numpy(name, values)
+    return resolved(values)
 
 
 def _dense(x: Any) -> Any:

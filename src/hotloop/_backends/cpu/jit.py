@@ -1,8 +1,6 @@
 """From LLVM IR to a function in memory, through the disk cache."""
 
 import functools
-import os
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from hotloop._backends import forks
 from hotloop._backends.cache import cached, sources_digest
 from hotloop._backends.cpu.code import Code
 from hotloop._backends.cpu.kernel import Kernel
@@ -18,13 +17,8 @@ from hotloop._backends.cpu.machine import Processor, Target
 _FOLDER = Path(__file__).parent
 _SOURCE_FOLDERS = (_FOLDER, _FOLDER / "matrix", _FOLDER.parent, _FOLDER.parent.parent / "_graph")
 
-_lock = threading.Lock()
 # Code is never unloaded. Sizes are arguments, so a process needs few distinct kernels.
 _engines: list[Any] = []
-if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from a compiling thread
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
 
 @functools.cache
@@ -48,7 +42,7 @@ def load(key: str, processor: Processor, write: Callable[[], tuple[str, str]]) -
         machine = target_machine(processor)
         return bytes(machine.emit_object(optimized(*write(), machine)))
 
-    with _lock:
+    with forks.llvm_lock:
         full_key = repr((key, processor, llvmlite.__version__, sources_digest(*_SOURCE_FOLDERS)))
         object_code = cached("cpu", full_key, build)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(processor))

@@ -158,6 +158,8 @@ def _named_columns(name: str, data: Any) -> tuple[list[Any] | None, list[Any]]:
     if isinstance(data, list) and data and all(isinstance(row, dict) for row in data):
         titles = list(dict.fromkeys(title for row in data for title in row))
         return titles, [[row.get(title) for row in data] for title in titles]
+    if isinstance(data, list | tuple):  # NumPy would drop the masks; None is a missing value
+        data = [row.tolist() if isinstance(row, np.ma.MaskedArray) else row for row in data]
     try:
         array = np.array(data, object) if isinstance(data, list | tuple) else np.asanyarray(data)
     except (TypeError, ValueError, RuntimeError) as error:
