@@ -313,13 +313,20 @@ def test_a_row_whose_cells_are_all_empty(tmp_path, xlsx):
     new.to_csv(tmp_path / "two.csv", index=False)
     for pipeline, path, rows in (
         (two, tmp_path / "two.csv", 5),
-        (one, write(tmp_path, "blank.csv", "x\n\n50\n\n60\n\n"), 4),
+        (one, write(tmp_path, "blank.csv", "x\n\n50\n\n60\n\n"), 5),
         (two, xlsx([["x", "z"], [], [50, 1], [], [60, 2]]), 4),
     ):
         with pytest.raises(hl.InputError, match=r"2 is empty.*--empty-rows keep"):
             pipeline.predict(path)
         assert_same_inputs(pipeline, path, new[:rows], empty_rows="keep")
         assert_same_inputs(pipeline, path, new.dropna(), empty_rows="skip")
+
+
+def test_empty_rows_at_the_end(csv):
+    pipeline = fitted(csv(x=X, z=Y, y=Y))
+    assert len(pipeline.predict(csv(x=X, z=Y, foot=",\n" * 2))) == 60
+    with pytest.raises(hl.InputError, match="line 62 is empty"):
+        pipeline.predict(csv(x=X, z=Y, foot=",\n"))
 
 
 def test_one_unreadable_cell_in_a_long_file(csv):

@@ -48,6 +48,7 @@ def _pattern(mark: str, thousands: str) -> re.Pattern[str]:
 
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 _UNGROUPED = str.maketrans("", "", _GROUPING + ".,")
+_FULL_WIDTH = {code + 0xFEE0: code for code in b"0123456789+-.,%"}
 # As accountants write a negative amount, and zero.
 _IN_BRACKETS = re.compile(rf"({_CURRENCY})\s*\( ?([^()]+?) ?\) ?({_CURRENCY})")
 _DASH = re.compile(rf"{_SYMBOL}\s*[-\N{{EN DASH}}]|[-\N{{EN DASH}}]\s*{_SYMBOL}")
@@ -57,6 +58,7 @@ _LONGEST = 400
 def _match(text: str, mark: str) -> re.Match[str] | None:
     if len(text) > _LONGEST:
         return None
+    text = text if text.isascii() else text.translate(_FULL_WIDTH)
     if ")" in text and (negative := _IN_BRACKETS.fullmatch(text)):
         text = "-" + "".join(negative.groups())
     return _PATTERNS[mark].fullmatch("0" if _DASH.fullmatch(text) else text)
@@ -96,7 +98,7 @@ def is_number(text: str) -> bool:
 
 def form_of(text: str) -> str | None:
     """None if it is no number."""
-    with_point = _match(text, ".")
+    with_point = _match(text := text if text.isascii() else text.translate(_FULL_WIDTH), ".")
     if "," not in text and "." not in text:
         return BARE if with_point else None
     if not (with_comma := _match(text, ",")) or not with_point:

@@ -79,33 +79,37 @@ def read_rows(
     lines, may_keep_empty = array.array("q"), expected.answers_each_row
     may_keep_empty &= reading.empty_rows != "skip"
 
+    def kept(gaps: list[int]) -> Iterator[str]:
+        if not reading.empty_rows:
+            raise FileError(
+                f"{where} {gaps[0]} is empty, and may be a row whose values are all missing. "
+                "Pass --empty-rows keep to predict for such rows, or --empty-rows skip"
+            )
+        lines.extend(gaps)
+        return itertools.repeat(BETWEEN * (width - 1), len(gaps))
+
     def data(all_rows: Iterable[Row]) -> Iterator[str]:
-        gaps = list[int]()  # blank lines, which are cells of a lone column unless they end the file
+        gaps = list[int]()
         for line, row in all_rows:
             if line <= last_above:
                 continue
-            count, is_blank = row.count(BETWEEN) + 1, _is_blank(row)
-            if is_blank and (count != width or not may_keep_empty):
+            count = row.count(BETWEEN) + 1
+            if _is_blank(row):
+                gaps += [line] * (may_keep_empty and count == width)
                 continue
-            if is_blank and width == 1:
-                gaps.append(line)
-                continue
-            if (is_blank or gaps) and not reading.empty_rows:
-                raise FileError(
-                    f"{where} {gaps[0] if gaps else line} is empty, and may be a row whose values "
-                    "are all missing. Pass --empty-rows keep to predict for such rows, or "
-                    "--empty-rows skip"
-                )
             if count != width:
                 is_first = not lines and header is None
                 raise FileError(f"{where} {line} {_wrong_width(line, count, width, is_first)}")
             if row == header_row:
                 raise FileError(f"{where} {line} repeats the header; remove it")
-            while gaps:
-                lines.append(gaps.pop(0))
-                yield ""
+            if gaps:
+                yield from kept(gaps)
+                gaps = []
             lines.append(line)
             yield row
+        # Editors leave blank lines at the end, and spreadsheets runs of empty rows.
+        if gaps and (reading.empty_rows or (width > 1 and len(gaps) == 1)):
+            yield from kept(gaps)
 
     with closing(rows()) as all_rows:
         contents = read_columns(name, data(all_rows), width, mark)
