@@ -22,6 +22,7 @@ from hotloop import nn, optim
 from hotloop._backends.interface import Program, Storage
 from hotloop._backends.reference import ReferenceBackend
 from hotloop._backends.reference.interpreter import Interpreter
+from hotloop._model import snapshot
 from hotloop._sweep import scoring
 from hotloop._sweep.splits import fold_rows
 
@@ -250,6 +251,17 @@ def test_no_fold_is_scored_on_copies_of_its_training_rows():
     x, y = np.tile(x, (3, 1)), np.tile(y, 3)
     result = hl.sweep(model, x, y, grid={"lr": 0.01}, folds=5, epochs=20, batch_size=32)
     assert result.table[0]["score"] < 0.65
+
+
+def test_a_sweep_stored_in_format_1_resumes_in_its_own_folds(tmp_path, monkeypatch):
+    x, y = np.tile(X, (2, 1)), np.tile(Y, 2)
+    options = {"grid": {}, "folds": 3, "checkpoint": tmp_path, **COURSE}
+    with monkeypatch.context() as patch:
+        patch.setattr(snapshot, "FORMAT_VERSION", 1)
+        patch.setattr("hotloop._sweep.sweep.copy_groups", lambda *arrays: None)
+        expected = hl.sweep(classifier("cpu"), x, y, **options)
+    (tmp_path / "member-1.safetensors").unlink()
+    assert hl.sweep(classifier("cpu"), x, y, resume=True, **options).members == expected.members
 
 
 @pytest.mark.parametrize("origin", ["fit", "load", "set_weights"])
