@@ -103,6 +103,13 @@ class Addresses:
             "scratch": self.workspace.scratch.address,
         }
 
+    def totals(self, gradient: Gradient) -> Arguments:
+        """Nothing, unless the gradient is a long sum."""
+        if gradient not in self.plan.totals:
+            return {}
+        offset = self.plan.totals[gradient][0 if self.plan.holds_whole_batch else self.share]
+        return {"totals": self.workspace.board.address + offset}
+
     def pointwise(self, op: ops.Map, is_epilogue: bool) -> tuple[Pointwise, Arguments]:
         inputs: list[Literal["produced", "tensor", "vector"]] = [
             "vector" if isinstance(value, Vector) else "tensor" for value in op.inputs

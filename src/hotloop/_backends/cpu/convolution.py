@@ -60,6 +60,7 @@ class Convolve(Kernel):
     epilogue: Pointwise
     is_packed: bool
     unrolled_depth: int | None
+    is_long: bool
     weight_panel: int | None = None
 
     def emit(self, code: Code) -> None:
@@ -71,7 +72,7 @@ class Convolve(Kernel):
                 with each_position(code) as position:
                     with code.loop(row, row + height) as each:
                         self.epilogue.prefetch(code, each, first, self.panel, position.pixel)
-                    tile = Tile(code, height, self.panel)
+                    tile = Tile(code, height, self.panel, self.is_long)
                     for y, x, tap in position.each_tap():
                         left = images + (row * stride + source_offset(code, y, x))
                         weights = right + tap * tap_size
@@ -131,6 +132,8 @@ class ConvolveWeightGradient(Kernel):
     heights: tuple[int, ...]
     is_packed: bool
     rows_are_innermost: bool  # in narrow images, a row of pixels makes too short a loop
+    has_long_lines: bool  # so that even a block's sum is long
+    is_long: bool
 
     def emit(self, code: Code) -> None:
         block_rows, block_lines = code.argument("block_rows"), code.argument("block_lines")
@@ -143,8 +146,9 @@ class ConvolveWeightGradient(Kernel):
             accumulates = (code.chunk("accumulates")[0] + row + line) > 0
             for output, channel, height, down, across in self._own_tiles(code):
                 tap = down * code.argument("x_kernel") + across
-                gradients = code.pointer("gradients") + output * code.argument("weight_inputs")
-                gradients += (tap * code.argument("depth") + channel) * self.panel
+                start = output * code.argument("weight_inputs")
+                start += (tap * code.argument("depth") + channel) * self.panel
+                gradients = code.pointer("gradients") + start
                 for offset in range(0, height * self.panel, CACHE_LINE // code.itemsize):
                     (gradients + offset).prefetch(to_write=True)
 
@@ -154,12 +158,13 @@ class ConvolveWeightGradient(Kernel):
                 left = _images(code, self.is_packed) + channel + code.argument("input_corner")
                 left += down * code.argument("y_tap_step") + across * code.argument("x_tap_step")
                 ranges = {"row": rows, "y": (top, bottom), "x": _outputs_inside(code, "x", across)}
-                tile = Tile(code, height, self.panel)
+                tile = Tile(code, height, self.panel, self.has_long_lines)
                 with self._each_run(code, left, code.tensor("error") + output, ranges) as operands:
                     tile.add(operands)
 
                 def store(row: Value, column: Value, total: Value) -> None:
-                    write_or_add(code, gradients + (row * self.panel + column), total, accumulates)  # noqa: B023
+                    offset = start + row * self.panel + column  # noqa: B023
+                    write_or_add(code, offset, total, accumulates, self.is_long)
 
                 tile.store(code.integer(0), store, is_looped=False)
 

@@ -1,5 +1,6 @@
 """A convolution's sizes and tables, as the kernels of `convolution.py` take them."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -86,6 +87,17 @@ class Geometry:
     def taps(self) -> int:
         return self._read_window.taps
 
+    @property
+    def _block(self) -> tuple[int, int]:
+        """Its images, and its rows of pixels."""
+        window = self.window
+        return max(1, _BLOCK_PIXELS // window.outputs), max(1, _BLOCK_PIXELS // window.x.outputs)
+
+    def blocks(self, rows: int) -> int:
+        """Of the weight gradient's sum over so many images."""
+        images, lines = self._block
+        return math.ceil(rows / images) * math.ceil(self.window.y.outputs / lines)
+
     def weight_gradient(self, error: Tensor) -> Arguments:
         window, (stride, line) = self._read_window, self._strides()
         error_line, pitch = self.target.stride(error.width), window.x.size * line
@@ -96,8 +108,8 @@ class Geometry:
             "row_input_step": stride,
             "row_error_step": self.target.row_stride(error),
             "y_outputs": window.y.outputs,
-            "block_rows": max(1, _BLOCK_PIXELS // window.outputs),
-            "block_lines": max(1, _BLOCK_PIXELS // window.x.outputs),
+            "block_rows": self._block[0],
+            "block_lines": self._block[1],
         }
         for name, axis, step, error_step in (
             ("y", window.y, pitch, window.x.outputs * error_line),

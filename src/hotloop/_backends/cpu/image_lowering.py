@@ -10,7 +10,8 @@ from hotloop._backends.cpu.addresses import Addresses
 from hotloop._backends.cpu.geometry import Geometry, unrolled
 from hotloop._backends.cpu.kernel import Arguments, Call
 from hotloop._backends.cpu.pointwise import Pointwise
-from hotloop._backends.cpu.windows import known_counts, walk_arguments
+from hotloop._backends.cpu.sums import is_long
+from hotloop._backends.cpu.windows import known_counts, most_taps, walk_arguments
 from hotloop._graph import ops
 
 
@@ -35,13 +36,14 @@ def pool(at: Addresses, op: ops.Pooling, epilogue: Pointwise) -> Call:
     if isinstance(op, ops.MaxPool):
         arguments |= {"choices": at.of(op.output_choices)} if op.output_choices else {}
         return pooling.MaxPool(*common, op.formula, bool(op.output_choices)), arguments
+    long = is_long(most_taps(arguments), at.plan.target)
     if isinstance(op, ops.MaxPoolGradient):
-        return pooling.MaxPoolGradient(*common), arguments | {"choices": at.of(op.choices)}
+        return pooling.MaxPoolGradient(*common, long), arguments | {"choices": at.of(op.choices)}
     for name, axis in (("y", op.window.y), ("x", op.window.x)):
         divisors = [axis.divisor(output, op.counts_padding) for output in range(axis.outputs)]
         arguments[f"{name}_divisors"] = np.array(divisors, at.storage.parameters.dtype)
     if isinstance(op, ops.AveragePool):
-        return pooling.AveragePool(*common, op.formula), arguments
+        return pooling.AveragePool(*common, op.formula, long), arguments
     return pooling.AveragePoolGradient(*common), arguments
 
 
@@ -60,11 +62,15 @@ def convolve(
     rows = min(at.plan.chunk_rows, math.ceil(at.plan.capacity / at.plan.shares))
     common = panel, convolution.even_tiles(rows, panel // target.lanes)[0][0], epilogue
     if isinstance(op, ops.Dense | ops.Convolve):
-        kernel = convolution.Convolve(*common, geometry.is_packed, unrolled(geometry.depth))
-        return kernel, arguments | geometry.forward()
+        arguments |= geometry.forward()
+        long = is_long(most_taps(arguments) * geometry.depth, target)
+        kernel = convolution.Convolve(*common, geometry.is_packed, unrolled(geometry.depth), long)
+        return kernel, arguments
     depth = left.width
-    kernel = convolution.Convolve(*common, False, unrolled(depth), target.panel(depth))
-    return kernel, arguments | walk_arguments(geometry.window, is_gradient=True) | {"depth": depth}
+    arguments |= walk_arguments(geometry.window, is_gradient=True) | {"depth": depth}
+    long = is_long(most_taps(arguments) * depth, target)
+    kernel = convolution.Convolve(*common, False, unrolled(depth), long, target.panel(depth))
+    return kernel, arguments
 
 
 def weight_gradient(at: Addresses, op: ops.WeightGradient, geometry: Geometry) -> Iterator[Call]:
@@ -82,5 +88,6 @@ def weight_gradient(at: Addresses, op: ops.WeightGradient, geometry: Geometry) -
     arguments |= {"first_tile": tiles.start, "last_tile": tiles.stop}
     if tiles:
         yield from pack(at, geometry)
-        options = geometry.is_packed, geometry.rows_are_innermost
-        yield convolution.ConvolveWeightGradient(panel, heights, *options), arguments
+        totals, has_long_lines = at.totals(op.output), is_long(geometry.window.x.outputs, target)
+        options = geometry.is_packed, geometry.rows_are_innermost, has_long_lines, bool(totals)
+        yield convolution.ConvolveWeightGradient(panel, heights, *options), arguments | totals

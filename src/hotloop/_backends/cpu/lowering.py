@@ -10,6 +10,7 @@ from hotloop._backends.cpu.addresses import Addresses
 from hotloop._backends.cpu.geometry import geometry_of
 from hotloop._backends.cpu.kernel import Arguments, Call
 from hotloop._backends.cpu.plan import Phase, tally_bytes
+from hotloop._backends.cpu.sums import is_long
 from hotloop._graph import ops
 from hotloop._graph.formula import Formula
 from hotloop._graph.values import Mask, Parameter, Source, Tally, Tensor
@@ -62,8 +63,8 @@ class Lowering:
             return image_lowering.gather(at, op, epilogue)
         if isinstance(op, ops.Gather):
             ahead = min(MOST_ROWS_AHEAD, math.ceil(_PREFETCH_BYTES / (width * target.itemsize)))
-            kernel = pointwise.Gather(op.dtype == "uint8", epilogue)
-            return kernel, at.source(op.source) | {"rows_ahead": ahead}
+            gather = pointwise.Gather(op.dtype == "uint8", epilogue)
+            return gather, at.source(op.source) | {"rows_ahead": ahead}
         if isinstance(op, ops.Reorder):
             return image_lowering.reorder(at, op, epilogue)
         if isinstance(op, ops.Pooling):
@@ -75,7 +76,8 @@ class Lowering:
         arguments = at.input(left) | at.weight(op.weight) | {"depth": left.width}
         panel = target.panel(width)
         strips = products.Strips.of(width, panel if weight_panel else target.strip, target.lanes)
-        return products.Dense(panel, strips, epilogue, weight_panel), arguments
+        kernel = products.Dense(panel, strips, epilogue, is_long(left.width, target), weight_panel)
+        return kernel, arguments
 
     @_lower.register
     def _map(self, op: ops.Map) -> Iterator[Call]:
@@ -120,13 +122,19 @@ class Lowering:
             self._at.operands(op.output, output=op.output, **inputs),
         )
 
+    def _has_long_rows(self, tensor: Tensor) -> bool:
+        """Each lane has a sum of its own."""
+        return is_long(tensor.width // self._target.lanes, self._target)
+
     @_lower.register
     def _softmax(self, op: ops.Softmax) -> Iterator[Call]:
-        yield rowwise.Softmax(), self._at.operands(op.input, **_named_operands(op))
+        kernel = rowwise.Softmax(self._has_long_rows(op.input))
+        yield kernel, self._at.operands(op.input, **_named_operands(op))
 
     @_lower.register
     def _softmax_gradient(self, op: ops.SoftmaxGradient) -> Iterator[Call]:
-        yield rowwise.SoftmaxGradient(), self._at.operands(op.error, **_named_operands(op))
+        kernel = rowwise.SoftmaxGradient(self._has_long_rows(op.error))
+        yield kernel, self._at.operands(op.error, **_named_operands(op))
 
     @_lower.register
     def _sum_masses(self, op: ops.SumMasses) -> Iterator[Call]:
@@ -141,7 +149,8 @@ class Lowering:
     @_lower.register
     def _cross_entropy(self, op: ops.CrossEntropy) -> Iterator[Call]:
         options = bool(op.row_weights), bool(op.class_weights), bool(op.output), op.smoothing
-        yield rowwise.CrossEntropy(*options), self._loss_operands(op)
+        kernel = rowwise.CrossEntropy(*options, self._has_long_rows(op.prediction))
+        yield kernel, self._loss_operands(op)
 
     @_lower.register
     def _pointwise_loss(self, op: ops.PointwiseLoss) -> Iterator[Call]:
@@ -168,14 +177,16 @@ class Lowering:
         arguments |= {"first_output": outputs.start, "last_output": outputs.stop}
         arguments |= self._at.weight(weight)
         arguments |= self._update_operands(self._at.offset(weight)) if rule else {}
-        yield products.DenseWeightGradient(panel, strips, rule), arguments
+        totals = self._at.totals(op.output)
+        yield products.DenseWeightGradient(panel, strips, rule, bool(totals)), arguments | totals
 
     @_lower.register
     def _bias_gradient(self, op: ops.BiasGradient) -> Iterator[Call]:
         outputs, width = self._bias_outputs(op), op.error.width
         arguments = self._at.operands(op.error, error=op.error, gradients=op.output)
         arguments |= {"first_output": outputs.start, "last_output": outputs.stop}
-        yield products.BiasGradient(self._target.panel(width)), arguments
+        totals = self._at.totals(op.output)
+        yield products.BiasGradient(self._target.panel(width), bool(totals)), arguments | totals
 
     def _bias_outputs(self, op: ops.BiasGradient) -> range:
         outputs = range(self._target.padded(op.error.width))

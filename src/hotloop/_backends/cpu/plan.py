@@ -13,16 +13,17 @@ import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from hotloop._backends.cpu.geometry import scratch_size
+from hotloop._backends.cpu.geometry import geometry_of, scratch_size
 from hotloop._backends.cpu.machine import CACHE_LINE, Target, usable_cores
 from hotloop._backends.cpu.reduction import TALLY_ARRAYS
+from hotloop._backends.cpu.sums import is_long
 from hotloop._backends.cpu.team import PhaseKind
 from hotloop._backends.layout import Layout
 from hotloop._backends.memory import round_up
 from hotloop._graph import ops
 from hotloop._graph.buffers import BufferPlan, plan_buffers
 from hotloop._graph.fusion import fuse
-from hotloop._graph.values import Mask, Statistic, Tally, Tensor
+from hotloop._graph.values import Gradient, Mask, Statistic, Tally, Tensor
 
 _CHUNK_ROWS = 128
 # Fewer images make a chunk, to stay in the cache: as many whole tiles as fit these bytes.
@@ -63,6 +64,8 @@ class Plan:
     buffers: BufferPlan  # for all shares if they hold the whole batch, else for each
     # What all shares can read: where each statistic and each share's tally lies in `board_bytes`.
     board: Mapping[Statistic | Tally, int]
+    # And the float64 totals of each gradient that is a long sum, for each share that finds it.
+    totals: Mapping[Gradient, range]
     board_bytes: int
     scratch_bytes: int  # for each share
     private_gradient_bytes: int  # for each share
@@ -147,6 +150,14 @@ def make_plan(
         board_bytes += tally_bytes(value.width, target) * (
             shares if isinstance(value, Tally) else 1
         )
+    totals = {}
+    chunks = math.ceil(capacity / (chunk_rows * (1 if whole else shares)))
+    for op in gradient_ops:
+        geometry = geometry_of(op, target)
+        if is_long(chunks * (geometry.blocks(chunk_rows) if geometry else 1), target):
+            nbytes = round_up(8 * layout.placements[op.output.parameter].size, CACHE_LINE)
+            end = board_bytes + nbytes * (1 if whole else shares)
+            totals[op.output], board_bytes = range(board_bytes, end, nbytes), end
     private_gradients = layout.trained_size * target.itemsize if gradient_ops and not whole else 0
     return Plan(
         target,
@@ -158,6 +169,7 @@ def make_plan(
         stages,
         buffers,
         board,
+        totals,
         board_bytes,
         round_up(scratch * target.itemsize, CACHE_LINE),
         private_gradients,

@@ -8,6 +8,7 @@ from hotloop._backends.cpu.code import Code, Pointer, Value, Variable
 from hotloop._backends.cpu.emitter import emit
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.pointwise import Pointwise
+from hotloop._backends.cpu.sums import RunningSum
 from hotloop._backends.cpu.windows import Counts, Position, each_position, source_offset
 from hotloop._graph.formula import Formula
 
@@ -65,30 +66,35 @@ class MaxPool(Pooling):
 
 @dataclass(frozen=True)
 class MaxPoolGradient(Pooling):
+    is_long: bool
+
     def _produce(self, code: Code, row: Value, position: Position, column: Value) -> Value:
         error, choices = (_source(code, name, row, column) for name in ("input", "choices"))
-        total = Variable(code, code.real_vector(0))
+        total = RunningSum(code, self.is_long)
         for y, x, tap in position.each_tap(self.counts):
             offset = source_offset(code, y, x)
             is_chosen = choices.vector(offset).equals(tap.to_float(code.real))
-            total.value += code.where(is_chosen, error.vector(offset), 0)
+            total.add(code.where(is_chosen, error.vector(offset), 0))
         return total.value
 
 
 @dataclass(frozen=True)
 class AveragePool(Pooling):
     formula: Formula
+    is_long: bool
 
     def _produce(self, code: Code, row: Value, position: Position, column: Value) -> Value:
-        image, total = _source(code, "input", row, column), Variable(code, code.real_vector(0))
+        image, total = _source(code, "input", row, column), RunningSum(code, self.is_long)
         for y, x, _ in position.each_tap(self.counts):
             value = image.vector(source_offset(code, y, x))
-            total.value += _seen(code, self.formula, value, column)
+            total.add(_seen(code, self.formula, value, column))
         return total.value / _divisor(code, position.y, position.x)
 
 
 @dataclass(frozen=True)
 class AveragePoolGradient(Pooling):
+    """Its sums are short, since a large window is averaged one axis at a time."""
+
     def _produce(self, code: Code, row: Value, position: Position, column: Value) -> Value:
         error, total = _source(code, "input", row, column), Variable(code, code.real_vector(0))
         for y, x, _ in position.each_tap(self.counts):

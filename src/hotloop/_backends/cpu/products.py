@@ -8,10 +8,11 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from hotloop._backends.cpu.code import Code, Pointer, Value, Variable
+from hotloop._backends.cpu.code import FLOAT64, Code, Pointer, Value, Variable
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import CACHE_LINE
 from hotloop._backends.cpu.pointwise import Pointwise
+from hotloop._backends.cpu.sums import MOST_TERMS
 from hotloop._backends.cpu.update import Updater
 from hotloop._backends.memory import round_up
 from hotloop._graph.formula import Formula
@@ -19,6 +20,7 @@ from hotloop._graph.formula import Formula
 # Takes a result's row, its vector's first column in the panel, and the vector.
 Store = Callable[[Value, Value, Value], None]
 _UNROLLED = 4
+_RUN = MOST_TERMS // 4  # of a long tile's depth
 
 
 @dataclass(frozen=True)
@@ -70,17 +72,50 @@ class Strips:
 
 
 class Tile:
-    """Sums of `height` rows by a panel, in registers."""
+    """Sums of `height` rows by a panel, in registers.
 
-    def __init__(self, code: Code, height: int, panel: int) -> None:
+    Long ones are moved to float64 totals on the stack after each run of their terms.
+    """
+
+    def __init__(self, code: Code, height: int, panel: int, is_long: bool = False) -> None:
         self._code, self._panel = code, panel
         self._sums = [
             [Variable(code, code.real_vector(0)) for _ in range(panel // code.lanes)]
             for _ in range(height)
         ]
+        self._totals = code.stack(FLOAT64, height * panel) if is_long else None
+        if self._totals:
+            self._terms = Variable(code, code.integer(0))  # in the registers
+            with code.loop(0, height * panel, code.lanes) as offset:
+                self._totals[offset] = code.constant(0, FLOAT64, code.lanes)
 
     def add(self, operands: Operands, meanwhile: Callable[[], None] = lambda: None) -> None:
         """`meanwhile` emits prefetches, every few steps of the sum."""
+        code, depth = self._code, operands.depth
+        if not self._totals:
+            self._add_run(operands, meanwhile)
+            return
+        with code.loop(0, depth, _RUN) as k:
+            run = replace(
+                operands,
+                left=operands.left + k * operands.depth_step,
+                right=operands.right + k * operands.right_stride,
+                depth=depth if isinstance(depth, int) else code.intrinsic("smin", depth - k, _RUN),
+            )
+            self._add_run(run, meanwhile)
+            self._terms.value += run.depth
+            with code.when(self._terms.value >= _RUN):
+                self._flush(self._totals)
+
+    def _flush(self, totals: Pointer) -> None:
+        code = self._code
+        self._terms.value = code.integer(0)
+        for index, partial in enumerate(itertools.chain.from_iterable(self._sums)):
+            offset = index * code.lanes
+            totals[offset] = totals.vector(offset) + partial.value.to_float(FLOAT64)
+            partial.value = code.real_vector(0)
+
+    def _add_run(self, operands: Operands, meanwhile: Callable[[], None]) -> None:
         code, depth = self._code, operands.depth
         if isinstance(depth, int):
             for step in range(depth):
@@ -110,6 +145,12 @@ class Tile:
     def store(self, row: Value, store: Store, is_looped: bool) -> None:
         """A loop emits a long `store` only once."""
         code, panel = self._code, self._panel
+        if self._totals:
+            self._flush(self._totals)
+            with code.loop(0, len(self._sums) * panel, code.lanes) as offset:
+                total = self._totals.vector(offset).to_float(code.real)
+                store(row + offset // panel, offset % panel, total)
+            return
         totals = [total.value for line in self._sums for total in line]
         if not is_looped:
             for index, total in enumerate(totals):
@@ -150,11 +191,12 @@ def multiply_panel(
     store_is_long: bool,
     before_tile: Callable[[Value, int], None] = lambda row, height: None,
     meanwhile: Callable[[], None] = lambda: None,
+    sum_is_long: bool = False,
 ) -> None:
-    """All rows of one panel of the result. The last two arguments emit prefetches."""
+    """All rows of one panel of the result. `before_tile` and `meanwhile` emit prefetches."""
     for row, height in _each_tile(code, rows, panel):
         before_tile(row, height)
-        tile = Tile(code, height, panel)
+        tile = Tile(code, height, panel, sum_is_long)
         tile.add(replace(operands, left=operands.left + row * operands.row_step), meanwhile)
         tile.store(row, store, store_is_long)
 
@@ -196,6 +238,7 @@ class Dense(Kernel):
     panel: int
     strips: Strips  # with `weight_panel`, no wider than a panel
     epilogue: Pointwise
+    is_long: bool
     weight_panel: int | None = None
 
     def emit(self, code: Code) -> None:
@@ -225,6 +268,7 @@ class Dense(Kernel):
             lambda row, column, total: self.epilogue.apply(code, row, first + column, total),
             self.epilogue.is_long,
             meanwhile=self._next_strip_prefetcher(code, first, width),
+            sum_is_long=self.is_long,
         )
 
     def _next_strip_prefetcher(self, code: Code, first: Value, width: int) -> Callable[[], None]:
@@ -253,6 +297,7 @@ class DenseWeightGradient(Kernel):
     panel: int
     strips: Strips
     rule: Formula | None
+    is_long: bool
 
     def emit(self, code: Code) -> None:
         updater = Updater(code, self.rule, is_bias=False) if self.rule else None
@@ -276,9 +321,7 @@ class DenseWeightGradient(Kernel):
             if updater:
                 updater.apply(place(row, column), total)
             else:
-                write_or_add(
-                    code, code.pointer("gradients") + place(row, column), total, accumulates
-                )
+                write_or_add(code, place(row, column), total, accumulates, self.is_long)
 
         def prefetch(row: Value, height: int) -> None:
             columns = range(0, width, CACHE_LINE // code.itemsize)
@@ -299,6 +342,7 @@ class DenseWeightGradient(Kernel):
 @dataclass(frozen=True)
 class BiasGradient(Kernel):
     panel: int
+    is_long: bool
 
     def emit(self, code: Code) -> None:
         accumulates = code.chunk("accumulates")[0] > 0
@@ -312,10 +356,15 @@ class BiasGradient(Kernel):
                 for part, total in sums.items():
                     total.value += error.vector(part)
             for part, total in sums.items():
-                write_or_add(
-                    code, code.pointer("gradients") + (output + part), total.value, accumulates
-                )
+                write_or_add(code, output + part, total.value, accumulates, self.is_long)
 
 
-def write_or_add(code: Code, gradient: Pointer, value: Value, accumulates: Value) -> None:
-    gradient[0] = value + code.where(accumulates, gradient.vector(), 0)
+def write_or_add(
+    code: Code, offset: Value, value: Value, accumulates: Value, is_long: bool
+) -> None:
+    """To the argument `gradients`. A long sum is kept in `totals`, in float64, and copied there."""
+    gradient = code.pointer("gradients") + offset
+    total = code.pointer("totals", FLOAT64) + offset if is_long else gradient
+    total[0] = value = value.to_float(total.element) + code.where(accumulates, total.vector(), 0)
+    if is_long:
+        gradient[0] = value.to_float(code.real)

@@ -23,8 +23,11 @@ def _fold_row(
     return total.value.reduce(combine)
 
 
-def _sum_row(code: Code, term: ByColumn) -> Value:
-    return _fold_row(code, term, code.real_vector(0), operator.add)
+def _sum_row(code: Code, term: ByColumn, is_long: bool) -> Value:
+    element = FLOAT64 if is_long else code.real
+    zero = code.constant(0, element, code.lanes)
+    total = _fold_row(code, lambda column: term(column).to_float(element), zero, operator.add)
+    return total.to_float(code.real)
 
 
 def _largest(code: Code, values: Pointer) -> Value:
@@ -53,23 +56,25 @@ def _add_to_chunk(code: Code, field: str, value: Value) -> None:
 
 @dataclass(frozen=True)
 class Softmax(Kernel):
+    is_long: bool
+
     def emit(self, code: Code) -> None:
         with code.loop(0, code.rows) as row:
             logits, output = _row(code, "input", row), _row(code, "output", row)
             largest = _largest(code, logits)
             _store_row(code, output, lambda column: exp(logits.vector(column) - largest))
-            total = _sum_row(code, output.vector)
+            total = _sum_row(code, output.vector, self.is_long)
             _store_row(code, output, lambda column: output.vector(column) / total)
 
 
 @dataclass(frozen=True)
 class SoftmaxGradient(Kernel):
+    is_long: bool
+
     def emit(self, code: Code) -> None:
         with code.loop(0, code.rows) as row:
             probabilities, error = _row(code, "probabilities", row), _row(code, "error", row)
-            mean = _sum_row(
-                code, lambda column: probabilities.vector(column) * error.vector(column)
-            )
+            mean = _sum_row(code, lambda c: probabilities.vector(c) * error.vector(c), self.is_long)
             _store_row(
                 code,
                 _row(code, "output", row),
@@ -92,6 +97,7 @@ class CrossEntropy(Kernel):
     has_class_weights: bool
     has_output: bool
     smoothing: float
+    is_long: bool
 
     def emit(self, code: Code) -> None:
         inverse_mass = code.chunk("inverse_mass")[0].to_float(code.real)
@@ -111,9 +117,11 @@ class CrossEntropy(Kernel):
                 )
 
             largest = _largest(code, logits)
-            total = _sum_row(code, lambda column: exp(logits.vector(column) - largest))
+            total = _sum_row(code, lambda c: exp(logits.vector(c) - largest), self.is_long)
             log_total = log1p(total - 1)
-            loss = _sum_row(code, lambda c: wanted(c) * (log_total + (largest - logits.vector(c))))
+            loss = _sum_row(
+                code, lambda c: wanted(c) * (log_total + (largest - logits.vector(c))), self.is_long
+            )
             _add_to_chunk(code, "loss", loss.lane(0))
 
             none = code.constant(2**31 - 1, INT32, code.lanes)
@@ -126,7 +134,7 @@ class CrossEntropy(Kernel):
             _add_to_chunk(code, "hits", first_largest.lane(0).equals(label))
 
             if self.has_output:
-                scale = _sum_row(code, wanted) / total
+                scale = _sum_row(code, wanted, self.is_long) / total
                 _store_row(
                     code,
                     _row(code, "output", row),

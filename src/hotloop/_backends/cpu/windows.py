@@ -40,6 +40,11 @@ def known_counts(arguments: Arguments) -> Counts:
     return known(arguments["y_table"]), known(arguments["x_table"])
 
 
+def most_taps(arguments: Arguments) -> int:
+    """Of any position of a walk."""
+    return math.prod(int(np.asarray(arguments[f"{a}_table"])[:, _COUNT].max()) for a in "yx")
+
+
 def _walk(axis: Axis, is_gradient: bool) -> Arguments:
     positions, sources = (axis.size, axis.outputs) if is_gradient else (axis.outputs, axis.size)
     table = np.zeros((positions, _ENTRY), np.int64)

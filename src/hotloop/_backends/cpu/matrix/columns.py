@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from hotloop._backends import tasks
 from hotloop._backends.cpu.code import INT32, Code, Value, Variable
 from hotloop._backends.cpu.kernel import Arguments, Kernel
+from hotloop._backends.cpu.machine import Target
 from hotloop._backends.cpu.matrix.runs import Lanes, each_vector, first_lanes, suits_streaming
 from hotloop._backends.cpu.matrix.threads import Work, each_item, smaller
+from hotloop._backends.cpu.sums import RunningSum, is_long
 from hotloop._backends.cpu.windows import Position, table_entry, taps_along, walk_arguments
 from hotloop._graph.window import Window
 
@@ -84,11 +86,14 @@ def cut_work(task: tasks.ImageToColumns) -> Work:
     return Work(kernel, arguments, images.shape[0] * y.outputs, 2 * out.nbytes)
 
 
-def _combined(code: Code, terms: Iterable[tuple[Value, Value | None]], averages: bool) -> Value:
+def _combined(
+    code: Code, terms: Iterable[tuple[Value, Value | None]], averages: bool, is_long: bool
+) -> Value:
     """Each term has a mask, unless all its lanes count. It is zero outside that."""
-    total, count, last, differing = (Variable(code, code.real_vector(0)) for _ in range(4))
+    total = RunningSum(code, is_long)
+    count, last, differing = (Variable(code, code.real_vector(0)) for _ in range(3))
     for term, mask in terms:
-        total.value += term
+        total.add(term)
         if averages:
             counts = code.real_vector(0) < 1 if mask is None else mask
             is_new = code.where(term.equals(last.value), 0, count.value)
@@ -105,6 +110,7 @@ class JoinPixels(Kernel):
     """With channels last: a vector of a pixel's channels visits the windows that cover it."""
 
     averages: bool
+    is_long: bool
 
     def emit(self, code: Code) -> None:
         argument = code.argument
@@ -120,7 +126,7 @@ class JoinPixels(Kernel):
                     yield lanes.load(columns + (window * argument("taps") + tap) * channels), None
 
             for lanes in each_vector(code, channels):
-                result = _combined(code, terms(lanes), self.averages)
+                result = _combined(code, terms(lanes), self.averages, self.is_long)
                 lanes.store(code.pointer("out") + (item * across + x) * channels, result)
 
 
@@ -129,6 +135,7 @@ class JoinPlanes(Kernel):
     """A vector of pixels that lie `stride` apart, whose windows are then neighbours."""
 
     averages: bool
+    is_long: bool
     stride: int
 
     def emit(self, code: Code) -> None:
@@ -154,7 +161,7 @@ class JoinPlanes(Kernel):
 
             out = code.pointer("out") + (item * across + phase)
             for lanes in each_vector(code, (across - phase + (stride - 1)) // stride):
-                result = _combined(code, terms(lanes.first), self.averages)
+                result = _combined(code, terms(lanes.first), self.averages, self.is_long)
                 if stride == 1:
                     lanes.store(out, result)
                 else:
@@ -167,20 +174,21 @@ def _covering_windows(window: Window) -> Arguments:
     return walk_arguments(window, is_gradient=True)
 
 
-def join_work(task: tasks.ColumnsToImage) -> Work:
+def join_work(task: tasks.ColumnsToImage, target: Target) -> Work:
     columns, window, channels_last, averages, out = task
     arguments = _covering_windows(window) | {
         "columns": columns.address,
         "columns_image": columns.size // columns.shape[0],
         "out": out.address,
     }
+    options = averages, is_long(window.taps, target)
     kernel: Kernel
     if channels_last:
-        kernel = JoinPixels(averages)
+        kernel = JoinPixels(*options)
         arguments |= {"channels": out.shape[3], "taps": window.taps}
     else:
         x = window.x
-        kernel, reach = JoinPlanes(averages, x.stride), -(-x.span // x.stride)
+        kernel, reach = JoinPlanes(*options, x.stride), -(-x.span // x.stride)
         arguments |= {"x_dilation": x.dilation, "reach": reach}
         arguments["shift"] = x.padding + reach * x.stride
     return Work(kernel, arguments, out.shape[0] * window.y.size, 2 * (columns.nbytes + out.nbytes))

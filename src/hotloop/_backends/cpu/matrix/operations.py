@@ -11,6 +11,7 @@ from hotloop._backends.cpu.backend import CpuBackend
 from hotloop._backends.cpu.machine import Target, usable_cores
 from hotloop._backends.cpu.matrix import columns, elements, product
 from hotloop._backends.cpu.matrix.threads import Call, Work
+from hotloop._backends.cpu.sums import MOST_TERMS, is_long
 from hotloop._backends.host import HostOperations, HostStep, numpy_step
 from hotloop._backends.interface import Program
 from hotloop._backends.view import View, copy_axes
@@ -24,7 +25,14 @@ _PEAK_ITEMS_A_THREAD = 50
 
 
 def _multiply(a: NDArray[Any], b: NDArray[Any], out: NDArray[Any], *bias: NDArray[Any]) -> None:
-    np.matmul(a, b, out=out)
+    """A BLAS may keep one running sum over the whole depth, so a long one is halved."""
+    if out.dtype == np.float32 and len(b) > MOST_TERMS:
+        half, rest = len(b) // 2, np.empty_like(out)
+        _multiply(a[:, :half], b[:half], out)
+        _multiply(a[:, half:], b[half:], rest)
+        out += rest
+    else:
+        np.matmul(a, b, out=out)
     if bias:
         out += bias[0]
 
@@ -60,7 +68,8 @@ class CpuOperations(HostOperations):
 
     def _suits_blas(self, task: tasks.Product) -> bool:
         least = _THIN_FLOPS_FOR_BLAS if 1 in task.out.shape else _FLOPS_FOR_BLAS
-        return product.flops(task) >= least
+        target = self._targets[task.out.dtype.itemsize]
+        return product.flops(task) >= least or is_long(task.a.shape[1], target)
 
     def _work(self, task: tasks.Task) -> Work | None:
         """None for a copy that NumPy does as well."""
@@ -74,7 +83,7 @@ class CpuOperations(HostOperations):
             case tasks.ImageToColumns():
                 return columns.cut_work(task)
             case tasks.ColumnsToImage():
-                return columns.join_work(task)
+                return columns.join_work(task, self._targets[task.out.dtype.itemsize])
             case tasks.Copy(source, out) if source.dtype == out.dtype:
                 axes, transposes = copy_axes(source, out)
                 if transposes and (axes[2].source_step, axes[3].out_step) == (1, 1):
