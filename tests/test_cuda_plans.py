@@ -280,6 +280,19 @@ def test_a_small_gpu_sums_no_more_terms_in_a_row(layers, shape, rows, wanted, ti
     assert job.blocks >= 64
 
 
+@pytest.mark.parametrize(
+    ("gpu", "precision"), [("sm75", "float32"), ("sm90", "tf32"), ("sm90", "bfloat16")]
+)
+def test_long_sums_compile(gpu, precision):
+    compiler = pytest.importorskip("hotloop._backends.cuda.compiler", reason="needs the GPU extra")
+    layers = [nn.GlobalAvgPool2d(), nn.Dense(1 << 21), nn.Softmax(), nn.Dense(256)]
+    network, limits = Network(layers, (8, 1, 5000), "mse"), GPUS[gpu]
+    made = plan(network, 64, precision, limits, graph=network.prediction(Variant()).graph)
+    assert [bool(tile.run_slices) for tile in made.tilings] == [False, True]
+    for cubin in [compiler.compile_soon(source, limits.capability) for source in made.sources]:
+        assert cubin.result().startswith(b"\x7fELF")
+
+
 @pytest.mark.parametrize(("gpu", "precision"), [("sm75", "float32"), ("sm89", "bfloat16")])
 def test_a_row_that_needs_another_wave_of_blocks_hardly_changes_a_chains_cost(gpu, precision):
     network = Network([nn.Dense(64), nn.ReLU(), nn.Dense(64), nn.ReLU(), nn.Dense(3)], 32, "mse")
@@ -289,7 +302,9 @@ def test_a_row_that_needs_another_wave_of_blocks_hardly_changes_a_chains_cost(gp
     def best(rows):
         context = Context(graph, rows, layout, precision, limits)
         chain = find_chain(context, most_instructions=4000)
-        return chain.team, pytest.approx(cost.fused(context, chain), rel=0.01)
+        # In float32 a block has only some tens of turns, which are whole.
+        tolerance = 0.05 if precision == "float32" else 0.01
+        return chain.team, pytest.approx(cost.fused(context, chain), rel=tolerance)
 
     for waves in (1, 2, 4):
         rows = waves * limits.multiprocessors * MOST_TERMS

@@ -75,6 +75,21 @@ def test_every_tile_of_warpgroups(precision, tile, sizes, monkeypatch):
     check_three_products("cuda", precision, *sizes)
 
 
+@pytest.mark.gpu
+@every_warpgroup_tile
+def test_warpgroups_sum_in_runs(precision, tile, monkeypatch):
+    keep_to_warpgroups(tile, monkeypatch)
+    monkeypatch.setattr(limits, "MOST_TERMS", 130)
+    check_three_products("cuda", precision, 523, 601, 141)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_warps_sum_in_runs(precision, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_TERMS", 20)
+    check_three_products("cuda", precision, 523, 601, 141)
+
+
 @pytest.mark.variants("cpu", "cuda", "cuda-sm75")
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("shape", [(1, 1, 1), (70_001, 33, 3), (5, 3000, 2100)], ids=str)

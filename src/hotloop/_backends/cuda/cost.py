@@ -76,7 +76,7 @@ def _row_bytes(context: Context, tensors: Iterable[Tensor]) -> float:
 def fused(context: Context, chain: Chain) -> float:
     """What the chain adds to the layered plan's time: less than zero if it pays."""
     multiprocessors, real_size = context.limits.multiprocessors, context.unit.sum_itemsize
-    turns, blocks = spread(chain, context.tiled_rows, context.limits)
+    turns, blocks = spread(chain, context.tiled_rows, context.precision, context.limits)
     most_blocks = math.ceil(blocks / multiprocessors)  # that one multiprocessor gets
     together = min(most_blocks, chain.needs.blocks_a_multiprocessor(chain.team, context.limits))
     rows = context.tiled_rows / multiprocessors

@@ -98,7 +98,7 @@ def plan_product(
 
 
 def plan_weight_gradient(
-    window: Window, rows: int, channels: int, outputs: int, itemsize: int, limits: Limits
+    window: Window, rows: int, channels: int, outputs: int, precision: str, limits: Limits
 ) -> HaloPlan | None:
     if (window.y.kernel, window.x.kernel) != (3, 3):
         return None
@@ -107,11 +107,11 @@ def plan_weight_gradient(
         # As halo_gradient.cuh lays them out.
         stage_bytes = _GROUP_POSITIONS * SLOT_BYTES + cells.nbytes
         stages, step_cycles = max(3, min(4, limits.shared_bytes // stage_bytes)), _STEP_CYCLES
-        if itemsize == 4:
+        if precision == "tf32":
             stage_bytes = 2 * SLOT_BYTES * (_GROUP_POSITIONS + cells.slots) + 32 * cells.runs
             stages, step_cycles = 2, _TF32_GRADIENT_CYCLES
         parts = max(1, min(limits.multiprocessors // tiles, cells.groups(rows) // 2))
-        parts = enough_parts(parts, cells.groups(rows) * _GROUP_POSITIONS)
+        parts = enough_parts(parts, cells.groups(rows) * _GROUP_POSITIONS, precision)
         working = math.ceil(cells.groups(rows) / parts) * window.taps * step_cycles
         # Its launch is its own, and its copies are large.
         cycles = math.ceil(tiles * parts / limits.multiprocessors) * working + 6 * _BLOCK_CYCLES

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 THREADS = 256
 WARP = 32
 SLOT_BYTES = 128  # a row of a warpgroup's operand
-# Of a batch's rows or positions, in one running sum. Rounding builds up: a million drift by 0.5%.
+# In one running sum, where rounding builds up: 4,096 equal terms drift by up to 8e-5. In tf32 and
+# bfloat16 there may be more, while that stays below the rounding of the operands themselves.
 MOST_TERMS = 1 << 17
+_MOST_TERMS_IN = {"float32": 1 << 12, "tf32": 1 << 14}
 _SHARED_GRAIN = 256  # shared memory is handed out in multiples of this, or of half of it
 
 
@@ -52,9 +54,13 @@ class Limits:
         return (self.shared_bytes + self._reserved_bytes) // taken
 
 
-def enough_parts(parts: int, terms: int) -> int:
-    """The least multiple of `parts` that leaves none more than `MOST_TERMS`."""
-    return parts * math.ceil(terms / (parts * MOST_TERMS))
+def most_terms(precision: str) -> int:
+    return min(MOST_TERMS, _MOST_TERMS_IN.get(precision, MOST_TERMS))
+
+
+def enough_parts(parts: int, terms: int, precision: str | None = None) -> int:
+    """The least multiple of `parts` that leaves none too many terms, in that precision or any."""
+    return parts * math.ceil(terms / (parts * (most_terms(precision) if precision else MOST_TERMS)))
 
 
 def resolve_precision(wanted: str, limits: Limits) -> str:

@@ -8,7 +8,14 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from hotloop._backends.cuda.limits import SLOT_BYTES, THREADS, WARP, Limits, enough_parts
+from hotloop._backends.cuda.limits import (
+    SLOT_BYTES,
+    THREADS,
+    WARP,
+    Limits,
+    enough_parts,
+    most_terms,
+)
 from hotloop._backends.memory import format_bytes, round_up
 from hotloop._backends.tasks import InvalidLaunchError, Setting, Variants
 
@@ -18,6 +25,7 @@ class Unit:
     """An arithmetic unit of warp_product.cuh, or of warpgroup_team.cuh."""
 
     name: str
+    precision: str
     itemsize: int
     step: int
     products_per_cycle: int  # of one multiprocessor, as these kernels reach it
@@ -29,18 +37,19 @@ class Unit:
         return max(self.itemsize, 4)
 
 
-_FLOAT32 = Unit("PlainUnit", 4, 4, 80)
-_TF32 = Unit("TensorUnit<float>", 4, 8, 350, can_swizzle=True)
-_BFLOAT16 = Unit("TensorUnit<Bfloat16>", 2, 16, 800, can_swizzle=True)
+_FLOAT32 = Unit("PlainUnit", "float32", 4, 4, 80)
+_TF32 = Unit("TensorUnit<float>", "tf32", 4, 8, 350, can_swizzle=True)
+_BFLOAT16 = Unit("TensorUnit<Bfloat16>", "bfloat16", 2, 16, 800, can_swizzle=True)
 _WARPGROUP_UNITS = {
-    _TF32: Unit("WarpgroupUnit<float>", 4, 8, 700, is_warpgroups=True),
-    _BFLOAT16: Unit("WarpgroupUnit<Bfloat16>", 2, 16, 1700, is_warpgroups=True),
+    _TF32: Unit("WarpgroupUnit<float>", "tf32", 4, 8, 700, is_warpgroups=True),
+    _BFLOAT16: Unit("WarpgroupUnit<Bfloat16>", "bfloat16", 2, 16, 1700, is_warpgroups=True),
 }
 
 
 def unit_for(precision: str, limits: Limits) -> Unit:
     if precision == "float64":
-        return Unit("Float64TensorUnit" if limits.has_tensor_unit else "PlainUnit", 8, 4, 50)
+        name = "Float64TensorUnit" if limits.has_tensor_unit else "PlainUnit"
+        return Unit(name, precision, 8, 4, 50)
     return {"float32": _FLOAT32, "tf32": _TF32, "bfloat16": _BFLOAT16}[precision]
 
 
@@ -67,6 +76,7 @@ class Tiling:
     stages: int
     is_alone: bool = False  # on its multiprocessor, for its registers or its shared memory
     bands: int = 1
+    run_slices: int = 0  # after which the sums move to float64 totals, if they are long
 
     def __str__(self) -> str:
         sizes = (
@@ -78,6 +88,7 @@ class Tiling:
             self.stages,
             self.bands,
             int(self.is_swizzled),
+            *[self.run_slices] * bool(self.run_slices),
         )
         return f"Tiling<{self.unit.name}, {', '.join(map(str, sizes))}>"
 
@@ -98,6 +109,11 @@ class Tiling:
     @property
     def blocks_a_multiprocessor(self) -> int:
         return 1 if self.is_alone else 2
+
+    def for_depth(self, depth: int) -> "Tiling":
+        """With runs, if a block's sums over that depth would have too many terms."""
+        run = most_terms(self.unit.precision) * self.planes
+        return replace(self, run_slices=max(1, run // self.depth) if depth > run else 0)
 
     def tiles(self, product: Product) -> int:
         return math.ceil(product.rows / self.rows) * math.ceil(product.columns / self.columns)
@@ -173,7 +189,8 @@ def choose(
 
 def fastest(tilings: Sequence[Tiling], product: Product, limits: Limits) -> tuple[Tiling, int]:
     options = [(each, depth) for each in tilings for depth in _part_depths(each, product, limits)]
-    return min(options, key=lambda option: cycles(option[0], option[1], product, limits))
+    tiling, depth = min(options, key=lambda option: cycles(option[0], option[1], product, limits))
+    return tiling.for_depth(depth), depth
 
 
 def fitting(

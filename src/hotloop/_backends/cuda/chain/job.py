@@ -18,11 +18,11 @@ from hotloop._graph.values import Parameter, Role
 _PATCHES_IN_FLIGHT = 10
 
 
-def spread(chain: Chain, rows: int, limits: Limits) -> tuple[int, int]:
+def spread(chain: Chain, rows: int, precision: str, limits: Limits) -> tuple[int, int]:
     """The fewest turns that a block can have, and the fewest blocks that then suffice."""
     at_once = chain.needs.blocks_a_multiprocessor(chain.team, limits)
     all_turns = math.ceil(rows / chain.team.rows)
-    turns = math.ceil(all_turns / enough_parts(at_once * limits.multiprocessors, rows))
+    turns = math.ceil(all_turns / enough_parts(at_once * limits.multiprocessors, rows, precision))
     return turns, math.ceil(all_turns / turns)
 
 
@@ -30,7 +30,9 @@ def lower_chain(context: Context, chain: Chain) -> list[Job]:
     """The chain's job, and those that sum the blocks' copies of each gradient."""
     written = [value for op in chain.ops for value in op.writes]
     is_alone = context.is_watched  # see `find_whole_pass`
-    blocks = 1 if is_alone else spread(chain, context.capacity, context.limits)[1]
+    blocks = (
+        1 if is_alone else spread(chain, context.capacity, context.precision, context.limits)[1]
+    )
     together = chain.needs.blocks_a_multiprocessor(chain.team, context.limits)
     if context.has_gradients:  # a kernel for inference serves any number of blocks
         together = min(together, math.ceil(blocks / context.limits.multiprocessors))

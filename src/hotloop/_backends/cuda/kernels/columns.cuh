@@ -116,7 +116,7 @@ INLINE void columns_to_image(const Real* columns, Real* images, int64 items, uin
                              X x) {
   using P = Piece<kCount>;
   const auto join = [&](uint32, uint32 image, uint32 row, uint32 column, uint32 piece) {
-    P total{};
+    Accumulator<Y::kKernel * X::kKernel> sums[kCount] = {};
     P last{};
     bool differs[kCount] = {};
     int count = 0;
@@ -130,18 +130,17 @@ INLINE void columns_to_image(const Real* columns, Real* images, int64 items, uin
       return [&, covers, term] {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
-          total.values[i] += term.values[i];
+          sums[i] += term.values[i];
           differs[i] |= covers & (count > 0) & (term.values[i] != last.values[i]);
           last.values[i] = covers ? term.values[i] : last.values[i];
         }
         count += covers;
       };
     });
-    if constexpr (kAverages) {
+    P total;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        total.values[i] = differs[i] ? total.values[i] / count : last.values[i];
-      }
+    for (int i = 0; i < kCount; ++i) {
+      total.values[i] = !kAverages ? sums[i] : differs[i] ? sums[i] / count : last.values[i];
     }
     const uint32 pixel = (image * y.size + row) * x.size + column;
     reinterpret_cast<P*>(images)[kChannelsLast ? pixel * pieces + piece : pixel] = total;

@@ -55,6 +55,23 @@ INLINE T infinity() {
   return static_cast<T>(__int_as_float(0x7f800000));
 }
 
+// In one float32 running sum, as in limits.py.
+constexpr int kMostTerms = 4096;
+
+template <bool kIsLong>
+struct AccumulatorFor {
+  using Type = Real;
+};
+
+template <>
+struct AccumulatorFor<true> {
+  using Type = double;
+};
+
+// The type in which so many terms can be added without drifting.
+template <int kTerms>
+using Accumulator = typename AccumulatorFor<(kTerms > kMostTerms)>::Type;
+
 // Values that are loaded or stored at once.
 template <int kCount>
 struct alignas(kCount * sizeof(Real) < 16 ? kCount * sizeof(Real) : 16) Piece {

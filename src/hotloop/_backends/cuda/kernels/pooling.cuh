@@ -60,6 +60,24 @@ INLINE void for_each_cover(typename W::Position pixel, Visit visit) {
       });
 }
 
+// Of a quad for each tap of a window, or for each window that covers a pixel.
+template <class W>
+struct WindowSum {
+  Accumulator<W::kTaps> totals[4] = {};
+
+  template <class Term>
+  INLINE void add(Term term) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      totals[i] += term(i);
+    }
+  }
+
+  INLINE Quad<Real> quad() const {
+    return make_quad([&](int i) { return Real(totals[i]); });
+  }
+};
+
 template <class W, bool kCountsPadding>
 INLINE Real divisor(int y, int x) {
   return W::Y::template divisor<kCountsPadding>(y) * W::X::template divisor<kCountsPadding>(x);
@@ -106,15 +124,14 @@ INLINE auto max_pool(Input input, Choices choices, Formula formula) {
 template <class W, class Error, class Choices>
 INLINE auto max_pool_gradient(Error error, Choices choices) {
   return producing([=](int line, int column) {
-    Quad<Real> total{};
+    WindowSum<W> total;
     for_each_cover<W>(W::position(line), [&](int source, int, int, int tap, bool covers) {
       const Quad<Real> terms = error.load(source, column);
       const auto taps =
           *reinterpret_cast<const Quad<typename Choices::Element>*>(choices.at(source, column));
-      total =
-          make_quad([&](int i) { return total[i] + (covers & (taps[i] == tap) ? terms[i] : 0); });
+      total.add([&](int i) { return covers & (taps[i] == tap) ? terms[i] : 0; });
     });
-    return total;
+    return total.quad();
   });
 }
 
@@ -124,17 +141,19 @@ INLINE auto average_pool(Input input, Formula formula) {
   return [=](int column) {
     return [=, term_of = formula(column)](int line) {
       const auto window = W::position(line);
-      Quad<Real> total{};
+      WindowSum<W> sum;
       for_each_tap<W>(window, [&](int source, int, bool is_inside) {
         const Quad<Real> terms = term_of(input.load(source, column));
-        total = make_quad([&](int i) { return total[i] + (is_inside ? terms[i] : 0); });
+        sum.add([&](int i) { return is_inside ? terms[i] : 0; });
       });
+      const Quad<Real> total = sum.quad();
       const Real count = divisor<W, kCountsPadding>(window.y, window.x);
       return [=] { return make_quad([&](int i) { return total[i] / count; }); };
     };
   };
 }
 
+// Its sums are short, since a large window is averaged one axis at a time.
 template <class W, bool kCountsPadding, class Error>
 INLINE auto average_pool_gradient(Error error) {
   return producing([=](int line, int column) {

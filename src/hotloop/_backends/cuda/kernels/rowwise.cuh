@@ -37,9 +37,9 @@ struct SharedRow {
   }
 
   // terms(column) gives a quad. All the lanes get the result.
-  template <class Terms, class Combine>
-  INLINE Real fold(Real neutral, Terms terms, Combine combine) const {
-    Real total = neutral;
+  template <class Total, class Terms, class Combine>
+  INLINE Real fold(Total neutral, Terms terms, Combine combine) const {
+    Total total = neutral;
     for_own_quads([&](auto column) {
       const Quad<Real> quad = terms(column);
 #pragma unroll
@@ -52,7 +52,8 @@ struct SharedRow {
 
   template <class Terms>
   INLINE Real sum(Terms terms) const {
-    return fold(0, terms, [](Real a, Real b) { return a + b; });
+    using Total = Accumulator<kWidth / kLanes>;
+    return fold(Total{0}, terms, [](Total a, Total b) { return a + b; });
   }
 
   template <class Terms>

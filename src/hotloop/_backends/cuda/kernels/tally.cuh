@@ -138,3 +138,15 @@ INLINE Part collect(TallyPlace<kAcross, kQuads> place, const Part* parts, int co
   }
   return total;
 }
+
+// The same, where a thread has too many parts for one running sum.
+template <int kAcross, int kQuads, class Part>
+INLINE Part collect_in_runs(TallyPlace<kAcross, kQuads> place, const Part* parts, int count) {
+  constexpr int kRun = kMostTerms / 16 * ThreadGrid<kAcross>::kDown;
+  Part total;
+#pragma unroll 1
+  for (int first = 0; first < count; first += kRun) {
+    total.merge(collect(place, parts + int64{first} * kQuads, min(kRun, count - first)));
+  }
+  return total;
+}

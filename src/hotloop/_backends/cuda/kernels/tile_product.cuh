@@ -4,6 +4,8 @@
 // Its sums meet in shared memory, in a fixed order, which also gives the epilogue whole rows to
 // load and store. Where they would take more room than the stages, they go in two bands: the upper
 // half of each warp's rows, and then the lower.
+//
+// A long sum would drift in float32. So it goes in runs of slices, which are added in float64.
 #pragma once
 
 #include "common.cuh"
@@ -14,7 +16,7 @@
 #endif
 
 template <class Unit_, int kRows_, int kColumns_, int kDepth_, int kWarpRows_, int kWarpColumns_,
-          int kStages_, int kBands_, bool kIsSwizzled_>
+          int kStages_, int kBands_, bool kIsSwizzled_, int kRunSlices_ = 0>
 struct Tiling {
   using Unit = Unit_;
   static constexpr int kRows = kRows_;
@@ -25,6 +27,7 @@ struct Tiling {
   static constexpr int kStages = kStages_;
   static constexpr int kBands = kBands_;
   static constexpr bool kIsSwizzled = kIsSwizzled_;
+  static constexpr int kRunSlices = kRunSlices_;  // 0 if the sum is short
   static constexpr int kBandRows = kRows / kBands;
   static constexpr int kWarpsAcross = kColumns / kWarpColumns;
   static constexpr int kWarpsInPlane = kRows / kWarpRows * kWarpsAcross;
@@ -80,18 +83,11 @@ class TileSum {
   template <class Finish>
   INLINE void multiply(Finish finish) {
     OwnTeam team;
-    int slice = 0;
-    // If the loop could be passed over, the compiler would have warpgroups wait for each product.
-#pragma unroll 1
-    do {
-      wait_for_copies<kAhead - 1>();
-      team.receive();
-      __syncthreads();
-      team.add(
-          a_tile(slice), b_tile(slice), [&] { load_b(slice + kAhead); },
-          [&] { load_a(slice + kAhead); });
-    } while (++slice < slices_);
-    team.finish();
+    if constexpr (T::kRunSlices == 0) {
+      add_slices(team, 0, slices_);
+    } else {
+      add_runs(team);
+    }
 #pragma unroll 1
     for (int band = 0; band < T::kBands; ++band) {
       __syncthreads();
@@ -112,6 +108,37 @@ class TileSum {
   }
 
  private:
+  INLINE void add_slices(OwnTeam& team, int slice, int end) {
+    // If the loop could be passed over, the compiler would have warpgroups wait for each product.
+#pragma unroll 1
+    do {
+      wait_for_copies<kAhead - 1>();
+      team.receive();
+      __syncthreads();
+      team.add(
+          a_tile(slice), b_tile(slice), [&] { load_b(slice + kAhead); },
+          [&] { load_a(slice + kAhead); });
+    } while (++slice < end);
+    team.finish();
+  }
+
+  INLINE void add_runs(OwnTeam& team) {
+    // Volatile keeps them in local memory, and leaves the registers to the inner loop.
+    volatile double totals[T::kWarpRows * T::kWarpColumns / kWarp];
+    team.for_each_sum([&](int index, Real&) { totals[index] = 0; });
+    int slice = 0;
+#pragma unroll 1
+    do {
+      add_slices(team, slice, min(slice + T::kRunSlices, slices_));
+      slice += T::kRunSlices;
+      team.for_each_sum([&](int index, Real& sum) {
+        const double total = totals[index] + sum;
+        totals[index] = total;
+        sum = slice < slices_ ? 0 : Real(total);
+      });
+    } while (slice < slices_);
+  }
+
   static INLINE TileA a_tile(uint32 slice) {
     return TileA(on_chip<Element>(0) + slice % T::kStages * (TileA::kSize + TileB::kSize));
   }

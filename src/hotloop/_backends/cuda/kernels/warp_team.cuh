@@ -57,6 +57,15 @@ class Team {
 
   INLINE void finish() {}
 
+  // visit(index, sum&), after `finish`.
+  template <class Visit>
+  INLINE void for_each_sum(Visit visit) {
+#pragma unroll
+    for (int index = 0; index < kM * kN * 4; ++index) {
+      visit(index, sums_[index / (kN * 4)][index / 4 % kN][index % 4]);
+    }
+  }
+
   // The next band, to place(row, column), in which the planes lie one under another.
   template <class Place>
   INLINE void store(Place place) {

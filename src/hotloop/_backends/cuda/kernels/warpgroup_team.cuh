@@ -109,6 +109,15 @@ class WarpgroupSums {
     }
   }
 
+  template <class Visit>
+  INLINE void for_each_sum(Visit visit) {
+    constexpr int kEach = T::kColumns / 2;
+#pragma unroll
+    for (int index = 0; index < kM * kEach; ++index) {
+      visit(index, sums_[index / kEach][index % kEach]);
+    }
+  }
+
   template <class Place>
   INLINE void store(Place place) const {
 #pragma unroll

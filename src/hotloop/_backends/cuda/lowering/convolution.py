@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from hotloop._backends.cuda import halos, tiling
 from hotloop._backends.cuda.job import Job
+from hotloop._backends.cuda.limits import most_terms
 from hotloop._backends.cuda.lowering.context import Context, done_with, job_for, stride
 from hotloop._backends.cuda.lowering.dense import in_parts, sum_parts, tile_place, tiled_job
 from hotloop._backends.cuda.lowering.lines import Place, call_with_epilogue, walk_type
@@ -20,6 +21,12 @@ def _phases(window: Window) -> tuple[int, int]:
     axes = window.y, window.x
     phases = math.prod(min(axis.stride, axis.size) for axis in axes)
     return phases, math.prod(math.ceil(axis.size / axis.stride) for axis in axes)
+
+
+def _most_taps_a_phase(window: Window) -> int:
+    """They lie `AxisPhase::kTapStep` apart."""
+    axes = window.y, window.x
+    return math.prod(math.ceil(a.kernel * math.gcd(a.stride, a.dilation) / a.stride) for a in axes)
 
 
 def _has_whole_pieces(context: Context, weight: Parameter) -> bool:
@@ -56,8 +63,10 @@ def convolve(context: Context, op: ops.Fused) -> list[Job]:
     is_whole = _has_whole_pieces(context, weight)
     shape = tiling.Product(lines, columns, depth, (True, is_forward), has_whole_pieces=is_whole)
     tile, part_depth = context.choose_tile(shape)
+    if not is_forward:
+        tile = tile.for_depth(_most_taps_a_phase(window) * stride(source.width))
     plan = None
-    if _may_use_halos(context, weight):
+    if _may_use_halos(context, weight) and depth <= most_terms(context.precision):
         rows, depth_bytes = math.ceil(lines / result.pixels), source.width * context.unit.itemsize
         plan = halos.plan_product(
             window, not is_forward, rows, depth_bytes, columns, context.limits
@@ -94,7 +103,7 @@ def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> list[Jo
     )
     tile, part_lines = context.choose_tile(shape)
     if _may_use_halos(context, weight):
-        sizes = op.input.width, op.error.width, context.unit.itemsize
+        sizes = op.input.width, op.error.width, context.precision
         plan = halos.plan_weight_gradient(op.window, context.capacity, *sizes, context.limits)
         if plan and plan.beats(tiling.cycles(tile, part_lines, shape, context.limits)):
             return _halo_weight_gradient(context, op, plan)

@@ -5,7 +5,7 @@ from functools import partial
 
 from hotloop._backends.cuda import tiling
 from hotloop._backends.cuda.job import SMALL_JOBS, Job, Scratch
-from hotloop._backends.cuda.limits import THREADS
+from hotloop._backends.cuda.limits import THREADS, enough_parts, most_terms
 from hotloop._backends.cuda.lowering.context import Context, done_with, flat_width, job_for, stride
 from hotloop._backends.cuda.lowering.lines import Place, call_with_epilogue
 from hotloop._backends.cuda.lowering.pointwise import epilogue_function
@@ -65,9 +65,9 @@ def bias_gradient(context: Context, op: ops.BiasGradient) -> list[Job]:
     quads = min(8, 1 << (row_quads - 1).bit_length())
     across = math.ceil(row_quads / quads)
     most_parts = max(1, 2 * context.limits.multiprocessors // across)
-    part_rows = max(
-        THREADS // quads * _BIAS_ROWS_A_THREAD, math.ceil(context.capacity / most_parts)
-    )
+    down = THREADS // quads
+    most_parts = enough_parts(most_parts, math.ceil(context.capacity / down), "float32")
+    part_rows = max(down * _BIAS_ROWS_A_THREAD, math.ceil(context.capacity / most_parts))
     parts = math.ceil(context.capacity / part_rows)
     job = job_for(op, _HEADER, parts * across)
     sink, summing = in_parts(context, job, op.output, parts)
@@ -108,7 +108,8 @@ def sum_parts(context: Context, job: Job, gradient: Gradient, parts: int) -> tup
     copies = Scratch(parts * size * context.unit.sum_itemsize)
     job.writes = [*(value for value in job.writes if value != gradient), copies]
     quads = 8 if parts > 32 else 64
-    while quads < THREADS and size // (8 * quads) >= 2 * context.limits.multiprocessors:
+    most_quads = THREADS // math.ceil(parts / most_terms("float32"))  # the rest share the parts
+    while 2 * quads <= most_quads and size // (8 * quads) >= 2 * context.limits.multiprocessors:
         quads *= 2
     title, blocks = f"SumParts({gradient.parameter.name})", math.ceil(size / (4 * quads))
     total = Job(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.job import SMALL_JOBS, Job, Scratch
-from hotloop._backends.cuda.limits import THREADS
+from hotloop._backends.cuda.limits import THREADS, enough_parts
 from hotloop._backends.cuda.lowering.context import Context, job_for, stride
 from hotloop._backends.cuda.lowering.pointwise import gathered, quad_statements
 from hotloop._graph import ops, random
@@ -17,6 +17,9 @@ from hotloop._graph.window import Window
 
 _MOST_QUADS_ACROSS = 64
 _LOADS_IN_FLIGHT = 8  # of a thread
+# If a thread's first value is an outlier, its variance cancels by as much as it has terms. So for
+# moments it takes this many times fewer: 64.
+_CANCELLATION = 64
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,12 @@ def by_lines(context: Context, op: ops.Fused | ops.Map) -> list[Job]:
     turns = context.tiled_lines(like.pixels) * quads // (at_once * THREADS)
     together = max(1, min(4, _LOADS_IN_FLIGHT // loads, turns + 1))
     parts = math.ceil(context.capacity * like.pixels / (THREADS // across * together))
-    place = Place(across, quads, max(1, min(parts, at_once // blocks_across)))
+    parts = max(1, min(parts, at_once // blocks_across))
+    if tallies := [value for value in epilogue.outputs if isinstance(value, Tally)]:
+        terms = math.ceil(context.capacity * like.pixels / (THREADS // across))
+        cancels = any(tally.has_moments for tally in tallies)
+        parts = enough_parts(parts, terms * (_CANCELLATION if cancels else 1), "float32")
+    place = Place(across, quads, parts)
     arguments = "block", "place", f"rows * {like.pixels}", producer
     call_with_epilogue(context, job, place, epilogue, "for_each_line", [together], *arguments)
     job.function = producer.partition("<")[0] if isinstance(op, ops.Fused) else "map"

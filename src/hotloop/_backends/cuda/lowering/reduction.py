@@ -2,7 +2,7 @@
 
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.job import SMALL_JOBS, Job
-from hotloop._backends.cuda.limits import THREADS
+from hotloop._backends.cuda.limits import THREADS, most_terms
 from hotloop._backends.cuda.lowering.context import Context, job_for, stride
 from hotloop._backends.cuda.lowering.lines import Place, load_inputs, part_bytes, part_type
 from hotloop._backends.cuda.lowering.pointwise import quad_statements
@@ -40,7 +40,8 @@ def reduce(context: Context, op: ops.Reduce) -> list[Job]:
             stores.append(f"{context.operand(job, value)}.store(0, column, y{index});")
     for index, (tally, count) in enumerate(zip(tallies, counts, strict=True)):
         parts = job.argument(f"{part_type(tally)}*", context.tallies[tally])
-        lines.append(f"auto total{index} = collect(place, {parts}, {job.argument('int', count)});")
+        merge = "collect_in_runs" if count > down * most_terms("float32") else "collect"
+        lines.append(f"auto total{index} = {merge}(place, {parts}, {job.argument('int', count)});")
     grid = f"ThreadGrid<{place.across}>"
     lines += [f"total{i} = merge_down<{grid}>(total{i});" for i in range(len(tallies))]
 
