@@ -33,7 +33,6 @@ from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.pixels import Pixels
 from hotloop._pipeline.presets import preset, preset_for_images
 from hotloop._pipeline.raw_data import as_dataset, as_rows
-from hotloop._pipeline.tables.encoder import TableEncoder
 from hotloop._pipeline.tables.sources import reading_for, table_to_train_on, tables_to_score
 from hotloop._pipeline.tables.training_table import Roles, TrainingTable
 from hotloop._pipeline.targets import TASKS, find_classes, guess_task, labels, real_targets
@@ -106,24 +105,11 @@ class Recipe:
             wanted = architecture.name if architecture.takes_images else "that option"
             raise InputError(f"{wanted} is for images, and {whole.table.name} is a table")
         classes, fraction = whole.classes, _fraction(validation) if _is_fraction(validation) else 0
-
-        def split(groups: Array | None) -> tuple[Array, Array, TableEncoder]:
-            labels = whole.y[whole.rows] if classes else None
-            found = holdout_rows(
-                whole.table.name, len(whole.rows), fraction, self.seed, labels, groups
-            )
-            trained, held = (whole.rows[some] for some in found)
-            return trained, held, whole.fit(trained)
-
-        # Which rows are copies depends on which columns are used, and that on a first split.
-        trained, held, encoder = split(None)
-        groups = (
-            None
-            if self.as_format_1 or not (fraction or keeps_table)
-            else whole.copy_groups(encoder)
-        )
-        if fraction and groups is not None and (groups != np.arange(len(groups))).any():
-            trained, held, encoder = split(groups)
+        groups = whole.copy_groups() if (fraction or keeps_table) and not self.as_format_1 else None
+        strata = whole.y[whole.rows] if classes else None
+        split = holdout_rows(whole.table.name, len(whole.rows), fraction, self.seed, strata, groups)
+        trained, held = (whole.rows[some] for some in split)
+        encoder = whole.fit(trained)
         new_model = partial(self._model, [], architecture, classes, whole.y[0].size)
         if architecture.input_shape not in (None, (encoder.width,)):
             raise InputError(

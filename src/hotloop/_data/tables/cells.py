@@ -1,6 +1,7 @@
 """From rows of text to columns. DuckDB reads the plain numbers, and the rest stays text."""
 
 import itertools
+import mmap
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, wait
@@ -16,8 +17,10 @@ from hotloop._data.tables.engine import database
 from hotloop._data.tables.table import Contents, Floats, Indices, boxed
 
 BETWEEN = "\x1f"  # the cells of a row, which hold no line break either
-_BLOCK_CHARACTERS = 2 << 20
+_BLOCK_CHARACTERS = 1 << 20
 _THREADS = 2
+_BYTES_A_TEXT = 128
+_FEWEST_MAPPED_ROWS = 1 << 17
 LARGEST_EXACT = 2**53  # longer digits stay text, since they may be labels
 # DuckDB would read 1_2 as 12; and with a decimal comma, a point is left to a closer look.
 _FOR_DUCKDB = {".": bytes.maketrans(b"_", b"x"), ",": bytes.maketrans(b"_,.", b"x.x")}
@@ -36,7 +39,8 @@ def joined(cells: Iterable[str]) -> str:
 def _parse(connection: Any, rows: list[str], decimal: str) -> tuple[bytes, Floats]:
     """A cell before and one after them give every cell two bounds."""
     text = BETWEEN.join(["0", *rows, "0", ""]).encode(errors="replace")
-    plain = bytearray(text).translate(_FOR_DUCKDB[decimal])
+    plain = bytearray(text)
+    plain = plain.translate(_FOR_DUCKDB[decimal]) if decimal == "," or b"_" in text else plain
     plain = plain.replace(b"+-", b"xx") if b"+" in plain else plain
     letters = np.frombuffer(plain, np.uint8)
     is_padded = (letters[:-2] <= ord(" ")) & (letters[1:-1] == ord("0"))
@@ -90,20 +94,23 @@ def _blocks(rows: Iterable[str]) -> Iterator[list[str]]:
 
 class _Columns:
     def __init__(self, name: str, width: int, mark: str) -> None:
-        self._name, self._rows, self._mark = name, 0, mark
+        self._name, self._rows, self._mark, self._spare_bytes = name, 0, mark, 0
         self._forms = [set[str]() for _ in range(width)]
         self._cells = [np.empty(0) for _ in range(width)]
         self._codes: list[dict[bytes, int]] = [{b"": 0} for _ in range(width)]
 
     def add(self, text: bytes, numbers: Floats) -> None:
         width = len(self._cells)
-        require_host_memory(CHECKED_BYTES + 32 * len(text), f"more rows of {self._name}")
+        is_text = np.isnan(numbers).reshape(-1, width).T
+        self._spare_bytes -= numbers.nbytes + _BYTES_A_TEXT * int(np.count_nonzero(is_text))
+        if self._spare_bytes < 0:  # asking the system for each block would take a tenth of the time
+            require_host_memory(CHECKED_BYTES - self._spare_bytes, f"more rows of {self._name}")
+            self._spare_bytes = CHECKED_BYTES
         by_column, start = numbers.reshape(-1, width).T, self._rows
         self._rows += by_column.shape[1]
         if self._rows > len(self._cells[0]):
             self._grow(start, 2 * self._rows)
         self._note_forms(text, by_column.T)
-        is_text = np.isnan(by_column)
         if is_text.any():
             marks = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(BETWEEN))
             starts, ends = marks[:-2] + 1, marks[1:-1]
@@ -125,9 +132,11 @@ class _Columns:
         return np.array([codes.setdefault(text[a:b].strip(), len(codes)) for a, b in bounds])
 
     def _grow(self, kept: int, rows: int) -> None:
-        """Memory that is not yet written costs nothing."""
+        """Memory that is not yet written costs nothing. Unlike malloc, mmap also gives it back."""
         for place, column in enumerate(self._cells):
-            self._cells[place] = np.empty(rows)
+            is_long = rows >= _FEWEST_MAPPED_ROWS
+            memory = mmap.mmap(-1, 8 * rows, access=mmap.ACCESS_COPY) if is_long else None
+            self._cells[place] = np.empty(rows) if memory is None else np.frombuffer(memory)
             self._cells[place][:kept] = column[:kept]
 
     def finish(self) -> list[Contents]:
@@ -141,6 +150,8 @@ class _Columns:
 def read_columns(name: str, rows: Iterable[str], width: int, mark: str) -> list[Contents]:
     """Each row is `joined` from `width` cells. Numbers with another decimal `mark` stay text."""
     columns, parsing = _Columns(name, width, mark), deque[Future[tuple[bytes, Floats]]]()
+    # Once it has freed a block of this size, glibc stops unmapping DuckDB's after each query.
+    np.empty(8 * _BLOCK_CHARACTERS, np.uint8)
     with database() as connection:
         try:
             for block in itertools.chain(_blocks(rows), [None]):

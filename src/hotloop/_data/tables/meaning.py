@@ -104,6 +104,8 @@ class Cells:
     ) -> Floats:
         """With NaN for what is missing. Without `from_number`, plain numbers stay as they are."""
         values, (rows, codes) = self._plain_numbers(), self.column.text_rows()
+        if not (from_number or len(rows)):
+            return values
         is_wrong = np.zeros(len(values), bool)
         if from_number:
             is_number = ~np.isnan(values)

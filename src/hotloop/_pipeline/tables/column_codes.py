@@ -57,7 +57,9 @@ class ColumnCode:
         values = measured(cells, self.kind)[rows]
         is_missing = np.isnan(values)
         values[is_missing] = self.mean
-        scaled = np.clip(values, *self.bounds[:2]) if self.bounds else values.copy()
+        scaled = values.copy() if self.periods else values
+        if self.bounds:
+            np.clip(scaled, self.bounds.low, self.bounds.high, out=scaled)
         with np.errstate(over="ignore"):
             scaled -= self.mean
             scaled /= self.std

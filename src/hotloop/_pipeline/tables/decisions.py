@@ -93,6 +93,14 @@ def decide(cells: Cells, rows: Indices, wanted: str | None, is_bounded: bool) ->
     )
 
 
+def tells_rows_apart(cells: Cells, rows: Indices) -> bool:
+    """Whether it is an ID or free text, in which copies of an example may differ."""
+    first = cells.column.cells[:_FEWEST_ID_ROWS]
+    if cells.kind != "category" and (cells.kind != "number" or (first > np.floor(first)).any()):
+        return False
+    return not decide(cells, rows, cells.wanted, is_bounded=False).width
+
+
 def _missing_remark(missing: int) -> list[str]:
     return [f"{missing:,} missing, filled and flagged"] if missing else []
 

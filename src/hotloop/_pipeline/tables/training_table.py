@@ -86,9 +86,10 @@ class TrainingTable:
         if not (self.classes or as_format_1):
             refuse_outliers(targets, self.y, self.rows)
 
-    def copy_groups(self, encoder: TableEncoder) -> Indices:
-        """Of `rows`, by the columns that `encoder` uses: copies may differ in their IDs."""
-        used = (self._cells[place] for place, code in enumerate(encoder.columns) if code.width)
+    def copy_groups(self) -> Indices:
+        """Of `rows`."""
+        inputs = (each for each in self._cells.values() if not each.is_label)
+        used = (each for each in inputs if not decisions.tells_rows_apart(each, self.rows))
         rows = self.rows if len(self.rows) < len(self.table) else slice(None)
         columns = (
             each.categories[0].astype(float) if each.kind == "category" else each.column.cells
