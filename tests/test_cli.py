@@ -203,10 +203,17 @@ def test_sweep(device, scoring, tmp_path):
     assert hl.load(tmp_path / "best", "cpu").evaluate(x + 500, y)["accuracy"] > 0.9
 
 
+def test_a_sweep_ranks_by_loss_or_by_the_metric():
+    command = ("sweep", "--lr", "1e-4,1e-2", "--model", "mlp:8", "--epochs", 1, "--device", "cpu")
+    for flags, ranked_by in (((), "loss"), (("--metric", "accuracy"), "accuracy")):
+        assert json.loads(hotloop(*command, *flags, "--json"))["ranked_by"] == ranked_by
+    assert "--metric must be one of loss, accuracy" in refusal(*command, "--metric", "r2")
+
+
 def test_the_table_of_a_sweep_marks_what_diverged(device, tmp_path):
     options = ("--lr", "1e30,1e-2", "--seeds", 2, "--model", "mlp:16,16", "--epochs", 5)
     table = hotloop("sweep", *options, "--device", device, cwd=tmp_path)
     header, best, worst = (line.split() for line in table.splitlines())
-    assert header == ["lr", "weight_decay", "accuracy", "spread", "members", "diverged"]
-    assert best[0] == "0.01" and float(best[2]) > 0.85 and best[4:] == ["2", "0"]
-    assert worst == ["1e+30", "0", "-", "-", "2", "2"] and not list(tmp_path.iterdir())
+    assert header == ["lr", "weight_decay", "accuracy", "spread", "members", "diverged", "loss"]
+    assert best[0] == "0.01" and float(best[2]) > 0.85 and best[4:6] == ["2", "0"]
+    assert worst == ["1e+30", "0", "-", "-", "2", "2", "-"] and not list(tmp_path.iterdir())

@@ -149,13 +149,13 @@ def test_a_column_that_counts_the_rows_while_the_target_drifts():
     [
         ("cp1252", ["A Coruña", "Växjö"]),
         ("cp1252", ["Bern", "£5 shop"]),
-        ("cp1251", ["Казань", "Москва"]),
+        ("cp1251", ["Воронеж", "Казань", "Москва", "Пермь", "Самара", "Уфа"]),
         ("cp932", ["さいたま", "東京"]),
         ("utf_16_le", ["Bern", "Łódź"]),
     ],
 )
 def test_an_encoding_is_found(encoding, towns, csv):
-    pipeline = fitted(csv(encoding=encoding, x=X, y=towns * 30))
+    pipeline = fitted(csv(encoding=encoding, x=X, y=(towns * 30)[:60]))
     assert pipeline.classes == towns
     assert pipeline._table.encoding == (None if "utf" in encoding else encoding)
 

@@ -3,13 +3,13 @@
 import functools
 import hashlib
 import os
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from hotloop._errors import FileError
 from hotloop._files import write_atomically
+from hotloop._terminal import warn
 
 _CHECKSUM_BYTES = 32
 # Python's own "once" is forgotten whenever a library changes the filters, as Numba does.
@@ -71,8 +71,7 @@ def _read(path: Path) -> bytes | None:
 
 def _warn_once(folder: Path | None, fault: str) -> None:
     if _first_faults.setdefault(folder, this := object()) is this:  # one step, for threads' sake
-        warnings.warn(
+        warn(
             f"{fault}, so every process compiles again; "
-            "set HOTLOOP_CACHE_DIR to a folder that can be written",
-            stacklevel=1,
+            "set HOTLOOP_CACHE_DIR to a folder that can be written"
         )

@@ -6,13 +6,13 @@ import importlib.util
 import os
 import re
 import sys
-import warnings
 from dataclasses import dataclass
 
 from hotloop._backends import forks
 from hotloop._backends.interface import Backend
 from hotloop._errors import DeviceError, HotloopError, InputError
 from hotloop._extras import how_to_install
+from hotloop._terminal import warn
 
 PRECISIONS = ("auto", "float64", "float32", "tf32", "bfloat16")
 PLANS = ("auto", "layered", "fused", "resident")
@@ -94,7 +94,7 @@ def _best_device() -> str:
     if gpus[0].description == forks.LOST_CUDA:  # "auto" meant the GPU in its parent
         raise DeviceError(f'{forks.LOST_CUDA}. Or use the device "cpu".')
     if gpus[0].description not in (_NO_DRIVER, _HIDDEN):
-        warnings.warn(f"using the CPU, because {gpus[0].description}", stacklevel=1)
+        warn(f"using the CPU, because {gpus[0].description}")
     return "cpu"
 
 

@@ -18,8 +18,8 @@ from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.report.pages import write_sweep_report
 from hotloop._pipeline.search import search, table_cells
 from hotloop._pipeline.tables.training_table import Roles
-from hotloop._sweep.folds import MOST_FOLDS
 from hotloop._sweep.members import MOST_MEMBERS, checked_grid
+from hotloop._sweep.splits import MOST_FOLDS
 from hotloop._sweep.sweep import Setup
 
 
@@ -37,6 +37,9 @@ def sweep(
     weight_decay: Annotated[str, typer.Option(help="Adam's weight decays, likewise.")] = "0",
     seeds: Annotated[int, typer.Option(help="How many seeds to try with each setting.")] = 1,
     folds: Annotated[int | None, typer.Option(help="Cross-validate, in so many folds.")] = None,
+    metric: Annotated[
+        str, typer.Option(help="What ranks the settings: loss, accuracy or r2.")
+    ] = "loss",
     task: options.Task = None,
     model: options.Model = None,
     image_size: options.ImageSize = None,
@@ -93,12 +96,17 @@ def sweep(
     ).resuming(checkpoint if resume else None)
     with _connected(scheduler) as client:
         training = recipe.prepare(data, held_out, keeps_table=bool(report or folds))
-        if files.has_finished(training, [grid, folds], as_json):
+        checks.choice(
+            "--metric", metric, ("loss", "accuracy" if training.pipeline.classes else "r2")
+        )
+        if files.has_finished(training, [grid, folds, metric], as_json):
             return
         options.announce(training, data, folds)
         files.prepare_checkpoint()
         try:
-            result, best = search(training, grid, folds, True, Setup(client, checkpoint, resume))
+            result, best = search(
+                training, grid, folds, True, Setup(client, checkpoint, resume), metric
+            )
         except (KeyboardInterrupt, DeviceError):
             if checkpoint:
                 say(f"The finished models are in {checkpoint}; add --resume to go on.")
@@ -108,7 +116,7 @@ def sweep(
             raise
     seconds = time.perf_counter() - began
     where = {"device": best.model.device, "precision": best.model.precision}
-    found = {"metric": result.metric, "table": result.table, "members": result.members}
+    found = {name: getattr(result, name) for name in ("metric", "ranked_by", "table", "members")}
     files.save(best, summary := {**where, "seconds": seconds, **found})
     if report:
         with files.reporting():

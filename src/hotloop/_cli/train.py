@@ -111,7 +111,7 @@ def train(
     if as_json:
         print_json(result)
     else:
-        part = "Test" if training.test else "Validation"
+        part = training.scored_name.capitalize()
         scores = f" {part}: {metrics_text(pipeline.validation)}." if pipeline.validation else ""
         print(f"Trained in {seconds:.2f} s.{scores}", flush=True)
     if report:

@@ -7,7 +7,6 @@ import re
 import tarfile
 import threading
 import unicodedata
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -21,6 +20,7 @@ from hotloop._backends.memory import CHECKED_BYTES, require_host_memory
 from hotloop._data.dataset import MOST_UNPACKED_BYTES
 from hotloop._data.wording import abridged
 from hotloop._errors import FileError
+from hotloop._terminal import warn
 
 MOST_FILES = 2_000_000
 MOST_FILE_BYTES = 1 << 30
@@ -68,7 +68,7 @@ def list_files(path: Path) -> list[File]:
 
 def warn_of_unused(names: Sequence[str], reason: str) -> None:
     if names:
-        warnings.warn(f"not used, as {reason}: {abridged(names)}", stacklevel=1)
+        warn(f"not used, as {reason}: {abridged(names)}")
 
 
 def _text(name: str) -> str:

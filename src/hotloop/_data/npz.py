@@ -2,7 +2,6 @@
 
 import re
 import tokenize
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from numpy.lib.npyio import NpzFile
 from hotloop._backends.memory import require_host_memory
 from hotloop._data.dataset import MOST_UNPACKED_BYTES, Dataset, Part
 from hotloop._errors import FileError, HotloopError
+from hotloop._terminal import warn
 
 _ROLES = {
     "x": ("x", "images", "inputs", "features", "data", "arr0"),
@@ -53,7 +53,7 @@ def read_archive(path: Path) -> Dataset[Part]:
             if not parts or ("train", "x") not in names:
                 _refuse_unnamed_part(path, arrays, unused, main)
     if unused:
-        warnings.warn(f"these arrays in {path} are not used: {unused[:20]}", stacklevel=1)
+        warn(f"these arrays in {path} are not used: {unused[:20]}")
     return Dataset(main, parts.get("validation"), parts.get("test"))
 
 

@@ -3,7 +3,6 @@
 import functools
 import json
 import time
-import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -22,6 +21,7 @@ from hotloop._model.overwriting import Found, identify, refusal, unfinished_besi
 from hotloop._model.snapshot import Contents, Snapshot
 from hotloop._model.state import Arrays, State
 from hotloop._model.training import ENDLESS_PATIENCE, Course, History, Standing
+from hotloop._terminal import warn
 
 _LEAST_SECONDS_BETWEEN = 1.0
 _MOST_SHARE_OF_TIME = 0.05
@@ -80,7 +80,7 @@ class Checkpoint:
         """None if a run was killed before it could write one."""
         path = self._path if is_vacant(self._working) else self._working
         if is_vacant(path):
-            warnings.warn(f"there is no {path}, so the run starts anew", stacklevel=1)
+            warn(f"there is no {path}, so the run starts anew")
             return None
         contents = snapshot.read(path)
         with snapshot.damage_reported(path):
@@ -128,7 +128,7 @@ class Checkpoint:
             self.write(standing, status)
         except FileError as error:
             outlook = ", and training goes on" * (status is Found.RUNNING)
-            warnings.warn(f"{error}; the last checkpoint stays{outlook}", stacklevel=1)
+            warn(f"{error}; the last checkpoint stays{outlook}")
 
     def finish(self, standing: Standing) -> None:
         if standing.steps != self._finished_steps:

@@ -1,6 +1,5 @@
 """Between raw arrays and a model: input scaling, class names and a target's units."""
 
-import warnings
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -14,6 +13,7 @@ from hotloop._model.arrays import Array
 from hotloop._pipeline.outliers import Bounds
 from hotloop._pipeline.pixels import Pixels
 from hotloop._pipeline.targets import FEW_CLASSES, labels, real_targets
+from hotloop._terminal import warn
 
 _BLOCK_VALUES = 1 << 22
 _LARGEST_OFFSET = 1e3  # in deviations, of which float32 then keeps four digits
@@ -111,7 +111,7 @@ def exported_type(scaling: Scaling | None) -> Any:
 def warn_of_clipping(counts: list[str]) -> None:
     if counts:
         message = "numbers far outside the training rows are taken at the edge of those"
-        warnings.warn(f"{message}: {abridged(counts)}", stacklevel=1)
+        warn(f"{message}: {abridged(counts)}")
 
 
 def _blocks(matrix: Array) -> list[slice]:

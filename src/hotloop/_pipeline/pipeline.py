@@ -28,6 +28,7 @@ from hotloop._pipeline.tables.sources import table_to_predict, tables_to_score
 from hotloop._pipeline.targets import real_targets
 
 NO_TABLE = "a model that was not trained on a table"
+_OUTPUTS_AT_ONCE = 1 << 23
 _Rows = TypeVar("_Rows", bound=Part | Images | Array)
 
 
@@ -108,7 +109,10 @@ class Pipeline:
     def _predict(self, data: Part | Images | Array) -> Array:
         x = self._inputs(data)
         if self._encoder.target_scaling is None:
-            return np.asarray(np.array(self.classes)[self.model.predict_classes(x)])
+            # In blocks, since rows times classes may not fit in memory.
+            blocks = np.array_split(x, 1 + len(x) * self.model.output_shape[0] // _OUTPUTS_AT_ONCE)
+            numbers = np.concatenate([self.model.predict_classes(block) for block in blocks])
+            return np.asarray(np.array(self.classes)[numbers])
         values = self._encoder.target_scaling.undo(self.model.predict(x))
         return values[:, 0] if values.shape[1] == 1 else values
 

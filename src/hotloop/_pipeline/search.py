@@ -26,6 +26,7 @@ def search(
     folds: int | None,
     progress: bool,
     setup: Setup = LOCAL,
+    metric: str = "loss",
 ) -> tuple[SweepResult, Pipeline]:
     """The result, and its best model with the encoder that was fitted on that model's rows."""
     found = list(_parts(training, folds))
@@ -55,6 +56,7 @@ def search(
         progress,
         training.augment,
         setup,
+        metric,
     )
     best = pipelines[result.members[result._best_index()]["fold"]]
     trained = _with_first_layer(result.best, best.model.layers[0]) if scales_here else result.best
@@ -106,7 +108,7 @@ def _parts(
 
 def table_cells(result: SweepResult) -> list[list[str]]:
     """The titles, and then each setting, as the command and its report show them."""
-    keys = ("lr", "weight_decay", "score", "spread", "members", "diverged")
+    keys = ("lr", "weight_decay", "score", "spread", "members", "diverged", "loss")
     rows = (
         ["-" if row[key] is None else f"{row[key]:.5g}" for key in keys] for row in result.table
     )

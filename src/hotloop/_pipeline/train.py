@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -17,7 +16,7 @@ from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.report.kind import require_report
 from hotloop._pipeline.report.pages import write_training_report
 from hotloop._pipeline.tables.training_table import Roles
-from hotloop._terminal import printable
+from hotloop._terminal import printable, warn
 
 Columns = str | int | Sequence[str | int] | None
 
@@ -94,5 +93,5 @@ def train(
         try:
             write_training_report(report, training, is_resumed=resume)
         except (HotloopError, MemoryError) as error:  # raising it would lose the model
-            warnings.warn(f"the report was not written: {error}", stacklevel=2)
+            warn(f"the report was not written: {error}", stacklevel=2)
     return pipeline

@@ -48,6 +48,10 @@ class Training:
     def scored(self) -> Part:
         return self.test or self.held_out or self.rows
 
+    @property
+    def scored_name(self) -> str:
+        return "test" if self.test else "validation"
+
     def run(
         self,
         progress: bool | None,

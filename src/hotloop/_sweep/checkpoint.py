@@ -1,7 +1,6 @@
 """A sweep's finished members, in a folder with a model file for each."""
 
 import re
-import warnings
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +15,7 @@ from hotloop._model.checkpoint import data_digest, json_digest, mismatch
 from hotloop._model.overwriting import RESUME
 from hotloop._sweep.members import Member
 from hotloop._sweep.worker import Order
+from hotloop._terminal import warn
 
 _MEMBER = re.compile(r"member-[0-9]+\.safetensors")
 
@@ -74,12 +74,12 @@ class SweepCheckpoint:
         """Fill in those that were finished."""
         stored = [member for member in members if self._file(member).exists()]
         if not stored:
-            warnings.warn(f"{self._folder} has no finished member, so all start anew", stacklevel=1)
+            warn(f"{self._folder} has no finished member, so all start anew")
         for member in stored:
             try:
                 self._restore(member)
             except FileError as error:  # a power cut can do that, since no write waits for the disk
-                warnings.warn(f"{error}; that member is trained again", stacklevel=1)
+                warn(f"{error}; that member is trained again")
 
     def _restore(self, member: Member) -> None:
         contents = snapshot.read(path := self._file(member))
@@ -98,7 +98,7 @@ class SweepCheckpoint:
                 snapshot.write(self._file(member), snapshot.Contents(state, run=run), durable=False)
         except FileError as error:
             message = f"a member was not kept in {self._folder}: {error.__cause__ or error}"
-            warnings.warn(message, stacklevel=1)
+            warn(message)
 
 
 def unfinished_sweep(folder: PathLike) -> FileError:

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import math
-import warnings
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +19,7 @@ from hotloop._model.model import Model
 from hotloop._model.state import Arrays, Learned
 from hotloop._model.training import Course, History
 from hotloop._sweep.splits import copy_groups, holdout_rows
+from hotloop._terminal import warn
 from hotloop.sklearn._objective import Scales
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ class Descent:
         examples = arrays.examples(rows.x, y, model._engine.network, model._real, rows.weights)
         wanted = _USUAL_BATCH if owner.batch_size == "auto" else int(owner.batch_size)
         if wanted > count and owner.batch_size != "auto":
-            warnings.warn(f"batch_size is clipped to the {count:,} rows", stacklevel=1)
+            warn(f"batch_size is clipped to the {count:,} rows")
         epochs = 1 if self._is_partial else int(owner.max_iter)
         return Course(examples, None, epochs, min(wanted, count), bool(owner.shuffle))
 
@@ -123,7 +123,7 @@ class Descent:
             try:
                 Fitting(model, self._course, [self._after_epoch], None, False).run(False)
             except KeyboardInterrupt:
-                warnings.warn("training was interrupted; the weights so far stay", stacklevel=1)
+                warn("training was interrupted; the weights so far stay")
             except DivergenceError as error:
                 raise InputError(
                     f"the solver produced non-finite values in epoch {owner.n_iter_ + 1}; "
@@ -135,7 +135,7 @@ class Descent:
         owner._take_weights(self._best_weights or learned.weights)
         if owner.n_iter_ == owner.max_iter and not (self._has_converged or self._is_partial):
             message = f"Stochastic Optimizer: Maximum iterations ({owner.max_iter}) reached"
-            warnings.warn(f"{message} before convergence", ConvergenceWarning, stacklevel=4)
+            warn(f"{message} before convergence", ConvergenceWarning, stacklevel=4)
 
     def _set_optimizer(self) -> None:
         """With weights, a batch counts as so many rows of the mean weight."""

@@ -102,10 +102,11 @@ def _lines(path: Path, decoding: _Decoding, skipped: int) -> Rows:
     count, size, rest, line_ends = 0, 0, "", io.IncrementalNewlineDecoder(None, translate=True)
     try:
         with accessing(path, "read"), opened(path, "rb") as file:
-            for part in itertools.chain(decoding.parts(file), ["\n"]):
-                text = rest + line_ends.decode(part)
+            for part in itertools.chain(decoding.parts(file), [None]):
+                text = rest + line_ends.decode(part or "", final=part is None)
+                text += "\n" * (part is None and text[-1:] not in "\n")
                 text = text if size else text.removeprefix("\N{BYTE ORDER MARK}")
-                size += len(part)
+                size += len(part or "")
                 _require_text(path, text, count, decoding.encoding or "utf_8")
                 *lines, rest = text.split("\n")
                 if len(rest) > LONGEST_LINE or size > MOST_UNPACKED_BYTES:

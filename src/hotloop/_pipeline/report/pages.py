@@ -52,8 +52,9 @@ def write_sweep_report(
         table(titles, settings[:_MOST_LISTED]),
     ]
     if training.held_out:  # with folds, the best model has seen most of the rows
-        body += [tag("h2", "The best model"), *_scores(training, best._evaluate(training.held_out))]
-        body.append(tag("p", "These rows also chose it, so new rows may do worse."))
+        body += [tag("h2", "The best model"), *_scores(training, best._evaluate(training.scored))]
+        if not training.test:
+            body.append(tag("p", "These rows also chose it, so new rows may do worse."))
         body += mistakes(best, training)
     body += _model(best, f"{members:,} models of {training.epochs:,} epochs took {seconds:.2f} s.")
     write_atomically(path, page(_title(training, "Sweep"), *body))
@@ -67,7 +68,7 @@ def _title(training: Training, kind: str) -> str:
 
 def _scores(training: Training, scores: Mapping[str, float]) -> list[Markup]:
     count = len(training.scored.x)
-    remark = f"On {count:,} validation rows, which the model was not trained on."
+    remark = f"On {count:,} {training.scored_name} rows, which the model was not trained on."
     if not training.held_out:
         remark = (
             f"On the {count:,} training rows, since none were held out. New rows will do worse."

@@ -1,6 +1,5 @@
 """The encoder of a table: from its columns to a model's inputs."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
@@ -28,6 +27,7 @@ from hotloop._pipeline.tables.column_codes import ColumnCode
 from hotloop._pipeline.tables.matching import match_columns
 from hotloop._pipeline.tables.new_rows import check_columns
 from hotloop._pipeline.tables.targets import Classes, label_keys, target_values
+from hotloop._terminal import warn
 
 _ROWS_AT_ONCE = 2048  # of a transposition, which then stays in the cache
 
@@ -103,7 +103,7 @@ class TableEncoder:
         columns = match_columns(table, self.columns, self.has_header, needs_targets)
         for note in table.notes:
             if self.has_header or note != NO_HEADER:
-                warnings.warn(f"{table.name}: {note}", stacklevel=1)
+                warn(f"{table.name}: {note}")
         return columns
 
     def _cells(
@@ -136,7 +136,7 @@ class TableEncoder:
         x, unknown = self.inputs(cells, rows, real, keeps_table)
         if counts := [f"{count:,} in {quoted(name)}" for name, count in unknown.items() if count]:
             message = f"unseen or rare categories are taken as average: {abridged(counts)}"
-            warnings.warn(message, stacklevel=1)
+            warn(message)
         return x
 
     def describe(self) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Compares the columns of a new table with what a model was trained on."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -13,6 +12,7 @@ from hotloop._data.wording import abridged, quoted, quoted_list
 from hotloop._pipeline.encoder import warn_of_clipping
 from hotloop._pipeline.tables.column_codes import ColumnCode, measured
 from hotloop._pipeline.tables.decisions import FEW_CATEGORIES
+from hotloop._terminal import warn
 
 _MANY_ROWS = 20
 
@@ -41,7 +41,7 @@ def check_columns(codes: Sequence[ColumnCode], cells: Mapping[str, Cells], rows:
     warn_of_clipping(clipped)
     if gaps:
         problem = "missing values, of which training had none, are taken as average"
-        warnings.warn(f"{problem}: {abridged(gaps)}", stacklevel=1)
+        warn(f"{problem}: {abridged(gaps)}")
 
 
 def _refuse_other_categories(code: ColumnCode, cells: Cells) -> None:

@@ -1,6 +1,5 @@
 """A table's targets: the task, the classes, and each row's label or values."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from hotloop._errors import InputError
 from hotloop._model.arrays import Array
 from hotloop._pipeline.outliers import outlying_targets
 from hotloop._pipeline.targets import FEW_CLASSES, MOST_CLASSES, guess_task
+from hotloop._terminal import warn
 
 Classes = tuple[Any, ...]
 _RAREST_CLASS = 0.1  # of an even share, among many that are numbered
@@ -79,10 +79,9 @@ def target_values(targets: Sequence[Cells], classes: Classes | None) -> tuple[Ar
     if is_missing.all():
         raise InputError(f"{table.name} has no row with a value for {names}")
     if count := int(is_missing.sum()):
-        warnings.warn(
+        warn(
             f"{table.name} has {count:,} row{'s' * (count > 1)} with no value for {names}, which "
-            f"cannot be used; the first is {table.where(int(is_missing.argmax()))}",
-            stacklevel=1,
+            f"cannot be used; the first is {table.where(int(is_missing.argmax()))}"
         )
     return y, np.flatnonzero(~is_missing)
 
