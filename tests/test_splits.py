@@ -91,3 +91,9 @@ def test_too_few_distinct_rows_are_refused():
         holdout_rows("x", 4, 0.2, 0, None, groups)
     with pytest.raises(hl.InputError, match="there are 2, not counting copies"):
         next(fold_rows(4, 3, 0, None, 0, groups))
+
+
+def test_no_row_is_a_copy_where_the_inputs_have_no_column():
+    targets = np.array([0.0, 0, 1, 2, 3])
+    assert copy_groups(iter(()), targets).tolist() == [0, 1, 2, 3, 4]
+    assert copy_groups(iter(()), iter([targets])).tolist() == [0, 1, 2, 3, 4]

@@ -29,8 +29,11 @@ def copy_groups(inputs: Values, targets: Values) -> Array:
     Values are compared by their bits, so NaNs differ by their payloads, but -0.0 equals 0.0.
     """
     input_hashes, by_chance = _scan(inputs, counts_values=True)
-    hashes = _mix(input_hashes, _key(0)) + _scan(targets, counts_values=False)[0]
+    hashes = _scan(targets, counts_values=False)[0]
     own = np.arange(rows := len(hashes))
+    if not len(input_hashes):  # without a column, nothing shows a row to be a copy
+        return own
+    hashes += _mix(input_hashes, _key(0))
     ordered = np.sort(hashes)
     distinct = 1 + np.count_nonzero(ordered[1:] != ordered[:-1])
     if distinct >= rows or distinct**2 < rows:
