@@ -79,9 +79,9 @@ def german(rows, delimiter=";", **options):
     return as_text(rows, spell=spelling(float, comma), delimiter=delimiter, **options)
 
 
-def shouted(rows, every=29):
+def shouted(rows, every=59):
     changed = [
-        [c.upper() if isinstance(c, str) and i % every == 1 else c for c in r]
+        [c.upper() if isinstance(c, str) and i % every == every - 1 else c for c in r]
         for i, r in enumerate(rows)
     ]
     return as_text(changed, [name.upper() for name in NAMES])

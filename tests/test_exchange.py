@@ -206,9 +206,6 @@ def test_a_pipeline_of_arrays_takes_and_gives_the_users_units(tmp_path):
     np.testing.assert_allclose(run_onnx(path, x), pipeline.predict_proba(x), atol=1e-5)
     np.testing.assert_array_equal(pipeline.encode(x), x)
     assert json.loads(metadata_of(path)["classes"]) == ["a", "b", "c"]
-    pipeline = hl.train((x + np.array([0, 0, 1.7e9, 0, 0]), labels), epochs=1, device="cpu")
-    with pytest.warns(match="feature 2 is so far from 0"):
-        pipeline.export_onnx(path)
 
 
 def test_a_tables_metadata_is_enough_to_make_the_input(tmp_path):

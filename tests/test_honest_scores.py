@@ -66,10 +66,11 @@ def test_each_fold_scales_bytes_by_its_own_rows():
 def test_onnx_keeps_the_digits_of_values_far_from_zero_and_clips_like_predict(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     far = X + np.eye(10)[0] * 1.7e9
-    table = {"a": X[:, 0], "town": ["Ayr", "Cork"] * 150, "y": X[:, 0] * 3}
+    far[:3, 1] = 1e4, 1e5, -1e6
+    table = {"a": X[:, 0], "b": far[:, 1], "town": ["Ayr", "Cork"] * 150, "y": X[:, 0] * 3}
     for data, new, dtype in (
-        ((far, far[:, 0]), np.vstack([far[:9], far[0] + 99]), np.float64),
-        (table, {"a": [0.5, -999], "town": ["Ayr", "Cork"]}, np.float32),
+        ((far, far[:, 0]), np.vstack([far[:9], far[9] + 99]), np.float64),
+        (table, {"a": [0.5, -999], "b": [5e4, 1], "town": ["Ayr", "Cork"]}, np.float32),
     ):
         pipeline = hl.train(data, **OPTIONS)
         pipeline.export_onnx(tmp_path / "m.onnx")

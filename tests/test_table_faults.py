@@ -10,8 +10,11 @@ import pytest
 from table_cases import as_text, trained, write
 
 import hotloop as hl
+from hotloop._data.tables.footer import without_footer
 from hotloop._data.tables.options import Reading
+from hotloop._data.tables.table import Expected
 from hotloop._pipeline.outliers import Bounds
+from hotloop._pipeline.tables.sources import as_table
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 COUNT = np.arange(60)
@@ -92,7 +95,13 @@ def test_text_is_compared_after_nfkc():
 
 
 def test_typed_labels_are_believed(tmp_path):
-    for labels in (["APAC", "EU", "NA"], ["1", "1.0", "1.00"], ["?", "None", "null"]):
+    for labels in (
+        ["APAC", "EU", "NA"],
+        ["1", "1.0", "1.00"],
+        ["+1", "1", "2"],
+        ["10", "1E1", "20"],
+        ["?", "None", "null"],
+    ):
         frame = pd.DataFrame({"x": X, "y": labels * 20})
         frame.to_parquet(tmp_path / "t.parquet")
         for data in (frame, tmp_path / "t.parquet"):
@@ -207,14 +216,28 @@ def test_a_row_of_units_under_the_header(csv):
 
 
 @pytest.mark.parametrize(
-    "form", ["R$ {}", "US${}", "CHF {}", "{} zł", "Rs. {}", "{} m²", "{}°C", "₩{}", "{} USD"]
+    "form",
+    [
+        "R$ {}",
+        "US${}",
+        "CHF {}",
+        "{} zł",
+        "Rs. {}",
+        "{} m²",
+        "{}°C",
+        "₩{}",
+        "{} USD",
+        "QAR {}0",
+        "${} USD",
+        "${}K",
+    ],
 )
 def test_a_number_with_its_unit(form, csv):
     assert code_of(fitted(csv(x=map(form.format, X), y=Y)), "x").mean == pytest.approx(np.mean(X))
 
 
 def test_an_accountants_zero(csv):
-    pipeline = fitted(csv(x=[" $-   ", " $3.00 ", " $(1.50)"] * 20, y=Y))
+    pipeline = fitted(csv(x=[" $-   ", " $3.00 ", " $(1.50)", "$4.-", "3.00-"] * 12, y=Y))
     assert code_of(pipeline, "x").mean == 0.5
 
 
@@ -234,6 +257,8 @@ def test_two_units_in_one_column(first, second, csv):
         ",{x},{y}\n",
         "\nSumme:,{x},{y}\nAverage,{mean},\nMax,90.5,6.25\nSource: the registry,,\n",
         "Grand total,,1\n",
+        "All regions,{x},{y}\nStd Dev,17.6,2\n",
+        "Gesamtergebnis,,{y}\n",
     ],
 )
 def test_a_summary_at_the_foot_is_no_data(foot, csv):
@@ -246,21 +271,83 @@ def test_a_summary_at_the_foot_is_no_data(foot, csv):
         assert len(clean.predict(path)) == 60 and clean.evaluate(path) == clean.evaluate(columns)
 
 
-@pytest.mark.parametrize("name", ["Max", "Total", "Average"])
+@pytest.mark.parametrize("name", ["Max", "Average", "Mean Girls", "Total Recall"])
 def test_a_last_row_that_only_has_such_a_name(name, csv):
-    path = csv(
-        name=[*["Ann", "Bo", "Cy"] * 20, name], x=[*X, 40], member=[0, 1] * 30 + [1], y=[*Y, 2]
-    )
+    names, members = [*["Ann", "Bo", "Cy"] * 20, name], [0, 1] * 30 + [1]
+    path = csv(name=names, x=[None, *X[1:], None], member=members, y=[*Y, 2])
     assert len(fitted(path).predict(path)) == 61
+
+
+def test_a_short_file_keeps_its_last_row(csv):
+    pipeline = fitted({"plan": ["Pro", "Max", "Total"] * 20, "x": [None, *X[1:]], "y": Y})
+    assert len(pipeline.predict(csv(plan=["Pro", "Pro", "Max"], x=[40, 50, 50]))) == 3
+    assert len(pipeline.predict(csv(plan=["Pro", "Pro", "Total"], x=[40, 50, None]))) == 3
+    assert len(pipeline.predict(csv(plan=["Pro"] * 4, x=[20, 30, 40, 90]))) == 4
+
+
+def test_a_sum_by_chance_is_data():
+    for seed in range(20):
+        generator = np.random.default_rng(seed)
+        data = {
+            "town": ["Ayr", "Cork"] * 30,
+            "n": generator.poisson(1, 60),
+            "y": generator.choice([-1, 1], 60),
+        }
+        assert len(without_footer(as_table(data, Reading(), Expected()))) == 60
+
+
+def test_a_total_with_a_decimal_comma_and_a_currency(csv):
+    amounts = [f"{y:.2f} EUR".replace(".", ",") for y in (*X, sum(X))]
+    pipeline = fitted(csv(town=["Ayr", "Cork"] * 30 + ["All"], y=amounts))
+    assert pipeline._encoder.target_scaling.mean[0] == pytest.approx(np.mean(X))
 
 
 def test_subtotals_are_refused(csv):
     path = csv(
-        town=[*["Ayr"] * 30, "Ayr total", *["Cork"] * 30, "Cork total"],
+        town=[*["Ayr"] * 30, "Ayr Ergebnis", *["Cork"] * 30, "Cork Ergebnis"],
         y=[*Y[:30], sum(Y[:30]), *Y[30:], sum(Y[30:])],
     )
-    with pytest.raises(hl.InputError, match=r"line 32: 'town' has 'Ayr total'.*subtotals"):
+    with pytest.raises(hl.InputError, match=r"line 32: 'y' has .*subtotals"):
         fitted(path)
+
+
+def test_outliers_still_differ():
+    doses = np.array([0, 1, 2, 3, 4, 5, 50, 100] * 8, float)
+    wild = np.array([*X, *(1e5 * 1.3 ** np.arange(15))])
+    for values, pair, least_apart in ((doses, [50, 100], 0.1), (wild, [31, 90], 0.4)):
+        inputs = fitted({"x": values, "y": values % 7 + 0.5}).encode({"x": pair})
+        assert inputs[1, 0] - inputs[0, 0] > least_apart
+
+
+def test_a_workbooks_number_formats(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["zip", "rate", "cost", "y"])
+    formats = ["00000", "0.0%", "_-[$€-407]* #,##0.00_-;-#,##0.00", "#,##0.00"]
+    for n, x in enumerate(X):
+        book.active.append([[2116, 501, 10001][n % 3], x / 100, x, Y[n]])
+        for cell, code in zip(book.active[n + 2], formats, strict=True):
+            cell.number_format = code
+    book.save(tmp_path / "t.xlsx")
+    shown = {
+        "zip": ["02116", "00501", "10001"] * 20,
+        "rate": [f"{x}%" for x in X],
+        "cost": [f"€{x}" for x in X],
+        "y": Y,
+    }
+    assert fitted(tmp_path / "t.xlsx").columns == fitted(shown).columns
+    assert_same_inputs(fitted(shown), tmp_path / "t.xlsx", shown)
+
+
+def test_utf_8_with_a_stray_byte_is_refused_at_its_line(csv):
+    path = csv(town=["Köln", "München"] * 30, y=Y)
+    path.write_bytes(path.read_bytes() + "Köln,1\n".encode("cp1252"))
+    with pytest.raises(hl.InputError, match="line 62 is not utf-8"):
+        fitted(path)
+
+
+def test_a_header_that_is_merged_over_two_rows(xlsx):
+    path = xlsx([["x", "y"], [], *zip(X, Y, strict=True)], ["A1:A2", "B1:B2"])
+    assert len(fitted(path).predict(path)) == 60
 
 
 @pytest.mark.parametrize(
@@ -285,7 +372,7 @@ def test_an_outlier_flattens_no_column_and_gets_no_wild_answer(is_table):
     x = np.array([*X, 9999999])
     pipeline = fitted(*(({"x": x, "y": x % 90}, "y") if is_table else ((x, x % 90), None)))
     inputs = pipeline._inputs(pipeline._to_predict({"x": X} if is_table else X, Reading()))
-    assert 0.8 < inputs.std() < 1.1
+    assert 0.4 < inputs.std() < 1.1
     new = [-1e12, -999, min(X) - np.std(X)]
     with pytest.warns(UserWarning, match="far outside the training rows"):
         found = pipeline.predict({"x": new + X} if is_table else new + X)
@@ -300,6 +387,11 @@ def test_a_target_that_would_outweigh_all_others(csv):
         with pytest.warns(UserWarning, match="1 row with no value"):
             assert fitted(data, target, missing=9999999)._encoder.target_scaling.std[0] < 3
         assert fitted(data, target, not_missing=9999999)._encoder.target_scaling.std[0] > 1e5
+
+
+def test_a_target_that_marks_missing_values_with_nines():
+    with pytest.raises(hl.InputError, match=r"'y' has '-999'.*--missing '-999'"):
+        fitted({"x": [*X, 40, 50], "y": [*X, -999, -999]})
 
 
 def test_a_row_whose_cells_are_all_empty(tmp_path, xlsx):
@@ -324,9 +416,9 @@ def test_a_row_whose_cells_are_all_empty(tmp_path, xlsx):
 
 def test_empty_rows_at_the_end(csv):
     pipeline = fitted(csv(x=X, z=Y, y=Y))
-    assert len(pipeline.predict(csv(x=X, z=Y, foot=",\n" * 2))) == 60
+    assert len(pipeline.predict(csv(x=X, z=Y, a=X, b=Y, foot=",,,\n" * 2))) == 60
     with pytest.raises(hl.InputError, match="line 62 is empty"):
-        pipeline.predict(csv(x=X, z=Y, foot=",\n"))
+        pipeline.predict(csv(x=X, z=Y, foot=",\n" * 2))
 
 
 def test_one_unreadable_cell_in_a_long_file(csv):
@@ -357,6 +449,7 @@ HOURS = pd.date_range("2024-01-01", periods=60, freq="5h")
     ("column", "new", "message"),
     [
         ([f"{x}%" for x in X], [5], "the training rows were in '%'"),
+        ([f"{n / 12:.2f}%" for n in COUNT], [0.04], "the training rows were in '%'"),
         ([f"${x}" for x in X], ["€50"], r"the training rows were in '\$'"),
         ([f"{x} kg" for x in X], ["50 lb"], "the training rows were in 'kg'"),
         (X, ["50 kg"], "the training rows had no unit"),

@@ -63,12 +63,15 @@ def encoded(pipeline, data, **reading):
         ("Sl. No.", COUNT * 37 % 100 + 1, "left out: an ID"),
         ("x", ["02116", "00501", "10001", "94110"] * 25, "4 categories"),
         ("x", ["07", *map(str, COUNT[1:] % 30)], "number"),
+        ("x", ["0450", *map(str, COUNT[1:] ** 2)], "number"),
+        ("x", [f"{n % 4 + 1}.{n % 9 + 1}.{n % 7 + 10}" for n in COUNT % 45], "45 categories"),
+        ("x", ["2G", "2.5G", "3G", "4G"] * 25, "4 categories"),
         ("x", pd.Categorical(COUNT % 40 * 7), "40 categories"),
         ("x", ["1.2.10", "1.10.12", "2.1.11", "3.4.15"] * 25, "4 categories"),
         ("x", [f"{n % 50} kg" for n in COUNT], "number: in kg"),
         ("x", [f"{n % 6 + 7}{'ABC'[n // 6 % 3]}" for n in COUNT], "18 categories"),
         ("x", [f"INV {n * 37}" for n in COUNT], "left out: free text or an ID"),
-        ("x", [*np.sin(COUNT[1:]), 9999999], "number: 1 far from the others, clipped"),
+        ("x", [*np.sin(COUNT[1:]), 9999999], "number: 1 far from the others, drawn in"),
         ("customerId", COUNT**3, "left out: an ID"),
         ("x", [f"{n * 7919:x}-k" for n in COUNT], "left out: free text or an ID"),
         ("store_id", COUNT % 4 * 17, "4 categories"),
@@ -242,8 +245,8 @@ def test_what_is_ambiguous_is_asked_once_and_remembered(tmp_path):
         {},
     )
     for message, option in (
-        ("line 9: 'day'.*--dates dmy", {"dates": "mdy"}),
         ("line 2: 'sum'.*--decimal", {"decimal": "."}),
+        ("line 9: 'day'.*--dates dmy", {"dates": "mdy"}),
     ):
         with pytest.raises(hl.InputError, match=message):
             trained(path, "y", **options)

@@ -48,13 +48,23 @@ class OnnxFile:
             self._shape = shape
         return self
 
-    def clipped(self, low: ArrayLike, high: ArrayLike) -> Self:
-        return self._in_float64([("Max", low), ("Min", high)])
+    def clipped(self, low: ArrayLike, high: ArrayLike, result: Any = np.float32) -> Self:
+        return self._in_float64([("Max", low), ("Min", high)], result)
 
-    def standardised(self, mean: ArrayLike, std: ArrayLike, limits: NDArray[Any] | None) -> Self:
-        """`limits` are the lower and the upper bounds, to which it is clipped first."""
-        clipping = [] if limits is None else [("Max", limits[0]), ("Min", limits[1])]
-        return self._in_float64([*clipping, ("Sub", mean), ("Div", std)])
+    def drawn_in(self, low: ArrayLike, high: ArrayLike, margin: ArrayLike) -> Self:
+        """In float64: beyond `low` and `high`, it goes on as margin * log1p(distance / margin)."""
+        node, x = self._node, self._result
+        scale, one = (self._constant(each, np.float64) for each in (margin, 1))
+        usual = self.clipped(low, high, np.float64)._result
+        excess = node("Div", node("Sub", x, usual), scale)
+        logarithm = node(
+            "Mul", node("Sign", excess), node("Log", node("Add", node("Abs", excess), one))
+        )
+        self._result = node("Add", usual, node("Mul", logarithm, scale))
+        return self
+
+    def standardised(self, mean: ArrayLike, std: ArrayLike) -> Self:
+        return self._in_float64([("Sub", mean), ("Div", std)])
 
     def restored(self, mean: ArrayLike, std: ArrayLike, output_type: Any) -> Self:
         self._output_type = output_type

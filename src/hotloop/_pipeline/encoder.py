@@ -10,7 +10,7 @@ from hotloop import _checks as checks
 from hotloop._data.wording import abridged
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
-from hotloop._pipeline.outliers import Bounds
+from hotloop._pipeline.outliers import UNIT_RATIO, Bounds
 from hotloop._pipeline.pixels import Pixels
 from hotloop._pipeline.targets import FEW_CLASSES, labels, real_targets
 from hotloop._terminal import warn
@@ -21,7 +21,7 @@ _LARGEST_OFFSET = 1e3  # in deviations, of which float32 then keeps four digits
 
 @dataclass(frozen=True)
 class Scaling:
-    """(value - mean) / std, for each value of a flattened row, after clipping it to its bounds."""
+    """(value - mean) / std, for each value of a flattened row, after its bounds are applied."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -34,9 +34,11 @@ class Scaling:
         for start in range(0, columns.shape[1], step):
             block = columns[:, start : start + step]
             bounds = [Bounds.fit(column) for column in np.ascontiguousarray(block.T)]
-            low, high, least, most = np.transpose(bounds)
-            has_outliers = (least < low).any() or (most > high).any()
-            scaling = cls.fit(np.clip(block, low, high) if has_outliers else block)
+            if any(each.has_outliers for each in bounds):
+                block = np.transpose(
+                    [each.apply(c) for each, c in zip(bounds, block.T, strict=True)]
+                )
+            scaling = cls.fit(block)
             means, stds = [*means, *scaling.mean], [*stds, *scaling.std]
             all_bounds += bounds
         return cls(tuple(means), tuple(stds), tuple(all_bounds))
@@ -70,13 +72,19 @@ class Scaling:
         with np.errstate(over="ignore"):
             for block in _blocks(rows):
                 clipped = np.clip(rows[block], *self.limits) if self.bounds else rows[block]
+                for place, bounds in self.with_outliers.items():
+                    clipped[:, place] = bounds.apply(clipped[:, place])
                 scaled[block] = (clipped - mean) / std
         return scaled.reshape(values.shape)
 
     @cached_property
     def limits(self) -> Array:
         """The lower bounds, and the upper ones."""
-        return np.transpose(self.bounds or ())[:2].copy()
+        return np.transpose([each.limits for each in self.bounds or ()]).copy()
+
+    @cached_property
+    def with_outliers(self) -> dict[int, Bounds]:
+        return {place: each for place, each in enumerate(self.bounds or ()) if each.has_outliers}
 
     def check(self, name: str, values: Array) -> None:
         """For new rows: refuses a column in another unit, and tells of what is clipped."""
@@ -84,7 +92,11 @@ class Scaling:
             return
         rows, clipped = values.reshape(len(values), -1), []
         lows, highs = rows.min(axis=0), rows.max(axis=0)
-        is_outside = (lows < self._seen[0]) | (highs > self._seen[1])
+        least, most = self._seen
+        reach = (most - least) / 2
+        is_outside = (lows < least - reach) | (highs > most + reach)
+        is_outside |= UNIT_RATIO * np.maximum(lows, -highs) < np.maximum(least, -most)
+        is_outside &= (lows < least) | (highs > most)
         for place in np.flatnonzero(is_outside).tolist():
             if problem := self.bounds[place].other_unit(rows[:, place]):
                 raise InputError(f"in {name}, feature {place} has {rows[0, place]:.6g}, {problem}")
@@ -94,7 +106,7 @@ class Scaling:
 
     @cached_property
     def _seen(self) -> Array:
-        return np.transpose(self.bounds or ())[2:].copy()
+        return np.transpose(self.bounds or ())[2:4].copy()
 
     def undo(self, values: Array) -> Array:
         return np.asarray(values * np.array(self.std) + np.array(self.mean))

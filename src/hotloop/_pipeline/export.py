@@ -21,6 +21,10 @@ _TABLE = (
 )
 _PIXELS = "Pixels from 0 to {}, not scaled. Colours are red, green and blue."
 _ARRAYS = "Values as in the training data, not scaled."
+_WITH_OUTLIERS = (
+    "(clip(x, low, high) + margin (log1p(max(x - high, 0) / margin) "
+    "- log1p(max(low - x, 0) / margin)) - mean) / std"
+)
 _UNITS = {
     "number": "the number",
     "date": "seconds since 1970",
@@ -43,7 +47,12 @@ def write_onnx(
         metadata |= {"features": json.dumps(features), "targets": json.dumps(table.target_names)}
         file.clipped(*np.transpose(_limits(table)))
     if scaling := encoder.input_scaling:
-        file.standardised(scaling.mean, scaling.std, scaling.limits if scaling.bounds else None)
+        if scaling.bounds:
+            file.clipped(scaling.limits[0], scaling.limits[1], np.float64)
+        if scaling.bounds and scaling.with_outliers:
+            low, high, _, _, margin = np.transpose(scaling.bounds)
+            file.drawn_in(low, high, np.where(margin > 0, margin, 1))
+        file.standardised(scaling.mean, scaling.std)
     file.through(model.layers, model.weights())
     if scaling := encoder.target_scaling:
         file.restored(scaling.mean, scaling.std, exported_type(scaling))
@@ -59,7 +68,10 @@ def _limits(table: TableEncoder) -> list[tuple[float, float]]:
     limits, start = [(-math.inf, math.inf)] * table.width, 0
     for code in table.columns:
         if code.bounds:
-            low, high = ((edge - code.mean) / code.std for edge in code.bounds[:2])
+            low, high = (
+                (edge - code.mean) / code.std
+                for edge in code.bounds.apply(np.array(code.bounds.limits))
+            )
             limits[start] = (low, high)
         start += code.width
     return limits
@@ -73,7 +85,11 @@ def _features(code: ColumnCode) -> Iterator[dict[str, Any]]:
 
     if code.kind in MEASURED:
         x = _UNITS[code.kind]
-        yield feature("(x - mean) / std", 0, x=x, mean=code.mean, std=code.std)
+        formula, numbers = "(x - mean) / std", {"mean": code.mean, "std": code.std}
+        if code.bounds and code.bounds.has_outliers:
+            formula = _WITH_OUTLIERS
+            numbers |= {name: getattr(code.bounds, name) for name in ("low", "high", "margin")}
+        yield feature(formula, 0, x=x, **numbers)
         for period in code.periods:
             for wave in ("sin", "cos"):
                 yield feature(f"{wave}(2 pi x / period)", 0, x=x, period=period)

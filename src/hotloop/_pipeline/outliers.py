@@ -1,5 +1,6 @@
 """Values far from the others: they must neither flatten their column nor give a wild answer."""
 
+import re
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,35 +13,62 @@ _SAMPLE = 4096
 _FEW = 8
 _GAP = 5  # times the range of the values before it
 _TARGET_GAP = 20
+_NINES = re.compile(r"-?99+\.[09]")  # as missing values are often marked
 _MOST_TARGET_SHARE = 0.1
-_UNIT_RATIO = 5
+UNIT_RATIO = 5
 _FEWEST_ROWS_FOR_A_UNIT = 3
 
 
 class Bounds(NamedTuple):
-    """A column is clipped to `low` and `high`. Its training rows span `least` to `most`."""
+    """How a column's values are drawn in. Its training rows span `least` to `most`.
+
+    They are clipped to that and a `margin`. Beyond `low` and `high` lie the outliers, whose
+    distance then counts only by its logarithm, so that they still differ.
+    """
 
     low: float
     high: float
     least: float
     most: float
+    margin: float
 
     @classmethod
     def fit(cls, values: Array) -> Self:
-        """One deviation beyond the rows that are no outliers."""
+        """The margin is the deviation of the rows that are no outliers."""
         least, most = float(values.min()), float(values.max())
         low, high = _usual_range(values, least, most, _GAP)
         usual = values if (low, high) == (least, most) else values[_within(values, low, high)]
         with np.errstate(over="ignore"):
             margin = float(usual.std(dtype=np.float64))
-        return cls(low - margin, high + margin, least, most)
+        return cls(low - margin, high + margin, least, most, margin)
 
     @classmethod
     def restore(cls, stored: Any) -> Self:
         bounds = cls(*checks.vector("a column's bounds", stored))
-        if bounds.low > bounds.high:
-            raise InputError("a column's bounds are reversed")
+        if (
+            bounds.low > bounds.high
+            or bounds.margin < 0
+            or (bounds.has_outliers and not bounds.margin)
+        ):
+            raise InputError("a column's bounds are out of order")
         return bounds
+
+    @property
+    def has_outliers(self) -> bool:
+        return self.least < self.low or self.most > self.high
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return self.least - self.margin, self.most + self.margin
+
+    def apply(self, values: Array) -> Array:
+        """In float64."""
+        clipped = np.clip(values, *self.limits, dtype=np.float64)
+        if not self.has_outliers:
+            return clipped
+        usual = np.clip(clipped, self.low, self.high)
+        excess = (clipped - usual) / self.margin
+        return np.asarray(usual + self.margin * np.sign(excess) * np.log1p(np.abs(excess)))
 
     def beyond(self, values: Array) -> Array:
         """The rows that lie outside the training rows by more than half of their span."""
@@ -53,7 +81,7 @@ class Bounds(NamedTuple):
         if len(sizes) < _FEWEST_ROWS_FOR_A_UNIT or self.least == self.most:
             return None
         size, largest = float(np.median(sizes)), max(-self.least, self.most)
-        if size > _UNIT_RATIO * largest or 0 < _UNIT_RATIO * size < max(self.least, -self.most):
+        if size > UNIT_RATIO * largest or 0 < UNIT_RATIO * size < max(self.least, -self.most):
             return (
                 f"like most of its rows far from those of training, {self.least:.6g} to "
                 f"{self.most:.6g}. If it is in another unit, convert it"
@@ -66,12 +94,12 @@ def _within(values: Array, low: float, high: float) -> Array:
 
 
 def _usual_range(values: Array, least: float, most: float, gap: float) -> tuple[float, float]:
-    """Without the few distinct values that a wide gap sets apart, however often they repeat."""
+    """Without up to a quarter of the distinct values, if a wide gap sets them apart."""
     distinct = np.unique(values[:: max(1, len(values) // _SAMPLE) | 1])
     distinct = (distinct if len(distinct) >= _FEW else np.unique(values)).astype(np.float64)
     if (count := len(distinct)) < 3:
         return least, most
-    spare = max(1, min(count // 4, 3), count // 20)
+    spare = max(1, count // 4)
     first = int((distinct[-spare - 1 :] - distinct[: spare + 1]).argmin())
     low, high = float(distinct[first]), float(distinct[first - spare - 1])
 
@@ -88,6 +116,8 @@ def _usual_range(values: Array, least: float, most: float, gap: float) -> tuple[
 
 def outlying_targets(values: Array) -> Array:
     """The few rows whose squared errors would drown all the others'."""
-    low, high = _usual_range(values, float(values.min()), float(values.max()), _TARGET_GAP)
+    least, most = float(values.min()), float(values.max())
+    is_marked = any(_NINES.fullmatch(f"{end:.1f}") for end in (least, most))
+    low, high = _usual_range(values, least, most, _GAP if is_marked else _TARGET_GAP)
     rows = np.flatnonzero(~_within(values, low, high))
     return rows if len(rows) <= _MOST_TARGET_SHARE * len(values) else rows[:0]

@@ -79,7 +79,7 @@ class Pixels:
         """`shape` is the model's input shape."""
         if self.span:
             repeats = math.prod(shape) // len(self.span)
-            file.standardised(np.repeat(self.median, repeats), np.repeat(self.span, repeats), None)
+            file.standardised(np.repeat(self.median, repeats), np.repeat(self.span, repeats))
             file.asinh().through([nn.Normalize(0, 1 / WHITE)], {})
 
     def check(self, name: str, x: Array, are_files: bool = False) -> None:

@@ -260,6 +260,8 @@ class Recipe:
         y = whole.targets
         y = np.unique(labels(y), return_inverse=True)[1] if is_stratified else real_targets(y)
         groups = None if self.as_format_1 else copy_groups(whole.x, y)
+        if test and is_stratified and len(np.unique(y)) * 2 > len(y):  # no class has a row to spare
+            return whole, None, test
         trained, held = holdout_rows(
             whole.name, len(y), fraction, self.seed, y if is_stratified else None, groups
         )

@@ -79,7 +79,9 @@ class Training:
         finally:
             model._encoder = None
         self.seconds = time.perf_counter() - began
-        pipeline.validation = pipeline._evaluate(self.scored) if self.held_out else None
+        pipeline.validation = (
+            pipeline._evaluate(self.scored) if self.test or self.held_out else None
+        )
         return pipeline
 
     def account(self, folds: int | None = None) -> Iterator[str]:

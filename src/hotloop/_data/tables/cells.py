@@ -24,7 +24,11 @@ _FEWEST_MAPPED_ROWS = 1 << 17
 LARGEST_EXACT = 2**53  # longer digits stay text, since they may be labels
 # DuckDB would read 1_2 as 12; and with a decimal comma, a point is left to a closer look.
 _FOR_DUCKDB = {".": bytes.maketrans(b"_", b"x"), ",": bytes.maketrans(b"_,.", b"x.x")}
-_NUMBERS = "SELECT try_cast(unnest(string_split($cells, chr(31))) AS DOUBLE) AS number"
+# Without the subquery, each cast that fails is thirty times slower.
+_NUMBERS = """
+    SELECT try_cast(cell AS DOUBLE) AS number
+    FROM (SELECT unnest(string_split($cells, chr(31))) AS cell)
+"""
 _UNPRINTABLE = str.maketrans(dict.fromkeys(f"{BETWEEN}\r\n\0", " "))
 
 

@@ -1,6 +1,5 @@
 """The decimal mark, and the dates' order and century, where a column's cells leave them open."""
 
-import math
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ from hotloop._data.tables.options import DATE_ORDERS
 from hotloop._data.tables.table import Floats
 
 _PLAUSIBLE_DEVIATIONS = 10
-_PLAUSIBLE_RATIO = 5
+_MANY_ROWS = 10
 _FIRST_YEARS = (1940, dates.FIRST_YEAR, 1920)
 _YEAR = 365 * dates.DAY
 _IN_2020 = 50 * _YEAR
@@ -40,10 +39,12 @@ class Trained:
         usual = statistics.median(numerals.parse_number(text, mark) or 0 for text in texts)
         return abs(usual - self.scale[0]) <= _PLAUSIBLE_DEVIATIONS * self.scale[1]
 
-    def is_usual(self, values: Floats) -> bool:
-        """In size, and so not a hundred times too large or too small."""
-        size, usual = math.sqrt(np.nanmean(np.square(values))), math.hypot(*self.scale or (0, 0))
-        return usual / _PLAUSIBLE_RATIO <= size <= usual * _PLAUSIBLE_RATIO
+    def only_fitting(self, values: Floats, factors: Sequence[float]) -> float | None:
+        """The one factor that takes them among the training rows. Many rows say more than few."""
+        (mean, deviation), values = self.scale or (0, 0), values[~np.isnan(values)]
+        reach = deviation * (2 if len(values) < _MANY_ROWS else 1)
+        fitting = [each for each in factors if abs(values.mean() * each - mean) <= reach]
+        return fitting[0] if len(fitting) == 1 else None
 
 
 def usual_mark(forms: set[str], texts: Sequence[str], separator: str | None) -> str | None:

@@ -28,7 +28,7 @@ _CLOCK = (
     r"(?P<ahead>[-+][0-9]{2}):?(?P<minutes_ahead>[0-9]{2})?)?"
 )
 _TIME = re.compile(_CLOCK)
-_DATE_AND_TIME = re.compile(rf"(?P<date>.{{6,40}}?)(?:,? +|t){_CLOCK}")
+_DATE_AND_TIME = re.compile(rf"(?P<date>.{{6,40}}?)(?:,? +|t| at ){_CLOCK}")
 _YEAR_LAST = re.compile(r"(.*?) +([0-9]{1,2}:.*) ([0-9]{4})")  # as C's ctime writes it
 _DURATION = re.compile(
     r"(?:(?P<days>-?[0-9]{1,9}) days?,? ?)?"
@@ -41,6 +41,7 @@ _WEEKDAY = re.compile(r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
 _ORDINAL = re.compile(r"(?<=[0-9])(?:st|nd|rd|th)\b")
 _ZONE = re.compile(rf"[:.][0-9]+ ?(?:[ap]m)? ?(?:{'|'.join(_ZONES)}|[-+][0-9:]+)(?: [0-9]{{4}})?$")
 _VERSION = re.compile(r"(?:[1-9][0-9]?|[0-9]{4})(?:\.[1-9][0-9]?){2}")
+_EAST_ASIAN = str.maketrans("年月년월", "----", "日일")
 _LONGEST = 80
 FIRST_YEAR = 1969  # that two digits can mean, as POSIX has it
 
@@ -124,7 +125,7 @@ def _days(text: str, first_year: int) -> list[tuple[str, int]]:
 
 def _readings(text: str) -> dict[str, tuple[str, str | int, str]]:
     """(year, month, day) in each order."""
-    if match := _IN_DIGITS.fullmatch(text):
+    if match := _IN_DIGITS.fullmatch(text.translate(_EAST_ASIAN).removesuffix(".")):
         a, _, b, c = match.groups()
         if len(a) == 4:
             return dict.fromkeys(DATE_ORDERS, (a, b, c))

@@ -1,9 +1,9 @@
-"""Rows at the foot of a table that sum up the others, and so are no data."""
+"""Rows that sum up the others, and so are no data."""
 
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Set
 from dataclasses import replace
 from typing import Any
 
@@ -14,101 +14,117 @@ from hotloop._data.tables.table import Column, Floats, Table, folded
 from hotloop._data.wording import quoted
 
 _MOST_ROWS = 12
-_FEWEST_SUMMANDS = 5
-_TOTAL = r"(?:sub|zwischen|gesamt)?(?:tota+l[es]?|sum(?:me|a)?|somme|gesamt)|итого|合[計计]|总计"
-_MEAN = "average|avg|mean|mittelwert|durchschnitt|moyenne|promedio"
+_MANY_SUMMANDS = 8
+_SUBTOTAL_ROWS, _SUBTOTAL_COLUMNS = 2000, 20  # that are searched
+_TOTAL = r"(?:grand |sub-?)?tota+l[es]?|sum(?:me|a|ma)?|somme|gesamt\w*|итого|合[計计]|总计"
 _STATISTICS: dict[str, Callable[[Floats], Any]] = {
-    _TOTAL: np.sum,
-    _MEAN: np.mean,
+    "average|avg|mean|mittelwert|durchschnitt|moyenne|promedio": np.mean,
     "median": np.median,
     "min(?:imum)?": np.min,
     "max(?:imum)?": np.max,
     "count": len,
-    "std?(?: ?dev)?|sd": functools.partial(np.std, ddof=1),
+    r"std?\.?(?: ?dev)?|sd|standard deviation": functools.partial(np.std, ddof=1),
 }
 
 
-def without_footer(table: Table) -> Table:
-    rows = range(max(len(table) - _MOST_ROWS, 2), len(table))
+def without_footer(table: Table, categories: Set[str] = frozenset()) -> Table:
+    """A row that begins with one of a model's `categories` is data."""
     values = functools.cache(_values)
-    if (end := next((row for row in rows if _sums_up(table, row, values)), None)) is None:
+    _refuse_subtotals(table)
+    rows = range(max(len(table) - _MOST_ROWS, 1), len(table))
+    rows_after = (row for row in rows if _label(table, row) not in categories)
+    if (end := next((row for row in rows_after if _sums_up(table, row, values)), None)) is None:
         return table
     for row in range(end + 1, len(table)):
-        cells = list(_filled(table, row))
-        has_numbers = any(_number(*cell) is not None for cell in cells)
-        if has_numbers and not (_statistic(cells[0][1]) or _sums_up(table, row, values, end)):
+        is_note = all(np.isnan(values(column)[row]) for column in table.columns)
+        is_named = re.search("|".join([_TOTAL, *_STATISTICS]), _label(table, row))
+        if not (is_note or is_named or _sums_up(table, row, values, end)):
             problem = "but its row sums up others, and data follows it. Remove that row"
-            raise table.fault(next(_filled(table, end))[0], end, problem)
-    note = f"Left out the summary from {table.where(end)}: {quoted(next(_filled(table, end))[1])}."
+            raise table.fault(_filled(table, end)[0], end, problem)
+    shown = quoted(_filled(table, end)[0].shown(end))
     for column in table.columns:
         column.cells = column.cells[:end]
         used = set(np.unique(column.text_rows()[1]).tolist())
         column.texts = [text * (code in used) for code, text in enumerate(column.texts)]
+    note = f"Left out the summary from {table.where(end)}: {shown}."
     return replace(table, length=end, notes=[*table.notes, note])
 
 
-def _filled(table: Table, row: int) -> Iterator[tuple[Column, str]]:
-    cells = ((column, column.shown(row)) for column in table.columns)
-    return (cell for cell in cells if folded(cell[1]) not in numerals.MISSING_VALUE)
+def _filled(table: Table, row: int) -> list[Column]:
+    return [each for each in table.columns if folded(each.shown(row)) not in numerals.MISSING_VALUE]
 
 
-def _number(column: Column, text: str) -> float | None:
-    bare = numerals.split_unit(text)[0]
-    found = numerals.parse_number(bare, column.mark)
-    return numerals.parse_number(bare, ".") if found is None else found
+def _label(table: Table, row: int) -> str:
+    cells = (folded(column.shown(row)[:80]).rstrip(": ") for column in table.columns)
+    return next((cell for cell in cells if cell not in numerals.MISSING_VALUE), "")
 
 
-def _values(column: Column) -> Floats:
-    values, (rows, codes) = column.cells.copy(), column.text_rows()
-    values[rows] = np.array([_number(column, text) for text in column.texts], float)[codes]
+def _values(column: Column, rows: slice = slice(None)) -> Floats:
+    """NaN for what is no number."""
+    part = replace(column, cells=column.cells[rows])
+    values, (places, codes) = part.cells.copy(), part.text_rows()
+    used, codes = np.unique(codes, return_inverse=True)
+    bare = (numerals.split_unit(column.texts[code])[0] for code in used.tolist())
+    marks = (column.mark, ".,".replace(column.mark, ""))
+    readings = ((numerals.parse_number(text, mark) for mark in marks) for text in bare)
+    found = [next((number for number in each if number is not None), None) for each in readings]
+    values[places] = np.array(found, float)[codes]
     return values
 
 
-def _statistic(label: str) -> str | None:
-    """As "Total:", "Grand total" or "Total sales" name it."""
-    label = folded(label[:40])
-    named = (each for each in _STATISTICS if re.fullmatch(rf"(?:\w+ )?(?:{each})\b.*", label))
-    return next(named, None)
+def _is_near(found: float, written: float) -> bool:
+    return math.isclose(found, written, rel_tol=1e-4) or written == round(found, 2)
 
 
 def _sums_up(
     table: Table, row: int, values: Callable[[Column], Floats], end: int | None = None
 ) -> bool:
-    """A label is not enough, since Max and Total are also names."""
+    """A label alone is not enough, since Max and Total are also names."""
 
     def above(column: Column) -> Floats:
         some = values(column)[: end or row]
         return np.asarray(some[~np.isnan(some)])
 
-    def equals(column: Column, statistic: str) -> bool:
-        number, some = values(column)[row], above(column)
-        if len(some) < 2 or np.isnan(number):
-            return False
-        found = float(_STATISTICS[statistic](some))
-        return math.isclose(found, number, rel_tol=1e-4) or number == round(found, 2)
+    def equals(column: Column, statistic: Callable[[Floats], Any], fewest: int = 1) -> bool:
+        some = above(column)
+        return len(some) >= fewest and _is_near(float(statistic(some)), values(column)[row])
 
-    if not (first := next(_filled(table, row), None)):
-        return False
-    if not (statistic := _statistic(first[1])):
-        cells = _filled(table, row)
-        return (
-            all(_number(*cell) is not None for cell in _filled(table, row))
-            and all(equals(column, _TOTAL) or equals(column, _MEAN) for column, _ in cells)
-            and any(
-                np.count_nonzero(above(column)) >= _FEWEST_SUMMANDS and equals(column, _TOTAL)
-                for column, _ in _filled(table, row)
-            )
-        )
-    label, others = first[0], list(_filled(table, row))[1:]
-    if any(_number(*cell) is None and cell[1] != numerals.UNCALCULATED for cell in others):
-        return False
-    rows, codes = label.text_rows()
-    alike = [code for code, text in enumerate(label.texts) if _statistic(text) == statistic]
-    for earlier in rows[np.isin(codes, alike) & (rows < (end or row))][:1].tolist():
-        if statistic == _TOTAL and _sums_up(table, earlier, values):
-            problem = "but its row sums up others. Remove the subtotals between the rows of data"
-            raise table.fault(label, earlier, problem)
-        return False
-    matches = [equals(column, statistic) for column, _ in others if values(column)[row]]
-    has_gaps = statistic in (_TOTAL, _MEAN) and len(others) < len(table.columns) - 1
-    return has_gaps or (any(matches) and (statistic == _TOTAL or all(matches)))
+    label = _label(table, row)
+    numbers = (
+        column for column in table.columns if abs(_values(column, slice(row, row + 1))[0]) > 0
+    )
+    if re.search(rf"\b(?:{_TOTAL})\b", label):
+        first, *others = _filled(table, row)
+        is_bare = re.fullmatch(_TOTAL, label) and len(others) < len(table.columns) - 1
+        is_bare = is_bare and first.shown(row) not in map(first.shown, range(min(row, 1000)))
+        return bool(is_bare) or any(equals(column, np.sum) for column in numbers)
+    for name, statistic in _STATISTICS.items():
+        if re.fullmatch(name, label):
+            matches = [equals(column, statistic, _MANY_SUMMANDS) for column in numbers]
+            return bool(matches) and all(matches)
+    summands = 0
+    for column in numbers:
+        if equals(column, np.sum) and abs(values(column)[row]) > np.abs(above(column)).max():
+            summands += int(np.count_nonzero(above(column))) - 1
+        elif not equals(column, np.mean):
+            return False
+    return summands >= _MANY_SUMMANDS
+
+
+def _refuse_subtotals(table: Table) -> None:
+    """Two rows that each hold the sum of the three or more before them, whatever their labels."""
+
+    def next_sum(values: Floats, start: int) -> int | None:
+        some = values[start:]
+        is_sum = np.isclose(np.cumsum(some)[2:-1], some[3:], rtol=1e-9, atol=0)
+        is_sum &= np.cumsum(some > 0)[2:-1] >= 3
+        is_sum &= some[3:] > 1.001 * np.maximum.accumulate(np.abs(some))[2:-1]
+        return start + 3 + int(is_sum.argmax()) if is_sum.any() else None
+
+    for column in table.columns[-_SUBTOTAL_COLUMNS:]:
+        values = np.nan_to_num(_values(column, slice(_SUBTOTAL_ROWS)))
+        is_fine = len(np.unique(values)) > len(values) / 2  # else chance gives such sums
+        first = next_sum(values, 0) if len(values) >= _MANY_SUMMANDS else None
+        if first and (is_fine or first >= _MANY_SUMMANDS) and next_sum(values, first + 1):
+            problem = "the sum of the rows above it. Remove the subtotals between the rows of data"
+            raise table.fault(column, first, problem)

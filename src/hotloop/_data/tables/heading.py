@@ -190,7 +190,7 @@ def _with_header(where: str, sample: _Sample, index: int) -> Heading:
             is_second = upper.filled > 1 and any(a and b in (a, "") for a, b in pairs[1:])
         else:
             is_second = sample.is_all_words(lower)
-        if is_second and any(b and not a for a, b in pairs[1:]):
+        if is_second and (upper.cells == lower.cells or any(b and not a for a, b in pairs[1:])):
             groups = list[str](itertools.accumulate(upper.cells, lambda last, cell: cell or last))
             names = [
                 f"{group} {b}" if b and lower.cells.count(b) > 1 else b or a

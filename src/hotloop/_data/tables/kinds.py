@@ -37,7 +37,10 @@ def apparent_kind(column: Column, numbers: Floats, is_missing: Callable[[str], b
     if kinds["number"] == len(numbers) and _are_compact_dates(numbers):
         kinds["date"] += len(numbers)
     if total and kinds["date"] and kinds["date"] + kinds["time"] >= _NEARLY_ALL * total:
-        if 0 < len(present) <= 2 * _FEW and all(map(dates.may_be_version, present)):
+        could_be_versions = present and all(map(dates.may_be_version, present))
+        if could_be_versions and (
+            len(present) <= 2 * _FEW or all(int(text.partition(".")[0]) <= 12 for text in present)
+        ):
             return "version"
         is_clock = kinds["time"] > kinds["date"] and all(
             is_missing(text) or dates.parse_time(text) is not None for text in texts
@@ -59,13 +62,15 @@ def apparent_kind(column: Column, numbers: Floats, is_missing: Callable[[str], b
 
 
 def _are_padded_codes(texts: list[str], numbers: Floats) -> bool:
-    """Not where 07 stands beside 7, which is then a slip."""
-    if not (widths := [len(text) for text in texts if PADDED.fullmatch(text)]):
+    """Many are codes only if they have one width, and more than a stray one is padded."""
+    if not (widths := {len(text) for text in texts if PADDED.fullmatch(text)}):
         return False
+    distinct, padded = np.unique(numbers), sum(bool(PADDED.fullmatch(text)) for text in texts)
     is_whole = not any(numerals.is_number(text) and not text.isdigit() for text in texts)
-    least = 10.0 ** min(min(widths) - 1, 99)
-    is_full = (numbers >= least) | (numbers == 0) | (min(widths) > 3)  # spreadsheets drop the zeros
-    return is_whole and bool((is_full & (numbers >= 0) & (numbers == np.floor(numbers))).all())
+    if not (is_whole and (distinct >= 0).all() and (distinct == np.floor(distinct)).all()):
+        return False
+    has_width = {len(f"{number:.0f}") for number in (*distinct[:1], *distinct[-1:])} <= widths
+    return len(distinct) <= 2 * _FEW or (has_width and padded > 1)
 
 
 def _word_unit(text: str) -> str:
@@ -77,7 +82,7 @@ def _are_quantities(texts: list[str], rows: int) -> bool:
     """Such as 12 kg. Several units make them categories, as 10A and 10B are, if they repeat."""
     units = Counter(filter(None, map(_word_unit, texts)))
     if len(units) == 1:
-        return units.total() > _FEW or any("." in text or "," in text for text in texts)
+        return units.total() > _FEW
     return 1 < len(units) <= 3 and units.total() > max(2 * _FEW, rows / 2)
 
 

@@ -117,11 +117,12 @@ class Cells:
         values[rows] = np.array(parsed, float)[codes]
         if count := int(is_wrong.sum()):
             row, more = int(is_wrong.argmax()), f", nor are {count - 1:,} more" * (count > 1)
+            marker = " ".join(self.column.shown(row).split())  # a no-break space cannot be typed
             raise self.table.fault(
                 self.column,
                 row,
                 f"which is not {what}{more}. Correct it, or pass --missing "
-                f"{quoted(self.column.shown(row))} if it stands for a missing value{self.cure}",
+                f"{quoted(marker)} if it stands for a missing value{self.cure}",
             )
         return values
 
@@ -146,7 +147,7 @@ class Cells:
         units = dict[str, str]()  # and the first cell of each
 
         def parse(text: str) -> float | None:
-            bare, unit = numerals.split_unit(text)
+            bare, unit = numerals.split_unit(text) if self._has_units else (text, "")
             if number := numerals.parse_number(bare, mark):  # zero is the same in any unit
                 units.setdefault(unit, text)
             return number
@@ -162,7 +163,7 @@ class Cells:
         return self._in_trained_unit(values)
 
     def _settle_unit(self, units: dict[str, str], cure: str) -> None:
-        if len(units) > 1:
+        if len(units) > 1 and self._has_units:
             first, second = sorted(units, key=bool)[:2]
             others = f"others such as {quoted(units[first])}" if first else "the bare numbers"
             problem = f"which cannot be compared with {others}; {cure}{self.cure}"
@@ -173,20 +174,24 @@ class Cells:
         trained = self.trained
         if not trained or trained.unit in (None, self.unit) or not (np.abs(values) > 0).any():
             return values
-        if "%" not in (self.unit, trained.unit):
-            if not self.unit or (not trained.unit and numerals.is_currency(self.unit)):
-                return values
-        elif not (self.unit and trained.unit):
-            # A bare 12.5 may be 12.5%, and a bare 0.125 too.
-            for factor in (1, 100 if self.unit else 0.01):
-                if trained.is_usual(values * factor):
-                    return values * factor
+        units = {self.unit, trained.unit}
+        if "%" not in units and (
+            not self.unit or ("" in units and numerals.is_currency(self.unit))
+        ):
+            return values
+        factors = (1, 100 if self.unit else 0.01)  # a bare 12.5 may be 12.5%, and a bare 0.125 too
+        if units == {"", "%"} and (factor := trained.only_fitting(values, factors)):
+            return values * factor
         had = f"were in {quoted(trained.unit)}" if trained.unit else "had no unit"
         problem = f"but the training rows {had}. Write the column as they were written"
         raise self.table.fault(self.column, int((np.abs(values) > 0).argmax()), problem)
 
+    @property
+    def _has_units(self) -> bool:
+        return not self.trained or self.trained.unit is not None
+
     def _bare(self, text: str) -> str:
-        return numerals.split_unit(text)[0] if self.kind == "number" else text
+        return numerals.split_unit(text)[0] if self.kind == "number" and self._has_units else text
 
     @cached_property
     def forms(self) -> set[str]:
@@ -298,8 +303,8 @@ class Cells:
         """Each row's place among them. That of a missing value is empty."""
         self._use_mark(mark := self._mark or ".")
         column = self.column
-        if self.decimal and (column.is_typed or (column.cells > np.floor(column.cells)).any()):
-            self.table.spell_out(column)  # 1.10 is not 1.1
+        if column.is_typed or (self.decimal and (column.cells > np.floor(column.cells)).any()):
+            self.table.spell_out(column, column.is_typed)  # 1.10 is not 1.1
         numbers, (rows, text_codes) = self._plain_numbers(), column.text_rows()
         is_number = ~np.isnan(numbers)
         found, number_codes = np.unique(numbers[is_number], return_inverse=True)

@@ -27,7 +27,7 @@ _SIGN = "[-+\N{MINUS SIGN}]?"
 _CURRENCY_WORDS = (
     "aed|ars|aud|brl|cad|chf|clp|cny|cop|czk|dkk|egp|eur|gbp|hkd|huf|idr|ils|inr|jpy|kes|krw|mxn"
     "|myr|ngn|nok|nzd|php|pkr|pln|ron|rub|sar|sek|sgd|thb|try|twd|uah|usd|vnd|zar|fr|kr|ksh|rm|rp|rs"
-    r"|zł|r(?= |[0-9 ,]+[.,][0-9]{2}$)"
+    r"|zł|kč|r(?= |[0-9 ,]+[.,][0-9]{2}$)|(?-i:[A-Z]{3})(?= [-0-9 ,.']+[.,][0-9]{2}\)?$)"
 )
 _WORD_UNIT = re.compile(
     rf"(?i:^[-+(]?({_CURRENCY_WORDS})\.?)(?=\s*[-(0-9])|(?<=[0-9)])\s?((?:sq\.? |[°‰/]|[^\W\d_])"
@@ -52,6 +52,8 @@ _FULL_WIDTH = {code + 0xFEE0: code for code in b"0123456789+-.,%"}
 # As accountants write a negative amount, and zero.
 _IN_BRACKETS = re.compile(rf"({_CURRENCY})\s*\( ?([^()]+?) ?\) ?({_CURRENCY})")
 _DASH = re.compile(rf"{_SYMBOL}\s*[-\N{{EN DASH}}]|[-\N{{EN DASH}}]\s*{_SYMBOL}")
+_NO_CENTS = re.compile(r"(?<=[0-9])[.,]--?(?![0-9])")
+_LATE_MINUS = re.compile(r"^([0-9., ]*[0-9])-$")
 _LONGEST = 400
 
 
@@ -61,21 +63,24 @@ def _match(text: str, mark: str) -> re.Match[str] | None:
     text = text if text.isascii() else text.translate(_FULL_WIDTH)
     if ")" in text and (negative := _IN_BRACKETS.fullmatch(text)):
         text = "-" + "".join(negative.groups())
+    if "-" in text[1:]:  # 12,- has no cents, and 12.50- is negative
+        text = _LATE_MINUS.sub(r"-\1", _NO_CENTS.sub("", text))
     return _PATTERNS[mark].fullmatch("0" if _DASH.fullmatch(text) else text)
 
 
 def split_unit(text: str) -> tuple[str, str]:
     """`text` in a form that `parse_number` takes, and its currency, percent sign or other unit."""
-    if sign := _SIGN_UNIT.search(text):
-        return text, sign[0]
-    if len(text) > _LONGEST or not (word := _WORD_UNIT.search(text)):
-        return text, ""
+    sign = "".join(_SIGN_UNIT.findall(text)[:1])
+    if len(text) > _LONGEST or not (word := _WORD_UNIT.search(text)) or (sign and word[1]):
+        return text, sign
     if word[1]:
         return f"{text[: word.start(1)]}${text[word.end() :]}", word[1].upper()
     unit = unicodedata.normalize("NFKC", word[2]).rstrip(".")
     is_currency = re.fullmatch(_CURRENCY_WORDS, unit.lower())
     singular = unit.removesuffix("s") if len(unit) > 2 else unit
-    return text[: word.start()] + text[word.end() :], unit.upper() if is_currency else singular
+    return text[: word.start()] + text[word.end() :], sign + (
+        unit.upper() if is_currency else singular
+    )
 
 
 def is_currency(unit: str) -> bool:

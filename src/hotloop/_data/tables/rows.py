@@ -27,6 +27,7 @@ from hotloop._errors import FileError
 SAMPLE_ROWS = 1000
 SAMPLE_CHARACTERS = 1 << 20
 _FEWEST_SAMPLE_ROWS = 4
+_WIDE = 4  # columns, of which real rows do not lack all
 Row = tuple[int, str]  # its line, and its `joined` cells
 Rows = Generator[Row, None, None]
 
@@ -108,7 +109,8 @@ def read_rows(
             lines.append(line)
             yield row
         # Editors leave blank lines at the end, and spreadsheets runs of empty rows.
-        if gaps and (reading.empty_rows or (width > 1 and len(gaps) == 1)):
+        is_padding = width == 1 or (width >= _WIDE and len(gaps) > 1)
+        if gaps and (reading.empty_rows or not is_padding):
             yield from kept(gaps)
 
     with closing(rows()) as all_rows:

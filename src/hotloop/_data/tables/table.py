@@ -109,9 +109,9 @@ class Table:
     def has_header(self) -> bool:
         return any(column.is_named for column in self.columns)
 
-    def spell_out(self, column: Column) -> None:
+    def spell_out(self, column: Column, even_if_whole: bool = False) -> None:
         """Turns its plain numbers back into text, where their values do not tell enough."""
-        if column.forms - {BARE}:
+        if column.forms - {BARE} or (column.forms and even_if_whole):
             codes = {"": 0}
             texts = itertools.islice(self.texts_at(column.place), len(self))
             cells = [codes.setdefault(text.strip(), len(codes)) for text in texts]

@@ -50,22 +50,28 @@ class _Decoding:
         yield decoder.decode(b"", final=True) if decoder else ""
 
     def _detect(self, block: bytes) -> str:
+        is_wide = b"\0" in block[:4] or block[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        text = block.decode(errors="replace")
+        # UTF-8 with a stray byte is refused at that line, not read as another code page.
+        if not is_wide and 2 * text.count("\ufffd") <= len(text) - len(
+            text.encode("ascii", "ignore")
+        ):
+            return "utf_8"
         from charset_normalizer import CharsetMatch, from_bytes
 
         own = [self.expected.encoding] if self.expected.encoding else []
         words = [word for word in (*self.expected, *self.expected.categories) if not word.isascii()]
 
-        def merit(match: CharsetMatch) -> tuple[bool, int, bool, bool]:
+        def merit(match: CharsetMatch) -> tuple[int, bool, bool]:
             names, text = match.could_be_from_charset, str(match).casefold()
             known = sum(word.casefold() in text for word in words[:99])
             is_western = "cp1252" in names and match.chaos < _MOST_CHAOS
-            return "utf_8" in names, known, bool({*own} & {*names}), is_western
+            return known, bool({*own} & {*names}), is_western
 
-        is_wide = b"\0" in block[:4] or block[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        among = _WIDE if is_wide else ["utf_8", *own, *_NARROW]
+        among = _WIDE if is_wide else [*own, *_NARROW]
         found = from_bytes(block, threshold=99, cp_isolation=among, preemptive_behaviour=False)
         names = max(found, key=merit).could_be_from_charset if found else among
-        return next((name for name in ("utf_8", *own, "cp1252") if name in names), names[0])
+        return next((name for name in (*own, "cp1252") if name in names), names[0])
 
 
 def read_text(path: Path, reading: Reading, expected: Expected) -> Table:

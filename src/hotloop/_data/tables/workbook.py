@@ -16,7 +16,7 @@ from hotloop._data.tables.cells import joined
 from hotloop._data.tables.heading import MOST_TITLE_ROWS
 from hotloop._data.tables.options import Reading
 from hotloop._data.tables.rows import Rows, read_rows
-from hotloop._data.tables.sheet_faults import column_number, find_faults, parts_of
+from hotloop._data.tables.sheet_marks import column_number, find_marks, parts_of
 from hotloop._data.tables.table import Expected, Table, folded, number_text
 from hotloop._data.wording import quoted, quoted_list
 from hotloop._errors import FileError, HotloopError
@@ -43,7 +43,7 @@ def read_workbook(path: Path, reading: Reading, expected: Expected) -> Table:
             title = _choose_sheet(path, workbook, titles, expected)
             sheet = workbook.get_sheet_by_name(title)
             cells = sheet.to_python(skip_empty_area=False)
-        faults = find_faults(path, title)
+        faults, formats = find_marks(path, title)
         for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
             for row in range(top + 1, min(bottom + 1, len(cells)) if left < len(cells[0]) else 0):
                 cells[row][left] = cells[top][left]  # the value holds for every row that it spans
@@ -55,6 +55,9 @@ def read_workbook(path: Path, reading: Reading, expected: Expected) -> Table:
         for number in range((reading.skip or 0) + 1, height + 1):
             row = cells[number - 1] if number <= len(cells) else []
             texts = [_text(cell, spell) for cell in row] + [""] * (width - len(row))
+            for column, style in formats.get(number, {}).items():
+                if column <= len(row) and type(row[column - 1]) in (int, float):
+                    texts[column - 1] = _styled(row[column - 1], style, spell)
             for column, text in faults.get(number, {}).items():
                 texts[column - 1] = text
             yield number, joined(texts)
@@ -68,6 +71,15 @@ def _text(cell: Any, spell: Callable[[float], str]) -> str:
     if isinstance(cell, datetime.timedelta):
         return dates.duration_text(cell)
     return spell(cell) if isinstance(cell, float) else str(cell)
+
+
+def _styled(number: float, style: str, spell: Callable[[float], str]) -> str:
+    """As the sheet shows it, but with all its digits."""
+    if style == "%":
+        return spell(float(f"{100 * number:.15g}")) + style
+    if style.isdigit():
+        return spell(number).zfill(len(style) * (number >= 0 and number % 1 == 0))
+    return style + spell(number)
 
 
 def _named_sheet(path: Path, titles: list[str], wanted: str) -> str:

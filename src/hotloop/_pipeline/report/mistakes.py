@@ -110,7 +110,10 @@ def _worst(
         head, where = [each.name for each in columns], list(map(origin.where, places))
         details: list[list[object]] = [[each.shown(row) for each in columns] for row in places]
     else:
-        x, part = training.scored.x, f"{training.scored_name} " * bool(training.held_out)
+        x, part = (
+            training.scored.x,
+            f"{training.scored_name} " * bool(training.test or training.held_out),
+        )
         where = [f"{part}row {row + 1}" for row in rows]
         head, details = ["input"], [[_picture(x[row], x[rows]) or _values(x[row])] for row in rows]
     lines = ([w, *a, *d] for w, a, d in zip(where, answers, details, strict=True))

@@ -69,7 +69,7 @@ def _title(training: Training, kind: str) -> str:
 def _scores(training: Training, scores: Mapping[str, float]) -> list[Markup]:
     count = len(training.scored.x)
     remark = f"On {count:,} {training.scored_name} rows, which the model was not trained on."
-    if not training.held_out:
+    if not (training.test or training.held_out):
         remark = (
             f"On the {count:,} training rows, since none were held out. New rows will do worse."
         )

@@ -56,13 +56,11 @@ class ColumnCode:
             return self._write_categories(cells, rows, out)
         values = measured(cells, self.kind)[rows]
         is_missing = np.isnan(values)
-        values[is_missing] = self.mean
-        scaled = values.copy() if self.periods else values
-        if self.bounds:
-            np.clip(scaled, self.bounds.low, self.bounds.high, out=scaled)
+        scaled = self.bounds.apply(values) if self.bounds else values.copy()
         with np.errstate(over="ignore"):
             scaled -= self.mean
             scaled /= self.std
+        scaled[is_missing] = 0
         if not self.bounds and max(-scaled.min(), scaled.max()) > _MOST_DEVIATIONS:
             row = int(rows[np.abs(scaled).argmax()])
             raise cells.table.fault(cells.column, row, "which is vastly beyond the training rows")

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from hotloop._data.tables.dates import DAY
+from hotloop._data.tables.keys import PADDED
 from hotloop._data.tables.meaning import Cells
 from hotloop._data.tables.table import Floats, Indices
 from hotloop._data.wording import quoted
@@ -69,9 +70,9 @@ def decide(cells: Cells, rows: Indices, wanted: str | None, is_bounded: bool) ->
     remarks += [f"with its place in the {', '.join(periods)}"] * (kind == "date" and bool(periods))
     remarks += ["with a decimal comma"] * (cells.decimal == ",")
     remarks += [f"in {cells.unit}"] * (cells.unit not in (None, "", "local"))
-    if bounds and (low < bounds.low or high > bounds.high):
+    if bounds and bounds.has_outliers:
         count = np.count_nonzero((present < bounds.low) | (present > bounds.high))
-        remarks.append(f"{count:,} far from the others, clipped")
+        remarks.append(f"{count:,} far from the others, drawn in")
     # Whole days are the same in any time zone, near enough.
     has_unit = kind == "number" or (kind != "duration" and np.ptp(present % DAY))
     middle_year = 1970 + round((low + high) / 2 / _PERIODS["year"]) if kind == "date" else 2019
@@ -140,7 +141,8 @@ def _is_free_text(distinct: int, filled: int) -> bool:
 
 
 def _categories(cells: Cells, rows: Indices, is_wanted: bool) -> ColumnCode:
-    free_text = unused(cells, "free text or an ID")
+    are_codes = any(map(PADDED.fullmatch, cells.column.texts[:99]))
+    free_text = unused(cells, "free text or an ID" + ", unless --numeric" * are_codes)
     # Before the work of comparing spellings, which matters only among a few.
     if not is_wanted and len(cells.column.texts) > max(_ROWS_A_CATEGORY, 0.9 * len(cells.table)):
         return free_text

@@ -57,7 +57,7 @@ def table_to_predict(data: Any, encoder: TableEncoder, reading: Reading) -> Tabl
     expected = encoder.expected_names
     expected.answers_each_row = True
     table = as_table(data, reading, expected)
-    return table if table.lines is None else without_footer(table)
+    return table if table.lines is None else without_footer(table, expected.categories)
 
 
 def tables_to_score(
@@ -67,7 +67,7 @@ def tables_to_score(
     expected, names = encoder.expected_names, encoder.target_names
     if not _is_pair(data):
         expected.may_be_one_column = False
-        return without_footer(as_table(data, reading, expected)), None
+        return without_footer(as_table(data, reading, expected), expected.categories), None
     table, columns = table_to_predict(data[0], encoder, reading), _target_columns(data[1], encoder)
     targets = read_frame("y", names, columns, Reading())
     if len(targets) != len(table):
@@ -120,27 +120,28 @@ def _from_pair(x: Any, y: Any, reading: Reading, roles: Roles) -> tuple[Table, R
     (names, columns), (y_names, targets) = _named_columns("x", x), _named_columns("y", y)
     y_names = y_names or [getattr(y, "name", None) or "target"] * len(targets)
     if names:
-        targets_too = {
-            _place_among(*each, names, columns) for each in zip(y_names, targets, strict=True)
-        }
+        pairs = zip(y_names, targets, strict=True)
+        targets_too = {place for each in pairs for place in _places_among(*each, names, columns)}
         kept = [place for place in range(len(columns)) if place not in targets_too]
         names, columns = [names[place] for place in kept], [columns[place] for place in kept]
     table = read_frame("the data", names and [*names, *y_names], [*columns, *targets], reading)
     return table, replace(roles, target=[each.name for each in table.columns[-len(targets) :]])
 
 
-def _place_among(name: Any, target: Any, names: list[Any], columns: list[Any]) -> int | None:
-    """Of the column of x that is this target itself, and so no input."""
+def _places_among(name: Any, target: Any, names: list[Any], columns: list[Any]) -> list[int]:
+    """Of the columns of x that are this target itself, and so no inputs."""
     values = np.asarray(target).ravel()
-    for place, column in enumerate(columns):
-        if np.shape(column) == values.shape and _are_equal(np.asarray(column), values):
-            return place
-    if name in names and isinstance(name, str):
+    places = [
+        place
+        for place, column in enumerate(columns)
+        if np.shape(column) == values.shape and _are_equal(np.asarray(column), values)
+    ]
+    if isinstance(name, str) and name in names and names.index(name) not in places:
         raise InputError(
             f"x has a column {quoted(name)} too, with other values than y. Drop it from x if y was "
             "made of it, or else rename y"
         )
-    return None
+    return places
 
 
 def _are_equal(first: Any, second: Any) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from hotloop._data.tables.keys import distinct_keys, find_keys
 from hotloop._data.tables.meaning import Cells
-from hotloop._data.tables.table import Indices
+from hotloop._data.tables.table import Indices, folded
 from hotloop._data.wording import quoted, quoted_list
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
@@ -90,9 +90,9 @@ def refuse_outliers(targets: Sequence[Cells], y: Array, rows: Indices) -> None:
     """Clipping would hide a real extreme, and keeping a mistaken one would spoil every answer."""
     for cells, values in zip(targets, y.T, strict=True):
         outliers = rows[outlying_targets(values[rows])]
-        shown = {cells.column.shown(row) for row in outliers.tolist()}
-        if len(outliers) and not shown & set(cells.reading.not_missing):
-            value = quoted(cells.column.shown(int(outliers[0])))
+        shown = {folded(cells.column.shown(row)) for row in outliers.tolist()}
+        if len(outliers) and not shown & set(map(folded, cells.reading.not_missing)):
+            value = quoted(" ".join(cells.column.shown(int(outliers[0])).split()))
             raise cells.table.fault(
                 cells.column,
                 int(outliers[0]),
