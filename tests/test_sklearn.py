@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -228,3 +229,20 @@ def test_early_stopping_with_too_few_distinct_rows():
     estimator = MLPRegressor(early_stopping=True, random_state=0, device="cpu")
     with pytest.raises(hl.InputError, match="not counting copies; raise validation_fraction"):
         estimator.fit(np.tile(X[:8], (3, 1)), np.tile(X[:8, 0], 3))
+
+
+def test_a_predict_in_another_thread_does_not_undo_a_fit(monkeypatch):
+    def predict_meanwhile(descent, message):
+        threads.append(threading.Thread(target=served.predict, args=[X]))
+        threads[-1].start()
+        threads[-1].join(0.05)
+
+    options = {"max_iter": 3, "warm_start": True, "random_state": 0, "device": "reference"}
+    served, alone = (MLPRegressor(**options).fit(X, LABELS) for _ in range(2))
+    alone.fit(X, LABELS)
+    threads = []
+    monkeypatch.setattr("hotloop.sklearn._descent.Descent._say", predict_meanwhile)
+    served.fit(X, LABELS)
+    for thread in threads:
+        thread.join(60)
+    np.testing.assert_array_equal(served.predict(X), alone.predict(X))

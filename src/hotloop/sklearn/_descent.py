@@ -114,7 +114,7 @@ class Descent:
     def run(self) -> None:
         owner, model, state = self._owner, self._model, self._state
         engine, weights = model._engine, owner._weights_for(model)
-        with model._lock:
+        with model._write_lock, model._lock:
             moments = {k: dict(zip(weights, v, strict=True)) for k, v in state["moments"].items()}
             engine.seed = state["seed"]
             engine.state.load(Learned(weights, moments, state["clock"]), engine.seed)

@@ -164,7 +164,7 @@ class Perceptron(Parameters):
         check_is_fitted(self)
         x = validate_data(self, unmasked("X", features), reset=False, **FEATURES)
         model = self._model()
-        with model._lock:
+        with model._write_lock, model._lock:
             model.set_weights(self._weights_for(model))
             return self._outputs_of(model, x)
 
