@@ -131,3 +131,24 @@ def test_a_callback_can_wait_for_a_thread_that_reads_and_one_that_writes_comes_a
     assert model.fit(X, Y, callbacks=[delegate], **options) == alone.fit(X, Y, **options)
     for writer in writers:
         writer.join(60)
+
+
+TRAINING_MODULE = """
+import os, threading, time
+import hotloop as hl
+def fork():
+    if not os.fork():
+        os._exit(0)
+    os.wait()
+def fork_in_a_thread(model, history):
+    (thread := threading.Thread(target=fork, daemon=True)).start()
+    thread.join(30)
+    assert not thread.is_alive()
+model = hl.Model([hl.nn.Dense(1)], 1, device="reference")
+model.fit([[1.0]], [[1.0]], epochs=1, batch_size=1, callbacks=[fork_in_a_thread])
+"""
+
+
+def test_a_fork_does_not_wait_for_a_module_that_trains_while_it_is_imported(tmp_path):
+    (tmp_path / "trains.py").write_text(TRAINING_MODULE)
+    run_python("-c", "import sys; sys.path.append(sys.argv[1]); import trains", str(tmp_path))

@@ -13,7 +13,6 @@ import weakref
 from types import FrameType
 from typing import Any, TypeVar
 
-from hotloop._backends.locks import Lock
 from hotloop._errors import DeviceError
 
 T = TypeVar("T")
@@ -54,11 +53,6 @@ def left_to_parent(handle: T) -> T:
     return handle
 
 
-def give_lock(owner: Any) -> None:
-    """Set `owner._lock`. If another thread holds it at a fork, it refuses the child."""
-    owner._lock = Lock()
-
-
 def _before_fork() -> None:
     """Waits for other threads' lazy imports, whose module locks a child would wait for for ever.
 
@@ -82,10 +76,14 @@ def _is_importing_elsewhere() -> bool:
 
 
 def _is_importing_for_hotloop(innermost: FrameType) -> bool:
-    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
-    return any(
-        frame.f_code.co_filename == "<frozen importlib._bootstrap>" for frame in frames
-    ) and any(str(frame.f_globals.get("__name__")).startswith("hotloop.") for frame in frames)
+    """Not if it is the other way round: a module that calls hotloop while it is imported."""
+    is_importing = False
+    for frame, _ in traceback.walk_stack(innermost):
+        is_importing |= frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+        is_ours = str(frame.f_globals.get("__name__")).partition(".")[0] == "hotloop"
+        if is_ours and (is_importing or frame.f_code.co_name == "<module>"):
+            return True
+    return False
 
 
 def _after_fork() -> None:

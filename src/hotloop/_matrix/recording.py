@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import final
 
 from hotloop import _checks as checks
-from hotloop._backends import forks
 from hotloop._backends.locks import Lock
 from hotloop._errors import InputError
 from hotloop._matrix.queue import Tape, queue_for, refuse_while_recording
@@ -45,7 +44,7 @@ def capture(device: str = "auto") -> Iterator[Recording]:
     queue = queue_for(device)
     with queue.recording() as tape:
         recording = object.__new__(Recording)
-        forks.give_lock(recording)
+        recording._lock = Lock()
         recording._tape, recording._run = tape, None
         yield recording
     recording._run = queue.operations.combine(tape.steps)

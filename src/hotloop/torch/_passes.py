@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hotloop._backends import forks
 from hotloop._backends.interface import Program, Storage
 from hotloop._backends.locks import Lock
 from hotloop._backends.memory import Buffer
@@ -85,7 +84,7 @@ class Passes:
         training_ops = network.lone_forward(training=True).ops
         self._has_masks = any(isinstance(value, Mask) for op in training_ops for value in op.reads)
         self._programs: dict[tuple[bool, bool | None, int], Program] = {}
-        forks.give_lock(self)
+        self._lock = Lock()
         self._calls = itertools.count()
         self._packed_call = -1  # whose weights the storage holds
         self._stream = None
