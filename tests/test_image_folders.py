@@ -50,8 +50,6 @@ LAYOUTS = {
     ),
     "valid/x/a valid/y/a not_valid/a": (["not_valid", "valid", "valid"], None, None),
     "test/x/a test/y/a control/x/a": (["control", "test", "test"], None, None),
-    "train/x/a train/y/a bus/v/a bus/w/a": (["bus", "bus", "train", "train"], None, None),
-    "train/x/a train/y/a a/a b/a c/a": (["a", "b", "c", "train", "train"], None, None),
     "test1/a test2/a": (["test1", "test2"], None, None),
     "train/a test1/a": ("unlabelled", None, "unlabelled"),
     "train2017/cat/a train2017/dog/a dev/cat/a": (CAT_AND_DOG, ["cat"], None),
@@ -166,6 +164,9 @@ BAD_LAYOUTS = {
     "no data that hotloop reads.*It found cat/.a.png": "cat/.a.png",
     "train may be a class beside bus.*rename it": "train/x/a.png train/y/a.png bus/a.png",
     "test may be a class beside learn": "test/x/a.png test/y/a.png learn/x/a.png learn/y/a.png",
+    "train may be a class beside new": "train/x/a.png train/y/a.png new/1/a.png new/2/a.png",
+    "train may be a class beside a, b": "train/x/a.png train/y/a.png a/a.png b/a.png c/a.png",
+    "both train1 and train2": "train1/a/a.png train2/a/a.png test/a/a.png",
     "Python version, whose pickles": "cifar-10-batches-py/data_batch_1",
 }
 
@@ -251,3 +252,16 @@ def test_a_tar_cut_between_two_files_is_refused(tmp_path):
         os.truncate(path, archive.getmembers()[-1].offset)
     with pytest.raises(hl.FileError, match="is truncated"):
         read_dataset(path)
+
+
+@pytest.mark.parametrize(
+    ("used", "unused"),
+    [("test", "test2"), ("val", "dev"), ("val", "train_2"), ("val", "test1 test2")],
+)
+def test_the_plainer_of_two_names_is_the_part(tmp_path, used, unused):
+    for name in ("train", used, *unused.split()):
+        write_files(tmp_path / name, {"cat/a.png": PNG, "dog/a.png": PNG})
+    with pytest.warns(UserWarning, match=f"outside .*{unused.split()[0]}"):
+        dataset = read_dataset(tmp_path)
+    names = [part.name for part in (dataset.main, dataset.validation, dataset.test) if part]
+    assert names == [str(tmp_path / "train"), str(tmp_path / used)]

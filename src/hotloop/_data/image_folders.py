@@ -23,9 +23,10 @@ _PART = re.compile(
     r"(?:[-_ ]?(?:set|data|images))?[-_ ]?[0-9]*",
     re.IGNORECASE,
 )
+# Such a part gives way to a plainer name: test2 to test, and dev to val.
+_SECOND_CHOICE = re.compile(r".*[-_ 0-9]|(.+[-_ ])?dev[-_ ]?(set|data|images)?", re.IGNORECASE)
 # Beside one of these, valid or test is a class.
 _OPPOSITE = re.compile(r"(in|un|non|not)[-_ ]?(valid|test)|controls?", re.IGNORECASE)
-_MANY_CLASSES = 3
 
 
 def images_among(files: Sequence[File]) -> list[File]:
@@ -132,6 +133,11 @@ def _part_folders(path: Path, files: Sequence[File], depth: int) -> dict[str, st
         return {}
     folders: dict[str, str] = {}
     for name, role in roles.items():
+        rivals = [other for other in roles if roles[other] == role and other != name]
+        is_spare = role != "train" and "train" in roles.values()
+        gives_way = (is_spare and rivals) or not all(map(_SECOND_CHOICE.fullmatch, rivals))
+        if gives_way and _SECOND_CHOICE.fullmatch(name):
+            continue
         if (other := folders.setdefault(role, name)) != name:
             raise FileError(
                 f"{path} has both {other} and {name} as its {role} part; keep one or, if they "
@@ -156,11 +162,6 @@ def _are_parts(path: Path, roles: dict[str, str], inside: dict[str, set[str]]) -
         return False
     if not others:
         return True
-    # Parts would have the same classes. Classes may well have their own subfolders.
-    shares_names = any(inside[name] & inside[other] for name in nested for other in others)
-    are_alike = all(len(inside[other]) > 1 for other in others)
-    if not shares_names and (are_alike or len(others) >= _MANY_CLASSES):
-        return False
     raise FileError(
         f"in {path}, {nested[0]} may be a class beside {abridged(others)}, or a part of the data "
         f"set with the classes {abridged(sorted(inside[nested[0]]))}. If it is a class, rename it "
