@@ -106,3 +106,9 @@ def test_targets_on_the_gpu_are_treated_alike(case):
         assert model.evaluate(x_there, targets) == model.evaluate(X, y)
         with pytest.raises(hl.InputError, match="subtract their mean"):
             model.fit(x_there, targets, **FIT)
+
+
+def test_a_constant_column_is_normalized_to_zero():
+    x = X * [0, 1] + [0.1, 0]
+    model = hl.Model([nn.Normalize(x.mean(0), x.std(0) + 1e-8)], 2, device="cpu")
+    assert not model.predict(x)[:, 0].any()

@@ -47,7 +47,7 @@ def check_targets(name: str, given: NDArray[Any], real: np.dtype[Any]) -> None:
 
 
 def check_inputs(name: str, given: NDArray[Any], mean: Any, std: Any, real: np.dtype[Any]) -> None:
-    """For a first layer that computes (x - mean) / std: it gets x after the rounding."""
+    """For a first layer that computes (x - mean) / std: it gets x and the mean rounded."""
     if not may_round(given.dtype, real) or not given.size:
         return
     if max(map(abs, mean)) * np.finfo(real).eps <= _LARGEST_ERROR * min(std):
@@ -55,7 +55,8 @@ def check_inputs(name: str, given: NDArray[Any], mean: Any, std: Any, real: np.d
     values = _sample(given)
     mean, std = (np.repeat(each, values.shape[1] // len(each)) for each in (mean, std))
     with np.errstate(all="ignore"):  # values that are not finite have their own check
-        errors = np.sqrt(np.square((values.astype(real) - values) / std).mean(axis=0))
+        rounded = values.astype(real) - mean.astype(real)
+        errors = np.sqrt(np.square((rounded - (values - mean)) / std).mean(axis=0))
     is_lost = np.isfinite(errors) & (errors > _LARGEST_ERROR)
     if is_lost.any():
         raise _refusal(name, mean[is_lost.argmax()], std[is_lost.argmax()], real)
