@@ -163,3 +163,9 @@ def test_each_part_of_an_archive_has_its_use(tmp_path):
         assert [
             len(p.x) for p in (dataset.to_validate, dataset.to_score, dataset.to_predict)
         ] == rows
+
+
+def test_a_mean_of_one_row_is_no_part(tmp_path):
+    np.savez(tmp_path / "data.npz", x=IMAGES, y=LABELS, mean=IMAGES.mean(0, keepdims=True))
+    with pytest.warns(UserWarning, match="not used.*mean"):
+        np.testing.assert_array_equal(read_dataset(tmp_path / "data.npz").main.x, IMAGES)

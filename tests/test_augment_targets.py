@@ -36,7 +36,12 @@ def test_spatial_targets_are_refused(layers):
 
 @pytest.mark.parametrize(
     "layers",
-    [[nn.Conv2d(3, 6)], [nn.Conv2d(3, 3), nn.GlobalAvgPool2d()], [nn.Flatten(), nn.Dense(4)]],
+    [
+        [nn.Conv2d(3, 6)],
+        [nn.Conv2d(3, 3), nn.GlobalAvgPool2d()],
+        [nn.Flatten(), nn.Dense(4)],
+        [nn.Conv2d(3, 3), nn.GlobalAvgPool2d(), nn.Dense(36)],
+    ],
 )
 def test_targets_of_a_whole_image_are_not(layers):
     model, y = model_and_targets(layers)

@@ -64,7 +64,8 @@ def _refuse_unnamed_part(path: Path, arrays: NpzFile, unused: list[str], main: P
             shape = np.shape(arrays[name])
         except ValueError:  # Python objects, which are not inputs
             continue
-        if shape[1:] == main.x.shape[1:] != () and shape != main.x.shape:
+        # A single row is a statistic, such as a mean.
+        if shape[1:] == main.x.shape[1:] != () and shape[0] not in (1, len(main.x)):
             raise FileError(
                 f"{name} in {path} has rows like the inputs, but its name does not say which part "
                 "they are; name the arrays x_train, y_train, x_val, y_val, x_test and y_test, or "

@@ -98,6 +98,8 @@ class Network:
         """An image, flattened or not; or a Dense layer's value for each of the input's pixels."""
         if self.target_shape != self.output_shape:  # a class's label
             return False
+        if any(isinstance(layer, nn.GlobalAvgPool2d) for layer in self.layers):
+            return False
         pixels = math.prod(self.input_shape[1:])
         if pixels > 1 and self.output_shape in ((pixels,), (math.prod(self.input_shape),)):
             return True
