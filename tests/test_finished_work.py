@@ -377,3 +377,11 @@ def test_the_data_of_a_sweeps_workers_has_no_name_that_a_kill_could_leave(tmp_pa
     with Watching(1) as executor:
         options = {"epochs": 1, "batch_size": 80, "folds": 2, "executor": executor}
         assert hl.sweep(classifier("reference"), X, Y, grid={}, **options).table
+
+
+def test_a_run_without_a_step_does_not_hide_a_finished_one():
+    finished = fit().weights()
+    with pytest.raises(hl.DivergenceError):
+        fit(classifier("reference", optimizer=hl.optim.SGD(1e300)))
+    assert snapshot.read_header("run.unfinished").run["steps"] == 0
+    assert_same_bits(fit(resume=True).weights(), finished)

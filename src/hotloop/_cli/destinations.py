@@ -130,7 +130,7 @@ class Destinations:
         if not (out and checkpoint):
             return ""
         beside = unfinished_beside(checkpoint)
-        kept = checkpoint if is_vacant(beside) else beside
+        kept = checkpoint if identify(beside) is Found.NOTHING else beside
         if (status := identify(kept)) is Found.NOTHING:
             return ""
         # A run that is unfinished there is this one, or `check` needed --overwrite for it.

@@ -51,7 +51,8 @@ class Checkpoint:
             is_over = header.format_version == 1 and format_1.has_finished(header.run, course)
             found = Found.FINISHED if is_over else found
         require_usable(path, found, resume)
-        self._working = beside if found is Found.FINISHED or not is_vacant(beside) else path
+        has_begun_beside = identify(beside) is not Found.NOTHING
+        self._working = beside if found is Found.FINISHED or has_begun_beside else path
         self._holds_finished, backend = found is Found.FINISHED, state.backend
         self._finished_steps: int | None = None  # of the finished run that is resumed
         self._start = start = take()
@@ -78,7 +79,7 @@ class Checkpoint:
 
     def read(self) -> tuple[Snapshot, Standing] | None:
         """None if a run was killed before it could write one."""
-        path = self._path if is_vacant(self._working) else self._working
+        path = self._path if identify(self._working) is Found.NOTHING else self._working
         if is_vacant(path):
             warn(f"there is no {path}, so the run starts anew")
             return None
