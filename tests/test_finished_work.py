@@ -385,3 +385,16 @@ def test_a_run_without_a_step_does_not_hide_a_finished_one():
         fit(classifier("reference", optimizer=hl.optim.SGD(1e300)))
     assert snapshot.read_header("run.unfinished").run["steps"] == 0
     assert_same_bits(fit(resume=True).weights(), finished)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("data", ["data.npz", "data.csv"])
+def test_a_report_is_no_option_of_a_finished_run(name, data, hotloop):
+    np.savetxt("data.csv", np.c_[X[:, :2], Y], "%g", ",", header="a,b,label", comments="")
+    command = name, data, *COMMANDS[name][2:], "--epochs", 1
+    result = hotloop(*command, "--report", "r.html")
+    assert hotloop(*command, "--resume") == result
+    assert hotloop(*command, "--resume", "--report", "r.html") == result
+    assert_refused(hotloop, *command, "--resume", "--report", "s.html", match="no longer")
+    hotloop(*command)  # which leaves the earlier run's report
+    assert_refused(hotloop, *command, "--resume", "--report", "r.html", match="no longer")

@@ -41,7 +41,7 @@ class Destinations:
         self._out, self._report = out and _expanded(out), report
         self._resume, self._overwrite, self._is_sweep = resume, overwrite, is_sweep
         self.checkpoint = self._out and Path(f"{self._out}.checkpoint")
-        self._digest = 0
+        self._digest, self._report_digest = 0, report and json_digest(report.name)
 
     def check(self, read: Iterable[Path]) -> None:
         """Refuse, before any work is done, what only --overwrite may replace."""
@@ -83,7 +83,7 @@ class Destinations:
         out, checkpoint = self._out, self.checkpoint
         if not (out and checkpoint):
             return False
-        self._digest = json_digest([_digest(training), options, bool(self._report)])
+        self._digest = json_digest([_digest(training), options])
         has_work = member_files(checkpoint) if checkpoint.is_dir() else not is_vacant(checkpoint)
         if not self._resume or has_work or identify(out) not in (Found.MODEL, Found.FINISHED):
             return False
@@ -99,7 +99,15 @@ class Destinations:
         snapshot.read(out)  # for its checksum
         remove_partial_files(writable_target(out))
         self.remove_checkpoint()
-        say(f"That run has already finished, and its model is in {out}.")
+        finished = f"run has already finished, and its model is in {out}"
+        if self._report and (
+            command.get("report") != self._report_digest or is_vacant(self._report)
+        ):
+            raise FileError(
+                f"that {finished}, but its report can no longer be written to {self._report}. "
+                "To train again with a report, leave out --resume"
+            )
+        say(f"That {finished}.")
         if as_json:
             print_json(command["result"])
         return True
@@ -152,7 +160,7 @@ class Destinations:
     def save(self, pipeline: Pipeline, result: dict[str, Any]) -> None:
         """`result` is what --json prints."""
         if self._out:
-            command = {"digest": self._digest, "result": result}
+            command = {"digest": self._digest, "report": self._report_digest, "result": result}
             model, encoder = pipeline.model._snapshot(), pipeline._describe()
             snapshot.write(self._out, snapshot.Contents(model, encoder, command=command))
 
