@@ -398,3 +398,13 @@ def test_a_report_is_no_option_of_a_finished_run(name, data, hotloop):
     assert_refused(hotloop, *command, "--resume", "--report", "s.html", match="no longer")
     hotloop(*command)  # which leaves the earlier run's report
     assert_refused(hotloop, *command, "--resume", "--report", "r.html", match="no longer")
+
+
+def test_a_large_folder_is_listed_once_which_removes_an_earlier_runs_partial_file(monkeypatch):
+    monkeypatch.setattr("hotloop._files._LARGE_FOLDER", 1)
+    stop(STALLING_SAVE, [], signal.SIGKILL)
+    (model := classifier("reference")).save("m")
+    assert sorted(files()) == ["data.npz", "m"]
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", lambda folder: pytest.fail("it is listed again"))
+        model.save("n")

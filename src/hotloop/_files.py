@@ -18,6 +18,9 @@ PathLike = str | os.PathLike[str]
 OVERWRITE = "--overwrite (overwrite=True)"
 # The target's name and the writer's machine, each as a CRC-32; and then a random part.
 _PARTIAL = re.compile(r"\.hotloop-([0-9a-f]{8})-(?:([0-9a-f]{8})-)?[0-9a-f]{16}\.partial")
+_LARGE_FOLDER = 1000  # entries, which take about as long to list as a small file to write
+# By process and folder. The process is in the key, since a forked child is a new run.
+_partials_in_large_folders: dict[tuple[int, Path], list[re.Match[str]]] = {}
 
 
 @contextmanager
@@ -100,12 +103,25 @@ def remove_partial_files(target: Path) -> None:
     Locks may not reach across machines, so of another machine's files only `target`'s are tried.
     """
     name, machine = _crc(target.name), _crc(socket.gethostname())
-    with suppress(OSError), os.scandir(target.parent) as entries:  # it may be only writable
-        for entry in entries:
-            match = _PARTIAL.fullmatch(entry.name)
-            if match and (match[1] == name or match[2] == machine) and entry.is_file():
-                with suppress(OSError):  # it is in use, or another user's
-                    _remove_unless_locked(Path(entry))
+    for match in _partial_names(target.parent):
+        partial = target.with_name(match[0])
+        with suppress(OSError):  # it is in use, or another user's
+            if (match[1] == name or match[2] == machine) and partial.is_file():
+                _remove_unless_locked(partial)
+
+
+def _partial_names(folder: Path) -> list[re.Match[str]]:
+    """A process lists a large folder only once, which finds all that earlier runs left."""
+    if (key := (os.getpid(), folder)) in _partials_in_large_folders:
+        return _partials_in_large_folders[key]
+    try:
+        names = os.listdir(folder)  # noqa: PTH208 (a Path for each is much slower)
+    except OSError:  # it may be only writable
+        return []
+    matches = list(filter(None, map(_PARTIAL.fullmatch, names)))
+    if len(names) > _LARGE_FOLDER:
+        _partials_in_large_folders[key] = matches
+    return matches
 
 
 def _remove_unless_locked(partial: Path) -> None:
