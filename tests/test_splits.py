@@ -97,3 +97,11 @@ def test_no_row_is_a_copy_where_the_inputs_have_no_column():
     targets = np.array([0.0, 0, 1, 2, 3])
     assert copy_groups(iter(()), targets).tolist() == [0, 1, 2, 3, 4]
     assert copy_groups(iter(()), iter([targets])).tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("ones", "is_copy"), [(1, False), (8, True)])
+def test_empty_rows_of_sparse_data_are_copies_if_chance_gives_few(ones, is_copy):
+    generator = np.random.default_rng(0)
+    x = (generator.random((300, 200)) < ones / 200).astype(np.uint8)
+    x[:2] = 0
+    assert (groups_of(x, np.arange(300).clip(1))[1] == 0) == is_copy

@@ -12,6 +12,8 @@ Values = Array | Iterable[Array]
 
 _RECURRING = 4
 _SLACK = 3  # one-hot columns are not independent, which hides a factor of e
+_FEW = 32
+_ROUNDED_UP = 1 + 1e-6  # so that exactly `_RECURRING` by chance counts as that many
 _BLOCK_WORDS = 1 << 14  # so that the temporary arrays stay in the cache
 _NEGATIVE_ZERO = np.uint64(1 << 63)
 
@@ -41,7 +43,7 @@ def copy_groups(inputs: Values, targets: Values) -> Array:
     del ordered
     firsts, sizes = _equal_rows(hashes)
     if isinstance(inputs, np.ndarray):
-        by_chance = _array_by_chance(inputs)
+        by_chance = _array_by_chance(inputs, np.unique(firsts[sizes > 1]))[firsts]
     recurs = by_chance >= _RECURRING
     if (is_large := sizes >= _RECURRING).any():
         has_other_targets = _equal_rows(input_hashes)[1] > sizes
@@ -106,13 +108,24 @@ def _array_hashes(array: Array) -> Array:
     return hashes
 
 
-def _array_by_chance(array: Array) -> Array:
+def _array_by_chance(array: Array, wanted: Array) -> Array:
+    """Right for the `wanted` rows, or else too small to matter."""
     by_chance = np.full(len(array), len(array), np.float32)
-    for index in np.ndindex(array.shape[1:]):
-        if _SLACK * by_chance.max() < _RECURRING:
+    for column, index in enumerate(np.ndindex(array.shape[1:])):
+        if not len(wanted := wanted[_SLACK * by_chance[wanted] >= _RECURRING]):
+            break
+        if column >= _FEW and len(wanted) <= _FEW:  # sparse data, where a column tells little
+            by_chance[wanted] = [_row_by_chance(array, array[row]) for row in wanted]
             break
         by_chance *= _frequencies(_array_hashes(array[:, *index]))
     return by_chance
+
+
+def _row_by_chance(array: Array, row: Array) -> float:
+    length = max(1, 64 * _BLOCK_WORDS // row.size)
+    blocks = (array[start : start + length] for start in range(0, len(array), length))
+    counts = sum(np.sum(block == row, axis=0, dtype=np.int32) for block in blocks)
+    return len(array) * float(np.prod(counts / len(array))) * _ROUNDED_UP
 
 
 def _frequencies(words: Array) -> Array:
@@ -120,8 +133,7 @@ def _frequencies(words: Array) -> Array:
     buckets = _mix(words, _key(0))
     buckets >>= np.uint64(64 - max(16, len(words).bit_length()))
     indices = buckets.view(np.int64)
-    # Rounded up, so that exactly `_RECURRING` by chance counts as that many.
-    shares = np.bincount(indices).astype(np.float32) * np.float32((1 + 1e-6) / len(words))
+    shares = np.bincount(indices).astype(np.float32) * np.float32(_ROUNDED_UP / len(words))
     return np.take(shares, indices)
 
 
