@@ -114,6 +114,11 @@ def member_files(path: PathLike) -> list[Path]:
         return [file for file in files if _MEMBER.fullmatch(file.name)]
 
 
+def member_headers(path: PathLike) -> list[snapshot.Header]:
+    """Of the members that are not damaged."""
+    return [header for header in map(snapshot.read_header, member_files(path)) if header]
+
+
 def remove_members(path: PathLike) -> None:
     """Any other file in the folder stays."""
     with accessing(path, "empty") as folder:

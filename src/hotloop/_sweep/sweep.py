@@ -12,13 +12,13 @@ from hotloop._backends.memory import frees_on_failure, require_host_memory
 from hotloop._errors import InputError
 from hotloop._files import PathLike
 from hotloop._graph.values import Source
-from hotloop._model import arrays, snapshot
+from hotloop._model import arrays
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.checkpoint import checked_resume
 from hotloop._model.model import Model
 from hotloop._model.progress import ProgressBar, is_wanted
 from hotloop._model.training import Course
-from hotloop._sweep.checkpoint import SweepCheckpoint, member_files
+from hotloop._sweep.checkpoint import SweepCheckpoint, member_headers
 from hotloop._sweep.dispatch import checked_executor, train_remotely
 from hotloop._sweep.members import Member, Split, checked_grid, make_members
 from hotloop._sweep.result import SweepResult
@@ -98,7 +98,10 @@ def sweep(
         has_labels = isinstance(model.loss, ClassifierLoss) and targets.shape[1] == 1
         labels = targets[:, 0] if has_labels else None
         # A sweep that began in format version 1 goes on in its folds, which ignored copies.
-        as_format_1 = checked_resume(resume, checkpoint) and _began_in_format_1(checkpoint)
+        kept = (
+            member_headers(checkpoint) if checked_resume(resume, checkpoint) and checkpoint else []
+        )
+        as_format_1 = any(header.format_version == 1 for header in kept)
         groups = None if as_format_1 else copy_groups(examples.arrays[Source.INPUTS], targets)
         pairs = fold_rows(examples.rows, folds, split_seed, labels, examples.nbytes, groups)
         splits = [
@@ -109,11 +112,6 @@ def sweep(
     return sweep_splits(
         model, splits, grid, epochs, batch_size, shuffle, progress, augment, setup, metric
     )
-
-
-def _began_in_format_1(checkpoint: PathLike | None) -> bool:
-    headers = map(snapshot.read_header, member_files(checkpoint) if checkpoint else ())
-    return any(header and header.format_version == 1 for header in headers)
 
 
 def _has_learned(model: Model) -> bool:
