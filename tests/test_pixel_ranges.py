@@ -130,6 +130,7 @@ SCALES = {
 @pytest.mark.parametrize("form", ["lenet", "mlp:4", "flat"])
 def test_arrays_on_another_scale_are_refused(tmp_path, trained, refused, form):
     x = SCALES.get(trained, X)
+    refused = [] if form == "flat" and x.dtype != np.uint8 else refused
     data = (x.reshape(40, -1) if form == "flat" else x, Y)
     if trained == "files":
         data = written(tmp_path, lambda n: encoded(X[n]))
@@ -145,6 +146,9 @@ def test_arrays_on_another_scale_are_refused(tmp_path, trained, refused, form):
 
 def test_dark_bytes_and_a_few_outliers_are_taken_by_value():
     assert len(prepared((X, Y)).pipeline.predict(X // 200)) == 40
+    assert len(prepared((X / 255, Y)).pipeline.predict(X / 255 / 10)) == 40
+    with pytest.raises(hl.InputError, match="scale them as"):
+        prepared((X / 255, Y)).pipeline.predict(X / 255 / 255)
     spiked = X / 255
     spiked[:, 0, 0] = 100
     assert len(prepared((X / 255, Y)).pipeline.predict(spiked)) == 40
@@ -184,8 +188,39 @@ def test_files_of_another_depth_are_converted_or_refused(tmp_path):
         prepared(twelve)
 
 
-def test_a_drawing_in_the_backgrounds_colour_is_refused(tmp_path):
+@pytest.mark.parametrize("colour", [255, 250, 230])
+def test_a_drawing_in_the_backgrounds_colour_is_refused(tmp_path, colour):
     pipeline = prepared(written(tmp_path / "black", lambda n: strokes(n, 0))).pipeline
     assert pipeline._encoder.pixels.format.background == (255, 255, 255)
     with pytest.raises(hl.InputError, match=r"drawn in .*00\.png.* has that colour"):
-        pipeline.predict(written(tmp_path / "white", lambda n: strokes(n, 255)))
+        pipeline.predict(written(tmp_path / "white", lambda n: strokes(n, colour)))
+    assert len(pipeline.predict(written(tmp_path / "grey", lambda n: strokes(n, 200)))) == 40
+
+
+@pytest.mark.parametrize("shape", [(768,), (16, 16, 3)])
+@pytest.mark.parametrize("name", SCALES)
+def test_no_training_row_is_refused(name, shape):
+    x = np.tile(SCALES[name], (3, 1, 1, 1))
+    x[0], x[1] = MASKS[0, ..., None], x[1] / 100
+    x = x.reshape(-1, *shape)
+    pipeline = prepared((x, np.tile(Y, 3)), validation=0).pipeline
+    for row in (x[:1], x[1:2], x[:1] * 1.0, x[1:2] * 1.0):
+        assert len(pipeline.predict(row)) == 1
+
+
+def test_flat_features_are_not_checked_as_images():
+    x = np.random.default_rng(0).uniform(0, 50, (40, 64))
+    x[:, 0] *= 2000
+    pipeline = prepared((x, Y), validation=0).pipeline
+    x[0, 0] = 0
+    assert len(pipeline.predict(x[:1])) == 1
+
+
+@pytest.mark.parametrize(("dtype", "step"), [(np.uint8, 1), (np.uint16, 257)])
+def test_files_of_the_training_depth_may_be_much_darker_or_brighter(tmp_path, dtype, step):
+    def draw(level):
+        return lambda n: encoded(((X[n, ..., 0] // 32 + level).astype(int) * step).astype(dtype))
+
+    pipeline = prepared(written(tmp_path / "data", draw(150))).pipeline
+    for level in (70, 240):
+        assert len(pipeline.predict(written(tmp_path / str(level), draw(level)))) == 40

@@ -34,7 +34,7 @@ class Decoded(NamedTuple):
     peak_16: int | None = None  # the largest value, if the file has 16 bits
     # If it has transparency: the share of what is drawn that would vanish on each of BACKGROUNDS.
     hidden: NDArray[np.floating] | None = None
-    is_invisible: bool = False  # something is drawn, but all of it in the background's colour
+    is_invisible: bool = False  # something is drawn, but all of it near the background's colour
 
 
 def decode(source: File | Image.Image, shape: tuple[int, ...], format: PixelFormat) -> Decoded:
@@ -194,7 +194,8 @@ def _visibility(
     sample = drawn[:: len(drawn) // _PIXELS_SAMPLED + 1]
     distances = abs(sample[:, :-1] * (WHITE / white) - np.array(BACKGROUNDS)[:, None]).max(axis=2)
     hidden = (distances < _LEAST_CONTRAST) @ (sample[:, -1] / sample[:, -1].sum())
-    return hidden, bool((drawn[:, :-1] == np.array(background) * (white // WHITE)).all())
+    extremes = np.array([drawn.min(axis=0), drawn.max(axis=0)])[:, :-1] * (WHITE / white)
+    return hidden, bool(abs(extremes - background).max() < _LEAST_CONTRAST)
 
 
 def _as_version_1(image: Image.Image) -> Image.Image:

@@ -40,8 +40,8 @@ def decode_as_trained(images: Images, shape: Shape, pixels: Pixels) -> Part:
         raise InputError(
             "this model lays transparent images on the colour "
             f"{pixels.format.background}, as suited its training images, and all that is drawn "
-            f"in {_names(images, survey.invisible)} has that colour; save them on a background "
-            "like that of the training images, or train on such images too"
+            f"in {_names(images, survey.invisible)} has that colour, or nearly; save them on a "
+            "background like that of the training images, or train on such images too"
         )
     if pixels.format.white == WHITE:
         _require_comparable(images, survey, pixels.high / WHITE)
@@ -52,8 +52,17 @@ def decode_as_trained(images: Images, shape: Shape, pixels: Pixels) -> Part:
             f"there is no telling what 8 bits stand for on that scale, in "
             f"{_names(images, shallow)}; give it 16-bit files like the training images"
         )
-    pixels.check(part.name, part.x, are_files=True)
+    if not _have_training_depth(survey, pixels):
+        pixels.check(part.name, part.x, are_files=True)
     return part
+
+
+def _have_training_depth(survey: Survey, pixels: Pixels) -> bool:
+    """Then the scale is known. A 16-bit file may use only some of its bits."""
+    assert pixels.format
+    if pixels.format.white == WHITE:
+        return not survey.peaks_16
+    return min(pixels.high, max(survey.peaks_16.values(), default=0)) > _LARGEST_OF_14_BITS
 
 
 def describe(pixels: Pixels) -> list[str]:

@@ -115,4 +115,5 @@ def stored_pixels(contents: Contents) -> Pixels | None:
     low, high = float(np.min(first.mean)), float(np.add(first.mean, first.std).max())
     # Arrays of pixels need not reach white, but values up to 1, or 16, are something else.
     are_pixels = low >= 0 and WHITE / 2 < high <= WHITE
-    return Pixels(VERSION_1 if are_pixels else None, low, high, high)
+    # Its faintest image is not known, and may have been as faint as can be.
+    return Pixels(VERSION_1 if are_pixels else None, low, high, peak=float(are_pixels))

@@ -30,7 +30,7 @@ class Pixels:
     format: PixelFormat | None  # None if the arrays were not pixels as a file has them
     low: float = 0
     high: float = WHITE
-    peak: float = WHITE  # what an image that is not blank can be expected to reach
+    peak: float = WHITE  # the largest value of the faintest image that is not blank
     # If present, the model gets 255 * asinh((x - median) / span), with one for all or one for each
     # channel. That is nearly linear in the usual range, and tames a hot pixel without clipping a
     # star. A first layer cannot do it, since a crop pads the image with zeros before any layer.
@@ -44,7 +44,7 @@ class Pixels:
         """`format` is that of files, or None for arrays. Those may be too small for images."""
         if format:
             return cls(format, span=(1,) * x.shape[1] * format.is_float)._fitted(x)
-        if x.ndim == 2 and x.shape[1] < _FEWEST_FLAT_VALUES:
+        if x.ndim == 2 and not _are_flat_pixels(x):
             return None
         is_channels_first = are_images and x.ndim == 4
         if x.dtype != np.uint8 and not is_channels_first:  # the encoder standardises these
@@ -58,8 +58,8 @@ class Pixels:
 
     def _fitted(self, x: Array) -> Self:
         low, high = float(x.min()), float(x.max())
-        peaks = _sample(x).max(axis=1).astype(np.float64)
-        peak = high if self.format or high <= 0 else np.quantile([*peaks[peaks > 0], high], 0.02)
+        peaks = x.max(axis=tuple(range(1, x.ndim)))
+        peak = peaks[peaks > 0].min() if high > 0 else high
         median, span = _usual_range(x, len(self.span)) if self.span else ((), ())
         return replace(self, low=low, high=high, peak=float(peak), median=median, span=span)
 
@@ -113,7 +113,7 @@ class Pixels:
     def _is_faint(self, x: Array) -> bool:
         """All of it is within a smaller scale: 0..1, standardised, or 8 bits instead of 16."""
         largest = max(float(x.max()), -float(x.min()))
-        if self.low < 0 or not 0 < largest < self.peak / 3:
+        if self.low < 0 or not 0 < largest < self.high / 3:
             return False
         if x.dtype.kind in "iu" and x.dtype != np.uint8:
             return False
@@ -121,8 +121,11 @@ class Pixels:
             return largest <= WHITE
         if x.dtype == np.uint8:
             return False
-        is_standardised = bool(self.format) and largest < _LARGEST_STANDARDISED
-        return largest <= 1 or (is_standardised and bool((x % 1).any()))
+        if self.format and (x % 1).any():  # unlike a dark image's levels
+            return bool(
+                largest < _LARGEST_STANDARDISED if x.min() < 0 else largest <= 1 <= self.peak
+            )
+        return largest <= (1 if self.high > 1 else 1.001 / WHITE) and largest < self.peak / 3
 
     def _advice(self, x: Array) -> str:
         if self.format and not self.span and x.min() >= 0 and x.max() <= 1:
@@ -148,6 +151,11 @@ class Pixels:
         if len(median) != len(span) or len(span) not in (0, 1, shape[0]):
             raise InputError("the range of its pixels does not fit the model")
         return cls(format, low, high, peak, median, span)
+
+
+def _are_flat_pixels(x: Array) -> bool:
+    """Other flat rows are features, which the encoder checks one by one."""
+    return x.dtype == np.uint8 and x.shape[1] >= _FEWEST_FLAT_VALUES and bool(x.max() > WHITE / 2)
 
 
 def is_narrow(x: Array) -> bool:
