@@ -195,6 +195,8 @@ def test_cells_that_are_merged_down(xlsx):
     rows = [
         [site if n % 5 == 0 else None, y] for n, (site, y) in enumerate(zip(sites, Y, strict=True))
     ]
+    across = xlsx([["a", "b", "y"], [1, None, 1], *zip(X, Y, Y, strict=True)], ["A2:B2"])
+    assert code_of(fitted(across), "b").mean == pytest.approx(np.mean([1, *Y]))
     path = xlsx([["site", "y"], *rows], [f"A{n}:A{n + 4}" for n in range(2, 62, 5)])
     assert_same_inputs(fitted({"site": sites, "y": Y}), path, {"site": sites})
 
@@ -285,6 +287,11 @@ def test_a_short_file_keeps_its_last_row(csv):
     assert len(pipeline.predict(csv(plan=["Pro"] * 4, x=[20, 30, 40, 90]))) == 4
 
 
+def test_a_category_named_like_a_statistic_is_data():
+    data = {"plan": ["Pro", "Max"] * 30, "y": [20.5, 30.5] * 30}
+    assert fitted(data)._encoder.target_scaling.mean[0] == 25.5
+
+
 def test_a_sum_by_chance_is_data():
     for seed in range(20):
         generator = np.random.default_rng(seed)
@@ -314,7 +321,7 @@ def test_subtotals_are_refused(csv):
 def test_outliers_still_differ():
     doses = np.array([0, 1, 2, 3, 4, 5, 50, 100] * 8, float)
     wild = np.array([*X, *(1e5 * 1.3 ** np.arange(15))])
-    for values, pair, least_apart in ((doses, [50, 100], 0.1), (wild, [31, 90], 0.4)):
+    for values, pair, least_apart in ((doses, [50, 100], 1.4), (wild, [31, 90], 0.4)):
         inputs = fitted({"x": values, "y": values % 7 + 0.5}).encode({"x": pair})
         assert inputs[1, 0] - inputs[0, 0] > least_apart
 

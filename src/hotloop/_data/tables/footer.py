@@ -15,7 +15,7 @@ from hotloop._data.wording import quoted
 
 _MOST_ROWS = 12
 _MANY_SUMMANDS = 8
-_SUBTOTAL_ROWS, _SUBTOTAL_COLUMNS = 2000, 20  # that are searched
+_SEARCHED_ROWS, _SEARCHED_COLUMNS = 2000, 20
 _TOTAL = r"(?:grand |sub-?)?tota+l[es]?|sum(?:me|a|ma)?|somme|gesamt\w*|итого|合[計计]|总计"
 _STATISTICS: dict[str, Callable[[Floats], Any]] = {
     "average|avg|mean|mittelwert|durchschnitt|moyenne|promedio": np.mean,
@@ -89,17 +89,19 @@ def _sums_up(
         some = above(column)
         return len(some) >= fewest and _is_near(float(statistic(some)), values(column)[row])
 
+    def is_new() -> bool:
+        return all(_label(table, other) != label for other in range(min(row, _SEARCHED_ROWS)))
+
     label = _label(table, row)
     numbers = (
         column for column in table.columns if abs(_values(column, slice(row, row + 1))[0]) > 0
     )
     if re.search(rf"\b(?:{_TOTAL})\b", label):
-        first, *others = _filled(table, row)
-        is_bare = re.fullmatch(_TOTAL, label) and len(others) < len(table.columns) - 1
-        is_bare = is_bare and first.shown(row) not in map(first.shown, range(min(row, 1000)))
+        is_bare = re.fullmatch(_TOTAL, label) and len(_filled(table, row)) < len(table.columns)
+        is_bare = is_bare and is_new()
         return bool(is_bare) or any(equals(column, np.sum) for column in numbers)
     for name, statistic in _STATISTICS.items():
-        if re.fullmatch(name, label):
+        if re.fullmatch(name, label) and is_new():
             matches = [equals(column, statistic, _MANY_SUMMANDS) for column in numbers]
             return bool(matches) and all(matches)
     summands = 0
@@ -121,8 +123,8 @@ def _refuse_subtotals(table: Table) -> None:
         is_sum &= some[3:] > 1.001 * np.maximum.accumulate(np.abs(some))[2:-1]
         return start + 3 + int(is_sum.argmax()) if is_sum.any() else None
 
-    for column in table.columns[-_SUBTOTAL_COLUMNS:]:
-        values = np.nan_to_num(_values(column, slice(_SUBTOTAL_ROWS)))
+    for column in table.columns[-_SEARCHED_COLUMNS:]:
+        values = np.nan_to_num(_values(column, slice(_SEARCHED_ROWS)))
         is_fine = len(np.unique(values)) > len(values) / 2  # else chance gives such sums
         first = next_sum(values, 0) if len(values) >= _MANY_SUMMANDS else None
         if first and (is_fine or first >= _MANY_SUMMANDS) and next_sum(values, first + 1):

@@ -191,7 +191,7 @@ def _with_header(where: str, sample: _Sample, index: int) -> Heading:
         else:
             is_second = sample.is_all_words(lower)
         if is_second and (upper.cells == lower.cells or any(b and not a for a, b in pairs[1:])):
-            groups = list[str](itertools.accumulate(upper.cells, lambda last, cell: cell or last))
+            groups = itertools.accumulate(upper.cells, _or_last)
             names = [
                 f"{group} {b}" if b and lower.cells.count(b) > 1 else b or a
                 for group, (a, b) in zip(groups, pairs, strict=False)
@@ -204,6 +204,10 @@ def _with_header(where: str, sample: _Sample, index: int) -> Heading:
                 "its names; or, if its words stand for missing values, pass them as --missing"
             )
     return Heading(sample.width, list(records[:index]), records[index])
+
+
+def _or_last(last: str, cell: str) -> str:
+    return cell or last
 
 
 def _refuse_data_above(where: str, sample: _Sample, header: int) -> None:

@@ -57,14 +57,18 @@ _LATE_MINUS = re.compile(r"^([0-9., ]*[0-9])-$")
 _LONGEST = 400
 
 
+def _plain(text: str) -> str:
+    """In ASCII's digits. 12,- has no cents, and 12.50- is negative."""
+    text = text if text.isascii() else text.translate(_FULL_WIDTH)
+    return _LATE_MINUS.sub(r"-\1", _NO_CENTS.sub("", text)) if "-" in text[1:] else text
+
+
 def _match(text: str, mark: str) -> re.Match[str] | None:
     if len(text) > _LONGEST:
         return None
-    text = text if text.isascii() else text.translate(_FULL_WIDTH)
+    text = _plain(text)
     if ")" in text and (negative := _IN_BRACKETS.fullmatch(text)):
         text = "-" + "".join(negative.groups())
-    if "-" in text[1:]:  # 12,- has no cents, and 12.50- is negative
-        text = _LATE_MINUS.sub(r"-\1", _NO_CENTS.sub("", text))
     return _PATTERNS[mark].fullmatch("0" if _DASH.fullmatch(text) else text)
 
 
@@ -103,7 +107,7 @@ def is_number(text: str) -> bool:
 
 def form_of(text: str) -> str | None:
     """None if it is no number."""
-    with_point = _match(text := text if text.isascii() else text.translate(_FULL_WIDTH), ".")
+    with_point = _match(text := _plain(text), ".")
     if "," not in text and "." not in text:
         return BARE if with_point else None
     if not (with_comma := _match(text, ",")) or not with_point:

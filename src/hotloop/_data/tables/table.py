@@ -1,6 +1,7 @@
 """What every reader of tables returns."""
 
 import itertools
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ MOST_COLUMNS = 100_000
 NO_HEADER = "It has no header, so columns go by their order. If it has one, pass --header."
 Floats = NDArray[np.float64]
 Indices = NDArray[Any]
+_UNMARKED = re.compile(r"(?<=[$£¥€])-?[0-9]+e-[0-9]+$|^-?[0-9]+e-[0-9]+(?=%$)")  # from a workbook
 _QUIET_NAN = np.array(np.nan).view(np.int64)
 _CODE_BITS = (1 << 32) - 1
 
@@ -77,7 +79,8 @@ class Column:
 
     def shown(self, row: int) -> str:
         if np.isnan(cell := self.cells[row]):
-            return self.texts[int(cell.view(np.int64)) & _CODE_BITS]
+            text = self.texts[int(cell.view(np.int64)) & _CODE_BITS]
+            return _UNMARKED.sub(lambda digits: number_text(float(digits[0])), text)
         return number_text(float(cell))
 
     @property

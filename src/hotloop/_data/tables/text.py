@@ -51,7 +51,7 @@ class _Decoding:
 
     def _detect(self, block: bytes) -> str:
         is_wide = b"\0" in block[:4] or block[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        text = block.decode(errors="replace")
+        text = "" if block.startswith(codecs.BOM_UTF8) else block.decode(errors="replace")
         # UTF-8 with a stray byte is refused at that line, not read as another code page.
         if not is_wide and 2 * text.count("\ufffd") <= len(text) - len(
             text.encode("ascii", "ignore")

@@ -1,6 +1,7 @@
 """One sheet of an Excel workbook."""
 
 import datetime
+import functools
 import re
 import zipfile
 import zlib
@@ -44,9 +45,7 @@ def read_workbook(path: Path, reading: Reading, expected: Expected) -> Table:
             sheet = workbook.get_sheet_by_name(title)
             cells = sheet.to_python(skip_empty_area=False)
         faults, formats = find_marks(path, title)
-        for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
-            for row in range(top + 1, min(bottom + 1, len(cells)) if left < len(cells[0]) else 0):
-                cells[row][left] = cells[top][left]  # the value holds for every row that it spans
+        _fill_merged(cells, sheet.merged_cell_ranges or [])
     height = max([len(cells), *faults])
     width = max([len(cells[0]) if cells else 0, *map(max, faults.values())])
     _require_few_cells(path, height, width)
@@ -67,13 +66,24 @@ def read_workbook(path: Path, reading: Reading, expected: Expected) -> Table:
     return read_rows(name, "row", exact, reading, expected, shown_rows=shown)
 
 
+def _fill_merged(cells: list[list[Any]], ranges: list[Any]) -> None:
+    """A value holds for each cell that it spans; but a title, or a wide column, stays one cell."""
+    has_values = functools.cache(lambda column: any(row[column] != "" for row in cells))
+    for (top, left), (bottom, right) in ranges:
+        for row in cells[top : bottom + 1]:
+            is_data = any(isinstance(cell, float | int) for cell in row)
+            for column in range(left, min(right + 1, len(row))):
+                if column == left or (is_data and has_values(column)):
+                    row[column] = cells[top][left]
+
+
 def _text(cell: Any, spell: Callable[[float], str]) -> str:
     if isinstance(cell, datetime.timedelta):
         return dates.duration_text(cell)
     return spell(cell) if isinstance(cell, float) else str(cell)
 
 
-def _styled(number: float, style: str, spell: Callable[[float], str]) -> str:
+def _styled(number: Any, style: str, spell: Callable[[float], str]) -> str:
     """As the sheet shows it, but with all its digits."""
     if style == "%":
         return spell(float(f"{100 * number:.15g}")) + style
