@@ -16,6 +16,10 @@ from hotloop._data.tables.table import Column, Floats, Indices, Table, folded, n
 from hotloop._data.wording import quoted
 from hotloop._errors import InputError
 
+_LONGEST_MISSING = max(map(len, numerals.MISSING_VALUE))
+_MANY_TEXTS = 1000
+_SHAPE = str.maketrans("13456789", "22222222")  # 2 may still end a unit, as in m2
+
 
 @dataclass
 class Neighbours:
@@ -90,11 +94,18 @@ class Cells:
 
     def _is_missing_value(self, text: str) -> bool:
         """Among numbers or dates, where no such word can be a value."""
+        if len(text) > _LONGEST_MISSING and not self._markers:
+            return False
         return (key := folded(text)) in numerals.MISSING_VALUE or key in self._markers
 
     @property
     def _texts(self) -> list[str]:
         return [text for text in self.column.texts if not self._is_missing_value(text)]
+
+    @property
+    def _shapes(self) -> dict[str, str]:
+        """The texts with most digits made alike, of which there are few; and one text of each."""
+        return {text.translate(_SHAPE): text for text in reversed(self._texts)}
 
     def _converted(
         self,
@@ -134,7 +145,14 @@ class Cells:
         return int(rows[(codes == self.column.texts.index(text)).argmax()])
 
     def numbers(self) -> Floats:
-        """Not cached like the other kinds, which would double a large table's memory."""
+        """Plain ones are not cached, which would double a large table's memory."""
+        return self._cached_numbers if len(self.column.texts) > _MANY_TEXTS else self._numbers()
+
+    @cached_property
+    def _cached_numbers(self) -> Floats:
+        return self._numbers()
+
+    def _numbers(self) -> Floats:
         if (mark := self._mark) is None:
             self.table.spell_out(self.column)
             text = next(iter(self._doubtful_texts()), self.column.texts[-1])
@@ -195,7 +213,7 @@ class Cells:
 
     @cached_property
     def forms(self) -> set[str]:
-        forms = (numerals.form_of(self._bare(text)) for text in self._texts)
+        forms = (numerals.form_of(self._bare(shape)) for shape in self._shapes)
         return {*self.column.forms, *filter(None, forms)}
 
     def _doubtful_texts(self) -> list[str]:
@@ -249,7 +267,7 @@ class Cells:
 
     def _in_one_zone(self, values: Floats) -> Floats:
         """A clock without a zone cannot be taken to UTC, nor one with a zone from it."""
-        zones = {dates.zone_of(text): text for text in reversed(self._texts)}
+        zones = {dates.zone_of(shape): text for shape, text in self._shapes.items()}
         zones.pop("", None)
         self._settle_unit(zones, "give them all a time zone, or none")
         if self.unit and self.trained and self.trained.unit not in (None, self.unit):

@@ -33,6 +33,7 @@ _WORD_UNIT = re.compile(
     rf"(?i:^[-+(]?({_CURRENCY_WORDS})\.?)(?=\s*[-(0-9])|(?<=[0-9)])\s?((?:sq\.? |[°‰/]|[^\W\d_])"
     r"(?:[^\W\d_]|[/.°]){0,9}[23²³]?)(?=\)?$)"
 )
+_LETTER = re.compile(r"[^-0-9., $€£%]")
 _SIGN_UNIT = re.compile(f"{_SYMBOL}|%")
 
 
@@ -75,16 +76,16 @@ def _match(text: str, mark: str) -> re.Match[str] | None:
 def split_unit(text: str) -> tuple[str, str]:
     """`text` in a form that `parse_number` takes, and its currency, percent sign or other unit."""
     sign = "".join(_SIGN_UNIT.findall(text)[:1])
-    if len(text) > _LONGEST or not (word := _WORD_UNIT.search(text)) or (sign and word[1]):
+    word = len(text) <= _LONGEST and _LETTER.search(text) and _WORD_UNIT.search(text)
+    if not word or (sign and word[1]):
         return text, sign
     if word[1]:
         return f"{text[: word.start(1)]}${text[word.end() :]}", word[1].upper()
     unit = unicodedata.normalize("NFKC", word[2]).rstrip(".")
     is_currency = re.fullmatch(_CURRENCY_WORDS, unit.lower())
     singular = unit.removesuffix("s") if len(unit) > 2 else unit
-    return text[: word.start()] + text[word.end() :], sign + (
-        unit.upper() if is_currency else singular
-    )
+    unit = unit.upper() if is_currency else singular
+    return text[: word.start()] + text[word.end() :], sign + unit
 
 
 def is_currency(unit: str) -> bool:
