@@ -59,6 +59,8 @@ def cluster():
     distributed = pytest.importorskip("distributed")
     options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
     with (
+        # Else the cluster gives up on a killed worker that takes over 15 s to restart, under load.
+        pytest.importorskip("dask").config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         distributed.LocalCluster(host="127.0.0.1", scheduler_port=0, **options) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
