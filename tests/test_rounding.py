@@ -62,7 +62,7 @@ def on_tensor_cores(drawn, compute):
         return compute()
 
 
-def test_the_bounds_admit_the_rounding_of_tensor_cores(rounded_seed):
+def test_the_bounds_admit_the_rounding_of_tensor_cores(rounded_seed, augments_any_network):
     with described(draws.draw(rounded_seed, "cuda")) as drawn:
         for call in (train, infer):
 
@@ -98,6 +98,7 @@ def test_the_bounds_refuse_one_missing_slice(precision, name, place):
     with interpreted_by(TensorCores, precision, True):
         found = compute()
     assert_within_rounding(found, compute, precision)
+    found[name] = found[name].copy()
     found[name][place] = 0
     with pytest.raises(AssertionError, match=f"explains:\n{name}"):
         assert_within_rounding(found, compute, precision)

@@ -1,14 +1,13 @@
 """Pipelines and their runs as format version 1 stored them."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 from hotloop._data.tables.table import folded
 from hotloop._files import PathLike
 from hotloop._model import snapshot
-from hotloop._model.overwriting import unfinished_beside
-from hotloop._sweep.checkpoint import member_files
+from hotloop._model.overwriting import Found, identify, unfinished_beside
+from hotloop._sweep.checkpoint import member_headers
 
 # In the encoder of a run that began in version 1, once its checkpoint has been written again.
 BEGUN_IN_FORMAT_1 = "begun_in_format_1"
@@ -35,9 +34,12 @@ def migrated(encoder: dict[str, Any]) -> dict[str, Any]:
 
 def began_in_format_1(checkpoint: PathLike) -> bool:
     """Such a run goes on with the split and the scaling that it began with."""
-    files = member_files(checkpoint) or [unfinished_beside(checkpoint), Path(checkpoint)]
-    headers = [header for header in map(snapshot.read_header, files) if header]
+    beside = unfinished_beside(checkpoint)
+    run = checkpoint if identify(beside) is Found.NOTHING else beside
     return any(
-        header.format_version == 1 or BEGUN_IN_FORMAT_1 in (header.encoder or {})
-        for header in (headers if member_files(checkpoint) else headers[:1])
+        header and (header.format_version == 1 or BEGUN_IN_FORMAT_1 in (header.encoder or {}))
+        for header in (
+            snapshot.read_header(run),
+            *member_headers(checkpoint),
+        )
     )
