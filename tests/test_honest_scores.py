@@ -37,6 +37,13 @@ def test_a_test_part_is_scored_and_chooses_nothing(tmp_path):
     assert len(prepared(path).held_out.x) == 40 and len(prepared(path, path).rows.x) == 200
 
 
+@pytest.mark.parametrize(("rows", "held"), [(2, 0), (4000, 500), (10_000, 1000), (60_000, 5000)])
+def test_few_rows_are_held_out_beside_a_test_part(rows, held, tmp_path):
+    x, y = np.arange(rows) / 2, np.arange(rows) % 2
+    np.savez(tmp_path / "d.npz", x_train=x, y_train=y, x_test=x[:2], y_test=y[:2])
+    assert len(prepared(tmp_path / "d.npz").rows.x) == rows - held
+
+
 @pytest.mark.parametrize("kind", ["arrays", "images", "table"])
 def test_copies_stay_on_one_side(kind):
     x, y = np.tile(X[:60], (2, 1)), np.tile(COINS[:60], 2)

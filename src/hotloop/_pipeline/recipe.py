@@ -1,7 +1,6 @@
 """Every decision between a data set and its training."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -27,6 +26,7 @@ from hotloop._model.snapshot import LARGEST_SEED
 from hotloop._pipeline import format_1, image_files, image_inputs
 from hotloop._pipeline.architecture import Architecture
 from hotloop._pipeline.encoder import ArrayEncoder, Scaling, largest_bytes
+from hotloop._pipeline.holdout import held_fraction, is_fraction, split_dataset
 from hotloop._pipeline.network_file import is_network_file, read_architecture
 from hotloop._pipeline.outliers import outlying_targets
 from hotloop._pipeline.pipeline import Pipeline
@@ -35,14 +35,12 @@ from hotloop._pipeline.presets import preset, preset_for_images
 from hotloop._pipeline.raw_data import as_dataset, as_rows
 from hotloop._pipeline.tables.sources import reading_for, table_to_train_on, tables_to_score
 from hotloop._pipeline.tables.training_table import Roles, TrainingTable
-from hotloop._pipeline.targets import TASKS, find_classes, guess_task, labels, real_targets
+from hotloop._pipeline.targets import TASKS, find_classes, guess_task, real_targets
 from hotloop._pipeline.training import TableSource, Training
-from hotloop._sweep.splits import copy_groups, holdout_rows
+from hotloop._sweep.splits import holdout_rows
 from hotloop.nn._layer import Shape
 
 SCHEDULES = ("cosine", "constant", "plateau")
-_VALIDATION_FRACTION = 0.2
-_MOST_HELD_BESIDE_A_TEST = 5000  # rows, which then only choose the epoch
 _USUAL_STEPS = 4000
 
 
@@ -104,7 +102,7 @@ class Recipe:
         if architecture.takes_images or self.augment or self.image_size:
             wanted = architecture.name if architecture.takes_images else "that option"
             raise InputError(f"{wanted} is for images, and {whole.table.name} is a table")
-        classes, fraction = whole.classes, _fraction(validation) if _is_fraction(validation) else 0
+        classes, fraction = whole.classes, held_fraction(validation)
         groups = whole.copy_groups() if (fraction or keeps_table) and not self.as_format_1 else None
         strata = whole.y[whole.rows] if classes else None
         split = holdout_rows(whole.table.name, len(whole.rows), fraction, self.seed, strata, groups)
@@ -118,7 +116,7 @@ class Recipe:
             )
         model, scored_table = new_model((encoder.width,)), whole.table
         rows, held_out = whole.parts(encoder, (trained, held), model._real, keeps_table)
-        if not _is_fraction(validation):
+        if not is_fraction(validation):
             scored_table, targets = tables_to_score(validation, encoder, reading)
             held_out, held = encoder.rows_to_score(
                 scored_table, targets, reading, classes, model._real
@@ -155,7 +153,9 @@ class Recipe:
         are_images = dataset.holds_pixels or architecture.takes_images or bool(self.augment)
         if not isinstance(dataset.main, Images):
             whole = _arranged(whole, architecture, size, are_images)
-        rows, held_out, test = self._split_arrays(dataset, whole, validation, bool(classes))
+        rows, held_out, test = split_dataset(
+            dataset, whole, validation, self.seed, bool(classes), self.as_format_1
+        )
 
         if self.augment and sum(size > 1 for size in rows.targets.shape[1:]) > 1:
             raise InputError(
@@ -242,38 +242,6 @@ class Recipe:
         if self.epochs is not None:
             return checks.integer("epochs", self.epochs), batch_size
         return min(200, max(10, round(_USUAL_STEPS / math.ceil(rows / batch_size)))), batch_size
-
-    def _split_arrays(
-        self, dataset: Dataset[Part | Images], whole: Part, validation: Any, is_stratified: bool
-    ) -> tuple[Part, Part | Images | None, Part | Images | None]:
-        """The rows to train on, to choose by, and only to score. `whole` is the main part."""
-        if not _is_fraction(validation):
-            other = as_dataset(validation, "the validation data")
-            return whole, other.to_validate or other.to_score, None
-        test, fraction = None, _fraction(validation)
-        if validation is None and (test := dataset.to_validate):
-            if test is dataset.validation or self.as_format_1:
-                return whole, test, None
-            fraction = min(fraction, _MOST_HELD_BESIDE_A_TEST / len(whole.x))
-        if not fraction:
-            return whole, None, None
-        y = whole.targets
-        y = np.unique(labels(y), return_inverse=True)[1] if is_stratified else real_targets(y)
-        groups = None if self.as_format_1 else copy_groups(whole.x, y)
-        if test and is_stratified and len(np.unique(y)) * 2 > len(y):  # no class has a row to spare
-            return whole, None, test
-        trained, held = holdout_rows(
-            whole.name, len(y), fraction, self.seed, y if is_stratified else None, groups
-        )
-        return whole.take(trained), whole.take(held), test
-
-
-def _is_fraction(validation: Any) -> bool:
-    return validation is None or isinstance(validation, numbers.Real)
-
-
-def _fraction(validation: Any) -> float:
-    return _VALIDATION_FRACTION if validation is None else checks.fraction("validation", validation)
 
 
 def _classes(part: Part | Images, task: str | None) -> tuple[Any, ...] | None:
