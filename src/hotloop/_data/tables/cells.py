@@ -1,5 +1,6 @@
 """From rows of text to columns. DuckDB reads the plain numbers, and the rest stays text."""
 
+import contextlib
 import itertools
 import mmap
 from collections import deque
@@ -20,7 +21,7 @@ BETWEEN = "\x1f"  # the cells of a row, which hold no line break either
 _BLOCK_CHARACTERS = 1 << 20
 _THREADS = 2
 _BYTES_A_TEXT = 128
-_FEWEST_MAPPED_ROWS = 1 << 17
+_FEWEST_MAPPED_ROWS = 1 << 19
 LARGEST_EXACT = 2**53  # longer digits stay text, since they may be labels
 # DuckDB would read 1_2 as 12; and with a decimal comma, a point is left to a closer look.
 _FOR_DUCKDB = {".": bytes.maketrans(b"_", b"x"), ",": bytes.maketrans(b"_,.", b"x.x")}
@@ -96,6 +97,16 @@ def _blocks(rows: Iterable[str]) -> Iterator[list[str]]:
         yield block
 
 
+def _reserve(rows: int) -> Floats:
+    """Memory that is not yet written costs nothing. Unlike malloc, mmap also gives it back."""
+    if rows < _FEWEST_MAPPED_ROWS:
+        return np.empty(rows)
+    memory = mmap.mmap(-1, 8 * rows, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory)
+
+
 class _Columns:
     def __init__(self, name: str, width: int, mark: str) -> None:
         self._name, self._rows, self._mark, self._spare_bytes = name, 0, mark, 0
@@ -136,11 +147,8 @@ class _Columns:
         return np.array([codes.setdefault(text[a:b].strip(), len(codes)) for a, b in bounds])
 
     def _grow(self, kept: int, rows: int) -> None:
-        """Memory that is not yet written costs nothing. Unlike malloc, mmap also gives it back."""
         for place, column in enumerate(self._cells):
-            is_long = rows >= _FEWEST_MAPPED_ROWS
-            memory = mmap.mmap(-1, 8 * rows, access=mmap.ACCESS_COPY) if is_long else None
-            self._cells[place] = np.empty(rows) if memory is None else np.frombuffer(memory)
+            self._cells[place] = _reserve(rows)
             self._cells[place][:kept] = column[:kept]
 
     def finish(self) -> list[Contents]:
