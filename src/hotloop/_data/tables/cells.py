@@ -21,7 +21,7 @@ BETWEEN = "\x1f"  # the cells of a row, which hold no line break either
 _BLOCK_CHARACTERS = 1 << 20
 _THREADS = 2
 _BYTES_A_TEXT = 128
-_FEWEST_MAPPED_ROWS = 1 << 19
+_FEWEST_MAPPED_ROWS, _FEWEST_HUGE_PAGE_ROWS = 1 << 17, 1 << 20
 LARGEST_EXACT = 2**53  # longer digits stay text, since they may be labels
 # DuckDB would read 1_2 as 12; and with a decimal comma, a point is left to a closer look.
 _FOR_DUCKDB = {".": bytes.maketrans(b"_", b"x"), ",": bytes.maketrans(b"_,.", b"x.x")}
@@ -102,8 +102,9 @@ def _reserve(rows: int) -> Floats:
     if rows < _FEWEST_MAPPED_ROWS:
         return np.empty(rows)
     memory = mmap.mmap(-1, 8 * rows, access=mmap.ACCESS_COPY)
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    if rows >= _FEWEST_HUGE_PAGE_ROWS:
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has them
+            memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory)
 
 
