@@ -1,7 +1,7 @@
 """Freely drawn networks, sizes, precisions and plans: each backend against the reference.
 
-pytest tests/test_differential.py -k cpu --draws=2000
-pytest tests/test_differential.py -k cuda --draws=17:18
+pytest tests/backends/test_differential.py -k cpu --draws=2000
+pytest tests/backends/test_differential.py -k cuda --draws=17:18
 """
 
 import contextlib

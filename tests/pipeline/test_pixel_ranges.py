@@ -1,11 +1,10 @@
 """Pictures survive whatever their range of values, and images on another scale are refused."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from pictures import CLASSES, encoded, png_16, prepared, stripes, write_files
 from PIL import Image
+from support import ROOT
 
 import hotloop as hl
 from hotloop._pipeline.search import search
@@ -155,7 +154,7 @@ def test_dark_bytes_and_a_few_outliers_are_taken_by_value():
 
 
 def test_a_model_of_format_version_1_refuses_the_unit_range(tmp_path):
-    pipeline = hl.load(Path(__file__).with_name("format_1") / "image-pipeline.safetensors", "cpu")
+    pipeline = hl.load(ROOT / "tests" / "format_1" / "image-pipeline.safetensors", "cpu")
     pipeline.save(tmp_path / "again")
     assert hl.load(tmp_path / "again", "cpu")._encoder.pixels.format.is_version_1
     with pytest.raises(hl.InputError, match="multiply them by 255"):
