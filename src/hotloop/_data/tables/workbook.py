@@ -42,7 +42,7 @@ def read_workbook(path: Path, reading: Reading, expected: Expected) -> Table:
             if reading.sheet is not None:
                 titles = [_named_sheet(path, [sheet.name for sheet in sheets], reading.sheet)]
             title = _choose_sheet(path, workbook, titles, expected)
-            sheet = workbook.get_sheet_by_name(title)
+            sheet = workbook.get_sheet_by_name(title, load_merged_cells=True)
             cells = sheet.to_python(skip_empty_area=False)
         faults, formats = find_marks(path, title)
         _fill_merged(cells, sheet.merged_cell_ranges or [])
@@ -104,7 +104,8 @@ def _choose_sheet(path: Path, workbook: Any, titles: list[str], names: Collectio
     """The only one that is not empty, or the only one with the columns that are wanted."""
     if len(titles) == 1:
         return titles[0]
-    tops = {t: workbook.get_sheet_by_name(t).to_python(nrows=MOST_TITLE_ROWS + 1) for t in titles}
+    sheets = (workbook.get_sheet_by_name(title, load_merged_cells=False) for title in titles)
+    tops = {sheet.name: sheet.to_python(nrows=MOST_TITLE_ROWS + 1) for sheet in sheets}
     used, wanted = [title for title in titles if tops[title]], set(map(folded, names))
     if not used:
         raise FileError(f"{path} has no rows of data")
