@@ -303,6 +303,12 @@ def test_a_sum_by_chance_is_data():
         assert len(without_footer(as_table(data, Reading(), Expected()))) == 60
 
 
+def test_sparse_counts_hold_no_subtotals():
+    counts = np.zeros(60, int)
+    counts[3:27:3] = [1, 1, 1, 3] * 2
+    assert fitted({"n": counts, "y": Y}).columns["n"] == "number"
+
+
 def test_a_total_with_a_decimal_comma_and_a_currency(csv):
     amounts = [f"{y:.2f} EUR".replace(".", ",") for y in (*X, sum(X))]
     pipeline = fitted(csv(town=["Ayr", "Cork"] * 30 + ["All"], y=amounts))

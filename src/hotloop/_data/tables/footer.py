@@ -116,17 +116,18 @@ def _sums_up(
 def _refuse_subtotals(table: Table) -> None:
     """Two rows that each hold the sum of the three or more before them, whatever their labels."""
 
-    def next_sum(values: Floats, start: int) -> int | None:
+    def next_sum(values: Floats, start: int, summands: int) -> int | None:
         some = values[start:]
         is_sum = np.isclose(np.cumsum(some)[2:-1], some[3:], rtol=1e-9, atol=0)
-        is_sum &= np.cumsum(some > 0)[2:-1] >= 3
+        is_sum &= np.cumsum(some > 0)[2:-1] >= summands
         is_sum &= some[3:] > 1.001 * np.maximum.accumulate(np.abs(some))[2:-1]
         return start + 3 + int(is_sum.argmax()) if is_sum.any() else None
 
     for column in table.columns[-_SEARCHED_COLUMNS:]:
         values = np.nan_to_num(_values(column, slice(_SEARCHED_ROWS)))
-        is_fine = len(np.unique(values)) > len(values) / 2  # else chance gives such sums
-        first = next_sum(values, 0) if len(values) >= _MANY_SUMMANDS else None
-        if first and (is_fine or first >= _MANY_SUMMANDS) and next_sum(values, first + 1):
+        # Among a few distinct values, such as counts, chance gives short sums.
+        summands = 3 if len(np.unique(values)) > len(values) / 2 else _MANY_SUMMANDS
+        first = next_sum(values, 0, summands) if len(values) >= _MANY_SUMMANDS else None
+        if first and next_sum(values, first + 1, summands):
             problem = "the sum of the rows above it. Remove the subtotals between the rows of data"
             raise table.fault(column, first, problem)
