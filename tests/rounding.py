@@ -80,7 +80,7 @@ class CoarseInterpreter(Interpreter):
 
     def _apply(self, op, batch):
         bits, exact_erf = self._bits, numpy_emitter._OPERATIONS["erf"]
-        self._multiplies = isinstance(op, ops.Product | ops.Convolution)
+        self._multiplies = isinstance(op, ops.Matmul | ops.Convolution)
         # GELU's tail is 1 + erf, which cancels inside one formula.
         erf = {"erf": lambda x: self._round("erf", exact_erf(x), bits.weights)}
         with mock.patch.dict(numpy_emitter._OPERATIONS, erf):

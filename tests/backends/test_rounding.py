@@ -36,7 +36,7 @@ class TensorCores(Interpreter):
         return rounded(result, 8 if is_narrow and self._precision == "bfloat16" else 24)
 
     def _apply(self, op, batch):
-        self._multiplies = isinstance(op, ops.Product | ops.Convolution | ops.GradientOp)
+        self._multiplies = isinstance(op, ops.Matmul | ops.Convolution | ops.GradientOp)
         operands = {v: self.values[v] for v in op.tensors if self._multiplies and v in op.reads}
         bits = OPERAND_BITS[self._precision]
         self.values.update({value: rounded(lines, bits) for value, lines in operands.items()})

@@ -162,7 +162,7 @@ def test_the_model_so_far_never_passes_for_a_finished_one(hotloop, monkeypatch):
     for steps, flags in ((9, []), (18, ["--resume"])):
         with after_steps(9, ctrl_c, monkeypatch):
             assert app([*map(str, command), *flags], standalone_mode=False) == 130
-        assert hl.load(OUT, "reference").model._engine.state.clock()["step"] == steps
+        assert hl.load(OUT, "reference").model._engine.state.counters()["step"] == steps
     CHECKPOINT.unlink()
     assert_refused(hotloop, *command, match="m holds an unfinished run")
     assert hotloop(*command, "--resume") == expected and identify(OUT) is Found.MODEL
@@ -307,7 +307,7 @@ def test_a_checkpoint_opens_as_its_best_epoch_and_resumes_from_its_last():
     assert_same_bits(hl.load("run", "reference").weights(), best)
     resumed, unbroken = fit(resume=True, **options), fit(checkpoint=None, **options)
     assert_same_bits(resumed.weights(), unbroken.weights())
-    moments = (each._snapshot().learned.moments["exp_avg"] for each in (resumed, unbroken))
+    moments = (each._snapshot().learned.optimizer_state["exp_avg"] for each in (resumed, unbroken))
     assert_same_bits(*moments)
 
 

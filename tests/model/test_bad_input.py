@@ -177,7 +177,7 @@ def test_an_update_that_overflows_spoils_no_weight(device):
     with pytest.raises(hl.DivergenceError, match="update overflowed"):
         model.fit([[huge, 0]], [0], epochs=50, batch_size=1)
     assert np.isfinite(joined(model.weights())).all()
-    assert model._engine.state.clock()["step"] == 1
+    assert model._engine.state.counters()["step"] == 1
 
 
 def test_weights_too_large_for_the_new_device():

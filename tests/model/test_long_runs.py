@@ -36,7 +36,7 @@ def new_model(device, rate="cosine", **options):
 def assert_same_run(model, history, expected_model, expected_history):
     assert_same_bits(model.weights(), expected_model.weights())
     assert history == expected_history
-    assert model._snapshot().learned.clock == expected_model._snapshot().learned.clock
+    assert model._snapshot().learned.counters == expected_model._snapshot().learned.counters
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_ctrl_c_at_any_step_and_resuming(device, rate, patience, interrupt_after
             model.fit(X, Y, resume=count > 0, **options)
         assert_same_bits(hl.load(tmp_path / "run", device).weights(), model.weights())
         model = model if count % 2 else new_model(device, rate, seed=9)
-    assert model._engine.state.clock()["step"] == 41
+    assert model._engine.state.counters()["step"] == 41
     for _ in range(2):  # a finished run has nothing left to do
         assert_same_run(model, model.fit(X, Y, resume=True, **options), unbroken, expected)
         model = new_model(device, rate)
@@ -239,7 +239,7 @@ def test_a_command_that_is_killed_at_random_moments(device, tmp_path):
 
 
 def steps_in(path):
-    return hl.load(path, "reference").model._engine.state.clock()["step"] if path.exists() else 0
+    return hl.load(path, "reference").model._engine.state.counters()["step"] if path.exists() else 0
 
 
 @pytest.mark.parametrize("validation", [blobs(50, seed=1), None])

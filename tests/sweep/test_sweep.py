@@ -37,7 +37,7 @@ class GridProgram(Program):
     def __init__(self, backend, graph, capacity, storage):
         super().__init__(backend, capacity, storage)
         self.graph, self.interpreters = graph, []
-        buffers = storage.parameters, storage.gradients, storage.moments, storage.clock
+        buffers = storage.parameters, storage.gradients, storage.optimizer_state, storage.counters
         histories = self.history.view((storage.members, 1024), self.history.dtype)
         for index in range(storage.members):
             own = (replace(each, address=each.address + index * each.nbytes) for each in buffers)

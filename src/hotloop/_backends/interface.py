@@ -28,8 +28,8 @@ class Storage:
     members: int  # in a sweep, the buffers of so many models start here, one after another
     parameters: Buffer  # [layout.size]
     gradients: Buffer  # [layout.trained_size]
-    moments: Buffer  # [moments, layout.trained_size]
-    clock: Buffer
+    optimizer_state: Buffer  # [arrays of state, layout.trained_size]
+    counters: Buffer
 
 
 @dataclass(frozen=True)
@@ -181,7 +181,7 @@ class Program(ABC):
             assert 0 < feed.batch_size <= self.capacity and feed.rows > 0
             record["rows"] = min(feed.batch_size, feed.rows - feed.position)
             record["position"] = feed.position
-            record["loss"], record["mass"], record["hits"] = feed.totals
+            record["loss"], record["weight_sum"], record["hits"] = feed.totals
             record["dataset_rows"] = feed.rows
             record["batch_size"] = feed.batch_size
             record["shuffle"] = feed.shuffle

@@ -8,7 +8,7 @@ MOST_SETTINGS = 16
 HISTORY_LENGTH = 1024
 
 # A model's counters. With the seed, they are all of its random state.
-CLOCK = np.dtype(
+COUNTERS = np.dtype(
     [
         ("step", "i8"),  # optimizer updates
         ("draws", "i8"),  # forward passes in training mode
@@ -17,7 +17,7 @@ CLOCK = np.dtype(
 )
 
 # The sums over one pass.
-TOTALS = np.dtype([("loss", "f8"), ("mass", "f8"), ("hits", "f8")])
+TOTALS = np.dtype([("loss", "f8"), ("weight_sum", "f8"), ("hits", "f8")])
 
 # One program's way through one data set. The host writes it once, and the device advances it.
 RUN = np.dtype(
@@ -34,7 +34,7 @@ RUN = np.dtype(
         ("diverged", "i8"),  # sticky: a loss was not finite, and no update follows
         ("overflowed", "i8"),  # sticky: an update was not finite, and no later one follows
         ("loss", "f8"),  # the totals of the current pass so far
-        ("mass", "f8"),
+        ("weight_sum", "f8"),
         ("hits", "f8"),
         ("settings", "f8", (MOST_SETTINGS,)),
     ]

@@ -133,8 +133,8 @@ def _gradient_ops(op: ops.Op, error: Tensor, result: Tensor) -> list[ops.Op]:
             return [ops.AveragePoolGradient(error, op.window, op.counts_padding, result)]
         case ops.Reorder():
             return [ops.Reorder(error, result)]
-        case ops.QuadMap(derivative=Formula() as derivative, inputs=(tensor,)):
-            return [ops.QuadMap(derivative, (tensor, error), result)]
+        case ops.Vec4Map(derivative=Formula() as derivative, inputs=(tensor,)):
+            return [ops.Vec4Map(derivative, (tensor, error), result)]
         case ops.Softmax():
             return [ops.SoftmaxGradient(op.output, error, result)]
     raise NotImplementedError(f"no gradient rule for {type(op).__name__}")

@@ -15,22 +15,22 @@ class BufferPlan:
 
 
 def plan_buffers(
-    moments: Sequence[Collection[Hashable]],
+    timeline: Sequence[Collection[Hashable]],
     sizes: Mapping[Hashable, int],
     lasting: Collection[Hashable],
     *,
     equal_sizes_only: bool = False,
 ) -> BufferPlan:
-    """Give a slot to each value in `sizes`. `moments` lists, in order, what is in use together.
+    """Give a slot to each value in `sizes`. `timeline` lists, in order, what is in use together.
 
     A lasting value shares with nothing, since the stages that use it can run in any order.
     """
-    last_use = {value: index for index, moment in enumerate(moments) for value in moment}
+    last_use = {value: index for index, in_use in enumerate(timeline) for value in in_use}
     slot_bytes: list[int] = []
     slots: dict[Hashable, int] = {}
     free: list[int] = []
-    for index, moment in enumerate(moments):
-        values = [value for value in dict.fromkeys(moment) if value in sizes]
+    for index, in_use in enumerate(timeline):
+        values = [value for value in dict.fromkeys(in_use) if value in sizes]
         for value in values:
             if value in slots:
                 continue

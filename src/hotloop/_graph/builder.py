@@ -54,7 +54,7 @@ class Builder:
         self.ops.append(ops.Reorder(x, output))
         return output
 
-    def as_line(self, x: Tensor) -> Tensor:
+    def as_flat(self, x: Tensor) -> Tensor:
         return self.with_pixels(x, 1)
 
     def as_image(self, x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from hotloop._graph import ops
 from hotloop._graph.formula import IDENTITY
 from hotloop._graph.pointwise import MOST_MAPS, compose
 from hotloop._graph.pooling import average_through_maps
-from hotloop._graph.values import Tally, Value
+from hotloop._graph.values import PartialSums, Value
 
 Run = list[ops.Op]
 
@@ -44,7 +44,9 @@ def _runs(stage: Sequence[ops.Op]) -> list[Run]:
     # What follows from parameters alone goes first, so that it parts no map from its producer.
     for op in sorted(stage, key=lambda op: not ops.needs_only_parameters(op)):
         if isinstance(op, ops.Reduce):
-            tallies = tuple(Tally(each.width, each.pixels, op.has_moments) for each in op.tensors)
+            tallies = tuple(
+                PartialSums(each.width, each.pixels, op.has_moments) for each in op.tensors
+            )
             for tensor, tally in zip(op.tensors, tallies, strict=True):
                 place(ops.Map(IDENTITY, (tensor,), (tally,)))
             op = replace(op, inputs=tallies)

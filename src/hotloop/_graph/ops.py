@@ -9,9 +9,9 @@ from hotloop._graph.values import (
     Gradient,
     Operand,
     Parameter,
+    PartialSums,
     Source,
     Statistic,
-    Tally,
     Tensor,
     Value,
     Vector,
@@ -45,7 +45,9 @@ class Op:
         return not (
             isinstance(producer, Windowed | Reorder | Reduce)
             or (isinstance(producer, Gather) and producer.augment)
-            or any(isinstance(value, Statistic | Tally) for value in (*self.reads, *self.writes))
+            or any(
+                isinstance(value, Statistic | PartialSums) for value in (*self.reads, *self.writes)
+            )
             or any(tensor.pixels > 1 for tensor in (*self.tensors, *producer.tensors))
         )
 
@@ -85,7 +87,7 @@ class Map(Op):
 
     formula: Formula
     inputs: tuple[Operand, ...]
-    outputs: tuple[Tensor | Tally, ...]
+    outputs: tuple[Tensor | PartialSums, ...]
     derivatives: tuple[Formula, ...] = ()
 
 
@@ -102,7 +104,7 @@ class Reduce(Op):
     """
 
     formula: Formula
-    inputs: tuple[Tensor | Tally, ...]
+    inputs: tuple[Tensor | PartialSums, ...]
     vectors: tuple[Vector, ...]
     outputs: tuple[Vector | Gradient, ...]
     has_moments: bool = False
@@ -123,7 +125,7 @@ class Reorder(Op):
 
 
 @dataclass(frozen=True)
-class QuadMap(Op):
+class Vec4Map(Op):
     """A formula from a run of four columns of each input to the same run of the output.
 
     `derivative` maps (four of the input, four of the output's gradient) to the input's gradient.
@@ -146,19 +148,19 @@ class Dense(Op):
 
 @dataclass(frozen=True)
 class DenseInputGradient(Op):
-    """error @ weight"""
+    """grad @ weight"""
 
-    error: Tensor
+    grad: Tensor
     weight: Parameter
     output: Tensor
 
 
 @dataclass(frozen=True)
 class DenseWeightGradient(Op):
-    """error.T @ input"""
+    """grad.T @ input"""
 
     input: Tensor
-    error: Tensor
+    grad: Tensor
     output: Gradient
 
 
@@ -166,7 +168,7 @@ class DenseWeightGradient(Op):
 class BiasGradient(Op):
     """The sum of the rows."""
 
-    error: Tensor
+    grad: Tensor
     output: Gradient
 
 
@@ -182,7 +184,7 @@ class Convolve(Op):
 
 @dataclass(frozen=True)
 class ConvolveInputGradient(Op):
-    error: Tensor
+    grad: Tensor
     weight: Parameter
     window: Window
     output: Tensor
@@ -191,7 +193,7 @@ class ConvolveInputGradient(Op):
 @dataclass(frozen=True)
 class ConvolveWeightGradient(Op):
     input: Tensor
-    error: Tensor
+    grad: Tensor
     window: Window
     output: Gradient
 
@@ -213,7 +215,7 @@ class MaxPool(Op):
 
 @dataclass(frozen=True)
 class MaxPoolGradient(Op):
-    error: Tensor
+    grad: Tensor
     choices: Tensor
     window: Window
     output: Tensor
@@ -233,19 +235,19 @@ class AveragePool(Op):
 
 @dataclass(frozen=True)
 class AveragePoolGradient(Op):
-    error: Tensor
+    grad: Tensor
     window: Window
     counts_padding: bool
     output: Tensor
 
 
-Product = Dense | DenseInputGradient  # of a tensor and a weight
+Matmul = Dense | DenseInputGradient  # of a tensor and a weight
 Convolution = Convolve | ConvolveInputGradient
 WeightGradient = DenseWeightGradient | ConvolveWeightGradient
 GradientOp = WeightGradient | BiasGradient
 Pooling = MaxPool | MaxPoolGradient | AveragePool | AveragePoolGradient
 Windowed = Convolution | ConvolveWeightGradient | Pooling
-Producer = Gather | Reorder | Product | Convolution | Pooling  # maps can follow in its kernel
+Producer = Gather | Reorder | Matmul | Convolution | Pooling  # maps can follow in its kernel
 
 
 @dataclass(frozen=True)
@@ -257,12 +259,12 @@ class Softmax(Op):
 @dataclass(frozen=True)
 class SoftmaxGradient(Op):
     probabilities: Tensor
-    error: Tensor
+    grad: Tensor
     output: Tensor
 
 
 @dataclass(frozen=True)
-class SumMasses(Op):
+class SumWeights(Op):
     """Finds the batch's mass, the divisor of a weighted mean. Without it, each row weighs 1."""
 
 
@@ -295,14 +297,14 @@ class Update(Op):
     """One optimizer step on every trained parameter, unless a loss has not been finite.
 
     `coefficients` runs once, in float64, on (step, *settings). `rule` maps (weight, gradient,
-    is_bias, *moments, *coefficients) to (overflowed, weight, *moments).
+    is_bias, *state, *coefficients) to (overflowed, weight, *state).
     """
 
     coefficients: Formula
     rule: Formula
 
     @property
-    def moments(self) -> int:
+    def state_size(self) -> int:
         return len(self.rule.results) - 2
 
 
@@ -372,7 +374,7 @@ class Graph:
 
 
 def _flops(op: Op) -> int:
-    if not isinstance(op, Product | Convolution | WeightGradient):
+    if not isinstance(op, Matmul | Convolution | WeightGradient):
         return 0
     weight = op.output.parameter if isinstance(op, WeightGradient) else op.weight
     return 2 * weight.size * (op.window.outputs if isinstance(op, Windowed) else 1)
@@ -389,7 +391,7 @@ def unfused(op: Op) -> Op:
 def op_name(op: Op) -> str:
     """How `explain` shows an op."""
     if isinstance(op, Fused):
-        tallies = "+Tally" * any(isinstance(value, Tally) for value in op.writes)
+        tallies = "+PartialSums" * any(isinstance(value, PartialSums) for value in op.writes)
         return f"{op_name(op.producer)}{'+Map' * bool(op.epilogue.formula.steps)}{tallies}"
     values = [value.parameter if isinstance(value, Gradient) else value for value in op.writes]
     names = [v.name for v in dict.fromkeys((*op.reads, *values)) if isinstance(v, Parameter)]

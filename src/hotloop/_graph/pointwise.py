@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from hotloop._graph import ops
 from hotloop._graph.formula import Expr, trace
-from hotloop._graph.values import Operand, Tally, Tensor, Value, Vector
+from hotloop._graph.values import Operand, PartialSums, Tensor, Value, Vector
 
 # Bounds a kernel's size, its arguments and the depth of a trace.
 MOST_MAPS = 8
@@ -43,7 +43,10 @@ def compose(
     maps: Sequence[ops.Map], needed: Collection[Value], produced: Sequence[Tensor] = ()
 ) -> ops.Map:
     """One map, which writes what is `needed`. What is `produced` comes first among its inputs."""
-    written: list[Tensor | Tally] = [*produced, *(value for op in maps for value in op.outputs)]
+    written: list[Tensor | PartialSums] = [
+        *produced,
+        *(value for op in maps for value in op.outputs),
+    ]
     outside = dict.fromkeys(value for op in maps for value in op.inputs if value not in written)
     inputs: tuple[Operand, ...] = (*produced, *outside)
     outputs = tuple(value for value in written if value in needed)

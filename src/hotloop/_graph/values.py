@@ -30,7 +30,7 @@ class Tensor:
     def like(self) -> "Tensor":
         return Tensor(self.shape, self.pixels)
 
-    def from_lines(self, lines: NDArray[Any]) -> NDArray[Any]:
+    def from_matrix(self, lines: NDArray[Any]) -> NDArray[Any]:
         """A copy in `shape`, from an array of (rows, pixels, at least `width`)."""
         return lines[:, :, : self.width].transpose(0, 2, 1).copy().reshape(len(lines), *self.shape)
 
@@ -43,7 +43,7 @@ class Statistic:
 
 
 @dataclass(frozen=True, eq=False)
-class Tally:
+class PartialSums:
     """Stands for a tensor of which only each column's sum is kept, or its mean and variance."""
 
     width: int
@@ -108,10 +108,10 @@ class Source(Enum):
     INPUTS = 0
     TARGETS = 1  # labels, target values, or a caller's gradient
     WEIGHTS = 2  # what each row's loss is multiplied by
-    MASSES = 3  # what each row adds to the divisor of a mean loss
+    MEAN_WEIGHTS = 3  # what each row adds to the divisor of a mean loss
     RESULTS = 4
 
 
 Vector = Parameter | Statistic
 Operand = Tensor | Vector | Mask
-Value = Operand | Gradient | Tally
+Value = Operand | Gradient | PartialSums

@@ -11,7 +11,7 @@ import numpy as np
 from hotloop._backends import tasks
 from hotloop._backends.interface import Feed, Storage
 from hotloop._backends.memory import Buffer
-from hotloop._backends.records import CLOCK
+from hotloop._backends.records import COUNTERS
 from hotloop._backends.view import Shape, View
 from hotloop._graph import ops
 from hotloop._graph.backward import backward, prune
@@ -63,8 +63,10 @@ class LayerProgram:
         backend = queue.operations.compiling_backend(dtype, setting)
         layout, real = backend.layout(traced.parameters), backend.real
         shapes = (layout.size,), (layout.trained_size,), (0, layout.trained_size)
-        parameters, gradients, moments = (backend.zeros(shape, real) for shape in shapes)
-        storage = Storage(layout, 1, parameters, gradients, moments, backend.zeros((1,), CLOCK))
+        parameters, gradients, optimizer_state = (backend.zeros(shape, real) for shape in shapes)
+        storage = Storage(
+            layout, 1, parameters, gradients, optimizer_state, backend.zeros((1,), COUNTERS)
+        )
         self.program = backend.compile(traced.graph, rows, storage)
         self.program.bind(Feed({}, rows, rows, seed=0))
         *self._inputs, self.result = map(self._images, (*traced.inputs, traced.result))

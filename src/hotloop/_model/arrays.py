@@ -155,7 +155,7 @@ def targets(
     if not allow_rounding:
         rounding.check_targets(name, array.reshape(checked.shape), real)
     if network.loss._weighs_rows:
-        masses = network.loss._row_masses(checked)
+        masses = network.loss._mean_weights(checked)
         return {Source.TARGETS: checked, **row_weights(sample_weight, rows, real, masses)}
     if sample_weight is None:
         return {Source.TARGETS: checked}
@@ -184,7 +184,7 @@ def row_weights(
             f"the largest weight of a row, from sample_weight and class_weights, is {largest:.3g}; "
             f"scale them so that it is from {1 / _LARGEST_WEIGHT:g} to {_LARGEST_WEIGHT:g}"
         )
-    return {Source.WEIGHTS: weights, Source.MASSES: masses.astype(real)}
+    return {Source.WEIGHTS: weights, Source.MEAN_WEIGHTS: masses.astype(real)}
 
 
 def examples(

@@ -20,7 +20,7 @@ from hotloop._model.arrays import Array, Examples, require_valid_weight
 from hotloop._model.overwriting import Found, identify, refusal, unfinished_beside
 from hotloop._model.snapshot import Contents, Snapshot
 from hotloop._model.state import Arrays, State
-from hotloop._model.training import ENDLESS_PATIENCE, Course, History, Standing
+from hotloop._model.training import ENDLESS_PATIENCE, FitConfig, History, TrainState
 from hotloop._terminal import warn
 
 _LEAST_SECONDS_BETWEEN = 1.0
@@ -38,7 +38,7 @@ class Checkpoint:
     def __init__(
         self,
         path: PathLike,
-        course: Course,
+        course: FitConfig,
         state: State,
         take: Callable[[], Snapshot],
         encoder: dict[str, Any] | None,
@@ -77,7 +77,7 @@ class Checkpoint:
         patience: int | None = self._recipe["patience"]
         return patience
 
-    def read(self) -> tuple[Snapshot, Standing] | None:
+    def read(self) -> tuple[Snapshot, TrainState] | None:
         """None if a run was killed before it could write one."""
         path = self._path if identify(self._working) is Found.NOTHING else self._working
         if is_vacant(path):
@@ -92,7 +92,7 @@ class Checkpoint:
             self._recipe["patience"] = None  # that run has not kept its best epoch so far
         ours, theirs = self._start, contents.snapshot
         assert ours.learned is not None
-        is_trained = ours.learned.clock["step"] > standing.first_step
+        is_trained = ours.learned.counters["step"] > standing.first_step
         if is_trained and ours.optimizer._emit() == theirs.optimizer._emit():
             self._recipe["optimizer"] = stored["optimizer"]  # a callback may have set the rate
         for name, value in self._recipe.items():
@@ -111,7 +111,7 @@ class Checkpoint:
     def is_due(self) -> bool:
         return time.monotonic() >= self._due
 
-    def write(self, standing: Standing, status: Found = Found.RUNNING) -> None:
+    def write(self, standing: TrainState, status: Found = Found.RUNNING) -> None:
         began = time.monotonic()
         try:
             contents = self._contents(standing, status)
@@ -123,7 +123,7 @@ class Checkpoint:
             pause = (time.monotonic() - began) / _MOST_SHARE_OF_TIME
             self._due = time.monotonic() + max(_LEAST_SECONDS_BETWEEN, pause)
 
-    def try_to_write(self, standing: Standing, status: Found = Found.RUNNING) -> None:
+    def try_to_write(self, standing: TrainState, status: Found = Found.RUNNING) -> None:
         """A disk that is full for a while should not end the run."""
         try:
             self.write(standing, status)
@@ -131,12 +131,12 @@ class Checkpoint:
             outlook = ", and training goes on" * (status is Found.RUNNING)
             warn(f"{error}; the last checkpoint stays{outlook}")
 
-    def finish(self, standing: Standing) -> None:
+    def finish(self, standing: TrainState) -> None:
         if standing.steps != self._finished_steps:
             # An error would lose a pipeline, which its caller does not hold yet.
             (self.try_to_write if self._encoder else self.write)(standing, Found.FINISHED)
 
-    def _contents(self, standing: Standing, status: Found) -> Contents:
+    def _contents(self, standing: TrainState, status: Found) -> Contents:
         """With patience, the file's model has the best weights, and `last.*` the present ones."""
         run = {
             "recipe": self._recipe,
@@ -208,11 +208,11 @@ def _downloaded(buffer: Buffer, backend: Backend) -> Iterator[Array]:
         yield backend.download(whole.rows(start, min(start + _PART_BYTES, buffer.nbytes)))
 
 
-def _standing(contents: Contents) -> tuple[Standing, Arrays, Arrays]:
+def _standing(contents: Contents) -> tuple[TrainState, Arrays, Arrays]:
     """With the best epoch's weights, if they are kept, and those that training goes on from."""
     run, arrays = contents.run or {}, dict(contents.run_arrays)
     lists = {name: arrays.pop(name).astype(float).ravel().tolist() for name in vars(History())}
-    loss, mass, hits = arrays.pop("totals").astype(float).tolist()
+    loss, weight_sum, hits = arrays.pop("totals").astype(float).tolist()
     assert contents.snapshot.learned is not None
     weights = contents.snapshot.learned.weights
     other: Arrays = {}
@@ -235,5 +235,7 @@ def _standing(contents: Contents) -> tuple[Standing, Arrays, Arrays]:
         len(lists[name]) != count for name, count in expected.items()
     ) or stale_epochs > epochs - bool(best):
         raise InputError("its history does not fit its steps")
-    standing = Standing(first_step, steps, (loss, mass, hits), History(**lists), stale_epochs)
+    standing = TrainState(
+        first_step, steps, (loss, weight_sum, hits), History(**lists), stale_epochs
+    )
     return standing, best, last

@@ -39,7 +39,7 @@ class FailedStep:
     @property
     def number(self) -> int:
         """Among all of the model's steps, from 1."""
-        return self.learned.clock["step"] + (not self.fault.is_counted)
+        return self.learned.counters["step"] + (not self.fault.is_counted)
 
     def error(
         self,
@@ -64,7 +64,7 @@ class FailedStep:
         return error
 
     def replay(self, batch: Examples, draws: int, augment: tuple[str, ...] = ()) -> Place:
-        """`draws` is the clock's count before the batch, which fixes masks and augmentations."""
+        """`draws` is the counters's count before the batch, which fixes masks and augmentations."""
         try:
             return self._replay(batch, draws, augment)
         except (OutOfMemoryError, MemoryError):
@@ -74,8 +74,8 @@ class FailedStep:
         network = self.engine.network
         # In the same float type, which overflows at the same values.
         host = open_backend("cpu", self.engine.backend.real.name, None, "auto")
-        learned = replace(self.learned, clock=self.learned.clock | {"draws": draws})
-        engine = Engine(network, host, self.engine.seed, tuple(learned.moments), learned)
+        learned = replace(self.learned, counters=self.learned.counters | {"draws": draws})
+        engine = Engine(network, host, self.engine.seed, tuple(learned.optimizer_state), learned)
         variant = replace(batch.variant, augment=augment)
         compiled = engine.compiled(
             "replay",
@@ -103,8 +103,8 @@ class FailedStep:
             if not np.isfinite(gradients[name]).all():
                 return self._place(layer, "gradient")
             weight, is_bias = self.learned.weights[name], parameter.role == Role.BIAS
-            moments = [each[name] for each in self.learned.moments.values()]
-            arguments = weight, gradients[name], is_bias, *moments, *coefficients
+            state = [each[name] for each in self.learned.optimizer_state.values()]
+            arguments = weight, gradients[name], is_bias, *state, *coefficients
             overflowed, *new = evaluate(self.update.rule, *arguments)
             limit = np.finfo(weight.dtype).max
             if overflowed.any() or any(np.abs(each).max() > limit for each in new):

@@ -43,13 +43,13 @@ class Engine:
         network: Network,
         backend: Backend,
         seed: int,
-        moment_names: tuple[str, ...],
+        state_names: tuple[str, ...],
         learned: Learned | None,
     ) -> None:
         self.network = network
         self.backend = backend
         self.seed = seed
-        (state,) = State.allocate(network, backend, moment_names)
+        (state,) = State.allocate(network, backend, state_names)
         state.load(learned, seed)
         self.state, self.storage = state, state.storage
         self._programs = Programs()

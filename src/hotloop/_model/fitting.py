@@ -18,7 +18,7 @@ from hotloop._model import training
 from hotloop._model.checkpoint import Checkpoint
 from hotloop._model.divergence import FailedStep, batch_on_host
 from hotloop._model.overwriting import Found
-from hotloop._model.training import Course, History, NotFiniteError, Standing
+from hotloop._model.training import FitConfig, History, NotFiniteError, TrainState
 
 if TYPE_CHECKING:
     from hotloop._model.model import Model
@@ -48,14 +48,14 @@ class Fitting:
     def __init__(
         self,
         model: "Model",
-        course: Course,
+        course: FitConfig,
         callbacks: list[Callback],
         checkpoint: PathLike | None,
         resume: bool,
     ) -> None:
         self._model, self._course, self._callbacks = model, course, callbacks
         self._is_interrupted = False
-        self._standing = Standing(first_step=model._engine.state.clock()["step"])
+        self._standing = TrainState(first_step=model._engine.state.counters()["step"])
         self._checkpoint = None
         if checkpoint is not None:
             self._checkpoint = Checkpoint(
@@ -81,8 +81,8 @@ class Fitting:
             model._settings, self._after_epoch if needs_python else None, self._is_due, self._pause
         )
         model._stepper.forget()
-        # The clock's count of shuffled epochs when the run began.
-        first_epoch = model._engine.state.clock()["epoch"] - len(standing.history.loss)
+        # The counters's count of shuffled epochs when the run began.
+        first_epoch = model._engine.state.counters()["epoch"] - len(standing.history.loss)
         with self._deferring_interrupts() if self._checkpoint else nullcontext():
             try:
                 model._fit_steps = range(standing.first_step, standing.first_step + course.steps)
@@ -110,7 +110,7 @@ class Fitting:
         rows = np.arange(first, min(first + course.batch_size, course.examples.rows))
         if course.shuffle:
             rows = random.shuffled(rows, course.examples.rows, engine.seed, first_epoch + epoch)
-        draws = failed.learned.clock["draws"] - failed.fault.is_counted
+        draws = failed.learned.counters["draws"] - failed.fault.is_counted
         examples = batch_on_host(course.examples, rows, engine.backend)
         place = failed.replay(examples, draws, course.augment)
         return failed.error(place, history, epoch + 1, self._best_epoch)

@@ -149,7 +149,7 @@ def evaluate(engine: Engine, x: Any, y: Any) -> dict[str, float]:
 def loss_of(totals: Any, network: Network) -> float:
     if not network.loss._is_mean:
         return float(totals["loss"])
-    divisor = float(totals["mass"]) * math.prod(network.target_shape)
+    divisor = float(totals["weight_sum"]) * math.prod(network.target_shape)
     return float(totals["loss"]) / divisor if divisor else 0.0
 
 

@@ -32,7 +32,7 @@ from hotloop._model.overwriting import check_onnx_target
 from hotloop._model.progress import is_wanted
 from hotloop._model.snapshot import Snapshot
 from hotloop._model.stepping import Inspection, Stepper
-from hotloop._model.training import Course, History, NotFiniteError
+from hotloop._model.training import FitConfig, History, NotFiniteError
 from hotloop.optim._schedules import Curve, ScheduleState, curve_of, rate
 
 _MOST_THREADS = 1024
@@ -109,7 +109,7 @@ class Model(Final):
             threads = checks.integer("threads", threads, high=_MOST_THREADS)
         backend = open_backend(device, state.precision, threads, plan)
         self._engine = Engine(
-            state.network, backend, state.seed, state.optimizer._moments, state.learned
+            state.network, backend, state.seed, state.optimizer._state_names, state.learned
         )
         self._optimizer = state.optimizer
         self._update = state.optimizer._emit()
@@ -194,7 +194,7 @@ class Model(Final):
     def lr(self) -> float:
         """The next update's rate. Assign a number or a schedule to replace the optimizer's."""
         with self._lock:
-            step = self._engine.state.clock()["step"]
+            step = self._engine.state.counters()["step"]
             curve = self._curve(self._fit_steps or range(step, sys.maxsize))
         return float(evaluate(trace(rate, 5), *np.array([step, *curve], np.float64))[0])
 
@@ -202,7 +202,7 @@ class Model(Final):
     def lr(self, lr: float | optim.Schedule) -> None:
         with self._write_lock, self._lock:
             self._optimizer = dataclasses.replace(self._optimizer, lr=lr)  # type: ignore[type-var]
-            self._schedule_state = ScheduleState(origin=self._engine.state.clock()["step"])
+            self._schedule_state = ScheduleState(origin=self._engine.state.counters()["step"])
 
     def _curve(self, fit_steps: range | None) -> Curve:
         return curve_of(self._optimizer.lr, fit_steps, self._schedule_state)
@@ -251,7 +251,7 @@ class Model(Final):
         if callbacks:  # they could change the caller's arrays, which are read in place
             examples = device_arrays.copied(engine, examples)
             held_out = held_out and device_arrays.copied(engine, held_out)
-        course = Course(
+        course = FitConfig(
             examples,
             held_out,
             checks.integer("epochs", epochs, low=0),
@@ -316,7 +316,7 @@ class Model(Final):
                 device_arrays.examples(self._engine, x, y),
             )
             batch = batch_on_host(examples, range(examples.rows), self._engine.backend)
-            place = failed.replay(batch, failed.learned.clock["draws"] - fault.is_counted)
+            place = failed.replay(batch, failed.learned.counters["draws"] - fault.is_counted)
             raise failed.error(place) from None
 
     @_locked

@@ -127,7 +127,7 @@ class Network:
 
     def prediction(self, variant: Variant) -> Traced:
         builder = Builder(training=False)
-        output = builder.as_line(self._emit_forward(builder, variant)[-1])
+        output = builder.as_flat(self._emit_forward(builder, variant)[-1])
         return _single_stage(
             [*builder.ops, ops.Scatter(output), ops.Advance()], keeps_gradients=False
         )
@@ -173,7 +173,7 @@ class Network:
     def lone_forward(self, training: bool) -> ops.Graph:
         """From the inputs to the results, keeping nothing: `lone_backward` goes forward again."""
         builder = Builder(training)
-        output = builder.as_line(self._emit_forward(builder, Variant())[-1])
+        output = builder.as_flat(self._emit_forward(builder, Variant())[-1])
         stage = [*builder.ops, ops.Scatter(output), *builder.closing_ops]
         return _single_stage(stage, keeps_gradients=False).graph
 
@@ -182,7 +182,7 @@ class Network:
         builder = Builder(training)
         activations = self._emit_forward(builder, Variant())
         builder.ops = pool_before_maps(builder.ops)
-        output = builder.as_line(activations[-1])
+        output = builder.as_flat(activations[-1])
         forward_ops, error = list(builder.ops), output.like()
         given = builder.gather(Source.TARGETS, self.output_shape)
         # As a loss, so that the rows that pad a chain's batch get no gradient.
@@ -190,7 +190,7 @@ class Network:
         gradient_ops, errors = backward(forward_ops, output, error)
         builder.ops += gradient_ops
         if reaches_inputs:
-            by_inputs = builder.as_line(errors[activations[0]])
+            by_inputs = builder.as_flat(errors[activations[0]])
             builder.ops.append(ops.Scatter(by_inputs))
         return _single_stage(builder.ops, keeps_gradients=True).graph
 
@@ -204,7 +204,7 @@ class Network:
         return emit_layers(builder, self.layers, builder.with_pixels(x, self._input_pixels))
 
     def _loss_input(self, builder: Builder, activations: list[Tensor]) -> Tensor:
-        return builder.as_line(activations[-2 if self.folds_last_layer else -1])
+        return builder.as_flat(activations[-2 if self.folds_last_layer else -1])
 
     def _emit_loss(
         self, builder: Builder, prediction: Tensor, variant: Variant, gradient: Tensor | None = None
@@ -214,7 +214,7 @@ class Network:
         row_weights = None
         if variant.weighted:
             row_weights = builder.gather(Source.WEIGHTS, (1,))
-            builder.ops.append(ops.SumMasses())
+            builder.ops.append(ops.SumWeights())
         self.loss._emit(builder, prediction, target, row_weights, gradient)
 
     def _emit_loss_and_backward(

@@ -16,7 +16,7 @@ import safetensors.numpy
 from hotloop import _checks as checks
 from hotloop import losses, nn, optim
 from hotloop._backends.memory import require_host_memory
-from hotloop._backends.records import CLOCK
+from hotloop._backends.records import COUNTERS
 from hotloop._backends.selection import PRECISIONS
 from hotloop._errors import FileError, InputError
 from hotloop._files import PathLike, accessing, require_known_version, write_atomically
@@ -77,7 +77,7 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
         "optimizer": _describe(snapshot.optimizer),
         "precision": snapshot.precision,
         "seed": snapshot.seed,
-        "clock": snapshot.learned.clock,
+        "clock": snapshot.learned.counters,
         "schedule": dataclasses.asdict(snapshot.schedule_state),
     }
 
@@ -96,7 +96,7 @@ def write(path: PathLike, contents: Contents, durable: bool = True) -> None:
     if sum(map(len, metadata.values())) > _LARGEST_DESCRIPTION:
         raise FileError(f"cannot write {path}: the model's options and labels take over 90 MB")
     tensors = learned.weights | {_RUN + name: each for name, each in contents.run_arrays.items()}
-    for moment, arrays in learned.moments.items():
+    for moment, arrays in learned.optimizer_state.items():
         tensors |= {f"optimizer.{moment}.{name}": array for name, array in arrays.items()}
     metadata["checksum"] = checksum(metadata, tensors)
     # Only a sweep's members are not durable, and it would take long to list their folder for each.
@@ -214,10 +214,13 @@ def _restore(description: dict[str, Any], tensors: Arrays) -> Snapshot:
 
     learned = Learned(
         take("", network.saved),
-        {moment: take(f"optimizer.{moment}.", network.trained) for moment in optimizer._moments},
+        {
+            moment: take(f"optimizer.{moment}.", network.trained)
+            for moment in optimizer._state_names
+        },
         {
             name: checks.integer(name, description["clock"][name], 0, 2**48)
-            for name in CLOCK.names or ()
+            for name in COUNTERS.names or ()
         },
     )
     if tensors:

@@ -10,12 +10,12 @@ import numpy as np
 from hotloop._backends.interface import Backend, Storage
 from hotloop._backends.layout import Layout
 from hotloop._backends.memory import Buffer, require_host_memory
-from hotloop._backends.records import CLOCK
+from hotloop._backends.records import COUNTERS
 from hotloop._model.arrays import Array, contiguous, require_finite
 from hotloop._model.network import Network
 
 Arrays = dict[str, Array]
-_COUNTERS = CLOCK.names or ()
+_COUNTER_NAMES = COUNTERS.names or ()
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Learned:
     """All that training changes, on the host and in no device's layout."""
 
     weights: Arrays
-    moments: dict[str, Arrays]
-    clock: dict[str, int]
+    optimizer_state: dict[str, Arrays]
+    counters: dict[str, int]
 
     def unpack(self) -> "Learned":
         """So that it can stand in for a `Packed`."""
@@ -38,15 +38,18 @@ class Packed:
     network: Network
     layout: Layout
     parameters: Array
-    moments: dict[str, Array]
-    clock: Any  # a CLOCK record
+    optimizer_state: dict[str, Array]
+    counters: Any  # a COUNTERS record
 
     def unpack(self) -> Learned:
         network, layout = self.network, self.layout
         return Learned(
             layout.unpack(self.parameters, network.saved),
-            {name: layout.unpack(flat, network.trained) for name, flat in self.moments.items()},
-            _counters(self.clock),
+            {
+                name: layout.unpack(flat, network.trained)
+                for name, flat in self.optimizer_state.items()
+            },
+            _counter_values(self.counters),
         )
 
 
@@ -60,39 +63,39 @@ class State:
 
     network: Network
     backend: Backend
-    moment_names: tuple[str, ...]
+    state_names: tuple[str, ...]
     storage: Storage
 
     @classmethod
     def allocate(
-        cls, network: Network, backend: Backend, moment_names: tuple[str, ...], members: int = 1
+        cls, network: Network, backend: Backend, state_names: tuple[str, ...], members: int = 1
     ) -> list["State"]:
         """For several members, each buffer's parts lie one after another. `load` comes next."""
         layout, real = backend.layout(network.parameters), backend.real
-        shapes = (layout.size,), (layout.trained_size,), (len(moment_names), layout.trained_size)
+        shapes = (layout.size,), (layout.trained_size,), (len(state_names), layout.trained_size)
         what = f"a model of {network.parameter_count:,} parameters"
         backend.require_memory(members * sum(map(math.prod, shapes)) * real.itemsize, what)
         wholes = [backend.allocate((members, *shape), real) for shape in shapes]
-        wholes.append(backend.allocate((members, 1), CLOCK))
+        wholes.append(backend.allocate((members, 1), COUNTERS))
         backend.fill(wholes[1], 0)  # the gradients, whose padding no kernel need write
         require_host_memory(3 * layout.size * real.itemsize, what)
         parts = ([whole.row(index) for whole in wholes] for index in range(members))
         return [
-            cls(network, backend, moment_names, Storage(layout, members - index, *buffers))
+            cls(network, backend, state_names, Storage(layout, members - index, *buffers))
             for index, buffers in enumerate(parts)
         ]
 
     @property
     def nbytes(self) -> int:
         storage = self.storage
-        return storage.parameters.nbytes + storage.gradients.nbytes + storage.moments.nbytes
+        return storage.parameters.nbytes + storage.gradients.nbytes + storage.optimizer_state.nbytes
 
     def load(self, learned: Learned | None, *seeds: int) -> None:
         """Load a member for each seed: with `learned`, or without it anew from that seed."""
         backend, storage = self.backend, self.storage
-        parameters, moments, clocks = (
+        parameters, optimizer_state, counter_rows = (
             _of_members(buffer, len(seeds))
-            for buffer in (storage.parameters, storage.moments, storage.clock)
+            for buffer in (storage.parameters, storage.optimizer_state, storage.counters)
         )
         rows = np.zeros(parameters.shape, backend.real)
         self._pack_checked(self.network.constants() | (learned.weights if learned else {}), rows[0])
@@ -102,16 +105,16 @@ class State:
         backend.upload(parameters, rows)
 
         if learned is None:
-            backend.fill(moments, 0)
-            backend.fill(clocks, 0)
+            backend.fill(optimizer_state, 0)
+            backend.fill(counter_rows, 0)
             return
-        rows = np.zeros(moments.shape, backend.real)
-        for name, flat in zip(self.moment_names, rows[0], strict=True):
-            self._pack_checked(learned.moments[name], flat)
+        rows = np.zeros(optimizer_state.shape, backend.real)
+        for name, flat in zip(self.state_names, rows[0], strict=True):
+            self._pack_checked(learned.optimizer_state[name], flat)
         rows[1:] = rows[0]
-        backend.upload(moments, rows)
-        counters = tuple(learned.clock[name] for name in _COUNTERS)
-        backend.upload(clocks, np.array([[counters]] * len(seeds), CLOCK))
+        backend.upload(optimizer_state, rows)
+        counters = tuple(learned.counters[name] for name in _COUNTER_NAMES)
+        backend.upload(counter_rows, np.array([[counters]] * len(seeds), COUNTERS))
 
     def _draw_weights(self, rows: Array, seeds: tuple[int, ...]) -> None:
         drawn: dict[int, Array] = {}
@@ -148,8 +151,8 @@ class State:
         self.storage.layout.pack(arrays, flat)
         self.backend.upload(buffer, flat)
 
-    def clock(self) -> dict[str, int]:
-        return _counters(self.backend.download(self.storage.clock)[0])
+    def counters(self) -> dict[str, int]:
+        return _counter_values(self.backend.download(self.storage.counters)[0])
 
     def learned(self) -> Learned:
         return self.packed(1)[0].unpack()
@@ -159,16 +162,20 @@ class State:
         return self.backend.download(_of_members(self.storage.parameters, members))
 
     def packed(self, members: int) -> list[Packed]:
-        storage, names = self.storage, self.moment_names
+        storage, names = self.storage, self.state_names
         copies = (
             self.backend.download(_of_members(buffer, members))
-            for buffer in (storage.parameters, storage.moments, storage.clock)
+            for buffer in (storage.parameters, storage.optimizer_state, storage.counters)
         )
         return [
             Packed(
-                self.network, storage.layout, flat, dict(zip(names, moments, strict=True)), clock[0]
+                self.network,
+                storage.layout,
+                flat,
+                dict(zip(names, optimizer_state, strict=True)),
+                counters[0],
             )
-            for flat, moments, clock in zip(*copies, strict=True)
+            for flat, optimizer_state, counters in zip(*copies, strict=True)
         ]
 
 
@@ -176,5 +183,5 @@ def _of_members(first: Buffer, members: int) -> Buffer:
     return replace(first, shape=(members, *first.shape))
 
 
-def _counters(clock: Any) -> dict[str, int]:
-    return {name: int(clock[name]) for name in _COUNTERS}
+def _counter_values(counters: Any) -> dict[str, int]:
+    return {name: int(counters[name]) for name in _COUNTER_NAMES}

@@ -22,7 +22,7 @@ _MOST_PART_BYTES = 32 << 20
 # On the device. One is in use, and a thread gathers each of the others, which limits the speed.
 _FEWEST_PARTS, _MOST_PARTS = 2, 12
 _SHARE_OF_ROOM = 0.5
-Place = tuple[int, int]  # the clock's epoch, and the position in that
+Place = tuple[int, int]  # the counters's epoch, and the position in that
 
 
 class _Slot:
@@ -70,7 +70,7 @@ class StreamedProgram(Program):
     def bind(self, *feeds: Feed) -> None:
         (self._feed,) = self.feeds = feeds
         assert self._feed.batch_size == self.capacity
-        epoch = int(self.backend.download(self.storage.clock)[0]["epoch"])
+        epoch = int(self.backend.download(self.storage.counters)[0]["epoch"])
         self._place = epoch, self._feed.position
         self._passes: list[tuple[float, ...]] = []
         self._count = 0  # of the passes, of which only the last ones are kept
@@ -108,9 +108,9 @@ class StreamedProgram(Program):
             self._passes = [*self._passes[1 - HISTORY_LENGTH :], totals]
             self._count, totals = self._count + 1, (0.0, 0.0, 0.0)
             if self._feed.shuffle:
-                clock = self.backend.download(self.storage.clock)
-                clock["epoch"] = self._place[0]
-                self.backend.upload(self.storage.clock, clock)
+                counters = self.backend.download(self.storage.counters)
+                counters["epoch"] = self._place[0]
+                self.backend.upload(self.storage.counters, counters)
         self._begin_part(totals)
 
     def run(self, stage: str, steps: int) -> None:

@@ -37,7 +37,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Course:
+class FitConfig:
     """What one `fit` call is to do, or one member of a sweep."""
 
     examples: Examples
@@ -68,7 +68,7 @@ class Course:
 
 
 @dataclass
-class Standing:
+class TrainState:
     """How far a run has come. With the model, it is all that the rest of the run depends on."""
 
     first_step: int  # the model's, when the run began
@@ -83,15 +83,15 @@ class Hooks(NamedTuple):
     settings: Callable[[], tuple[float, ...]]
     after_epoch: Callable[[History], bool] | None  # may change `settings`; returns True to stop
     wants_pause: Callable[[], bool]
-    pause: Callable[[], None]  # between two steps, with the `Standing` up to date
+    pause: Callable[[], None]  # between two steps, with the `TrainState` up to date
 
 
 def fit(
     engine: Engine,
-    course: Course,
+    course: FitConfig,
     update: Update,
     hooks: Hooks,
-    standing: Standing,
+    standing: TrainState,
     show_progress: bool,
 ) -> None:
     """Train from where `standing` is, and advance it."""
@@ -146,11 +146,11 @@ class _Log:
     def __init__(
         self,
         engine: Engine,
-        course: Course,
+        course: FitConfig,
         program: Program,
         evaluator: Evaluator | None,
         bar: ProgressBar,
-        standing: Standing,
+        standing: TrainState,
     ) -> None:
         self._standing = standing
         self._earlier_epochs = len(standing.history.loss)
@@ -173,7 +173,9 @@ class _Log:
         passes = range(self._passes_read, int(status["passes"]))
         epochs = range(self._epochs_read, self._epochs_read + len(passes))
         finished = self._earlier_epochs + epochs.stop
-        self._standing.totals = tuple(float(status[name]) for name in ("loss", "mass", "hits"))
+        self._standing.totals = tuple(
+            float(status[name]) for name in ("loss", "weight_sum", "hits")
+        )
         self._passes_read, self._epochs_read = passes.stop, epochs.stop
         if passes:
             totals = self._program.totals(passes)
@@ -201,7 +203,7 @@ class NotFiniteError(Exception):
 
     def __init__(self, cause: str, is_counted: bool) -> None:
         super().__init__(cause)
-        self.is_counted = is_counted  # whether the clock has moved past that step
+        self.is_counted = is_counted  # whether the counters has moved past that step
 
 
 def check_finite(status: Any) -> None:

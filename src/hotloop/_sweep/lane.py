@@ -12,7 +12,7 @@ from hotloop._model.arrays import Array
 from hotloop._model.pacing import Pacer
 from hotloop._model.snapshot import Snapshot
 from hotloop._model.state import State
-from hotloop._model.training import Course
+from hotloop._model.training import FitConfig
 from hotloop._sweep.members import Member, Split
 from hotloop._sweep.scoring import Metrics, Scorer, Sources
 from hotloop.optim._schedules import curve_of
@@ -22,7 +22,7 @@ from hotloop.optim._schedules import curve_of
 class PlacedSplit:
     """A split's course, with its rows on the device."""
 
-    course: Course
+    course: FitConfig
     training: Sources
     validation: Sources
 
@@ -41,7 +41,7 @@ class Lane:
     ) -> None:
         self.members_done = 0.0
         self._splits = splits
-        self._states = State.allocate(sample.network, backend, sample.optimizer._moments, width)
+        self._states = State.allocate(sample.network, backend, sample.optimizer._state_names, width)
         self._program = backend.compile(graph, capacity, self._states[0].storage)
         self._pacer = Pacer(self._program)
         longest = max((split.validation for split in splits), key=lambda examples: examples.rows)
@@ -51,7 +51,7 @@ class Lane:
         """Fill in the members' results. It yields several times a second, and may be left there."""
         start, course = group[0].state, self._splits[group[0].split].course
         self._states[0].load(start.learned, *(member.state.seed for member in group))
-        first_step = start.learned.clock["step"] if start.learned else 0
+        first_step = start.learned.counters["step"] if start.learned else 0
         fit_steps = range(first_step, first_step + course.steps)
         # Plateau decides between epochs. Otherwise the whole training is one leg.
         legs = course.epochs if isinstance(start.optimizer.lr, optim.Plateau) else 1

@@ -16,7 +16,7 @@ from hotloop._errors import InputError
 from hotloop._model.arrays import Examples
 from hotloop._model.snapshot import LARGEST_SEED, Snapshot
 from hotloop._model.state import Learned, Packed
-from hotloop._model.training import Course
+from hotloop._model.training import FitConfig
 from hotloop.optim._schedules import ScheduleState
 
 MOST_MEMBERS = 100_000
@@ -57,7 +57,7 @@ def make_members(start: Snapshot, grid: Any, splits: list[Split]) -> list[Member
         setting = dict(zip(values, combination, strict=True))
         state = dataclasses.replace(start, optimizer=_optimizer(start.optimizer, setting))
         if "lr" in setting and start.learned:
-            origin = start.learned.clock["step"]
+            origin = start.learned.counters["step"]
             state = dataclasses.replace(state, schedule_state=ScheduleState(origin))
         states = [
             dataclasses.replace(state, seed=seed, learned=None, schedule_state=ScheduleState())
@@ -69,7 +69,7 @@ def make_members(start: Snapshot, grid: Any, splits: list[Split]) -> list[Member
 
 
 def grouped(
-    members: Sequence[Member], courses: Mapping[Split, Course], size: int
+    members: Sequence[Member], courses: Mapping[Split, FitConfig], size: int
 ) -> Iterator[list[Member]]:
     """A group's members take the same number of steps."""
     for steps in dict.fromkeys(course.steps for course in courses.values()):

@@ -13,7 +13,7 @@ from functools import partial
 from hotloop._backends.interface import Backend
 from hotloop._backends.workers import workers
 from hotloop._model.arrays import Examples
-from hotloop._model.training import Course
+from hotloop._model.training import FitConfig
 from hotloop._sweep.lane import Lane, PlacedSplit
 from hotloop._sweep.members import Member, Split, grouped
 from hotloop._sweep.scoring import Sources
@@ -25,7 +25,7 @@ class Trainer:
     """A sweep's data and programs on one device. They suit all `members`, whichever it trains."""
 
     def __init__(
-        self, backend: Backend, members: Sequence[Member], courses: Mapping[Split, Course]
+        self, backend: Backend, members: Sequence[Member], courses: Mapping[Split, FitConfig]
     ) -> None:
         sample = members[0].state
         network, variant = sample.network, courses[members[0].split].variant

@@ -17,7 +17,7 @@ from hotloop._model.arrays import Array, Examples
 from hotloop._model.checkpoint import checked_resume
 from hotloop._model.model import Model
 from hotloop._model.progress import ProgressBar, is_wanted
-from hotloop._model.training import Course
+from hotloop._model.training import FitConfig
 from hotloop._sweep.checkpoint import SweepCheckpoint, member_headers
 from hotloop._sweep.dispatch import checked_executor, train_remotely
 from hotloop._sweep.members import Member, Split, checked_grid, make_members
@@ -141,7 +141,7 @@ def sweep_splits(
     shuffle = checks.flag("shuffle", shuffle)
     augment = model._engine.network.checked_augmentations(augment)
     courses = {
-        split: Course(
+        split: FitConfig(
             split.training,
             split.validation,
             epochs,
@@ -157,7 +157,7 @@ def sweep_splits(
         members = make_members(order.start, order.grid, splits)
         state = model._engine.storage
         require_host_memory(
-            len(members) * (state.parameters.nbytes + state.moments.nbytes),
+            len(members) * (state.parameters.nbytes + state.optimizer_state.nbytes),
             f"{len(members):,} trained models",
         )
         _train(model._engine.backend, order, members, epochs, is_wanted(progress), setup)

@@ -13,7 +13,7 @@ from hotloop._backends.sharing import own_device
 from hotloop._errors import DeviceError
 from hotloop._model.snapshot import Snapshot
 from hotloop._model.state import Learned
-from hotloop._model.training import Course
+from hotloop._model.training import FitConfig
 from hotloop._sweep.members import Split, make_members
 from hotloop._sweep.running import Trainer
 from hotloop._version import __version__
@@ -29,7 +29,7 @@ class Order:
 
     start: Snapshot
     grid: Mapping[str, Any]
-    courses: Mapping[Split, Course]
+    courses: Mapping[Split, FitConfig]
     device: str  # as the model was asked for
     threads: int | None
     plan: str

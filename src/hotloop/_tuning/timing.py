@@ -1,4 +1,4 @@
-"""Times recorded work on the device's own clock."""
+"""Times recorded work on the device's own counters."""
 
 import math
 import statistics

@@ -50,7 +50,7 @@ class CrossEntropy(ClassifierLoss):
     def _weighs_rows(self) -> bool:
         return self.class_weights is not None
 
-    def _row_masses(self, targets: NDArray[Any]) -> NDArray[Any] | float:
+    def _mean_weights(self, targets: NDArray[Any]) -> NDArray[Any] | float:
         if self.class_weights is None:
             return 1.0
         return np.take(self.class_weights, targets.astype(np.intp))

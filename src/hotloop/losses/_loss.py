@@ -42,10 +42,10 @@ class Loss(Final, ABC):
 
     @property
     def _weighs_rows(self) -> bool:
-        """Whether `_row_masses` can be other than 1."""
+        """Whether `_mean_weights` can be other than 1."""
         return False
 
-    def _row_masses(self, targets: NDArray[Any]) -> NDArray[Any] | float:
+    def _mean_weights(self, targets: NDArray[Any]) -> NDArray[Any] | float:
         """What each row adds to the mean's divisor."""
         return 1.0
 

@@ -41,7 +41,7 @@ class Dense(Layer):
         require_flat(x)
         # An image's channels are padded to a multiple of 8, and so would the weights be.
         if math.ceil(x.width / 8) * 8 > _MOST_PADDING * x.width:
-            x = builder.as_line(x)
+            x = builder.as_flat(x)
         weight = declare_weight(builder, (self.units, x.size), x.pixels, self.init)
         product = Tensor((self.units,))
         builder.ops.append(ops.Dense(x, weight, product))

@@ -35,7 +35,7 @@ class Normalize(Layer):
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
         if max(np.size(self.mean), np.size(self.std)) > x.shape[0] or len(x.shape) == 1:
-            x = builder.as_line(x)
+            x = builder.as_flat(x)
         mean = builder.constant("mean", _by_column("mean", self.mean, x))
         scale = builder.constant("scale", _by_column("std", 1 / np.array(self.std), x))
         return builder.map(
@@ -66,7 +66,7 @@ class Softmax(Layer):
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
         require_flat(x)
         output = Tensor(x.shape)
-        builder.ops.append(ops.Softmax(builder.as_line(x), output))
+        builder.ops.append(ops.Softmax(builder.as_flat(x), output))
         return output
 
 
@@ -77,11 +77,11 @@ class QuatNorm(Layer):
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
         require_flat(x)
-        x = builder.as_line(x)
+        x = builder.as_flat(x)
         if x.width % 4:
             raise InputError("it needs a multiple of 4 features")
         output = Tensor(x.shape)
-        builder.ops.append(ops.QuadMap(trace(_unit, 4), (x,), output, trace(_unit_gradient, 8)))
+        builder.ops.append(ops.Vec4Map(trace(_unit, 4), (x,), output, trace(_unit_gradient, 8)))
         return output
 
 

@@ -26,7 +26,7 @@ class Optimizer(Final, ABC):
 
     @property
     @abstractmethod
-    def _moments(self) -> tuple[str, ...]:
+    def _state_names(self) -> tuple[str, ...]:
         """PyTorch's names for the arrays kept for each parameter."""
 
     @property
@@ -44,10 +44,10 @@ class Optimizer(Final, ABC):
         weight: Expr,
         gradient: Expr,
         decay: Expr,
-        moments: Sequence[Expr],
+        state: Sequence[Expr],
         coefficients: Sequence[Expr],
     ) -> list[Expr]:
-        """The new weight, then the new moments."""
+        """The new weight, then the new state."""
 
     def _check_common_options(self) -> None:
         if not isinstance(self.lr, Schedule):
@@ -63,7 +63,7 @@ class Optimizer(Final, ABC):
         return (*curve, self.weight_decay, bias_decay, *self._own_settings)
 
     def _emit(self) -> ops.Update:
-        curve_size, moment_count = len(Curve._fields), len(self._moments)
+        curve_size, state_size = len(Curve._fields), len(self._state_names)
 
         def coefficients(step: Expr, *settings: Expr) -> list[Expr]:
             weight_decay, bias_decay, *own = settings[curve_size:]
@@ -71,17 +71,17 @@ class Optimizer(Final, ABC):
             return [weight_decay, bias_decay, *self._coefficients(step + 1, lr, own)]
 
         def rule(weight: Expr, gradient: Expr, is_bias: Expr, *rest: Expr) -> list[Expr]:
-            moments = rest[:moment_count]
-            weight_decay, bias_decay, *own = rest[moment_count:]
+            state = rest[:state_size]
+            weight_decay, bias_decay, *own = rest[state_size:]
             decay = where(is_bias > 0, bias_decay, weight_decay)
-            new = self._rule(weight, gradient, decay, moments, own)
+            new = self._rule(weight, gradient, decay, state, own)
             # A finite loss can still overflow a gradient. Such a weight keeps its old values.
             finite = abs(sum(new[1:], new[0])) < math.inf
-            kept = [where(finite, a, b) for a, b in zip(new, (weight, *moments), strict=True)]
+            kept = [where(finite, a, b) for a, b in zip(new, (weight, *state), strict=True)]
             return [where(finite, 0, 1), *kept]
 
         per_step = trace(coefficients, 1 + len(self._settings(Curve(0))))
-        return ops.Update(per_step, trace(rule, 3 + moment_count + len(per_step.results)))
+        return ops.Update(per_step, trace(rule, 3 + state_size + len(per_step.results)))
 
 
 @final
@@ -110,7 +110,7 @@ class SGD(Optimizer):
             raise InputError("nesterov needs a momentum above 0")
 
     @property
-    def _moments(self) -> tuple[str, ...]:
+    def _state_names(self) -> tuple[str, ...]:
         return ("momentum_buffer",) if self.momentum else ()
 
     @property
@@ -125,14 +125,14 @@ class SGD(Optimizer):
         weight: Expr,
         gradient: Expr,
         decay: Expr,
-        moments: Sequence[Expr],
+        state: Sequence[Expr],
         coefficients: Sequence[Expr],
     ) -> list[Expr]:
         lr, momentum = coefficients
         gradient = gradient + decay * weight
-        if not moments:
+        if not state:
             return [weight - lr * gradient]
-        velocity = momentum * moments[0] + gradient
+        velocity = momentum * state[0] + gradient
         direction = gradient + momentum * velocity if self.nesterov else velocity
         return [weight - lr * direction, velocity]
 
@@ -157,7 +157,7 @@ class AdaptiveMoments(Optimizer):
         checks.assign(self, betas=betas, eps=checks.number("eps", self.eps, low=1e-30))
 
     @property
-    def _moments(self) -> tuple[str, ...]:
+    def _state_names(self) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq")
 
     @property
@@ -179,7 +179,7 @@ class AdaptiveMoments(Optimizer):
         weight: Expr,
         gradient: Expr,
         decay: Expr,
-        moments: Sequence[Expr],
+        state: Sequence[Expr],
         coefficients: Sequence[Expr],
     ) -> list[Expr]:
         lr, step_size, correction, mean_gain, square_gain, eps = coefficients
@@ -187,8 +187,8 @@ class AdaptiveMoments(Optimizer):
             weight = weight - lr * decay * weight
         else:
             gradient = gradient + decay * weight
-        mean = moments[0] + mean_gain * (gradient - moments[0])
-        square = moments[1] + square_gain * (gradient * gradient - moments[1])
+        mean = state[0] + mean_gain * (gradient - state[0])
+        square = state[1] + square_gain * (gradient * gradient - state[1])
         return [weight - step_size * mean / (sqrt(square) * correction + eps), mean, square]
 
 

@@ -17,7 +17,7 @@ from hotloop._model.arrays import Array
 from hotloop._model.fitting import Fitting
 from hotloop._model.model import Model
 from hotloop._model.state import Arrays, Learned
-from hotloop._model.training import Course, History
+from hotloop._model.training import FitConfig, History
 from hotloop._sweep.splits import copy_groups, holdout_rows
 from hotloop._terminal import warn
 from hotloop.sklearn._objective import Scales
@@ -89,7 +89,7 @@ class Descent:
             "early_stopping needs two rows to score, not counting copies; raise validation_fraction"
         )
 
-    def _course_for(self, rows: Rows) -> Course:
+    def _course_for(self, rows: Rows) -> FitConfig:
         owner, model, count = self._owner, self._model, len(rows.x)
         y = rows.targets.argmax(axis=1) if owner.out_activation_ == "softmax" else rows.targets
         examples = arrays.examples(rows.x, y, model._engine.network, model._real, rows.weights)
@@ -97,7 +97,7 @@ class Descent:
         if wanted > count and owner.batch_size != "auto":
             warn(f"batch_size is clipped to the {count:,} rows")
         epochs = 1 if self._is_partial else int(owner.max_iter)
-        return Course(examples, None, epochs, min(wanted, count), bool(owner.shuffle))
+        return FitConfig(examples, None, epochs, min(wanted, count), bool(owner.shuffle))
 
     def _new_state(self, generator: Any) -> dict[str, Any]:
         trained, owner = self._model._engine.network.trained, self._owner
@@ -106,7 +106,7 @@ class Descent:
             "solver": owner.solver,
             "seed": _seed_from(generator),
             "rate_factor": 1.0,
-            "moments": {name: list(zeros.values()) for name in self._model.optimizer._moments},
+            "moments": {name: list(zeros.values()) for name in self._model.optimizer._state_names},
             # A warm start goes on to new batches and masks.
             "clock": {"step": 0, "draws": owner.t_, "epoch": len(owner.loss_curve_)},
         }
@@ -130,8 +130,8 @@ class Descent:
                     "lower learning_rate_init, or scale X and y to about 1"
                 ) from error
             learned = engine.state.learned()
-        moments_now = {name: list(each.values()) for name, each in learned.moments.items()}
-        owner._solver_state = state | {"moments": moments_now, "clock": learned.clock}
+        moments_now = {name: list(each.values()) for name, each in learned.optimizer_state.items()}
+        owner._solver_state = state | {"moments": moments_now, "clock": learned.counters}
         owner._take_weights(self._best_weights or learned.weights)
         if owner.n_iter_ == owner.max_iter and not (self._has_converged or self._is_partial):
             message = f"Stochastic Optimizer: Maximum iterations ({owner.max_iter}) reached"

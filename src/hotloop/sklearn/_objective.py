@@ -45,14 +45,14 @@ class Scales(NamedTuple):
     gradient_factor: float = 1
     first_step: float = 0
     steps_per_epoch: float = 1
-    mass: float = 1
+    weight_sum: float = 1
     last_mass: float = 1
 
     @staticmethod
     def coefficients(step: Expr, settings: Sequence[Expr]) -> list[Expr]:
-        gradient_factor, first_step, steps_per_epoch, mass, last_mass = settings
+        gradient_factor, first_step, steps_per_epoch, weight_sum, last_mass = settings
         epochs = (step - first_step) / steps_per_epoch
-        return [gradient_factor, 1 / where(floor(epochs) < epochs, mass, last_mass)]
+        return [gradient_factor, 1 / where(floor(epochs) < epochs, weight_sum, last_mass)]
 
 
 _SCALES = len(Scales._fields)
@@ -80,11 +80,11 @@ class Adam(AdaptiveMoments):
         weight: Expr,
         gradient: Expr,
         decay: Expr,
-        moments: Sequence[Expr],
+        state: Sequence[Expr],
         coefficients: Sequence[Expr],
     ) -> list[Expr]:
         factor, share, *rest = coefficients
-        return super()._rule(weight, gradient * factor, decay * share, moments, rest)
+        return super()._rule(weight, gradient * factor, decay * share, state, rest)
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class SGD(optim.Optimizer):
     scales: Scales = field(default_factory=Scales)
 
     @property
-    def _moments(self) -> tuple[str, ...]:
+    def _state_names(self) -> tuple[str, ...]:
         return ("velocity",)
 
     @property
@@ -114,10 +114,10 @@ class SGD(optim.Optimizer):
         weight: Expr,
         gradient: Expr,
         decay: Expr,
-        moments: Sequence[Expr],
+        state: Sequence[Expr],
         coefficients: Sequence[Expr],
     ) -> list[Expr]:
         factor, share, lr, momentum = coefficients
         push = lr * (gradient * factor + decay * share * weight)
-        velocity = momentum * moments[0] - push
+        velocity = momentum * state[0] - push
         return [weight + (momentum * velocity - push if self.nesterov else velocity), velocity]

@@ -16,7 +16,7 @@ import torch
 from hotloop._backends.interface import Program, Storage
 from hotloop._backends.locks import Lock
 from hotloop._backends.memory import Buffer
-from hotloop._backends.records import CLOCK
+from hotloop._backends.records import COUNTERS
 from hotloop._backends.selection import open_backend
 from hotloop._errors import InputError
 from hotloop._graph.ops import ALIGNMENT
@@ -25,7 +25,7 @@ from hotloop._model.engine import shared_capacity
 from hotloop._model.snapshot import Snapshot
 
 _MOST_DRAWS = 2**47
-_COUNTERS = CLOCK.names or ()
+_COUNTER_NAMES = COUNTERS.names or ()
 _INPUTS, _TARGETS, _RESULTS = Source.INPUTS.value, Source.TARGETS.value, Source.RESULTS.value
 
 
@@ -69,11 +69,14 @@ class Passes:
             torch.zeros(size, dtype=dtype, device=device)
             for size in (layout.size, layout.trained_size)
         )
-        clock = torch.zeros(len(_COUNTERS), dtype=torch.int64, device=device)
-        self._draws = clock[_COUNTERS.index("draws")]
+        counters = torch.zeros(len(_COUNTER_NAMES), dtype=torch.int64, device=device)
+        self._draws = counters[_COUNTER_NAMES.index("draws")]
         flats = [self._buffer(each) for each in (self._parameters, self._gradients)]
-        moments, clocks = flats[1].view((0,), flats[1].dtype), self._buffer(clock, (1,), CLOCK)
-        self._storage = Storage(layout, 1, flats[0], flats[1], moments, clocks)
+        optimizer_state, counter_rows = (
+            flats[1].view((0,), flats[1].dtype),
+            self._buffer(counters, (1,), COUNTERS),
+        )
+        self._storage = Storage(layout, 1, flats[0], flats[1], optimizer_state, counter_rows)
         self._fixed, self._to_layout = self._packing()
         self._joined_size = len(self._fixed) + sum(each.size for each in network.saved)
         self._row_size = math.prod(network.input_shape)

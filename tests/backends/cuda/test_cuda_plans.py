@@ -126,9 +126,9 @@ def test_normalising_activating_and_pooling_take_one_pass_each_way():
     titles = [job.title.partition(" in ")[0] for each in made.stages["step"] for job in each.jobs]
     on_images = [title for title in titles if title.startswith(("Conv", "Max", "Map"))]
     assert sorted(on_images) == [
-        "Convolve(0.weight)+Tally",
-        "Convolve(4.weight)+Tally",
-        "ConvolveInputGradient(4.weight)+Map+Tally",
+        "Convolve(0.weight)+PartialSums",
+        "Convolve(4.weight)+PartialSums",
+        "ConvolveInputGradient(4.weight)+Map+PartialSums",
         "ConvolveWeightGradient(0.weight)",
         "ConvolveWeightGradient(4.weight)",
         *["MaxPool+Map"] * 2,

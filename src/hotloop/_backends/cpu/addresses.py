@@ -17,9 +17,9 @@ from hotloop._graph.values import (
     Gradient,
     Mask,
     Parameter,
+    PartialSums,
     Source,
     Statistic,
-    Tally,
     Tensor,
     Value,
     Vector,
@@ -53,8 +53,8 @@ class Addresses:
             if self.plan.private_gradient_bytes:
                 gradients = self.workspace.private_gradients.row(self.share)
             return self.element(gradients, self.offset(value.parameter))
-        if isinstance(value, Statistic | Tally):
-            share = self.share if isinstance(value, Tally) else 0
+        if isinstance(value, Statistic | PartialSums):
+            share = self.share if isinstance(value, PartialSums) else 0
             offset = self.plan.board[value] + share * tally_bytes(value.width, self.plan.target)
             return self.workspace.board.address + offset
         return self.workspace.slots[self.plan.buffers.slots[value]].address

@@ -28,7 +28,7 @@ _FLOPS_WORTH_A_HELPER = 10_000_000
 # A step above this takes long enough that Ctrl-C should not have to wait for its end.
 _FLOPS_OF_A_LONG_STEP = 5_000_000_000
 _PHASE_TITLES = {
-    team.PhaseKind.MASSES: "each thread, on its own rows",
+    team.PhaseKind.MEAN_WEIGHTS: "each thread, on its own rows",
     team.PhaseKind.OWN_ROWS: "each thread, on its own rows",
     team.PhaseKind.ALL_ROWS: "each thread, for its own weights, on all rows",
     team.PhaseKind.ONCE: "each thread, for its own weights or columns",
@@ -159,7 +159,7 @@ class CpuProgram(Program):
             "calls": self._table(calls),
             "chunks": self._chunks.address,
             "run": self.record.address,
-            "clock": self.storage.clock.address,
+            "counters": self.storage.counters.address,
             "history": self.history.address,
         }
         settings = np.zeros(1, team.TEAM)
@@ -186,7 +186,7 @@ class CpuProgram(Program):
         self.run(stage, 1)
 
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
-        return tensor.from_lines(np.asarray(self._lines(tensor))[:rows])
+        return tensor.from_matrix(np.asarray(self._lines(tensor))[:rows])
 
     def expose(self, tensor: Tensor) -> View:
         self.backend.fill(self._slot(tensor), 0)

@@ -159,7 +159,7 @@ class ConvolveWeightGradient(Kernel):
                 left += down * code.argument("y_tap_step") + across * code.argument("x_tap_step")
                 ranges = {"row": rows, "y": (top, bottom), "x": _outputs_inside(code, "x", across)}
                 tile = Tile(code, height, self.panel, self.has_long_lines)
-                with self._each_run(code, left, code.tensor("error") + output, ranges) as operands:
+                with self._each_run(code, left, code.tensor("grad") + output, ranges) as operands:
                     tile.add(operands)
 
                 def store(row: Value, column: Value, total: Value) -> None:

@@ -132,7 +132,7 @@ def unrolled(depth: int) -> int | None:
 
 def geometry_of(op: ops.Op, target: Target) -> Geometry | None:
     """For a convolution's three ops. A dense layer on an image is one too, with a single window."""
-    if not isinstance(op, ops.Product | ops.Convolution | ops.WeightGradient):
+    if not isinstance(op, ops.Matmul | ops.Convolution | ops.WeightGradient):
         return None
     is_input_gradient = isinstance(op, ops.DenseInputGradient | ops.ConvolveInputGradient)
     image = op.tensors[is_input_gradient]
@@ -146,6 +146,6 @@ def scratch_size(op: ops.Op, target: Target, rows: int) -> int:
     """The values that a share needs for a panel of transposed weights, or for packed images."""
     geometry = geometry_of(op, target)
     if isinstance(op, ops.DenseInputGradient | ops.ConvolveInputGradient):
-        depth = round_up(op.error.width, target.lanes)
+        depth = round_up(op.grad.width, target.lanes)
         return op.weight.taps * depth * target.panel(op.output.width)
     return rows * geometry.packed_stride if geometry and geometry.is_packed else 0

@@ -54,7 +54,7 @@ def pack(at: Addresses, geometry: Geometry) -> Iterator[Call]:
 
 
 def convolve(
-    at: Addresses, op: ops.Product | ops.Convolution, geometry: Geometry, epilogue: Pointwise
+    at: Addresses, op: ops.Matmul | ops.Convolution, geometry: Geometry, epilogue: Pointwise
 ) -> Call:
     """Forward, it reads what `pack` has left."""
     left, target = op.tensors[0], at.plan.target
@@ -75,15 +75,15 @@ def convolve(
 
 def weight_gradient(at: Addresses, op: ops.WeightGradient, geometry: Geometry) -> Iterator[Call]:
     target = at.plan.target
-    panel = target.panel(op.error.width)
+    panel = target.panel(op.grad.width)
     heights, counts = zip(
         *convolution.even_tiles(geometry.depth, panel // target.lanes), strict=True
     )
-    tiles = range(target.padded(op.error.width) // panel * sum(counts) * geometry.taps)
+    tiles = range(target.padded(op.grad.width) // panel * sum(counts) * geometry.taps)
     if at.plan.holds_whole_batch:
         tiles = at.own(tiles, 1)
-    arguments = at.operands(op.error, error=op.error) | at.input(op.input)
-    arguments |= at.weight(op.output.parameter) | geometry.weight_gradient(op.error)
+    arguments = at.operands(op.grad, grad=op.grad) | at.input(op.input)
+    arguments |= at.weight(op.output.parameter) | geometry.weight_gradient(op.grad)
     arguments |= {f"tiles{index}": count for index, count in enumerate(counts)}
     arguments |= {"first_tile": tiles.start, "last_tile": tiles.stop}
     if tiles:

@@ -26,10 +26,10 @@ CHUNK = np.dtype(
         ("seed", "u8"),
         ("draws", "i8"),
         ("step", "i8"),
-        ("inverse_mass", "f8"),  # of the whole batch
+        ("inverse_weight_sum", "f8"),  # of the whole batch
         ("loss", "f8"),  # these three are the share's sums, which kernels add to
         ("hits", "f8"),
-        ("mass", "f8"),
+        ("weight_sum", "f8"),
         ("claimed", "i8"),  # for `matrix.threads`, whose threads share one record
         ("padding", "i8", (3,)),  # to two cache lines
     ]

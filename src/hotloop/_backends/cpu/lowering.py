@@ -13,7 +13,7 @@ from hotloop._backends.cpu.plan import Phase, tally_bytes
 from hotloop._backends.cpu.sums import is_long
 from hotloop._graph import ops
 from hotloop._graph.formula import Formula
-from hotloop._graph.values import Mask, Parameter, Source, Tally, Tensor
+from hotloop._graph.values import Mask, Parameter, PartialSums, Source, Tensor
 
 # The gather asks for rows about this far ahead of their use, but at most MOST_ROWS_AHEAD rows.
 _PREFETCH_BYTES = 2048
@@ -40,7 +40,7 @@ class Lowering:
             if isinstance(value, Mask):
                 draw: Arguments = {"stream": value.stream, "threshold": value.threshold}
                 yield pointwise.FillMask(), self._at.operands(value, output=value) | draw
-            elif isinstance(value, Tally):
+            elif isinstance(value, PartialSums):
                 yield reduction.ClearTally(), self._at.operands(op.tensors[0], tally=value)
 
     @singledispatchmethod
@@ -89,7 +89,7 @@ class Lowering:
     def _reduce(self, op: ops.Reduce) -> Iterator[Call]:
         # Tallies start at the first share's, and so does a gradient where each share has its own.
         first = replace(self._at, share=0)
-        tallies = [value for value in op.inputs if isinstance(value, Tally)]
+        tallies = [value for value in op.inputs if isinstance(value, PartialSums)]
         columns = self._at.own(range(self._target.padded(op.width)), self._at.cache_line)
         yield (
             reduction.Reduce(op.formula, len(tallies), op.has_moments),
@@ -115,10 +115,10 @@ class Lowering:
         )
 
     @_lower.register
-    def _quad_map(self, op: ops.QuadMap) -> Iterator[Call]:
+    def _vec4_map(self, op: ops.Vec4Map) -> Iterator[Call]:
         inputs = {f"input{index}": tensor for index, tensor in enumerate(op.inputs)}
         yield (
-            pointwise.QuadMap(op.formula),
+            pointwise.Vec4Map(op.formula),
             self._at.operands(op.output, output=op.output, **inputs),
         )
 
@@ -133,12 +133,12 @@ class Lowering:
 
     @_lower.register
     def _softmax_gradient(self, op: ops.SoftmaxGradient) -> Iterator[Call]:
-        kernel = rowwise.SoftmaxGradient(self._has_long_rows(op.error))
-        yield kernel, self._at.operands(op.error, **_named_operands(op))
+        kernel = rowwise.SoftmaxGradient(self._has_long_rows(op.grad))
+        yield kernel, self._at.operands(op.grad, **_named_operands(op))
 
     @_lower.register
-    def _sum_masses(self, op: ops.SumMasses) -> Iterator[Call]:
-        yield rowwise.SumMasses(), self._at.source(Source.MASSES)
+    def _sum_weights(self, op: ops.SumWeights) -> Iterator[Call]:
+        yield rowwise.SumWeights(), self._at.source(Source.MEAN_WEIGHTS)
 
     def _loss_operands(self, op: ops.CrossEntropy | ops.PointwiseLoss) -> Arguments:
         operands = _named_operands(op)
@@ -164,7 +164,7 @@ class Lowering:
         if geometry := geometry_of(op, self._target):
             yield from image_lowering.weight_gradient(self._at, op, geometry)
             return
-        weight, width = op.output.parameter, op.error.width
+        weight, width = op.output.parameter, op.grad.width
         panel, padded = self._target.panel(width), self._target.padded(width)
         strips = products.Strips.of(width, self._target.strip, self._target.lanes)
         inputs, outputs = range(op.input.width), range(padded)
@@ -172,7 +172,7 @@ class Lowering:
             inputs = self._at.own(inputs, _TILE_ROWS)
         elif self._plan.holds_whole_batch:
             outputs = self._at.own(outputs, strips.width)
-        arguments = self._at.operands(op.error, error=op.error) | self._at.input(op.input)
+        arguments = self._at.operands(op.grad, grad=op.grad) | self._at.input(op.input)
         arguments |= {"first_input": inputs.start, "inputs": len(inputs)}
         arguments |= {"first_output": outputs.start, "last_output": outputs.stop}
         arguments |= self._at.weight(weight)
@@ -182,20 +182,20 @@ class Lowering:
 
     @_lower.register
     def _bias_gradient(self, op: ops.BiasGradient) -> Iterator[Call]:
-        outputs, width = self._bias_outputs(op), op.error.width
-        arguments = self._at.operands(op.error, error=op.error, gradients=op.output)
+        outputs, width = self._bias_outputs(op), op.grad.width
+        arguments = self._at.operands(op.grad, grad=op.grad, gradients=op.output)
         arguments |= {"first_output": outputs.start, "last_output": outputs.stop}
         totals = self._at.totals(op.output)
         yield products.BiasGradient(self._target.panel(width), bool(totals)), arguments | totals
 
     def _bias_outputs(self, op: ops.BiasGradient) -> range:
-        outputs = range(self._target.padded(op.error.width))
+        outputs = range(self._target.padded(op.grad.width))
         if not self._plan.holds_whole_batch:
             return outputs
-        return self._at.own(outputs, max(self._target.panel(op.error.width), self._at.cache_line))
+        return self._at.own(outputs, max(self._target.panel(op.grad.width), self._at.cache_line))
 
     def _update_operands(self, offset: int) -> Arguments:
-        moments = self._storage.moments
+        moments = self._storage.optimizer_state
         return {
             "weights": self._at.element(self._storage.parameters, offset),
             "coefficients": self._workspace.coefficients.address,

@@ -23,7 +23,7 @@ from hotloop._backends.memory import round_up
 from hotloop._graph import ops
 from hotloop._graph.buffers import BufferPlan, plan_buffers
 from hotloop._graph.fusion import fuse
-from hotloop._graph.values import Gradient, Mask, Statistic, Tally, Tensor
+from hotloop._graph.values import Gradient, Mask, PartialSums, Statistic, Tensor
 
 _CHUNK_ROWS = 128
 # Fewer images make a chunk, to stay in the cache: as many whole tiles as fit these bytes.
@@ -63,7 +63,7 @@ class Plan:
     stages: Mapping[str, Stage]
     buffers: BufferPlan  # for all shares if they hold the whole batch, else for each
     # What all shares can read: where each statistic and each share's tally lies in `board_bytes`.
-    board: Mapping[Statistic | Tally, int]
+    board: Mapping[Statistic | PartialSums, int]
     # And the float64 totals of each gradient that is a long sum, for each share that finds it.
     totals: Mapping[Gradient, range]
     board_bytes: int
@@ -133,22 +133,22 @@ def make_plan(
     stages = {name: _split(stage, gradient_phase) for name, stage in graph.stages.items()}
 
     ordered = [op for stage in stages.values() for phase in stage.phases for op in phase.ops]
-    moments = [(*op.reads, *op.writes) for op in ordered]
+    timeline = [(*op.reads, *op.writes) for op in ordered]
     row_count = capacity if whole else chunk_rows
     sizes: dict[Hashable, int] = {
         value: row_count * target.row_stride(value) * target.itemsize
-        for moment in moments
-        for value in moment
+        for in_use in timeline
+        for value in in_use
         if isinstance(value, Tensor | Mask)
     }
     # Shares run at their own pace, so a slot may only be reused with the same rows in each place.
-    buffers = plan_buffers(moments, sizes, graph.lasting, equal_sizes_only=whole)
+    buffers = plan_buffers(timeline, sizes, graph.lasting, equal_sizes_only=whole)
     scratch = max((scratch_size(ops.unfused(op), target, chunk_rows) for op in ordered), default=0)
     board, board_bytes = {}, 0
-    for value in (v for op in ordered for v in op.writes if isinstance(v, Statistic | Tally)):
+    for value in (v for op in ordered for v in op.writes if isinstance(v, Statistic | PartialSums)):
         board[value] = board_bytes
         board_bytes += tally_bytes(value.width, target) * (
-            shares if isinstance(value, Tally) else 1
+            shares if isinstance(value, PartialSums) else 1
         )
     totals = {}
     chunks = math.ceil(capacity / (chunk_rows * (1 if whole else shares)))
@@ -198,7 +198,7 @@ def _split(stage: tuple[ops.Op, ...], gradient_phase: PhaseKind) -> Stage:
             path += [(PhaseKind.ONCE, [op]), (PhaseKind.OWN_ROWS, [])]
         elif isinstance(op, ops.Reduce):
             (first if _finds_statistics(op) else last).append(op)
-        elif isinstance(op, ops.SumMasses):
+        elif isinstance(op, ops.SumWeights):
             masses.append(op)
         elif isinstance(op, ops.Update):
             update.append(op)
@@ -208,7 +208,7 @@ def _split(stage: tuple[ops.Op, ...], gradient_phase: PhaseKind) -> Stage:
             path[-1][1].append(op)
     # Running statistics change in `last`, once it is sure that the update follows.
     phases = [
-        (PhaseKind.MASSES, masses),
+        (PhaseKind.MEAN_WEIGHTS, masses),
         (PhaseKind.ONCE, first),
         *path,
         (PhaseKind.ALL_ROWS, gradients),

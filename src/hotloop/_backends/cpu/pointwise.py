@@ -110,7 +110,7 @@ class Scatter(Kernel):
 
 
 @dataclass(frozen=True)
-class QuadMap(Kernel):
+class Vec4Map(Kernel):
     formula: Formula
 
     def emit(self, code: Code) -> None:

@@ -309,7 +309,7 @@ class DenseWeightGradient(Kernel):
 
     def _strip(self, code: Code, output: Value, width: int, updater: Updater | None) -> None:
         first_input, inputs = code.argument("first_input"), code.argument("weight_inputs")
-        left, error = code.tensor("input", "input_stride") + first_input, code.tensor("error")
+        left, error = code.tensor("input", "input_stride") + first_input, code.tensor("grad")
         accumulates = code.chunk("accumulates")[0] > 0
         start = output * inputs + first_input * self.panel
 
@@ -352,7 +352,7 @@ class BiasGradient(Kernel):
         ) as output:
             sums = {part: Variable(code, code.real_vector(0)) for part in parts}
             with code.loop(0, code.rows) as row:
-                error = code.tensor("error") + (row * code.argument("stride") + output)
+                error = code.tensor("grad") + (row * code.argument("stride") + output)
                 for part, total in sums.items():
                     total.value += error.vector(part)
             for part, total in sums.items():

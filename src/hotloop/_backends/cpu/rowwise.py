@@ -73,7 +73,7 @@ class SoftmaxGradient(Kernel):
 
     def emit(self, code: Code) -> None:
         with code.loop(0, code.rows) as row:
-            probabilities, error = _row(code, "probabilities", row), _row(code, "error", row)
+            probabilities, error = _row(code, "probabilities", row), _row(code, "grad", row)
             mean = _sum_row(code, lambda c: probabilities.vector(c) * error.vector(c), self.is_long)
             _store_row(
                 code,
@@ -83,12 +83,12 @@ class SoftmaxGradient(Kernel):
 
 
 @dataclass(frozen=True)
-class SumMasses(Kernel):
+class SumWeights(Kernel):
     def emit(self, code: Code) -> None:
         masses = code.pointer(code.pointer("source", INT64)[0])
         indices = code.pointer(code.chunk("indices")[0], INT64)
         with code.loop(0, code.rows) as row:
-            _add_to_chunk(code, "mass", masses[indices[row]])
+            _add_to_chunk(code, "weight_sum", masses[indices[row]])
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class CrossEntropy(Kernel):
     is_long: bool
 
     def emit(self, code: Code) -> None:
-        inverse_mass = code.chunk("inverse_mass")[0].to_float(code.real)
+        inverse_weight_sum = code.chunk("inverse_weight_sum")[0].to_float(code.real)
         floor = self.smoothing / code.argument("width").to_float(code.real)
         with code.loop(0, code.rows) as row:
             logits = _row(code, "prediction", row)
@@ -138,7 +138,9 @@ class CrossEntropy(Kernel):
                 _store_row(
                     code,
                     _row(code, "output", row),
-                    lambda c: (exp(logits.vector(c) - largest) * scale - wanted(c)) * inverse_mass,
+                    lambda c: (
+                        (exp(logits.vector(c) - largest) * scale - wanted(c)) * inverse_weight_sum
+                    ),
                 )
 
 
@@ -152,7 +154,7 @@ class PointwiseLoss(Kernel):
     def emit(self, code: Code) -> None:
         scale = code.constant(1, FLOAT64)
         if self.mean:
-            scale = code.chunk("inverse_mass")[0] / code.argument("width").to_float(FLOAT64)
+            scale = code.chunk("inverse_weight_sum")[0] / code.argument("width").to_float(FLOAT64)
         sums = {
             name: Variable(code, code.constant(0, FLOAT64, code.lanes)) for name in ("loss", "hits")
         }

@@ -19,7 +19,7 @@ from hotloop._backends.workers import workers
 class PhaseKind(IntEnum):
     """What a share does in a phase. All shares finish a phase before any starts the next."""
 
-    MASSES = 0  # its calls on each chunk of its own rows, to find the batch's mass
+    MEAN_WEIGHTS = 0  # its calls on each chunk of its own rows, to find the batch's weight_sum
     OWN_ROWS = 1  # likewise, to find the loss
     ALL_ROWS = 2  # its calls on each chunk of the whole batch
     ONCE = 3  # its calls on the whole batch at once
@@ -31,7 +31,7 @@ TEAM = np.dtype(
         ("phase", "i8"),  # the phase now open, counted over all steps; STOPPED at the end
         ("finished_shares", "i8"),  # counted over all phases
         ("cancelled", "i8"),
-        ("mass", "f8"),  # the batch's
+        ("weight_sum", "f8"),  # the batch's
         ("loss", "f8"),
         ("hits", "f8"),
         ("padding", "i8", (10,)),  # keeps the fields that change apart from those that do not
@@ -49,7 +49,7 @@ TEAM = np.dtype(
         ("claims", "i8"),  # [share * CLAIM_STRIDE]: the next phase that nobody has started
         ("chunks", "i8"),  # CHUNK[share]
         ("run", "i8"),
-        ("clock", "i8"),
+        ("counters", "i8"),
         ("history", "i8"),
         ("yield_processor", "i8"),  # a C function
     ]

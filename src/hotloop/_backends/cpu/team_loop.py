@@ -14,18 +14,18 @@ from numba import uint64
 from hotloop._backends.cpu import intrinsics as cpu
 from hotloop._backends.cpu.kernel import CHUNK
 from hotloop._backends.cpu.team import CLAIM_STRIDE, STOPPED, TEAM, PhaseKind
-from hotloop._backends.records import CLOCK, HISTORY_LENGTH, RUN, TOTALS, field_offset
+from hotloop._backends.records import COUNTERS, HISTORY_LENGTH, RUN, TOTALS, field_offset
 from hotloop._graph import random
 
 _compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-_team_at, _chunk_at, _run_at, _clock_at, _totals_at = map(
-    cpu.record_reader, (TEAM, CHUNK, RUN, CLOCK, TOTALS)
+_team_at, _chunk_at, _run_at, _counters_at, _totals_at = map(
+    cpu.record_reader, (TEAM, CHUNK, RUN, COUNTERS, TOTALS)
 )
 _PHASE, _FINISHED, _CANCELLED = (
     field_offset(TEAM, name) for name in ("phase", "finished_shares", "cancelled")
 )
 _CHUNK_BYTES, _TOTALS_BYTES = CHUNK.itemsize, TOTALS.itemsize
-_MASSES, _OWN_ROWS, _ALL_ROWS, _ONCE = map(int, PhaseKind)
+_MEAN_WEIGHTS, _OWN_ROWS, _ALL_ROWS, _ONCE = map(int, PhaseKind)
 # A few microseconds. After that a waiting thread looks for work, and gives its core away.
 _PATIENT_SPINS = 200
 
@@ -81,14 +81,16 @@ def _try_shares(address: int, phase: int, share: int, step: int) -> bool:
 @_compiled
 def _do_share(address: int, phase: int, share: int) -> None:
     team = _team_at(address)
-    run, clock = _run_at(team.run), _clock_at(team.clock)
+    run, counters = _run_at(team.run), _counters_at(team.counters)
     kind = cpu.table_at(team.kinds)[phase]
     chunk_address = team.chunks + share * _CHUNK_BYTES
     chunk = _chunk_at(chunk_address)
-    chunk.seed, chunk.draws, chunk.step = run.seed, clock.draws, clock.step
-    chunk.loss = chunk.hits = chunk.mass = 0.0
-    mass = team.mass if cpu.table_at(team.kinds)[0] == _MASSES else float(run.rows)
-    chunk.inverse_mass = 1 / mass if mass > 0 else 0.0
+    chunk.seed, chunk.draws, chunk.step = run.seed, counters.draws, counters.step
+    chunk.loss = chunk.hits = chunk.weight_sum = 0.0
+    weight_sum = (
+        team.weight_sum if cpu.table_at(team.kinds)[0] == _MEAN_WEIGHTS else float(run.rows)
+    )
+    chunk.inverse_weight_sum = 1 / weight_sum if weight_sum > 0 else 0.0
 
     takes_own_rows = kind <= _OWN_ROWS
     first = run.rows * share // team.shares if takes_own_rows else 0
@@ -102,7 +104,7 @@ def _do_share(address: int, phase: int, share: int) -> None:
         chunk.batch_row = first
         chunk.tensor_row = first if team.holds_whole_batch else 0
         if takes_own_rows:
-            _find_rows(run, clock.epoch, run.position + first, chunk.rows, chunk.indices)
+            _find_rows(run, counters.epoch, run.position + first, chunk.rows, chunk.indices)
         index = first_calls[entry]
         while index < first_calls[entry + 1]:
             cpu.call(calls[2 * index], calls[2 * index + 1], chunk_address)
@@ -122,12 +124,16 @@ def _close_phase(address: int, phase: int) -> bool:
     if kind != _ONCE and cpu.load_acquire(address + _CANCELLED):
         return False  # before the update, so the step has changed nothing
     if kind <= _OWN_ROWS:
-        loss = hits = mass = 0.0
+        loss = hits = weight_sum = 0.0
         for share in range(team.shares):
             chunk = _chunk_at(team.chunks + share * _CHUNK_BYTES)
-            loss, hits, mass = loss + chunk.loss, hits + chunk.hits, mass + chunk.mass
-        if kind == _MASSES:
-            team.mass = mass
+            loss, hits, weight_sum = (
+                loss + chunk.loss,
+                hits + chunk.hits,
+                weight_sum + chunk.weight_sum,
+            )
+        if kind == _MEAN_WEIGHTS:
+            team.weight_sum = weight_sum
         team.loss, team.hits = team.loss + loss, team.hits + hits
         if team.counts_steps and not math.isfinite(loss):
             run.diverged = 1
@@ -140,22 +146,22 @@ def _close_phase(address: int, phase: int) -> bool:
 
 @_compiled
 def _advance(team: Any, run: Any) -> None:
-    clock = _clock_at(team.clock)
-    clock.step += team.counts_steps
-    clock.draws += team.counts_draws
+    counters = _counters_at(team.counters)
+    counters.step += team.counts_steps
+    counters.draws += team.counts_draws
     run.steps += 1
     run.loss += team.loss
     run.hits += team.hits
     team.loss = team.hits = 0.0
-    run.mass += team.mass if cpu.table_at(team.kinds)[0] == _MASSES else run.rows
+    run.weight_sum += team.weight_sum if cpu.table_at(team.kinds)[0] == _MEAN_WEIGHTS else run.rows
     run.position += run.rows
     if run.position == run.dataset_rows:
         totals = _totals_at(team.history + run.passes % HISTORY_LENGTH * _TOTALS_BYTES)
-        totals.loss, totals.mass, totals.hits = run.loss, run.mass, run.hits
-        run.loss = run.mass = run.hits = 0.0
+        totals.loss, totals.weight_sum, totals.hits = run.loss, run.weight_sum, run.hits
+        run.loss = run.weight_sum = run.hits = 0.0
         run.position = 0
         run.passes += 1
-        clock.epoch += run.shuffle
+        counters.epoch += run.shuffle
     run.rows = min(run.batch_size, run.dataset_rows - run.position)
 
 

@@ -50,11 +50,11 @@ def _layered_op(context: Context, op: ops.Op) -> float:
     waiting: float = _LAUNCH * _has_own_launch(context, producer)
     moving = rows * _row_bytes(context, op.tensors) / _MEMORY_BYTES_A_CYCLE
     multiplying = 0.0
-    if isinstance(producer, ops.Product | ops.DenseWeightGradient):
+    if isinstance(producer, ops.Matmul | ops.DenseWeightGradient):
         weights = math.prod(stride(tensor.width) for tensor in producer.tensors)
         multiplying = rows * weights / context.unit.products_per_cycle
         moving += weights * _A_WEIGHT / multiprocessors / 2
-    if isinstance(producer, ops.Product):
+    if isinstance(producer, ops.Matmul):
         waiting += _A_DEPTH * producer.tensors[0].width
     elif isinstance(producer, ops.DenseWeightGradient):
         waiting += _A_GRADIENT + _CUT_GRADIENT * (context.tiled_rows >= _CUT_ROWS)
@@ -66,7 +66,7 @@ def _layered_op(context: Context, op: ops.Op) -> float:
 def _has_own_launch(context: Context, op: ops.Op) -> bool:
     if isinstance(op, ops.Gather):
         return op.source == Source.INPUTS and not can_gather_ahead(context, op.output)
-    return not isinstance(op, ops.GradientOp | ops.SumMasses | ops.Update)
+    return not isinstance(op, ops.GradientOp | ops.SumWeights | ops.Update)
 
 
 def _row_bytes(context: Context, tensors: Iterable[Tensor]) -> float:

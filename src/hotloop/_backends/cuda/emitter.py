@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hotloop._backends.cuda.limits import Limits
-from hotloop._backends.records import CLOCK, HISTORY_LENGTH, RUN, TOTALS
+from hotloop._backends.records import COUNTERS, HISTORY_LENGTH, RUN, TOTALS
 from hotloop._graph.formula import Formula
 
 _PATTERNS = {
@@ -86,7 +86,7 @@ def preamble(
             f"constexpr bool kTrains = {str(coefficients > 0).lower()};",
             f"constexpr bool kHasWarpgroups = {str(limits.has_warpgroups).lower()};",
             _struct("Run", RUN),
-            _struct("Clock", CLOCK),
+            _struct("Counters", COUNTERS),
             _struct("Totals", TOTALS),
         ]
     )

@@ -21,7 +21,7 @@ SMALL_JOBS = 4  # the blocks on a multiprocessor of a job that needs few registe
 class Stored:
     """An address in the model's storage or the program's records; `offset` counts elements."""
 
-    buffer: Literal["parameters", "gradients", "moments", "clock", "record", "history"]
+    buffer: Literal["parameters", "gradients", "optimizer_state", "counters", "record", "history"]
     offset: int = 0
 
 
@@ -154,7 +154,7 @@ class Launch:
 
     @property
     def arguments(self) -> list[Argument]:
-        found = [Argument("Run*", Stored("record")), Argument("Clock*", Stored("clock"))]
+        found = [Argument("Run*", Stored("record")), Argument("Counters*", Stored("counters"))]
         found.append(Argument("int64*", self.record))
         for job in self.jobs:
             found += [Argument("int", job.blocks), *job.arguments]
@@ -180,7 +180,7 @@ class Launch:
         """
         headers = dict.fromkeys(("random.cuh", *(job.header for job in self.jobs)))
         parts = [self.preamble, *(f'#include "{header}"' for header in headers)]
-        parameters = ["Run* run", "Clock* clock", "const int64* stored_rows"]
+        parameters = ["Run* run", "Counters* counters", "const int64* stored_rows"]
         records = ", ".join(parameters)
         alike: dict[tuple[str, ...], list[int]] = {}
         for number, job in enumerate(self.jobs):
@@ -196,7 +196,7 @@ class Launch:
             for number in others:
                 taken = " ".join(f"{name} = job{number}_{name};" for _, name in variables)
                 lines.append(f"if (index >= blocks) {{ index -= blocks; {taken} }}")
-            passed = ", ".join(["run", "clock", "stored_rows", *(n for _, n in variables[1:])])
+            passed = ", ".join(["run", "counters", "stored_rows", *(n for _, n in variables[1:])])
             lines += [
                 f"if (index < blocks) return job{first}({{index, blocks}}, {passed});",
                 "index -= blocks;",

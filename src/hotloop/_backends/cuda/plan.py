@@ -60,15 +60,15 @@ def make_plan(context: Context, chain: Chain | None = None) -> Plan:
     prologue = _launches(context, [first_jobs] if first_jobs else [])
 
     launches = [*prologue, *(launch for stage in stages.values() for launch in stage)]
-    moments = [[argument.value for argument in launch.arguments] for launch in launches]
+    timeline = [[argument.value for argument in launch.arguments] for launch in launches]
     sizes: dict[Hashable, int] = {
         value: context.nbytes(value) if not isinstance(value, Scratch) else value.nbytes
-        for moment in moments
-        for value in moment
+        for in_use in timeline
+        for value in in_use
         if isinstance(value, Tensor | Statistic | Scratch)
     }
     lasting = {*context.graph.lasting, *(a.value for job in first_jobs for a in job.arguments)}
-    buffers = plan_buffers(moments, sizes, lasting)
+    buffers = plan_buffers(timeline, sizes, lasting)
     return Plan(stages, prologue, buffers, frozenset(context.rounded_tensors), context.tilings)
 
 
@@ -133,7 +133,7 @@ def _lower(context: Context, stage: Sequence[ops.Op], chain: Chain | None) -> li
             return -1
         if isinstance(op, ops.ConvolveWeightGradient):
             return 1
-        if isinstance(ops.unfused(op), ops.Gather | ops.SumMasses):  # a chain may need them
+        if isinstance(ops.unfused(op), ops.Gather | ops.SumWeights):  # a chain may need them
             return int(op in chained)
         if isinstance(op, ops.Update):  # prepares the updates that gradients go straight into
             return 0 if context.updates_directly else 3

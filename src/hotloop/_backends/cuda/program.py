@@ -135,4 +135,4 @@ class CudaProgram(Program):
         )
         if is_rounded:  # a bfloat16 is the upper half of a float32
             lines = (lines.astype(np.uint32) << 16).view(np.float32)
-        return tensor.from_lines(lines)
+        return tensor.from_matrix(lines)

@@ -63,4 +63,4 @@ class ReferenceProgram(Program):
         return View.of_array(lines).reshaped(self.capacity, tensor.pixels, tensor.width)
 
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
-        return tensor.from_lines(self._interpreter.values[tensor].reshape(rows, tensor.pixels, -1))
+        return tensor.from_matrix(self._interpreter.values[tensor].reshape(rows, tensor.pixels, -1))

@@ -24,7 +24,7 @@ Array = NDArray[Any]
 class Batch:
     feed: Feed
     indices: NDArray[np.int64]
-    mass: float
+    weight_sum: float
     loss: float = 0.0
     hits: float = 0.0
 
@@ -39,8 +39,8 @@ class Interpreter:
         self._layout = storage.layout
         self._parameters = as_array(storage.parameters)
         self._gradients = as_array(storage.gradients)
-        self._moments = as_array(storage.moments)
-        self._clock = as_array(storage.clock)[0]
+        self._moments = as_array(storage.optimizer_state)
+        self._counters = as_array(storage.counters)[0]
         self._run = as_array(record)[0]
         self._history = as_array(history)
 
@@ -49,8 +49,8 @@ class Interpreter:
             return
         indices = self._run["position"] + np.arange(self._run["rows"])
         if feed.shuffle:
-            indices = random.shuffled(indices, feed.rows, feed.seed, int(self._clock["epoch"]))
-        batch = Batch(feed, indices, mass=len(indices))
+            indices = random.shuffled(indices, feed.rows, feed.seed, int(self._counters["epoch"]))
+        batch = Batch(feed, indices, weight_sum=len(indices))
         for op in stage:
             results = self._apply(op, batch) or ()
             for value, result in zip(op.writes, results, strict=False):
@@ -63,7 +63,7 @@ class Interpreter:
         if isinstance(value, Tensor | Statistic):
             return self.values[value]
         if isinstance(value, Mask):
-            draws = int(self._clock["draws"])
+            draws = int(self._counters["draws"])
             return random.mask_values(value, batch.feed.seed, draws, len(batch.indices))
         if isinstance(value, Gradient):
             return self._view(self._gradients, value.parameter)
@@ -84,13 +84,13 @@ class Interpreter:
     def _gather(self, op: ops.Gather, batch: Batch) -> list[Array]:
         rows = batch.rows_of(op.source).reshape(-1, *op.output.shape)
         if op.augment:
-            rows = random.augmented(rows, op.augment, batch.feed.seed, int(self._clock["draws"]))
-        return [_as_lines(rows, op.output)]
+            rows = random.augmented(rows, op.augment, batch.feed.seed, int(self._counters["draws"]))
+        return [_as_matrix(rows, op.output)]
 
     @_apply.register
     def _reorder(self, op: ops.Reorder, batch: Batch) -> list[Array]:
         lines = self.values[op.input].reshape(-1, op.input.pixels, op.input.width)
-        return [_as_lines(op.input.from_lines(lines), op.output)]
+        return [_as_matrix(op.input.from_matrix(lines), op.output)]
 
     @_apply.register
     def _reduce(self, op: ops.Reduce, batch: Batch) -> list[Array]:
@@ -113,7 +113,7 @@ class Interpreter:
         return evaluate(op.formula, *(self._get(operand, batch) for operand in op.inputs))
 
     @_apply.register
-    def _quad_map(self, op: ops.QuadMap, batch: Batch) -> list[Array]:
+    def _vec4_map(self, op: ops.Vec4Map, batch: Batch) -> list[Array]:
         components = [self.values[tensor][:, i::4] for tensor in op.inputs for i in range(4)]
         quads = np.stack(evaluate(op.formula, *components), axis=-1)
         return [quads.reshape(len(quads), -1)]
@@ -126,11 +126,11 @@ class Interpreter:
 
     @_apply.register
     def _dense_input_gradient(self, op: ops.DenseInputGradient, batch: Batch) -> list[Array]:
-        return [(self.values[op.error] @ self._get(op.weight, batch)).reshape(-1, op.output.width)]
+        return [(self.values[op.grad] @ self._get(op.weight, batch)).reshape(-1, op.output.width)]
 
     @_apply.register
     def _dense_weight_gradient(self, op: ops.DenseWeightGradient, batch: Batch) -> list[Array]:
-        return [self.values[op.error].T @ self.values[op.input].reshape(len(batch.indices), -1)]
+        return [self.values[op.grad].T @ self.values[op.input].reshape(len(batch.indices), -1)]
 
     @_apply.register
     def _convolve(self, op: ops.Convolve, batch: Batch) -> list[Array]:
@@ -139,13 +139,13 @@ class Interpreter:
 
     @_apply.register
     def _convolve_input_gradient(self, op: ops.ConvolveInputGradient, batch: Batch) -> list[Array]:
-        taps = self.values[op.error] @ self._get(op.weight, batch)
+        taps = self.values[op.grad] @ self._get(op.weight, batch)
         return [windows.add_back(taps.reshape(len(taps), op.window.taps, -1), op.window)]
 
     @_apply.register
     def _convolve_weight_gradient(self, op: ops.ConvolveWeightGradient, _: Batch) -> list[Array]:
         taps = windows.cut(self.values[op.input], op.window)
-        return [self.values[op.error].T @ taps.reshape(len(taps), -1)]
+        return [self.values[op.grad].T @ taps.reshape(len(taps), -1)]
 
     def _seen_by(self, op: ops.MaxPool | ops.AveragePool, batch: Batch) -> Array:
         operands = (self._get(value, batch) for value in (op.input, *op.vectors))
@@ -160,7 +160,7 @@ class Interpreter:
     @_apply.register
     def _max_pool_gradient(self, op: ops.MaxPoolGradient, batch: Batch) -> list[Array]:
         is_chosen = self.values[op.choices][:, None] == np.arange(op.window.taps)[:, None]
-        return [windows.add_back(np.where(is_chosen, self.values[op.error][:, None], 0), op.window)]
+        return [windows.add_back(np.where(is_chosen, self.values[op.grad][:, None], 0), op.window)]
 
     @_apply.register
     def _average_pool(self, op: ops.AveragePool, batch: Batch) -> list[Array]:
@@ -169,12 +169,12 @@ class Interpreter:
 
     @_apply.register
     def _average_pool_gradient(self, op: ops.AveragePoolGradient, batch: Batch) -> list[Array]:
-        shares = windows.divided(self.values[op.error], op.window, op.counts_padding)
+        shares = windows.divided(self.values[op.grad], op.window, op.counts_padding)
         return [windows.add_back(shares[:, None].repeat(op.window.taps, axis=1), op.window)]
 
     @_apply.register
     def _bias_gradient(self, op: ops.BiasGradient, batch: Batch) -> list[Array]:
-        return [self.values[op.error].sum(axis=0)]
+        return [self.values[op.grad].sum(axis=0)]
 
     @_apply.register
     def _softmax(self, op: ops.Softmax, batch: Batch) -> list[Array]:
@@ -182,12 +182,12 @@ class Interpreter:
 
     @_apply.register
     def _softmax_gradient(self, op: ops.SoftmaxGradient, batch: Batch) -> list[Array]:
-        probabilities, error = self.values[op.probabilities], self.values[op.error]
+        probabilities, error = self.values[op.probabilities], self.values[op.grad]
         return [probabilities * (error - (probabilities * error).sum(axis=1, keepdims=True))]
 
     @_apply.register
-    def _sum_masses(self, op: ops.SumMasses, batch: Batch) -> None:
-        batch.mass = batch.rows_of(Source.MASSES).sum()
+    def _sum_weights(self, op: ops.SumWeights, batch: Batch) -> None:
+        batch.weight_sum = batch.rows_of(Source.MEAN_WEIGHTS).sum()
 
     @_apply.register
     def _cross_entropy(self, op: ops.CrossEntropy, batch: Batch) -> list[Array]:
@@ -202,7 +202,7 @@ class Interpreter:
         batch.loss = -(wanted * logs).sum()
         batch.hits = (logits.argmax(axis=1) == labels[:, 0]).sum()
         gradient = np.exp(logs) * wanted.sum(axis=1, keepdims=True) - wanted
-        return [gradient * _inverse(batch.mass)]
+        return [gradient * _inverse(batch.weight_sum)]
 
     @_apply.register
     def _pointwise_loss(self, op: ops.PointwiseLoss, batch: Batch) -> list[Array]:
@@ -210,13 +210,15 @@ class Interpreter:
         loss, gradient, hits = evaluate(op.formula, prediction, target)
         weights = self.values[op.row_weights] if op.row_weights else 1.0
         batch.loss, batch.hits = (loss * weights).sum(), hits.sum()
-        return [gradient * weights * (_inverse(batch.mass * op.target.width) if op.mean else 1)]
+        return [
+            gradient * weights * (_inverse(batch.weight_sum * op.target.width) if op.mean else 1)
+        ]
 
     @_apply.register
     def _update(self, op: ops.Update, batch: Batch) -> None:
         if not np.isfinite(batch.loss):
             return
-        settings = np.array([self._clock["step"], *batch.feed.settings], np.float64)
+        settings = np.array([self._counters["step"], *batch.feed.settings], np.float64)
         weights = self._parameters[: self._layout.trained_size]
         is_bias = np.arange(len(weights)) >= self._layout.first_bias
         arguments = (weights, self._gradients, is_bias, *self._moments)
@@ -227,26 +229,30 @@ class Interpreter:
 
     @_apply.register
     def _advance(self, op: ops.Advance, batch: Batch) -> None:
-        run, clock = self._run, self._clock
+        run, counters = self._run, self._counters
         if op.steps and not np.isfinite(batch.loss):
             run["diverged"] = 1
             return
-        clock["step"] += op.steps
-        clock["draws"] += op.draws
+        counters["step"] += op.steps
+        counters["draws"] += op.draws
         run["steps"] += 1
         run["loss"] += batch.loss
-        run["mass"] += batch.mass
+        run["weight_sum"] += batch.weight_sum
         run["hits"] += batch.hits
         run["position"] += run["rows"]
         if run["position"] == run["dataset_rows"]:
-            self._history[run["passes"] % HISTORY_LENGTH] = (run["loss"], run["mass"], run["hits"])
-            run["position"] = run["loss"] = run["mass"] = run["hits"] = 0
+            self._history[run["passes"] % HISTORY_LENGTH] = (
+                run["loss"],
+                run["weight_sum"],
+                run["hits"],
+            )
+            run["position"] = run["loss"] = run["weight_sum"] = run["hits"] = 0
             run["passes"] += 1
-            clock["epoch"] += run["shuffle"]
+            counters["epoch"] += run["shuffle"]
         run["rows"] = min(run["batch_size"], run["dataset_rows"] - run["position"])
 
 
-def _as_lines(rows: Array, tensor: Tensor) -> Array:
+def _as_matrix(rows: Array, tensor: Tensor) -> Array:
     return (
         rows.reshape(-1, tensor.width, tensor.pixels).transpose(0, 2, 1).reshape(-1, tensor.width)
     )
@@ -257,6 +263,6 @@ def _log_softmax(logits: Array) -> Array:
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
 
 
-def _inverse(mass: float) -> float:
+def _inverse(weight_sum: float) -> float:
     """A batch without weight has no gradient."""
-    return 1 / mass if mass > 0 else 0.0
+    return 1 / weight_sum if weight_sum > 0 else 0.0

@@ -64,7 +64,7 @@ def lower_chain(context: Context, chain: Chain) -> list[Job]:
     if chain.gradients:
         turn += [*writer.accumulate(), "__syncthreads();"]
     arguments = [
-        *("block", "rows", "BatchOrder(run, clock)" if writer.sources else "BatchOrder()"),
+        *("block", "rows", "BatchOrder(run, counters)" if writer.sources else "BatchOrder()"),
         emitter.function("uint32 index", loads),
         emitter.function("WarpRows warp, uint32 index, uint32 next_index", turn),
     ]

@@ -107,7 +107,7 @@ def layers_of(stage: Sequence[ops.Op]) -> list[GradientOps]:
     """A `Residual` gives two layers the same error, so a bias goes by its layer's name too."""
 
     def key(op: ops.GradientOp) -> tuple[str, Tensor]:
-        return op.output.parameter.name.rpartition(".")[0], op.error
+        return op.output.parameter.name.rpartition(".")[0], op.grad
 
     biases = {key(op): op for op in stage if isinstance(op, ops.BiasGradient)}
     weights = (op for op in stage if isinstance(op, ops.DenseWeightGradient))
@@ -153,9 +153,9 @@ class Link:
     recalled: tuple[Tensor, ...]
 
     @property
-    def product(self) -> ops.Product | None:
+    def product(self) -> ops.Matmul | None:
         producer = ops.unfused(self.op)
-        return producer if isinstance(producer, ops.Product) else None
+        return producer if isinstance(producer, ops.Matmul) else None
 
 
 def _link(chained: Sequence[ops.Op]) -> Iterator[Link]:
@@ -240,7 +240,7 @@ def _pointwise_instructions(op: ops.Op) -> int:
     if isinstance(formula, Formula):
         operations = (step.operation for step in formula.steps if step.operands)
         each = sum(_INSTRUCTIONS.get(operation, 1) for operation in operations)
-        each = each // 4 if isinstance(op, ops.QuadMap) else each
+        each = each // 4 if isinstance(op, ops.Vec4Map) else each
     each += 12 * sum(isinstance(value, Mask) for value in op.reads) + len(mapped.tensors) // 2
     return 8 * patches(mapped.tensors[0].width) * each
 
@@ -281,7 +281,7 @@ def lay_out(
     gradients, first_warp = [], 0
     for layer in on_chip:
         place(layer.weight.input)
-        place(layer.weight.error)
+        place(layer.weight.grad)
         gradients.append(gradient := _divide(context, layer, team, first_warp))
         first_warp = (
             gradient.first_warp + gradient.warps_down * gradient.warps_across

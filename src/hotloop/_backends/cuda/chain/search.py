@@ -28,7 +28,7 @@ NOT_PLAIN = "it is for dense layers, apart from images and BatchNorm"
 
 def chainable(stage: Sequence[ops.Op]) -> list[ops.Op]:
     """The ops that treat each row by itself."""
-    others = ops.GradientOp | ops.SumMasses | ops.Update | ops.Advance
+    others = ops.GradientOp | ops.SumWeights | ops.Update | ops.Advance
     return [op for op in stage if not isinstance(op, others)]
 
 

@@ -21,9 +21,9 @@ _LANES_A_ROW = 4
 
 
 class ChainWriter:
-    """The statements need `run`, `clock`, `rows`, `warp` and `index`; a loss, `mass` and `losses`.
+    """The statements need `run`, `counters`, `rows`, `warp` and `index`.
 
-    `job` gets their run-time arguments.
+    A loss also needs `weight_sum` and `losses`. `job` gets their run-time arguments.
     """
 
     def __init__(self, context: Context, chain: Chain, job: Job) -> None:
@@ -96,7 +96,7 @@ class ChainWriter:
         lines = [self.meet()]
         for index, gradient in enumerate(self._chain.gradients):
             op, strips = gradient.layer.weight, self._chain.team.strips
-            operands = self.on_chip(op.error), self.on_chip(op.input)
+            operands = self.on_chip(op.grad), self.on_chip(op.input)
             lines.append(f"gradient{index}.{emitter.call('accumulate', [strips], *operands)};")
         return lines
 
@@ -169,7 +169,7 @@ class ChainWriter:
         producer, unit = op.producer, self._chain.unit.name
         if isinstance(producer, ops.Gather):
             return self._gather(producer)
-        assert isinstance(producer, ops.Product)
+        assert isinstance(producer, ops.Matmul)
         bias = shorten(op.epilogue).bias
         start = self.on_chip(bias) if bias else "Zeros{}"
         operands = start, self._strips[producer.tensors[0]], self.on_chip(producer.weight)

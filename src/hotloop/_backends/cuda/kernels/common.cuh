@@ -1,5 +1,5 @@
 // What every kernel uses. The generated preamble has already defined `Real`, `kThreads` and the
-// records `Run`, `Clock` and `Totals`.
+// records `Run`, `Counters` and `Totals`.
 //
 // A kernel is one or more independent jobs, each on its own range of blocks. A job gets its
 // `Block` in that range, and never reads blockIdx.

@@ -109,10 +109,10 @@ INLINE auto image_to_line(Image input) {
 
 // From a data set in PyTorch's order, as `augmented` in hotloop/_graph/random.py defines it.
 template <int kDown, int kAcross, bool kFlips, int kMargin, class Source>
-INLINE auto gather_images(const Run* run, const Clock* clock, Source source) {
+INLINE auto gather_images(const Run* run, const Counters* counters, Source source) {
   constexpr int kPixels = kDown * kAcross;
-  return producing([source, order = BatchOrder(run, clock), seed = run->seed, draws = clock->draws](
-                       uint32 line, int column) {
+  return producing([source, order = BatchOrder(run, counters), seed = run->seed,
+                    draws = counters->draws](uint32 line, int column) {
     const int row = line / kPixels;
     const Quad<uint32> words = draw(seed, kAugmentStream, draws, row, 0);
     uint32 y = line / kAcross % kDown;

@@ -43,11 +43,11 @@ class BatchOrder {
  public:
   BatchOrder() = default;  // for a job that gathers nothing
 
-  INLINE BatchOrder(const Run* run, const Clock* clock)
+  INLINE BatchOrder(const Run* run, const Counters* counters)
       : position_(run->position),
         rows_(run->dataset_rows),
         shuffles_(kTrains && run->shuffle),  // other kernels are spared the code
-        keys_(draw(run->seed, kShuffleStream, clock->epoch, 0, 0)) {}
+        keys_(draw(run->seed, kShuffleStream, counters->epoch, 0, 0)) {}
 
   INLINE int64 operator[](int row) const {
     uint32 index = position_ + row;

@@ -34,19 +34,20 @@ INLINE void prefetch_row(Source source, uint32 index) {
 
 // Works out a batch's rows, and has them fetched. Those past a short batch repeat its last.
 template <int kCapacity, class... Sources>
-INLINE void find_rows(const Run* run, const Clock* clock, uint32* order, Sources... sources) {
+INLINE void find_rows(const Run* run, const Counters* counters, uint32* order, Sources... sources) {
 #pragma unroll 1
   for (int row = thread_from_end(); row < kCapacity; row += kThreads) {
-    const uint32 index = order[row] = BatchOrder(run, clock)[min(row, int(run->rows) - 1)];
+    const uint32 index = order[row] = BatchOrder(run, counters)[min(row, int(run->rows) - 1)];
     (prefetch_row(sources, index), ...);
   }
 }
 
 template <int kCapacity, class... Sources>
-INLINE void find_next_rows(const Run* run, const Clock* clock, uint32* order, Sources... sources) {
+INLINE void find_next_rows(const Run* run, const Counters* counters, uint32* order,
+                           Sources... sources) {
   if (thread_from_end() < kCapacity) {
-    for_next_batch(run, clock, [&](const Run* next_run, const Clock* next_clock, int) {
-      find_rows<kCapacity>(next_run, next_clock, order, sources...);
+    for_next_batch(run, counters, [&](const Run* next_run, const Counters* next_counters, int) {
+      find_rows<kCapacity>(next_run, next_counters, order, sources...);
     });
   }
 }
@@ -61,19 +62,19 @@ INLINE bool has_diverged(const volatile Run* run) {
   return run->diverged;
 }
 
-INLINE void chip_advance(Run* run, Clock* clock) {
+INLINE void chip_advance(Run* run, Counters* counters) {
   if (thread_from_end() == 0) {
     Run now = *run;
-    store_next_position<true>(run, clock, now, *clock);
+    store_next_position<true>(run, counters, now, *counters);
   }
 }
 
 // After a step's last barrier, since the next step needs none of it.
 template <int kStrips>
-INLINE void chip_count(Run* run, Totals* history, const double2* by_warp, double mass,
+INLINE void chip_count(Run* run, Totals* history, const double2* by_warp, double weight_sum,
                        bool overflowed) {
   if (thread_from_end() == 0) {
-    Totals batch{0, mass, 0};
+    Totals batch{0, weight_sum, 0};
 #pragma unroll
     for (int warp = 0; warp < kStrips; ++warp) {
       batch.loss += by_warp[warp].x;
@@ -87,10 +88,10 @@ INLINE void chip_count(Run* run, Totals* history, const double2* by_warp, double
 // An update's coefficients take one thread microseconds, so each of `kSteps` threads finds those
 // of one coming step. They are ready after the next barrier.
 template <int kSteps, class Formula>
-INLINE void prepare_updates(int step, const Run* run, const Clock* clock, Coefficients* table,
+INLINE void prepare_updates(int step, const Run* run, const Counters* counters, Coefficients* table,
                             Formula formula) {
   if (step % kSteps == 0 && thread_from_end() < kSteps) {
-    formula(static_cast<double>(clock->step + thread_from_end()), run->settings,
+    formula(static_cast<double>(counters->step + thread_from_end()), run->settings,
             table[thread_from_end()].values);
   }
 }

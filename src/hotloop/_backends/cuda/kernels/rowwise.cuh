@@ -140,8 +140,8 @@ INLINE double batch_mass(int rows, const double* sums) {
 }
 
 // A batch without weight has no gradient.
-INLINE Real inverse_mass(double mass) {
-  return mass > 0 ? 1 / static_cast<Real>(mass) : 0;
+INLINE Real inverse_weight_sum(double weight_sum) {
+  return weight_sum > 0 ? 1 / static_cast<Real>(weight_sum) : 0;
 }
 
 // Returns the warp's loss.
@@ -162,10 +162,10 @@ INLINE void report_loss(Block block, Run* run, double2 loss_and_hits, double2* b
 
 template <int kLanes, class Worker, class Logits, class Labels, class RowWeights,
           class ClassWeights, class Output>
-INLINE double2 cross_entropy(Worker worker, int rows, double mass, const Logits& prediction,
+INLINE double2 cross_entropy(Worker worker, int rows, double weight_sum, const Logits& prediction,
                              const Labels& labels, const RowWeights& row_weights,
                              ClassWeights class_weights, Output&& gradient, Real smoothing) {
-  const Real scale = inverse_mass(mass);
+  const Real scale = inverse_weight_sum(weight_sum);
   double2 loss_and_hits{};
   for_each_row<Logits::kWidth, kLanes>(worker, rows, [&](auto row) {
     const int label = labels.first(row.index);
@@ -209,11 +209,11 @@ INLINE double2 cross_entropy(Worker worker, int rows, double mass, const Logits&
 // formula(prediction, target, loss&, gradient&, hit&)
 template <bool kMean, class Worker, class Prediction, class Target, class RowWeights, class Output,
           class Formula>
-INLINE double2 pointwise_loss(Worker worker, int rows, double mass, const Prediction& prediction,
-                              const Target& target, const RowWeights& row_weights,
-                              Output&& gradient, Formula formula) {
+INLINE double2 pointwise_loss(Worker worker, int rows, double weight_sum,
+                              const Prediction& prediction, const Target& target,
+                              const RowWeights& row_weights, Output&& gradient, Formula formula) {
   constexpr int kWidth = Prediction::kWidth;
-  const Real scale = kMean ? inverse_mass(mass * kWidth) : 1;
+  const Real scale = kMean ? inverse_weight_sum(weight_sum * kWidth) : 1;
   double2 loss_and_hits{};
   for_each_quad<kWidth>(worker, rows, [&](auto row, auto column) {
     const Quad<Real> y = prediction.load(row, column);

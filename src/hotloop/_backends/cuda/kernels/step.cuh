@@ -22,24 +22,24 @@ INLINE void begin_batch(int64 record, int64 rows, Addresses... sources) {
 
 // Moves copies of the two records to the next batch.
 template <bool kCountsDraws>
-INLINE void move_on(Run& run, Clock& clock) {
-  clock.step += kTrains;
-  clock.draws += kCountsDraws;
+INLINE void move_on(Run& run, Counters& counters) {
+  counters.step += kTrains;
+  counters.draws += kCountsDraws;
   run.position += run.rows;
   if (run.position == run.dataset_rows) {
     run.position = 0;
-    clock.epoch += run.shuffle;
+    counters.epoch += run.shuffle;
   }
   run.rows = min(run.batch_size, run.dataset_rows - run.position);
 }
 
-// Calls work(run, clock, rows) with the records as they will be in the next training step.
+// Calls work(run, counters, rows) with the records as they will be in the next training step.
 template <class Work>
-INLINE void for_next_batch(const Run* run, const Clock* clock, Work work) {
+INLINE void for_next_batch(const Run* run, const Counters* counters, Work work) {
   Run next_run = *run;
-  Clock next_clock = *clock;
-  move_on<true>(next_run, next_clock);
-  work(&next_run, &next_clock, static_cast<int>(next_run.rows));
+  Counters next_counters = *counters;
+  move_on<true>(next_run, next_counters);
+  work(&next_run, &next_counters, static_cast<int>(next_run.rows));
 }
 
 // What is the same for all weights in one update.
@@ -55,10 +55,11 @@ struct Prepared {
 
 // formula(step, settings, coefficients) works in float64.
 template <class Formula>
-INLINE void prepare_update(Run* run, const Clock* clock, Prepared* prepared, Formula formula) {
+INLINE void prepare_update(Run* run, const Counters* counters, Prepared* prepared,
+                           Formula formula) {
   if (threadIdx.x == 0) {
     prepared->rows = run->rows;
-    formula(static_cast<double>(clock->step), run->settings, prepared->coefficients.values);
+    formula(static_cast<double>(counters->step), run->settings, prepared->coefficients.values);
     if (run->overflowed) {
       run->diverged = 1;
     }
@@ -137,42 +138,42 @@ INLINE void round_weights(Block block, const Real* weights, Rounded* rounded, in
 
 // One thread's work, as is the next. `now` and `time` are copies of the two records.
 template <bool kCountsDraws>
-INLINE void store_next_position(Run* run, Clock* clock, Run& now, Clock time) {
+INLINE void store_next_position(Run* run, Counters* counters, Run& now, Counters time) {
   move_on<kCountsDraws>(now, time);
   run->steps = now.steps + 1;
   run->position = now.position;
   run->rows = now.rows;
-  *clock = time;
+  *counters = time;
 }
 
 // `now` has moved on.
 INLINE void count_batch(Run* run, Totals* history, const Run& now, Totals batch) {
-  Totals totals{now.loss + batch.loss, now.mass + batch.mass, now.hits + batch.hits};
+  Totals totals{now.loss + batch.loss, now.weight_sum + batch.weight_sum, now.hits + batch.hits};
   if (now.position == 0) {
     history[now.passes % kHistoryLength] = totals;
     totals = {};
     run->passes = now.passes + 1;
   }
   run->loss = totals.loss;
-  run->mass = totals.mass;
+  run->weight_sum = totals.weight_sum;
   run->hits = totals.hits;
 }
 
 template <bool kCountsDraws>
-INLINE void advance(Run* run, Clock* clock, Totals* history, const double2* losses, int loss_warps,
-                    const double* mass_sums) {
+INLINE void advance(Run* run, Counters* counters, Totals* history, const double2* losses,
+                    int loss_warps, const double* mass_sums) {
   // Read before the sums, so that all the loads are in flight together.
   Run now = *run;
-  const Clock time = *clock;
+  const Counters time = *counters;
   double2 batch{};
 #pragma unroll 8
   for (int index = threadIdx.x; index < loss_warps; index += kThreads) {
     batch = {batch.x + losses[index].x, batch.y + losses[index].y};
   }
-  const double mass = batch_mass(now.rows, mass_sums);
+  const double weight_sum = batch_mass(now.rows, mass_sums);
   batch = sum_block(batch);
   if (threadIdx.x == 0 && !now.diverged) {
-    store_next_position<kCountsDraws>(run, clock, now, time);
-    count_batch(run, history, now, {batch.x, mass, batch.y});
+    store_next_position<kCountsDraws>(run, counters, now, time);
+    count_batch(run, history, now, {batch.x, weight_sum, batch.y});
   }
 }

@@ -107,8 +107,8 @@ struct TallyPlace {
   INLINE bool has_column() const { return column() < 4 * kQuads && Grid::down() < Grid::kDown; }
 
   // The whole block must take part, even if it had no rows.
-  template <class Tally, class Part>
-  INLINE void publish(const Tally& tally, Part* parts) const {
+  template <class PartialSums, class Part>
+  INLINE void publish(const PartialSums& tally, Part* parts) const {
     const Part part = merge_down<Grid>(tally.closed());
     if (Grid::down() == 0 && has_column()) {
       parts[int64{this->part} * kQuads + column() / 4] = part;

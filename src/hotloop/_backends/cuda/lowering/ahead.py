@@ -50,8 +50,8 @@ def gather_ahead(
     )
     copy = ops.Map(IDENTITY, (early,), inputs.epilogue.outputs)
     (job,) = gather(context, early_inputs)
-    work = emitter.function("const Run* run, const Clock* clock, int rows", [f"{job.call};"])
-    job.call, job.header = emitter.call("for_next_batch", [], "run", "clock", work), "step.cuh"
+    work = emitter.function("const Run* run, const Counters* counters, int rows", [f"{job.call};"])
+    job.call, job.header = emitter.call("for_next_batch", [], "run", "counters", work), "step.cuh"
     job.title += " for the next step"
     job.reads += [*product.writes, *copy.writes]
     return (product, copy, *rest), gather(context, early_inputs), [job]

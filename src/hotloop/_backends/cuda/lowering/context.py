@@ -13,7 +13,7 @@ from hotloop._errors import InputError
 from hotloop._graph import ops
 from hotloop._graph.fusion import fuse
 from hotloop._graph.pooling import average_by_axes
-from hotloop._graph.values import Gradient, Mask, Operand, Parameter, Statistic, Tally, Tensor
+from hotloop._graph.values import Gradient, Mask, Operand, Parameter, PartialSums, Statistic, Tensor
 
 # Line numbers are 32-bit in the kernels, and have some lines added to them.
 _MOST_BATCH_LINES = 2**30
@@ -91,7 +91,7 @@ class Context:
         # The current stage's partial sums, once an op has made them.
         self.mass_sums: Scratch | None = None
         self.loss_sums: Scratch | None = None
-        self.tallies: dict[Tally, Scratch] = {}
+        self.tallies: dict[PartialSums, Scratch] = {}
         self._choice_kinds = {
             op.output_choices: "uint8" if op.window.taps <= _MOST_BYTE_CHOICES else "int"
             for op in map(ops.unfused, graph.ops)
@@ -105,7 +105,7 @@ class Context:
         multiplied, exact = set(), {*self.graph.kept, *self._choice_kinds}
         for op in self.graph.ops:
             producer = ops.unfused(op)
-            if isinstance(producer, ops.Product | ops.Convolution | ops.WeightGradient):
+            if isinstance(producer, ops.Matmul | ops.Convolution | ops.WeightGradient):
                 multiplied |= {value for value in producer.reads if isinstance(value, Tensor)}
             elif isinstance(producer, ops.Reorder):
                 exact.add(producer.input)
@@ -152,7 +152,7 @@ class Context:
             return "Absent{}"
         if isinstance(value, Mask):
             stream, threshold = (job.argument("uint32", n) for n in (value.stream, value.threshold))
-            return f"Mask{{run->seed, clock->draws, {stream}, {threshold}}}"
+            return f"Mask{{run->seed, counters->draws, {stream}, {threshold}}}"
         if isinstance(value, Parameter):
             stored = Stored("parameters", self.layout.placements[value].offset)
             return f"Rows<Real, {self._width(value)}>{{{job.argument('Real*', stored)}}}"

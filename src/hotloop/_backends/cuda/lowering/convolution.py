@@ -91,10 +91,10 @@ def convolve(context: Context, op: ops.Fused) -> list[Job]:
 
 
 def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> list[Job]:
-    weight, lines = op.output.parameter, context.capacity * op.error.pixels
+    weight, lines = op.output.parameter, context.capacity * op.grad.pixels
     placement = context.layout.placements[weight]
     shape = tiling.Product(
-        op.error.width,
+        op.grad.width,
         placement.inputs,
         lines,
         (False, False),
@@ -103,7 +103,7 @@ def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> list[Jo
     )
     tile, part_lines = context.choose_tile(shape)
     if _may_use_halos(context, weight):
-        sizes = op.input.width, op.error.width, context.precision
+        sizes = op.input.width, op.grad.width, context.precision
         plan = halos.plan_weight_gradient(op.window, context.capacity, *sizes, context.limits)
         if plan and plan.beats(tiling.cycles(tile, part_lines, shape, context.limits)):
             return _halo_weight_gradient(context, op, plan)
@@ -111,7 +111,7 @@ def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> list[Jo
     job.blocks = parts * tile.tiles(shape)
     sink, summing = in_parts(context, job, op.output, parts)
     template = [tile, walk_type(op.window, is_gradient=False), placement.channels]
-    arguments = [job.argument("int", part_lines), *context.operands(job, op.input, op.error), sink]
+    arguments = [job.argument("int", part_lines), *context.operands(job, op.input, op.grad), sink]
     return [
         job.calling("convolve_weight_gradient", template, "block", "rows", *arguments),
         *summing,
@@ -122,8 +122,8 @@ def _halo_weight_gradient(
     context: Context, op: ops.ConvolveWeightGradient, plan: halos.HaloPlan
 ) -> list[Job]:
     job, cells = _halo_job(op, "halo_gradient.cuh", plan)
-    job.blocks = plan.parts * halos.tiles_of(op.input.width) * halos.tiles_of(op.error.width)
+    job.blocks = plan.parts * halos.tiles_of(op.input.width) * halos.tiles_of(op.grad.width)
     job.threads, job.blocks_a_multiprocessor, job.runs_alone = 3 * halos.WARPGROUP, 1, True
     copies, total = sum_parts(context, job, op.output, plan.parts)
-    arguments = "block", "rows", *context.operands(job, op.input, op.error), copies
+    arguments = "block", "rows", *context.operands(job, op.input, op.grad), copies
     return [job.calling("halo_weight_gradient", [cells, plan.stages], *arguments), total]

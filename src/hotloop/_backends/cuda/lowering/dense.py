@@ -19,7 +19,7 @@ _BIAS_ROWS_A_THREAD = 32
 
 def product(context: Context, op: ops.Fused) -> list[Job]:
     producer = op.producer
-    assert isinstance(producer, ops.Product)
+    assert isinstance(producer, ops.Matmul)
     is_forward, (left, result) = isinstance(producer, ops.Dense), producer.tensors
     columns = stride(flat_width(result))
     shape = tiling.Product(context.tiled_rows, columns, flat_width(left), (True, is_forward))
@@ -44,7 +44,7 @@ def product(context: Context, op: ops.Fused) -> list[Job]:
 
 def weight_gradient(context: Context, op: ops.DenseWeightGradient) -> list[Job]:
     shape = tiling.Product(
-        op.error.width,
+        op.grad.width,
         stride(flat_width(op.input)),
         context.capacity,
         (False, False),
@@ -55,13 +55,13 @@ def weight_gradient(context: Context, op: ops.DenseWeightGradient) -> list[Job]:
     parts = math.ceil(context.capacity / part_rows)
     job.blocks, job.early_reads = parts * tile.tiles(shape), [op.input, op.output.parameter]
     sink, summing = in_parts(context, job, op.output, parts)
-    operands = context.flattened(job, op.input), context.operand(job, op.error)
+    operands = context.flattened(job, op.input), context.operand(job, op.grad)
     arguments = "block", "rows", job.argument("int", part_rows), *operands, sink
     return [job.calling("dense_weight_gradient", [tile, "kStartsEarly"], *arguments), *summing]
 
 
 def bias_gradient(context: Context, op: ops.BiasGradient) -> list[Job]:
-    row_quads = stride(op.error.width) // 4
+    row_quads = stride(op.grad.width) // 4
     quads = min(8, 1 << (row_quads - 1).bit_length())
     across = math.ceil(row_quads / quads)
     most_parts = max(1, 2 * context.limits.multiprocessors // across)
@@ -71,7 +71,7 @@ def bias_gradient(context: Context, op: ops.BiasGradient) -> list[Job]:
     parts = math.ceil(context.capacity / part_rows)
     job = job_for(op, _HEADER, parts * across)
     sink, summing = in_parts(context, job, op.output, parts)
-    arguments = [job.argument("int", part_rows), context.operand(job, op.error), sink]
+    arguments = [job.argument("int", part_rows), context.operand(job, op.grad), sink]
     return [job.calling("bias_gradient", [quads], "block", "rows", *arguments), *summing]
 
 

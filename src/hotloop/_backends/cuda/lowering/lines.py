@@ -12,7 +12,7 @@ from hotloop._backends.cuda.lowering.pointwise import gathered, quad_statements
 from hotloop._graph import ops, random
 from hotloop._graph.formula import Formula
 from hotloop._graph.pointwise import compose
-from hotloop._graph.values import Operand, Tally, Vector
+from hotloop._graph.values import Operand, PartialSums, Vector
 from hotloop._graph.window import Window
 
 _MOST_QUADS_ACROSS = 64
@@ -39,11 +39,11 @@ class Place:
         return f"const TallyPlace<{self.across}, {self.quads}> place(block);"
 
 
-def part_type(tally: Tally) -> str:
+def part_type(tally: PartialSums) -> str:
     return "Moments" if tally.has_moments else "Sums"
 
 
-def part_bytes(context: Context, tally: Tally) -> int:
+def part_bytes(context: Context, tally: PartialSums) -> int:
     quad = 4 * context.unit.sum_itemsize
     return 2 * quad + 16 if tally.has_moments else quad
 
@@ -82,7 +82,7 @@ def call_with_epilogue(
     results = zip(epilogue.formula.results, epilogue.outputs, strict=True)
     rounded = {result for result, value in results if value in context.rounded_tensors}
     for index, value in enumerate(epilogue.outputs):
-        if not isinstance(value, Tally):
+        if not isinstance(value, PartialSums):
             stores.append(f"{context.operand(job, value)}.store(line, column, y{index});")
             continue
         size = part_bytes(context, value)
@@ -133,7 +133,7 @@ def by_lines(context: Context, op: ops.Fused | ops.Map) -> list[Job]:
     together = max(1, min(4, _LOADS_IN_FLIGHT // loads, turns + 1))
     parts = math.ceil(context.capacity * like.pixels / (THREADS // across * together))
     parts = max(1, min(parts, at_once // blocks_across))
-    if tallies := [value for value in epilogue.outputs if isinstance(value, Tally)]:
+    if tallies := [value for value in epilogue.outputs if isinstance(value, PartialSums)]:
         terms = math.ceil(context.capacity * like.pixels / (THREADS // across))
         cancels = any(tally.has_moments for tally in tallies)
         parts = enough_parts(parts, terms * (_CANCELLATION if cancels else 1), "float32")
@@ -150,7 +150,7 @@ def _producer(context: Context, job: Job, op: ops.Producer) -> tuple[str, int]:
         across = op.output.shape[-1] if op.output.pixels > 1 else 1
         margin = random.CROP_MARGIN * ("crop" in op.augment)
         view = [op.output.pixels // across, across, "flip" in op.augment, margin]
-        return emitter.call("gather_images", view, "run", "clock", gathered(op, "run")), 8
+        return emitter.call("gather_images", view, "run", "counters", gathered(op, "run")), 8
     source = context.operand(job, op.tensors[0])
     if isinstance(op, ops.Reorder):
         name = "image_to_line" if op.output.pixels == 1 else "line_to_image"

@@ -50,7 +50,7 @@ def epilogue_function(name: Namer, op: ops.Map) -> str:
     return emitter.function(_PLACE, [*loads, f"{finish};"])
 
 
-def _quad_function(name: Namer, op: ops.QuadMap) -> str:
+def _quad_function(name: Namer, op: ops.Vec4Map) -> str:
     arguments = [f"x{index}[{i}]" for index in range(len(op.inputs)) for i in range(4)]
     lines = [
         f"const Quad<Real> x{index} = {name(tensor)}.load(row, column);"
@@ -64,7 +64,7 @@ def _quad_function(name: Namer, op: ops.QuadMap) -> str:
     return emitter.function(_PLACE, lines)
 
 
-Pointwise = ops.Map | ops.QuadMap | ops.Scatter
+Pointwise = ops.Map | ops.Vec4Map | ops.Scatter
 
 
 def pointwise_call(name: Namer, op: Pointwise, worker: str) -> str:
@@ -101,5 +101,5 @@ def gather(context: Context, op: ops.Fused) -> list[Job]:
     assert isinstance(producer, ops.Gather)
     job = job_for(op, _HEADER, context.blocks_for_quads(width))
     epilogue = epilogue_function(partial(context.operand, job), op.epilogue)
-    arguments = [gathered(producer, "run"), "BatchOrder(run, clock)", epilogue]
+    arguments = [gathered(producer, "run"), "BatchOrder(run, counters)", epilogue]
     return [job.calling("gather", [], "block", "rows", *arguments)]

@@ -8,14 +8,14 @@ from hotloop._backends.cuda.lowering.lines import Place, load_inputs, part_bytes
 from hotloop._backends.cuda.lowering.pointwise import quad_statements
 from hotloop._backends.cuda.lowering.step import gradient_sink
 from hotloop._graph import ops
-from hotloop._graph.values import Gradient, Parameter, Tally
+from hotloop._graph.values import Gradient, Parameter, PartialSums
 
 _PARTS_A_THREAD = 4
 
 
 def reduce(context: Context, op: ops.Reduce) -> list[Job]:
     tallies, quads = (
-        [value for value in op.inputs if isinstance(value, Tally)],
+        [value for value in op.inputs if isinstance(value, PartialSums)],
         stride(op.width) // 4,
     )
     counts = [context.tallies[t].nbytes // (quads * part_bytes(context, t)) for t in tallies]

@@ -17,14 +17,14 @@ Rowwise = ops.Softmax | ops.SoftmaxGradient | Loss
 
 
 def rowwise_call(name: Namer, op: Rowwise, lanes: int, worker: str) -> str:
-    """`lanes` share a row. A loss needs `mass`, the batch's, and returns its thread's sums."""
+    """`lanes` share a row. A loss needs the batch's `weight_sum`, and gives its thread's sums."""
     match op:
         case ops.Softmax():
             return emitter.call("softmax", [lanes], worker, "rows", name(op.input), name(op.output))
         case ops.SoftmaxGradient():
-            operands = map(name, (op.probabilities, op.error, op.output))
+            operands = map(name, (op.probabilities, op.grad, op.output))
             return emitter.call("softmax_gradient", [lanes], worker, "rows", *operands)
-    shared = [worker, "rows", "mass", *map(name, (op.prediction, op.target, op.row_weights))]
+    shared = [worker, "rows", "weight_sum", *map(name, (op.prediction, op.target, op.row_weights))]
     if isinstance(op, ops.CrossEntropy):
         own = name(op.class_weights), name(op.output), emitter.literal(op.smoothing)
         return emitter.call("cross_entropy", [lanes], *shared, *own)
@@ -47,16 +47,18 @@ def rowwise(context: Context, op: Rowwise) -> list[Job]:
     return [job]
 
 
-def sum_masses(context: Context, op: ops.SumMasses) -> list[Job]:
+def sum_masses(context: Context, op: ops.SumWeights) -> list[Job]:
     job = job_for(op, _HEADER, WARP)
     context.mass_sums = Scratch(8 * WARP)
     job.writes.append(context.mass_sums)
-    arguments = [Source.MASSES.value, job.argument("double*", context.mass_sums)]
-    return [job.calling("sum_masses", [], "block", "run", "BatchOrder(run, clock)", *arguments)]
+    arguments = [Source.MEAN_WEIGHTS.value, job.argument("double*", context.mass_sums)]
+    return [job.calling("sum_masses", [], "block", "run", "BatchOrder(run, counters)", *arguments)]
 
 
 def find_mass(context: Context, job: Job) -> str:
-    return f"const double mass = batch_mass(rows, {job.reading('double*', context.mass_sums)});"
+    return (
+        f"const double weight_sum = batch_mass(rows, {job.reading('double*', context.mass_sums)});"
+    )
 
 
 def report_loss(context: Context, job: Job, sums: str) -> str:

@@ -23,7 +23,7 @@ def coefficient_function(op: ops.Update) -> str:
 
 
 def rule_function(op: ops.Update) -> str:
-    moments = [f"moments[{index}]" for index in range(op.moments)]
+    moments = [f"moments[{index}]" for index in range(op.state_size)]
     lines = emitter.statements(
         op.rule,
         ["weight", "gradient", "is_bias", *moments, *_coefficient_names(op)],
@@ -44,11 +44,11 @@ def updating_sink(context: Context, job: Job, offset: int) -> str:
         rounded = job.argument("Bfloat16*", context.rounded_weights, 2 * offset)
     return emitter.call(
         "updating_sink",
-        [op.moments],
+        [op.state_size],
         "run",
         job.reading("Prepared*", context.prepared),
         job.argument("Real*", Stored("parameters", offset)),
-        job.argument("Real*", Stored("moments", offset)),
+        job.argument("Real*", Stored("optimizer_state", offset)),
         job.argument("int64", layout.trained_size),
         rounded,
         job.argument("int64", layout.first_bias - offset),
@@ -72,7 +72,7 @@ def update(context: Context, op: ops.Update) -> list[Job]:
         "PrepareUpdate", _HEADER, blocks_a_multiprocessor=SMALL_JOBS, writes=[context.prepared]
     )
     prepared = prepare.argument("Prepared*", context.prepared)
-    prepare.calling("prepare_update", [], "run", "clock", prepared, coefficient_function(op))
+    prepare.calling("prepare_update", [], "run", "counters", prepared, coefficient_function(op))
     if context.updates_directly:
         return [prepare]
     size = context.layout.trained_size
@@ -105,4 +105,4 @@ def advance(context: Context, op: ops.Advance) -> list[Job]:
         job.argument("int", losses.nbytes // LOSS_BYTES_A_WARP if losses else 0),
         job.reading("double*", context.mass_sums),
     ]
-    return [job.calling("advance", [op.draws], "run", "clock", *arguments)]
+    return [job.calling("advance", [op.draws], "run", "counters", *arguments)]

@@ -19,7 +19,7 @@ from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.rowwise import LOSS_BYTES_A_WARP
 from hotloop._backends.cuda.resident.source import PREPARED_STEPS, resident_source
 from hotloop._backends.memory import round_up
-from hotloop._backends.records import CLOCK, RUN
+from hotloop._backends.records import COUNTERS, RUN
 
 _WARPS = THREADS // WARP
 # One multiprocessor is no match for all of them long before this.
@@ -91,7 +91,7 @@ def _can_gather_ahead(context: Context, chain: Chain) -> bool:
 
 def resident_needs(context: Context, chain: Chain) -> Needs:
     assert context.update is not None
-    copies = context.update.moments + (context.precision == "bfloat16")  # of the exact weights
+    copies = context.update.state_size + (context.precision == "bfloat16")  # of the exact weights
     state = copies * chain.gradient_registers
     # With one turn a step, the gradients are found only once the chain's registers are free.
     has_one_turn = context.capacity <= chain.team.rows
@@ -107,7 +107,7 @@ def _offsets(context: Context, chain: Chain) -> tuple[dict[str, int], int]:
     """Of what the kernel keeps in shared memory after the chain's values, and their end."""
     sizes = {
         "run": RUN.itemsize,
-        "clock": CLOCK.itemsize,
+        "counters": COUNTERS.itemsize,
         "table": PREPARED_STEPS * context.coefficient_bytes,
         "by_warp": _WARPS * LOSS_BYTES_A_WARP,
         "orders": 2 * 4 * context.capacity,

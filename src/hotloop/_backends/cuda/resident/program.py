@@ -27,7 +27,13 @@ class ResidentProgram(Program):
         storage, shared_bytes = self.storage, self._plan.shared_bytes
         if self._kernel is None:
             self._kernel = self._gpu.load_kernel(self._cubin.result(), NAME, shared_bytes)
-        buffers = (self.record, storage.clock, self.history, storage.parameters, storage.moments)
+        buffers = (
+            self.record,
+            storage.counters,
+            self.history,
+            storage.parameters,
+            storage.optimizer_state,
+        )
         addresses = [ctypes.c_uint64(buffer.address) for buffer in buffers]
         sizes, arguments = (
             (len(self.feeds), self._plan.threads, shared_bytes),

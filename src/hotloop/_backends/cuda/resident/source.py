@@ -16,7 +16,7 @@ NAME = "hotloop_resident"
 PREPARED_STEPS = 32
 _KINDS = {
     "run": "Run",
-    "clock": "Clock",
+    "counters": "Counters",
     "table": "Coefficients",
     "by_warp": "double2",
     "orders": "uint32",
@@ -36,9 +36,9 @@ def resident_source(
         for parameter in (op.output.parameter for op in gradient.layer.gradient_ops):
             name, offset = f"parameter{len(loads)}", layout.placements[parameter].offset
             home = f"{{parameters + {offset}, moments + {offset}, {layout.trained_size}}}"
-            kind = f"ResidentBias<{gradient}, {chain.unit.name}::Bias, {update.moments}>"
+            kind = f"ResidentBias<{gradient}, {chain.unit.name}::Bias, {update.state_size}>"
             if parameter.role == Role.WEIGHT:
-                kind = f"ResidentWeight<{gradient}, {chain.unit.element}, {update.moments}>"
+                kind = f"ResidentWeight<{gradient}, {chain.unit.element}, {update.state_size}>"
             loads.append(f"{kind} {name}({writer.on_chip(parameter)}, {home});")
             updates.append(f"overflowed |= {name}.update(gradient{index}, now, rule);")
             saves.append(f"{name}.save({home});")
@@ -51,18 +51,18 @@ def resident_source(
     body = [
         "const int64 member = blockIdx.x;",
         "stored_run += member;",
-        "stored_clock += member;",
+        "stored_counters += member;",
         "history += member * kHistoryLength;",
         f"parameters += member * {layout.size};",
-        f"moments += member * {update.moments * layout.trained_size};",
+        f"moments += member * {update.state_size * layout.trained_size};",
         "if (stored_run->diverged || stored_run->overflowed) return;",
         *(f"{kind}* {name} = on_chip<{kind}>({offsets[name]});" for name, kind in _KINDS.items()),
         *(f"{a.kind} a{index} = {_constant(a.value)};" for index, a in enumerate(job.arguments)),
         f"const auto rule = {step.rule_function(update)};",
         "copy_record(run, stored_run);",
-        "copy_record(clock, stored_clock);",
+        "copy_record(counters, stored_counters);",
         *writer.declare_sources("stored_run"),
-        f"find_rows<{context.capacity}>(stored_run, stored_clock, orders, {sources});",
+        f"find_rows<{context.capacity}>(stored_run, stored_counters, orders, {sources});",
         *loads,
         writer.meet(),
         *first_batch,
@@ -70,13 +70,13 @@ def resident_source(
         emitter.braced("for (int step = 0; step < steps; ++step)", one_step),
         "__syncthreads();",
         "copy_record(stored_run, run);",
-        "copy_record(stored_clock, clock);",
+        "copy_record(stored_counters, counters);",
         *saves,
     ]
     head = (
         f'\nextern "C" __global__ __launch_bounds__(kThreads, {blocks})\n'
-        f"void {NAME}(Run* stored_run, Clock* stored_clock, Totals* history, Real* parameters,\n"
-        "    Real* moments, int steps)"
+        f"void {NAME}(Run* stored_run, Counters* stored_counters, Totals* history,\n"
+        "    Real* parameters, Real* moments, int steps)"
     )
     preamble = context.preamble(WARP * chain.team.warps)
     return "\n".join([preamble, '#include "resident.cuh"', emitter.braced(head, body), ""])
@@ -96,12 +96,12 @@ def _one_step(
     updates: list[str],
 ) -> list[str]:
     capacity, team_rows = context.capacity, chain.team.rows
-    is_weighted = any(isinstance(op, ops.SumMasses) for op in context.graph.ops)
-    mass = f"warp_mass(run, order, {Source.MASSES.value})" if is_weighted else "rows"
+    is_weighted = any(isinstance(op, ops.SumWeights) for op in context.graph.ops)
+    weight_sum = f"warp_mass(run, order, {Source.MEAN_WEIGHTS.value})" if is_weighted else "rows"
     preparing = emitter.call(
         "prepare_updates",
         [PREPARED_STEPS],
-        *("step", "run", "clock", "table", step.coefficient_function(update)),
+        *("step", "run", "counters", "table", step.coefficient_function(update)),
     )
     is_last = "true" if capacity <= team_rows else f"first + {team_rows} >= rows"
     turn = [
@@ -117,23 +117,23 @@ def _one_step(
     return [
         "const int rows = run->rows;",
         f"const uint32* order = orders + step % 2 * {capacity};",
-        f"const double mass = {mass};",
+        f"const double weight_sum = {weight_sum};",
         f"{preparing};",
         f"uint32* next_order = orders + (step + 1) % 2 * {capacity};",
-        f"find_next_rows<{capacity}>(run, clock, next_order, {', '.join(writer.sources)});",
+        f"find_next_rows<{capacity}>(run, counters, next_order, {', '.join(writer.sources)});",
         "double2 losses{};",
         *writer.declare_gradients(),
         "#pragma unroll 1",
         emitter.braced(f"for (int first = 0;; first += {team_rows})", turn),
         "if (has_diverged(run)) break;",
-        "chip_advance(run, clock);",
+        "chip_advance(run, counters);",
         writer.with_rows(["share_loss(losses, by_warp + own_warp());"]),
         f"const Coefficients now = table[step % {PREPARED_STEPS}];",
         "bool overflowed = false;",
         *updates,
         *["publish_to_warpgroups();"] * chain.uses_warpgroups,
         "overflowed = __syncthreads_or(overflowed);",
-        f"chip_count<{chain.team.strips}>(run, history, by_warp, mass, overflowed);",
+        f"chip_count<{chain.team.strips}>(run, history, by_warp, weight_sum, overflowed);",
         "if (overflowed) break;",
     ]
 
