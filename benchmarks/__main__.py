@@ -31,7 +31,7 @@ T = TypeVar("T")
 _OTHER_PARTS = ("operations", "tables", "streaming", "module", "estimators")
 _ON_REQUEST = ("map", "launches")
 _GPU_PARTS = ("streaming", *_ON_REQUEST)
-_LESSER_GPUS = [f"sm_{capability}" for capability in imitation.SHARED_BYTES]
+_OLDER_GPUS = [f"sm_{capability}" for capability in imitation.SHARED_BYTES]
 _DEFAULT_PLANS = {"cpu": ["auto"], "cuda": ["auto", "layered"]}
 
 
@@ -54,7 +54,7 @@ def parse_options() -> argparse.Namespace:
         nargs="+",
         default=(),
         metavar="GPU",
-        help="also time hotloop within the limits of these lesser cards, such as sm_89",
+        help="also time hotloop within the limits of these older GPUs, such as sm_89",
     )
     parser.add_argument(
         "--pictures", type=Path, metavar="FOLDER", help="for a whole run's chart, and for the map"
@@ -72,7 +72,9 @@ def parse_options() -> argparse.Namespace:
         action="store_true",
         help="time hotloop alone, without the hardware's limits or two trainings at once",
     )
-    parser.add_argument("--turns", type=int, default=5, help="the median of so many counts")
+    parser.add_argument(
+        "--turns", type=int, default=5, help="how many rounds to take the median of"
+    )
     parser.add_argument(
         "--mnist", type=Path, help="a folder of MNIST's files, for the start-up and for estimators"
     )
@@ -84,8 +86,8 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"--device cuda is needed for {', '.join(gpu_only)}")
     if (options.only in _GPU_PARTS or options.imitate) and options.device != "cuda":
         parser.error(f"--device cuda is needed for {options.only or '--imitate'}")
-    if any(gpu.partition(":")[0] not in _LESSER_GPUS for gpu in options.imitate):
-        parser.error(f"--imitate takes {', '.join(_LESSER_GPUS)}")
+    if any(gpu.partition(":")[0] not in _OLDER_GPUS for gpu in options.imitate):
+        parser.error(f"--imitate takes {', '.join(_OLDER_GPUS)}")
     if options.only and (options.imitate or options.plans):
         parser.error(f"--only has no use for --imitate or --plans; set {imitation.VARIABLE}")
     for folder in (options.pictures, options.mnist):
@@ -109,17 +111,17 @@ def in_own_process(function: Callable[..., T], *arguments: object) -> T:
 
 
 def other_part(name: str, options: argparse.Namespace) -> str:
-    device, turns = options.device, options.turns
+    device, rounds = options.device, options.turns
     if name in ("operations", "module"):
         table = operations.table if name == "operations" else torch_module.table
-        return in_own_process(table, device, turns)
+        return in_own_process(table, device, rounds)
     if name == "map":
-        ratios = speed_map.measure(speed_map.points(), turns)
+        ratios = speed_map.measure(speed_map.points(), rounds)
         if options.pictures:
             (options.pictures / "speed-map.svg").write_text(pictures.speed_map(ratios), "utf-8")
         return speed_map.summary(ratios)
     if name == "estimators":
-        return in_own_process(estimators.table, device, turns, options.mnist, options.housing)
+        return in_own_process(estimators.table, device, rounds, options.mnist, options.housing)
     return tables.table(device) if name == "tables" else in_own_process(streaming.table)
 
 

@@ -37,16 +37,16 @@ def measure(device: str) -> Ceilings:
             times.append(time.perf_counter() - began)
         return min(times)
 
-    def product_rate(matrix: "torch.Tensor | np.ndarray") -> float:
+    def matmul_rate(matrix: "torch.Tensor | np.ndarray") -> float:
         return 2 * len(matrix) ** 3 / best_seconds(lambda: matrix @ matrix)
 
     torch.backends.cuda.matmul.allow_tf32 = True
     if device == "cuda":
         matrix = torch.randn(8192, 8192, device=device)
-        rates = {"tf32": product_rate(matrix), "bfloat16": product_rate(matrix.bfloat16())}
+        rates = {"tf32": matmul_rate(matrix), "bfloat16": matmul_rate(matrix.bfloat16())}
     else:  # the two ship different BLAS libraries, and each is the faster on some processors
         matrix = torch.randn(2048, 2048)
-        rates = {"float32": max(product_rate(matrix), product_rate(matrix.numpy()))}
+        rates = {"float32": max(matmul_rate(matrix), matmul_rate(matrix.numpy()))}
     source, destination = (torch.randn(1 << 27, device=device) for _ in range(2))
     bandwidth = 2 * source.nbytes / best_seconds(lambda: destination.copy_(source))
     return Ceilings(rates, bandwidth)

@@ -107,8 +107,8 @@ def started(entries: Iterable[tuple[Form, Workload]], device: str) -> Iterator[l
 def _serve(pipe: Connection, form: Form, workload: Workload, device: str) -> None:
     if form.one_core:  # before any import, since the libraries size their thread pools by it
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    if form.imitates:
-        os.environ["HOTLOOP_IMITATE"] = form.imitates
+    if form.emulates:
+        os.environ["HOTLOOP_IMITATE"] = form.emulates
     with ExitStack() as stack:
         if form.empty_cache:
             folder = stack.enter_context(tempfile.TemporaryDirectory())

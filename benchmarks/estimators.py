@@ -46,7 +46,7 @@ def _housing(path: Path) -> Iterator[Problem]:
     )
 
 
-def _row(problem: Problem, device: str, turns: int) -> str:
+def _row(problem: Problem, device: str, rounds: int) -> str:
     from sklearn import neural_network
 
     import hotloop.sklearn
@@ -63,7 +63,7 @@ def _row(problem: Problem, device: str, turns: int) -> str:
             measure(hotloop.sklearn, device=device, random_state=seed),
             measure(neural_network, random_state=seed),
         )
-        for seed in range(turns)
+        for seed in range(rounds)
     ]
     ours, theirs = np.mean(runs, axis=0)
     ratio = statistics.median(other[0] / own[0] for own, other in runs)
@@ -73,12 +73,12 @@ def _row(problem: Problem, device: str, turns: int) -> str:
     return f"| {problem.name} | {' | '.join(cells)} | {ratio:.1f}x |"
 
 
-def table(device: str, turns: int, mnist: Path | None, housing: Path | None) -> str:
+def table(device: str, rounds: int, mnist: Path | None, housing: Path | None) -> str:
     warnings.filterwarnings("ignore", "Stochastic Optimizer")
     problems = [*(_mnist(mnist) if mnist else ()), *(_housing(housing) if housing else ())]
     lines = [
         "| | hotloop: seconds | epochs | score | scikit-learn: seconds | epochs | score | faster |",
         "| --- | --: | --: | --: | --: | --: | --: | --: |",
-        *(_row(problem, device, turns) for problem in problems),
+        *(_row(problem, device, rounds) for problem in problems),
     ]
     return "\n".join([*lines, ""]) if problems else ""

@@ -18,11 +18,11 @@ class Form:
     name: str
     one_core: bool = False
     empty_cache: bool = False
-    imitates: str = ""  # a lesser GPU
+    emulates: str = ""  # an older GPU
 
     def __str__(self) -> str:
         title = self.library if self.name == "auto" else f"{self.library} {self.name}"
-        title += f" as {self.imitates}" * bool(self.imitates)
+        title += f" as {self.emulates}" * bool(self.emulates)
         return title + ", one core" * self.one_core + ", empty cache" * self.empty_cache
 
 
@@ -38,7 +38,7 @@ def hotloop_forms(workload: Workload, plans: Sequence[str], gpus: Sequence[str] 
     elif workload.is_convolutional:
         skipped = "resident"
     own = (Form("hotloop", plan) for plan in plans if plan != skipped)
-    return [*own, *(Form("hotloop", "auto", imitates=gpu) for gpu in gpus), FIRST_USE]
+    return [*own, *(Form("hotloop", "auto", emulates=gpu) for gpu in gpus), FIRST_USE]
 
 
 def peer_forms(workload: Workload, device: str, wanted: Sequence[str] = PEERS) -> list[Form]:

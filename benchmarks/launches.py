@@ -18,7 +18,7 @@ from hotloop._model.pacing import Pacer
 
 _STAGE = "step"
 _TIMED_SECONDS = 0.002
-_TURNS = 3
+_ROUNDS = 3
 _LONG_SECONDS = 0.0005
 _RESIDENT_STEPS = 512
 
@@ -29,22 +29,22 @@ class _MeasuredError(Exception):
 
 def profile(runner: Runner) -> list[tuple[str, float]]:
     """Measures where `fit` or `sweep` would take its first step, so with its data bound."""
-    found: list[tuple[str, float]] = []
+    times: list[tuple[str, float]] = []
 
     def instead(pacer: Pacer, most: int) -> None:
-        found.extend(by_launch(pacer._program))
+        times.extend(by_launch(pacer._program))
         raise _MeasuredError
 
     with mock.patch.object(Pacer, "run_some", instead), suppress(_MeasuredError):
         runner.run(1)
-    return found
+    return times
 
 
 def _least_seconds(gpu: Any, run: Callable[[int], object]) -> float:
     """Of one repeat, where run(n) queues n of them."""
     run(1)
     repeats = math.ceil(_TIMED_SECONDS / gpu.seconds(lambda: run(1)))
-    return float(min(gpu.seconds(lambda: run(repeats)) for _ in range(_TURNS)) / repeats)
+    return float(min(gpu.seconds(lambda: run(repeats)) for _ in range(_ROUNDS)) / repeats)
 
 
 def series_seconds(program: Any, launches: Sequence[Launch]) -> float:
@@ -76,6 +76,6 @@ def by_launch(program: Any) -> list[tuple[str, float]]:
 
 
 def table(workload: Workload) -> str:
-    found = profile(with_hotloop.prepare(workload, "cuda", "auto"))
+    times = profile(with_hotloop.prepare(workload, "cuda", "auto"))
     lines = [f"| `{workload.name}`: jobs [blocks] | microseconds |", "| --- | --: |"]
-    return "\n".join([*lines, *(f"| {title} | {1e6 * time:,.1f} |" for title, time in found), ""])
+    return "\n".join([*lines, *(f"| {title} | {1e6 * time:,.1f} |" for title, time in times), ""])

@@ -136,8 +136,8 @@ class Placed:
     @property
     def fan_in(self) -> int:
         """The products that are summed into one output."""
-        has_products = isinstance(self.layer, Dense | Conv)
-        return math.prod(self.parameter_shapes["weight"][1:]) if has_products else 0
+        has_matmul = isinstance(self.layer, Dense | Conv)
+        return math.prod(self.parameter_shapes["weight"][1:]) if has_matmul else 0
 
 
 def place(layers: Layers, shape: Shape, prefix: str = "") -> list[Placed]:

@@ -18,8 +18,8 @@ def describe(device: str) -> str:
     found = next(each for each in hl.devices() if each.name.startswith(device))
     if not found.available:
         raise SystemExit(f"{device} cannot be used: {found.description}")
-    lesser = device == "cuda" and os.environ.get(imitation.VARIABLE)
-    return f"{found.description}, as {lesser}" if lesser else found.description
+    emulated = device == "cuda" and os.environ.get(imitation.VARIABLE)
+    return f"{found.description}, as {emulated}" if emulated else found.description
 
 
 def most_processes(device: str) -> int:

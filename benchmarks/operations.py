@@ -15,7 +15,7 @@ from benchmarks.report import percentage
 from benchmarks.timing import calibrate
 
 _CHANNELS, _SIDE, _KERNEL = 80, 256, 3
-_PRODUCT_SIDE = {"cpu": 2048, "cuda": 4096}
+_MATMUL_SIDE = {"cpu": 2048, "cuda": 4096}
 _LARGE_SIDE = {"cpu": 8192, "cuda": 16384}
 _LEAST_DIFFERENCE_SECONDS = {"cpu": 0.3, "cuda": 0.03}
 Work = Callable[[], object]
@@ -48,8 +48,8 @@ def _column_rows(torch: Any, device: str) -> Iterator[Row]:
         yield Row(f"col2im, {layout}", join, [fold], nbytes)
 
 
-def _product_rows(torch: Any, device: str) -> Iterator[Row]:
-    side = _PRODUCT_SIDE[device]
+def _matmul_rows(torch: Any, device: str) -> Iterator[Row]:
+    side = _MATMUL_SIDE[device]
     for name in ("float32", "float64"):
         a, b = (torch.randn(side, side, device=device, dtype=getattr(torch, name)) for _ in "ab")
         x, y = hl.Matrix(a, device), hl.Matrix(b, device)
@@ -107,26 +107,26 @@ def _timer(torch: Any, device: str, work: Work, is_ours: bool) -> Callable[[], f
     return each
 
 
-def _measure(torch: Any, device: str, row: Row, turns: int) -> tuple[float, float]:
+def _measure(torch: Any, device: str, row: Row, rounds: int) -> tuple[float, float]:
     timers = [_timer(torch, device, work, work is row.ours) for work in (row.ours, *row.peers)]
-    samples = [[timer() for timer in timers] for _ in range(turns)]
+    samples = [[timer() for timer in timers] for _ in range(rounds)]
     ours, *peers = map(statistics.median, zip(*samples, strict=True))
     return ours, min(peers)
 
 
-def table(device: str, turns: int) -> str:
+def table(device: str, rounds: int) -> str:
     import torch
 
     torch.backends.cuda.matmul.allow_tf32 = False
     groups = [_memory_rows(torch, device, name) for name in ("float32", "float64")]
-    groups += [_column_rows(torch, device), _product_rows(torch, device)]
+    groups += [_column_rows(torch, device), _matmul_rows(torch, device)]
     lines = [
         "| microseconds | hotloop | PyTorch | PyTorch / hotloop | hotloop's rate | of a copy's |",
         "| --- | --: | --: | --: | --: | --: |",
     ]
     copy_rate = 0.0
     for row in (row for group in groups for row in group):
-        ours, peer = _measure(torch, device, row, turns)
+        ours, peer = _measure(torch, device, row, rounds)
         if row.title.startswith("copy"):
             copy_rate = max(copy_rate, row.nbytes / min(ours, peer))
         cells = [row.title, f"{1e6 * ours:,.1f}", f"{1e6 * peer:,.1f}", f"{peer / ours:.2f}x"]

@@ -13,7 +13,7 @@ from benchmarks.runner import UnfitError
 from benchmarks.timing import Stopwatch
 from benchmarks.workloads import Workload
 
-# What a process's share of the machine has room for, besides its library.
+# What a process's part of the machine has room for, besides its library.
 _NETWORK_BYTES_A_PROCESS = 1_300_000_000
 
 
@@ -79,7 +79,7 @@ def split_into_heats(races: Sequence[Race], most_processes: int) -> list[list[Ra
 
 
 def run_races(
-    entrants: Mapping[Workload, Sequence[Form]], device: str, turns: int, most_processes: int
+    entrants: Mapping[Workload, Sequence[Form]], device: str, rounds: int, most_processes: int
 ) -> list[Race]:
     began = time.perf_counter()
 
@@ -98,7 +98,7 @@ def run_races(
             log("timing")
             for race in heat:
                 _time_compiling(race, [c for c in contenders if c.form == FIRST_USE])
-                _time_steps(race, [c for c in contenders if c.form != FIRST_USE], device, turns)
+                _time_steps(race, [c for c in contenders if c.form != FIRST_USE], device, rounds)
                 log(race)
     return races
 
@@ -110,13 +110,13 @@ def _time_compiling(race: Race, contenders: Sequence[Contender]) -> None:
             race.compile_seconds[contender.form] = first - second
 
 
-def _time_steps(race: Race, contenders: Sequence[Contender], device: str, turns: int) -> None:
-    """The contenders take turns, so that the machine's drift falls on all alike."""
+def _time_steps(race: Race, contenders: Sequence[Contender], device: str, rounds: int) -> None:
+    """The contenders alternate, so that the machine's drift falls on all alike."""
     is_inference = race.workload.task == "inference"
     stopwatches: dict[Form, Stopwatch] = {}
     steps: dict[Form, list[float]] = {form: [] for form in race.forms}
     calls: dict[Form, list[float]] = {form: [] for form in race.forms}
-    for _ in range(turns):
+    for _ in range(rounds):
         for contender in race.still_in(contenders):
             form = contender.form
             with race.dropping_out(contender):

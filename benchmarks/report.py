@@ -50,7 +50,7 @@ class _Column:
             else _ABSENT
         )
 
-    def share(self, ours: Form, limits: Ceilings) -> str:
+    def fraction(self, ours: Form, limits: Ceilings) -> str:
         if ours not in self.seconds:
             return _ABSENT
         return percentage(limits.floor_seconds(self.race.workload) / self.seconds[ours])
@@ -65,11 +65,11 @@ class _Column:
         return f"{min(peaks) / 1e6:,.1f}" if peaks else _ABSENT
 
 
-def percentage(share: float) -> str:
+def percentage(fraction: float) -> str:
     """In whole percent, or to two digits below 10%."""
-    if share >= 0.1:
-        return f"{share:.0%}"
-    return f"{np.format_float_positional(100 * share, 2, fractional=False, trim='-')}%"
+    if fraction >= 0.1:
+        return f"{fraction:.0%}"
+    return f"{np.format_float_positional(100 * fraction, 2, fractional=False, trim='-')}%"
 
 
 def tables(races: Sequence[Race], ours: Form, limits: Ceilings | None) -> str:
@@ -106,15 +106,15 @@ def _table(title: str, columns: Sequence[_Column], ours: Form, limits: Ceilings 
     rows = {str(form): [c.cell(form, c.seconds, 1e6, 1) for c in columns] for form in forms}
     del rows[str(FIRST_USE)]
     # A form's row shows even if it is all dashes. These show only if they have something to say.
-    imitations = [form for form in forms if form.imitates]
+    emulations = [form for form in forms if form.emulates]
     notes = {
-        **{f"**fastest peer / {f}**": [c.lead(f) for c in columns] for f in (ours, *imitations)},
+        **{f"**fastest peer / {f}**": [c.lead(f) for c in columns] for f in (ours, *emulations)},
         **{
             f"plan, {form}": [c.race.chosen_plans.get(form, _ABSENT) for c in columns]
-            for form in (AUTO, *imitations)
+            for form in (AUTO, *emulations)
         },
-        f"{ours}'s share of the hardware's limit": [
-            c.share(ours, limits) if limits else _ABSENT for c in columns
+        f"{ours}'s fraction of the hardware's limit": [
+            c.fraction(ours, limits) if limits else _ABSENT for c in columns
         ],
         "seconds to compile, hotloop": [
             c.cell(FIRST_USE, c.race.compile_seconds, 1, 2) for c in columns

@@ -82,7 +82,7 @@ def points() -> list[Point]:
     ]
 
 
-def step_seconds(runner: Runner, turns: int) -> float:
+def step_seconds(runner: Runner, rounds: int) -> float:
     def seconds(repeats: int) -> float:
         began = time.perf_counter()
         runner.run(repeats)
@@ -90,35 +90,35 @@ def step_seconds(runner: Runner, turns: int) -> float:
 
     runner.run(1)
     lengths = calibrate(seconds, _LEAST_DIFFERENCE_SECONDS)
-    differences = [seconds(lengths.long) - seconds(lengths.short) for _ in range(turns)]
+    differences = [seconds(lengths.long) - seconds(lengths.short) for _ in range(rounds)]
     return statistics.median(differences) / (lengths.long - lengths.short) / runner.steps_a_repeat
 
 
-def time_library(library: str, some: Iterable[Point], turns: int) -> dict[Point, float]:
+def time_library(library: str, some: Iterable[Point], rounds: int) -> dict[Point, float]:
     import torch
 
     from benchmarks import with_torch
 
     gc.freeze()  # or each point's collection would go through all of PyTorch's objects
     prepare, form = (with_torch, "graph") if library == "torch" else (with_hotloop, "auto")
-    found = {}
+    times = {}
     for point in some:
-        found[point] = step_seconds(prepare.prepare(point, "cuda", form), turns)
-        print(f"{point.name}: {library} {1e6 * found[point]:,.1f} us", file=sys.stderr)
+        times[point] = step_seconds(prepare.prepare(point, "cuda", form), rounds)
+        print(f"{point.name}: {library} {1e6 * times[point]:,.1f} us", file=sys.stderr)
         gc.collect()
         torch.cuda.empty_cache()
-    return found
+    return times
 
 
-def measure(some: Sequence[Point], turns: int) -> dict[Point, float]:
+def measure(some: Sequence[Point], rounds: int) -> dict[Point, float]:
     """PyTorch's time over hotloop's. Other processes fill the kernel cache while PyTorch runs."""
     compile_ahead = functools.partial(with_hotloop.compile_ahead, *with_hotloop.gpu_target())
     workers, spawning = max(1, usable_cores() - 2), multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, spawning, functools.partial(os.nice, 19)) as pool:
         compiled = pool.map(compile_ahead, some)
-        theirs = time_library("torch", some, turns)
+        theirs = time_library("torch", some, rounds)
         list(compiled)
-    ours = time_library("hotloop", some, turns)
+    ours = time_library("hotloop", some, rounds)
     return {point: theirs[point] / ours[point] for point in some}
 
 

@@ -1,4 +1,4 @@
-"""A sweep in PyTorch: stacked weights, batched products, and Adam with a rate for each member.
+"""A sweep in PyTorch: stacked weights, batched matmuls, and Adam with a rate for each member.
 
 PyTorch's own Adam takes one rate for a whole tensor, and a tensor for each member would be slow.
 """
@@ -35,7 +35,7 @@ class StackedNetwork:
 
 
 class FusedStackedAdam:
-    """The fused kernel finds each step for a rate of 1, and a second kernel scales and adds it."""
+    """The fused kernel computes each step for a rate of 1, and a second one scales and adds it."""
 
     def __init__(
         self, parameters: list[torch.Tensor], rates: torch.Tensor, capturable: bool

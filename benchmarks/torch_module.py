@@ -9,20 +9,20 @@ from benchmarks.with_hotloop import build_model
 from benchmarks.workloads import workloads
 
 _WORKLOADS = ("field", "field128", "mlp", "lenet")
-_TURN_SECONDS = 0.1
+_ROUND_SECONDS = 0.1
 
 
 def _seconds(work: Callable[[], object], wait: Callable[[], None]) -> float:
     wait()
     began, count = time.perf_counter(), 0
-    while time.perf_counter() - began < _TURN_SECONDS:
+    while time.perf_counter() - began < _ROUND_SECONDS:
         work()
         count += 1
     wait()
     return (time.perf_counter() - began) / count
 
 
-def _row(name: str, device: str, turns: int) -> str:
+def _row(name: str, device: str, rounds: int) -> str:
     import torch
 
     from hotloop.torch import Module
@@ -30,21 +30,21 @@ def _row(name: str, device: str, turns: int) -> str:
     workload = workloads(device)[name]
     model = build_model(workload, device, "auto")
     x = torch.randn(workload.batch_size, *model.input_shape, device=device)
-    error = torch.randn(workload.batch_size, *model.output_shape, device=device) + 1
+    dy = torch.randn(workload.batch_size, *model.output_shape, device=device) + 1
     ours, eager = Module(model), model.to_torch().to(device).train()
     eager.to(memory_format=torch.channels_last)
     eager_x = x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
     is_rounded = model.precision == "bfloat16"
-    eager_error = error.bfloat16() if is_rounded else error
+    eager_dy = dy.bfloat16() if is_rounded else dy
     eager_forward = torch.autocast(device, torch.bfloat16)(eager.forward) if is_rounded else eager
 
     def through_ours() -> None:
         ours.zero_grad()
-        ours(x).backward(error)
+        ours(x).backward(dy)
 
     def through_eager() -> None:
         eager.zero_grad()
-        eager_forward(eager_x).backward(eager_error)
+        eager_forward(eager_x).backward(eager_dy)
 
     def gradients(module: Any) -> Any:
         return torch.cat([each.grad.flatten() for each in module.parameters()]).double()
@@ -53,17 +53,17 @@ def _row(name: str, device: str, turns: int) -> str:
     for has_threads in (True, False):
         with torch.autograd.set_multithreading_enabled(has_threads):
             works = through_ours, through_eager
-            rounds = [[_seconds(work, wait) for work in works] for _ in range(turns + 1)][1:]
-        own, other = (1e6 * statistics.median(each) for each in zip(*rounds, strict=True))
+            times = [[_seconds(work, wait) for work in works] for _ in range(rounds + 1)][1:]
+        own, other = (1e6 * statistics.median(each) for each in zip(*times, strict=True))
         cells += [f"{own:,.0f}", f"{other:,.0f}", f"{other / own:.2f}x"]
     exact = model.to_torch().to(device, torch.float64).train()
-    exact(x.double()).backward(error.double())
+    exact(x.double()).backward(dy.double())
     expected = gradients(exact)
     cells += [f"{(gradients(m) - expected).norm() / expected.norm():.0e}" for m in (ours, eager)]
     return f"| `{name}` | {' | '.join(cells)} |"
 
 
-def table(device: str, turns: int) -> str:
+def table(device: str, rounds: int) -> str:
     import torch
 
     torch.backends.cudnn.benchmark = True
@@ -74,4 +74,4 @@ def table(device: str, turns: int) -> str:
         "| --- |" + " --: |" * 8,
     ]
     names = [name for name in _WORKLOADS if name in workloads(device)]
-    return "\n".join([*lines, *(_row(name, device, turns) for name in names), ""])
+    return "\n".join([*lines, *(_row(name, device, rounds) for name in names), ""])

@@ -71,10 +71,10 @@ class _Training(_JaxRunner):
             gradient, descend = jax.vmap(gradient, in_axes=(0, 0, None, None)), jax.vmap(descend)
 
         def step(carried: Any, batch: Any) -> Any:
-            parameters, state, moments = carried
+            parameters, state, optimizer_state = carried
             gradients, state = gradient(parameters, state, *batch)
-            directions, moments = adam.update(gradients, moments)
-            return descend(parameters, directions, rate), state, moments
+            directions, optimizer_state = adam.update(gradients, optimizer_state)
+            return descend(parameters, directions, rate), state, optimizer_state
 
         def epoch(carried: Any, batches: Any) -> Any:
             unroll = UNROLLED_STEPS if form == "unrolled" else 1

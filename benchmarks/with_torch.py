@@ -139,7 +139,7 @@ def _inference_step(workload: Workload, device: str, is_compiled: bool) -> Calla
     *hidden, last = (layer for layer in network if isinstance(layer, torch.nn.Linear))
 
     def fused(x: torch.Tensor) -> torch.Tensor:
-        for layer in hidden:  # the bias and the ReLU in the product's own kernel
+        for layer in hidden:  # the bias and the ReLU in the matmul's own kernel
             x = torch._addmm_activation(layer.bias, x, layer.weight.T)
         return last(x)
 

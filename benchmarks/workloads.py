@@ -53,10 +53,10 @@ class Workload:
 
     @property
     def flops(self) -> int:
-        """Of a step. Training has three products a layer, but no input gradient for the first."""
+        """Of a step. Training has three matmuls a layer, but no input gradient for the first."""
         sizes = [each.fan_in * math.prod(each.output_shape) for each in self.layers if each.fan_in]
-        products = sum(sizes) if self.task == "inference" else 3 * sum(sizes) - sizes[0]
-        return 2 * self.members * self.batch_size * products
+        multiplies = sum(sizes) if self.task == "inference" else 3 * sum(sizes) - sizes[0]
+        return 2 * self.members * self.batch_size * multiplies
 
     @property
     def least_bytes(self) -> int:
@@ -67,7 +67,7 @@ class Workload:
 
     @property
     def rough_peak_bytes(self) -> int:
-        """Every layer's output, and each parameter with its gradient and moments, in float32."""
+        """Every layer's output, and each parameter with its gradient and Adam state, in float32."""
         outputs = sum(math.prod(placed.output_shape) for placed in self.layers)
         return 4 * self.members * (self.batch_size * outputs + 4 * self.parameter_count)
 

@@ -33,20 +33,20 @@ class Layer:
         ones = Matrix.zeros((len(x), 1), x.device).fill(1)  # repeats the biases in each row
         return x @ self.weights + ones @ self.biases
 
-    def descend(self, x: Matrix, error: Matrix, rate: float) -> None:
-        self.weights -= rate * (x.T @ error)
-        self.biases -= rate * error.sum(axis=0).reshape(1, -1)
+    def descend(self, x: Matrix, grad: Matrix, rate: float) -> None:
+        self.weights -= rate * (x.T @ grad)
+        self.biases -= rate * grad.sum(axis=0).reshape(1, -1)
 
 
 def train_step(first: Layer, last: Layer, x: Matrix, y: Matrix, rate: float) -> Matrix:
     """Returns the batch's squared error."""
     hidden_sums = first.sums(x)
     hidden = hidden_sums.sigmoid()
-    output_error = last.sums(hidden).sigmoid() - y
-    hidden_error = (output_error @ last.weights.T) * hidden_sums.sigmoid_derivative()
-    last.descend(hidden, output_error, rate)
-    first.descend(x, hidden_error, rate)
-    return (output_error * output_error).sum()
+    output_grad = last.sums(hidden).sigmoid() - y
+    hidden_grad = (output_grad @ last.weights.T) * hidden_sums.sigmoid_derivative()
+    last.descend(hidden, output_grad, rate)
+    first.descend(x, hidden_grad, rate)
+    return (output_grad * output_grad).sum()
 
 
 def main() -> None:

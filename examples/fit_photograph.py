@@ -40,9 +40,9 @@ def fourier_features(height: int, width: int) -> NDArray[np.float32]:
     return np.hstack([np.sin(phases), np.cos(phases)])
 
 
-def psnr(found: NDArray[np.uint8], wanted: NDArray[np.uint8]) -> float:
+def psnr(predicted: NDArray[np.uint8], target: NDArray[np.uint8]) -> float:
     """The peak signal-to-noise ratio, in decibels."""
-    mean_square = np.mean(np.square(found.astype(np.float64) - wanted))
+    mean_square = np.mean(np.square(predicted.astype(np.float64) - target))
     return float(10 * np.log10(255**2 / mean_square)) if mean_square else np.inf
 
 

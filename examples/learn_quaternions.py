@@ -37,9 +37,9 @@ def make_data(rows: int, seed: int) -> tuple[Array, Array]:
     return angles.reshape(rows, -1), quaternions(angles).reshape(rows, -1)
 
 
-def degrees_between(found: Array, wanted: Array) -> Array:
+def degrees_between(predicted: Array, target: Array) -> Array:
     """The angle of the rotation from one to the other. q and -q are the same rotation."""
-    cosines = np.abs(np.sum(found.reshape(-1, 4) * wanted.reshape(-1, 4), axis=1))
+    cosines = np.abs(np.sum(predicted.reshape(-1, 4) * target.reshape(-1, 4), axis=1))
     return np.asarray(np.degrees(2 * np.arccos(cosines.clip(max=1))))
 
 
@@ -65,10 +65,10 @@ def main() -> None:
     print(f"Trained on {model.device} in {time.perf_counter() - began:.1f} s.")
 
     x, y = make_data(1024, seed=1)
-    found = model.predict(x)
-    lengths = np.linalg.norm(found.reshape(-1, 4), axis=1)
+    predicted = model.predict(x)
+    lengths = np.linalg.norm(predicted.reshape(-1, 4), axis=1)
     print(f"Largest distance of a length from 1: {np.abs(lengths - 1).max():.1e}")
-    print(f"Mean error on new rotations: {degrees_between(found, y).mean():.2f} degrees")
+    print(f"Mean error on new rotations: {degrees_between(predicted, y).mean():.2f} degrees")
 
 
 if __name__ == "__main__":

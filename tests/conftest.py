@@ -24,8 +24,8 @@ settings.load_profile("quick")
 HAS_GPU = any(device.available and device.name.startswith("cuda") for device in hl.devices())
 MNIST = Path(__file__).parents[2] / "shared" / "data" / "mnist"
 VECTORS = {"avx512": machine.AVX512, "avx2": machine.AVX2, "generic": machine.GENERIC}
-LESSER_GPUS = {"sm75": Limits(75, 40, 64 << 10), "sm89": Limits(89, 24, 99 << 10)}
-GPUS = {**LESSER_GPUS, "sm90": Limits(90, 132, 227 << 10), "sm120": Limits(120, 36, 99 << 10)}
+OLDER_GPUS = {"sm75": Limits(75, 40, 64 << 10), "sm89": Limits(89, 24, 99 << 10)}
+GPUS = {**OLDER_GPUS, "sm90": Limits(90, 132, 227 << 10), "sm120": Limits(120, 36, 99 << 10)}
 GUARD_BYTES, GUARD, POISON = 256, 0xA5, 0xFF  # bytes of POISON make NaN in every float type
 
 
@@ -70,7 +70,7 @@ def force_vectors(monkeypatch, name):
 def device(request, monkeypatch):
     """ "cpu-avx512" and the like force a vector width, which LLVM splits where it must.
 
-    "cuda-sm75" and the like hold the GPU to a lesser card's limits, and
+    "cuda-sm75" and the like hold the GPU to an older GPU's limits, and
     "cuda-layered" and "cuda-fused" replace "auto", which gives small networks the resident plan.
     "cuda-halos" convolves with halos wherever that is possible, even where it is slower.
     """
@@ -94,10 +94,10 @@ def device(request, monkeypatch):
     elif variant:
         from hotloop._backends.cuda.driver import Gpu
 
-        lesser = LESSER_GPUS[variant]
-        if Gpu(0).capability < lesser.capability:
-            pytest.skip("this GPU cannot imitate a newer one")
-        monkeypatch.setenv(imitation.VARIABLE, f"sm_{lesser.capability}:{lesser.multiprocessors}")
+        older = OLDER_GPUS[variant]
+        if Gpu(0).capability < older.capability:
+            pytest.skip("this GPU cannot emulate a newer one")
+        monkeypatch.setenv(imitation.VARIABLE, f"sm_{older.capability}:{older.multiprocessors}")
     return name
 
 
@@ -121,7 +121,7 @@ def guards(request, monkeypatch):
         original(self, reserve, spare_bytes * math.isinf(spare_bytes), wait)
 
     monkeypatch.setattr(Pool, "__init__", start)
-    # An imitation's spare shared memory would hide an overrun.
+    # An emulation's spare shared memory would hide an overrun.
     monkeypatch.setattr(imitation, "shared_bytes_to_ask", lambda nbytes, held, own: nbytes)
     fenced = []
 

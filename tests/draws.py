@@ -20,7 +20,7 @@ WIDE_DENSE = Family(has_images=False, narrowest=64, widest=1100, most_blocks=2)
 IMAGES = Family(has_images=True, narrowest=1, widest=70, most_blocks=2)
 DEEP_IMAGES = Family(has_images=True, narrowest=1, widest=210, most_blocks=4)
 WIDE_IMAGES = Family(has_images=True, narrowest=64, widest=330, most_blocks=2)
-# The shares of each. Deep networks are left to the CPU, since each layer costs a GPU kernels.
+# How often each is drawn. Deep networks are left to the CPU, since each layer costs a GPU kernels.
 CPU_FAMILIES = {SMALL: 2, DENSE: 4, WIDE_DENSE: 1, IMAGES: 4, DEEP_IMAGES: 3, WIDE_IMAGES: 1}
 GPU_FAMILIES = {
     "auto": {TINY: 1, SMALL: 1, DENSE: 2, WIDE_DENSE: 2, IMAGES: 4, WIDE_IMAGES: 4},
@@ -37,9 +37,9 @@ MOST_BATCH_ROWS = 50_000
 class Draw:
     case: Case
     options: dict  # of the model: the precision, and the plan or the threads
-    hardware: str  # a CPU's vectors, or the GPU to imitate
+    hardware: str  # a CPU's vectors, or the GPU to emulate
     call: str  # "fit", "sweep", "train_step" or "backward"
-    course: dict  # the arguments of `fit`, apart from arrays
+    config: dict  # the arguments of `fit`, apart from arrays
     weights: dict
     sample_weight: np.ndarray | None
     held_out: tuple
@@ -60,7 +60,7 @@ class Draw:
                 f"seed {case.seed}: {self.call} with {self.options} on {self.hardware or 'any'}",
                 f"x: {case.x.dtype} {case.x.shape}, and {len(self.held_out[0])} rows held out",
                 *(f"  {index}: {layer}" for index, layer in enumerate(case.layers)),
-                f"{case.loss}\n{case.optimizer}\n{self.course}",
+                f"{case.loss}\n{case.optimizer}\n{self.config}",
                 f"weighted={self.sample_weight is not None}, validates={self.validates}, "
                 f"evaluates={self.evaluates}" + f", grid={self.grid}" * (self.call == "sweep"),
             ]
@@ -81,7 +81,7 @@ def draw(seed, device):
     network, affordable = _network(dice, family, options, is_rounded, is_bytes)
     if call == "sweep":
         affordable //= 4
-    rows, course = _course(dice, network, family, call, affordable, is_rounded)
+    rows, config = _config(dice, network, family, call, affordable, is_rounded)
     x, y = _examples(dice, network, rows, is_bytes)
     held_out = _examples(dice, network, dice.size(1, max(2, min(affordable, 20_000))), is_bytes)
     case = Case(seed, list(network.layers), network.input_shape, network.loss, optim.SGD(), x, y)
@@ -94,7 +94,7 @@ def draw(seed, device):
     evaluates = dice.chance(0.35)
     validates = call == "fit" and evaluates and dice.chance(0.6)
     drawn = Draw(
-        case, options, hardware, call, course, weights, sample_weight, held_out, validates,
+        case, options, hardware, call, config, weights, sample_weight, held_out, validates,
         evaluates, grid={},
     )  # fmt: skip
     case.optimizer, drawn.grid = _optimizer(dice, drawn, is_rounded)
@@ -120,9 +120,9 @@ def _gpu_setting(dice):
     plan = dice.weighted({"auto": 8, "layered": 4, "fused": 5, "resident": 3})
     family = dice.weighted(GPU_FAMILIES[plan])
     few = dice.pick(1, 2, 3, dice.size(1, 24))
-    cards = {"": 10, "sm_89": 1, "sm_75": 1, f"sm_89:{few}": 2, f"sm_75:{few}": 1}
+    gpus = {"": 10, "sm_89": 1, "sm_75": 1, f"sm_89:{few}": 2, f"sm_75:{few}": 1}
     # Only on few multiprocessors are the largest tiles chosen for sizes that NumPy can follow.
-    hardware = dice.weighted(cards | {f"sm_90:{few}": 15 if family.is_wide else 3})
+    hardware = dice.weighted(gpus | {f"sm_90:{few}": 15 if family.is_wide else 3})
     precisions = {"float64": 3, "float32": 3} | dict.fromkeys(
         ("tf32", "bfloat16"), 0 if "sm_75" in hardware else 12 if family.is_wide else 4
     )
@@ -162,7 +162,7 @@ def _seconds_a_row(network):
     return nanoseconds * 1e-9
 
 
-def _course(dice, network, family, call, affordable, is_rounded):
+def _config(dice, network, family, call, affordable, is_rounded):
     """The rows, and the arguments of `fit`."""
     is_brief = is_rounded or family.is_wide or network.parameter_count > 300_000
     has_short_batch = dice.chance(0.65)
@@ -177,12 +177,12 @@ def _course(dice, network, family, call, affordable, is_rounded):
     rest = 0
     if has_short_batch and batch_size > 1:
         rest = dice.pick(dice.size(1, batch_size - 1), batch_size - dice.size(1, batch_size - 1))
-    course = {"epochs": epochs, "batch_size": batch_size, "shuffle": dice.chance(0.7)}
+    config = {"epochs": epochs, "batch_size": batch_size, "shuffle": dice.chance(0.7)}
     if len(network.input_shape) == 3 and dice.chance(0.35):
         # A crop shifts by up to 4 pixels, which would leave little of a small image.
         crops = [("crop",), ("flip", "crop")] * (min(network.input_shape[1:]) > 3)
-        course["augment"] = dice.pick(("flip",), *crops)
-    return whole_batches * batch_size + rest, course
+        config["augment"] = dice.pick(("flip",), *crops)
+    return whole_batches * batch_size + rest, config
 
 
 def _examples(dice, network, rows, is_bytes):
@@ -220,7 +220,7 @@ def _root_mean_square(values):
 
 def _gradient_sizes(drawn):
     """Of each parameter, in the first batch or the last: BatchNorm can make them very different."""
-    case, batch_size = drawn.case, drawn.course["batch_size"]
+    case, batch_size = drawn.case, drawn.config["batch_size"]
     model, sizes = drawn.model("reference"), {}
     for rows in {batch_size, len(case.x) % batch_size} - {0}:
         model.train_step(case.x[:rows], case.y[:rows], lr=0)
@@ -237,13 +237,16 @@ def _optimizer(dice, drawn, is_rounded):
     gradients = _gradient_sizes(drawn)
     weights = {name: max(_root_mean_square(drawn.weights[name]), 0.01) for name in gradients}
     ratios = sorted(gradients[name] / weights[name] for name in gradients)
-    kind, share = dice.pick(optim.SGD, optim.SGD, optim.Adam, optim.AdamW), dice.between(3e-3, 4e-2)
+    kind, fraction = (
+        dice.pick(optim.SGD, optim.SGD, optim.Adam, optim.AdamW),
+        dice.between(3e-3, 4e-2),
+    )
     decay = dice.between(0.05, 0.5) * ratios[len(ratios) // 2]
     if kind is optim.SGD:
-        lr, momentum = share / max(ratios[-1], 1e-4), dice.pick(0, 0.9, dice.between(0.2, 0.99))
+        lr, momentum = fraction / max(ratios[-1], 1e-4), dice.pick(0, 0.9, dice.between(0.2, 0.99))
         options = {"momentum": momentum, "nesterov": momentum > 0 and dice.chance(0.4)}
     else:
-        lr = share * min(weights.values())
+        lr = fraction * min(weights.values())
         # With a small eps, Adam keeps only a gradient's sign, which coarse rounding often turns.
         eps = dice.between(0.3, 3) * max(*gradients.values(), 1e-8)
         betas = (

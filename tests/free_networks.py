@@ -31,9 +31,9 @@ class FreeDice(Dice):
     def chance(self, probability):
         return bool(self.generator.random() < probability)
 
-    def weighted(self, shares):
+    def weighted(self, counts):
         """One of the keys, each as often as its value says."""
-        return self.pick(*(key for key, share in shares.items() for _ in range(share)))
+        return self.pick(*(key for key, count in counts.items() for _ in range(count)))
 
     def between(self, low, high):
         """Evenly on a logarithmic scale, and to three digits, so that it prints exactly."""
@@ -78,7 +78,7 @@ class NetworkDice(FreeDice):
         height, width = (self.size(shortest, self.pick(20, 36, 70)) for _ in range(2))
         return channels, height, self.pick(height, width)
 
-    def product(self, shape, width=None):
+    def linear(self, shape, width=None):
         width = width or self.channels()
         options = {"bias": self.chance(0.7), "init": self.pick("he", *INITS)}
         if len(shape) == 1:
@@ -113,7 +113,7 @@ class NetworkDice(FreeDice):
         return self.pooling(nn.MaxPool2d) if is_max else self.average()
 
     def trimmings(self, pools):
-        """What follows a product: each is a function from a shape to a layer.
+        """What follows a dense layer or convolution: each is a function from a shape to a layer.
 
         `pools` scales the chance of a pooling.
         """
@@ -132,7 +132,7 @@ class NetworkDice(FreeDice):
         return makers
 
     def residual(self, shape):
-        first = self.product(shape, self.pick(None, shape[0]))
+        first = self.linear(shape, self.pick(None, shape[0]))
         makers = [lambda shape: first, *self.trimmings(pools=0)]
         if self.chance(0.25):
             makers.reverse()
@@ -142,7 +142,7 @@ class NetworkDice(FreeDice):
         wanted = output_shape(body, shape)
         shortcuts = [[], [self.activation(shape)]] if self.chance(0.8) else []
         if len(shape) == 1:
-            shortcuts.append([self.product(shape, wanted[0])])
+            shortcuts.append([self.linear(shape, wanted[0])])
         else:
             shortcuts.append([nn.Conv2d(wanted[0], 1, stride=first.stride, bias=False)])
             shortcuts.append([dataclasses.replace(first, channels=wanted[0])])
@@ -165,7 +165,7 @@ class NetworkDice(FreeDice):
         makers = []
         for _ in range(count):
             is_residual = self.chance(0.15)
-            makers.append(self.residual if is_residual else self.product)
+            makers.append(self.residual if is_residual else self.linear)
             makers += self.trimmings(pools)[: 1 if is_residual else None]
         return makers
 
@@ -188,7 +188,7 @@ class NetworkDice(FreeDice):
             makers += [lambda shape: nn.Flatten()] * (len(input_shape) > 1)
             makers += self.blocks(self.pick(*range(most_blocks + 1), 1, 2), pools=0)
         outputs = min(self.size(1, 12) if self.chance(0.4) else self.channels(), most_outputs)
-        makers.append(lambda shape: self.product(shape, outputs))
+        makers.append(lambda shape: self.linear(shape, outputs))
         makers += self.trimmings(pools=0) if self.chance(0.2) else []
         return self.stack(makers, input_shape)
 

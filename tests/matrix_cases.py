@@ -49,14 +49,14 @@ def draw_matrix(data, array, device):
     return hl.Matrix(whole, device)[index]
 
 
-def assert_values(found, expected, dtype, terms=1):
+def assert_values(actual, expected, dtype, terms=1):
     """Each value is a sum of so many terms, of about 1."""
-    found = found.numpy() if isinstance(found, hl.Matrix) else found
-    assert (found.shape, found.dtype) == (expected.shape, dtype)
+    actual = actual.numpy() if isinstance(actual, hl.Matrix) else actual
+    assert (actual.shape, actual.dtype) == (expected.shape, dtype)
     tolerance = 8 * np.finfo(dtype).eps
-    np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance * terms)
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * terms)
 
 
-def assert_exact(found, expected):
-    found = found.numpy() if isinstance(found, hl.Matrix) else found
-    np.testing.assert_array_equal(found, expected, strict=True)
+def assert_exact(actual, expected):
+    actual = actual.numpy() if isinstance(actual, hl.Matrix) else actual
+    np.testing.assert_array_equal(actual, expected, strict=True)

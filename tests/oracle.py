@@ -25,10 +25,10 @@ class BatchNorm(torch.nn.BatchNorm1d):
     """For any dimensions, and with hotloop's rule where PyTorch refuses a single value."""
 
     def forward(self, x):
-        lines = x.reshape(*x.shape[:2], -1)
-        if self.training and lines[:, 0].numel() == 1:
-            return (0 * lines[:, :, 0] * self.weight + self.bias).reshape(x.shape)
-        return super().forward(lines).reshape(x.shape)
+        flat = x.reshape(*x.shape[:2], -1)
+        if self.training and flat[:, 0].numel() == 1:
+            return (0 * flat[:, :, 0] * self.weight + self.bias).reshape(x.shape)
+        return super().forward(flat).reshape(x.shape)
 
 
 class Residual(torch.nn.Module):

@@ -1,7 +1,7 @@
 """How far rounding may move a result, measured by running the reference again with rounding.
 
 Each such run rounds every tensor a little more coarsely than the device does, and to grids of its
-own. So it meets what the device may meet: a ReLU or a max pool that decides otherwise, a sum that
+own. So it runs into what the device may: a ReLU or a max pool that decides otherwise, a sum that
 cancels, Adam blowing up a gradient that is truly zero. Equal values still round alike, so errors
 that do not average out on the device do not here either.
 """
@@ -23,7 +23,7 @@ from hotloop._graph.values import Parameter, Source, Tensor
 class Bits(NamedTuple):
     """Significant bits."""
 
-    tensors: int  # and the weights as a product reads them
+    tensors: int  # and the weights as a matmul reads them
     sums: int  # statistics, gradients and losses
     weights: int  # as they are stored
 
@@ -130,16 +130,16 @@ def growing_bounds(compute, expected, precision):
         yield bounds
 
 
-def assert_within_rounding(found, compute, precision):
-    """`compute` gives the same named arrays as `found`, from a new model on the reference backend.
+def assert_within_rounding(actual, compute, precision):
+    """`compute` gives the same named arrays as `actual`, from a new model on the reference backend.
 
     The bounds only grow, so the runs can end as soon as they hold: mostly after the first.
     """
     expected = compute()
-    assert {n: np.shape(v) for n, v in found.items()} == {
+    assert {n: np.shape(v) for n, v in actual.items()} == {
         n: np.shape(v) for n, v in expected.items()
     }
-    errors = {name: np.concatenate(slice_sizes(found[name] - expected[name])) for name in expected}
+    errors = {name: np.concatenate(slice_sizes(actual[name] - expected[name])) for name in expected}
     for bounds in growing_bounds(compute, expected, precision):
         faulty = [name for name in expected if not np.all(errors[name] <= bounds[name])]
         if not faulty:

@@ -49,7 +49,7 @@ def fused(precision):
     for seed, batch_size in zip(SEEDS, (5000, 700, 40), strict=True):
         case = cases.draw(seed, widest=33)
         train(case.model("cuda", precision, plan="fused"), case.x, case.y, batch_size)
-    # Several turns for each block, with gradients on chip; and a chain after a layered product.
+    # Several iterations a block, with gradients on chip; a fused region after a layered matmul.
     for inputs, batch_size in ((20, 40_000), (700, 100)):
         layers = [nn.Dense(60), nn.ReLU(), nn.Dense(50), nn.ReLU(), nn.Dense(3)]
         model = hl.Model(layers, inputs, device="cuda", precision=precision, plan="fused")
@@ -65,13 +65,13 @@ def resident(precision):
     x, y = (repeated(array, 17) for array in (case.x, case.y))
     result = hl.sweep(model, x, y, grid={"seed": range(3)}, epochs=3, batch_size=11, folds=2)
     assert not result.table[0]["diverged"]
-    # So many members that they share multiprocessors, in half teams.
+    # So many members that they share multiprocessors, in half-size blocks.
     layers = [nn.Dense(64), nn.ReLU(), nn.Dense(64), nn.ReLU(), nn.Dense(1)]
     model = hl.Model(layers, 16, device="cuda", precision=precision)
     seeds = range(Gpu(0).limits.multiprocessors + 1)
     x = np.random.default_rng(0).normal(size=(70, 16))
-    course = {"epochs": 1, "batch_size": 64, "validation": (x[:2], x[:2, 0])}
-    assert not hl.sweep(model, x, x[:, 0], grid={"seed": seeds}, **course).table[0]["diverged"]
+    config = {"epochs": 1, "batch_size": 64, "validation": (x[:2], x[:2, 0])}
+    assert not hl.sweep(model, x, x[:, 0], grid={"seed": seeds}, **config).table[0]["diverged"]
 
 
 def images(precision):
@@ -79,7 +79,7 @@ def images(precision):
         case = image_cases.draw(seed)
         augment = ("flip", "crop") * (case.y.ndim == 1)  # not for targets that are images
         train(case.model("cuda", precision), case.x, case.y, 9, augment=augment)
-    if precision in ("tf32", "bfloat16"):  # wide enough for halos, with ragged cells and channels
+    if precision in ("tf32", "bfloat16"):  # wide enough for halos, with ragged tiles and channels
         block = [nn.Conv2d(120, 3, padding=1), nn.BatchNorm(), nn.ReLU()]
         layers = [*block, *block, nn.MaxPool2d(2), *block, nn.Flatten(), nn.Dense(3)]
         model = hl.Model(layers, (3, 15, 14), device="cuda", precision=precision)

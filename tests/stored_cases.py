@@ -95,9 +95,9 @@ def write_model(path):
 
 def use_model(path, device):
     model, (_, x, y, _) = hl.load(path, device), MODELS[path.stem]
-    found = {"weights": joined(model.weights()), "outputs": model.predict(x[:4]), "lr": model.lr}
+    actual = {"weights": joined(model.weights()), "outputs": model.predict(x[:4]), "lr": model.lr}
     loss = model.fit(x, y, epochs=2, batch_size=6).loss
-    return model.precision, found | {"loss": loss, "later weights": joined(model.weights())}
+    return model.precision, actual | {"loss": loss, "later weights": joined(model.weights())}
 
 
 def sales(rows):
@@ -127,8 +127,8 @@ def write_table_pipeline(path):
 
 def use_table_pipeline(path, device):
     (table := path.with_suffix(".csv")).write_text(NEW_SALES, "utf-8")
-    precision, found = _use_classifier(pipeline := hl.load(path, device), table)
-    return precision, found | {"inputs": pipeline.encode(table), "columns": list(pipeline.columns)}
+    precision, actual = _use_classifier(pipeline := hl.load(path, device), table)
+    return precision, actual | {"inputs": pipeline.encode(table), "columns": list(pipeline.columns)}
 
 
 def write_image_pipeline(path):
@@ -141,8 +141,8 @@ def use_image_pipeline(path, device):
 
 
 def _use_classifier(pipeline, data):
-    found = {"labels": pipeline.predict(data), "probabilities": pipeline.predict_proba(data)}
-    return pipeline.model.precision, found | {"classes": pipeline.classes}
+    actual = {"labels": pipeline.predict(data), "probabilities": pipeline.predict_proba(data)}
+    return pipeline.model.precision, actual | {"classes": pipeline.classes}
 
 
 def write_array_pipeline(path):
@@ -253,9 +253,9 @@ def write_estimator(path):
 
 def use_estimator(path, device):
     estimator = pickle.loads(path.read_bytes()).set_params(device=device)
-    found = {"predictions": estimator.predict(ROWS[:4])}
+    actual = {"predictions": estimator.predict(ROWS[:4])}
     estimator.partial_fit(ROWS, TARGETS[path.stem])
-    return "float64", found | {"loss": estimator.loss_curve_, "later weights": estimator.coefs_[0]}
+    return "float64", actual | {"loss": estimator.loss_curve_, "later weights": estimator.coefs_[0]}
 
 
 # Each file's writer, and its user, which gives the precision and the answers.

@@ -11,17 +11,17 @@ import hotloop as hl
 from hotloop import nn
 
 ROOT = Path(__file__).parents[1]
-# On |found - expected| / |expected|, over a whole array.
+# On |actual - expected| / |expected|, over a whole array.
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "tf32": 5e-3, "bfloat16": 6e-2}
-# Rounding by u moves a share u of the values across a kink such as ReLU's, and each then has a
+# Rounding by u moves a fraction u of the values across a kink such as ReLU's, and each then has a
 # wholly different derivative: an error of about sqrt(u) in a gradient.
 GRADIENT_TOLERANCES = TOLERANCES | {"tf32": 3e-2}
 
 
-def assert_close(found, expected, precision, what="", tolerances=TOLERANCES, floor=0):
-    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
-    assert found.shape == expected.shape, what
-    error, size = np.linalg.norm(found - expected), np.linalg.norm(expected)
+def assert_close(actual, expected, precision, what="", tolerances=TOLERANCES, floor=0):
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape, what
+    error, size = np.linalg.norm(actual - expected), np.linalg.norm(expected)
     assert error <= tolerances[precision] * size + floor, (
         f"{what}: off by {error:.3g} in {size:.3g}"
     )
@@ -31,9 +31,9 @@ def joined(arrays):
     return np.concatenate([np.ravel(arrays[name]) for name in sorted(arrays)])
 
 
-def assert_same_bits(found, expected):
-    assert found.keys() == expected.keys()
-    np.testing.assert_array_equal(joined(found), joined(expected))
+def assert_same_bits(actual, expected):
+    assert actual.keys() == expected.keys()
+    np.testing.assert_array_equal(joined(actual), joined(expected))
 
 
 def classifier(device, **options):

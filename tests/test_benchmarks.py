@@ -78,14 +78,14 @@ def test_the_command_prints_its_table():
 
 def test_the_module_is_timed_on_the_workloads_that_the_device_has(monkeypatch):
     monkeypatch.setattr(torch_module, "_WORKLOADS", ("field128", "tiny"))
-    rows = rows_of(torch_module.table("cpu", turns=1))
+    rows = rows_of(torch_module.table("cpu", rounds=1))
     assert "`field128`" not in rows and float(rows["`tiny`"][-2]) < 1e-5
 
 
 def test_inference_is_timed_and_a_failure_costs_only_its_own_result(capsys):
     inference = workloads("cuda")["inference"]
     small, missing = dataclasses.replace(inference, batch_size=128), Form("missing", "eager")
-    (race,) = run_races({small: [missing, AUTO]}, "cpu", turns=1, most_processes=2)
+    (race,) = run_races({small: [missing, AUTO]}, "cpu", rounds=1, most_processes=2)
     assert race.failed == {missing} and race.step_seconds[AUTO] > 0 and race.call_seconds[AUTO] > 0
     log = capsys.readouterr().err
     assert "FAILED: missing eager on inference" in log and "ModuleNotFoundError" in log
@@ -145,11 +145,11 @@ def test_the_tables_of_a_whole_run_on_a_gpu():
     assert main["microseconds a step"][:3] == ["`tiny`", "`sweep`", "`mlp`"]
     assert main["hotloop layered"][:3] == ["20.0", "-", "20.0"] and main["jax scan"][0] == "failed"
     assert main["**fastest peer / hotloop**"][:3] == ["-", "**3.00x**", "**4.00x**"]
-    assert main["hotloop's share of the hardware's limit"][:2] == ["0.39%", "100%"]
+    assert main["hotloop's fraction of the hardware's limit"][:2] == ["0.39%", "100%"]
     assert len(held_out["hotloop"]) == 6 and inference["hotloop"] == ["10.0", "110.0"]
 
 
-def test_a_lesser_card_has_its_own_rows_and_stays_out_of_the_chart():
+def test_an_older_gpu_has_its_own_rows_and_stays_out_of_the_chart():
     ours, held, _ = forms = hotloop_forms(TINY, ["auto"], ["sm_89"])
     peer = Form("jax", "scan")
     seconds, plans = {ours: 2e-6, held: 4e-6, peer: 6e-6}, {ours: "resident", held: "fused"}
@@ -197,8 +197,8 @@ def test_the_profile_has_a_row_for_each_launch():
 
 
 def test_percentages_have_no_exponent():
-    found = map(report.percentage, [3e-7, 0.0003, 0.0513, 0.0999, 0.34, 0.996, 1.23])
-    assert list(found) == ["0.00003%", "0.03%", "5.1%", "10%", "34%", "100%", "123%"]
+    actual = map(report.percentage, [3e-7, 0.0003, 0.0513, 0.0999, 0.34, 0.996, 1.23])
+    assert list(actual) == ["0.00003%", "0.03%", "5.1%", "10%", "34%", "100%", "123%"]
 
 
 @pytest.mark.parametrize("is_fused", [True, False])
@@ -221,8 +221,8 @@ def test_a_stacked_member_trains_as_it_would_alone(is_fused):
         hidden = ((x @ alone[0] + alone[1]).relu() @ alone[2] + alone[3]).relu()
         (hidden @ alone[4] + alone[5] - y).square().mean().backward()
         adam.step()
-    for found, expected in zip(parameters, alone, strict=True):
-        assert_close(found[member].detach(), expected.detach(), "float32")
+    for actual, expected in zip(parameters, alone, strict=True):
+        assert_close(actual[member].detach(), expected.detach(), "float32")
 
 
 def test_the_count_of_operations():
@@ -292,12 +292,12 @@ def pytorch_step(workload):
     return weights, batch, (loss.item(), gradients, dict(network.named_buffers()))
 
 
-def assert_same_step(found, expected):
-    assert found[0] == pytest.approx(expected[0], rel=1e-5)
-    for found_arrays, expected_arrays in zip(found[1:], expected[1:], strict=True):
-        assert found_arrays.keys() == expected_arrays.keys()
+def assert_same_step(actual, expected):
+    assert actual[0] == pytest.approx(expected[0], rel=1e-5)
+    for actual_arrays, expected_arrays in zip(actual[1:], expected[1:], strict=True):
+        assert actual_arrays.keys() == expected_arrays.keys()
         for name, array in expected_arrays.items():
-            assert_close(found_arrays[name], array, "float32", name)
+            assert_close(actual_arrays[name], array, "float32", name)
 
 
 @same_networks
@@ -325,11 +325,11 @@ def test_jax_trains_the_same_network_as_pytorch(workload, jax):
     weights, (x, y), (loss, gradients, statistics) = pytorch_step(workload)
     network = workload.network
     step = jax.value_and_grad(lambda *given: loss_and_state(workload, *given), has_aux=True)
-    (found_loss, state), found_gradients = jax.jit(step)(
+    (actual_loss, state), actual_gradients = jax.jit(step)(
         parameters_from(network, weights), initial_state(network), channels_last(x), y
     )
-    found_statistics = {name: array for name, array in state.items() if "running" in name}
+    actual_statistics = {name: array for name, array in state.items() if "running" in name}
     assert_same_step(
-        (float(found_loss), found_gradients, found_statistics),
+        (float(actual_loss), actual_gradients, actual_statistics),
         (loss, parameters_from(network, gradients), statistics),
     )

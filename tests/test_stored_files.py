@@ -26,9 +26,9 @@ RECORDED = json.loads((FOLDER / "answers.json").read_text())
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_gives_its_recorded_answers(device, name):
-    precision, found = answers(FOLDER / name, device)
-    assert [f"{name}: {key}" for key in found] == [k for k in RECORDED if k.startswith(f"{name}:")]
-    for key, values in found.items():
+    precision, actual = answers(FOLDER / name, device)
+    assert [f"{name}: {key}" for key in actual] == [k for k in RECORDED if k.startswith(f"{name}:")]
+    for key, values in actual.items():
         if np.asarray(values).dtype.kind == "f":
             coarsest = "float32" if key == "inputs" else precision
             assert_close(values, RECORDED[f"{name}: {key}"], coarsest, key)
@@ -39,10 +39,10 @@ def test_a_file_gives_its_recorded_answers(device, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_has_its_options(name):
     layers, x, _, options = MODELS[name]
-    found = hl.load(FOLDER / f"{name}.safetensors", "cpu")
+    actual = hl.load(FOLDER / f"{name}.safetensors", "cpu")
     expected = hl.Model(layers, x.shape[1:], device="cpu", **options)
     for each in ("layers", "input_shape", "loss", "optimizer", "seed", "precision"):
-        assert getattr(found, each) == getattr(expected, each)
+        assert getattr(actual, each) == getattr(expected, each)
 
 
 def model_files(path):
@@ -70,8 +70,8 @@ def entries(value, place=()):
 def layout(path):
     if path.suffix == ".pickle":
         return {place for place, _ in entries(pickle.loads(path.read_bytes()).__getstate__())}
-    found = map(contents, model_files(path))
-    return [({place for place, _ in entries(metadata)}, arrays) for metadata, arrays in found]
+    actual = map(contents, model_files(path))
+    return [({place for place, _ in entries(metadata)}, arrays) for metadata, arrays in actual]
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -81,13 +81,13 @@ def test_what_is_written_changes_only_with_the_version(name, tmp_path):
 
 
 def test_the_files_have_every_kind_of_part():
-    found = [entry for file in model_files(NEWEST) for entry in entries(contents(file)[0])]
+    actual = [entry for file in model_files(NEWEST) for entry in entries(contents(file)[0])]
     parts = {*nn.__all__, *losses.__all__, *optim.__all__, "arrays", "table"}
     bases = {"Layer", "Loss", "Optimizer", "Schedule"}
-    assert {value for place, value in found if place[-1] == "type"} == parts - bases
+    assert {value for place, value in actual if place[-1] == "type"} == parts - bases
     kinds = {"number", "date", "time", "duration", "category", "target", "unused"}
-    assert {value for place, value in found if place[-1] == "kind"} == kinds
-    assert {value for place, value in found if place == ("format_version",)} == {NEWEST.name[7:]}
+    assert {value for place, value in actual if place[-1] == "kind"} == kinds
+    assert {value for place, value in actual if place == ("format_version",)} == {NEWEST.name[7:]}
 
 
 def test_the_docs_name_every_key():

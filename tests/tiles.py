@@ -1,4 +1,4 @@
-"""Makes small products run in the tiles that only large ones get."""
+"""Makes small matmuls run in the tiles that only large ones get."""
 
 import dataclasses
 
@@ -25,9 +25,9 @@ def keep_to_warpgroups(tile, monkeypatch):
 
 
 def keep_to_bands(monkeypatch):
-    def choose(product, unit, limits, setting):
-        (tile,) = tiling.fitting([tiling.TILES["128x128"]], product, unit, limits)
-        return tiling.fastest([dataclasses.replace(tile, bands=2)], product, limits)
+    def choose(matmul, unit, limits, setting):
+        (tile,) = tiling.fitting([tiling.TILES["128x128"]], matmul, unit, limits)
+        return tiling.fastest([dataclasses.replace(tile, bands=2)], matmul, limits)
 
     monkeypatch.setattr(tiling, "choose", choose)
     monkeypatch.setattr(halos.HaloPlan, "beats", lambda *arguments: False)

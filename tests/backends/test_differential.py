@@ -42,7 +42,7 @@ def by_fit(drawn, model):
         drawn.case.y,
         sample_weight=drawn.sample_weight,
         validation=drawn.held_out if drawn.validates else None,
-        **drawn.course,
+        **drawn.config,
     )
     recorded = {name: np.array(values) for name, values in vars(history).items() if values}
     return recorded | changes(model, drawn.weights)
@@ -51,7 +51,7 @@ def by_fit(drawn, model):
 def by_sweep(drawn, model):
     case, found = drawn.case, {}
     swept = hl.sweep(
-        model, case.x, case.y, grid=drawn.grid, validation=drawn.held_out, **drawn.course
+        model, case.x, case.y, grid=drawn.grid, validation=drawn.held_out, **drawn.config
     )
     for index, (member, trained) in enumerate(zip(swept.members, swept.models, strict=True)):
         before = drawn.weights
@@ -63,7 +63,7 @@ def by_sweep(drawn, model):
 
 
 def by_train_step(drawn, model):
-    case, size = drawn.case, drawn.course["batch_size"]
+    case, size = drawn.case, drawn.config["batch_size"]
     batches = [slice(start, start + size) for start in range(0, len(case.x), size)]
     losses = np.array([model.train_step(case.x[rows], case.y[rows]) for rows in batches])
     return {"loss": losses} | gradients(model) | changes(model, drawn.weights)

@@ -19,7 +19,7 @@ import hotloop as hl
 from hotloop._cli import app
 from hotloop._model import checkpoint, pacing, snapshot
 from hotloop._model.model import Model
-from hotloop._model.overwriting import Found, identify
+from hotloop._model.overwriting import FileStatus, identify
 from hotloop._model.training import ENDLESS_PATIENCE
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*start.? anew")
@@ -165,7 +165,7 @@ def test_the_model_so_far_never_passes_for_a_finished_one(hotloop, monkeypatch):
         assert hl.load(OUT, "reference").model._engine.state.counters()["step"] == steps
     CHECKPOINT.unlink()
     assert_refused(hotloop, *command, match="m holds an unfinished run")
-    assert hotloop(*command, "--resume") == expected and identify(OUT) is Found.MODEL
+    assert hotloop(*command, "--resume") == expected and identify(OUT) is FileStatus.MODEL
 
 
 @pytest.mark.parametrize("has_model", [False, True])
@@ -190,7 +190,7 @@ def test_a_command_that_diverges_keeps_its_best_epoch(has_model, hotloop, monkey
     if has_model:
         assert_refused(hotloop, *command, match="diverged.*--overwrite")
     hotloop(*command, *["--overwrite"] * has_model)
-    assert identify(OUT) is Found.MODEL and not CHECKPOINT.exists()
+    assert identify(OUT) is FileStatus.MODEL and not CHECKPOINT.exists()
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -252,8 +252,8 @@ def train(**options):
 
 
 def test_train_returns_its_model_though_a_last_write_fails(monkeypatch):
-    def write(self, standing, status=Found.RUNNING, original=checkpoint.Checkpoint.write):
-        (full_disk if status is Found.FINISHED else original)(self, standing, status)
+    def write(self, train_state, status=FileStatus.RUNNING, original=checkpoint.Checkpoint.write):
+        (full_disk if status is FileStatus.FINISHED else original)(self, train_state, status)
 
     monkeypatch.setattr(checkpoint.Checkpoint, "write", write)
     monkeypatch.setattr("hotloop._pipeline.report.pages.write_atomically", full_disk)
@@ -307,8 +307,8 @@ def test_a_checkpoint_opens_as_its_best_epoch_and_resumes_from_its_last():
     assert_same_bits(hl.load("run", "reference").weights(), best)
     resumed, unbroken = fit(resume=True, **options), fit(checkpoint=None, **options)
     assert_same_bits(resumed.weights(), unbroken.weights())
-    moments = (each._snapshot().learned.optimizer_state["exp_avg"] for each in (resumed, unbroken))
-    assert_same_bits(*moments)
+    averages = (each._snapshot().learned.optimizer_state["exp_avg"] for each in (resumed, unbroken))
+    assert_same_bits(*averages)
 
 
 def test_a_run_that_did_not_keep_its_best_epoch_resumes_as_it_began():

@@ -34,11 +34,13 @@ def written(folder, document):
 def test_the_sample_network(device):
     if not SAMPLE.is_file():
         pytest.skip(f"needs {SAMPLE.name}, which is not in the repository")
-    found = json.loads(run_python("-m", "hotloop", "inspect", SAMPLE, "--json", "--device", device))
-    assert list(found) == ["activations", "errors", "weight_gradients", "bias_gradients"]
+    actual = json.loads(
+        run_python("-m", "hotloop", "inspect", SAMPLE, "--json", "--device", device)
+    )
+    assert list(actual) == ["activations", "errors", "weight_gradients", "bias_gradients"]
     expected = [[0.956333, 0.922289, 0.794227], [0.951101, 0.917815, 0.781531]]
-    np.testing.assert_allclose(found["activations"][-1], expected, rtol=0, atol=1e-6)
-    assert [np.shape(each) for each in found["weight_gradients"]] == [(5, 4), (4, 3)]
+    np.testing.assert_allclose(actual["activations"][-1], expected, rtol=0, atol=1e-6)
+    assert [np.shape(each) for each in actual["weight_gradients"]] == [(5, 4), (4, 3)]
 
 
 def test_it_prints_as_numpy_would(tmp_path):
@@ -72,7 +74,7 @@ def test_the_gradients_are_pytorchs(device, widths, rows, tmp_path):
     flat = {"weights": [each.weight.T for each in layers], "biases": [each.bias for each in layers]}
     flat |= {"input": [x], "output": [y]}
     document = {key: [v for t in some for v in t.ravel().tolist()] for key, some in flat.items()}
-    found = run_pass(read_network(written(tmp_path, document | {"shape": widths})), device)
+    actual = run_pass(read_network(written(tmp_path, document | {"shape": widths})), device)
     expected = {
         "activations": [each.sigmoid() for each in sums],
         "errors": [each.grad for each in sums],
@@ -80,7 +82,7 @@ def test_the_gradients_are_pytorchs(device, widths, rows, tmp_path):
         "bias_gradients": [each.bias.grad for each in layers],
     }
     for name, tensors in expected.items():
-        for array, tensor in zip(getattr(found, name), tensors, strict=True):
+        for array, tensor in zip(getattr(actual, name), tensors, strict=True):
             assert_close(array, tensor.detach(), "float32", name, {"float32": 1e-5})
 
 

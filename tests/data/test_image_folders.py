@@ -72,8 +72,8 @@ def test_folders_are_wrappings_parts_or_classes(tmp_path, layout, ending):
     write_files(tmp_path / "data", files | dict.fromkeys(litter, b"litter"))
     dataset = read_dataset(packed(tmp_path / "data", ending))
     parts = (dataset.main, dataset.validation, dataset.test)
-    found = [part and ("unlabelled" if part.y is None else part.y.tolist()) for part in parts]
-    assert tuple(found) == LAYOUTS[layout]
+    actual = [part and ("unlabelled" if part.y is None else part.y.tolist()) for part in parts]
+    assert tuple(actual) == LAYOUTS[layout]
     assert (dataset.main.decode((3, 32, 48)).x == np.moveaxis(PICTURE, -1, 0)).all()
 
 
@@ -96,9 +96,9 @@ def test_a_stray_file_is_named_and_changes_nothing(tmp_path, stray, reason):
     clean = prepared(tmp_path)
     write_files(tmp_path, {stray: b"BMW" if stray == "README.md" else PNG})
     with pytest.warns(UserWarning, match=f"not used, as they are {reason}.*{stray}") as caught:
-        found = prepared(tmp_path)
+        actual = prepared(tmp_path)
     assert len(caught) == 1
-    for part, expected in ((found.rows, clean.rows), (found.held_out, clean.held_out)):
+    for part, expected in ((actual.rows, clean.rows), (actual.held_out, clean.held_out)):
         np.testing.assert_array_equal(part.x, expected.x)
         np.testing.assert_array_equal(part.y, expected.y)
 

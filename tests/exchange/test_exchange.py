@@ -46,8 +46,8 @@ def assert_reproduced(model, x, folder):
     expected, sequential = model.predict(x), model.to_torch()
     model.export_onnx(path := folder / "model.onnx")
     for rows in (slice(None), slice(1)):
-        for found in (run_onnx(path, x[rows]), sequential(torch.tensor(x[rows]).float()).detach()):
-            np.testing.assert_allclose(found, expected[rows], rtol=1e-5, atol=1e-5)
+        for actual in (run_onnx(path, x[rows]), sequential(torch.tensor(x[rows]).float()).detach()):
+            np.testing.assert_allclose(actual, expected[rows], rtol=1e-5, atol=1e-5)
     back = hl.from_torch(sequential, model.input_shape, device=model.device, precision="float32")
     assert_same_bits(back.weights() | {"": []}, model.weights() | {"": []})
     np.testing.assert_allclose(back.predict(x), expected, rtol=1e-5, atol=1e-5)
@@ -112,8 +112,8 @@ def test_a_network_as_pytorchs_users_write_it():
     model = hl.from_torch(sequential, (3, 8, 6), loss="cross_entropy", device="cpu")
     assert model.precision == "float64"
     state = torch.get_rng_state()
-    for found in (model.predict(x), model.to_torch()(x).detach()):
-        np.testing.assert_allclose(found, sequential.eval()(x).detach(), rtol=1e-12)
+    for actual in (model.predict(x), model.to_torch()(x).detach()):
+        np.testing.assert_allclose(actual, sequential.eval()(x).detach(), rtol=1e-12)
     assert torch.equal(state, torch.get_rng_state())
 
 

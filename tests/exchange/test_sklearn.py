@@ -75,14 +75,14 @@ def test_the_signatures_are_scikit_learns(name):
     ours, theirs = (getattr(module, name) for module in (hotloop.sklearn, neural_network))
     added = {"device", "precision", "dropout", "class_weight"}
     for method in ("__init__", "fit", "partial_fit", "predict"):
-        found, expected = (
+        actual, expected = (
             [
                 (p.name, p.kind, p.default)
                 for p in inspect.signature(getattr(each, method)).parameters.values()
             ]
             for each in (ours, theirs)
         )
-        assert [each for each in found if each[0] not in added] == expected
+        assert [each for each in actual if each[0] not in added] == expected
 
 
 @pytest.mark.parametrize(
@@ -171,8 +171,8 @@ def test_class_weight_is_a_weight_for_each_row_and_dropout_only_trains():
 
     balanced = 50 / np.bincount(LABELS)[LABELS]
     for class_weight, by_row in (({"c": 5}, 1 + 4 * (y == "c")), ("balanced", balanced)):
-        found = fitted(2, class_weight=class_weight).predict_proba(X)
-        np.testing.assert_allclose(found, fitted(2 * by_row).predict_proba(X))
+        actual = fitted(2, class_weight=class_weight).predict_proba(X)
+        np.testing.assert_allclose(actual, fitted(2 * by_row).predict_proba(X))
     dropping, plain = fitted(dropout=0.5), fitted()
     assert dropping.loss_curve_[0] > plain.loss_curve_[0]
     plain.coefs_, plain.intercepts_ = dropping.coefs_, dropping.intercepts_

@@ -28,11 +28,13 @@ def torch_on_the_device(device):
     torch.manual_seed(0)
 
 
-def one_pass(module, x, error):
+def one_pass(module, x, grad_output):
     """The output, the gradient by the input, and those by the weights."""
     x = x.clone().requires_grad_()
     output = module(x)
-    by_input, *rest = torch.autograd.grad(output, [x, *module.parameters()], error.to(output.dtype))
+    by_input, *rest = torch.autograd.grad(
+        output, [x, *module.parameters()], grad_output.to(output.dtype)
+    )
     by_weights = torch.cat([each.flatten() for each in rest])
     return [each.detach().cpu() for each in (output, by_input, by_weights)]
 
@@ -40,9 +42,12 @@ def one_pass(module, x, error):
 def assert_agrees(model, x, training, device):
     ours, theirs = Module(model).train(training), model.to_torch().double().to(device)
     x = torch.tensor(x, device=device).double()
-    error = torch.randn(len(x), *model.output_shape, device=device)
-    found, expected = one_pass(ours, x, error), one_pass(theirs.train(training), x, error)
-    for name, *pair in zip(("output", "by input", "by weights"), found, expected, strict=True):
+    grad_output = torch.randn(len(x), *model.output_shape, device=device)
+    actual, expected = (
+        one_pass(ours, x, grad_output),
+        one_pass(theirs.train(training), x, grad_output),
+    )
+    for name, *pair in zip(("output", "by input", "by weights"), actual, expected, strict=True):
         assert_close(*pair, model.precision, name, GRADIENT_TOLERANCES, floor=1e-12)
     for name, value in theirs.state_dict().items():
         if "running" in name or "tracked" in name:
@@ -132,8 +137,8 @@ def test_shapes_types_and_copies(device):
     with torch.no_grad():
         module.get_parameter("2.bias").add_(1)
     assert module.to_model(device).precision == "float64"
-    found = module.to_model(device).predict(x[0].cpu())
-    np.testing.assert_allclose(found, expected[0].cpu() + 1, atol=1e-5)
+    actual = module.to_model(device).predict(x[0].cpu())
+    np.testing.assert_allclose(actual, expected[0].cpu() + 1, atol=1e-5)
 
 
 def test_a_network_without_weights(device):
@@ -146,11 +151,11 @@ def test_a_network_without_weights(device):
 def test_inside_torch_compile(device):
     module, x = Module(regressor(device)), torch.randn(9, 5, device=device)
     compiled = torch.compile(lambda x: module(x.sin()).square().sum(), backend="aot_eager")
-    found, expected = (
+    actual, expected = (
         torch.autograd.grad(loss, module.get_parameter("0.weight"))[0]
         for loss in (compiled(x), module(x.sin()).square().sum())
     )
-    assert torch.allclose(found, expected)
+    assert torch.allclose(actual, expected)
 
 
 @pytest.mark.parametrize(
@@ -199,8 +204,8 @@ def test_mistakes(device):
 @pytest.mark.unguarded
 def test_it_runs_on_pytorchs_stream_without_a_copy_or_a_wait(device):
     module = Module(hl.Model(FIELD, 32, device=device, precision="bfloat16"))
-    source, error = torch.randn(5000, 32, device=device), torch.randn(5000, 3, device=device)
-    expected, x = one_pass(module, source, error), torch.zeros_like(source)
+    source, grad_output = torch.randn(5000, 32, device=device), torch.randn(5000, 3, device=device)
+    expected, x = one_pass(module, source, grad_output), torch.zeros_like(source)
     for stream in (torch.cuda.Stream(), torch.cuda.default_stream()) * 2:
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
@@ -208,11 +213,11 @@ def test_it_runs_on_pytorchs_stream_without_a_copy_or_a_wait(device):
             module.zero_grad()
             torch.cuda._sleep(1_000_000_000)
             output = module(x.copy_(source))
-            output.backward(error)
+            output.backward(grad_output)
             is_busy = not stream.query()
             assert torch.equal(output.cpu(), expected[0])
-            found = torch.cat([each.grad.flatten() for each in module.parameters()]).cpu()
-        assert_close(found, expected[2], "float32")
+            actual = torch.cat([each.grad.flatten() for each in module.parameters()]).cpu()
+        assert_close(actual, expected[2], "float32")
         del output
     assert is_busy
 

@@ -41,13 +41,13 @@ def test_bias_and_activation_fuse_and_save_only_what_backward_needs(activation, 
 def test_a_tensor_used_twice_gets_the_sum_of_its_gradients():
     builder = Builder(training=True)
     x = builder.gather(Source.INPUTS, "real", (1,))
-    derivatives = [lambda a, b, y, error: error * b, lambda a, b, y, error: error * a]
-    square, error = builder.map(lambda a, b: a * b, [x, x], derivatives, (1,)), Tensor((1,))
-    emitted, errors = backward(builder.ops, square, error)
-    values = {x: 3.0, error: 1.0}
+    derivatives = [lambda a, b, y, dy: dy * b, lambda a, b, y, dy: dy * a]
+    square, dy = builder.map(lambda a, b: a * b, [x, x], derivatives, (1,)), Tensor((1,))
+    emitted, grads = backward(builder.ops, square, dy)
+    values = {x: 3.0, dy: 1.0}
     for op in emitted:
         values[op.outputs[0]] = evaluate(op.formula, *(values[tensor] for tensor in op.inputs))[0]
-    assert values[errors[x]] == 6
+    assert values[grads[x]] == 6
 
 
 @given(
@@ -55,10 +55,10 @@ def test_a_tensor_used_twice_gets_the_sum_of_its_gradients():
     st.sets(st.integers(0, 9)),
     st.booleans(),
 )
-def test_values_in_use_together_never_share_a_slot(moments, lasting, equal_sizes_only):
-    sizes = {value: 1 + value % 3 for moment in moments for value in moment}
-    plan = plan_buffers(moments, sizes, lasting, equal_sizes_only=equal_sizes_only)
-    uses = {value: [i for i, moment in enumerate(moments) if value in moment] for value in sizes}
+def test_values_in_use_together_never_share_a_slot(timeline, lasting, equal_sizes_only):
+    sizes = {value: 1 + value % 3 for in_use in timeline for value in in_use}
+    plan = plan_buffers(timeline, sizes, lasting, equal_sizes_only=equal_sizes_only)
+    uses = {value: [i for i, in_use in enumerate(timeline) if value in in_use] for value in sizes}
     assert all(plan.slot_bytes[plan.slots[value]] >= size for value, size in sizes.items())
     for a, b in itertools.combinations(sizes, 2):
         if plan.slots[a] == plan.slots[b]:
@@ -66,7 +66,7 @@ def test_values_in_use_together_never_share_a_slot(moments, lasting, equal_sizes
             assert sizes[a] == sizes[b] or not equal_sizes_only
 
 
-def test_a_chain_needs_two_slots():
+def test_a_sequence_of_ops_needs_two_slots():
     assert (
         plan_buffers([(i, i + 1) for i in range(9)], dict.fromkeys(range(10), 5), ()).nbytes == 10
     )

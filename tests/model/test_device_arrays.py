@@ -125,7 +125,7 @@ def test_a_callback_cannot_change_the_data(dtype):
             tensor.zero_()
         torch.cuda.synchronize()
 
-    found = regressor("cuda").fit(*pair, validation=pair, callbacks=[wipe], **FIT)
-    assert found == regressor("cuda").fit(
+    actual = regressor("cuda").fit(*pair, validation=pair, callbacks=[wipe], **FIT)
+    assert actual == regressor("cuda").fit(
         x, y, validation=(x, y), callbacks=[lambda *_: None], **FIT
     )

@@ -179,7 +179,7 @@ def test_dropout_of_nothing_and_of_everything(device):
         np.testing.assert_array_equal(model.predict(np.ones((3, 9))), 1)
 
 
-def test_a_long_chain_of_pointwise_layers(device):
+def test_a_long_run_of_pointwise_layers(device):
     model = build(device, [nn.Dense(5), *[nn.SiLU(), nn.LeakyReLU(2)] * 15], 5, precision="float64")
     twin, (x, _) = Twin(model), blobs()
     assert_close(model.train_step(x, x), twin.train_step(x, x), "float64")

@@ -68,8 +68,8 @@ def test_inputs_are_not_rounded_away_before_they_are_normalized():
     layers, x = [nn.Normalize([0, 1.7e9], [1, 10])], X * [1, 10] + [0, 1.7e9]
     with pytest.raises(hl.InputError, match=r'x has values near 1\.7e\+09.*precision="float64"'):
         hl.Model(layers, 2, device="cpu").predict(x)
-    found = hl.Model(layers, 2, device="cpu", precision="float64").predict(x)
-    np.testing.assert_allclose(found, X, atol=1e-6)
+    actual = hl.Model(layers, 2, device="cpu", precision="float64").predict(x)
+    np.testing.assert_allclose(actual, X, atol=1e-6)
 
 
 @pytest.mark.parametrize("case", FAR)

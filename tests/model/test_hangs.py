@@ -17,21 +17,21 @@ X, Y = blobs()
 
 def outcomes(*works):
     """What each returns or raises, on a thread of its own."""
-    found = {}
+    results = {}
 
     def run(index):
         try:
-            found[index] = works[index]()
+            results[index] = works[index]()
         except Exception as error:
-            found[index] = error
+            results[index] = error
 
     threads = [threading.Thread(target=run, args=[i], daemon=True) for i in range(len(works))]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join(60)
-    assert len(found) == len(works), "a thread hangs"
-    return list(found.values())
+    assert len(results) == len(works), "a thread hangs"
+    return list(results.values())
 
 
 def fits_in_a_ring(count, call):
@@ -50,8 +50,8 @@ def fits_in_a_ring(count, call):
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_of_callbacks_that_change_each_others_models_one_is_refused(count):
-    found = fits_in_a_ring(count, lambda other: other.train_step(X, Y))
-    (error,) = (each for each in found if not isinstance(each, hl.History))
+    results = fits_in_a_ring(count, lambda other: other.train_step(X, Y))
+    (error,) = (each for each in results if not isinstance(each, hl.History))
     assert isinstance(error, hl.InputError) and "deadlock" in str(error)
 
 
@@ -115,8 +115,8 @@ def test_a_child_works_though_another_thread_was_in_a_cached_property():
 
 
 def test_callbacks_can_read_each_others_models():
-    found = fits_in_a_ring(2, lambda other: (other.predict(X), other.evaluate(X, Y), other.lr))
-    assert all(isinstance(each, hl.History) for each in found)
+    results = fits_in_a_ring(2, lambda other: (other.predict(X), other.evaluate(X, Y), other.lr))
+    assert all(isinstance(each, hl.History) for each in results)
 
 
 def test_a_callback_can_wait_for_a_thread_that_reads_and_one_that_writes_comes_after(tmp_path):

@@ -229,10 +229,10 @@ def test_a_command_that_is_killed_at_random_moments(device, tmp_path):
             assert process.wait(60) == (130 if kill == signal.SIGINT else -kill)
         steps.append(steps_in(path))
     assert steps == sorted(set(steps)) and isinstance(hl.load(path, "cpu"), hl.Pipeline)
-    found = json.loads(
+    actual = json.loads(
         run_python("-m", "hotloop", *arguments, "--out", "m", "--resume", cwd=tmp_path)
     )
-    assert found["validation"] == expected["validation"]
+    assert actual["validation"] == expected["validation"]
     assert_same_bits(load_file(tmp_path / "m"), load_file(tmp_path / "whole"))
     assert sorted(each.name for each in tmp_path.iterdir()) == ["a.csv", "m", "whole"]
     assert "needs the --out" in refusal("train", "--resume")
@@ -289,8 +289,8 @@ def test_streaming_gives_the_same_bits(device, shuffle, room, run_short, monkeyp
     scores, fill = whole.evaluate(x, y), streaming._Slot.fill
     run_short(streamed, room)
     monkeypatch.setattr(streaming._Slot, "fill", lambda *a: parts.append(a[-1]) or fill(*a))
-    found = [streamed.fit(x, y, epochs=2, patience=patience, **options) for patience in (None, 5)]
-    assert_same_run(streamed, found, whole, expected)
+    actual = [streamed.fit(x, y, epochs=2, patience=patience, **options) for patience in (None, 5)]
+    assert_same_run(streamed, actual, whole, expected)
     assert streamed.evaluate(x, y) == scores and len(parts) > 80
 
 
@@ -304,8 +304,8 @@ def test_streamed_images_resume_and_diverge(device, run_short, interrupt_after, 
     interrupt_after(12)
     with pytest.raises(KeyboardInterrupt):
         model.fit(x, Y[:70], checkpoint=tmp_path / "run", **options)
-    found = model.fit(x, Y[:70], checkpoint=tmp_path / "run", resume=True, **options)
-    assert_same_run(model, found, whole, expected)
+    actual = model.fit(x, Y[:70], checkpoint=tmp_path / "run", resume=True, **options)
+    assert_same_run(model, actual, whole, expected)
     wild = classifier(device, optimizer=optim.SGD(1e30), loss="mse")
     run_short(wild, 1)
     with pytest.raises(hl.DivergenceError, match="in epoch 1"):
@@ -324,8 +324,8 @@ def run():
 whole, expected = run()
 backend = whole._engine.backend
 filler = backend.reserve(backend.gpu.free_bytes() - x.nbytes * 3 // 4)
-streamed, found = run()
-assert found == expected
+streamed, actual = run()
+assert actual == expected
 assert_same_bits(streamed.weights(), whole.weights())
 print(streamed._engine.backend.gpu.peak_bytes / x.nbytes)
 """

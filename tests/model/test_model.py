@@ -80,8 +80,8 @@ def test_callbacks_change_no_bit_and_can_stop(device, precision):
         x[...] = 0
         return len(history.loss) == 3
 
-    found = watched.fit(x, y, epochs=10**9, batch_size=16, validation=(x, y), callbacks=[watch])
-    assert found == expected
+    actual = watched.fit(x, y, epochs=10**9, batch_size=16, validation=(x, y), callbacks=[watch])
+    assert actual == expected
     assert_same_bits(watched.weights(), plain.weights())
 
 
@@ -118,8 +118,8 @@ def rates_used(device, lr, epochs, fits=1, **options):
 def test_cosine_spans_each_fit_or_its_own_steps(device):
     half_wave = [1, 0.5 + 0.5**1.5, 0.5, 0.5 - 0.5**1.5]
     np.testing.assert_allclose(rates_used(device, optim.Cosine(1), 4, fits=2), half_wave * 2)
-    found = rates_used(device, optim.Cosine(1, steps=6, warmup=2), 4, fits=2)
-    np.testing.assert_allclose(found, [0.5, 1, *half_wave, 0, 0])
+    actual = rates_used(device, optim.Cosine(1, steps=6, warmup=2), 4, fits=2)
+    np.testing.assert_allclose(actual, [0.5, 1, *half_wave, 0, 0])
 
 
 def test_plateau_is_pytorchs(device):

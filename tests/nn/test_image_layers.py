@@ -21,7 +21,7 @@ def build(device, layers, shape, **options):
 
 
 def through(device, layer, image):
-    """The output for one image of one channel, and the input gradient for errors of 1."""
+    """The output for one image of one channel, and the input gradient for a `grad` of ones."""
     x = np.array(image, np.float32)[None, None]
     model = build(device, [layer], x.shape[1:])
     model.set_weights({name: np.ones_like(array) for name, array in model.weights().items()})
@@ -66,10 +66,10 @@ def through(device, layer, image):
     ids=["nan", "negative", "infinite", "ties", "padding", "outside", "divisor", "remainder"],
 )
 def test_small_images(device, layer, image, output, gradient):
-    found = through(device, layer, image)
-    assert found[0].shape == np.shape(output)
-    np.testing.assert_array_equal(found[0], output)
-    np.testing.assert_array_equal(found[1], gradient)
+    actual = through(device, layer, image)
+    assert actual[0].shape == np.shape(output)
+    np.testing.assert_array_equal(actual[0], output)
+    np.testing.assert_array_equal(actual[1], gradient)
 
 
 def test_a_window_of_more_taps_than_a_byte_counts(device):
@@ -121,8 +121,8 @@ def test_a_large_window_with_ragged_edges(device, count_include_pad):
     )
     image = np.random.default_rng(0).normal(size=(21, 30))
     expected = through("reference", layer, image)
-    for found, wanted in zip(through(device, layer, image), expected, strict=True):
-        np.testing.assert_allclose(found, wanted, atol=1e-6)
+    for actual, wanted in zip(through(device, layer, image), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=1e-6)
 
 
 def test_a_dense_layer_on_few_channels_stores_no_padded_weights(device):
@@ -242,8 +242,8 @@ def test_augmentations_are_each_shift_and_mirror_about_equally_often():
     batch = random.augmented(np.repeat(image, 8100, axis=0), ("crop", "flip"), seed=1, draws=2)
     padded = np.pad(image[0, 0], 4)
     views = [padded[top : top + 11, left : left + 11] for top in range(9) for left in range(9)]
-    found, counts = np.unique(batch[:, 0], axis=0, return_counts=True)
-    np.testing.assert_array_equal(found, np.unique([*views, *np.flip(views, 2)], axis=0))
+    actual, counts = np.unique(batch[:, 0], axis=0, return_counts=True)
+    np.testing.assert_array_equal(actual, np.unique([*views, *np.flip(views, 2)], axis=0))
     assert counts.min() > 25 and counts.max() < 80
 
 

@@ -173,11 +173,11 @@ LAST = '{ type = "Dense", units = "outputs" }'
 def test_a_file_of_dense_layers_is_the_same_as_the_preset(tmp_path):
     hidden = '{ type = "Flatten" }, { type = "Dense", units = 8 }, { type = "ReLU" }'
     (tmp_path / "net.toml").write_text(f"layers = [{hidden}, {LAST}]")
-    found, expected = (
+    actual, expected = (
         hl.train(blobs(), model=model, epochs=2, device="reference")
         for model in (tmp_path / "net.toml", "mlp:8")
     )
-    assert found.history == expected.history
+    assert actual.history == expected.history
 
 
 def nested(depth):

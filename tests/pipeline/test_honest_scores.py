@@ -83,6 +83,6 @@ def test_onnx_keeps_the_digits_of_values_far_from_zero_and_clips_like_predict(tm
         pipeline.export_onnx(tmp_path / "m.onnx")
         with pytest.warns(UserWarning, match="far outside"):
             inputs, expected = pipeline.encode(new), pipeline.predict(new)
-        (found,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"input": inputs})
-        assert inputs.dtype == found.dtype == dtype
-        np.testing.assert_allclose(found[:, 0], expected, rtol=0, atol=1e-4)
+        (actual,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"input": inputs})
+        assert inputs.dtype == actual.dtype == dtype
+        np.testing.assert_allclose(actual[:, 0], expected, rtol=0, atol=1e-4)

@@ -129,11 +129,11 @@ def test_arrays_in_any_layout_train_the_same_model(layout):
         layout, np.moveaxis(clean, 1, -1)
     )
     options = {"model": "lenet", "epochs": 2, "augment": ("flip", "crop"), "device": "reference"}
-    found, expected = hl.train((x, Y), **options), hl.train((clean, Y), **options)
-    assert found.model.input_shape == clean.shape[1:]
-    np.testing.assert_allclose(found.predict_proba(x), expected.predict_proba(clean), 1e-9)
+    actual, expected = hl.train((x, Y), **options), hl.train((clean, Y), **options)
+    assert actual.model.input_shape == clean.shape[1:]
+    np.testing.assert_allclose(actual.predict_proba(x), expected.predict_proba(clean), 1e-9)
     plain = hl.train((x, Y), **options | {"augment": ()})
-    assert plain.history.loss != found.history.loss
+    assert plain.history.loss != actual.history.loss
 
 
 @pytest.mark.parametrize(

@@ -84,8 +84,8 @@ def test_a_narrow_range_is_exported_and_can_be_cropped(tmp_path):
     pipeline.export_onnx(tmp_path / "a.onnx")
     session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "a.onnx")
     assert "0 to 65535" in session.get_modelmeta().custom_metadata_map["input"]
-    found = session.run(None, {session.get_inputs()[0].name: pipeline.encode(folder)})[0]
-    np.testing.assert_allclose(found, pipeline.predict_proba(folder), atol=0.03)
+    actual = session.run(None, {session.get_inputs()[0].name: pipeline.encode(folder)})[0]
+    np.testing.assert_allclose(actual, pipeline.predict_proba(folder), atol=0.03)
 
 
 def test_the_range_is_fitted_on_the_rows_that_train(tmp_path):

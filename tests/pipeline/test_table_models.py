@@ -176,9 +176,11 @@ def test_a_regression_answers_in_its_own_units(device, tmp_path):
     pipeline = trained(FRAME.dropna(), ["price", "rooms"], **options)
     pipeline.save(tmp_path / "model")
     new = pd.DataFrame(houses(40, seed=1), columns=NAMES).dropna()
-    found = hl.load(tmp_path / "model", device).predict(new)
-    np.testing.assert_array_equal(found, pickle.loads(pickle.dumps(pipeline)).predict(new))
-    assert found.shape == (len(new), 2) and abs(found[:, 1].mean() / new["price"].mean() - 1) < 0.05
+    actual = hl.load(tmp_path / "model", device).predict(new)
+    np.testing.assert_array_equal(actual, pickle.loads(pickle.dumps(pipeline)).predict(new))
+    assert (
+        actual.shape == (len(new), 2) and abs(actual[:, 1].mean() / new["price"].mean() - 1) < 0.05
+    )
 
 
 @pytest.fixture(scope="module")

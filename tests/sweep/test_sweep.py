@@ -28,7 +28,7 @@ from hotloop._sweep.splits import fold_rows
 
 pytestmark = pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered", "cuda-fused")
 X, Y = blobs()
-COURSE = {"epochs": 4, "batch_size": 16}
+CONFIG = {"epochs": 4, "batch_size": 16}
 
 
 class GridProgram(Program):
@@ -82,28 +82,28 @@ def test_a_member_is_the_same_model_trained_alone(device, schedule):
         {"lr": [1e-3, 1e-2], "weight_decay": [0, 0.5], "seed": [3, 4]},
         blobs(40, seed=1),
     )
-    result = hl.sweep(build(), X, Y, grid=grid, validation=held_out, **COURSE)
+    result = hl.sweep(build(), X, Y, grid=grid, validation=held_out, **CONFIG)
     assert len(result.members) == len(result.models) == 8 and len(result.table) == 4
     for member, model in zip(result.members, result.models, strict=True):
         alone = build(member["lr"], member["weight_decay"], member["seed"])
-        alone.fit(X, Y, validation=held_out, **COURSE)
+        alone.fit(X, Y, validation=held_out, **CONFIG)
         assert member["score"] == alone.evaluate(*held_out)["accuracy"]
         assert model.optimizer == alone.optimizer and model.lr == alone.lr
         for each in (model, alone):  # the optimizer's and the random state came along too
-            each.fit(X, Y, **COURSE)
+            each.fit(X, Y, **CONFIG)
         assert_close(joined(model.weights()), joined(alone.weights()), "float32")
 
 
 def test_folds_of_different_lengths(device):
     x, y = X[:97], X[:97, :2]  # 64 and 65 training rows: four steps an epoch, and five
     result = hl.sweep(
-        regressor(device), x, y, grid={"seed": range(2)}, folds=3, split_seed=5, **COURSE
+        regressor(device), x, y, grid={"seed": range(2)}, folds=3, split_seed=5, **CONFIG
     )
     folds = list(fold_rows(97, 3, 5, None, x.nbytes))
     assert result.metric == "r2" and [m["fold"] for m in result.members] == [0, 1, 2] * 2
     for member in result.members:
         alone, (rows, held) = regressor(device, seed=member["seed"]), folds[member["fold"]]
-        alone.fit(x[rows], y[rows], **COURSE)
+        alone.fit(x[rows], y[rows], **CONFIG)
         metrics = alone.evaluate(x[held], y[held])
         assert member["score"] == pytest.approx(metrics["r2"], abs=1e-5)
         assert member["loss"] == pytest.approx(metrics["loss"], rel=1e-5)
@@ -126,11 +126,11 @@ def test_each_row_is_scored_once_and_never_by_a_model_that_saw_it():
     ("loss", "bias"), [("cross_entropy", [1, 0]), ("binary_cross_entropy", [-1])]
 )
 def test_folds_are_stratified(loss, bias):
-    """A model that always answers 0 is right for the share of that class in the fold."""
+    """A model that always answers 0 is right for the fraction of that class in the fold."""
     model = hl.Model([nn.Dense(len(bias))], 1, loss=loss, device="cpu")
     model.set_weights({"0.bias": bias})
     x, y = np.zeros((100, 1)), np.repeat([0, 1], [80, 20])
-    result = hl.sweep(model, x, y, grid={"lr": 0}, folds=5, **COURSE)
+    result = hl.sweep(model, x, y, grid={"lr": 0}, folds=5, **CONFIG)
     assert [member["score"] for member in result.members] == [0.8] * 5
 
 
@@ -142,10 +142,10 @@ def test_scores_are_those_of_evaluate(device, monkeypatch):
     model = hl.Model(layers, 5, loss=loss, device=device, precision="float32")
     x = (100 + 20 * X).astype(np.uint8)
     held_out = x[:33].astype(float), Y[:33]
-    result = hl.sweep(model, x, Y, grid={"seed": range(7)}, validation=held_out, **COURSE)
+    result = hl.sweep(model, x, Y, grid={"seed": range(7)}, validation=held_out, **CONFIG)
     for member, trained in zip(result.members, result.models, strict=True):
-        found = {"loss": member["loss"], "accuracy": member["score"]}
-        assert found == pytest.approx(trained.evaluate(*held_out), rel=1e-6)
+        actual = {"loss": member["loss"], "accuracy": member["score"]}
+        assert actual == pytest.approx(trained.evaluate(*held_out), rel=1e-6)
 
 
 def test_a_member_costs_few_copies(monkeypatch):
@@ -175,7 +175,7 @@ def test_a_diverged_member_is_marked_and_harms_no_other(device):
     def run(rates):
         model = regressor(device, optimizer=optim.SGD())
         grid = {"lr": rates, "seed": range(3)}
-        return hl.sweep(model, X, X[:, :2], grid=grid, validation=(X, X[:, :2]), **COURSE)
+        return hl.sweep(model, X, X[:, :2], grid=grid, validation=(X, X[:, :2]), **CONFIG)
 
     mixed, clean = run([1e30, 1e-4, 0.05]), run([1e-4, 0.05])
     assert mixed.table[:2] == clean.table and mixed.table[0]["lr"] == 0.05
@@ -215,7 +215,7 @@ def test_a_diverged_member_stops_where_it_would_alone(device, schedule):
 
 def test_the_best_model_and_the_ensemble(device):
     grid = {"lr": [1e-5, 3e-2], "seed": range(3)}
-    result = hl.sweep(classifier(device), X, Y, grid=grid, validation=(X, Y), **COURSE)
+    result = hl.sweep(classifier(device), X, Y, grid=grid, validation=(X, Y), **CONFIG)
     finalists = result.models[3:]
     assert result.ensemble.models == finalists and result.best in finalists
     least = min(member["loss"] for member in result.members)
@@ -233,7 +233,7 @@ def test_the_least_loss_wins_unless_the_metric_says_otherwise():
     model = hl.Model([nn.Dense(2)], 5, optimizer=optim.Adam(), device="cpu")
     model.set_weights({"0.weight": np.zeros((2, 5)), "0.bias": [0, 0]})
     y = X[:, :2] * [1, 1e-6]
-    options = {"grid": {"lr": [0, 0.03]}, "validation": (X, y), **COURSE}
+    options = {"grid": {"lr": [0, 0.03]}, "validation": (X, y), **CONFIG}
     by_loss, by_r2 = hl.sweep(model, X, y, **options), hl.sweep(model, X, y, metric="r2", **options)
     assert (by_loss.ranked_by, by_loss.table[0]["lr"], by_loss.best.lr) == ("loss", 0.03, 0.03)
     assert (by_r2.ranked_by, by_r2.table[0]["lr"], by_r2.best.lr) == ("r2", 0, 0)
@@ -255,7 +255,7 @@ def test_no_fold_is_scored_on_copies_of_its_training_rows():
 
 def test_a_sweep_stored_in_format_1_resumes_in_its_own_folds(tmp_path, monkeypatch):
     x, y = np.tile(X, (2, 1)), np.tile(Y, 2)
-    options = {"grid": {}, "folds": 3, "checkpoint": tmp_path, **COURSE}
+    options = {"grid": {}, "folds": 3, "checkpoint": tmp_path, **CONFIG}
     with monkeypatch.context() as patch:
         patch.setattr(snapshot, "FORMAT_VERSION", 1)
         patch.setattr("hotloop._sweep.sweep.copy_groups", lambda *arrays: None)
@@ -275,15 +275,15 @@ def test_folds_do_not_start_from_weights_that_may_have_seen_them(origin, tmp_pat
         weights, model = model.weights(), coin_flips()[0]
         model.set_weights(weights)
     with pytest.raises(hl.InputError, match=r'add "seed".* or pass pretrained=True'):
-        hl.sweep(model, x, y, grid={}, folds=3, **COURSE)
-    assert hl.sweep(model, x, y, grid={"seed": [0]}, folds=3, **COURSE).table[0]["score"] < 0.65
+        hl.sweep(model, x, y, grid={}, folds=3, **CONFIG)
+    assert hl.sweep(model, x, y, grid={"seed": [0]}, folds=3, **CONFIG).table[0]["score"] < 0.65
     assert (
-        hl.sweep(model, x, y, grid={}, folds=3, pretrained=True, **COURSE).table[0]["score"] > 0.9
+        hl.sweep(model, x, y, grid={}, folds=3, pretrained=True, **CONFIG).table[0]["score"] > 0.9
     )
 
 
 def test_a_result_can_be_shown_and_pickled(device):
-    result = hl.sweep(classifier(device), X, Y, grid={"seed": range(2)}, folds=2, **COURSE)
+    result = hl.sweep(classifier(device), X, Y, grid={"seed": range(2)}, folds=2, **CONFIG)
     assert "4 members" in repr(result) and "Ensemble of 4" in repr(result.ensemble)
     copy = pickle.loads(pickle.dumps(result))
     assert copy.table == result.table
@@ -336,22 +336,22 @@ def test_ctrl_c_stops_a_sweep_within_a_second(device, sizes):
 
 def test_without_seeds_members_go_on_from_the_model(device):
     model = classifier(device)
-    model.fit(X, Y, **COURSE)
+    model.fit(X, Y, **CONFIG)
     before = model.weights()
-    result = hl.sweep(model, X, Y, grid={"lr": [1e-3, 1e-2]}, validation=(X, Y), **COURSE)
+    result = hl.sweep(model, X, Y, grid={"lr": [1e-3, 1e-2]}, validation=(X, Y), **CONFIG)
     assert_same_bits(model.weights(), before)
-    model.fit(X, Y, **COURSE)
+    model.fit(X, Y, **CONFIG)
     assert_close(joined(result.models[0].weights()), joined(model.weights()), "float32")
 
 
 @pytest.mark.variants("cuda-sm89", "cuda")
 def test_more_members_than_one_grid_holds(device):
     result = hl.sweep(
-        classifier(device), X, Y, grid={"seed": range(540)}, validation=(X, Y), **COURSE
+        classifier(device), X, Y, grid={"seed": range(540)}, validation=(X, Y), **CONFIG
     )
     for seed in (0, 300, 539):
         alone = classifier(device, seed=seed)
-        alone.fit(X, Y, **COURSE)
+        alone.fit(X, Y, **CONFIG)
         assert_close(joined(result.models[seed].weights()), joined(alone.weights()), "float32")
 
 
@@ -378,7 +378,7 @@ def test_more_members_than_one_grid_holds(device):
 )
 def test_a_bad_sweep(options, message):
     with pytest.raises(hl.InputError, match=message):
-        hl.sweep(classifier("cpu"), X, Y, **{"grid": {}, "folds": 2, **COURSE, **options})
+        hl.sweep(classifier("cpu"), X, Y, **{"grid": {}, "folds": 2, **CONFIG, **options})
 
 
 @pytest.mark.unguarded
@@ -386,6 +386,6 @@ def test_a_sweep_too_large_for_memory_is_refused_at_once():
     model = hl.Model([nn.Dense(2048)], 2048, device="cpu")
     x = np.zeros((2, 2048))
     with pytest.raises(hl.OutOfMemoryError, match="100,000 trained models"):
-        hl.sweep(model, x, x, grid={"seed": range(100_000)}, validation=(x, x), **COURSE)
+        hl.sweep(model, x, x, grid={"seed": range(100_000)}, validation=(x, x), **CONFIG)
     with pytest.raises(hl.OutOfMemoryError, match="each of 1,000 folds"):
         next(fold_rows(10**6, 1000, 0, None, data_bytes=10**12))

@@ -17,7 +17,7 @@ from support import assert_same_bits, blobs, classifier, python_command, refusal
 import hotloop as hl
 from hotloop import optim
 from hotloop._backends import sharing
-from hotloop._sweep import lane, worker
+from hotloop._sweep import device_worker, worker
 from hotloop._sweep.checkpoint import SweepCheckpoint
 
 pytestmark = [pytest.mark.variants("cpu", "cuda"), pytest.mark.unguarded]
@@ -32,22 +32,22 @@ def sweep(device="cpu", **options):
     return hl.sweep(model, X, Y, **options)
 
 
-def assert_same(found, expected):
-    assert (found.table, found.members) == (expected.table, expected.members)
-    assert any(member["diverged"] for member in found.members)
+def assert_same(actual, expected):
+    assert (actual.table, actual.members) == (expected.table, expected.members)
+    assert any(member["diverged"] for member in actual.members)
     for index in (0, 17, -1):
-        assert_same_bits(found.models[index].weights(), expected.models[index].weights())
-        assert found.models[index].lr == expected.models[index].lr
+        assert_same_bits(actual.models[index].weights(), expected.models[index].weights())
+        assert actual.models[index].lr == expected.models[index].lr
 
 
 def count_orders(folder):
     """In a worker: a file for each time that it takes in a sweep's data."""
 
-    def start(bench, order, original=worker._Bench.__init__):
+    def start(sweep, order, original=worker._LoadedSweep.__init__):
         Path(folder, f"{os.getpid()}-{time.time_ns()}").touch()
-        original(bench, order)
+        original(sweep, order)
 
-    worker._Bench.__init__ = start
+    worker._LoadedSweep.__init__ = start
 
 
 def orders_by_worker(folder):
@@ -71,7 +71,7 @@ def test_threads_and_processes(device, tmp_path):
     expected = sweep(device)
     with ThreadPoolExecutor(3) as threads:
         assert_same(sweep(device, executor=threads), expected)
-    assert not worker._own_process().benches
+    assert not worker._own_process().sweeps
     with ProcessPoolExecutor(2, SPAWN, count_orders, [tmp_path]) as processes:
         assert_same(sweep(device, executor=processes), expected)
     assert set(orders_by_worker(tmp_path)) == {1}
@@ -147,11 +147,11 @@ def test_the_command_is_killed_and_resumed_on_dask(cluster, tmp_path):
             time.sleep(0.01)
         process.kill()
     assert "that sweep's epochs was different" in refusal(*remotely, "--resume", "--epochs", 3)
-    found, expected = (
+    actual, expected = (
         json.loads(run_python("-m", "hotloop", *each))
         for each in ([*remotely, "--resume"], command)
     )
-    assert found["table"] == expected["table"] and out.exists() and not folder.exists()
+    assert actual["table"] == expected["table"] and out.exists() and not folder.exists()
     assert "cannot reach a Dask scheduler" in refusal(*command, "--scheduler", "nonsense://here")
 
 
@@ -159,18 +159,18 @@ def test_the_command_is_killed_and_resumed_on_dask(cluster, tmp_path):
 def test_only_unfinished_members_are_trained_again(device, tmp_path, monkeypatch):
     expected, trained = sweep(device), []
 
-    def train(self, group, original=lane.Lane.train):
+    def train(self, group, original=device_worker.DeviceWorker.train):
         if len(trained) >= most:
             raise KeyboardInterrupt
         trained.extend(group)
         return original(self, group)
 
-    monkeypatch.setattr(lane.Lane, "train", train)
+    monkeypatch.setattr(device_worker.DeviceWorker, "train", train)
     (other := tmp_path / "notes.txt").touch()
     most = 20
     with pytest.raises(KeyboardInterrupt), pytest.warns(match="no finished member"):
         sweep(device, checkpoint=tmp_path, resume=True)
-    time.sleep(0.2)  # another lane may still be writing
+    time.sleep(0.2)  # another worker may still be writing
     damaged, *whole = tmp_path.glob("member-*")
     assert len(whole) >= 17 and hl.load(whole[0], "cpu").input_shape == (5,)
     damaged.write_bytes(b"")
@@ -206,10 +206,10 @@ def test_the_workers_of_a_machine_take_different_gpus(tmp_path, monkeypatch):
     gpus = [hl.Device(f"cuda:{index}", index != 1, "") for index in range(4)]
     monkeypatch.setattr(sharing, "devices", lambda: gpus)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    found = []
+    actual = []
     for process, wanted in ((-1, "auto"), (-2, "cuda:0"), (-1, "cuda"), (-3, "auto"), (-4, "auto")):
         with monkeypatch.context() as patch:
             patch.setattr(os, "getpid", lambda process=process: process)
-            found.append(sharing.own_device(wanted))
-    assert found == ["cuda:0", "cuda:2", "cuda:0", "cuda:3", "cuda:0"]
+            actual.append(sharing.own_device(wanted))
+    assert actual == ["cuda:0", "cuda:2", "cuda:0", "cuda:3", "cuda:0"]
     assert sharing.own_device("cpu") == "cpu"

@@ -21,7 +21,7 @@ from hotloop._files import (
 )
 from hotloop._model import snapshot
 from hotloop._model.checkpoint import json_digest, make_usable, require_usable
-from hotloop._model.overwriting import Found, identify, refusal, unfinished_beside
+from hotloop._model.overwriting import FileStatus, identify, refusal, unfinished_beside
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.report.kind import require_report
 from hotloop._pipeline.training import Training
@@ -58,15 +58,15 @@ class Destinations:
         goes_on = self._resume and not self._is_sweep
         if is_folder and member_files(checkpoint) and not (self._resume and self._is_sweep):
             raise unfinished_sweep(checkpoint) if self._is_sweep else self._occupied()
-        if not is_folder and self._is_sweep and identify(checkpoint) is not Found.NOTHING:
+        if not is_folder and self._is_sweep and identify(checkpoint) is not FileStatus.NOTHING:
             raise self._occupied()
         if not is_folder:
             require_usable(checkpoint, identify(checkpoint), goes_on)
-        found = identify(out)
-        if found is Found.RUNNING and self._is_sweep:
+        existing = identify(out)
+        if existing is FileStatus.RUNNING and self._is_sweep:
             raise self._occupied(out)
-        if found is Found.OTHER_FILE or (found is Found.RUNNING and not goes_on):
-            raise refusal(out, found)
+        if existing is FileStatus.OTHER_FILE or (existing is FileStatus.RUNNING and not goes_on):
+            raise refusal(out, existing)
 
     def _occupied(self, path: Path | None = None) -> FileError:
         other = "train" if self._is_sweep else "sweep"
@@ -85,7 +85,11 @@ class Destinations:
             return False
         self._digest = json_digest([_digest(training), options])
         has_work = member_files(checkpoint) if checkpoint.is_dir() else not is_vacant(checkpoint)
-        if not self._resume or has_work or identify(out) not in (Found.MODEL, Found.FINISHED):
+        if (
+            not self._resume
+            or has_work
+            or identify(out) not in (FileStatus.MODEL, FileStatus.FINISHED)
+        ):
             return False
         header = snapshot.read_header(out)
         command = (header and header.command) or {}
@@ -126,7 +130,7 @@ class Destinations:
             self.remove_checkpoint()
         if self._overwrite:
             make_usable(checkpoint, self._resume)
-        if self._resume and is_vacant(checkpoint) and identify(out) is Found.RUNNING:
+        if self._resume and is_vacant(checkpoint) and identify(out) is FileStatus.RUNNING:
             _copy(out, checkpoint)
 
     def keep_unfinished(self) -> str:
@@ -138,15 +142,15 @@ class Destinations:
         if not (out and checkpoint):
             return ""
         beside = unfinished_beside(checkpoint)
-        kept = checkpoint if identify(beside) is Found.NOTHING else beside
-        if (status := identify(kept)) is Found.NOTHING:
+        kept = checkpoint if identify(beside) is FileStatus.NOTHING else beside
+        if (status := identify(kept)) is FileStatus.NOTHING:
             return ""
         # A run that is unfinished there is this one, or `check` needed --overwrite for it.
-        is_free = identify(out) in (Found.NOTHING, Found.RUNNING)
+        is_free = identify(out) in (FileStatus.NOTHING, FileStatus.RUNNING)
         if is_free:
             _copy(kept, out)
         where = f"in {out}" if is_free else f"in {kept}, and {out} is as it was"
-        if status is not Found.DIVERGED:
+        if status is not FileStatus.DIVERGED:
             return f"The model so far is {where}; add --resume to go on."
         if is_free and kept == checkpoint:
             self.remove_checkpoint()
@@ -155,7 +159,7 @@ class Destinations:
     def has_kept_best(self) -> bool:
         """Of a run that has diverged."""
         paths = (self.checkpoint, unfinished_beside(self.checkpoint)) if self.checkpoint else ()
-        return Found.DIVERGED in map(identify, paths)
+        return FileStatus.DIVERGED in map(identify, paths)
 
     def save(self, pipeline: Pipeline, result: dict[str, Any]) -> None:
         """`result` is what --json prints."""

@@ -20,11 +20,11 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Show one forward and backward pass of a sigmoid network, layer by layer."""
-    found = run_pass(read_network(network), device)
+    result = run_pass(read_network(network), device)
     if as_json:
-        print_json({name: [each.tolist() for each in some] for name, some in vars(found).items()})
+        print_json({name: [each.tolist() for each in some] for name, some in vars(result).items()})
         return
-    for index, gradient in enumerate(found.weight_gradients):
+    for index, gradient in enumerate(result.weight_gradients):
         print("\n" * bool(index) + "Layer {}: {} -> {}".format(index + 1, *gradient.shape))
-        for name, some in vars(found).items():
+        for name, some in vars(result).items():
             print(f"{name.replace('_', ' ')}:\n{some[index]}")

@@ -116,8 +116,8 @@ def sweep(
             raise
     seconds = time.perf_counter() - began
     where = {"device": best.model.device, "precision": best.model.precision}
-    found = {name: getattr(result, name) for name in ("metric", "ranked_by", "table", "members")}
-    files.save(best, summary := {**where, "seconds": seconds, **found})
+    fields = {name: getattr(result, name) for name in ("metric", "ranked_by", "table", "members")}
+    files.save(best, summary := {**where, "seconds": seconds, **fields})
     if report:
         with files.reporting():
             write_sweep_report(report, training, result, best, seconds)

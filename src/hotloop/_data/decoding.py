@@ -32,7 +32,7 @@ _PIXELS_SAMPLED = 1024
 class Decoded(NamedTuple):
     pixels: NDArray[Any]  # (channels, height, width)
     peak_16: int | None = None  # the largest value, if the file has 16 bits
-    # If it has transparency: the share of what is drawn that would vanish on each of BACKGROUNDS.
+    # If it has transparency: the fraction of its content that would vanish on each of BACKGROUNDS.
     hidden: NDArray[np.floating] | None = None
     is_invisible: bool = False  # something is drawn, but all of it near the background's colour
 
@@ -43,17 +43,17 @@ def decode(source: File | Image.Image, shape: tuple[int, ...], format: PixelForm
     if format.is_version_1:
         return Decoded(_resized(_as_version_1(image), shape))
     if deep := deep_images.read(image):
-        samples, turn = deep[0], _transpose(deep[1])
+        samples, transpose = deep[0], _transpose(deep[1])
         peak = int(samples[..., : 3 if samples.shape[2] > 2 else 1].max())
-        return _from_samples(samples, turn, shape, format)._replace(peak_16=peak)
-    turn, image = _transpose(image), _eight_bits(image)
+        return _from_samples(samples, transpose, shape, format)._replace(peak_16=peak)
+    transpose, image = _transpose(image), _eight_bits(image)
     if format.is_float:
-        return _from_samples(np.atleast_3d(np.asarray(image)), turn, shape, format)
+        return _from_samples(np.atleast_3d(np.asarray(image)), transpose, shape, format)
     hidden, is_invisible = None, False
     if image.mode == "RGBA":
         hidden, is_invisible = _visibility(np.asarray(image), format.background)
         image = _laid_on(image, format.background)
-    return Decoded(_resized(_turned(image, turn), shape), None, hidden, is_invisible)
+    return Decoded(_resized(_transposed(image, transpose), shape), None, hidden, is_invisible)
 
 
 def size_within(source: File | Image.Image, longest: int) -> tuple[int, int]:
@@ -61,8 +61,8 @@ def size_within(source: File | Image.Image, longest: int) -> tuple[int, int]:
     image = _opened(source, longest)
     if deep := deep_images.read(image):
         image = deep[1]
-    turn = _transpose(image)
-    width, height = _turned(Image.new("1", image.size), turn).size
+    transpose = _transpose(image)
+    width, height = _transposed(Image.new("1", image.size), transpose).size
     scale = min(1, longest / max(height, width))
     return max(1, round(height * scale)), max(1, round(width * scale))
 
@@ -129,8 +129,8 @@ def _transpose(image: Image.Image, repairs: bool = True) -> Image.Transpose | No
     return orientation.transpose_for(image, repairs)
 
 
-def _turned(image: Image.Image, turn: Image.Transpose | None) -> Image.Image:
-    return image if turn is None else image.transpose(turn)
+def _transposed(image: Image.Image, transpose: Image.Transpose | None) -> Image.Image:
+    return image if transpose is None else image.transpose(transpose)
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
@@ -161,7 +161,10 @@ def _resized(image: Image.Image, shape: tuple[int, ...]) -> NDArray[np.uint8]:
 
 
 def _from_samples(
-    samples: NDArray[Any], turn: Image.Transpose | None, shape: tuple[int, ...], format: PixelFormat
+    samples: NDArray[Any],
+    transpose: Image.Transpose | None,
+    shape: tuple[int, ...],
+    format: PixelFormat,
 ) -> Decoded:
     """In floats. `samples` are (height, width, channels) of grey or RGB, then perhaps alpha."""
     channels, height, width = shape
@@ -176,7 +179,9 @@ def _from_samples(
     if channels == 1 and colours.shape[2] == 3:
         colours = (colours @ _LUMINANCE)[..., None]
     planes = [
-        _turned(Image.fromarray(plane), turn).resize((width, height), Image.Resampling.BILINEAR)
+        _transposed(Image.fromarray(plane), transpose).resize(
+            (width, height), Image.Resampling.BILINEAR
+        )
         for plane in np.moveaxis(colours, 2, 0)
     ]
     pixels = np.broadcast_to(np.stack([np.asarray(plane) for plane in planes]), shape)
@@ -201,7 +206,7 @@ def _visibility(
 def _as_version_1(image: Image.Image) -> Image.Image:
     """On white, and with only the upper byte of 16 bits."""
     image.load()
-    image = _turned(image, _transpose(image, repairs=False))
+    image = _transposed(image, _transpose(image, repairs=False))
     if image.mode.startswith("I"):
         values = np.asarray(image).astype(np.int32)
         values[values == image.info.get("transparency", -1)] = WHITE_16

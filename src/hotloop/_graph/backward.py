@@ -9,27 +9,25 @@ from hotloop._graph.values import Gradient, Operand, Parameter, Statistic, Tenso
 
 _ADD = trace(lambda a, b: a + b, 2)
 _SUM = trace(lambda count, total: total, 2)
-_THROUGH_MOMENTS = trace(
-    lambda error, x, mean, offset, slope: error + offset + slope * (x - mean), 5
-)
+_THROUGH_MOMENTS = trace(lambda dy, x, mean, offset, slope: dy + offset + slope * (x - mean), 5)
 
 
 def backward(
-    forward: Sequence[ops.Op], output: Tensor, error: Tensor
+    forward: Sequence[ops.Op], output: Tensor, dy: Tensor
 ) -> tuple[list[ops.Op], dict[Tensor, Tensor]]:
-    """Return the ops and each tensor's error, given `error`, the loss's gradient by `output`."""
-    walk = _Walk(forward, output, error)
+    """Return the ops and each tensor's gradient, given `dy`, the loss's gradient by `output`."""
+    walk = _Walk(forward, output, dy)
     for op in reversed(forward):
         walk.go_through(op)
-    return walk.emitted, walk.errors
+    return walk.emitted, walk.grads
 
 
 class _Walk:
     """The order of the ops matters, since a map fuses only into the op just before it."""
 
-    def __init__(self, forward: Sequence[ops.Op], output: Tensor, error: Tensor) -> None:
+    def __init__(self, forward: Sequence[ops.Op], output: Tensor, dy: Tensor) -> None:
         self.emitted: list[ops.Op] = []
-        self.errors = {output: error}
+        self.grads = {output: dy}
         self._recipes = Recipes(forward)
         self._reductions = {
             v: op for op in forward if isinstance(op, ops.Reduce) for v in op.writes
@@ -40,32 +38,32 @@ class _Walk:
         if op in self._moment_gradients:
             x, mean = op.tensors[0], op.writes[0]
             assert isinstance(mean, Statistic)
-            inputs: tuple[Operand, ...] = (self.errors[x], x, mean, *self._moment_gradients[op])
-            self.errors[x] = x.like()
-            self.emitted.append(ops.Map(_THROUGH_MOMENTS, inputs, (self.errors[x],)))
+            inputs: tuple[Operand, ...] = (self.grads[x], x, mean, *self._moment_gradients[op])
+            self.grads[x] = x.like()
+            self.emitted.append(ops.Map(_THROUGH_MOMENTS, inputs, (self.grads[x],)))
         result = op.writes[0] if op.writes else None
-        if not isinstance(result, Tensor) or result not in self.errors:
+        if not isinstance(result, Tensor) or result not in self.grads:
             return
-        for tensor, part in list(self._differentiate(op, self.errors[result])):
-            if tensor in self.errors:
+        for tensor, part in list(self._differentiate(op, self.grads[result])):
+            if tensor in self.grads:
                 total = tensor.like()
-                self.emitted.append(ops.Map(_ADD, (part, self.errors[tensor]), (total,)))
+                self.emitted.append(ops.Map(_ADD, (part, self.grads[tensor]), (total,)))
                 part = total
-            self.errors[tensor] = part
+            self.grads[tensor] = part
 
-    def _differentiate(self, op: ops.Op, error: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Emit the gradient ops of `op`, and yield (input, its error) for each input tensor."""
+    def _differentiate(self, op: ops.Op, dy: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Emit the gradient ops of `op`, and yield (input, its gradient) for each input tensor."""
         if isinstance(op, ops.Map):
-            yield from self._differentiate_map(op, error)
+            yield from self._differentiate_map(op, dy)
         elif not isinstance(op, ops.Gather):
             result = op.tensors[0].like()
-            self.emitted += _gradient_ops(op, error, result)
+            self.emitted += _gradient_ops(op, dy, result)
             yield op.tensors[0], result
 
-    def _differentiate_map(self, op: ops.Map, error: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def _differentiate_map(self, op: ops.Map, dy: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         summed: dict[Statistic, Tensor] = {}
         for operand, derivative in zip(op.inputs, op.derivatives, strict=False):
-            result = self._apply(derivative, (*op.inputs, *op.tensors[-len(op.outputs) :], error))
+            result = self._apply(derivative, (*op.inputs, *op.tensors[-len(op.outputs) :], dy))
             if isinstance(operand, Tensor):
                 yield operand, result
             elif isinstance(operand, Statistic):
@@ -89,17 +87,17 @@ class _Walk:
 
     def _apply(self, derivative: Formula, operands: Sequence[Operand]) -> Tensor:
         """Emit a map that reads only the operands it needs, so the others need not be saved."""
-        error = operands[-1]
-        assert isinstance(error, Tensor)
+        dy = operands[-1]
+        assert isinstance(dy, Tensor)
         if derivative.results == (len(operands) - 1,):
-            return error
+            return dy
         used = [index for index in range(len(operands)) if derivative.uses(index)]
 
         def narrowed(*arguments: Expr) -> list[Expr]:
             given = dict(zip(used, arguments, strict=True))
             return derivative(*(given.get(index, arguments[0]) for index in range(len(operands))))
 
-        result = error.like()
+        result = dy.like()
         inputs = tuple(operands[index] for index in used)
         op = ops.Map(trace(narrowed, len(used)), inputs, (result,))
         if again := [each for operand in inputs for each in self._since_normalising(operand)]:
@@ -108,35 +106,35 @@ class _Walk:
         return result
 
     def _since_normalising(self, value: Value) -> list[ops.Map]:
-        """A normalisation's gradient reads its input anyway, so what follows is found again."""
+        """A normalisation's gradient reads its input anyway, so what follows is recomputed."""
         maps = self._recipes.of(value)
         starts = [i for i, op in enumerate(maps) if any(v in self._reductions for v in op.inputs)]
         return maps[starts[-1] :] if starts else []
 
 
-def _gradient_ops(op: ops.Op, error: Tensor, result: Tensor) -> list[ops.Op]:
+def _gradient_ops(op: ops.Op, dy: Tensor, result: Tensor) -> list[ops.Op]:
     """The input gradient, `result`, goes last."""
     match op:
         case ops.Dense():
             return [
-                ops.DenseWeightGradient(op.input, error, Gradient(op.weight)),
-                ops.DenseInputGradient(error, op.weight, result),
+                ops.DenseWeightGradient(op.input, dy, Gradient(op.weight)),
+                ops.DenseInputGradient(dy, op.weight, result),
             ]
         case ops.Convolve():
             return [
-                ops.ConvolveWeightGradient(op.input, error, op.window, Gradient(op.weight)),
-                ops.ConvolveInputGradient(error, op.weight, op.window, result),
+                ops.ConvolveWeightGradient(op.input, dy, op.window, Gradient(op.weight)),
+                ops.ConvolveInputGradient(dy, op.weight, op.window, result),
             ]
         case ops.MaxPool(output_choices=Tensor() as choices):
-            return [ops.MaxPoolGradient(error, choices, op.window, result)]
+            return [ops.MaxPoolGradient(dy, choices, op.window, result)]
         case ops.AveragePool():
-            return [ops.AveragePoolGradient(error, op.window, op.counts_padding, result)]
+            return [ops.AveragePoolGradient(dy, op.window, op.counts_padding, result)]
         case ops.Reorder():
-            return [ops.Reorder(error, result)]
+            return [ops.Reorder(dy, result)]
         case ops.Vec4Map(derivative=Formula() as derivative, inputs=(tensor,)):
-            return [ops.Vec4Map(derivative, (tensor, error), result)]
+            return [ops.Vec4Map(derivative, (tensor, dy), result)]
         case ops.Softmax():
-            return [ops.SoftmaxGradient(op.output, error, result)]
+            return [ops.SoftmaxGradient(op.output, dy, result)]
     raise NotImplementedError(f"no gradient rule for {type(op).__name__}")
 
 

@@ -48,7 +48,7 @@ class Builder:
     def with_pixels(self, x: Tensor, pixels: int) -> Tensor:
         if x.pixels == pixels:
             return x
-        # Pixels are never regrouped: an image becomes one line, and one line an image.
+        # Pixels are never regrouped: an image becomes a flat vector, or the reverse.
         x = x if 1 in (x.pixels, pixels) else self.with_pixels(x, 1)
         output = Tensor(x.shape, pixels)
         self.ops.append(ops.Reorder(x, output))

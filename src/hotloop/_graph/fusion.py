@@ -15,7 +15,7 @@ Run = list[ops.Op]
 def fuse(graph: ops.Graph) -> ops.Graph:
     """Every producer becomes a `Fused`, and stores only what is read outside it.
 
-    Every `Reduce` then reads tallies instead of tensors.
+    Every `Reduce` then reads partial sums instead of tensors.
     """
     graph = average_through_maps(graph)
     runs = {name: _runs(stage) for name, stage in graph.stages.items()}
@@ -44,12 +44,12 @@ def _runs(stage: Sequence[ops.Op]) -> list[Run]:
     # What follows from parameters alone goes first, so that it parts no map from its producer.
     for op in sorted(stage, key=lambda op: not ops.needs_only_parameters(op)):
         if isinstance(op, ops.Reduce):
-            tallies = tuple(
+            partials = tuple(
                 PartialSums(each.width, each.pixels, op.has_moments) for each in op.tensors
             )
-            for tensor, tally in zip(op.tensors, tallies, strict=True):
-                place(ops.Map(IDENTITY, (tensor,), (tally,)))
-            op = replace(op, inputs=tallies)
+            for tensor, partial in zip(op.tensors, partials, strict=True):
+                place(ops.Map(IDENTITY, (tensor,), (partial,)))
+            op = replace(op, inputs=partials)
         place(op, lambda run: len(run) <= MOST_MAPS)
     return runs
 

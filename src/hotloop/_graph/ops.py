@@ -93,7 +93,7 @@ class Map(Op):
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """A formula for each column, on (the inputs' lines, each input's sum, *vectors).
+    """A formula for each column, on (the inputs' rows * pixels, each input's sum, *vectors).
 
     With `has_moments`, its one input gives its mean and its biased variance instead of its sum,
     and its first output is that mean.
@@ -118,7 +118,7 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class Reorder(Op):
-    """The same values, from an image to one line for each row, or back."""
+    """The same values, from an image to a flat vector for each row, or back."""
 
     input: Tensor
     output: Tensor
@@ -265,7 +265,7 @@ class SoftmaxGradient(Op):
 
 @dataclass(frozen=True)
 class SumWeights(Op):
-    """Finds the batch's mass, the divisor of a weighted mean. Without it, each row weighs 1."""
+    """Computes the batch's weight sum, a weighted mean's divisor. Without it, each row weighs 1."""
 
 
 @dataclass(frozen=True)
@@ -369,7 +369,7 @@ class Graph:
 
     @property
     def flops_per_row(self) -> int:
-        """The arithmetic in the products, which is nearly all of it."""
+        """The arithmetic in the matmuls and convolutions, which is nearly all of it."""
         return sum(map(_flops, map(unfused, self.ops)))
 
 
@@ -391,8 +391,8 @@ def unfused(op: Op) -> Op:
 def op_name(op: Op) -> str:
     """How `explain` shows an op."""
     if isinstance(op, Fused):
-        tallies = "+PartialSums" * any(isinstance(value, PartialSums) for value in op.writes)
-        return f"{op_name(op.producer)}{'+Map' * bool(op.epilogue.formula.steps)}{tallies}"
+        sums = "+PartialSums" * any(isinstance(value, PartialSums) for value in op.writes)
+        return f"{op_name(op.producer)}{'+Map' * bool(op.epilogue.formula.steps)}{sums}"
     values = [value.parameter if isinstance(value, Gradient) else value for value in op.writes]
     names = [v.name for v in dict.fromkeys((*op.reads, *values)) if isinstance(v, Parameter)]
     names += [op.source.name.lower()] if isinstance(op, Gather) else []

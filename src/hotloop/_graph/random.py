@@ -43,22 +43,22 @@ def philox(seed: int, *counter: ArrayLike) -> list[Words]:
     return [a, b, c, d]
 
 
-def _draw(seed: int, stream: int, time: int, row: ArrayLike, quad: ArrayLike) -> Words:
-    return np.stack(philox(seed, quad, row, time & WORD, stream << 16 | time >> 32), axis=-1)
+def _draw(seed: int, stream: int, time: int, row: ArrayLike, vec4: ArrayLike) -> Words:
+    return np.stack(philox(seed, vec4, row, time & WORD, stream << 16 | time >> 32), axis=-1)
 
 
 def mask_values(mask: Mask, seed: int, draws: int, rows: int) -> NDArray[np.float64]:
-    """One counter serves four neighbouring columns of one line of the batch."""
-    lines = rows * mask.pixels
-    quads = np.arange(math.ceil(mask.width / 4))
-    words = _draw(seed, mask.stream, draws, np.arange(lines)[:, None], quads)
-    return np.where(words.reshape(lines, -1)[:, : mask.width] >= mask.threshold, 1.0, 0.0)
+    """One counter serves four neighbouring columns of one row, or of one pixel of an image."""
+    pixels = rows * mask.pixels
+    vec4s = np.arange(math.ceil(mask.width / 4))
+    words = _draw(seed, mask.stream, draws, np.arange(pixels)[:, None], vec4s)
+    return np.where(words.reshape(pixels, -1)[:, : mask.width] >= mask.threshold, 1.0, 0.0)
 
 
 def matrix_words(size: int, seed: int, time: int) -> Words:
     """One for each element of a random matrix. One counter serves four neighbours."""
-    quads = np.arange(math.ceil(size / 4))
-    return _draw(seed, MATRIX_STREAM, time, quads >> 32, quads & WORD).ravel()[:size]
+    vec4s = np.arange(math.ceil(size / 4))
+    return _draw(seed, MATRIX_STREAM, time, vec4s >> 32, vec4s & WORD).ravel()[:size]
 
 
 def augmented(images: NDArray[Any], kinds: tuple[str, ...], seed: int, draws: int) -> NDArray[Any]:

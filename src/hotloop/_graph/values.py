@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 class Tensor:
     """An array of `shape` for each row of the batch. Exactly one op writes it.
 
-    It is stored as a matrix of `width` columns. An image has a line of that for each of its
-    `pixels`, with the channels as the columns, and stays so when it is flattened.
+    It is stored as a matrix of `width` columns. An image takes a matrix row for each of its
+    `pixels`, with the channels as the columns (NHWC), and stays so when it is flattened.
     """
 
     shape: tuple[int, ...]
@@ -30,14 +30,16 @@ class Tensor:
     def like(self) -> "Tensor":
         return Tensor(self.shape, self.pixels)
 
-    def from_matrix(self, lines: NDArray[Any]) -> NDArray[Any]:
+    def from_matrix(self, matrix: NDArray[Any]) -> NDArray[Any]:
         """A copy in `shape`, from an array of (rows, pixels, at least `width`)."""
-        return lines[:, :, : self.width].transpose(0, 2, 1).copy().reshape(len(lines), *self.shape)
+        return (
+            matrix[:, :, : self.width].transpose(0, 2, 1).copy().reshape(len(matrix), *self.shape)
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Statistic:
-    """A value for each column, which a step finds anew."""
+    """A value for each column, which a step computes anew."""
 
     width: int
 
@@ -94,7 +96,7 @@ class Gradient:
 
 @dataclass(frozen=True)
 class Mask:
-    """Random zeros and ones, `width` a line: 0 where a 32-bit random word is below `threshold`."""
+    """Random zeros and ones, `width` a pixel: 0 where a 32-bit random word is below `threshold`."""
 
     stream: int
     threshold: int

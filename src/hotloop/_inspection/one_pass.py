@@ -62,7 +62,7 @@ def run_pass(given: SigmoidNetwork, device: str) -> PassValues:
     compiled = engine.compiled(_STAGE, rows, lambda: traced)
     examples = arrays.examples(given.inputs, given.targets, network, engine.backend.real)
     engine.run_once(compiled, _STAGE, examples)
-    errors, gradients = (traced.errors or {})[_STAGE], engine.state.gradients()
+    errors, gradients = (traced.grads or {})[_STAGE], engine.state.gradients()
     return PassValues(
         [compiled.program.read(tensor, rows) for tensor in traced.activations],
         [compiled.program.read(errors[tensor], rows) for tensor in traced.activations],

@@ -155,8 +155,8 @@ def targets(
     if not allow_rounding:
         rounding.check_targets(name, array.reshape(checked.shape), real)
     if network.loss._weighs_rows:
-        masses = network.loss._mean_weights(checked)
-        return {Source.TARGETS: checked, **row_weights(sample_weight, rows, real, masses)}
+        mean_weights = network.loss._mean_weights(checked)
+        return {Source.TARGETS: checked, **row_weights(sample_weight, rows, real, mean_weights)}
     if sample_weight is None:
         return {Source.TARGETS: checked}
     return {Source.TARGETS: checked, **row_weights(sample_weight, rows, real)}
@@ -177,14 +177,14 @@ def row_weights(
     weights = np.ones((rows, 1), real)
     if sample_weight is not None:
         weights = checked_row_weights(sample_weight, rows, real)
-    masses = weights.astype(np.float64) * by_class
-    largest = masses.max()
+    mean_weights = weights.astype(np.float64) * by_class
+    largest = mean_weights.max()
     if largest and not 1 / _LARGEST_WEIGHT <= largest <= _LARGEST_WEIGHT:
         raise InputError(
             f"the largest weight of a row, from sample_weight and class_weights, is {largest:.3g}; "
             f"scale them so that it is from {1 / _LARGEST_WEIGHT:g} to {_LARGEST_WEIGHT:g}"
         )
-    return {Source.WEIGHTS: weights, Source.MEAN_WEIGHTS: masses.astype(real)}
+    return {Source.WEIGHTS: weights, Source.MEAN_WEIGHTS: mean_weights.astype(real)}
 
 
 def examples(

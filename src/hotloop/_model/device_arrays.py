@@ -104,9 +104,9 @@ def copied(engine: Engine, examples: Examples) -> Examples:
 
 
 def _any(engine: Engine, name: str, test: Formula, values: Buffer, *numbers: float) -> bool:
-    found = _allocate(engine, name, values.shape)
-    _run(engine, tasks.Map(test, (View.of_buffer(values), *numbers), found))
-    return bool(_sum(engine, found.buffer))
+    flags = _allocate(engine, name, values.shape)
+    _run(engine, tasks.Map(test, (View.of_buffer(values), *numbers), flags))
+    return bool(_sum(engine, flags.buffer))
 
 
 def _borrowed(engine: Engine, name: str, array: Any) -> View | None:

@@ -17,7 +17,7 @@ from hotloop._graph import random
 from hotloop._model import training
 from hotloop._model.checkpoint import Checkpoint
 from hotloop._model.divergence import FailedStep, batch_on_host
-from hotloop._model.overwriting import Found
+from hotloop._model.overwriting import FileStatus
 from hotloop._model.training import FitConfig, History, NotFiniteError, TrainState
 
 if TYPE_CHECKING:
@@ -48,92 +48,102 @@ class Fitting:
     def __init__(
         self,
         model: "Model",
-        course: FitConfig,
+        config: FitConfig,
         callbacks: list[Callback],
         checkpoint: PathLike | None,
         resume: bool,
     ) -> None:
-        self._model, self._course, self._callbacks = model, course, callbacks
+        self._model, self._config, self._callbacks = model, config, callbacks
         self._is_interrupted = False
-        self._standing = TrainState(first_step=model._engine.state.counters()["step"])
+        self._train_state = TrainState(first_step=model._engine.state.counters()["step"])
         self._checkpoint = None
         if checkpoint is not None:
             self._checkpoint = Checkpoint(
-                checkpoint, course, model._engine.state, model._snapshot, model._encoder, resume
+                checkpoint, config, model._engine.state, model._snapshot, model._encoder, resume
             )
             if resume and (stored := self._checkpoint.read()):
                 model._take_up(stored[0])
-                self._standing = stored[1]
-                self._course = replace(course, patience=self._checkpoint.patience)
+                self._train_state = stored[1]
+                self._config = replace(config, patience=self._checkpoint.patience)
             else:
-                self._checkpoint.write(self._standing)
-        has_best = self._standing.best_parameters is not None
+                self._checkpoint.write(self._train_state)
+        has_best = self._train_state.best_parameters is not None
         # Counted from 1, so that 0 is none.
         self._best_epoch = has_best * (
-            len(self._standing.history.loss) - self._standing.stale_epochs
+            len(self._train_state.history.loss) - self._train_state.stale_epochs
         )
 
     def run(self, show_progress: bool) -> History:
-        model, course, standing = self._model, self._course, self._standing
+        model, config, train_state = self._model, self._config, self._train_state
         is_plateau = isinstance(model.optimizer.lr, optim.Plateau)
-        needs_python = self._callbacks or is_plateau or course.patience
+        needs_python = self._callbacks or is_plateau or config.patience
         hooks = training.Hooks(
             model._settings, self._after_epoch if needs_python else None, self._is_due, self._pause
         )
         model._stepper.forget()
         # The counters's count of shuffled epochs when the run began.
-        first_epoch = model._engine.state.counters()["epoch"] - len(standing.history.loss)
+        first_epoch = model._engine.state.counters()["epoch"] - len(train_state.history.loss)
         with self._deferring_interrupts() if self._checkpoint else nullcontext():
             try:
-                model._fit_steps = range(standing.first_step, standing.first_step + course.steps)
+                model._fit_steps = range(
+                    train_state.first_step, train_state.first_step + config.steps
+                )
                 if not self._has_lost_patience():
                     training.fit(
-                        model._engine, course, model._update, hooks, standing, show_progress
+                        model._engine, config, model._update, hooks, train_state, show_progress
                     )
-                if self._checkpoint and standing.steps <= course.steps:  # else it is a longer run's
-                    self._checkpoint.finish(standing)
+                if (
+                    self._checkpoint and train_state.steps <= config.steps
+                ):  # else it is a longer run's
+                    self._checkpoint.finish(train_state)
             except NotFiniteError as fault:
-                if self._checkpoint and standing.best_parameters is not None:
-                    self._checkpoint.try_to_write(standing, Found.DIVERGED)
+                if self._checkpoint and train_state.best_parameters is not None:
+                    self._checkpoint.try_to_write(train_state, FileStatus.DIVERGED)
                 raise self._divergence(model._failed_step(fault), first_epoch) from None
             finally:
                 model._fit_steps = None
                 self._restore_best()
         if self._is_interrupted:
             raise KeyboardInterrupt
-        return standing.history
+        return train_state.history
 
     def _divergence(self, failed: FailedStep, first_epoch: int) -> DivergenceError:
-        course, engine, history = self._course, self._model._engine, self._standing.history
-        epoch, batch = divmod(failed.number - 1 - self._standing.first_step, course.steps_per_epoch)
-        first = batch * course.batch_size
-        rows = np.arange(first, min(first + course.batch_size, course.examples.rows))
-        if course.shuffle:
-            rows = random.shuffled(rows, course.examples.rows, engine.seed, first_epoch + epoch)
+        config, engine, history = self._config, self._model._engine, self._train_state.history
+        epoch, batch = divmod(
+            failed.number - 1 - self._train_state.first_step, config.steps_per_epoch
+        )
+        first = batch * config.batch_size
+        rows = np.arange(first, min(first + config.batch_size, config.examples.rows))
+        if config.shuffle:
+            rows = random.shuffled(rows, config.examples.rows, engine.seed, first_epoch + epoch)
         draws = failed.learned.counters["draws"] - failed.fault.is_counted
-        examples = batch_on_host(course.examples, rows, engine.backend)
-        place = failed.replay(examples, draws, course.augment)
+        examples = batch_on_host(config.examples, rows, engine.backend)
+        place = failed.replay(examples, draws, config.augment)
         return failed.error(place, history, epoch + 1, self._best_epoch)
 
     def _restore_best(self) -> None:
-        if (best := self._standing.best_parameters) is not None:
+        if (best := self._train_state.best_parameters) is not None:
             engine = self._model._engine
             engine.backend.upload(engine.storage.parameters, best)
 
     def _has_lost_patience(self) -> bool:
-        return self._standing.stale_epochs >= (self._course.patience or math.inf)
+        return self._train_state.stale_epochs >= (self._config.patience or math.inf)
 
     def _after_epoch(self, history: History) -> bool:
-        model, standing, watched = self._model, self._standing, history.val_loss or history.loss
+        model, train_state, watched = (
+            self._model,
+            self._train_state,
+            history.val_loss or history.loss,
+        )
         if isinstance(schedule := model.optimizer.lr, optim.Plateau):
             model._schedule_state = schedule._observe(model._schedule_state, watched[-1])
-        if self._course.patience:
+        if self._config.patience:
             best = watched[self._best_epoch - 1] if self._best_epoch else math.inf
-            standing.stale_epochs += 1
+            train_state.stale_epochs += 1
             if watched[-1] < best:
                 engine = model._engine
-                standing.best_parameters = engine.backend.download(engine.storage.parameters)
-                standing.stale_epochs, self._best_epoch = 0, len(watched)
+                train_state.best_parameters = engine.backend.download(engine.storage.parameters)
+                train_state.stale_epochs, self._best_epoch = 0, len(watched)
         try:
             with model._lock.released():  # a callback may wait for a thread that predicts
                 answers = [callback(model, history) for callback in self._callbacks]
@@ -146,7 +156,7 @@ class Fitting:
 
     def _pause(self) -> None:
         assert self._checkpoint is not None
-        self._checkpoint.try_to_write(self._standing)
+        self._checkpoint.try_to_write(self._train_state)
         if self._is_interrupted:
             raise KeyboardInterrupt
 

@@ -8,8 +8,8 @@ from hotloop._model.training import FitConfig
 BEST = "best."
 
 
-def has_finished(run: dict[str, Any], course: FitConfig) -> bool:
-    """Its checkpoints have no status, so one counts as finished if `course` would end there."""
-    return run.get("steps") == course.steps or (
-        course.patience is not None and run.get("stale_epochs") == course.patience
+def has_finished(run: dict[str, Any], config: FitConfig) -> bool:
+    """Its checkpoints have no status, so one counts as finished if `config` would end there."""
+    return run.get("steps") == config.steps or (
+        config.patience is not None and run.get("stale_epochs") == config.patience
     )

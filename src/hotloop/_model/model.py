@@ -251,7 +251,7 @@ class Model(Final):
         if callbacks:  # they could change the caller's arrays, which are read in place
             examples = device_arrays.copied(engine, examples)
             held_out = held_out and device_arrays.copied(engine, held_out)
-        course = FitConfig(
+        config = FitConfig(
             examples,
             held_out,
             checks.integer("epochs", epochs, low=0),
@@ -263,7 +263,7 @@ class Model(Final):
         show_progress, resume = is_wanted(progress), checked_resume(resume, checkpoint)
         if checks.flag("overwrite", overwrite) and checkpoint is not None:
             make_usable(checkpoint, resume)
-        return Fitting(self, course, callbacks, checkpoint, resume).run(show_progress)
+        return Fitting(self, config, callbacks, checkpoint, resume).run(show_progress)
 
     def _take_up(self, state: Snapshot) -> None:
         """Of the same network, and an optimizer of the same kind."""
@@ -374,7 +374,7 @@ class Model(Final):
 
     @_reading
     def inspect(self, x: ArrayLike, y: ArrayLike) -> Inspection:
-        """Each layer's output and error, and the gradients, in evaluation mode. Changes nothing."""
+        """Each layer's output, and all the gradients, in evaluation mode. Changes nothing."""
         return stepping.inspect(self._engine, x, y)
 
     def summary(self) -> str:

@@ -40,11 +40,11 @@ class Variant:
 
 @dataclass(frozen=True)
 class Traced:
-    """A graph with the tensors that its caller reads. `errors` is by stage, then by tensor."""
+    """A graph with the tensors that its caller reads. `grads[stage][x]` is the gradient by x."""
 
     graph: ops.Graph
     activations: tuple[Tensor, ...] = ()  # the input, then each layer's output
-    errors: dict[str, dict[Tensor, Tensor]] | None = None
+    grads: dict[str, dict[Tensor, Tensor]] | None = None
 
 
 class Network:
@@ -160,15 +160,15 @@ class Network:
 
         gradient_ops, from_targets = self._emit_loss_and_backward(builder, activations, variant)
         stages["from_targets"] = (*builder.ops[len(forward_ops) :], *gradient_ops, ops.Advance())
-        errors = {"from_targets": from_targets}
+        grads = {"from_targets": from_targets}
         if keeps_everything:
             kept = {*activations, *(from_targets[t] for t in activations if t in from_targets)}
         else:
             given = builder.gather(Source.TARGETS, self.output_shape, activations[-1].pixels)
-            gradient_ops, errors["from_gradient"] = backward(forward_ops, activations[-1], given)
+            gradient_ops, grads["from_gradient"] = backward(forward_ops, activations[-1], given)
             stages["from_gradient"] = (builder.ops[-1], *gradient_ops, ops.Advance())
-            kept = {activations[-1], *(stage[activations[0]] for stage in errors.values())}
-        return Traced(prune(ops.Graph(stages, frozenset(kept))), tuple(activations), errors)
+            kept = {activations[-1], *(stage[activations[0]] for stage in grads.values())}
+        return Traced(prune(ops.Graph(stages, frozenset(kept))), tuple(activations), grads)
 
     def lone_forward(self, training: bool) -> ops.Graph:
         """From the inputs to the results, keeping nothing: `lone_backward` goes forward again."""
@@ -183,14 +183,14 @@ class Network:
         activations = self._emit_forward(builder, Variant())
         builder.ops = pool_before_maps(builder.ops)
         output = builder.as_flat(activations[-1])
-        forward_ops, error = list(builder.ops), output.like()
+        forward_ops, dy = list(builder.ops), output.like()
         given = builder.gather(Source.TARGETS, self.output_shape)
         # As a loss, so that the rows that pad a chain's batch get no gradient.
-        builder.ops.append(ops.PointwiseLoss(_GIVEN_GRADIENT, output, given, None, False, error))
-        gradient_ops, errors = backward(forward_ops, output, error)
+        builder.ops.append(ops.PointwiseLoss(_GIVEN_GRADIENT, output, given, None, False, dy))
+        gradient_ops, grads = backward(forward_ops, output, dy)
         builder.ops += gradient_ops
         if reaches_inputs:
-            by_inputs = builder.as_flat(errors[activations[0]])
+            by_inputs = builder.as_flat(grads[activations[0]])
             builder.ops.append(ops.Scatter(by_inputs))
         return _single_stage(builder.ops, keeps_gradients=True).graph
 

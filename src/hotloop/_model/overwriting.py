@@ -14,7 +14,7 @@ RESUME = "--resume (resume=True)"
 _ONNX_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")
 
 
-class Found(enum.Enum):
+class FileStatus(enum.Enum):
     """The values of the last three are a checkpoint's `status`."""
 
     NOTHING = "nothing"  # or a run without a step
@@ -26,29 +26,33 @@ class Found(enum.Enum):
 
 
 _REFUSALS = {
-    Found.OTHER_FILE: "is not a hotloop model or is damaged. Choose another file",
-    Found.MODEL: "holds a model, but no run to resume. Choose another file",
-    Found.RUNNING: f"holds an unfinished run. Add {RESUME} to finish it",
-    Found.FINISHED: "holds a finished run. Move it",
-    Found.DIVERGED: "holds the best epoch of a run that diverged, which cannot be resumed. Move it",
+    FileStatus.OTHER_FILE: "is not a hotloop model or is damaged. Choose another file",
+    FileStatus.MODEL: "holds a model, but no run to resume. Choose another file",
+    FileStatus.RUNNING: f"holds an unfinished run. Add {RESUME} to finish it",
+    FileStatus.FINISHED: "holds a finished run. Move it",
+    FileStatus.DIVERGED: (
+        "holds the best epoch of a run that diverged, which cannot be resumed. Move it"
+    ),
 }
 
 
-def identify(path: PathLike) -> Found:
+def identify(path: PathLike) -> FileStatus:
     if is_vacant(path):
-        return Found.NOTHING
+        return FileStatus.NOTHING
     if (header := snapshot.read_header(path)) is None:
-        return Found.OTHER_FILE
+        return FileStatus.OTHER_FILE
     if header.run is None or "sweep" in header.run:
-        return Found.MODEL
+        return FileStatus.MODEL
     if header.run.get("steps") == 0:
-        return Found.NOTHING
-    ended = (Found.FINISHED, Found.DIVERGED)
-    return next((each for each in ended if each.value == header.run.get("status")), Found.RUNNING)
+        return FileStatus.NOTHING
+    ended = (FileStatus.FINISHED, FileStatus.DIVERGED)
+    return next(
+        (each for each in ended if each.value == header.run.get("status")), FileStatus.RUNNING
+    )
 
 
-def refusal(path: PathLike, found: Found) -> FileError:
-    return FileError(f"{path} {_REFUSALS[found]}, or add {OVERWRITE} to replace it")
+def refusal(path: PathLike, existing: FileStatus) -> FileError:
+    return FileError(f"{path} {_REFUSALS[existing]}, or add {OVERWRITE} to replace it")
 
 
 def check_onnx_target(path: PathLike, overwrite: bool) -> None:

@@ -50,14 +50,14 @@ def _value_text(value: object) -> str:
 
 def explanation(engine: Engine, graph: Graph, batch_size: int) -> str:
     backend = engine.backend
-    found = backend.explain(graph, batch_size, engine.storage.layout)
+    explanation = backend.explain(graph, batch_size, engine.storage.layout)
     return "\n".join(
         [
-            f"Plan: {found.plan}, on {backend.name} in {backend.precision}, "
-            f"for a training step of {batch_size:,} rows. {found.reason}",
-            *found.lines,
+            f"Plan: {explanation.plan}, on {backend.name} in {backend.precision}, "
+            f"for a training step of {batch_size:,} rows. {explanation.reason}",
+            *explanation.lines,
             f"Memory: {format_bytes(engine.state.nbytes)} of weights, gradients "
             "and optimizer state; "
-            f"{format_bytes(found.working_bytes)} of working buffers.",
+            f"{format_bytes(explanation.working_bytes)} of working buffers.",
         ]
     )

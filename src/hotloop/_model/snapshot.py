@@ -96,8 +96,8 @@ def write(path: PathLike, contents: Contents, durable: bool = True) -> None:
     if sum(map(len, metadata.values())) > _LARGEST_DESCRIPTION:
         raise FileError(f"cannot write {path}: the model's options and labels take over 90 MB")
     tensors = learned.weights | {_RUN + name: each for name, each in contents.run_arrays.items()}
-    for moment, arrays in learned.optimizer_state.items():
-        tensors |= {f"optimizer.{moment}.{name}": array for name, array in arrays.items()}
+    for key, arrays in learned.optimizer_state.items():
+        tensors |= {f"optimizer.{key}.{name}": array for name, array in arrays.items()}
     metadata["checksum"] = checksum(metadata, tensors)
     # Only a sweep's members are not durable, and it would take long to list their folder for each.
     stored = safetensors.numpy.save(tensors, metadata)
@@ -214,10 +214,7 @@ def _restore(description: dict[str, Any], tensors: Arrays) -> Snapshot:
 
     learned = Learned(
         take("", network.saved),
-        {
-            moment: take(f"optimizer.{moment}.", network.trained)
-            for moment in optimizer._state_names
-        },
+        {key: take(f"optimizer.{key}.", network.trained) for key in optimizer._state_names},
         {
             name: checks.integer(name, description["clock"][name], 0, 2**48)
             for name in COUNTERS.names or ()

@@ -14,8 +14,8 @@ from hotloop._model.arrays import Array, Examples
 from hotloop._model.engine import Engine
 from hotloop._model.inference import loss_of
 from hotloop._model.state import Arrays
+from hotloop._model.step_owner import StepOwner
 from hotloop._model.training import check_finite, divergence
-from hotloop._model.turns import Turns
 from hotloop.losses._loss import ClassifierLoss
 
 
@@ -46,7 +46,7 @@ class Pass:
             lambda: network.staged(variant, training, keeps_everything),
         )
         self.activations = self._compiled.traced.activations
-        self.errors: dict[Tensor, Tensor] = {}
+        self.grads: dict[Tensor, Tensor] = {}
         self._is_outdated = False
         engine.run_once(self._compiled, "forward", examples)
 
@@ -58,8 +58,8 @@ class Pass:
         values = self._compiled.program.read(tensor, self._rows)
         return values.reshape(self._rows, *(like or tensor).shape)
 
-    def error_of(self, tensor: Tensor) -> Array:
-        return self.read(self.errors[tensor], like=tensor)
+    def grad_of(self, tensor: Tensor) -> Array:
+        return self.read(self.grads[tensor], like=tensor)
 
     def checked(self, y: ArrayLike | None, grad: ArrayLike | None = None) -> Examples:
         """What `backward` starts from: the targets, or a gradient by the output."""
@@ -73,9 +73,9 @@ class Pass:
 
     def backward(self, given: Examples, is_gradient: bool = False) -> float | None:
         """Returns the loss, if there is one."""
-        stage, self.errors = "from_gradient" if is_gradient else "from_targets", {}
+        stage, self.grads = "from_gradient" if is_gradient else "from_targets", {}
         self._engine.run_once(self._compiled, stage, given)
-        self.errors = (self._compiled.traced.errors or {})[stage]
+        self.grads = (self._compiled.traced.grads or {})[stage]
         if is_gradient:
             return None
         return loss_of(self._compiled.program.totals(range(1))[0], self._engine.network)
@@ -87,7 +87,7 @@ class Stepper:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._pass: Pass | None = None
-        self._turns = Turns()
+        self._owner = StepOwner()
         # The loss that the stored gradients come from: 0 for a caller's gradient, None if none are.
         self._gradient_loss: float | None = None
 
@@ -115,8 +115,8 @@ class Stepper:
             lambda: engine.network.training(examples.variant, update, keeps_gradients=True),
         )
         self.forget()
-        self._turns.take()
-        self._turns.finish()
+        self._owner.take()
+        self._owner.finish()
         check_finite(engine.run_once(compiled, "step", examples, settings))
         self._gradient_loss = loss_of(compiled.program.totals(range(1))[0], engine.network)
         return self._gradient_loss
@@ -125,15 +125,15 @@ class Stepper:
         network, real = self._engine.network, self._engine.backend.real
         inputs = arrays.inputs("x", x, network, real)
         self._pass = None
-        self._turns.take()
+        self._owner.take()
         if not len(inputs):
             return np.empty((0, *network.output_shape), real)
         self._pass = Pass(self._engine, inputs, training)
         return self._pass.read(self._pass.activations[-1])
 
     def backward(self, y: ArrayLike | None, grad: ArrayLike | None) -> float | None:
-        self._turns.join()
-        self._turns.require("backward")
+        self._owner.join()
+        self._owner.require("backward")
         if self._pass is None:
             raise InputError("backward needs a forward call first, on at least one row")
         if (y is None) == (grad is None):
@@ -150,7 +150,7 @@ class Stepper:
             raise divergence("the loss is NaN or infinite")
         compiled = engine.compiled("update", 1, lambda: engine.network.update(update))
         self.outdate()
-        self._turns.finish()
+        self._owner.finish()
         check_finite(engine.run_once(compiled, "step", Examples({}), settings))
 
     def gradients(self) -> Arrays:
@@ -158,13 +158,13 @@ class Stepper:
         return self._engine.state.gradients()
 
     def input_gradient(self) -> Array:
-        self._turns.require("input_gradient")
-        if self._pass is None or not self._pass.errors:
+        self._owner.require("input_gradient")
+        if self._pass is None or not self._pass.grads:
             raise InputError("input_gradient needs forward and backward first")
-        return self._pass.error_of(self._pass.activations[0])
+        return self._pass.grad_of(self._pass.activations[0])
 
     def _require_gradients(self, call: str) -> float:
-        self._turns.require(call)
+        self._owner.require(call)
         if self._gradient_loss is None:
             raise InputError(f"{call} needs gradients: call forward and backward first")
         return self._gradient_loss
@@ -180,17 +180,19 @@ def inspect(engine: Engine, x: ArrayLike, y: ArrayLike) -> Inspection:
         )
         loss = current.backward(current.checked(y))
         assert loss is not None
-        found_gradients = engine.state.gradients()
+        parameter_gradients = engine.state.gradients()
     finally:
         backend.upload(gradients, previous_gradients)
     outputs = current.activations[1:]
     activations = [current.read(tensor) for tensor in outputs]
-    errors = [current.error_of(tensor) for tensor in outputs if tensor in current.errors]
+    grads = [current.grad_of(tensor) for tensor in outputs if tensor in current.grads]
     if network.folds_last_layer:
         assert isinstance(network.loss, ClassifierLoss)
         with np.errstate(all="ignore"):
             last = network.loss._probability_gradient(
                 activations[-1], examples.arrays[Source.TARGETS]
             )
-        errors.append(last.astype(backend.real))
-    return Inspection(loss=loss, activations=activations, errors=errors, gradients=found_gradients)
+        grads.append(last.astype(backend.real))
+    return Inspection(
+        loss=loss, activations=activations, errors=grads, gradients=parameter_gradients
+    )

@@ -21,7 +21,7 @@ from hotloop._model.arrays import Examples
 _MOST_PART_BYTES = 32 << 20
 # On the device. One is in use, and a thread gathers each of the others, which limits the speed.
 _FEWEST_PARTS, _MOST_PARTS = 2, 12
-_SHARE_OF_ROOM = 0.5
+_FRACTION_OF_ROOM = 0.5
 Place = tuple[int, int]  # the counters's epoch, and the position in that
 
 
@@ -60,8 +60,8 @@ class StreamedProgram(Program):
         )
         self._program = program
         batch_bytes = program.capacity * examples.nbytes / examples.rows
-        parts = max(_FEWEST_PARTS, min(int(room * _SHARE_OF_ROOM / batch_bytes), _MOST_PARTS))
-        batches = int(min(_MOST_PART_BYTES, room * _SHARE_OF_ROOM / parts) / batch_bytes)
+        parts = max(_FEWEST_PARTS, min(int(room * _FRACTION_OF_ROOM / batch_bytes), _MOST_PARTS))
+        batches = int(min(_MOST_PART_BYTES, room * _FRACTION_OF_ROOM / parts) / batch_bytes)
         self._part_rows = min(max(1, batches) * program.capacity, examples.rows)
         self._slots = [_Slot(program, examples, self._part_rows) for _ in range(parts)]
         self.backend.synchronize()

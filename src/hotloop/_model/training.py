@@ -88,51 +88,51 @@ class Hooks(NamedTuple):
 
 def fit(
     engine: Engine,
-    course: FitConfig,
+    config: FitConfig,
     update: Update,
     hooks: Hooks,
-    standing: TrainState,
+    train_state: TrainState,
     show_progress: bool,
 ) -> None:
-    """Train from where `standing` is, and advance it."""
-    variant, rows, epoch_steps = course.variant, course.examples.rows, course.steps_per_epoch
+    """Train from where `train_state` is, and advance it."""
+    variant, rows, epoch_steps = config.variant, config.examples.rows, config.steps_per_epoch
     compiled = engine.compiled(
         ("fit", variant),
-        course.batch_size,
+        config.batch_size,
         lambda: engine.network.training(variant, update, keeps_gradients=False),
     )
-    program, sources = engine.supply(compiled, course.examples)
-    feed, after_epoch = course.feed(sources, engine.seed, hooks.settings()), hooks.after_epoch
-    position = standing.steps % epoch_steps * course.batch_size
+    program, sources = engine.supply(compiled, config.examples)
+    feed, after_epoch = config.feed(sources, engine.seed, hooks.settings()), hooks.after_epoch
+    position = train_state.steps % epoch_steps * config.batch_size
     with ExitStack() as stack:
         evaluator = None
-        if course.validation:
-            evaluator = stack.enter_context(evaluating(engine, course.validation, "validate"))
+        if config.validation:
+            evaluator = stack.enter_context(evaluating(engine, config.validation, "validate"))
         stack.enter_context(
-            bound(program, replace(feed, position=position, totals=standing.totals))
+            bound(program, replace(feed, position=position, totals=train_state.totals))
         )
-        bar = stack.enter_context(ProgressBar(course.epochs, rows, show_progress))
-        log, pacer = _Log(engine, course, program, evaluator, bar, standing), Pacer(program)
-        while standing.steps < course.steps:
+        bar = stack.enter_context(ProgressBar(config.epochs, rows, show_progress))
+        log, pacer = _Log(engine, config, program, evaluator, bar, train_state), Pacer(program)
+        while train_state.steps < config.steps:
             # The device records only so many epochs, and runs them without Python where it can.
-            last_epoch = min(course.epochs, len(standing.history.loss) + HISTORY_LENGTH)
+            last_epoch = min(config.epochs, len(train_state.history.loss) + HISTORY_LENGTH)
             next_stop = (
-                standing.steps // epoch_steps + 1 if evaluator or after_epoch else last_epoch
+                train_state.steps // epoch_steps + 1 if evaluator or after_epoch else last_epoch
             )
-            standing.steps += pacer.run_some(next_stop * epoch_steps - standing.steps)
-            epoch_ended = standing.steps % epoch_steps == 0
+            train_state.steps += pacer.run_some(next_stop * epoch_steps - train_state.steps)
+            epoch_ended = train_state.steps % epoch_steps == 0
             if epoch_ended and evaluator:
                 evaluator.queue_pass()
             pauses, calls_back = hooks.wants_pause(), epoch_ended and after_epoch
             if (
                 pacer.has_waited
-                or standing.steps == last_epoch * epoch_steps
+                or train_state.steps == last_epoch * epoch_steps
                 or pauses
                 or calls_back
             ):
                 log.catch_up()
             if epoch_ended and after_epoch:
-                if after_epoch(standing.history):
+                if after_epoch(train_state.history):
                     break
                 program.bind(replace(feed, settings=hooks.settings()))
                 log.restart()
@@ -141,22 +141,22 @@ def fit(
 
 
 class _Log:
-    """Moves what the device has recorded into the standing and the progress bar."""
+    """Moves what the device has recorded into the train state and the progress bar."""
 
     def __init__(
         self,
         engine: Engine,
-        course: FitConfig,
+        config: FitConfig,
         program: Program,
         evaluator: Evaluator | None,
         bar: ProgressBar,
-        standing: TrainState,
+        train_state: TrainState,
     ) -> None:
-        self._standing = standing
-        self._earlier_epochs = len(standing.history.loss)
+        self._train_state = train_state
+        self._earlier_epochs = len(train_state.history.loss)
         self._network = engine.network
         self._classifies = isinstance(engine.network.loss, ClassifierLoss)
-        self._course = course
+        self._config = config
         self._program = program
         self._evaluator = evaluator
         self._bar = bar
@@ -169,20 +169,20 @@ class _Log:
 
     def catch_up(self) -> None:
         status = self._program.status()
-        history, course, network = self._standing.history, self._course, self._network
+        history, config, network = self._train_state.history, self._config, self._network
         passes = range(self._passes_read, int(status["passes"]))
         epochs = range(self._epochs_read, self._epochs_read + len(passes))
         finished = self._earlier_epochs + epochs.stop
-        self._standing.totals = tuple(
+        self._train_state.totals = tuple(
             float(status[name]) for name in ("loss", "weight_sum", "hits")
         )
         self._passes_read, self._epochs_read = passes.stop, epochs.stop
         if passes:
             totals = self._program.totals(passes)
-            self._append(totals, course.examples.rows, history.loss, history.accuracy)
-        if passes and self._evaluator and course.validation:
+            self._append(totals, config.examples.rows, history.loss, history.accuracy)
+        if passes and self._evaluator and config.validation:
             totals = self._evaluator.program.totals(epochs)
-            self._append(totals, course.validation.rows, history.val_loss, history.val_accuracy)
+            self._append(totals, config.validation.rows, history.val_loss, history.val_accuracy)
         check_finite(status)
         position = int(status["position"])
         metrics = {name: values[-1] for name, values in vars(history).items() if values}
@@ -190,7 +190,7 @@ class _Log:
             metrics["loss"] = loss_of(status, network)
         if position and self._classifies:
             metrics["accuracy"] = accuracy_of(status, network, position)
-        self._bar.show(finished * course.examples.rows + position, metrics)
+        self._bar.show(finished * config.examples.rows + position, metrics)
 
     def _append(self, totals: Any, rows: int, losses: list[float], accuracies: list[float]) -> None:
         losses += [loss_of(entry, self._network) for entry in totals]

@@ -166,10 +166,10 @@ class ArrayEncoder:
         classes = self.classes or ()
         # By name too: a folder 7 is the class 7, and the reverse.
         numbers = {key: n for n, label in enumerate(classes) for key in (label, str(label))}
-        found, places = np.unique(labels(y), return_inverse=True)
-        known = [numbers.get(label, numbers.get(str(label))) for label in found.tolist()]
+        distinct, places = np.unique(labels(y), return_inverse=True)
+        known = [numbers.get(label, numbers.get(str(label))) for label in distinct.tolist()]
         if None in known:
-            label, shown = found.tolist()[known.index(None)], map(repr, classes[:FEW_CLASSES])
+            label, shown = distinct.tolist()[known.index(None)], map(repr, classes[:FEW_CLASSES])
             raise InputError(
                 f"the label {label!r} is not one of the model's classes ({', '.join(shown)})"
             )

@@ -6,7 +6,7 @@ from typing import Any
 from hotloop._data.tables.table import folded
 from hotloop._files import PathLike
 from hotloop._model import snapshot
-from hotloop._model.overwriting import Found, identify, unfinished_beside
+from hotloop._model.overwriting import FileStatus, identify, unfinished_beside
 from hotloop._sweep.checkpoint import member_headers
 
 # In the encoder of a run that began in version 1, once its checkpoint has been written again.
@@ -35,7 +35,7 @@ def migrated(encoder: dict[str, Any]) -> dict[str, Any]:
 def began_in_format_1(checkpoint: PathLike) -> bool:
     """Such a run goes on with the split and the scaling that it began with."""
     beside = unfinished_beside(checkpoint)
-    run = checkpoint if identify(beside) is Found.NOTHING else beside
+    run = checkpoint if identify(beside) is FileStatus.NOTHING else beside
     return any(
         header and (header.format_version == 1 or BEGUN_IN_FORMAT_1 in (header.encoder or {}))
         for header in (

@@ -45,10 +45,10 @@ def read_architecture(path: PathLike) -> Architecture:
         with _blamed_on(path):
             built = _build(tables, "layer ", outputs)
             # Here, before a layer that scales goes in front, errors count as the file does.
-            found = Network(built, shape, "mse").output_shape
-            if found != (outputs,):
+            actual = Network(built, shape, "mse").output_shape
+            if actual != (outputs,):
                 raise InputError(
-                    f"the last layer's output has shape {found}, but the data needs ({outputs},); "
+                    f"the last layer's output has shape {actual}, but the data needs ({outputs},); "
                     'end with { type = "Dense", units = "outputs" }'
                 )
         return built

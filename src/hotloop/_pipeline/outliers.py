@@ -14,7 +14,7 @@ _FEW = 8
 _GAP = 5  # times the range of the values before it
 _TARGET_GAP = 20
 _NINES = re.compile(r"-?99+\.[09]")  # as missing values are often marked
-_MOST_OUTLYING_SHARE = 0.1
+_MOST_OUTLYING_FRACTION = 0.1
 _MOST_FLATTENING = 100
 UNIT_RATIO = 5
 _FEWEST_ROWS_FOR_A_UNIT = 3
@@ -42,7 +42,7 @@ class Bounds(NamedTuple):
         with np.errstate(over="ignore"):
             margin = float(usual.std(dtype=np.float64))
         # Many rows of several values are a real part of the column, unless they quite flatten it.
-        is_common = len(usual) < (1 - _MOST_OUTLYING_SHARE) * len(values)
+        is_common = len(usual) < (1 - _MOST_OUTLYING_FRACTION) * len(values)
         if is_common and len(np.unique(values[~_within(values, low, high)])) > 1:
             deviation = float(values.std(dtype=np.float64))
             if deviation < _MOST_FLATTENING * margin:
@@ -127,4 +127,4 @@ def outlying_targets(values: Array) -> Array:
     is_marked = any(_NINES.fullmatch(f"{end:.1f}") for end in (least, most))
     low, high = _usual_range(values, least, most, _GAP if is_marked else _TARGET_GAP)
     rows = np.flatnonzero(~_within(values, low, high))
-    return rows if len(rows) <= _MOST_OUTLYING_SHARE * len(values) else rows[:0]
+    return rows if len(rows) <= _MOST_OUTLYING_FRACTION * len(values) else rows[:0]

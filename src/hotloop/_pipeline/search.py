@@ -29,15 +29,15 @@ def search(
     metric: str = "loss",
 ) -> tuple[SweepResult, Pipeline]:
     """The result, and its best model with the encoder that was fitted on that model's rows."""
-    found = list(_parts(training, folds))
-    pipelines = {fold: pipeline for fold, pipeline, _ in found}
-    model, splits = found[0][1].model, []
+    by_fold = list(_parts(training, folds))
+    pipelines = {fold: pipeline for fold, pipeline, _ in by_fold}
+    model, splits = by_fold[0][1].model, []
     # Members share one network, so a first layer whose scale differs by fold is applied here.
     first = model.layers[0]
     scales_here = any(each.model.layers[0] != first for each in pipelines.values())
     model = _with_first_layer(model, nn.Normalize(0, 1)) if scales_here else model
-    while found:
-        fold, pipeline, parts = found.pop(0)
+    while by_fold:
+        fold, pipeline, parts = by_fold.pop(0)
         encoded = list(map(pipeline._encode, parts))
         if scales_here:
             scale = Model(pipeline.model.layers[:1], model.input_shape, device="reference").predict

@@ -49,25 +49,27 @@ def guess_task(y: Array) -> str:
     """Text is classes. So are whole numbers, if they repeat and are few or count from 0 or 1."""
     if y.size != len(y) and not _is_one_hot(y):
         return "regression"
-    found = np.unique(labels(y))
-    if found.dtype.kind in "Ub":
+    distinct = np.unique(labels(y))
+    if distinct.dtype.kind in "Ub":
         return "classification"
-    if (found != np.floor(found)).any():
+    if (distinct != np.floor(distinct)).any():
         return "regression"
-    counts_up = found[0] in (0, 1) and found[-1] - found[0] == len(found) - 1
-    is_few = len(found) <= min(FEW_CLASSES, max(2, len(y) / 2))
-    is_classes = is_few or (counts_up and len(found) <= len(y) / 5)
+    counts_up = distinct[0] in (0, 1) and distinct[-1] - distinct[0] == len(distinct) - 1
+    is_few = len(distinct) <= min(FEW_CLASSES, max(2, len(y) / 2))
+    is_classes = is_few or (counts_up and len(distinct) <= len(y) / 5)
     return "classification" if is_classes else "regression"
 
 
 def find_classes(y: Array) -> tuple[Any, ...]:
-    found = np.unique(labels(y)).tolist()
-    if not 2 <= len(found) <= MOST_CLASSES:
+    distinct = np.unique(labels(y)).tolist()
+    if not 2 <= len(distinct) <= MOST_CLASSES:
         hint = (
-            f"only {found[0]!r}; images need a subfolder for each class" if len(found) == 1 else ""
+            f"only {distinct[0]!r}; images need a subfolder for each class"
+            if len(distinct) == 1
+            else ""
         )
         raise InputError(
             f"classification needs 2 to {MOST_CLASSES:,} different labels, "
-            f"and the data has {hint or format(len(found), ',')}"
+            f"and the data has {hint or format(len(distinct), ',')}"
         )
-    return tuple(found)
+    return tuple(distinct)

@@ -14,27 +14,27 @@ from hotloop._model import snapshot
 from hotloop._model.checkpoint import data_digest, json_digest, mismatch
 from hotloop._model.overwriting import RESUME
 from hotloop._sweep.members import Member
-from hotloop._sweep.worker import Order
+from hotloop._sweep.worker import SweepSpec
 from hotloop._terminal import warn
 
 _MEMBER = re.compile(r"member-[0-9]+\.safetensors")
 
 
 class SweepCheckpoint:
-    def __init__(self, path: PathLike, order: Order, backend: Backend) -> None:
-        start, courses = order.start, list(order.courses.values())
+    def __init__(self, path: PathLike, spec: SweepSpec, backend: Backend) -> None:
+        start, configs = spec.start, list(spec.configs.values())
         assert start.learned is not None
         weights = [zlib.crc32(each.data) for each in start.learned.weights.values()]
         parts = {
             "model": [snapshot.describe(start), weights],
-            "grid": order.grid,
+            "grid": spec.grid,
             "data": [
                 data_digest(examples, backend)
-                for split in order.courses
+                for split in spec.configs
                 for examples in (split.training, split.validation)
             ],
             **{
-                name: [getattr(course, name) for course in courses]
+                name: [getattr(config, name) for config in configs]
                 for name in ("epochs", "batch_size", "shuffle", "augment")
             },
         }

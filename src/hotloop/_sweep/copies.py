@@ -129,12 +129,12 @@ def _row_by_chance(array: Array, row: Array) -> float:
 
 
 def _frequencies(words: Array) -> Array:
-    """For each word, the share of all that equal it. Few of the hash table's buckets hold two."""
+    """Each word's relative frequency. Few of the hash table's buckets hold two."""
     buckets = _mix(words, _key(0))
     buckets >>= np.uint64(64 - max(16, len(words).bit_length()))
     indices = buckets.view(np.int64)
-    shares = np.bincount(indices).astype(np.float32) * np.float32(_ROUNDED_UP / len(words))
-    return np.take(shares, indices)
+    fractions = np.bincount(indices).astype(np.float32) * np.float32(_ROUNDED_UP / len(words))
+    return np.take(fractions, indices)
 
 
 def _key(index: int) -> Array:

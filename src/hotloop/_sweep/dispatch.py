@@ -53,11 +53,11 @@ def _work_by_value() -> Callable[[str, str, bytes | None, Sequence[int]], Reply]
     return hotloop_sweep
 
 
-class _Courier(ABC):
-    """Gets the order to each worker once."""
+class _Transport(ABC):
+    """Gets the spec to each worker once."""
 
-    def __init__(self, executor: Any, order: worker.Order, path: str, stack: ExitStack) -> None:
-        self._executor, self._order, self._path = executor, order, path
+    def __init__(self, executor: Any, spec: worker.SweepSpec, path: str, stack: ExitStack) -> None:
+        self._executor, self._spec, self._path = executor, spec, path
         stack.callback(worker.forget, path)
 
     @abstractmethod
@@ -68,21 +68,21 @@ class _Courier(ABC):
         return future.result()
 
     def _pickled(self) -> bytes:
-        return pickle.dumps(self._order, pickle.HIGHEST_PROTOCOL)
+        return pickle.dumps(self._spec, pickle.HIGHEST_PROTOCOL)
 
-    def _submit(self, work: Callable[..., Reply], order: Any, numbers: list[int]) -> Future[Any]:
-        future: Future[Any] = self._executor.submit(work, __version__, self._path, order, numbers)
+    def _submit(self, work: Callable[..., Reply], spec: Any, numbers: list[int]) -> Future[Any]:
+        future: Future[Any] = self._executor.submit(work, __version__, self._path, spec, numbers)
         return future
 
 
-class _FileCourier(_Courier):
-    """Workers read a file. One on another machine asks, and gets the order with a group.
+class _FileTransport(_Transport):
+    """Workers read a file. One on another machine asks, and gets the spec with a group.
 
     The file is deleted while it is still empty and read through /proc, so that no kill leaves the
     user's rows behind. Without /proc, every worker asks.
     """
 
-    def __init__(self, executor: Executor, order: worker.Order, stack: ExitStack) -> None:
+    def __init__(self, executor: Executor, spec: worker.SweepSpec, stack: ExitStack) -> None:
         name = f"hotloop-{uuid4().hex}"
         if Path("/proc/self/fd").is_dir():
             with accessing(Path(tempfile.gettempdir(), name), "write the sweep's data to") as path:
@@ -90,10 +90,10 @@ class _FileCourier(_Courier):
                 file = stack.enter_context(os.fdopen(os.open(path, flags, 0o600), "wb"))
                 path.unlink()
                 stack.callback(os.ftruncate, file.fileno(), 0)  # forked workers hold it open
-                pickle.dump(order, file, pickle.HIGHEST_PROTOCOL)
+                pickle.dump(spec, file, pickle.HIGHEST_PROTOCOL)
                 file.flush()
             name += f":/proc/{os.getpid()}/fd/{file.fileno()}"
-        super().__init__(executor, order, name, stack)
+        super().__init__(executor, spec, name, stack)
 
     def send(self, numbers: list[int], is_again: bool) -> Future[Any]:
         return self._submit(_work_from_file, self._pickled() if is_again else None, numbers)
@@ -114,14 +114,14 @@ def _work_from_file(version: str, path: str, pickled: bytes | None, numbers: lis
     return worker.work(version, path, pickled, numbers)
 
 
-class _DaskCourier(_Courier):
-    """Dask spreads the order itself."""
+class _DaskTransport(_Transport):
+    """Dask spreads the spec itself."""
 
-    def __init__(self, executor: Any, order: worker.Order, stack: ExitStack) -> None:
+    def __init__(self, executor: Any, spec: worker.SweepSpec, stack: ExitStack) -> None:
         self._client = _dask_client(executor)
         self._scattered: Any = None
         executor = executor.get_executor() if executor is self._client else executor
-        super().__init__(executor, order, uuid4().hex, stack)
+        super().__init__(executor, spec, uuid4().hex, stack)
 
     def send(self, numbers: list[int], is_again: bool) -> Future[Any]:
         if self._scattered is None or self._scattered.status != "finished":
@@ -139,7 +139,7 @@ class _DaskCourier(_Courier):
 
 def train_remotely(
     executor: Any,
-    order: worker.Order,
+    spec: worker.SweepSpec,
     members: Sequence[Member],
     report: Callable[[float], None],
     keep: Callable[[Sequence[Member]], None],
@@ -147,10 +147,12 @@ def train_remotely(
     """As `Trainer.train`."""
     done = 0
     with ExitStack() as stack:
-        courier = (_DaskCourier if _dask_client(executor) else _FileCourier)(executor, order, stack)
-        ((_, at_once, _),) = _answers(courier, [[]])
+        transport = (_DaskTransport if _dask_client(executor) else _FileTransport)(
+            executor, spec, stack
+        )
+        ((_, at_once, _),) = _answers(transport, [[]])
         size = at_once * math.ceil(len(members) / (at_once * _MOST_GROUPS))
-        answers = _answers(courier, list(grouped(members, order.courses, size)))
+        answers = _answers(transport, list(grouped(members, spec.configs, size)))
         for group, _, outcomes in stack.enter_context(closing(answers)):
             for member, outcome in zip(group, outcomes, strict=True):
                 member.state = replace(member.state, schedule_state=outcome.schedule_state)
@@ -160,7 +162,7 @@ def train_remotely(
 
 
 def _answers(
-    courier: _Courier, groups: list[list[Member]]
+    transport: _Transport, groups: list[list[Member]]
 ) -> Generator[tuple[list[Member], int, list[Outcome]], None, None]:
     """Each group with its `Reply`, as they come. What is left at the end is cancelled."""
     pending: dict[Future[Any], tuple[list[Member], int]] = {}
@@ -169,7 +171,7 @@ def _answers(
     def send(group: list[Member], sendings: int) -> None:
         if sendings == _MOST_SENDINGS:
             raise DeviceError("the sweep's workers keep losing its data")
-        future = courier.send([member.number for member in group], is_again=sendings > 0)
+        future = transport.send([member.number for member in group], is_again=sendings > 0)
         pending[future] = group, sendings + 1
         future.add_done_callback(finished.put)
 
@@ -178,7 +180,7 @@ def _answers(
             send(group, 0)
         while pending:
             group, sendings = pending.pop(future := finished.get())
-            if (answer := courier.answer(future)) is None:
+            if (answer := transport.answer(future)) is None:
                 send(group, sendings)
             else:
                 yield group, *answer

@@ -69,11 +69,11 @@ def make_members(start: Snapshot, grid: Any, splits: list[Split]) -> list[Member
 
 
 def grouped(
-    members: Sequence[Member], courses: Mapping[Split, FitConfig], size: int
+    members: Sequence[Member], configs: Mapping[Split, FitConfig], size: int
 ) -> Iterator[list[Member]]:
     """A group's members take the same number of steps."""
-    for steps in dict.fromkeys(course.steps for course in courses.values()):
-        alike = [member for member in members if courses[member.split].steps == steps]
+    for steps in dict.fromkeys(config.steps for config in configs.values()):
+        alike = [member for member in members if configs[member.split].steps == steps]
         for start in range(0, len(alike), size):
             yield alike[start : start + size]
 

@@ -1,7 +1,7 @@
-"""Shares the members among lanes.
+"""Distributes a sweep's members among one device's workers.
 
-The backend says how many lanes run at once, and how many members one program trains side by side:
-a lane for each core on the CPU, and one lane with a block for each member in the resident plan.
+The backend says how many workers run at once, and how many members each trains side by side: on the
+CPU a worker for each core, and in the resident plan one worker with a block for each member.
 """
 
 import queue
@@ -14,7 +14,7 @@ from hotloop._backends.interface import Backend
 from hotloop._backends.workers import workers
 from hotloop._model.arrays import Examples
 from hotloop._model.training import FitConfig
-from hotloop._sweep.lane import Lane, PlacedSplit
+from hotloop._sweep.device_worker import DeviceWorker, PlacedSplit
 from hotloop._sweep.members import Member, Split, grouped
 from hotloop._sweep.scoring import Sources
 
@@ -25,28 +25,28 @@ class Trainer:
     """A sweep's data and programs on one device. They suit all `members`, whichever it trains."""
 
     def __init__(
-        self, backend: Backend, members: Sequence[Member], courses: Mapping[Split, FitConfig]
+        self, backend: Backend, members: Sequence[Member], configs: Mapping[Split, FitConfig]
     ) -> None:
         sample = members[0].state
-        network, variant = sample.network, courses[members[0].split].variant
+        network, variant = sample.network, configs[members[0].split].variant
         graph = network.training(variant, sample.optimizer._emit(), keeps_gradients=False).graph
-        capacity = max(course.batch_size for course in courses.values())
+        capacity = max(config.batch_size for config in configs.values())
         splits = {
             split: PlacedSplit(
-                course, _place(backend, split.training), _place(backend, split.validation)
+                config, _place(backend, split.training), _place(backend, split.validation)
             )
-            for split, course in courses.items()
+            for split, config in configs.items()
         }
-        layout, self._courses = backend.layout(network.parameters), courses
+        layout, self._configs = backend.layout(network.parameters), configs
         backends, self._width = backend.lanes(graph, capacity, layout, len(members))
-        self._lanes = [
-            Lane(each, sample, graph, capacity, self._width, splits) for each in backends
+        self._workers = [
+            DeviceWorker(each, sample, graph, capacity, self._width, splits) for each in backends
         ]
 
     @property
     def at_once(self) -> int:
         """How many members fill the device."""
-        return len(self._lanes) * self._width
+        return len(self._workers) * self._width
 
     def train(
         self,
@@ -56,14 +56,16 @@ class Trainer:
     ) -> None:
         """Fill in each member's results. `report` gets how many members' work is done.
 
-        `keep` gets each finished group, on its lane's thread.
+        `keep` gets each finished group, on its worker's thread.
         """
         groups: queue.SimpleQueue[list[Member]] = queue.SimpleQueue()
-        for group in grouped(members, self._courses, self._width):
+        for group in grouped(members, self._configs, self._width):
             groups.put(group)
-        for lane in self._lanes:
-            lane.members_done = 0
-        _run(self._lanes, groups, lambda: report(sum(e.members_done for e in self._lanes)), keep)
+        for worker in self._workers:
+            worker.members_done = 0
+        _run(
+            self._workers, groups, lambda: report(sum(e.members_done for e in self._workers)), keep
+        )
         report(len(members))
 
 
@@ -72,22 +74,22 @@ def _place(backend: Backend, examples: Examples) -> Sources:
 
 
 def _run(
-    lanes: Sequence[Lane],
+    device_workers: Sequence[DeviceWorker],
     groups: queue.SimpleQueue[list[Member]],
     report: Callable[[], None],
     keep: Callable[[Sequence[Member]], None],
 ) -> None:
-    """The first lane runs in this thread, where Ctrl-C reaches it as it reaches `fit`.
+    """The first worker runs in this thread, where Ctrl-C reaches it as it reaches `fit`.
 
     After Ctrl-C or an error nobody waits for the others: they write only their own memory, and
     stop after their current steps.
     """
     stopped = threading.Event()
 
-    def work(lane: Lane, between_steps: Callable[[], None] = lambda: None) -> None:
+    def work(worker: DeviceWorker, between_steps: Callable[[], None] = lambda: None) -> None:
         try:
             while not stopped.is_set():
-                for _ in lane.train(group := groups.get_nowait()):
+                for _ in worker.train(group := groups.get_nowait()):
                     if stopped.is_set():
                         return
                     between_steps()
@@ -100,9 +102,9 @@ def _run(
 
     helpers: list[Future[None]] = []
     try:
-        for lane in lanes[1:]:
-            helpers.append(workers("sweep").submit(partial(work, lane), len(lanes)))
-        work(lanes[0], report)
+        for worker in device_workers[1:]:
+            helpers.append(workers("sweep").submit(partial(work, worker), len(device_workers)))
+        work(device_workers[0], report)
         # One that has not started is queued behind another sweep's.
         helpers = [helper for helper in helpers if not helper.cancel()]
         while wait(helpers, _REPORT_SECONDS).not_done:

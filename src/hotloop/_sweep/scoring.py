@@ -20,7 +20,7 @@ Metrics = dict[str, float]
 
 
 class Scorer:
-    """Finds what `evaluate` does, but binds its programs once for many members."""
+    """Computes what `evaluate` does, but binds its programs once for many members."""
 
     def __init__(self, network: Network, backend: Backend, longest: Examples) -> None:
         """The programs are made now, so that a GPU's kernels compile while the members train."""

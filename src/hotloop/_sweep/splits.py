@@ -30,7 +30,7 @@ def holdout_rows(
 ) -> tuple[Array, Array]:
     """The rows that train and those held out: stratified, if there are labels.
 
-    `fraction` is a share of the groups. `name` is the data's, for the error.
+    `fraction` counts groups, not rows. `name` is the data's, for the error.
     """
     places, ordered_labels = _places(rows, seed, labels, groups)
     count = len(ordered_labels)

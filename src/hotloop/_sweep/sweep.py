@@ -24,7 +24,7 @@ from hotloop._sweep.members import Member, Split, checked_grid, make_members
 from hotloop._sweep.result import SweepResult
 from hotloop._sweep.running import Trainer
 from hotloop._sweep.splits import copy_groups, fold_rows
-from hotloop._sweep.worker import Order
+from hotloop._sweep.worker import SweepSpec
 from hotloop.losses._loss import ClassifierLoss
 
 
@@ -140,7 +140,7 @@ def sweep_splits(
     epochs, batch_size = checks.integer("epochs", epochs), checks.integer("batch_size", batch_size)
     shuffle = checks.flag("shuffle", shuffle)
     augment = model._engine.network.checked_augmentations(augment)
-    courses = {
+    configs = {
         split: FitConfig(
             split.training,
             split.validation,
@@ -153,14 +153,14 @@ def sweep_splits(
     }
     with model._lock:  # the members borrow its backend, which serves one thread at a time
         where = model._wanted_device, model._threads, model._plan
-        order = Order(model._snapshot(), checked_grid(grid), courses, *where)
-        members = make_members(order.start, order.grid, splits)
+        spec = SweepSpec(model._snapshot(), checked_grid(grid), configs, *where)
+        members = make_members(spec.start, spec.grid, splits)
         state = model._engine.storage
         require_host_memory(
             len(members) * (state.parameters.nbytes + state.optimizer_state.nbytes),
             f"{len(members):,} trained models",
         )
-        _train(model._engine.backend, order, members, epochs, is_wanted(progress), setup)
+        _train(model._engine.backend, spec, members, epochs, is_wanted(progress), setup)
         restore = functools.partial(
             Model._restore, device=model.device, threads=model._threads, plan=model._plan
         )
@@ -170,7 +170,7 @@ def sweep_splits(
 @frees_on_failure
 def _train(
     backend: Backend,
-    order: Order,
+    spec: SweepSpec,
     members: list[Member],
     epochs: int,
     show_progress: bool,
@@ -179,14 +179,14 @@ def _train(
     executor = checked_executor(setup.executor)
     resume, stored = checked_resume(setup.resume, setup.checkpoint), None
     if setup.checkpoint is not None:
-        stored = SweepCheckpoint(setup.checkpoint, order, backend)
+        stored = SweepCheckpoint(setup.checkpoint, spec, backend)
         stored.begin(members, resume, setup.overwrite)
     if not (left := [member for member in members if member.trained is None]):
         return
     train = (
-        Trainer(backend, members, order.courses).train
+        Trainer(backend, members, spec.configs).train
         if executor is None
-        else functools.partial(train_remotely, executor, order)
+        else functools.partial(train_remotely, executor, spec)
     )
     rows = sum(member.split.training.rows for member in left)
     with ProgressBar(epochs, rows, show_progress) as bar:

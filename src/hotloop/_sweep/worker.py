@@ -24,12 +24,12 @@ _IDLE_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Order:
+class SweepSpec:
     """All of a sweep, as it travels to a worker."""
 
     start: Snapshot
     grid: Mapping[str, Any]
-    courses: Mapping[Split, FitConfig]
+    configs: Mapping[Split, FitConfig]
     device: str  # as the model was asked for
     threads: int | None
     plan: str
@@ -41,16 +41,16 @@ class Outcome(NamedTuple):
     metrics: dict[str, float] | None
 
 
-# How many members fill the device, and the outcomes; or None, from a worker that lacks the order.
+# How many members fill the device, and the outcomes; or None, from a worker that lacks the spec.
 Reply = tuple[int, list[Outcome]] | None
 
 
-class _Bench:
-    def __init__(self, order: Order) -> None:
-        device, start = own_device(order.device), order.start
-        self._members = make_members(start, order.grid, list(order.courses))
-        backend = open_backend(device, start.precision, order.threads, order.plan)
-        self.trainer = Trainer(backend, self._members, order.courses)
+class _LoadedSweep:
+    def __init__(self, spec: SweepSpec) -> None:
+        device, start = own_device(spec.device), spec.start
+        self._members = make_members(start, spec.grid, list(spec.configs))
+        backend = open_backend(device, start.precision, spec.threads, spec.plan)
+        self.trainer = Trainer(backend, self._members, spec.configs)
 
     def train(self, numbers: Sequence[int]) -> list[Outcome]:
         group = [dataclasses.replace(self._members[number]) for number in numbers]
@@ -63,7 +63,7 @@ class _Process:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.benches: dict[str, tuple[_Bench, threading.Timer]] = {}
+        self.sweeps: dict[str, tuple[_LoadedSweep, threading.Timer]] = {}
 
 
 _processes: dict[int, _Process] = {}  # since a forked child must not inherit a lock that is held
@@ -79,20 +79,20 @@ def work(version: str, path: str, pickled: bytes | None, numbers: Sequence[int])
         raise DeviceError(f"a worker has hotloop {__version__}, and the caller {version}")
     process = _own_process()
     with process.lock:
-        if found := process.benches.pop(path, None):
-            bench, timer = found
+        if entry := process.sweeps.pop(path, None):
+            sweep, timer = entry
             timer.cancel()
         elif pickled is not None:
-            bench = _Bench(pickle.loads(pickled))
+            sweep = _LoadedSweep(pickle.loads(pickled))
         else:
             return None
-        outcomes = bench.train(numbers)
+        outcomes = sweep.train(numbers)
         timer = threading.Timer(_IDLE_SECONDS, forget, [path])
-        timer.daemon, process.benches[path] = True, (bench, timer)
+        timer.daemon, process.sweeps[path] = True, (sweep, timer)
         timer.start()
-        return bench.trainer.at_once, outcomes
+        return sweep.trainer.at_once, outcomes
 
 
 def forget(path: str) -> None:
-    if found := _own_process().benches.pop(path, None):
-        found[1].cancel()
+    if entry := _own_process().sweeps.pop(path, None):
+        entry[1].cancel()

@@ -58,7 +58,7 @@ class Loss(Final, ABC):
         row_weights: Tensor | None,
         gradient: Tensor | None,
     ) -> None:
-        """Emit the op that finds the loss and, if asked for, its gradient by `prediction`."""
+        """Emit the op that computes the loss and, if asked for, its gradient by `prediction`."""
 
 
 @dataclass(frozen=True)

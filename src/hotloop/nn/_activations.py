@@ -22,8 +22,8 @@ class Activation(Layer):
     def _forward(self, x: Expr) -> Expr: ...
 
     @abstractmethod
-    def _backward(self, x: Expr, y: Expr, error: Expr) -> Expr:
-        """The gradient by `x`, from `error`, the gradient by `y`."""
+    def _backward(self, x: Expr, y: Expr, dy: Expr) -> Expr:
+        """The gradient by `x`, from `dy`, the gradient by `y`."""
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
         return builder.map(self._forward, [x], [self._backward])
@@ -37,8 +37,8 @@ class ReLU(Activation):
     def _forward(self, x: Expr) -> Expr:
         return where(x < 0, 0, x)
 
-    def _backward(self, x: Expr, y: Expr, error: Expr) -> Expr:
-        return where(y <= 0, 0, error)
+    def _backward(self, x: Expr, y: Expr, dy: Expr) -> Expr:
+        return where(y <= 0, 0, dy)
 
 
 @final
@@ -54,9 +54,9 @@ class LeakyReLU(Activation):
     def _forward(self, x: Expr) -> Expr:
         return where(x > 0, x, self.slope * x)
 
-    def _backward(self, x: Expr, y: Expr, error: Expr) -> Expr:
+    def _backward(self, x: Expr, y: Expr, dy: Expr) -> Expr:
         same_sign_as_x = y if self.slope >= 0 else x
-        return where(same_sign_as_x > 0, error, self.slope * error)
+        return where(same_sign_as_x > 0, dy, self.slope * dy)
 
 
 @final
@@ -67,8 +67,8 @@ class Sigmoid(Activation):
     def _forward(self, x: Expr) -> Expr:
         return sigmoid(x)
 
-    def _backward(self, x: Expr, y: Expr, error: Expr) -> Expr:
-        return error * y * (1 - y)
+    def _backward(self, x: Expr, y: Expr, dy: Expr) -> Expr:
+        return dy * y * (1 - y)
 
 
 @final
@@ -79,8 +79,8 @@ class Tanh(Activation):
     def _forward(self, x: Expr) -> Expr:
         return tanh(x)
 
-    def _backward(self, x: Expr, y: Expr, error: Expr) -> Expr:
-        return error * (1 - y * y)
+    def _backward(self, x: Expr, y: Expr, dy: Expr) -> Expr:
+        return dy * (1 - y * y)
 
 
 @final
@@ -91,9 +91,9 @@ class GELU(Activation):
     def _forward(self, x: Expr) -> Expr:
         return x * _normal_distribution(x)
 
-    def _backward(self, x: Expr, y: Expr, error: Expr) -> Expr:
+    def _backward(self, x: Expr, y: Expr, dy: Expr) -> Expr:
         density = exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
-        return error * (_normal_distribution(x) + x * density)
+        return dy * (_normal_distribution(x) + x * density)
 
 
 def _normal_distribution(x: Expr) -> Expr:
@@ -108,6 +108,6 @@ class SiLU(Activation):
     def _forward(self, x: Expr) -> Expr:
         return x * sigmoid(x)
 
-    def _backward(self, x: Expr, y: Expr, error: Expr) -> Expr:
+    def _backward(self, x: Expr, y: Expr, dy: Expr) -> Expr:
         gate = sigmoid(x)
-        return error * gate * (1 + x * (1 - gate))
+        return dy * gate * (1 + x * (1 - gate))

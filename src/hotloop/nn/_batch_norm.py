@@ -45,14 +45,14 @@ class BatchNorm(Layer):
             builder.parameter("running_mean", ones.shape, Role.RUNNING, zeros),
             builder.parameter("running_var", ones.shape, Role.RUNNING, ones),
         )
-        found = tuple(Statistic(x.width) for _ in range(6))
-        mean, scale, shift, _, variance, count = found
+        statistics = tuple(Statistic(x.width) for _ in range(6))
+        mean, scale, shift, _, variance, count = statistics
         builder.ops.append(
             ops.Reduce(
                 trace(self._statistics, 5),
                 (x,) if builder.training else (),
                 (weight, bias) if builder.training else (*running, weight, bias),
-                found,
+                statistics,
                 has_moments=builder.training,
                 derivative=trace(_gradients, 9),
             )
@@ -64,9 +64,9 @@ class BatchNorm(Layer):
             lambda x, scale, shift, mean: (x - mean) * scale + shift,
             [x, scale, shift, mean],
             [
-                lambda x, scale, shift, mean, y, error: error * scale,
-                lambda x, scale, shift, mean, y, error: error * (x - mean),
-                lambda x, scale, shift, mean, y, error: error,
+                lambda x, scale, shift, mean, y, dy: dy * scale,
+                lambda x, scale, shift, mean, y, dy: dy * (x - mean),
+                lambda x, scale, shift, mean, y, dy: dy,
             ],
         )
 
@@ -88,5 +88,5 @@ class BatchNorm(Layer):
 
 def _gradients(_: Expr, by_scale: Expr, by_shift: Expr, *statistics: Expr) -> list[Expr]:
     _, scale, _, inverse_deviation, _, count = statistics
-    by_weight, share = by_scale * inverse_deviation, -scale / count
-    return [by_weight, by_shift, share * by_shift, share * by_weight * inverse_deviation]
+    by_weight, factor = by_scale * inverse_deviation, -scale / count
+    return [by_weight, by_shift, factor * by_shift, factor * by_weight * inverse_deviation]

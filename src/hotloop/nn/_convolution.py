@@ -53,7 +53,7 @@ class Conv2d(Layer):
         shape = (self.channels, x.shape[0], window.y.kernel, window.x.kernel)
         if math.prod(shape[1:]) > MOST_FEATURES:
             raise InputError(f"a window of {shape[1:]} has more than {MOST_FEATURES:,} values")
-        product = windows_of(window, self.channels)
+        output = windows_of(window, self.channels)
         weight = declare_weight(builder, shape, window.taps, self.init)
-        builder.ops.append(ops.Convolve(builder.as_image(x), weight, window, product))
-        return add_bias(builder, product, weight, self.init) if self.bias else product
+        builder.ops.append(ops.Convolve(builder.as_image(x), weight, window, output))
+        return add_bias(builder, output, weight, self.init) if self.bias else output

@@ -43,9 +43,9 @@ class Dense(Layer):
         if math.ceil(x.width / 8) * 8 > _MOST_PADDING * x.width:
             x = builder.as_flat(x)
         weight = declare_weight(builder, (self.units, x.size), x.pixels, self.init)
-        product = Tensor((self.units,))
-        builder.ops.append(ops.Dense(x, weight, product))
-        return add_bias(builder, product, weight, self.init) if self.bias else product
+        output = Tensor((self.units,))
+        builder.ops.append(ops.Dense(x, weight, output))
+        return add_bias(builder, output, weight, self.init) if self.bias else output
 
 
 def declare_weight(builder: Builder, shape: tuple[int, ...], taps: int, init: str) -> Parameter:
@@ -58,12 +58,10 @@ def declare_weight(builder: Builder, shape: tuple[int, ...], taps: int, init: st
     return builder.parameter("weight", shape, Role.WEIGHT, bound, taps)
 
 
-def add_bias(builder: Builder, product: Tensor, weight: Parameter, init: str) -> Tensor:
+def add_bias(builder: Builder, output: Tensor, weight: Parameter, init: str) -> Tensor:
     bound = 1 / math.sqrt(math.prod(weight.shape[1:])) if init == "uniform" else 0.0
-    bias = builder.parameter("bias", (product.width,), Role.BIAS, bound)
-    return builder.map(
-        lambda x, bias: x + bias, [product, bias], [lambda x, bias, y, error: error] * 2
-    )
+    bias = builder.parameter("bias", (output.width,), Role.BIAS, bound)
+    return builder.map(lambda x, bias: x + bias, [output, bias], [lambda x, bias, y, dy: dy] * 2)
 
 
 @final
@@ -72,4 +70,4 @@ class Flatten(Layer):
     """From any shape to (features,), in C, H, W order."""
 
     def _emit(self, builder: Builder, x: Tensor) -> Tensor:
-        return builder.map(lambda x: x, [x], [lambda x, y, error: error], (x.size,))
+        return builder.map(lambda x: x, [x], [lambda x, y, dy: dy], (x.size,))

@@ -24,9 +24,9 @@ class Dropout(Layer):
         if not builder.training or self.p == 0:
             return x
         scale = 1 / (1 - self.p) if self.p < 1 else 0.0
-        # The mask is an output too, so that a backward pass that runs later finds the same one.
+        # The mask is an output too, so that a backward pass that runs later reads the same one.
         return builder.map(
             lambda x, mask: (x * (mask * scale), mask),
             [x, builder.mask(self.p, x)],
-            [lambda x, mask, y, saved_mask, error: error * (saved_mask * scale)],
+            [lambda x, mask, y, saved_mask, dy: dy * (saved_mask * scale)],
         )

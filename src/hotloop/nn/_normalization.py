@@ -41,7 +41,7 @@ class Normalize(Layer):
         return builder.map(
             lambda x, mean, scale: (x - mean) * scale,
             [x, mean, scale],
-            [lambda x, mean, scale, y, error: error * scale],
+            [lambda x, mean, scale, y, dy: dy * scale],
         )
 
 
@@ -95,8 +95,8 @@ def _unit(*q: Expr) -> list[Expr]:
 
 
 def _unit_gradient(*arguments: Expr) -> list[Expr]:
-    q, error = arguments[:4], arguments[4:]
+    q, dy = arguments[:4], arguments[4:]
     norm = sqrt(_dot(q, q))
     scale = 1 / (norm + QUATERNION_EPSILON)
-    along = where(norm <= 0, 0, _dot(q, error) / norm) * scale
-    return [(e - component * along) * scale for component, e in zip(q, error, strict=True)]
+    along = where(norm <= 0, 0, _dot(q, dy) / norm) * scale
+    return [(grad - component * along) * scale for component, grad in zip(q, dy, strict=True)]

@@ -52,4 +52,4 @@ class Residual(Layer):
             )
         pixels = min(body.pixels, shortcut.pixels)
         terms = [builder.with_pixels(term, pixels) for term in (body, shortcut)]
-        return builder.map(lambda a, b: a + b, terms, [lambda a, b, y, error: error] * 2)
+        return builder.map(lambda a, b: a + b, terms, [lambda a, b, y, dy: dy] * 2)

@@ -49,8 +49,8 @@ class Descent:
         self._held_out: Rows | None = None
         if owner.early_stopping:
             rows, self._held_out = self._split(rows, generator)
-        self._course = self._course_for(rows)
-        self._mass = len(rows.x) if rows.weights is None else float(rows.weights.sum())
+        self._config = self._config_for(rows)
+        self._weight_sum = len(rows.x) if rows.weights is None else float(rows.weights.sum())
         self._loss_offset = 0.0
         if owner.out_activation_ == "exp":
             by_row = (xlogy(rows.targets, rows.targets) - rows.targets).sum(axis=1)
@@ -89,7 +89,7 @@ class Descent:
             "early_stopping needs two rows to score, not counting copies; raise validation_fraction"
         )
 
-    def _course_for(self, rows: Rows) -> FitConfig:
+    def _config_for(self, rows: Rows) -> FitConfig:
         owner, model, count = self._owner, self._model, len(rows.x)
         y = rows.targets.argmax(axis=1) if owner.out_activation_ == "softmax" else rows.targets
         examples = arrays.examples(rows.x, y, model._engine.network, model._real, rows.weights)
@@ -115,13 +115,15 @@ class Descent:
         owner, model, state = self._owner, self._model, self._state
         engine, weights = model._engine, owner._weights_for(model)
         with model._write_lock, model._lock:
-            moments = {k: dict(zip(weights, v, strict=True)) for k, v in state["moments"].items()}
+            optimizer_state = {
+                k: dict(zip(weights, v, strict=True)) for k, v in state["moments"].items()
+            }
             engine.seed = state["seed"]
-            engine.state.load(Learned(weights, moments, state["clock"]), engine.seed)
+            engine.state.load(Learned(weights, optimizer_state, state["clock"]), engine.seed)
             self._set_optimizer()
             self._squares, owner.n_iter_ = self._sum_of_squares(), 0
             try:
-                Fitting(model, self._course, [self._after_epoch], None, False).run(False)
+                Fitting(model, self._config, [self._after_epoch], None, False).run(False)
             except KeyboardInterrupt:
                 warn("training was interrupted; the weights so far stay")
             except DivergenceError as error:
@@ -130,8 +132,8 @@ class Descent:
                     "lower learning_rate_init, or scale X and y to about 1"
                 ) from error
             learned = engine.state.learned()
-        moments_now = {name: list(each.values()) for name, each in learned.optimizer_state.items()}
-        owner._solver_state = state | {"moments": moments_now, "clock": learned.counters}
+        new_state = {name: list(each.values()) for name, each in learned.optimizer_state.items()}
+        owner._solver_state = state | {"moments": new_state, "clock": learned.counters}
         owner._take_weights(self._best_weights or learned.weights)
         if owner.n_iter_ == owner.max_iter and not (self._has_converged or self._is_partial):
             message = f"Stochastic Optimizer: Maximum iterations ({owner.max_iter}) reached"
@@ -139,13 +141,13 @@ class Descent:
 
     def _set_optimizer(self) -> None:
         """With weights, a batch counts as so many rows of the mean weight."""
-        course, rows = self._course, self._course.examples.rows
-        last_rows = rows - (course.steps_per_epoch - 1) * course.batch_size
+        config, rows = self._config, self._config.examples.rows
+        last_rows = rows - (config.steps_per_epoch - 1) * config.batch_size
         scales = Scales(
             self._owner._head().gradient_factor,
             self._state["clock"]["step"],
-            course.steps_per_epoch,
-            *(count * self._mass / rows for count in (course.batch_size, last_rows)),
+            config.steps_per_epoch,
+            *(count * self._weight_sum / rows for count in (config.batch_size, last_rows)),
         )
         optimizer = self._owner._optimizer()
         self._model._optimizer = dataclasses.replace(optimizer, lr=self._rate, scales=scales)
@@ -163,14 +165,14 @@ class Descent:
             return float(np.square(values, out=values).sum(dtype=np.float64))
 
     def _after_epoch(self, model: Model, history: History) -> bool:
-        owner, batches = self._owner, self._course.steps_per_epoch
+        owner, batches = self._owner, self._config.steps_per_epoch
         # The mean penalty of the batches, as if the squares had grown evenly over the epoch.
         before, self._squares = self._squares, self._sum_of_squares()
         squares = before + (self._squares - before) * (batches - 1) / (2 * batches)
-        penalty = owner.alpha / 2 * squares * batches / self._mass
+        penalty = owner.alpha / 2 * squares * batches / self._weight_sum
         owner.loss_ = history.loss[-1] * owner._head().loss_factor + self._loss_offset + penalty
         owner.loss_curve_.append(owner.loss_)
-        owner.n_iter_, owner.t_ = owner.n_iter_ + 1, owner.t_ + self._course.examples.rows
+        owner.n_iter_, owner.t_ = owner.n_iter_ + 1, owner.t_ + self._config.examples.rows
         self._say(f"Iteration {owner.n_iter_}, loss = {owner.loss_:.8f}")
         is_better = self._scores_better(self._held_out) if self._held_out else self._loses_less()
         owner._stale_epochs = 0 if is_better else owner._stale_epochs + 1

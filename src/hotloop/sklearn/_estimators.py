@@ -55,9 +55,9 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         return self._fit(X, y, sample_weight, is_partial=True)
 
     def _learn_classes(self, labels: Any) -> None:
-        found = LabelBinarizer().fit(labels)
-        self.classes_, self._label_type = found.classes_, found.y_type_
-        self._has_sparse_labels = found.sparse_input_
+        binarizer = LabelBinarizer().fit(labels)
+        self.classes_, self._label_type = binarizer.classes_, binarizer.y_type_
+        self._has_sparse_labels = binarizer.sparse_input_
 
     @property
     def _binarizer(self) -> LabelBinarizer:
@@ -74,10 +74,10 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         if is_first and not is_partial:
             self._learn_classes(y)
         else:
-            found, known = set(unique_labels(y).tolist()), set(self.classes_.tolist())
-            if not (found <= known if is_partial else found == known):
+            present, known = set(unique_labels(y).tolist()), set(self.classes_.tolist())
+            if not (present <= known if is_partial else present == known):
                 raise InputError(
-                    f"y has the classes {sorted(found)}, and the model {sorted(known)}"
+                    f"y has the classes {sorted(present)}, and the model {sorted(known)}"
                 )
         targets = self._binarizer.transform(y).astype(bool)
         if self.class_weight is None:

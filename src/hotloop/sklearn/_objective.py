@@ -46,13 +46,13 @@ class Scales(NamedTuple):
     first_step: float = 0
     steps_per_epoch: float = 1
     weight_sum: float = 1
-    last_mass: float = 1
+    last_weight_sum: float = 1
 
     @staticmethod
     def coefficients(step: Expr, settings: Sequence[Expr]) -> list[Expr]:
-        gradient_factor, first_step, steps_per_epoch, weight_sum, last_mass = settings
+        gradient_factor, first_step, steps_per_epoch, weight_sum, last_weight_sum = settings
         epochs = (step - first_step) / steps_per_epoch
-        return [gradient_factor, 1 / where(floor(epochs) < epochs, weight_sum, last_mass)]
+        return [gradient_factor, 1 / where(floor(epochs) < epochs, weight_sum, last_weight_sum)]
 
 
 _SCALES = len(Scales._fields)
@@ -83,8 +83,8 @@ class Adam(AdaptiveMoments):
         state: Sequence[Expr],
         coefficients: Sequence[Expr],
     ) -> list[Expr]:
-        factor, share, *rest = coefficients
-        return super()._rule(weight, gradient * factor, decay * share, state, rest)
+        factor, decay_scale, *rest = coefficients
+        return super()._rule(weight, gradient * factor, decay * decay_scale, state, rest)
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class SGD(optim.Optimizer):
         state: Sequence[Expr],
         coefficients: Sequence[Expr],
     ) -> list[Expr]:
-        factor, share, lr, momentum = coefficients
-        push = lr * (gradient * factor + decay * share * weight)
+        factor, decay_scale, lr, momentum = coefficients
+        push = lr * (gradient * factor + decay * decay_scale * weight)
         velocity = momentum * state[0] - push
         return [weight + (momentum * velocity - push if self.nesterov else velocity), velocity]

@@ -115,9 +115,13 @@ class _Pass(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(context: Any, error: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(context: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise InputError("a Module has no second derivatives, which create_graph=True is for")
         x, weights, draws = context.saved_tensors
         saved = Saved(context.training, context.call, weights, draws)
-        return None, None, *context.passes.backward(x, error, saved, context.needs_input_grad[2])
+        return (
+            None,
+            None,
+            *context.passes.backward(x, grad_output, saved, context.needs_input_grad[2]),
+        )

@@ -1,7 +1,7 @@
 """A network's forward and backward pass on PyTorch's tensors, on one device and in one type.
 
 A call keeps no activations: the backward pass goes forward again, from the same input, weights and
-masks. So any number of calls can await their backward passes, and a chain stays on the chip.
+masks. So any number of calls can await their backward passes, and a fused MLP stays on chip.
 A small network's pass takes the GPU less time than it takes Python, so each call here counts.
 """
 
@@ -142,12 +142,12 @@ class Passes:
         return output, saved
 
     def backward(
-        self, x: torch.Tensor, error: torch.Tensor, saved: Saved, reaches_inputs: bool
+        self, x: torch.Tensor, grad_output: torch.Tensor, saved: Saved, reaches_inputs: bool
     ) -> list[torch.Tensor | None]:
         """The gradients by `x`, and by each of `forward`'s weights."""
         by_inputs = x.new_empty(x.shape) if reaches_inputs else None
         with self._lock:
-            self._run(saved, reaches_inputs, x, error, by_inputs)
+            self._run(saved, reaches_inputs, x, grad_output, by_inputs)
             joined = self._gradients.index_select(0, self._from_gradients)
         parts = (joined if x.numel() else joined.zero_()).split_with_sizes(self._trained_sizes)
         gradients: list[torch.Tensor | None] = [
@@ -163,7 +163,7 @@ class Passes:
         saved: Saved,
         reaches_inputs: bool | None,
         x: torch.Tensor,
-        error: torch.Tensor | None,
+        grad_output: torch.Tensor | None,
         results: torch.Tensor | None,
     ) -> None:
         """`reaches_inputs` is None for the forward pass."""
@@ -175,9 +175,9 @@ class Passes:
             self._draws.copy_(saved.draws)
         if not (rows := x.numel() // self._row_size):
             return
-        x, error = _plain(x), None if error is None else _plain(error)
+        x, grad_output = _plain(x), None if grad_output is None else _plain(grad_output)
         addresses = [0] * len(Source)
-        for source, tensor in ((_INPUTS, x), (_TARGETS, error), (_RESULTS, results)):
+        for source, tensor in ((_INPUTS, x), (_TARGETS, grad_output), (_RESULTS, results)):
             addresses[source] = 0 if tensor is None else tensor.data_ptr()
         key = saved.training, reaches_inputs, 1 << (rows - 1).bit_length()
         program = self._programs.get(key) or self._compile(*key)

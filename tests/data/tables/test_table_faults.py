@@ -388,8 +388,8 @@ def test_an_outlier_flattens_no_column_and_gets_no_wild_answer(is_table):
     assert 0.4 < inputs.std() < 1.1
     new = [-1e12, -999, min(X) - np.std(X)]
     with pytest.warns(UserWarning, match="far outside the training rows"):
-        found = pipeline.predict({"x": new + X} if is_table else new + X)
-    np.testing.assert_allclose(found[:2], found[2])
+        actual = pipeline.predict({"x": new + X} if is_table else new + X)
+    np.testing.assert_allclose(actual[:2], actual[2])
 
 
 def test_a_target_that_would_outweigh_all_others(csv):

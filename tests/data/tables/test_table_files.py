@@ -244,12 +244,12 @@ def test_every_cell_is_read_into_its_place(tmp_path_factory, rows, separator):
     rows = [[f"r{number}", *row] for number, row in enumerate(rows)]
     names = [f"name{place}" for place in range(len(rows[0]))]
     contents, options = as_text(rows, names, delimiter=separator), {"decimal": ".", "quote": '"'}
-    found = shown(
+    actual = shown(
         tmp_path_factory.mktemp("cells"), contents, separator=separator, header=True, **options
     )
-    assert list(found) == names
+    assert list(actual) == names
     for name, column in zip(names, zip(*rows, strict=True), strict=True):
-        for cell, written in zip(found[name], column, strict=True):
+        for cell, written in zip(actual[name], column, strict=True):
             assert "".join(cell.split()) == "".join(written.split()) or float(cell) == float(
                 written
             )

@@ -55,10 +55,10 @@ def means(pipeline):
 
 def assert_read_as(pipeline, data, plain, **options):
     warnings.filterwarnings("ignore", "numbers far outside")
-    found, expected = (
+    actual, expected = (
         pipeline._to_predict(*each).x for each in ((data, Reading.of(options)), (plain, Reading()))
     )
-    np.testing.assert_array_equal(found, expected)
+    np.testing.assert_array_equal(actual, expected)
 
 
 TRAINING_FILES = {
@@ -168,10 +168,10 @@ def test_cells_with_more_of_another_separator(separator, row, target, file):
     body = "".join(row.format(n=n % 7) + "\n" for n in COUNT)
     header = separator.join(["area", "other", "price\n"])
     for top in (header, f"Houses, 2024\n{header}", *[""] * (target is None)):
-        found, expected = (
+        actual, expected = (
             fitted(file(top + body), target, separator=each) for each in (None, separator)
         )
-        assert len(found.columns) == 3 and found._describe() == expected._describe()
+        assert len(actual.columns) == 3 and actual._describe() == expected._describe()
 
 
 @pytest.mark.parametrize(

@@ -148,13 +148,13 @@ def values_of(pipeline, inputs):
     for code in (code for code in pipeline._table.columns if code.width):
         own, start = inputs[:, start : start + code.width], start + code.width
         if code.kind == "category":
-            found = [code.categories[place] for place in own[:, : len(code.categories)].argmax(1)]
-            found = [unicodedata.normalize("NFC", word) for word in found]
+            actual = [code.categories[place] for place in own[:, : len(code.categories)].argmax(1)]
+            actual = [unicodedata.normalize("NFC", word) for word in actual]
         else:
-            found = (own[:, 0] * code.std + code.mean).tolist()
+            actual = (own[:, 0] * code.std + code.mean).tolist()
         yield [
             None if code.has_flag and row[-1] else each
-            for row, each in zip(own, found, strict=True)
+            for row, each in zip(own, actual, strict=True)
         ]
 
 
@@ -173,9 +173,9 @@ def test_any_spelling_of_any_table(tmp_path_factory, table, how):
     own = settled(lambda flags: trained(path, **options, **flags), how)
 
     inputs = settled(lambda flags: own.encode(path, **flags), how).astype(float)
-    found = list(values_of(own, inputs))
-    assert len(found) == len(table) - 1
-    for cells, expected in zip(found, table.values(), strict=False):
+    actual = list(values_of(own, inputs))
+    assert len(actual) == len(table) - 1
+    for cells, expected in zip(actual, table.values(), strict=False):
         scale = max(abs(each) for each in (1, *cells) if isinstance(each, float | int))
         assert cells == pytest.approx(list(map(plain, expected)), abs=1e-5 * scale)
     predictions = settled(lambda flags: own.predict(path, **flags), how)

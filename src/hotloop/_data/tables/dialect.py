@@ -24,7 +24,7 @@ _DECIMAL_COMMA = re.compile(
 _LONE_TAB = re.compile(r"(?<![,;|\t])\t+")
 _SINGLE_QUOTED = re.compile(r"(?<![^\s,;|])'[^'\n]*'(?= *(?:[,;|\t\n]|$))")
 _SEPARATORS = ",;|\t"
-_NEAR_SHARE = 0.8
+_NEAR_FRACTION = 0.8
 _CELLS_FOR_TYPES = 500
 _MOST_SNIFFED_CHARACTERS = 1 << 18
 
@@ -107,7 +107,7 @@ def _separator(lines: Sequence[str], named: dict[str, int]) -> str:
 def _usual_width(lines: Sequence[str], separator: str) -> tuple[bool, int]:
     """Whether it cuts nearly all of them into the same number of cells, and that number."""
     ((width, count),) = Counter(len(_cut(line, separator)) for line in lines).most_common(1)
-    return width > 1 and count >= _NEAR_SHARE * len(lines), width
+    return width > 1 and count >= _NEAR_FRACTION * len(lines), width
 
 
 def _best_separator(lines: Sequence[str], widest: str, named: dict[str, int]) -> str:
@@ -136,7 +136,7 @@ def _best_separator(lines: Sequence[str], widest: str, named: dict[str, int]) ->
 
 
 def _mostly(answers: Sequence[bool]) -> bool:
-    return sum(answers) >= _NEAR_SHARE * len(answers)
+    return sum(answers) >= _NEAR_FRACTION * len(answers)
 
 
 def _has_even_tabs(lines: Sequence[str]) -> bool:
@@ -144,7 +144,7 @@ def _has_even_tabs(lines: Sequence[str]) -> bool:
     ((_, even),) = Counter(line.count("\t") for line in lines).most_common(1)
     has_several_numbers = (bool(re.search(r"[0-9] {2,}[-0-9]", line)) for line in lines)
     counts = {len(line.split()) for line in lines}
-    is_padding = even < _NEAR_SHARE * len(lines) and len(counts) == 1
+    is_padding = even < _NEAR_FRACTION * len(lines) and len(counts) == 1
     return not (is_padding or _mostly(list(has_several_numbers)))
 
 

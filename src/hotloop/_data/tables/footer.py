@@ -72,8 +72,8 @@ def _values(column: Column, rows: slice = slice(None)) -> Floats:
     return values
 
 
-def _is_near(found: float, written: float) -> bool:
-    return math.isclose(found, written, rel_tol=1e-4) or written == round(found, 2)
+def _is_near(computed: float, written: float) -> bool:
+    return math.isclose(computed, written, rel_tol=1e-4) or written == round(computed, 2)
 
 
 def _sums_up(

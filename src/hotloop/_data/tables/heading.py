@@ -13,7 +13,7 @@ from hotloop._data.wording import quoted
 from hotloop._errors import FileError
 
 MOST_TITLE_ROWS = 50
-_USUAL_SHARE = 0.6
+_USUAL_FRACTION = 0.6
 _ROWS_FOR_TYPES = 100
 T = TypeVar("T")
 Verdict = Literal["header", "data", "unclear"]
@@ -62,7 +62,7 @@ class _Sample:
         self.value_places = [
             place
             for place, some in enumerate(present)
-            if some and sum(map(is_value, some)) >= _USUAL_SHARE * len(some)
+            if some and sum(map(is_value, some)) >= _USUAL_FRACTION * len(some)
         ]
 
     def _is_present(self, text: str) -> bool:

@@ -11,7 +11,7 @@ from hotloop._data.tables.table import folded, number_text
 PADDED = re.compile(r"0[0-9]+")
 _LAST_ZEROS = re.compile(r"[.,][0-9]*[1-9](0+)\Z")
 _PADDED_FRACTION = re.compile(r"-?[0-9]+\.[0-9]+0")
-_RARE_SHARE = 0.1  # of the commonest spelling's rows
+_RARE_FRACTION = 0.1  # of the commonest spelling's rows
 TRUTHS = {
     **dict.fromkeys(("true", "yes", "t", "y", "1"), "1"),
     **dict.fromkeys(("false", "no", "f", "n", "0"), "0"),
@@ -54,7 +54,7 @@ def common_spellings(counts: Mapping[str, int], case: str | None) -> list[list[s
     found = []
     for (first, most), *others in map(Counter.most_common, words.values()):
         is_kept = case == "keep" or (len(first) == 1 and not case)  # as in an alphabet
-        rare = 0 if is_kept else most if case else max(_RARE_SHARE * most, most > 1)
+        rare = 0 if is_kept else most if case else max(_RARE_FRACTION * most, most > 1)
         found.append([first, *(key for key, count in others if count > rare)])
     return found
 

@@ -54,9 +54,9 @@ def apparent_kind(column: Column, numbers: Floats, is_missing: Callable[[str], b
         return "number" if total else "category"
     spelled = {*numbers[:_MOST_EXAMINED_TEXTS].tolist()}
     spelled |= {text for text, kind in by_text.items() if kind == "number"}
-    has_fractions, share = bool((numbers != np.floor(numbers)).any()), kinds["number"] / total
-    is_mostly = share >= _NEARLY_ALL or (
-        words <= (_FEW if has_fractions else 2) and share >= 1 - _NEARLY_ALL
+    has_fractions, proportion = bool((numbers != np.floor(numbers)).any()), kinds["number"] / total
+    is_mostly = proportion >= _NEARLY_ALL or (
+        words <= (_FEW if has_fractions else 2) and proportion >= 1 - _NEARLY_ALL
     )
     return "number" if is_mostly and (len(spelled) > _FEW or has_fractions) else "category"
 

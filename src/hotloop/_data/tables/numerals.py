@@ -43,7 +43,7 @@ def _pattern(mark: str, thousands: str) -> re.Pattern[str]:
     return re.compile(
         rf"(?:(?P<sign>{_SIGN}){_CURRENCY}\s*|{_CURRENCY}\s*(?P<late>{_SIGN}))"
         rf"(?P<whole>{grouped}|{in_lakhs}|[0-9]+|(?=[{mark}][0-9]))(?:[{mark}](?P<part>[0-9]*))?"
-        rf"(?P<power>[eE][-+]?[0-9]+)?\s?(?:(?P<share>%)|{_CURRENCY})"
+        rf"(?P<power>[eE][-+]?[0-9]+)?\s?(?:(?P<percent>%)|{_CURRENCY})"
     )
 
 
@@ -96,7 +96,7 @@ def parse_number(text: str, mark: str) -> float | None:
     if not (match := _match(text, mark)):
         return None
     digits = f"{match['whole'].translate(_UNGROUPED)}.{match['part'] or 0}{match['power'] or ''}"
-    number = float(digits) / (100 if match["share"] else 1)
+    number = float(digits) / (100 if match["percent"] else 1)
     if not math.isfinite(number):
         return None
     return number if (match["sign"] or match["late"] or "+") == "+" else -number

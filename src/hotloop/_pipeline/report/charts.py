@@ -36,7 +36,7 @@ class Axis:
         margin = max(0.03 * (high - low), 1e-9 * abs(low)) if high > low else abs(low) / 10 or 1
         return Axis(title, low - margin, high + margin)
 
-    def share(self, values: ArrayLike) -> Array:
+    def fraction(self, values: ArrayLike) -> Array:
         placed = np.log10(values) if self.is_log else np.asarray(values)
         return np.asarray((placed - self.low) / (self.high - self.low))
 
@@ -44,8 +44,8 @@ class Axis:
         if self.is_log:
             powers = range(math.floor(self.low), math.ceil(self.high) + 1)
             step, factors = math.ceil(len(powers) / 7), (1, 3) if len(powers) <= 4 else (1,)
-            found = [factor * 10.0**power for power in powers[::step] for factor in factors]
-            return [each for each in found if self.low <= math.log10(each) <= self.high]
+            candidates = [factor * 10.0**power for power in powers[::step] for factor in factors]
+            return [each for each in candidates if self.low <= math.log10(each) <= self.high]
         rough = (self.high - self.low) / _TICKS
         unit = 10.0 ** math.floor(math.log10(rough))
         gap = unit * min((1, 2, 5, 10), key=lambda factor: abs(factor * unit - rough))
@@ -53,8 +53,8 @@ class Axis:
 
 
 def _pixels(x: Axis, y: Axis, xs: ArrayLike, ys: ArrayLike) -> list[tuple[float, float]]:
-    left = np.round(_LEFT + x.share(xs) * (_RIGHT - _LEFT), 1)
-    top = np.round(_BOTTOM - y.share(ys) * (_BOTTOM - _TOP), 1)
+    left = np.round(_LEFT + x.fraction(xs) * (_RIGHT - _LEFT), 1)
+    top = np.round(_BOTTOM - y.fraction(ys) * (_BOTTOM - _TOP), 1)
     pairs = zip(left.tolist(), top.tolist(), strict=True)
     return [pair for pair in pairs if math.isfinite(sum(pair))]
 
@@ -62,13 +62,13 @@ def _pixels(x: Axis, y: Axis, xs: ArrayLike, ys: ArrayLike) -> list[tuple[float,
 def _figure(caption: str, x: Axis, y: Axis, marks: Sequence[Markup]) -> Markup:
     parts = []
     for value in x.ticks():
-        at = round(_LEFT + float(x.share(value)) * (_RIGHT - _LEFT), 1)
+        at = round(_LEFT + float(x.fraction(value)) * (_RIGHT - _LEFT), 1)
         parts += [
             tag("path", d=f"M{at} {_TOP}V{_BOTTOM}", stroke="#8883"),
             tag("text", f"{value:,.7g}", x=at, y=_BOTTOM + 16, text_anchor="middle"),
         ]
     for value in y.ticks():
-        at = round(_BOTTOM - float(y.share(value)) * (_BOTTOM - _TOP), 1)
+        at = round(_BOTTOM - float(y.fraction(value)) * (_BOTTOM - _TOP), 1)
         parts += [
             tag("path", d=f"M{_LEFT} {at}H{_RIGHT}", stroke="#8883"),
             tag("text", f"{value:,.7g}", x=_LEFT - 6, y=at + 4, text_anchor="end"),

@@ -90,7 +90,10 @@ def _curves(history: History, pipeline: Pipeline) -> list[Markup]:
         "Cross-entropy." if pipeline.classes else "Mean squared error of the standardised target."
     )
     charts = []
-    for name, caption in (("loss", loss), ("accuracy", "The share of rows with the right class.")):
+    for name, caption in (
+        ("loss", loss),
+        ("accuracy", "The fraction of rows with the right class."),
+    ):
         lists = {"training": getattr(history, name), "validation": getattr(history, f"val_{name}")}
         if series := {key: (range(1, len(each) + 1), each) for key, each in lists.items() if each}:
             charts.append(line_chart(caption, ("epoch", name), series, (False, name == "loss")))

@@ -1,12 +1,12 @@
-"""A step of several calls lies in the model between them, where another thread can replace it."""
+"""Detects a thread that would continue a step of separate calls which another has replaced."""
 
 import threading
 
 from hotloop._errors import InputError
 
 
-class Turns:
-    """Whose step that is. One thread may still finish a step that another has begun."""
+class StepOwner:
+    """The thread whose step the model holds. One thread may still finish another's step."""
 
     def __init__(self) -> None:
         self._current: int | None = None

@@ -1,4 +1,4 @@
-"""One program that trains group after group of members."""
+"""One of a sweep's workers on a device: a program that trains group after group of members."""
 
 import dataclasses
 import math
@@ -20,15 +20,15 @@ from hotloop.optim._schedules import curve_of
 
 @dataclass(frozen=True)
 class PlacedSplit:
-    """A split's course, with its rows on the device."""
+    """A split's `FitConfig`, with its rows on the device."""
 
-    course: FitConfig
+    config: FitConfig
     training: Sources
     validation: Sources
 
 
-class Lane:
-    """A group has up to `width` members, whose courses have the same number of steps."""
+class DeviceWorker:
+    """A group has up to `width` members, whose configs have the same number of steps."""
 
     def __init__(
         self,
@@ -49,22 +49,22 @@ class Lane:
 
     def train(self, group: Sequence[Member]) -> Iterator[None]:
         """Fill in the members' results. It yields several times a second, and may be left there."""
-        start, course = group[0].state, self._splits[group[0].split].course
+        start, config = group[0].state, self._splits[group[0].split].config
         self._states[0].load(start.learned, *(member.state.seed for member in group))
         first_step = start.learned.counters["step"] if start.learned else 0
-        fit_steps = range(first_step, first_step + course.steps)
-        # Plateau decides between epochs. Otherwise the whole training is one leg.
-        legs = course.epochs if isinstance(start.optimizer.lr, optim.Plateau) else 1
+        fit_steps = range(first_step, first_step + config.steps)
+        # Plateau decides between epochs. Otherwise the whole training is one segment.
+        segments = config.epochs if isinstance(start.optimizer.lr, optim.Plateau) else 1
         done_at_end = self.members_done + len(group)
         alive = dict(enumerate(group))
-        for leg in range(legs):
+        for segment in range(segments):
             self._program.bind(*(self._feed(member, fit_steps) for member in group))
-            for steps in self._run(course.steps // legs, alive):
-                self.members_done += len(group) * steps / course.steps
+            for steps in self._run(config.steps // segments, alive):
+                self.members_done += len(group) * steps / config.steps
                 yield
             if not alive:
                 break
-            if leg < legs - 1:
+            if segment < segments - 1:
                 self._score(alive, self._states[0].parameter_rows(len(group)), only_loss=True)
         self.members_done = done_at_end
         if alive:
@@ -76,7 +76,7 @@ class Lane:
     def _feed(self, member: Member, fit_steps: range) -> Feed:
         state, split = member.state, self._splits[member.split]
         curve = curve_of(state.optimizer.lr, fit_steps, state.schedule_state)
-        return split.course.feed(split.training, state.seed, state.optimizer._settings(curve))
+        return split.config.feed(split.training, state.seed, state.optimizer._settings(curve))
 
     def _run(self, remaining: int, alive: dict[int, Member]) -> Iterator[int]:
         """Yields the steps as they are queued. A member that diverges leaves `alive`."""
@@ -108,8 +108,8 @@ class Lane:
         scores: dict[int, Metrics] = {}
         for split, indices in by_split.items():
             rows, sources = [parameters[index] for index in indices], self._splits[split].validation
-            found = self._scorer.score(rows, split.validation, sources, only_loss)
-            scores.update(zip(indices, found, strict=True))
+            metrics = self._scorer.score(rows, split.validation, sources, only_loss)
+            scores.update(zip(indices, metrics, strict=True))
         for index, member in members.items():
             if isinstance(schedule := member.state.optimizer.lr, optim.Plateau):
                 observed = schedule._observe(member.state.schedule_state, scores[index]["loss"])
