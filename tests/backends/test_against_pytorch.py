@@ -14,11 +14,11 @@ true_precisions = pytest.mark.parametrize("precision", ["float64", "float32"])
 
 
 @pytest.fixture(autouse=True)
-def vector_widths_in_turn(request, monkeypatch):
+def rotate_vector_widths(request, monkeypatch):
     """Each width has kernels of its own, so every case on every width would take minutes."""
     parameters = request.node.callspec.params
-    turn = parameters["seed"] + (parameters.get("precision") == "float32")
-    force_vectors(monkeypatch, list(VECTORS)[turn % len(VECTORS)])
+    index = parameters["seed"] + (parameters.get("precision") == "float32")
+    force_vectors(monkeypatch, list(VECTORS)[index % len(VECTORS)])
 
 
 def start(seed, device, precision):
@@ -28,9 +28,9 @@ def start(seed, device, precision):
 
 
 def check_one_pass(case, model, twin):
-    def check(found, expected, what):
+    def check(actual, expected, what):
         tolerances = GRADIENT_TOLERANCES if "gradient" in what else TOLERANCES
-        assert_close(found, expected, model.precision, what, tolerances)
+        assert_close(actual, expected, model.precision, what, tolerances)
 
     check(model.predict(case.x), twin.forward(case.x, training=False), "prediction")
     check(model.evaluate(case.x, case.y)["loss"], twin.loss(case.y).item(), "evaluation")
@@ -108,19 +108,19 @@ def test_twenty_single_steps_whole_and_in_parts(device, seed):
 @pytest.mark.parametrize("seed", [0, 2, 4, 5, 6, 14])
 def test_inspect(device, seed):
     case, model, twin = start(seed, device, "float64")
-    found = model.inspect(case.x, case.y)
+    actual = model.inspect(case.x, case.y)
     twin.forward(case.x, training=False)
-    assert_close(found.loss, twin.backward(case.y), "float64")
-    for activation, error, expected in zip(
-        found.activations, found.errors, twin.activations[1:], strict=True
+    assert_close(actual.loss, twin.backward(case.y), "float64")
+    for activation, dy, expected in zip(
+        actual.activations, actual.errors, twin.activations[1:], strict=True
     ):
         assert_close(activation, expected.detach(), "float64")
-        assert_close(error, expected.grad, "float64")
-    assert_close(joined(found.gradients), joined(twin.gradients()), "float64")
+        assert_close(dy, expected.grad, "float64")
+    assert_close(joined(actual.gradients), joined(twin.gradients()), "float64")
 
 
 @pytest.mark.variants("cuda-sm75", "cuda-sm89")
 @pytest.mark.parametrize("seed", [2, 7, 12])
 @pytest.mark.parametrize("precision", ["auto", "float64", "bfloat16"])
-def test_within_the_limits_of_lesser_cards(device, precision, seed):
+def test_within_the_limits_of_older_gpus(device, precision, seed):
     check_one_pass(*start(seed, device, precision))

@@ -40,7 +40,7 @@ def must_not_build():
 
 @pytest.mark.variants("cpu", "cuda")
 def test_processes_and_threads_fill_a_cold_cache_at_once(device, folder):
-    """And find the same bits as one thread with a warm cache, or with a damaged one."""
+    """And compute the same bits as one thread with a warm cache, or with a damaged one."""
     command = python_command("-c", TWO_THREADS, device, 2)
     pair = [subprocess.Popen(**command) for _ in range(2)]
     colds = [process.communicate(timeout=300) for process in pair]

@@ -1,4 +1,4 @@
-"""One convolution's three products, exactly: on whole numbers, no precision rounds anything."""
+"""One convolution's three matmuls, exactly: on whole numbers, no precision rounds anything."""
 
 import numpy as np
 import pytest
@@ -28,7 +28,7 @@ SHAPES = {
     "all padding": (13, (2, 2, 3), nn.Conv2d(9, 2, padding=3)),
     "one window": (30, (20, 4, 4), nn.Conv2d(20, 4)),
 }
-# Between them, each shape of cell, with ragged edges and channels.
+# Between them, each shape of spatial tile, with ragged edges and channels.
 HALO_SHAPES = {
     "16x8": (3, (64, 16, 16), nn.Conv2d(64, 3, padding=1)),
     "8x8": (5, (136, 8, 7), nn.Conv2d(70, 3, padding=1)),
@@ -48,15 +48,15 @@ def check_exactly(device, precision, rows, shape, layer):
     model = hl.Model([layer], shape, device=device, precision=precision, threads=2)
     weights = {name: whole(array.shape) for name, array in model.weights().items()}
     model.set_weights(weights)
-    x, error = whole((rows, *shape)), whole((rows, *model.output_shape))
+    x, dy = whole((rows, *shape)), whole((rows, *model.output_shape))
     leaves = [torch.tensor(array, requires_grad=True) for array in (x, *weights.values())]
     expected = torch.nn.functional.conv2d(*leaves, layer.stride, layer.padding, layer.dilation)
-    expected.backward(torch.tensor(error))
+    expected.backward(torch.tensor(dy))
 
     np.testing.assert_array_equal(model.forward(x, training=True), expected.detach())
-    model.backward(grad=error)
-    found = [model.input_gradient(), *model.gradients().values()]
-    for gradient, leaf in zip(found, leaves, strict=True):
+    model.backward(grad=dy)
+    actual = [model.input_gradient(), *model.gradients().values()]
+    for gradient, leaf in zip(actual, leaves, strict=True):
         np.testing.assert_array_equal(gradient, leaf.grad)
     return model
 

@@ -49,7 +49,7 @@ def by_fit(drawn, model):
 
 
 def by_sweep(drawn, model):
-    case, found = drawn.case, {}
+    case, actual = drawn.case, {}
     swept = hl.sweep(
         model, case.x, case.y, grid=drawn.grid, validation=drawn.held_out, **drawn.config
     )
@@ -58,8 +58,8 @@ def by_sweep(drawn, model):
         if "seed" in drawn.grid:
             before = model._engine.network.initial_weights(member["seed"])
         results = {"loss": member["loss"], "score": member["score"], **changes(trained, before)}
-        found |= {f"member {index}'s {name}": values for name, values in results.items()}
-    return found
+        actual |= {f"member {index}'s {name}": values for name, values in results.items()}
+    return actual
 
 
 def by_train_step(drawn, model):
@@ -71,15 +71,15 @@ def by_train_step(drawn, model):
 
 def by_backward(drawn, model):
     case = drawn.case
-    found = {"output": model.forward(case.x, training=case.seed % 4 > 0)}
+    actual = {"output": model.forward(case.x, training=case.seed % 4 > 0)}
     if case.seed % 3:
-        found["loss"] = model.backward(case.y)
+        actual["loss"] = model.backward(case.y)
     else:
-        generator, shape = np.random.default_rng(case.seed), found["output"].shape
+        generator, shape = np.random.default_rng(case.seed), actual["output"].shape
         model.backward(grad=generator.standard_normal(shape, np.float32) / len(case.x))
-    found |= gradients(model) | {"input gradient": model.input_gradient()}
+    actual |= gradients(model) | {"input gradient": model.input_gradient()}
     model.update()
-    return found | changes(model, drawn.weights)
+    return actual | changes(model, drawn.weights)
 
 
 CALLS = {"fit": by_fit, "sweep": by_sweep, "train_step": by_train_step, "backward": by_backward}
@@ -98,15 +98,15 @@ def infer(drawn, model):
 def check(drawn, device):
     model = drawn.model(device)
     try:
-        found = train(drawn, model)
+        actual = train(drawn, model)
     except hl.InputError as error:
         if f"the {drawn.options.get('plan')} plan does not fit" not in str(error):
             raise
         assert_same_bits(model.weights(), drawn.weights)
         print(f"Going on with auto, since {error}")
         model = drawn.model(device, plan="auto")
-        found = train(drawn, model)
-    assert_within_rounding(found, lambda: train(drawn, drawn.model("reference")), model.precision)
+        actual = train(drawn, model)
+    assert_within_rounding(actual, lambda: train(drawn, drawn.model("reference")), model.precision)
 
     def infer_on_reference():
         """From the device's own weights, so that training's errors do not loosen the bound."""

@@ -186,7 +186,7 @@ def test_a_gpu_that_is_really_full():
 
 @pytest.fixture
 def eager_threads():
-    """They take turns a thousand times as often."""
+    """They switch a thousand times as often."""
     interval = sys.getswitchinterval()
     sys.setswitchinterval(interval / 1000)
     yield
@@ -297,7 +297,7 @@ def test_a_step_may_pass_from_thread_to_thread(device):
     assert_same_bits(passed.weights(), kept.weights())
 
 
-def test_threads_replay_one_recording_in_turns(device, eager_threads):
+def test_threads_replay_one_recording_one_at_a_time(device, eager_threads):
     total = hl.Matrix.zeros((1, 200, 200), device)
     with hl.capture(device) as recording:
         total[...] = hl.ops.max_pool2d(total + 1, 1)
@@ -324,10 +324,10 @@ def test_a_forked_child_goes_on_with_the_cpu_while_threads_work():
 
 def test_a_fork_during_a_call_leaves_the_model_to_that_thread():
     model, has_begun, may_end = classifier("cpu"), threading.Event(), threading.Event()
-    found = []
+    actual = []
 
     def pause(model, history):
-        found.append(in_child(lambda: model.predict(X)) == model.predict(X))
+        actual.append(in_child(lambda: model.predict(X)) == model.predict(X))
         has_begun.set()
         may_end.wait(120)
 
@@ -337,7 +337,7 @@ def test_a_fork_during_a_call_leaves_the_model_to_that_thread():
         error = in_child(lambda: model.predict(X))
         may_end.set()
     assert isinstance(error, hl.InputError) and "another thread was using" in str(error)
-    assert found[0].all()
+    assert actual[0].all()
 
 
 FORKED = """

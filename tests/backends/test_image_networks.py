@@ -28,17 +28,17 @@ def start(seed, device, precision):
 
 
 def check_gradients(model, twin):
-    found, expected = model.gradients(), twin.gradients()
-    assert_close(joined(found), joined(expected), model.precision, "all", GRADIENT_TOLERANCES)
+    actual, expected = model.gradients(), twin.gradients()
+    assert_close(joined(actual), joined(expected), model.precision, "all", GRADIENT_TOLERANCES)
     largest = max(map(np.linalg.norm, expected.values()))
     for name, gradient in expected.items():
         if model.precision.startswith("float") and np.linalg.norm(gradient) > 1e-3 * largest:
-            assert_close(found[name], gradient, model.precision, name)
+            assert_close(actual[name], gradient, model.precision, name)
 
 
 def check_one_pass(case, model, twin):
-    def check(found, expected, what, tolerances=TOLERANCES):
-        assert_close(found, expected, model.precision, what, tolerances)
+    def check(actual, expected, what, tolerances=TOLERANCES):
+        assert_close(actual, expected, model.precision, what, tolerances)
 
     output = model.forward(case.x, training=True)
     check(output, twin.forward(case.x, training=True), "output")
@@ -94,23 +94,23 @@ def test_on_tensor_cores(device, precision, seed):
 
 @pytest.mark.variants("cuda-sm75", "cuda-sm89")
 @pytest.mark.parametrize(("seed", "precision"), [(1, "auto"), (5, "bfloat16"), (7, "float64")])
-def test_within_the_limits_of_lesser_cards(device, precision, seed):
+def test_within_the_limits_of_older_gpus(device, precision, seed):
     check_training(*start(seed, device, precision), steps=2)
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3, 4])
 def test_inspect_and_a_given_gradient(device, seed):
     case, model, twin = start(seed, device, "float64")
-    found = model.inspect(case.x, case.y)
+    actual = model.inspect(case.x, case.y)
     output = twin.forward(case.x, training=False)
-    assert_close(found.loss, twin.backward(case.y), "float64")
-    assert_close(model.evaluate(case.x, case.y)["loss"], found.loss, "float64")
-    for activation, error, expected in zip(
-        found.activations, found.errors, twin.activations[1:], strict=True
+    assert_close(actual.loss, twin.backward(case.y), "float64")
+    assert_close(model.evaluate(case.x, case.y)["loss"], actual.loss, "float64")
+    for activation, dy, expected in zip(
+        actual.activations, actual.errors, twin.activations[1:], strict=True
     ):
         assert_close(activation, expected.detach(), "float64")
-        assert_close(error, expected.grad, "float64")
-    assert_close(joined(found.gradients), joined(twin.gradients()), "float64")
+        assert_close(dy, expected.grad, "float64")
+    assert_close(joined(actual.gradients), joined(twin.gradients()), "float64")
 
     given = np.random.default_rng(0).normal(size=output.shape)
     model.forward(case.x, training=True)

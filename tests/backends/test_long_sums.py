@@ -28,8 +28,10 @@ def precision(request, device):
     return request.param
 
 
-def check(found, expected, precision="float32"):
-    np.testing.assert_allclose(found, np.broadcast_to(expected, np.shape(found)), DRIFTS[precision])
+def check(actual, expected, precision="float32"):
+    np.testing.assert_allclose(
+        actual, np.broadcast_to(expected, np.shape(actual)), DRIFTS[precision]
+    )
 
 
 def filled(value, *shape):
@@ -74,8 +76,8 @@ def test_a_flattened_image(device, precision):
 @pytest.mark.parametrize("shape", [(40_003, 3, 3), (1, 600, 601)], ids=str)
 def test_a_convolutions_window(device, precision, shape):
     model = model_of([nn.Conv2d(5, shape[1:])], shape, device, precision, along(0, 5, *shape))
-    found = model.predict(filled(X, 2, *shape)).reshape(2, 5)
-    check(found, np.prod(shape) * X * VALUES, precision)
+    actual = model.predict(filled(X, 2, *shape)).reshape(2, 5)
+    check(actual, np.prod(shape) * X * VALUES, precision)
 
 
 @pytest.mark.parametrize("stride", [1, 9])
@@ -175,7 +177,7 @@ def test_an_epochs_loss(device):
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (1, 5), (5, 1), (3, 5)])
-def test_a_matrix_product(device, rows, columns):
+def test_a_matmul(device, rows, columns):
     depth = 4 * LONG
     a, b = filled(0.1, depth, rows), along(1, depth, columns)
     for left in (hl.Matrix(a, device).T, hl.Matrix(a.T, device)):
@@ -203,13 +205,13 @@ def test_a_gpu_of_one_multiprocessor(device, precision, capability, monkeypatch)
     from hotloop._backends.cuda.driver import Gpu
 
     if Gpu(0).capability < capability or (capability == 90 and not Gpu(0).limits.has_warpgroups):
-        pytest.skip("this GPU cannot imitate that one")
+        pytest.skip("this GPU cannot emulate that one")
     monkeypatch.setenv(imitation.VARIABLE, f"sm_{capability}:1")
     for by_fit in (False, True):
         test_a_batch(device, precision, by_fit)
     test_a_convolutions_weight_gradient(device, precision, 3, 10_000, 65)
     test_batch_norm(device)
-    test_a_matrix_product(device, 3, 5)
+    test_a_matmul(device, 3, 5)
 
 
 @pytest.mark.variants("cuda")

@@ -17,14 +17,14 @@ QUICK_DRAWS = 10
 
 
 class TensorCores(Interpreter):
-    """Float32, but for what the products read. In bfloat16, images are stored rounded too.
+    """Float32, but for what the matmuls read. In bfloat16, images are stored rounded too.
 
-    With `stashes`, so is every tensor, which is more than any chain does.
+    With `rounds_all`, so is every tensor, which is more than any fused region does.
     """
 
-    def __init__(self, precision, stashes, *arguments):
+    def __init__(self, precision, rounds_all, *arguments):
         super().__init__(*arguments)
-        self._precision, self._stashes, self._multiplies = precision, stashes, False
+        self._precision, self._rounds_all, self._multiplies = precision, rounds_all, False
 
     def _get(self, value, batch):
         values = super()._get(value, batch)
@@ -32,14 +32,14 @@ class TensorCores(Interpreter):
         return rounded(values, OPERAND_BITS[self._precision]) if is_operand else values
 
     def _stored(self, value, result):
-        is_narrow = isinstance(value, Tensor) and (value.pixels > 1 or self._stashes)
+        is_narrow = isinstance(value, Tensor) and (value.pixels > 1 or self._rounds_all)
         return rounded(result, 8 if is_narrow and self._precision == "bfloat16" else 24)
 
     def _apply(self, op, batch):
         self._multiplies = isinstance(op, ops.Matmul | ops.Convolution | ops.GradientOp)
         operands = {v: self.values[v] for v in op.tensors if self._multiplies and v in op.reads}
         bits = OPERAND_BITS[self._precision]
-        self.values.update({value: rounded(lines, bits) for value, lines in operands.items()})
+        self.values.update({value: rounded(matrix, bits) for value, matrix in operands.items()})
         results = super()._apply(op, batch) or ()
         self.values.update(operands)
         if isinstance(op, ops.Update):
@@ -69,8 +69,8 @@ def test_the_bounds_admit_the_rounding_of_tensor_cores(rounded_seed, augments_an
             def compute(call=call):
                 return call(drawn, drawn.model("reference"))
 
-            found = on_tensor_cores(drawn, compute)
-            assert_within_rounding(found, compute, drawn.options["precision"])
+            actual = on_tensor_cores(drawn, compute)
+            assert_within_rounding(actual, compute, drawn.options["precision"])
 
 
 @pytest.mark.parametrize("precision", OPERAND_BITS)
@@ -96,9 +96,9 @@ def test_the_bounds_refuse_one_missing_slice(precision, name, place):
         return model.gradients()
 
     with interpreted_by(TensorCores, precision, True):
-        found = compute()
-    assert_within_rounding(found, compute, precision)
-    found[name] = found[name].copy()
-    found[name][place] = 0
+        actual = compute()
+    assert_within_rounding(actual, compute, precision)
+    actual[name] = actual[name].copy()
+    actual[name][place] = 0
     with pytest.raises(AssertionError, match=f"explains:\n{name}"):
-        assert_within_rounding(found, compute, precision)
+        assert_within_rounding(actual, compute, precision)

@@ -37,8 +37,8 @@ def test_a_replay_has_the_bits_of_the_calls(device):
     for times in (1, 3):
         recording.replay(times)
         expected = [step(*called) for _ in range(times)][-1]
-        for found, wanted in zip([result, *replayed], [expected, *called], strict=True):
-            assert_exact(found, wanted.numpy())
+        for actual, wanted in zip([result, *replayed], [expected, *called], strict=True):
+            assert_exact(actual, wanted.numpy())
 
 
 def test_nothing_runs_until_a_replay(device):

@@ -39,7 +39,7 @@ def normal(*shape, dtype=np.float64, seed=0):
 
 @pytest.mark.variants("reference", "cpu", "cpu-avx512", "cpu-generic", "cuda", "cuda-sm75")
 @examples(100)
-def test_products(device, data):
+def test_matmuls(device, data):
     dtype, (rows, depth, columns) = data.draw(DTYPES), (data.draw(SIZES) for _ in range(3))
     a, b = draw_array(data, (rows, depth), dtype), draw_array(data, (depth, columns), dtype)
     x, y = draw_matrix(data, a, device), draw_matrix(data, b, device)
@@ -55,7 +55,7 @@ def test_products(device, data):
 @pytest.mark.parametrize(
     "sizes", [(1531, 260, 1409), (1536, 132, 1408), (5, 70_001, 3), (9, 400, 8)]
 )
-def test_large_and_deep_products(device, dtype, sizes):
+def test_large_and_deep_matmuls(device, dtype, sizes):
     a, b = normal(*sizes[:2], dtype=dtype), normal(*sizes[1:], dtype=dtype, seed=1)
     expected = a.astype(float) @ b
     for x in (Matrix(a, device), Matrix(a.T, device).T):
@@ -67,7 +67,7 @@ def test_a_transposed_operand_is_not_copied(device, monkeypatch):
     a, submitted = Matrix(normal(9, 9), device), []
     monkeypatch.setattr(a._queue, "submit", lambda task: submitted.append(type(task).__name__))
     assert [m.shape for m in (a @ a, a.T @ a, a @ a.T, a.T @ a.T)] == [(9, 9)] * 4
-    assert submitted == ["Product"] * 4
+    assert submitted == ["Matmul"] * 4
 
 
 @pytest.mark.parametrize("size", [64, 1024])
@@ -93,7 +93,7 @@ def test_arithmetic_has_numpys_bits(device, data):
     x, y, out = (draw_matrix(data, np.asarray(each), device) for each in (a, b, np.zeros_like(a)))
     number = data.draw(st.sampled_from([0.1, 3, np.float32(-2.5)]))
     single = Matrix(number, device, dtype)
-    for found, expected in (
+    for actual, expected in (
         (plain(x, y), plain(a, b)),
         (plain(x, number), plain(a, dtype(number))),
         (plain(number, y), plain(dtype(number), b)),
@@ -102,7 +102,7 @@ def test_arithmetic_has_numpys_bits(device, data):
         (-x, -a),
         (abs(x), abs(a)),
     ):
-        assert_exact(found, expected)
+        assert_exact(actual, expected)
     assert in_place(x, y) is x and in_place(x, number) is x
     assert_exact(x, plain(plain(a, b), dtype(number)))
     assert_exact(function(y, y, out=y), plain(b, b))
@@ -115,9 +115,9 @@ def test_the_sigmoid_and_its_derivative(device, dtype):
     s, opposite = (torch.sigmoid(torch.tensor(sign * x.astype(float))).numpy() for sign in (1, -1))
     a, tolerance = Matrix(x, device), 4 * np.finfo(dtype).eps
     for name, expected in (("sigmoid", s), ("sigmoid_derivative", s * opposite)):
-        found, out = getattr(a, name)().numpy(), a.copy()
-        np.testing.assert_allclose(found, expected, rtol=tolerance, atol=np.finfo(dtype).tiny)
-        assert_exact(getattr(hl.ops, name)(out, out=out), found)
+        actual, out = getattr(a, name)().numpy(), a.copy()
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=np.finfo(dtype).tiny)
+        assert_exact(getattr(hl.ops, name)(out, out=out), actual)
 
 
 @both_types
@@ -279,13 +279,13 @@ def test_random_values_keep_out_of_the_gap_with_the_same_bits_everywhere(device,
         data.draw(st.sets(st.integers(-50, 50), min_size=4, max_size=4))
     )
     options = {"exclude": (start / 7, stop / 7), "seed": data.draw(st.sampled_from([0, 2**64 - 1]))}
-    found = draw_matrix(data, np.zeros(shape, dtype), device)
-    found = found.fill_uniform(low / 7, high / 7, **options).numpy()
+    actual = draw_matrix(data, np.zeros(shape, dtype), device)
+    actual = actual.fill_uniform(low / 7, high / 7, **options).numpy()
     assert np.all(
-        ((low / 7 <= found) & (found < start / 7)) | ((stop / 7 < found) & (found < high / 7))
+        ((low / 7 <= actual) & (actual < start / 7)) | ((stop / 7 < actual) & (actual < high / 7))
     )
     assert_exact(
-        Matrix.uniform(shape, low / 7, high / 7, device="reference", dtype=dtype, **options), found
+        Matrix.uniform(shape, low / 7, high / 7, device="reference", dtype=dtype, **options), actual
     )
 
 
@@ -302,9 +302,9 @@ def test_random_values_keep_out_of_the_gap_with_the_same_bits_everywhere(device,
 )
 def test_random_values_are_uniform(device, dtype, exclude, counts):
     x = Matrix.uniform((400, 500), -2, 4, exclude=exclude, seed=1, device=device, dtype=dtype)
-    found = np.histogram(x.numpy(), np.arange(-2, 5))[0]
-    assert found.sum() == x.size
-    np.testing.assert_allclose(found, np.multiply(counts, x.size / sum(counts)), rtol=0.02)
+    actual = np.histogram(x.numpy(), np.arange(-2, 5))[0]
+    assert actual.sum() == x.size
+    np.testing.assert_allclose(actual, np.multiply(counts, x.size / sum(counts)), rtol=0.02)
 
 
 def test_seeds(device):

@@ -28,10 +28,10 @@ def use_matrices(rows, depth, columns, device, dtype=np.float32):
 
 
 def tasks_of(work, monkeypatch):
-    found = []
-    monkeypatch.setattr(queue_for("reference"), "submit", found.append)
+    submitted = []
+    monkeypatch.setattr(queue_for("reference"), "submit", submitted.append)
     work()
-    return found
+    return submitted
 
 
 def unplaced(shape, dtype):
@@ -50,8 +50,8 @@ def kernels_for(some_tasks, limits):
 
 def test_many_sizes_share_a_few_gpu_kernels(monkeypatch):
     sizes = np.random.default_rng(0).integers(2, 2 ** np.linspace(2, 11, 300)[:, None], (300, 3))
-    found = tasks_of(lambda: [use_matrices(*each, "reference") for each in sizes], monkeypatch)
-    assert len(kernels_for(found, GPUS["sm90"])) <= 12
+    submitted = tasks_of(lambda: [use_matrices(*each, "reference") for each in sizes], monkeypatch)
+    assert len(kernels_for(submitted, GPUS["sm90"])) <= 12
 
 
 def test_a_copy_with_short_axes_fills_its_blocks():
@@ -82,10 +82,10 @@ def test_every_kernel_family_compiles(gpu, dtype, monkeypatch):
         for layout, overlap in (("nchw", "sum"), ("nhwc", "mean")):
             hl.ops.col2im(hl.ops.im2col(x, 2, layout=layout), 4, 2, layout=layout, overlap=overlap)
 
-    limits, found = GPUS[gpu], tasks_of(work, monkeypatch)
-    found.append(tasks.Copy(unplaced((3,), np.float16), unplaced((3,), dtype)))
+    limits, submitted = GPUS[gpu], tasks_of(work, monkeypatch)
+    submitted.append(tasks.Copy(unplaced((3,), np.float16), unplaced((3,), dtype)))
     peak, _ = product.peak_call(unplaced((256,), dtype), limits)
-    sources = [each.source(limits) for each in (*kernels_for(found, limits), peak.split()[0])]
+    sources = [each.source(limits) for each in (*kernels_for(submitted, limits), peak.split()[0])]
     for layer, is_backward in ((hl.nn.Conv2d(5, 3), True), (hl.nn.MaxPool2d(2), False)):
         traced = trace_layer(layer, (2, 9, 9, 3), is_backward)
         plan = make_plan(

@@ -70,9 +70,9 @@ class Call:
         array = np.asarray(array.detach() if torch.is_tensor(array) else array).astype(self.dtype)
         return array if self.uses_numpy else draw_matrix(self.data, array, self.device)
 
-    def check(self, found, expected, terms):
-        assert type(found) is (np.ndarray if self.uses_numpy else Matrix)
-        assert_values(found, np.asarray(expected), self.dtype, terms)
+    def check(self, actual, expected, terms):
+        assert type(actual) is (np.ndarray if self.uses_numpy else Matrix)
+        assert_values(actual, np.asarray(expected), self.dtype, terms)
 
 
 @pytest.mark.variants("reference", "cpu", "cpu-avx512", "cpu-generic", "cuda")
@@ -197,7 +197,7 @@ def test_a_convolution_and_its_gradients(device, layout, data):
     call.check(db, b.grad, dy[:, 0].numel())
 
 
-def test_a_large_batch_goes_through_in_turns(device, monkeypatch):
+def test_a_large_batch_takes_several_iterations(device, monkeypatch):
     generator = np.random.default_rng(0)
     x, w, dy = (generator.normal(size=s) for s in ((7, 3, 6, 5), (4, 3, 2, 3), (7, 4, 6, 5)))
 
@@ -206,9 +206,9 @@ def test_a_large_batch_goes_through_in_turns(device, monkeypatch):
         return hl.ops.conv2d(x, w, **options), *hl.ops.conv2d_backward(x, w, dy, **options)
 
     expected = results("reference")
-    monkeypatch.setattr(layer_programs, "_BYTES_A_TURN", 3 * dy[0].nbytes)
-    for found, wanted in zip(results(device), expected, strict=True):
-        assert_values(found, wanted, np.float64, 200)
+    monkeypatch.setattr(layer_programs, "_BYTES_PER_ITERATION", 3 * dy[0].nbytes)
+    for actual, wanted in zip(results(device), expected, strict=True):
+        assert_values(actual, wanted, np.float64, 200)
 
 
 @LAYOUTS
@@ -228,8 +228,8 @@ def test_poolings(device, layout, data):
         ("avg_pool2d", {"count_include_pad": kernel[0] % 2 == 0}),
     ):
         expected = getattr(functional, name)(x, kernel, **options, **own)
-        found = getattr(hl.ops, name)(given, kernel, **options, **own, **call.options)
-        call.check(found, call.arranged(expected), terms=name == "avg_pool2d")
+        actual = getattr(hl.ops, name)(given, kernel, **options, **own, **call.options)
+        call.check(actual, call.arranged(expected), terms=name == "avg_pool2d")
 
 
 def test_inputs_that_other_libraries_got_wrong(device):

@@ -60,10 +60,10 @@ class GridProgram(Program):
 def grid_on_the_reference(monkeypatch):
     """The CPU takes one member at a time, so this tests groups where there is no GPU."""
 
-    def lanes(backend, graph, capacity, layout, members):
+    def sweep_workers(backend, graph, capacity, layout, members):
         return [backend], min(members, 5)
 
-    monkeypatch.setattr(ReferenceBackend, "lanes", lanes)
+    monkeypatch.setattr(ReferenceBackend, "sweep_workers", sweep_workers)
     monkeypatch.setattr(ReferenceBackend, "compile", lambda *arguments: GridProgram(*arguments))
 
 

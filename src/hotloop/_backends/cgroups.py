@@ -37,9 +37,9 @@ def cpu_quota(root: Path = ROOT) -> float:
     """In cores. Infinite if unlimited."""
     cores = math.inf
     for group in _groups(root, "cpu"):
-        found = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-        if len(found) == 2:  # without a quota, there is only the period
-            cores = min(cores, found[0] / found[1])
+        numbers = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(numbers) == 2:  # without a quota, there is only the period
+            cores = min(cores, numbers[0] / numbers[1])
     return cores
 
 

@@ -107,10 +107,10 @@ class Backend(ABC):
     def operations(self) -> "Operations":
         """For single operations, outside any graph."""
 
-    def lanes(
+    def sweep_workers(
         self, graph: Graph, capacity: int, layout: Layout, members: int
     ) -> tuple[list["Backend"], int]:
-        """For a sweep: backends that can work at once, and how many members each program takes."""
+        """A backend for each worker of a sweep, and how many members each program takes."""
         return [self], 1
 
     def room_for(self, nbytes: int) -> float:
@@ -121,7 +121,7 @@ class Backend(ABC):
         """One whose copies run beside this one's work."""
         return self
 
-    def outbox(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    def staging_array(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """An uninitialised host array that uploads at the full speed of the bus."""
         return np.empty(shape, dtype)
 

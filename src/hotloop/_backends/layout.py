@@ -59,7 +59,7 @@ class Placement:
 
 
 class Layout:
-    """Parameters by `Role`. Gradients and moments mirror the weights and the biases."""
+    """Parameters by `Role`. Gradients and optimizer state mirror the weights and the biases."""
 
     def __init__(
         self,

@@ -36,7 +36,7 @@ class Copy(NamedTuple):
     out: View
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     """a @ b, plus `bias` in each row. `a` and `b` may be transposed views of contiguous arrays."""
 
     a: View
@@ -91,7 +91,7 @@ class RunProgram(NamedTuple):
     program: Program
 
 
-Task = Map | Copy | Product | Sum | Draw | ImageToColumns | ColumnsToImage | RunProgram
+Task = Map | Copy | Matmul | Sum | Draw | ImageToColumns | ColumnsToImage | RunProgram
 Step = Any  # what `Operations.prepare` makes; it keeps no array alive
 Scratch = Callable[[Shape], View]  # gives an array of the task's type that lasts as long as needed
 Setting = tuple[Any, Any]  # a value along each axis of a `Variants`
@@ -156,7 +156,7 @@ class Operations(ABC):
 
     @abstractmethod
     def peak_flops(self, dtype: np.dtype[Any]) -> float:
-        """A second, measured on products that never leave the registers."""
+        """A second, measured on multiply-adds that never leave the registers."""
 
 
 def sum_in_parts(

@@ -154,8 +154,8 @@ def copy_axes(source: View, out: View) -> tuple[list[CopyAxis], bool]:
     `out` lies closest along the last axis. So does `source`, or in a transposition along the third.
     """
     axes: list[CopyAxis] = []
-    found = map(CopyAxis._make, zip(out.shape, source.strides, out.strides, strict=True))
-    for axis in sorted((a for a in found if a.size > 1), key=lambda a: -abs(a.out_step)):
+    candidates = map(CopyAxis._make, zip(out.shape, source.strides, out.strides, strict=True))
+    for axis in sorted((a for a in candidates if a.size > 1), key=lambda a: -abs(a.out_step)):
         if axes and axes[-1][1:] == (axis.size * axis.source_step, axis.size * axis.out_step):
             axis = axis._replace(size=axes.pop().size * axis.size)
         axes.append(axis)

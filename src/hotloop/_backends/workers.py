@@ -1,4 +1,4 @@
-"""Background threads, for the CPU's team and for compiling.
+"""Background threads, for the CPU's thread pool and for compiling.
 
 `ThreadPoolExecutor` refuses work once the main thread has ended, which would break a training
 that goes on in another thread; and in a forked child it waits for threads that are not there.

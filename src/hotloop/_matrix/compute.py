@@ -14,7 +14,7 @@ from hotloop._graph import formula
 from hotloop._graph.formula import IDENTITY, Expr, Formula, trace
 from hotloop._matrix.queue import Queue
 
-_MOST_PRODUCT_SIZE = 2**30
+_MOST_MATMUL_SIZE = 2**30
 
 
 def _sigmoid_derivative(x: Expr) -> Expr:
@@ -125,18 +125,16 @@ def transpose(queue: Queue, source: View, out: View | None) -> View:
     return out
 
 
-def product(queue: Queue, a: View, b: View, out: View | None, bias: View | None = None) -> View:
+def matmul(queue: Queue, a: View, b: View, out: View | None, bias: View | None = None) -> View:
     if len(a.shape) != 2 or len(b.shape) != 2:
-        raise InputError(f"a product needs two dimensions, not the shapes {a.shape} and {b.shape}")
+        raise InputError(f"a matmul needs two dimensions, not the shapes {a.shape} and {b.shape}")
     if a.shape[1] != b.shape[0]:
         raise InputError(
             f"cannot multiply the shapes {a.shape} and {b.shape}: "
             f"the first has {a.shape[1]:,} columns, and the second {b.shape[0]:,} rows"
         )
-    if max(*a.shape, *b.shape) > _MOST_PRODUCT_SIZE:
-        raise InputError(
-            f"a product's matrices have at most {_MOST_PRODUCT_SIZE:,} rows or columns"
-        )
+    if max(*a.shape, *b.shape) > _MOST_MATMUL_SIZE:
+        raise InputError(f"a matmul's matrices have at most {_MOST_MATMUL_SIZE:,} rows or columns")
     shape = (a.shape[0], b.shape[1])
     if out is None:
         out = queue.empty(shape, a.dtype)
@@ -149,7 +147,7 @@ def product(queue: Queue, a: View, b: View, out: View | None, bias: View | None 
         return out
     a, b = (x if x.transposed().is_contiguous else contiguous(queue, x) for x in (a, b))
     bias = bias and contiguous(queue, bias)
-    return _produce(queue, out, lambda plain: tasks.Product(a, b, bias, plain))
+    return _produce(queue, out, lambda plain: tasks.Matmul(a, b, bias, plain))
 
 
 def total(queue: Queue, source: View, axis: object) -> View:

@@ -21,8 +21,8 @@ from hotloop._matrix import compute
 from hotloop._matrix.queue import Queue
 from hotloop.nn import Layer
 
-# Of the larger image. More rows than that go through in turns.
-_BYTES_A_TURN = 128 << 20
+# Of the larger image. More rows than that take several iterations.
+_BYTES_PER_ITERATION = 128 << 20
 _KEPT_PROGRAMS = 64
 _KEPT_BYTES = 1 << 30
 
@@ -35,15 +35,15 @@ class LayerGraph(NamedTuple):
 
 
 def trace_layer(layer: Layer, images: Shape, is_backward: bool = False) -> LayerGraph:
-    """Backward, it goes from the input and the output's error to the input's error."""
+    """Backward, it goes from the input and the output's gradient to the input's gradient."""
     _, height, width, channels = images
     builder, x = Builder(training=False), Tensor((channels, height, width), height * width)
     result = layer._emit(builder, x)
     stage, inputs = builder.ops, [x]
     if is_backward:
         inputs.append(result.like())
-        stage, errors = backward(builder.ops, result, inputs[1])
-        result = errors[x]
+        stage, grads = backward(builder.ops, result, inputs[1])
+        result = grads[x]
     graph = prune(ops.Graph({tasks.STAGE: tuple(stage)}, frozenset({result})))
     return LayerGraph(graph, list(builder.parameters), tuple(inputs), result)
 
@@ -74,10 +74,10 @@ class LayerProgram:
         self.nbytes = 2 * parameters.nbytes + sum(stop - start for start, stop in extents)
 
     def _images(self, tensor: Tensor) -> View:
-        lines, (channels, height, width) = self.program.expose(tensor), tensor.shape
-        row, pixel, channel = lines.strides
-        shape = (lines.shape[0], height, width, channels)
-        return lines.strided(shape, (row, width * pixel, pixel, channel))
+        view, (channels, height, width) = self.program.expose(tensor), tensor.shape
+        row, pixel, channel = view.strides
+        shape = (view.shape[0], height, width, channels)
+        return view.strided(shape, (row, width * pixel, pixel, channel))
 
     def _pieces(self, flat: Buffer, arrays: Sequence[View]) -> Iterator[tuple[View, View]]:
         placements = self.program.storage.layout.placements
@@ -125,9 +125,11 @@ def run_layer(
     totals = new_gradients()
     if not rows:
         return [compute.fill(queue, each, 0.0) for each in totals]
-    turn = max(1, _BYTES_A_TURN * len(rows) // max(each.nbytes for each in (*inputs, out)))
-    for first in rows[::turn]:
-        some = rows[first : first + turn]
+    rows_per_iteration = max(
+        1, _BYTES_PER_ITERATION * len(rows) // max(each.nbytes for each in (*inputs, out))
+    )
+    for first in rows[::rows_per_iteration]:
+        some = rows[first : first + rows_per_iteration]
         program = _program(queue, layer, inputs[0].picked(some), is_backward)
         program.write([each.picked(some) for each in inputs], parameters)
         program.run()

@@ -147,7 +147,7 @@ class Matrix:
 
     @property
     def T(self) -> Matrix:  # noqa: N802
-        """A view with the axes reversed. A product reads it where it lies."""
+        """A view with the axes reversed. A matmul reads it without a copy."""
         return self._like(self._view.transposed())
 
     def transpose(self) -> Matrix:
@@ -267,13 +267,13 @@ class Matrix:
         return self._apply(compute.ABSOLUTE, self._view)
 
     def __matmul__(self, other: Matrix) -> Matrix:
-        return self._like(compute.product(self._queue, self._view, self._partner(other), None))
+        return self._like(compute.matmul(self._queue, self._view, self._partner(other), None))
 
     def __imatmul__(self, other: Matrix) -> Matrix:
         return self.copy_from(self @ other)
 
     def __rmatmul__(self, other: Matrix) -> Matrix:
-        return self._like(compute.product(self._queue, self._partner(other), self._view, None))
+        return self._like(compute.matmul(self._queue, self._partner(other), self._view, None))
 
     def __getitem__(self, index: Any) -> Matrix:
         """A view, by whole numbers and slices."""

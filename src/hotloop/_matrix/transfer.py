@@ -31,8 +31,8 @@ def checked_dtype(dtype: Any) -> np.dtype[Any]:
     """None is float64. A type of another library, such as torch.float32, goes by its name."""
     for spelling in (dtype, str(dtype).rpartition(".")[2]):
         with suppress(TypeError, ValueError, SyntaxError):
-            if (found := np.dtype(spelling)) in (FLOAT32, FLOAT64):
-                return found
+            if (parsed := np.dtype(spelling)) in (FLOAT32, FLOAT64):
+                return parsed
     raise InputError(f"dtype must be float32 or float64, not {dtype!r}")
 
 

@@ -19,7 +19,7 @@ _WORDS = 2**32
 _EXACT_BITS = 21
 
 
-class Stretch(NamedTuple):
+class Interval(NamedTuple):
     """One side of the gap: the least and the most of the values that the type has there."""
 
     least: float
@@ -27,7 +27,7 @@ class Stretch(NamedTuple):
 
 
 def _value(word: Expr, cut: Expr, coarse: Expr, fine: Expr, *ends: Expr) -> Expr:
-    """The words below `cut` go to the first stretch."""
+    """The words below `cut` go to the first interval."""
     is_below = word < cut
     steps = where(is_below, word, word - cut)
     least, most = (where(is_below, ends[end], ends[2 + end]) for end in (0, 1))
@@ -49,7 +49,7 @@ def fill_uniform(
     if low == high and exclude is None:
         compute.fill(queue, out, low)
         return
-    numbers = _numbers(_stretches(low, high, exclude, out.dtype.type))
+    numbers = _numbers(_intervals(low, high, exclude, out.dtype.type))
     if seed is None and is_recording():
         replays = View.of_buffer(queue.backend.zeros((), np.float64))
         compute.draw(queue, out, _VALUE, numbers, key, replays)
@@ -58,24 +58,24 @@ def fill_uniform(
         compute.draw(queue, out, _VALUE, numbers, key, None)
 
 
-def _stretches(low: float, high: float, exclude: Any, kind: Any) -> list[Stretch]:
+def _intervals(low: float, high: float, exclude: Any, kind: Any) -> list[Interval]:
     def beyond(value: float, direction: float) -> float:
         return float(np.nextafter(kind(value), kind(direction)))
 
     least = float(kind(low)) if float(kind(low)) >= low else beyond(low, math.inf)
-    stretches = [whole := Stretch(least, beyond(high, -math.inf))]
+    intervals = [whole := Interval(least, beyond(high, -math.inf))]
     if exclude is not None:
         start, stop = _gap(exclude)
         if start <= high and stop >= low:
-            stretches = [
+            intervals = [
                 whole._replace(most=beyond(max(start, low), -math.inf)),
                 whole._replace(least=beyond(min(stop, high), math.inf)),
             ]
-    stretches = [each for each in stretches if each.least <= each.most]
-    if not stretches:
+    intervals = [each for each in intervals if each.least <= each.most]
+    if not intervals:
         outside = "" if exclude is None else f" outside {exclude!r}"
         raise InputError(f"there is no {kind.__name__} value from {low} up to {high}{outside}")
-    return stretches
+    return intervals
 
 
 def _gap(exclude: Any) -> tuple[float, float]:
@@ -86,12 +86,12 @@ def _gap(exclude: Any) -> tuple[float, float]:
     return start, checks.number("the end of exclude", ends[1], start)
 
 
-def _numbers(stretches: list[Stretch]) -> tuple[float, ...]:
-    lengths = [most - least for least, most in stretches]
+def _numbers(intervals: list[Interval]) -> tuple[float, ...]:
+    lengths = [most - least for least, most in intervals]
     cut = round(lengths[0] / sum(lengths) * _WORDS) if any(lengths) else _WORDS // 2
     step = sum(lengths) / _WORDS
     coarse = _shortened(step)
-    return float(cut), coarse, _shortened(step - coarse), *stretches[0], *stretches[-1]
+    return float(cut), coarse, _shortened(step - coarse), *intervals[0], *intervals[-1]
 
 
 def _shortened(value: float) -> float:

@@ -32,7 +32,9 @@ class _Slot:
         self._backend, self._examples = program.backend.beside(), examples
         shapes = {s: ((rows, *a.shape[1:]), a.dtype) for s, a in examples.arrays.items()}
         self.buffers = {source: program.backend.allocate(*each) for source, each in shapes.items()}
-        self._gathered = {source: self._backend.outbox(*each) for source, each in shapes.items()}
+        self._gathered = {
+            source: self._backend.staging_array(*each) for source, each in shapes.items()
+        }
 
     def fill(self, feed: Feed, place: Place, rows: int) -> Mapping[Source, Buffer]:
         epoch, position = place

@@ -38,7 +38,7 @@ class Trainer:
             for split, config in configs.items()
         }
         layout, self._configs = backend.layout(network.parameters), configs
-        backends, self._width = backend.lanes(graph, capacity, layout, len(members))
+        backends, self._width = backend.sweep_workers(graph, capacity, layout, len(members))
         self._workers = [
             DeviceWorker(each, sample, graph, capacity, self._width, splits) for each in backends
         ]

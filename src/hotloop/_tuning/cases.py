@@ -67,7 +67,7 @@ class Case(ABC):
 
 
 class _TaskCase(Case):
-    def _set_task(self, task: tasks.Product | tasks.ImageToColumns | tasks.ColumnsToImage) -> None:
+    def _set_task(self, task: tasks.Matmul | tasks.ImageToColumns | tasks.ColumnsToImage) -> None:
         self._task = task
         self.variants = self.queue.operations.variants(task)
 
@@ -86,7 +86,7 @@ class Matmul(_TaskCase):
         a, b = self._random((rows, self.terms)), self._random((self.terms, columns))
         self.expected = ops.matmul(a, b, device="reference")
         out = self.queue.empty((rows, columns), self.dtype)
-        self._set_task(tasks.Product(self.placed(a), self.placed(b), None, out))
+        self._set_task(tasks.Matmul(self.placed(a), self.placed(b), None, out))
 
 
 class _ColumnCase(_TaskCase):

@@ -1,4 +1,4 @@
-"""Products and pointwise operations. With `out`, each writes its result there and returns that."""
+"""Matmuls and pointwise operations. With `out`, each writes its result there and returns that."""
 
 import math
 from typing import Any
@@ -58,8 +58,8 @@ def transpose(x: Any, out: Any = None, *, device: str = "auto") -> Any:
 def matmul(a: Any, b: Any, out: Any = None, *, device: str = "auto") -> Any:
     """a @ b. `out` must overlap neither."""
     operands = Operands(device, out, a=a, b=b)
-    product = compute.product(operands.queue, operands["a"], operands["b"], operands.out)
-    return operands.result(product)
+    result = compute.matmul(operands.queue, operands["a"], operands["b"], operands.out)
+    return operands.result(result)
 
 
 def dense(x: Any, w: Any, b: Any = None, *, device: str = "auto") -> Any:
@@ -76,5 +76,5 @@ def dense(x: Any, w: Any, b: Any = None, *, device: str = "auto") -> Any:
         raise InputError(f"b has shape {bias.shape}, but needs shape {weight.shape[:1]}")
     if len(leading) != 1:
         rows = compute.contiguous(queue, rows).reshaped(math.prod(leading), weight.shape[1])
-    product = compute.product(queue, rows, weight.transposed(), None, bias)
-    return operands.result(product.reshaped(*leading, weight.shape[0]))
+    result = compute.matmul(queue, rows, weight.transposed(), None, bias)
+    return operands.result(result.reshaped(*leading, weight.shape[0]))

@@ -51,14 +51,14 @@ def conv2d_backward(
 ) -> tuple[Any, Any, Any]:
     """(dx, dw, db), given `dy`, the gradient by the result of `conv2d`."""
     operands = Operands(device, x=x, w=w, dy=dy)
-    queue, images, weight, error = operands.queue, operands["x"], operands["w"], operands["dy"]
+    queue, images, weight, dy = operands.queue, operands["x"], operands["w"], operands["dy"]
     options = {"stride": stride, "padding": padding, "dilation": dilation}
     layer, form = _convolution(images, weight, layout, options), _form(images, layout)
-    if error.shape != (shape := _result_shape(layer, form, form.pixels(images).shape)):
-        raise InputError(f"dy has shape {error.shape}, but conv2d's result has shape {shape}")
+    if dy.shape != (shape := _result_shape(layer, form, form.pixels(images).shape)):
+        raise InputError(f"dy has shape {dy.shape}, but conv2d's result has shape {shape}")
     dx = queue.empty(images.shape, images.dtype)
     parameters = weight, compute.fill(queue, queue.empty((layer.channels,), images.dtype), 0.0)
-    inputs = form.pixels(images), form.pixels(error)
+    inputs = form.pixels(images), form.pixels(dy)
     dw, db = run_layer(queue, layer, inputs, parameters, form.pixels(dx))
     return operands.result(dx), operands.result(dw), operands.result(db)
 

@@ -10,7 +10,7 @@ from support import assert_close, assert_same_bits, blobs, classifier, joined
 
 import hotloop as hl
 from hotloop import nn
-from hotloop._backends.cpu import backend, jit, machine, team_loop
+from hotloop._backends.cpu import backend, jit, machine, thread_loop
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
@@ -36,14 +36,16 @@ def test_kernels_compile_for_other_processors(processor, instruction, monkeypatc
 
     monkeypatch.setattr(backend, "host_processor", lambda: processor)
     monkeypatch.setattr(jit, "kernel_address", compile_only)
-    monkeypatch.setattr(backend.team, "run", lambda *arguments, **options: None)
+    monkeypatch.setattr(backend.thread_pool, "run", lambda *arguments, **options: None)
     case = cases.draw(2)
     case.model("cpu", "float32", threads=1).train_step(case.x, case.y)
     assert any(re.search(instruction, listing) for listing in listings)
 
 
-def test_the_team_loop_needs_nothing_from_numba_at_run_time():
-    module = jit.optimized(*team_loop.member_ir(), jit.target_machine(machine.host_processor()))
+def test_the_thread_loop_needs_nothing_from_numba_at_run_time():
+    module = jit.optimized(
+        *thread_loop.thread_main_ir(), jit.target_machine(machine.host_processor())
+    )
     undefined = [v.name for v in (*module.functions, *module.global_variables) if v.is_declaration]
     assert all(name.startswith("llvm.") for name in undefined)
 
@@ -66,14 +68,14 @@ def test_each_arrangement_of_the_work(threads, width, batch_size, arrangement):
         hl.Model(layers, 5, device=name, **options) for name in ("cpu", "reference")
     )
     assert arrangement in model.explain(batch_size)
-    found, expected = (
+    actual, expected = (
         each.fit(x, y, epochs=1, batch_size=batch_size) for each in (model, reference)
     )
-    assert_close(found.loss, expected.loss, "float64")
+    assert_close(actual.loss, expected.loss, "float64")
     assert_close(joined(model.weights()), joined(reference.weights()), "float64")
 
 
-def test_bits_do_not_depend_on_which_threads_turn_up(monkeypatch):
+def test_bits_do_not_depend_on_which_threads_take_part(monkeypatch):
     x, y = blobs(2000)
     together, alone = classifier("cpu", threads=7), classifier("cpu", threads=7)
     monkeypatch.setattr(backend, "_FLOPS_WORTH_A_HELPER", 0)

@@ -1,4 +1,4 @@
-"""Where one share finds each value, as the arguments of its kernels."""
+"""The address of each value for one partition, as the arguments of its kernels."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Literal
 
 from hotloop._backends.cpu.kernel import Arguments
 from hotloop._backends.cpu.machine import CACHE_LINE
-from hotloop._backends.cpu.plan import Plan, tally_bytes
+from hotloop._backends.cpu.plan import Plan, partial_sum_bytes
 from hotloop._backends.cpu.pointwise import Pointwise
 from hotloop._backends.interface import Storage
 from hotloop._backends.memory import Buffer
@@ -28,13 +28,13 @@ from hotloop._graph.values import (
 
 @dataclass(frozen=True)
 class Workspace:
-    """One share's view of a program's memory."""
+    """One partition's view of a program's memory."""
 
     slots: Sequence[Buffer]
-    board: Buffer
+    reduction_buffer: Buffer
     scratch: Buffer
     coefficients: Buffer
-    private_gradients: Buffer  # [shares, trained size], or empty
+    private_gradients: Buffer  # [partitions, trained size], or empty
     record: Buffer
 
 
@@ -43,7 +43,7 @@ class Addresses:
     plan: Plan
     storage: Storage
     workspace: Workspace
-    share: int
+    partition: int
 
     def of(self, value: Value) -> int:
         if isinstance(value, Parameter):
@@ -51,12 +51,14 @@ class Addresses:
         if isinstance(value, Gradient):
             gradients = self.storage.gradients
             if self.plan.private_gradient_bytes:
-                gradients = self.workspace.private_gradients.row(self.share)
+                gradients = self.workspace.private_gradients.row(self.partition)
             return self.element(gradients, self.offset(value.parameter))
         if isinstance(value, Statistic | PartialSums):
-            share = self.share if isinstance(value, PartialSums) else 0
-            offset = self.plan.board[value] + share * tally_bytes(value.width, self.plan.target)
-            return self.workspace.board.address + offset
+            partition = self.partition if isinstance(value, PartialSums) else 0
+            offset = self.plan.reduction_offsets[value] + partition * partial_sum_bytes(
+                value.width, self.plan.target
+            )
+            return self.workspace.reduction_buffer.address + offset
         return self.workspace.slots[self.plan.buffers.slots[value]].address
 
     def numbered(self, name: str, values: Sequence[Value]) -> Arguments:
@@ -81,7 +83,7 @@ class Addresses:
             "width": like.width,
             "padded": target.padded(like.width),
             "pixels": like.pixels,
-            "line": target.stride(like.width),
+            "pixel_stride": target.stride(like.width),
             "stride": target.row_stride(like),
             **{name: self.of(value) for name, value in operands.items() if value},
         }
@@ -91,7 +93,7 @@ class Addresses:
         return {
             "input": self.of(tensor),
             "input_stride": self.plan.target.row_stride(tensor),
-            "input_line": self.plan.target.stride(tensor.width),
+            "input_pixel_stride": self.plan.target.stride(tensor.width),
             "input_pixels": tensor.pixels,
         }
 
@@ -107,8 +109,8 @@ class Addresses:
         """Nothing, unless the gradient is a long sum."""
         if gradient not in self.plan.totals:
             return {}
-        offset = self.plan.totals[gradient][0 if self.plan.holds_whole_batch else self.share]
-        return {"totals": self.workspace.board.address + offset}
+        offset = self.plan.totals[gradient][0 if self.plan.holds_whole_batch else self.partition]
+        return {"totals": self.workspace.reduction_buffer.address + offset}
 
     def pointwise(self, op: ops.Map, is_epilogue: bool) -> tuple[Pointwise, Arguments]:
         inputs: list[Literal["produced", "tensor", "vector"]] = [
@@ -130,9 +132,10 @@ class Addresses:
         return CACHE_LINE // self.plan.target.itemsize
 
     def own(self, whole: range, unit: int) -> range:
-        """This share's part of `whole`, cut at multiples of `unit`."""
+        """This partition's part of `whole`, cut at multiples of `unit`."""
         units = math.ceil(len(whole) / unit)
         start, stop = (
-            units * share // self.plan.shares * unit for share in (self.share, self.share + 1)
+            units * partition // self.plan.partitions * unit
+            for partition in (self.partition, self.partition + 1)
         )
         return whole[start:stop]

@@ -1,4 +1,4 @@
-"""The CPU backend, and its programs: tables of kernel calls for the thread team."""
+"""The CPU backend, and its programs: tables of kernel calls for the thread pool."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotloop._backends.cpu import jit, team
+from hotloop._backends.cpu import jit, thread_pool
 from hotloop._backends.cpu.addresses import Addresses, Workspace
 from hotloop._backends.cpu.kernel import CHUNK
 from hotloop._backends.cpu.lowering import MOST_ROWS_AHEAD, Lowering
@@ -28,10 +28,10 @@ _FLOPS_WORTH_A_HELPER = 10_000_000
 # A step above this takes long enough that Ctrl-C should not have to wait for its end.
 _FLOPS_OF_A_LONG_STEP = 5_000_000_000
 _PHASE_TITLES = {
-    team.PhaseKind.MEAN_WEIGHTS: "each thread, on its own rows",
-    team.PhaseKind.OWN_ROWS: "each thread, on its own rows",
-    team.PhaseKind.ALL_ROWS: "each thread, for its own weights, on all rows",
-    team.PhaseKind.ONCE: "each thread, for its own weights or columns",
+    thread_pool.PhaseKind.MEAN_WEIGHTS: "each thread, on its own rows",
+    thread_pool.PhaseKind.OWN_ROWS: "each thread, on its own rows",
+    thread_pool.PhaseKind.ALL_ROWS: "each thread, for its own weights, on all rows",
+    thread_pool.PhaseKind.ONCE: "each thread, for its own weights or columns",
 }
 
 
@@ -64,10 +64,10 @@ class CpuBackend(HostBackend):
         self.require_memory(plan.nbytes, f"a batch of {capacity:,} rows")
         return CpuProgram(self, capacity, storage, plan)
 
-    def lanes(
+    def sweep_workers(
         self, graph: Graph, capacity: int, layout: Layout, members: int
     ) -> tuple[list[Backend], int]:
-        """A thread for each member wastes nothing on meetings. A few members get several each."""
+        """One thread per member, which needs no barriers. A few members get several each."""
         threads = self._threads or usable_cores()
         if 2 * members <= threads:
             return [self], 1
@@ -95,9 +95,9 @@ class CpuProgram(Program):
         self._workspaces = self._make_workspaces()
         self._indices = [
             backend.zeros((plan.chunk_rows + MOST_ROWS_AHEAD,), np.int64)
-            for _ in range(plan.shares)
+            for _ in range(plan.partitions)
         ]
-        self._chunks = backend.zeros((plan.shares,), CHUNK)
+        self._chunks = backend.zeros((plan.partitions,), CHUNK)
         as_array(self._chunks)["indices"] = [indices.address for indices in self._indices]
         self._tables: list[NDArray[Any]] = []
         self._stages: dict[str, NDArray[Any]] = {}
@@ -110,18 +110,18 @@ class CpuProgram(Program):
 
         shared = slots() if plan.holds_whole_batch else None
         gradient_size = plan.private_gradient_bytes // backend.real.itemsize
-        gradients = backend.zeros((plan.shares, gradient_size), backend.real)
-        board = backend.reserve(plan.board_bytes)
+        gradients = backend.zeros((plan.partitions, gradient_size), backend.real)
+        reduction_buffer = backend.reserve(plan.reduction_bytes)
         return [
             Workspace(
                 shared or slots(),
-                board,
+                reduction_buffer,
                 backend.reserve(plan.scratch_bytes),
                 backend.allocate((MOST_SETTINGS,), backend.real),
                 gradients,
                 self.record,
             )
-            for _ in range(plan.shares)
+            for _ in range(plan.partitions)
         ]
 
     def _table(self, values: Any) -> int:
@@ -131,12 +131,12 @@ class CpuProgram(Program):
         return self._tables[-1].ctypes.data
 
     def _link(self, stage: Stage) -> NDArray[Any]:
-        """Compile a stage's kernels, and fill in the TEAM record that calls them."""
+        """Compile a stage's kernels, and fill in the JOB record that calls them."""
         plan = self._plan
         call_lists = [
-            list(Lowering(Addresses(plan, self.storage, workspace, share)).calls(phase))
+            list(Lowering(Addresses(plan, self.storage, workspace, partition)).calls(phase))
             for phase in stage.phases
-            for share, workspace in enumerate(self._workspaces)
+            for partition, workspace in enumerate(self._workspaces)
         ]
         calls = [
             (
@@ -148,7 +148,7 @@ class CpuProgram(Program):
             for kernel, arguments in itertools.chain.from_iterable(call_lists)
         ]
         fields = {
-            "shares": plan.shares,
+            "partitions": plan.partitions,
             "phases": len(stage.phases),
             "chunk_rows": plan.chunk_rows,
             "holds_whole_batch": plan.holds_whole_batch,
@@ -162,7 +162,7 @@ class CpuProgram(Program):
             "counters": self.storage.counters.address,
             "history": self.history.address,
         }
-        settings = np.zeros(1, team.TEAM)
+        settings = np.zeros(1, thread_pool.JOB)
         for name, value in fields.items():
             settings[name] = value
         return settings
@@ -176,7 +176,7 @@ class CpuProgram(Program):
             self._stages[stage] = self._link(plan.stages[stage])
         step_flops = min(feed.rows, feed.batch_size) * plan.flops_per_row + plan.update_flops
         threads = plan.threads if steps * step_flops > _FLOPS_WORTH_A_HELPER else 1
-        team.run(
+        thread_pool.run(
             self._stages[stage], threads, steps, caller_waits=step_flops > _FLOPS_OF_A_LONG_STEP
         )
 
@@ -186,16 +186,16 @@ class CpuProgram(Program):
         self.run(stage, 1)
 
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
-        return tensor.from_matrix(np.asarray(self._lines(tensor))[:rows])
+        return tensor.from_matrix(np.asarray(self._view(tensor))[:rows])
 
     def expose(self, tensor: Tensor) -> View:
         self.backend.fill(self._slot(tensor), 0)
-        return self._lines(tensor)
+        return self._view(tensor)
 
     def _slot(self, tensor: Tensor) -> Buffer:
         return self._workspaces[0].slots[self._plan.buffers.slots[tensor]]
 
-    def _lines(self, tensor: Tensor) -> View:
+    def _view(self, tensor: Tensor) -> View:
         slot, target = self._slot(tensor), self._plan.target
         shape = (self.capacity, tensor.pixels, tensor.width)
         strides = (target.row_stride(tensor), target.stride(tensor.width), 1)

@@ -208,7 +208,7 @@ class Pointer:
         return Value(self.code, self.code.builder.atomic_rmw("add", typed, amount.raw, "monotonic"))
 
     def prefetch(self, to_write: bool = False) -> None:
-        """Any address will do. A line that another core has read takes as long to own as to get."""
+        """Any address will do. Owning a cache line that another core has read costs a miss."""
         keep_close, data = INT32(3), INT32(1)
         arguments = [self.raw, INT32(int(to_write)), keep_close, data]
         self.code.call("llvm.prefetch.p0", ir.VoidType(), arguments)
@@ -270,10 +270,10 @@ class Code:
         """A tensor argument, from the chunk's first row."""
         return self.pointer(name) + self._tensor_row * self.argument(stride)
 
-    def line(self, row: Value, pixel: Value | None = None) -> Value:
+    def pixel_offset(self, row: Value, pixel: Value | None = None) -> Value:
         """Where a row's pixel starts in a tensor argument."""
         start = row * self.argument("stride")
-        return start if pixel is None else start + pixel * self.argument("line")
+        return start if pixel is None else start + pixel * self.argument("pixel_stride")
 
     def chunk(self, field: str) -> Pointer:
         element = FLOAT64 if CHUNK[field] == np.float64 else INT64
@@ -358,7 +358,7 @@ class Code:
             yield
 
     @contextmanager
-    def each_line(self) -> Iterator[tuple[Value, Value]]:
+    def each_pixel(self) -> Iterator[tuple[Value, Value]]:
         """Each row of the chunk, and each of its pixels."""
         with self.loop(0, self.rows) as row, self.loop(0, self.argument("pixels")) as pixel:
             yield row, pixel

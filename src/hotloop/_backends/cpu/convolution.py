@@ -1,4 +1,4 @@
-"""Direct convolution in NHWC, on the micro-kernel of the dense products.
+"""Direct convolution in NHWC, on the micro-kernel of the dense GEMMs.
 
 The rows of a tile are one pixel of several images. They share their taps inside the image, so no
 tile has an edge to care about. A weight's inputs go tap by tap, with the channels innermost.
@@ -10,15 +10,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from hotloop._backends.cpu.code import INT64, Code, Pointer, Value, Variable
-from hotloop._backends.cpu.kernel import Kernel
-from hotloop._backends.cpu.machine import CACHE_LINE
-from hotloop._backends.cpu.pointwise import Pointwise
-from hotloop._backends.cpu.products import (
+from hotloop._backends.cpu.gemm import (
     Operands,
     Tile,
     transpose_panel,
     write_or_add,
 )
+from hotloop._backends.cpu.kernel import Kernel
+from hotloop._backends.cpu.machine import CACHE_LINE
+from hotloop._backends.cpu.pointwise import Pointwise
 from hotloop._backends.cpu.windows import each_position, source_offset
 
 
@@ -37,7 +37,7 @@ class Pack(Kernel):
             with code.loop(0, packed_stride, code.lanes) as offset:
                 packed[offset] = code.real_vector(0)
             with code.loop(0, code.argument("down")) as y, code.loop(0, across) as x:
-                pixel = code.tensor("input") + code.line(row, y * across + x)
+                pixel = code.tensor("input") + code.pixel_offset(row, y * across + x)
                 start = code.argument("corner") + y * code.argument("pitch") + x * channels
                 # A vector's spare lanes are zeros, and the next pixel overwrites them.
                 with code.loop(0, channels, code.lanes) as column:
@@ -125,25 +125,25 @@ class ConvolveWeightGradient(Kernel):
     """Writes, or adds to, the tiles from `first_tile` to `last_tile` of `gradients`.
 
     A tile is some channels of one tap by a panel. The sum over the batch goes in blocks of
-    `block_rows` images by `block_lines` rows of pixels, which stay in the cache for all tiles.
+    `block_rows` images by `block_height` rows of pixels, which stay in the cache for all tiles.
     """
 
     panel: int
     heights: tuple[int, ...]
     is_packed: bool
     rows_are_innermost: bool  # in narrow images, a row of pixels makes too short a loop
-    has_long_lines: bool  # so that even a block's sum is long
+    has_long_pixel_rows: bool  # so that even a block's sum is long
     is_long: bool
 
     def emit(self, code: Code) -> None:
-        block_rows, block_lines = code.argument("block_rows"), code.argument("block_lines")
-        # A share without rows still clears its gradients.
+        block_rows, block_height = code.argument("block_rows"), code.argument("block_height")
+        # A partition without rows still clears its gradients.
         with (
             code.loop(0, code.intrinsic("smax", code.rows, 1), block_rows) as row,
-            code.loop(0, code.argument("y_outputs"), block_lines) as line,
+            code.loop(0, code.argument("y_outputs"), block_height) as first_y,
         ):
             rows = row, code.intrinsic("smin", row + block_rows, code.rows)
-            accumulates = (code.chunk("accumulates")[0] + row + line) > 0
+            accumulates = (code.chunk("accumulates")[0] + row + first_y) > 0
             for output, channel, height, down, across in self._own_tiles(code):
                 tap = down * code.argument("x_kernel") + across
                 start = output * code.argument("weight_inputs")
@@ -153,12 +153,12 @@ class ConvolveWeightGradient(Kernel):
                     (gradients + offset).prefetch(to_write=True)
 
                 top, bottom = _outputs_inside(code, "y", down)
-                top = code.intrinsic("smax", top, line)
-                bottom = code.intrinsic("smin", bottom, line + block_lines)
+                top = code.intrinsic("smax", top, first_y)
+                bottom = code.intrinsic("smin", bottom, first_y + block_height)
                 left = _images(code, self.is_packed) + channel + code.argument("input_corner")
                 left += down * code.argument("y_tap_step") + across * code.argument("x_tap_step")
                 ranges = {"row": rows, "y": (top, bottom), "x": _outputs_inside(code, "x", across)}
-                tile = Tile(code, height, self.panel, self.has_long_lines)
+                tile = Tile(code, height, self.panel, self.has_long_pixel_rows)
                 with self._each_run(code, left, code.tensor("grad") + output, ranges) as operands:
                     tile.add(operands)
 
@@ -194,7 +194,7 @@ class ConvolveWeightGradient(Kernel):
         *outer, inner = ("y", "x", "row") if self.rows_are_innermost else ("row", "y", "x")
 
         def steps(name: str) -> tuple[Value, Value]:
-            return code.argument(f"{name}_input_step"), code.argument(f"{name}_error_step")
+            return code.argument(f"{name}_input_step"), code.argument(f"{name}_grad_step")
 
         with ExitStack() as loops:
             indices = {name: loops.enter_context(code.loop(*ranges[name])) for name in outer}

@@ -1,6 +1,6 @@
 """Formulas as LLVM vector code.
 
-LLVM would call the C library once a lane for exp and its kin. Exp, and in float32 the others too,
+LLVM would call the C library once a lane for exp and the like. Exp, and in float32 the others too,
 are polynomials instead: good to a few units in the last place, and they let NaN through.
 """
 
@@ -102,7 +102,7 @@ def exp(x: Value) -> Value:
     rest = x - twos * coarse_log2 - twos * fine_log2
     if is_single:
         quotient = _polynomial(rest, lambda r: math.expm1(r) / r, -0.35, 0.35, 5)
-    else:  # Taylor's series, since an interpolation is found in float64 and loses digits
+    else:  # Taylor's series, since an interpolation is computed in float64 and loses digits
         quotient = _horner(rest, [1 / math.factorial(n) for n in range(13, 0, -1)])
     mantissa: Value = 1 + rest * quotient
     # 2^twos may itself overflow or underflow, so it is applied in two halves.

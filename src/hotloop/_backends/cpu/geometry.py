@@ -15,7 +15,7 @@ from hotloop._graph.window import Axis, Window
 
 _MOST_PACKED_CHANNELS = 8
 _MOST_UNROLLED_DEPTH = 16
-# A block of a weight gradient's sum. Its errors and its inputs then stay in the nearest caches.
+# A block of a weight gradient's sum. Its gradients and its inputs then stay in the nearest caches.
 _BLOCK_PIXELS = 128
 
 
@@ -55,7 +55,7 @@ class Geometry:
     def packed_stride(self) -> int:
         window, target = self._read_window, self.target
         size = window.y.size * window.x.size * self.image.width + target.padded(self.image.width)
-        return target.odd_lines(size)
+        return target.odd_cache_lines(size)
 
     def pack(self) -> Arguments:
         y, x, channels = self.window.y, self.window.x, self.image.width
@@ -75,8 +75,12 @@ class Geometry:
         return self.target.row_stride(self.image), self.target.stride(self.image.width)
 
     def forward(self) -> Arguments:
-        stride, line = self._strides()
-        sizes: Arguments = {"input_stride": stride, "input_line": line, "depth": self.depth}
+        stride, pixel_stride = self._strides()
+        sizes: Arguments = {
+            "input_stride": stride,
+            "input_pixel_stride": pixel_stride,
+            "depth": self.depth,
+        }
         return walk_arguments(self._read_window, is_gradient=False) | sizes
 
     @property
@@ -95,25 +99,25 @@ class Geometry:
 
     def blocks(self, rows: int) -> int:
         """Of the weight gradient's sum over so many images."""
-        images, lines = self._block
-        return math.ceil(rows / images) * math.ceil(self.window.y.outputs / lines)
+        images, height = self._block
+        return math.ceil(rows / images) * math.ceil(self.window.y.outputs / height)
 
-    def weight_gradient(self, error: Tensor) -> Arguments:
-        window, (stride, line) = self._read_window, self._strides()
-        error_line, pitch = self.target.stride(error.width), window.x.size * line
+    def weight_gradient(self, grad: Tensor) -> Arguments:
+        window, (stride, pixel_stride) = self._read_window, self._strides()
+        grad_pixel_stride, pitch = self.target.stride(grad.width), window.x.size * pixel_stride
         arguments: Arguments = {
             "depth": self.depth,
             "input_stride": stride,
-            "input_corner": -window.y.padding * pitch - window.x.padding * line,
+            "input_corner": -window.y.padding * pitch - window.x.padding * pixel_stride,
             "row_input_step": stride,
-            "row_error_step": self.target.row_stride(error),
+            "row_grad_step": self.target.row_stride(grad),
             "y_outputs": window.y.outputs,
             "block_rows": self._block[0],
-            "block_lines": self._block[1],
+            "block_height": self._block[1],
         }
-        for name, axis, step, error_step in (
-            ("y", window.y, pitch, window.x.outputs * error_line),
-            ("x", window.x, line, error_line),
+        for name, axis, step, grad_step in (
+            ("y", window.y, pitch, window.x.outputs * grad_pixel_stride),
+            ("x", window.x, pixel_stride, grad_pixel_stride),
         ):
             inside = map(axis.outputs_inside, range(axis.kernel))
             arguments |= {
@@ -121,7 +125,7 @@ class Geometry:
                 f"{name}_ranges": np.array([(each.start, each.stop) for each in inside], np.int64),
                 f"{name}_tap_step": axis.dilation * step,
                 f"{name}_input_step": axis.stride * step,
-                f"{name}_error_step": error_step,
+                f"{name}_grad_step": grad_step,
             }
         return arguments
 
@@ -143,7 +147,7 @@ def geometry_of(op: ops.Op, target: Target) -> Geometry | None:
 
 
 def scratch_size(op: ops.Op, target: Target, rows: int) -> int:
-    """The values that a share needs for a panel of transposed weights, or for packed images."""
+    """The values that a partition needs for a panel of transposed weights, or for packed images."""
     geometry = geometry_of(op, target)
     if isinstance(op, ops.DenseInputGradient | ops.ConvolveInputGradient):
         depth = round_up(op.grad.width, target.lanes)

@@ -23,7 +23,7 @@ def gather(at: Addresses, op: ops.Gather, epilogue: Pointwise) -> Call:
 
 
 def reorder(at: Addresses, op: ops.Reorder, epilogue: Pointwise) -> Call:
-    kind = images.ImageToLine if op.output.pixels == 1 else images.LineToImage
+    kind = images.Flatten if op.output.pixels == 1 else images.Unflatten
     return kind(epilogue), at.input(op.input)
 
 
@@ -59,7 +59,7 @@ def convolve(
     """Forward, it reads what `pack` has left."""
     left, target = op.tensors[0], at.plan.target
     arguments, panel = at.input(left) | at.weight(op.weight), target.panel(op.output.width)
-    rows = min(at.plan.chunk_rows, math.ceil(at.plan.capacity / at.plan.shares))
+    rows = min(at.plan.chunk_rows, math.ceil(at.plan.capacity / at.plan.partitions))
     common = panel, convolution.even_tiles(rows, panel // target.lanes)[0][0], epilogue
     if isinstance(op, ops.Dense | ops.Convolve):
         arguments |= geometry.forward()
@@ -88,6 +88,9 @@ def weight_gradient(at: Addresses, op: ops.WeightGradient, geometry: Geometry) -
     arguments |= {"first_tile": tiles.start, "last_tile": tiles.stop}
     if tiles:
         yield from pack(at, geometry)
-        totals, has_long_lines = at.totals(op.output), is_long(geometry.window.x.outputs, target)
-        options = geometry.is_packed, geometry.rows_are_innermost, has_long_lines, bool(totals)
+        totals, has_long_pixel_rows = (
+            at.totals(op.output),
+            is_long(geometry.window.x.outputs, target),
+        )
+        options = geometry.is_packed, geometry.rows_are_innermost, has_long_pixel_rows, bool(totals)
         yield convolution.ConvolveWeightGradient(panel, heights, *options), arguments | totals

@@ -63,17 +63,17 @@ class GatherImages(Kernel):
 
 
 @dataclass(frozen=True)
-class LineToImage(Kernel):
+class Unflatten(Kernel):
     epilogue: Pointwise
 
     def emit(self, code: Code) -> None:
-        with code.each_line() as (row, pixel), code.each_vector() as column:
-            line = code.tensor("input", "input_stride") + row * code.argument("input_stride")
-            self.epilogue.apply(code, row, column, _channels(code, line + pixel, column), pixel)
+        with code.each_pixel() as (row, pixel), code.each_vector() as column:
+            flat = code.tensor("input", "input_stride") + row * code.argument("input_stride")
+            self.epilogue.apply(code, row, column, _channels(code, flat + pixel, column), pixel)
 
 
 @dataclass(frozen=True)
-class ImageToLine(Kernel):
+class Flatten(Kernel):
     epilogue: Pointwise
 
     def emit(self, code: Code) -> None:
@@ -84,7 +84,7 @@ class ImageToLine(Kernel):
                 vector = Variable(code, code.real_vector(0))
                 stop = code.intrinsic("smin", first + code.lanes, code.argument("width"))
                 with code.loop(first, stop) as column:
-                    value = image[pixel.value * code.argument("input_line") + channel.value]
+                    value = image[pixel.value * code.argument("input_pixel_stride") + channel.value]
                     vector.value = _with_lane(code, vector.value, first, column, value)
                     is_last = (pixel.value + 1).equals(code.argument("input_pixels"))
                     channel.value += is_last.cast("zext", INT64)

@@ -1,4 +1,4 @@
-"""What the team's loop needs and Numba lacks: raw addresses, atomics and processor controls."""
+"""What the thread loop needs and Numba lacks: raw addresses, atomics and processor controls."""
 
 import platform
 from collections.abc import Callable

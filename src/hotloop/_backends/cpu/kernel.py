@@ -1,4 +1,4 @@
-"""What the thread team and the vector kernels agree on."""
+"""What the thread pool and the vector kernels agree on."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # A kernel gets an array's address.
 Arguments = dict[str, int | NDArray[Any]]
 
-# The rows that one share of the work is busy with. The team fills it in before each call.
+# The rows that one partition is working on. The pool fills it in before each call.
 CHUNK = np.dtype(
     [
         ("rows", "i8"),  # may be 0
@@ -27,7 +27,7 @@ CHUNK = np.dtype(
         ("draws", "i8"),
         ("step", "i8"),
         ("inverse_weight_sum", "f8"),  # of the whole batch
-        ("loss", "f8"),  # these three are the share's sums, which kernels add to
+        ("loss", "f8"),  # these three are the partition's sums, which kernels add to
         ("hits", "f8"),
         ("weight_sum", "f8"),
         ("claimed", "i8"),  # for `matrix.threads`, whose threads share one record
@@ -40,8 +40,8 @@ CHUNK = np.dtype(
 class Kernel(ABC):
     """Its fields are what the code depends on. Sizes and addresses are run-time arguments.
 
-    A tensor's rows lie `stride` apart, and the `pixels` of a row `line` apart. Each line has
-    `width` values, then zeros up to `padded`.
+    A tensor's rows lie `stride` apart, and the `pixels` of a row `pixel_stride` apart. Each pixel
+    has `width` values, then zeros up to `padded`.
     """
 
     @abstractmethod

@@ -1,15 +1,15 @@
-"""Turns a plan's ops into kernel calls, with one share's addresses and sizes."""
+"""Turns a plan's ops into kernel calls, with one partition's addresses and sizes."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from functools import singledispatchmethod
 
-from hotloop._backends.cpu import image_lowering, pointwise, products, reduction, rowwise, update
+from hotloop._backends.cpu import gemm, image_lowering, pointwise, reduction, rowwise, update
 from hotloop._backends.cpu.addresses import Addresses
 from hotloop._backends.cpu.geometry import geometry_of
 from hotloop._backends.cpu.kernel import Arguments, Call
-from hotloop._backends.cpu.plan import Phase, tally_bytes
+from hotloop._backends.cpu.plan import Phase, partial_sum_bytes
 from hotloop._backends.cpu.sums import is_long
 from hotloop._graph import ops
 from hotloop._graph.formula import Formula
@@ -35,13 +35,13 @@ class Lowering:
         return (call for op in phase.ops for call in self._lower(op))
 
     def _prepare(self, op: ops.Map) -> Iterator[Call]:
-        """Fills a map's masks, and clears its tallies."""
+        """Fills a map's masks, and clears its partial sums."""
         for value in (*op.inputs, *op.outputs):
             if isinstance(value, Mask):
                 draw: Arguments = {"stream": value.stream, "threshold": value.threshold}
                 yield pointwise.FillMask(), self._at.operands(value, output=value) | draw
             elif isinstance(value, PartialSums):
-                yield reduction.ClearTally(), self._at.operands(op.tensors[0], tally=value)
+                yield reduction.ClearPartialSums(), self._at.operands(op.tensors[0], partial=value)
 
     @singledispatchmethod
     def _lower(self, op: ops.Op) -> Iterator[Call]:
@@ -75,8 +75,12 @@ class Lowering:
         weight_panel = None if isinstance(op, ops.Dense) else target.panel(left.width)
         arguments = at.input(left) | at.weight(op.weight) | {"depth": left.width}
         panel = target.panel(width)
-        strips = products.Strips.of(width, panel if weight_panel else target.strip, target.lanes)
-        kernel = products.Dense(panel, strips, epilogue, is_long(left.width, target), weight_panel)
+        column_tiles = gemm.ColumnTiles.of(
+            width, panel if weight_panel else target.tile_width, target.lanes
+        )
+        kernel = gemm.Dense(
+            panel, column_tiles, epilogue, is_long(left.width, target), weight_panel
+        )
         return kernel, arguments
 
     @_lower.register
@@ -87,21 +91,21 @@ class Lowering:
 
     @_lower.register
     def _reduce(self, op: ops.Reduce) -> Iterator[Call]:
-        # Tallies start at the first share's, and so does a gradient where each share has its own.
-        first = replace(self._at, share=0)
-        tallies = [value for value in op.inputs if isinstance(value, PartialSums)]
+        # Partial sums, and private gradients, are addressed from the first partition's.
+        first = replace(self._at, partition=0)
+        partials = [value for value in op.inputs if isinstance(value, PartialSums)]
         columns = self._at.own(range(self._target.padded(op.width)), self._at.cache_line)
         yield (
-            reduction.Reduce(op.formula, len(tallies), op.has_moments),
+            reduction.Reduce(op.formula, len(partials), op.has_moments),
             {
                 "width": op.width,
                 "padded": self._target.padded(op.width),
                 "first": columns.start,
                 "last": columns.stop,
-                "pixels": tallies[0].pixels if tallies else 0,
-                "shares": self._plan.shares,
-                "share_stride": tally_bytes(op.width, self._target) // 8,
-                **first.numbered("tally", tallies),
+                "pixels": partials[0].pixels if partials else 0,
+                "partitions": self._plan.partitions,
+                "partition_stride": partial_sum_bytes(op.width, self._target) // 8,
+                **first.numbered("partial", partials),
                 **first.numbered("vector", op.vectors),
                 **first.numbered("output", op.outputs),
             },
@@ -166,19 +170,22 @@ class Lowering:
             return
         weight, width = op.output.parameter, op.grad.width
         panel, padded = self._target.panel(width), self._target.padded(width)
-        strips = products.Strips.of(width, self._target.strip, self._target.lanes)
+        column_tiles = gemm.ColumnTiles.of(width, self._target.tile_width, self._target.lanes)
         inputs, outputs = range(op.input.width), range(padded)
-        if self._plan.holds_whole_batch and len(inputs) // _TILE_ROWS >= padded // strips.width:
+        if (
+            self._plan.holds_whole_batch
+            and len(inputs) // _TILE_ROWS >= padded // column_tiles.width
+        ):
             inputs = self._at.own(inputs, _TILE_ROWS)
         elif self._plan.holds_whole_batch:
-            outputs = self._at.own(outputs, strips.width)
+            outputs = self._at.own(outputs, column_tiles.width)
         arguments = self._at.operands(op.grad, grad=op.grad) | self._at.input(op.input)
         arguments |= {"first_input": inputs.start, "inputs": len(inputs)}
         arguments |= {"first_output": outputs.start, "last_output": outputs.stop}
         arguments |= self._at.weight(weight)
         arguments |= self._update_operands(self._at.offset(weight)) if rule else {}
         totals = self._at.totals(op.output)
-        yield products.DenseWeightGradient(panel, strips, rule, bool(totals)), arguments | totals
+        yield gemm.DenseWeightGradient(panel, column_tiles, rule, bool(totals)), arguments | totals
 
     @_lower.register
     def _bias_gradient(self, op: ops.BiasGradient) -> Iterator[Call]:
@@ -186,7 +193,7 @@ class Lowering:
         arguments = self._at.operands(op.grad, grad=op.grad, gradients=op.output)
         arguments |= {"first_output": outputs.start, "last_output": outputs.stop}
         totals = self._at.totals(op.output)
-        yield products.BiasGradient(self._target.panel(width), bool(totals)), arguments | totals
+        yield gemm.BiasGradient(self._target.panel(width), bool(totals)), arguments | totals
 
     def _bias_outputs(self, op: ops.BiasGradient) -> range:
         outputs = range(self._target.padded(op.grad.width))
@@ -195,15 +202,12 @@ class Lowering:
         return self._at.own(outputs, max(self._target.panel(op.grad.width), self._at.cache_line))
 
     def _update_operands(self, offset: int) -> Arguments:
-        moments = self._storage.optimizer_state
+        state = self._storage.optimizer_state
         return {
             "weights": self._at.element(self._storage.parameters, offset),
             "coefficients": self._workspace.coefficients.address,
             "overflowed": self._at.run_field("overflowed"),
-            **{
-                f"moment{i}": self._at.element(moments.row(i), offset)
-                for i in range(moments.shape[0])
-            },
+            **{f"state{i}": self._at.element(state.row(i), offset) for i in range(state.shape[0])},
         }
 
     def _updates(self, phase_ops: Sequence[ops.Op]) -> Iterator[Call]:
@@ -242,7 +246,7 @@ class Lowering:
         return update.Update(op.rule, is_bias), self._update_operands(elements.start) | {
             "count": len(elements),
             "gradients": self._at.element(gradients, elements.start),
-            "parts": self._plan.shares if is_private else 1,
+            "parts": self._plan.partitions if is_private else 1,
             "part_stride": self._storage.layout.trained_size,
         }
 

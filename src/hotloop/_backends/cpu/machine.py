@@ -76,13 +76,13 @@ class Target:
         return self.processor.vectors.nbytes // self.itemsize
 
     @property
-    def strip(self) -> int:
+    def tile_width(self) -> int:
         """The columns of the widest tile."""
         return self.lanes * self.processor.vectors.widest_tile
 
     def panel(self, width: int) -> int:
         """The columns that a weight stores together: the most that waste little on padding."""
-        panel = self.strip
+        panel = self.tile_width
         least = math.ceil(width / self.lanes) * self.lanes
         while math.ceil(width / panel) * panel > 1.15 * least:
             panel //= 2
@@ -97,10 +97,10 @@ class Target:
         padded, line = self.padded(width), CACHE_LINE // self.itemsize
         return padded + line if padded % (2 * line) == 0 and padded > 2 * line else padded
 
-    def odd_lines(self, size: int) -> int:
+    def odd_cache_lines(self, size: int) -> int:
         line = CACHE_LINE // self.itemsize
         return (math.ceil(size / line) | 1) * line
 
     def row_stride(self, value: Tensor | Mask) -> int:
-        line = self.stride(value.width)
-        return line if value.pixels == 1 else self.odd_lines(value.pixels * line)
+        stride = self.stride(value.width)
+        return stride if value.pixels == 1 else self.odd_cache_lines(value.pixels * stride)

@@ -7,7 +7,7 @@ from hotloop._backends.cpu.code import INT8, INT32, INT64, Code, Value
 from hotloop._backends.cpu.emitter import emit, is_long
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import CACHE_LINE
-from hotloop._backends.cpu.reduction import add_to_tally
+from hotloop._backends.cpu.reduction import add_to_partial_sums
 from hotloop._graph import random
 from hotloop._graph.formula import Formula
 
@@ -17,7 +17,7 @@ class Pointwise:
     """A `Map`, on the arguments `input0`, ... and `output0`, ...
 
     An input is the value that the kernel has just "produced", a "tensor", or a "vector" by column.
-    An output is a "tensor", or a tally of "sums" or of "moments".
+    An output is a "tensor", or partial "sums" or "moments".
     """
 
     formula: Formula
@@ -30,7 +30,7 @@ class Pointwise:
         return is_long(self.formula) or any(kind != "tensor" for kind in self.outputs)
 
     def prefetch(self, code: Code, row: Value, first: Value, columns: int, pixel: Value) -> None:
-        start = code.line(row, pixel) + first
+        start = code.pixel_offset(row, pixel) + first
         for name, kinds in (("input", self.inputs), ("output", self.outputs)):
             for index in (index for index, kind in enumerate(kinds) if kind == "tensor"):
                 for column in range(0, columns, CACHE_LINE // code.itemsize):
@@ -44,7 +44,7 @@ class Pointwise:
         produced: Value | None = None,
         pixel: Value | None = None,
     ) -> None:
-        offset = code.line(row, pixel) + column
+        offset = code.pixel_offset(row, pixel) + column
         arguments = []
         for index, kind in enumerate(self.inputs):
             if kind == "tensor":
@@ -59,7 +59,7 @@ class Pointwise:
             if output == "tensor":
                 code.tensor(name)[offset] = code.where(code.inside(column), result, 0)
             else:
-                add_to_tally(code, name, column, result, has_moments=output == "moments")
+                add_to_partial_sums(code, name, column, result, has_moments=output == "moments")
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Map(Kernel):
     pointwise: Pointwise
 
     def emit(self, code: Code) -> None:
-        with code.each_line() as (row, pixel), code.each_vector() as column:
+        with code.each_pixel() as (row, pixel), code.each_vector() as column:
             self.pointwise.apply(code, row, column, pixel=pixel)
 
 
@@ -118,10 +118,10 @@ class Vec4Map(Kernel):
         output, width = code.tensor("output"), code.argument("width")
         with code.loop(0, code.rows) as row:
             start = row * code.argument("stride")
-            with code.loop(start, start + width, 4) as quad:
-                arguments = [tensor[quad + index] for tensor in inputs for index in range(4)]
+            with code.loop(start, start + width, 4) as vec4:
+                arguments = [tensor[vec4 + index] for tensor in inputs for index in range(4)]
                 for index, result in enumerate(emit(code, self.formula, arguments)):
-                    output[quad + index] = result
+                    output[vec4 + index] = result
             with code.loop(start + width, start + code.argument("padded")) as offset:
                 output[offset] = code.constant(0, code.real)
 
@@ -132,14 +132,14 @@ class FillMask(Kernel):
 
     def emit(self, code: Code) -> None:
         padded, threshold = code.argument("padded"), code.argument("threshold")
-        with code.each_line() as (row, pixel), code.loop(0, padded, 4 * code.lanes) as first:
-            line = (code.chunk("batch_row")[0] + row) * code.argument("pixels") + pixel
-            drawn = draw(code, code.argument("stream"), line, code.columns(first // 4))
+        with code.each_pixel() as (row, pixel), code.loop(0, padded, 4 * code.lanes) as first:
+            matrix_row = (code.chunk("batch_row")[0] + row) * code.argument("pixels") + pixel
+            drawn = draw(code, code.argument("stream"), matrix_row, code.columns(first // 4))
             for index, words in enumerate(in_column_order(drawn)):
                 column = first + index * code.lanes
                 with code.when(column < padded):
                     kept = (words.cast("zext", INT64) >= threshold).to_float(code.real)
-                    code.tensor("output")[code.line(row, pixel) + column] = kept
+                    code.tensor("output")[code.pixel_offset(row, pixel) + column] = kept
 
 
 def in_column_order(words: list[Value]) -> list[Value]:
@@ -149,17 +149,17 @@ def in_column_order(words: list[Value]) -> list[Value]:
     return [vector for even, odd in pairs for vector in even.interleave(odd)]
 
 
-def draw(code: Code, stream: Value, line: Value, quads: Value) -> list[Value]:
-    """Philox's four words for each lane of `quads`, in this forward pass."""
-    return philox(code.chunk("seed")[0], stream, code.chunk("draws")[0], line, quads)
+def draw(code: Code, stream: Value, row: Value, vec4s: Value) -> list[Value]:
+    """Philox's four words for each lane of `vec4s`, in this forward pass."""
+    return philox(code.chunk("seed")[0], stream, code.chunk("draws")[0], row, vec4s)
 
 
-def philox(seed: Value, stream: Value, draws: Value, line: Value, quads: Value) -> list[Value]:
+def philox(seed: Value, stream: Value, draws: Value, row: Value, vec4s: Value) -> list[Value]:
     a, b, c, d, low_key, high_key = (
-        quads,
+        vec4s,
         *(
-            value.cast("trunc", INT32).spread(quads.lanes)
-            for value in (line, draws, stream << 16 | draws >> 32, seed, seed >> 32)
+            value.cast("trunc", INT32).spread(vec4s.lanes)
+            for value in (row, draws, stream << 16 | draws >> 32, seed, seed >> 32)
         ),
     )
     for _ in range(random.PHILOX_ROUNDS):

@@ -60,7 +60,7 @@ class MaxPool(Pooling):
             for best, new in ((largest, key), (chosen, value), (choice, tap.to_float(code.real))):
                 best.value = code.where(wins, new, best.value)
         if self.has_choices:
-            code.tensor("choices")[code.line(row, position.pixel) + column] = choice.value
+            code.tensor("choices")[code.pixel_offset(row, position.pixel) + column] = choice.value
         return chosen.value
 
 
@@ -69,12 +69,12 @@ class MaxPoolGradient(Pooling):
     is_long: bool
 
     def _produce(self, code: Code, row: Value, position: Position, column: Value) -> Value:
-        error, choices = (_source(code, name, row, column) for name in ("input", "choices"))
+        grad, choices = (_source(code, name, row, column) for name in ("input", "choices"))
         total = RunningSum(code, self.is_long)
         for y, x, tap in position.each_tap(self.counts):
             offset = source_offset(code, y, x)
             is_chosen = choices.vector(offset).equals(tap.to_float(code.real))
-            total.add(code.where(is_chosen, error.vector(offset), 0))
+            total.add(code.where(is_chosen, grad.vector(offset), 0))
         return total.value
 
 
@@ -96,7 +96,7 @@ class AveragePoolGradient(Pooling):
     """Its sums are short, since a large window is averaged one axis at a time."""
 
     def _produce(self, code: Code, row: Value, position: Position, column: Value) -> Value:
-        error, total = _source(code, "input", row, column), Variable(code, code.real_vector(0))
+        grad, total = _source(code, "input", row, column), Variable(code, code.real_vector(0))
         for y, x, _ in position.each_tap(self.counts):
-            total.value += error.vector(source_offset(code, y, x)) / _divisor(code, y, x)
+            total.value += grad.vector(source_offset(code, y, x)) / _divisor(code, y, x)
         return total.value

@@ -73,22 +73,22 @@ class SoftmaxGradient(Kernel):
 
     def emit(self, code: Code) -> None:
         with code.loop(0, code.rows) as row:
-            probabilities, error = _row(code, "probabilities", row), _row(code, "grad", row)
-            mean = _sum_row(code, lambda c: probabilities.vector(c) * error.vector(c), self.is_long)
+            probabilities, grad = _row(code, "probabilities", row), _row(code, "grad", row)
+            mean = _sum_row(code, lambda c: probabilities.vector(c) * grad.vector(c), self.is_long)
             _store_row(
                 code,
                 _row(code, "output", row),
-                lambda column: probabilities.vector(column) * (error.vector(column) - mean),
+                lambda column: probabilities.vector(column) * (grad.vector(column) - mean),
             )
 
 
 @dataclass(frozen=True)
 class SumWeights(Kernel):
     def emit(self, code: Code) -> None:
-        masses = code.pointer(code.pointer("source", INT64)[0])
+        mean_weights = code.pointer(code.pointer("source", INT64)[0])
         indices = code.pointer(code.chunk("indices")[0], INT64)
         with code.loop(0, code.rows) as row:
-            _add_to_chunk(code, "weight_sum", masses[indices[row]])
+            _add_to_chunk(code, "weight_sum", mean_weights[indices[row]])
 
 
 @dataclass(frozen=True)

@@ -24,17 +24,17 @@ class Coefficients(Kernel):
 
 
 class Updater:
-    """Applies an update rule to vectors of the arguments `weights`, `moment0`, ..."""
+    """Applies an update rule to vectors of the arguments `weights`, `state0`, ..."""
 
     def __init__(self, code: Code, rule: Formula, is_bias: bool) -> None:
         self._code, self._rule = code, rule
-        moments = len(rule.results) - 2
+        state_arrays = len(rule.results) - 2
         self._arrays = [
             code.pointer("weights"),
-            *(code.pointer(f"moment{i}") for i in range(moments)),
+            *(code.pointer(f"state{i}") for i in range(state_arrays)),
         ]
         coefficients = code.pointer("coefficients")
-        self._coefficients = [coefficients[index] for index in range(rule.arity - 3 - moments)]
+        self._coefficients = [coefficients[index] for index in range(rule.arity - 3 - state_arrays)]
         self._is_bias = code.constant(float(is_bias), code.real)
         self._overflows = Variable(code, code.real_vector(0))
 
@@ -45,8 +45,8 @@ class Updater:
     def apply(self, offset: Value, gradient: Value) -> None:
         # Or else "store the new value or the loaded one" becomes a masked store, which AMD's
         # processors take twenty cycles over.
-        weight, *moments = (array.vector(offset).opaque() for array in self._arrays)
-        arguments = [weight, gradient, self._is_bias, *moments, *self._coefficients]
+        weight, *state = (array.vector(offset).opaque() for array in self._arrays)
+        arguments = [weight, gradient, self._is_bias, *state, *self._coefficients]
         overflowed, *new = emit(self._code, self._rule, arguments)
         self._overflows.value += overflowed
         for array, value in zip(self._arrays, new, strict=True):
@@ -68,8 +68,8 @@ class Update(Kernel):
     def emit(self, code: Code) -> None:
         updater, gradients = Updater(code, self.rule, self.is_bias), code.pointer("gradients")
         count, ahead = code.argument("count"), _PREFETCH_BYTES // code.itemsize
-        # Other cores hold these lines. The loop starts early to ask for the first ones, and never
-        # asks for one past the end, which is another share's.
+        # Other cores hold these cache lines. The loop starts early to ask for the first ones, and
+        # never asks for one past the end, which is another partition's.
         with code.loop(-ahead, count, code.lanes) as offset:
             with code.when(offset + ahead < count):
                 updater.prefetch(offset + ahead)

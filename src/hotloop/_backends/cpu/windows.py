@@ -116,4 +116,4 @@ def each_position(code: Code) -> Iterator[Position]:
 
 def source_offset(code: Code, y: Value, x: Value) -> Value:
     """Of a pixel, within an image of the argument `input`."""
-    return (y * code.argument("x_sources") + x) * code.argument("input_line")
+    return (y * code.argument("x_sources") + x) * code.argument("input_pixel_stride")

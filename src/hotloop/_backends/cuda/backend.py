@@ -53,7 +53,7 @@ class CudaBackend(Backend):
     def beside(self) -> Backend:
         return CudaBackend(Gpu(self.gpu.index), self.precision, self._wanted_plan)
 
-    def outbox(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    def staging_array(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         locked = PageLocked(self.gpu, math.prod(shape) * np.dtype(dtype).itemsize)
         return as_array(Buffer(locked.address, shape, np.dtype(dtype), locked))
 
@@ -95,7 +95,7 @@ class CudaBackend(Backend):
     def _context(self, graph: Graph, capacity: int, layout: Layout) -> Context:
         return Context(graph, capacity, layout, self.precision, self.gpu.limits, self._wanted_tile)
 
-    def lanes(
+    def sweep_workers(
         self, graph: Graph, capacity: int, layout: Layout, members: int
     ) -> tuple[list[Backend], int]:
         width = min(members, _MEMBERS_A_MULTIPROCESSOR * self.gpu.limits.multiprocessors)

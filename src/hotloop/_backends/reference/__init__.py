@@ -55,12 +55,12 @@ class ReferenceProgram(Program):
         with np.errstate(all="ignore"):
             for _ in range(steps):
                 self._interpreter.run_batch(self._graph.stages[stage], feed)
-        for tensor, lines in self._exposed.items():
-            lines[...] = values[tensor]
+        for tensor, matrix in self._exposed.items():
+            matrix[...] = values[tensor]
 
     def expose(self, tensor: Tensor) -> View:
-        lines = self._exposed[tensor] = np.zeros((self.capacity * tensor.pixels, tensor.width))
-        return View.of_array(lines).reshaped(self.capacity, tensor.pixels, tensor.width)
+        matrix = self._exposed[tensor] = np.zeros((self.capacity * tensor.pixels, tensor.width))
+        return View.of_array(matrix).reshaped(self.capacity, tensor.pixels, tensor.width)
 
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
         return tensor.from_matrix(self._interpreter.values[tensor].reshape(rows, tensor.pixels, -1))

@@ -39,7 +39,7 @@ class Interpreter:
         self._layout = storage.layout
         self._parameters = as_array(storage.parameters)
         self._gradients = as_array(storage.gradients)
-        self._moments = as_array(storage.optimizer_state)
+        self._optimizer_state = as_array(storage.optimizer_state)
         self._counters = as_array(storage.counters)[0]
         self._run = as_array(record)[0]
         self._history = as_array(history)
@@ -89,19 +89,19 @@ class Interpreter:
 
     @_apply.register
     def _reorder(self, op: ops.Reorder, batch: Batch) -> list[Array]:
-        lines = self.values[op.input].reshape(-1, op.input.pixels, op.input.width)
-        return [_as_matrix(op.input.from_matrix(lines), op.output)]
+        matrix = self.values[op.input].reshape(-1, op.input.pixels, op.input.width)
+        return [_as_matrix(op.input.from_matrix(matrix), op.output)]
 
     @_apply.register
     def _reduce(self, op: ops.Reduce, batch: Batch) -> list[Array]:
         if isinstance(op.outputs[0], Parameter) and not np.isfinite(batch.loss):
             return []
         inputs = [self.values[tensor] for tensor in op.inputs]
-        found = [lines.sum(axis=0) for lines in inputs]
+        reduced = [matrix.sum(axis=0) for matrix in inputs]
         if op.has_moments:
-            found = [inputs[0].mean(axis=0), inputs[0].var(axis=0)]
+            reduced = [inputs[0].mean(axis=0), inputs[0].var(axis=0)]
         vectors = [self._get(vector, batch).copy() for vector in op.vectors]
-        return evaluate(op.formula, np.float64(len(inputs[0]) if inputs else 0), *found, *vectors)
+        return evaluate(op.formula, np.float64(len(inputs[0]) if inputs else 0), *reduced, *vectors)
 
     @_apply.register
     def _scatter(self, op: ops.Scatter, batch: Batch) -> None:
@@ -115,8 +115,8 @@ class Interpreter:
     @_apply.register
     def _vec4_map(self, op: ops.Vec4Map, batch: Batch) -> list[Array]:
         components = [self.values[tensor][:, i::4] for tensor in op.inputs for i in range(4)]
-        quads = np.stack(evaluate(op.formula, *components), axis=-1)
-        return [quads.reshape(len(quads), -1)]
+        vec4s = np.stack(evaluate(op.formula, *components), axis=-1)
+        return [vec4s.reshape(len(vec4s), -1)]
 
     @_apply.register
     def _dense(self, op: ops.Dense, batch: Batch) -> list[Array]:
@@ -169,8 +169,8 @@ class Interpreter:
 
     @_apply.register
     def _average_pool_gradient(self, op: ops.AveragePoolGradient, batch: Batch) -> list[Array]:
-        shares = windows.divided(self.values[op.grad], op.window, op.counts_padding)
-        return [windows.add_back(shares[:, None].repeat(op.window.taps, axis=1), op.window)]
+        fractions = windows.divided(self.values[op.grad], op.window, op.counts_padding)
+        return [windows.add_back(fractions[:, None].repeat(op.window.taps, axis=1), op.window)]
 
     @_apply.register
     def _bias_gradient(self, op: ops.BiasGradient, batch: Batch) -> list[Array]:
@@ -182,8 +182,8 @@ class Interpreter:
 
     @_apply.register
     def _softmax_gradient(self, op: ops.SoftmaxGradient, batch: Batch) -> list[Array]:
-        probabilities, error = self.values[op.probabilities], self.values[op.grad]
-        return [probabilities * (error - (probabilities * error).sum(axis=1, keepdims=True))]
+        probabilities, grad = self.values[op.probabilities], self.values[op.grad]
+        return [probabilities * (grad - (probabilities * grad).sum(axis=1, keepdims=True))]
 
     @_apply.register
     def _sum_weights(self, op: ops.SumWeights, batch: Batch) -> None:
@@ -221,10 +221,10 @@ class Interpreter:
         settings = np.array([self._counters["step"], *batch.feed.settings], np.float64)
         weights = self._parameters[: self._layout.trained_size]
         is_bias = np.arange(len(weights)) >= self._layout.first_bias
-        arguments = (weights, self._gradients, is_bias, *self._moments)
+        arguments = (weights, self._gradients, is_bias, *self._optimizer_state)
         overflowed, *new = evaluate(op.rule, *arguments, *evaluate(op.coefficients, *settings))
         self._run["overflowed"] = overflowed.any()
-        for array, values in zip((weights, *self._moments), new, strict=True):
+        for array, values in zip((weights, *self._optimizer_state), new, strict=True):
             array[:] = values
 
     @_apply.register

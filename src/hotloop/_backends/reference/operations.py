@@ -22,7 +22,7 @@ def _map(formula: Formula, *inputs: Array) -> Any:
     return evaluate(formula, *inputs)[0]
 
 
-def _product(a: Array, b: Array, bias: Array) -> Any:
+def _matmul(a: Array, b: Array, bias: Array) -> Any:
     return a @ b + bias
 
 
@@ -54,8 +54,8 @@ def _step(function: Any, *inputs: View | float, out: View) -> HostStep:
     arrays = [unowned(each) if isinstance(each, View) else np.array(each) for each in inputs]
 
     def assign(result: Array) -> None:
-        found = np.asarray(function(*(array.astype(np.float64) for array in arrays)))
-        result[...] = found.reshape(result.shape) if found.ndim else found
+        computed = np.asarray(function(*(array.astype(np.float64) for array in arrays)))
+        result[...] = computed.reshape(result.shape) if computed.ndim else computed
 
     return numpy_step(assign, out)
 
@@ -78,8 +78,8 @@ class ReferenceOperations(HostOperations):
                     inputs = tuple(x if isinstance(x, View) else real(x) for x in task.inputs)
             case tasks.Copy(source):
                 function, inputs = np.asarray, (source,)
-            case tasks.Product(a, b, bias):
-                function, inputs = _product, (a, b, bias or 0)
+            case tasks.Matmul(a, b, bias):
+                function, inputs = _matmul, (a, b, bias or 0)
             case tasks.Sum(source):
                 function, inputs = partial(np.sum, axis=1), (source,)
             case tasks.Draw(formula, numbers, seed, time, out):

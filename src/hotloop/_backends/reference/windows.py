@@ -24,10 +24,10 @@ def _taps(window: Window) -> Iterator[tuple[Any, Any]]:
             yield np.ix_(*outputs), np.ix_(*places)
 
 
-def cut(lines: Array, window: Window) -> Array:
+def cut(pixels: Array, window: Window) -> Array:
     """With zeros outside the image."""
-    channels = lines.shape[1]
-    images = lines.reshape(-1, window.y.size, window.x.size, channels)
+    channels = pixels.shape[1]
+    images = pixels.reshape(-1, window.y.size, window.x.size, channels)
     result = np.zeros((len(images), window.y.outputs, window.x.outputs, window.taps, channels))
     for tap, (outputs, places) in enumerate(_taps(window)):
         result[:, *outputs, tap] = images[:, *places]
@@ -43,19 +43,19 @@ def add_back(taps: Array, window: Window, combine: Any = np.add, start: float = 
     return images.reshape(-1, taps.shape[-1])
 
 
-def largest(lines: Array, window: Window) -> Array:
+def largest(pixels: Array, window: Window) -> Array:
     """The tap of each window's last NaN, or else of its first largest value."""
-    taps, is_inside = cut(lines, window), cut(np.ones_like(lines), window) > 0
+    taps, is_inside = cut(pixels, window), cut(np.ones_like(pixels), window) > 0
     is_largest = is_inside & (taps == np.where(is_inside, taps, -np.inf).max(1, keepdims=True))
     last_nan = window.taps - 1 - np.isnan(taps)[:, ::-1].argmax(axis=1)
     return np.asarray(np.where(np.isnan(taps).any(axis=1), last_nan, is_largest.argmax(axis=1)))
 
 
-def divided(lines: Array, window: Window, counts_padding: bool) -> Array:
-    """Each window's line by the divisor of its average."""
+def divided(pixels: Array, window: Window, counts_padding: bool) -> Array:
+    """Each window's row, divided by the divisor of its average."""
     down, across = (
         [axis.divisor(output, counts_padding) for output in range(axis.outputs)]
         for axis in (window.y, window.x)
     )
-    images = lines.reshape(-1, window.outputs, lines.shape[1])
-    return np.reshape(images / np.outer(down, across).reshape(-1, 1), lines.shape)
+    images = pixels.reshape(-1, window.outputs, pixels.shape[1])
+    return np.reshape(images / np.outer(down, across).reshape(-1, 1), pixels.shape)

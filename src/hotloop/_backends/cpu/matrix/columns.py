@@ -1,4 +1,4 @@
-"""im2col and col2im. An item is one line of an image's windows, or of its pixels."""
+"""im2col and col2im. An item is one row of an image's windows, or of its pixels."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -16,16 +16,16 @@ from hotloop._graph.window import Window
 
 
 def _are_inside(code: Code, first: Value, step: int, length: Value) -> Value:
-    """For the places first, first + step, ... of a line."""
+    """For the places first, first + step, ... of a row."""
     places = code.columns(code.integer(0)) * step + first.cast("trunc", INT32)
     return (places >= 0) & (places < length.cast("trunc", INT32))
 
 
 @dataclass(frozen=True)
 class CutWindows(Kernel):
-    """Copies runs of a line of the image, every `step`th element, with zeros outside the line.
+    """Copies runs of a row of the image, every `step`th element, with zeros outside the row.
 
-    With channels last, a run is a window's part of the line, or one tap if they are dilated.
+    With channels last, a run is a window's part of the row, or one tap if they are dilated.
     Otherwise it is one tap of all the windows.
     """
 
@@ -41,8 +41,8 @@ class CutWindows(Kernel):
         ):
             image, top = item // argument("y_outputs"), item % argument("y_outputs")
             y = top * argument("y_stride") + down * argument("y_dilation") - argument("y_padding")
-            line = code.pointer("images") + (image * argument("y_size") + y) * argument("line")
-            length = code.where((y >= 0) & (y < argument("y_size")), argument("line"), 0)
+            row = code.pointer("images") + (image * argument("y_size") + y) * argument("row_length")
+            length = code.where((y >= 0) & (y < argument("y_size")), argument("row_length"), 0)
             out = code.pointer("out") + (image * argument("out_image") + top * argument("out_top"))
             out += window * argument("out_window") + down * argument("out_down")
             with code.loop(0, argument("runs")) as run:
@@ -50,7 +50,7 @@ class CutWindows(Kernel):
                 for lanes in each_vector(code, argument("run_length")):
                     first = start + lanes.first * self.step - argument("margin")
                     mask = lanes.within(_are_inside(code, first, self.step, length))
-                    values = (line + first).masked_vector(mask, self.step)
+                    values = (row + first).masked_vector(mask, self.step)
                     lanes.store(out + run * argument("out_run"), values, self.streams)
 
 
@@ -69,7 +69,7 @@ def cut_work(task: tasks.ImageToColumns) -> Work:
         "images": images.address,
         "out": out.address,
         **{f"y_{name}": value for name, value in vars(y).items()},
-        "line": x.size * channels,
+        "row_length": x.size * channels,
         "margin": x.padding * channels,
         "windows": windows,
         "window_step": x.stride * channels,
@@ -155,8 +155,8 @@ class JoinPlanes(Kernel):
                         with code.when((shifted % stride).equals(0)):
                             left = first + shifted // stride - argument("reach")
                             mask = _are_inside(code, left, 1, windows_across)
-                            line = (down * argument("x_kernel") + tap) * windows
-                            source = columns + (line + top * windows_across + left)
+                            tap_start = (down * argument("x_kernel") + tap) * windows
+                            source = columns + (tap_start + top * windows_across + left)
                             yield source.masked_vector(mask), mask
 
             out = code.pointer("out") + (item * across + phase)

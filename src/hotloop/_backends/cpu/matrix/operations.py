@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from hotloop._backends import tasks
 from hotloop._backends.cpu.backend import CpuBackend
 from hotloop._backends.cpu.machine import Target, usable_cores
-from hotloop._backends.cpu.matrix import columns, elements, product
+from hotloop._backends.cpu.matrix import columns, elements, matmul
 from hotloop._backends.cpu.matrix.threads import Call, Work
 from hotloop._backends.cpu.sums import MOST_TERMS, is_long
 from hotloop._backends.host import HostOperations, HostStep, numpy_step
@@ -52,7 +52,7 @@ class CpuOperations(HostOperations):
     ) -> list[HostStep]:
         if isinstance(task, tasks.RunProgram):
             return [partial(task.program.run, tasks.STAGE, 1)]
-        if setting is None and isinstance(task, tasks.Product) and self._suits_blas(task):
+        if setting is None and isinstance(task, tasks.Matmul) and self._suits_blas(task):
             biases: list[View] = [task.bias] if task.bias else []
             return [numpy_step(_multiply, task.a, task.b, task.out, *biases)]
         if isinstance(task, tasks.Sum):
@@ -66,18 +66,18 @@ class CpuOperations(HostOperations):
         target = self._targets[task.out.dtype.itemsize]
         return [Call(work, target, *(setting or work.usual_setting(self._cores))) for work in works]
 
-    def _suits_blas(self, task: tasks.Product) -> bool:
+    def _suits_blas(self, task: tasks.Matmul) -> bool:
         least = _THIN_FLOPS_FOR_BLAS if 1 in task.out.shape else _FLOPS_FOR_BLAS
         target = self._targets[task.out.dtype.itemsize]
-        return product.flops(task) >= least or is_long(task.a.shape[1], target)
+        return matmul.flops(task) >= least or is_long(task.a.shape[1], target)
 
     def _work(self, task: tasks.Task) -> Work | None:
         """None for a copy that NumPy does as well."""
         match task:
             case tasks.Map():
                 return elements.map_work(task)
-            case tasks.Product():
-                return product.product_work(task, self._targets[task.out.dtype.itemsize])
+            case tasks.Matmul():
+                return matmul.matmul_work(task, self._targets[task.out.dtype.itemsize])
             case tasks.Draw():
                 return elements.draw_work(task)
             case tasks.ImageToColumns():
@@ -100,7 +100,7 @@ class CpuOperations(HostOperations):
         assert work is not None
         default: tasks.Setting = work.usual_setting(self._cores)
         chunks = {default[1], *_powers_of_two(work.items)[::2]}
-        if isinstance(task, tasks.Product) and self._suits_blas(task):
+        if isinstance(task, tasks.Matmul) and self._suits_blas(task):
             default = _BLAS
         values = _powers_of_two(self._cores), sorted(chunks)
         return tasks.Variants(("threads", "chunk"), values, default)
@@ -115,8 +115,8 @@ class CpuOperations(HostOperations):
 
     def peak_flops(self, dtype: np.dtype[Any]) -> float:
         target = self._targets[dtype.itemsize]
-        sink = np.empty(target.lanes, dtype)
+        out = np.empty(target.lanes, dtype)
         items = _PEAK_ITEMS_A_THREAD * self._cores
-        work, total = product.peak_work(target, items, sink.ctypes.data)
+        work, total = matmul.peak_work(target, items, out.ctypes.data)
         call = Call(work, target, self._cores, 1)
         return total / min(self.seconds(call) for _ in range(10))

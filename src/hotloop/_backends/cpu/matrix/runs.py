@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hotloop._backends.cpu.code import INT32, Code, Pointer, Value
+from hotloop._backends.cpu.gemm import transposed
 from hotloop._backends.cpu.machine import CACHE_LINE
-from hotloop._backends.cpu.products import transposed
 from hotloop._backends.view import View
 
 _STREAMED_BYTES = 32 << 20  # a result this large would not stay in the caches anyway
@@ -63,13 +63,13 @@ def transpose_block(
     rows: Value,
     columns: Value,
 ) -> None:
-    """`source` has so many rows and columns. Squares go through the registers, and then the rim."""
+    """`source` has so many rows and columns. Squares go through the registers, then the edges."""
     lanes = code.lanes
     whole_rows, whole_columns = rows // lanes * lanes, columns // lanes * lanes
     with code.loop(0, whole_columns, lanes) as column, code.loop(0, whole_rows, lanes) as row:
         square = [source.vector((row + index) * source_stride + column) for index in range(lanes)]
-        for index, line in enumerate(transposed(square)):
-            out[(column + index) * out_stride + row] = line
+        for index, vector in enumerate(transposed(square)):
+            out[(column + index) * out_stride + row] = vector
     with code.loop(0, columns) as column:
         first_row = code.where(column < whole_columns, whole_rows, 0)
         with code.loop(first_row, rows) as row:

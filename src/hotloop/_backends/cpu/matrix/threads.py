@@ -59,12 +59,12 @@ class Call:
         self._function = _function(work.kernel, ("items", "chunk", *work.arguments), target)
 
     def __call__(self) -> None:
-        share = functools.partial(self._function, self._arguments, _SHARED_RECORD())
+        work = functools.partial(self._function, self._arguments, _SHARED_RECORD())
         helpers = []
         try:
             for _ in range(1, self._threads):
-                helpers.append(workers("team").submit(share, max(self._threads, _CORES)))
-            share()
+                helpers.append(workers("cpu").submit(work, max(self._threads, _CORES)))
+            work()
         finally:  # even after Ctrl-C, since the arrays may then be freed
             if started := [helper for helper in helpers if not helper.cancel()]:
                 wait(started)

@@ -12,7 +12,7 @@ def calls_for(
     match task:
         case tasks.Map():
             return [elements.map_call(task)]
-        case tasks.Product():
+        case tasks.Matmul():
             return product.product_calls(task, scratch, limits, setting)
         case tasks.Copy():
             return [elements.copy_call(task)]

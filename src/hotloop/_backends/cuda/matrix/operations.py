@@ -102,7 +102,7 @@ class CudaOperations(tasks.Operations):
         self._gpu.synchronize_all()
 
     def variants(self, task: tasks.Task) -> tasks.Variants:
-        if isinstance(task, tasks.Product):
+        if isinstance(task, tasks.Matmul):
             return product.product_variants(task, self._gpu.limits)
         assert isinstance(task, columns.ColumnTask)
         return columns.column_variants(task, self._gpu.limits)

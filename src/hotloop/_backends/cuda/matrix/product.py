@@ -22,7 +22,7 @@ _PEAK_STEPS = 8192
 _PEAK_BLOCKS_A_MULTIPROCESSOR = 4
 
 
-def _shape(task: tasks.Product) -> tiling.Product:
+def _shape(task: tasks.Matmul) -> tiling.Product:
     contiguous = task.a.is_contiguous, not task.b.is_contiguous
     (rows, depth), columns = task.a.shape, task.b.shape[1]
     return tiling.Product(rows, columns, depth, contiguous, can_be_cut=True)
@@ -42,7 +42,7 @@ def _choose(
 
 
 def product_calls(
-    task: tasks.Product, scratch: tasks.Scratch, limits: Limits, setting: tasks.Setting | None
+    task: tasks.Matmul, scratch: tasks.Scratch, limits: Limits, setting: tasks.Setting | None
 ) -> list[Call]:
     (a, b, bias, out), shape = task, _shape(task)
     tile, part_depth = _choose(shape, out.dtype, limits, setting)
@@ -68,7 +68,7 @@ def _is_aligned(matrix: View) -> bool:
     return (matrix.address | row_bytes) % ALIGNMENT == 0
 
 
-def product_variants(task: tasks.Product, limits: Limits) -> tasks.Variants:
+def product_variants(task: tasks.Matmul, limits: Limits) -> tasks.Variants:
     return tiling.variants(_choose(_shape(task), task.out.dtype, limits, None)[0])
 
 

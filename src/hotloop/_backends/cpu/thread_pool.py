@@ -1,4 +1,4 @@
-"""Runs a stage's phases on a team of threads that stay in compiled code for many steps."""
+"""Runs a stage's phases on a pool of threads that stay in compiled code for many steps."""
 
 import ctypes
 import functools
@@ -17,19 +17,19 @@ from hotloop._backends.workers import workers
 
 
 class PhaseKind(IntEnum):
-    """What a share does in a phase. All shares finish a phase before any starts the next."""
+    """What a partition does in a phase. There is a barrier between phases."""
 
-    MEAN_WEIGHTS = 0  # its calls on each chunk of its own rows, to find the batch's weight_sum
-    OWN_ROWS = 1  # likewise, to find the loss
+    MEAN_WEIGHTS = 0  # its calls on each chunk of its own rows, to compute the batch's weight sum
+    OWN_ROWS = 1  # likewise, to compute the loss
     ALL_ROWS = 2  # its calls on each chunk of the whole batch
     ONCE = 3  # its calls on the whole batch at once
 
 
 # One call of `run`. Addresses are of int64 tables, unless they name a record.
-TEAM = np.dtype(
+JOB = np.dtype(
     [
         ("phase", "i8"),  # the phase now open, counted over all steps; STOPPED at the end
-        ("finished_shares", "i8"),  # counted over all phases
+        ("finished_partitions", "i8"),  # counted over all phases
         ("cancelled", "i8"),
         ("weight_sum", "f8"),  # the batch's
         ("loss", "f8"),
@@ -37,17 +37,17 @@ TEAM = np.dtype(
         ("padding", "i8", (10,)),  # keeps the fields that change apart from those that do not
         ("steps", "i8"),
         ("threads", "i8"),
-        ("shares", "i8"),
+        ("partitions", "i8"),
         ("phases", "i8"),
         ("chunk_rows", "i8"),
-        ("holds_whole_batch", "i8"),  # or else the tensors hold one chunk for each share
+        ("holds_whole_batch", "i8"),  # or else the tensors hold one chunk for each partition
         ("counts_draws", "i8"),
         ("counts_steps", "i8"),
         ("kinds", "i8"),  # [phase]
-        ("first_calls", "i8"),  # [phase * shares + share], and the end
+        ("first_calls", "i8"),  # [phase * partitions + partition], and the end
         ("calls", "i8"),  # [call][kernel's address, arguments' address]
-        ("claims", "i8"),  # [share * CLAIM_STRIDE]: the next phase that nobody has started
-        ("chunks", "i8"),  # CHUNK[share]
+        ("claims", "i8"),  # [partition * CLAIM_STRIDE]: the next phase that nobody has started
+        ("chunks", "i8"),  # CHUNK[partition]
         ("run", "i8"),
         ("counters", "i8"),
         ("history", "i8"),
@@ -60,33 +60,33 @@ _CORES = os.cpu_count() or 1
 
 
 def run(settings: NDArray[Any], threads: int, steps: int, caller_waits: bool) -> None:
-    """Run `steps` steps of the stage in `settings`, a TEAM record.
+    """Run `steps` steps of the stage in `settings`, a JOB record.
 
     The caller is one of the threads unless it waits, which lets Ctrl-C abandon a long step.
     """
     # Each run has its own counters, so a helper that wakes after the end finds nothing to do.
     memory = np.zeros(
-        TEAM.itemsize // 8 + (int(settings["shares"][0]) + 2) * CLAIM_STRIDE, np.int64
+        JOB.itemsize // 8 + (int(settings["partitions"][0]) + 2) * CLAIM_STRIDE, np.int64
     )
     aligned = memory[-memory.ctypes.data % 128 // 8 :]
-    team, claims = aligned[: TEAM.itemsize // 8].view(TEAM), aligned[TEAM.itemsize // 8 :]
-    team[:] = settings
-    team["steps"], team["threads"], team["claims"] = steps, threads, claims.ctypes.data
-    team["yield_processor"] = _yield_address()
-    member = functools.partial(_member_function(), team.ctypes)
+    job, claims = aligned[: JOB.itemsize // 8].view(JOB), aligned[JOB.itemsize // 8 :]
+    job[:] = settings
+    job["steps"], job["threads"], job["claims"] = steps, threads, claims.ctypes.data
+    job["yield_processor"] = _yield_address()
+    thread_main = functools.partial(_thread_main(), job.ctypes)
     most_helpers = max(threads, _CORES)
     try:
         helpers = [
-            workers("team").submit(functools.partial(member, index), most_helpers)
+            workers("cpu").submit(functools.partial(thread_main, index), most_helpers)
             for index in range(0 if caller_waits else 1, threads)
         ]
         if caller_waits:
             helpers[0].result()
         else:
-            member(0)
+            thread_main(0)
     except BaseException:
-        team["cancelled"] = 1
-        member(0)  # returns once the step is whole, or abandoned
+        job["cancelled"] = 1
+        thread_main(0)  # returns once the step is whole, or abandoned
         raise
 
 
@@ -100,13 +100,13 @@ def _yield_address() -> int:
 
 
 @functools.cache
-def _member_function() -> Callable[[Any, int], None]:
-    """`team_loop.member`. Its machine code is cached, so a warm start does not import Numba."""
+def _thread_main() -> Callable[[Any, int], None]:
+    """`thread_loop.thread_main`. Its machine code is cached, so a warm start needs no Numba."""
 
     def write() -> tuple[str, str]:
-        from hotloop._backends.cpu.team_loop import member_ir
+        from hotloop._backends.cpu.thread_loop import thread_main_ir
 
-        return member_ir()
+        return thread_main_ir()
 
-    address = jit.load("team", host_processor(), write)
+    address = jit.load("thread_loop", host_processor(), write)
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)

@@ -1,4 +1,4 @@
-"""Products of small whole numbers, which every precision must get exactly."""
+"""Matmuls of small whole numbers, which every precision must get exactly."""
 
 import numpy as np
 import pytest
@@ -15,16 +15,16 @@ def whole_numbers(seed, *shape, most=3):
     return np.random.default_rng(seed).integers(-most, most + 1, shape).astype(np.float64)
 
 
-def check_three_products(device, precision, rows, inputs, outputs, **options):
+def check_three_matmuls(device, precision, rows, inputs, outputs, **options):
     model = hl.Model([nn.Dense(outputs)], inputs, device=device, precision=precision, **options)
     weight, bias = whole_numbers(0, outputs, inputs), whole_numbers(1, outputs)
-    x, error = whole_numbers(2, rows, inputs), whole_numbers(3, rows, outputs)
+    x, dy = whole_numbers(2, rows, inputs), whole_numbers(3, rows, outputs)
     model.set_weights({"0.weight": weight, "0.bias": bias})
     np.testing.assert_array_equal(model.forward(x, training=True), x @ weight.T + bias)
-    model.backward(grad=error)
-    np.testing.assert_array_equal(model.input_gradient(), error @ weight)
-    np.testing.assert_array_equal(model.gradients()["0.weight"], error.T @ x)
-    np.testing.assert_array_equal(model.gradients()["0.bias"], error.sum(axis=0))
+    model.backward(grad=dy)
+    np.testing.assert_array_equal(model.input_gradient(), dy @ weight)
+    np.testing.assert_array_equal(model.gradients()["0.weight"], dy.T @ x)
+    np.testing.assert_array_equal(model.gradients()["0.bias"], dy.sum(axis=0))
 
 
 @pytest.mark.variants("cpu-avx512", "cpu-avx2", "cpu-generic")
@@ -35,7 +35,7 @@ def test_every_remainder_on_the_cpu(device, precision):
     for index, shape in enumerate(
         zip(*(generator.permutation(sizes) for _ in range(3)), strict=True)
     ):
-        check_three_products(device, precision, *map(int, shape), threads=1 + index % 4)
+        check_three_matmuls(device, precision, *map(int, shape), threads=1 + index % 4)
 
 
 @pytest.mark.variants("cuda")
@@ -44,27 +44,27 @@ def test_every_remainder_on_the_cpu(device, precision):
 def test_every_tile_on_the_gpu(device, precision, shape, monkeypatch):
     from hotloop._backends.cuda.driver import Gpu
 
-    held, product = Gpu(0).limits, tiling.Product(523, 141, 601, (True, True))
+    held, matmul = Gpu(0).limits, tiling.Product(523, 141, 601, (True, True))
     unit = tiling.unit_for(precision, held)
-    if precision == "float64" and not tiling.fitting([shape], product, unit, held):
+    if precision == "float64" and not tiling.fitting([shape], matmul, unit, held):
         pytest.skip("too many sums for the registers or the shared memory, so never chosen")
     monkeypatch.setattr(tiling, "_SHAPES", (shape,))
     monkeypatch.setattr(tiling, "_WARPGROUP_UNITS", {})
-    check_three_products(device, precision, 523, 601, 141)
+    check_three_matmuls(device, precision, 523, 601, 141)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", PRECISIONS[1:])
 def test_a_tile_stored_in_bands(precision, monkeypatch):
     keep_to_bands(monkeypatch)
-    check_three_products("cuda", precision, 523, 601, 141)
+    check_three_matmuls("cuda", precision, 523, 601, 141)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_more_parts_than_run_at_once(precision, monkeypatch):
     monkeypatch.setattr(limits, "MOST_TERMS", 200)
-    check_three_products("cuda", precision, 70_001, 33, 70)
+    check_three_matmuls("cuda", precision, 70_001, 33, 70)
 
 
 @pytest.mark.gpu
@@ -72,7 +72,7 @@ def test_more_parts_than_run_at_once(precision, monkeypatch):
 @pytest.mark.parametrize("sizes", [(523, 601, 141), (1300, 30, 300)], ids=str)
 def test_every_tile_of_warpgroups(precision, tile, sizes, monkeypatch):
     keep_to_warpgroups(tile, monkeypatch)
-    check_three_products("cuda", precision, *sizes)
+    check_three_matmuls("cuda", precision, *sizes)
 
 
 @pytest.mark.gpu
@@ -80,21 +80,21 @@ def test_every_tile_of_warpgroups(precision, tile, sizes, monkeypatch):
 def test_warpgroups_sum_in_runs(precision, tile, monkeypatch):
     keep_to_warpgroups(tile, monkeypatch)
     monkeypatch.setattr(limits, "MOST_TERMS", 130)
-    check_three_products("cuda", precision, 523, 601, 141)
+    check_three_matmuls("cuda", precision, 523, 601, 141)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_warps_sum_in_runs(precision, monkeypatch):
     monkeypatch.setattr(limits, "MOST_TERMS", 20)
-    check_three_products("cuda", precision, 523, 601, 141)
+    check_three_matmuls("cuda", precision, 523, 601, 141)
 
 
 @pytest.mark.variants("cpu", "cuda", "cuda-sm75")
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("shape", [(1, 1, 1), (70_001, 33, 3), (5, 3000, 2100)], ids=str)
 def test_extreme_shapes(device, precision, shape):
-    check_three_products(device, precision, *shape)
+    check_three_matmuls(device, precision, *shape)
 
 
 @pytest.mark.variants("cpu", "cuda")
@@ -119,5 +119,5 @@ def test_tensor_cores_get_rounded_operands(device, precision, last_bit):
     if model.precision != precision:
         pytest.skip("this GPU has no such tensor cores")
     model.set_weights({"0.weight": [[1]]})
-    found = model.predict([[1 + 0.75 * last_bit], [1 + 0.25 * last_bit], [np.nan]])
-    np.testing.assert_array_equal(found[:, 0], [1 + last_bit, 1, np.nan])
+    actual = model.predict([[1 + 0.75 * last_bit], [1 + 0.25 * last_bit], [np.nan]])
+    np.testing.assert_array_equal(actual[:, 0], [1 + last_bit, 1, np.nan])

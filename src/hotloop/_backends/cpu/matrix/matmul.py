@@ -1,14 +1,14 @@
-"""Products of plain matrices, on the dense layers' micro-kernel."""
+"""Matmuls of plain matrices, on the dense layers' micro-kernel."""
 
 from dataclasses import dataclass
 
 from hotloop._backends import tasks
 from hotloop._backends.cpu.code import Code, Value, Variable
+from hotloop._backends.cpu.gemm import Operands, multiply_panel
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import Target
 from hotloop._backends.cpu.matrix.runs import first_lanes, transpose_block
 from hotloop._backends.cpu.matrix.threads import Work, each_item, smaller
-from hotloop._backends.cpu.products import Operands, multiply_panel
 
 _BLOCK_ROWS = 192
 _PACKED_BYTES = 16 << 10  # of `b`, which stay in the nearest cache
@@ -62,11 +62,11 @@ class MultiplyBlocks(Kernel):
             multiply_panel(code, operands, smaller(rows - top, _BLOCK_ROWS), panel, store, True)
 
 
-def flops(task: tasks.Product) -> int:
+def flops(task: tasks.Matmul) -> int:
     return 2 * task.out.size * task.a.shape[1]
 
 
-def product_work(task: tasks.Product, target: Target) -> Work:
+def matmul_work(task: tasks.Matmul, target: Target) -> Work:
     a, b, bias, out = task
     rows, columns = out.shape
     panel = target.lanes * (target.processor.vectors.widest_tile if columns > target.lanes else 1)

@@ -1,8 +1,8 @@
-"""The loop that each thread of the team runs, in Numba. The network is data to it.
+"""The loop that each thread of the pool runs, in Numba. It reads the network from tables.
 
-A phase's work is cut into fixed shares. A thread claims its own share first, then any that nobody
-has started. So a thread that the system has set aside holds nobody up, and the bits depend on the
-number of shares alone. Whoever finishes a phase's last share closes it and opens the next.
+A phase's work is cut into fixed partitions. A thread claims its own first, then steals any that
+nobody has started. So a descheduled thread holds nobody up, and the bits depend only on the number
+of partitions. Whoever finishes a phase's last partition closes the phase and opens the next.
 """
 
 import math
@@ -13,98 +13,98 @@ from numba import uint64
 
 from hotloop._backends.cpu import intrinsics as cpu
 from hotloop._backends.cpu.kernel import CHUNK
-from hotloop._backends.cpu.team import CLAIM_STRIDE, STOPPED, TEAM, PhaseKind
+from hotloop._backends.cpu.thread_pool import CLAIM_STRIDE, JOB, STOPPED, PhaseKind
 from hotloop._backends.records import COUNTERS, HISTORY_LENGTH, RUN, TOTALS, field_offset
 from hotloop._graph import random
 
 _compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-_team_at, _chunk_at, _run_at, _counters_at, _totals_at = map(
-    cpu.record_reader, (TEAM, CHUNK, RUN, COUNTERS, TOTALS)
+_job_at, _chunk_at, _run_at, _counters_at, _totals_at = map(
+    cpu.record_reader, (JOB, CHUNK, RUN, COUNTERS, TOTALS)
 )
 _PHASE, _FINISHED, _CANCELLED = (
-    field_offset(TEAM, name) for name in ("phase", "finished_shares", "cancelled")
+    field_offset(JOB, name) for name in ("phase", "finished_partitions", "cancelled")
 )
 _CHUNK_BYTES, _TOTALS_BYTES = CHUNK.itemsize, TOTALS.itemsize
 _MEAN_WEIGHTS, _OWN_ROWS, _ALL_ROWS, _ONCE = map(int, PhaseKind)
 # A few microseconds. After that a waiting thread looks for work, and gives its core away.
-_PATIENT_SPINS = 200
+_SPINS_BEFORE_STEALING = 200
 
 _WORD, _ONE, _HALF = uint64(random.WORD), uint64(1), uint64(32)
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(uint64, random.PHILOX_MULTIPLIERS)
 _LOW_KEY_STEP, _HIGH_KEY_STEP = map(uint64, random.PHILOX_KEY_STEPS)
 
 
-def member_ir() -> tuple[str, str]:
-    function = numba.cfunc("void(int64, int64)", error_model="numpy")(member)
+def thread_main_ir() -> tuple[str, str]:
+    function = numba.cfunc("void(int64, int64)", error_model="numpy")(thread_main)
     return function.inspect_llvm(), function.native_name
 
 
-def member(address: int, thread: int) -> None:
-    team = _team_at(address)
+def thread_main(address: int, thread: int) -> None:
+    job = _job_at(address)
     float_mode = cpu.flush_denormals()
-    is_covering = False  # for a thread that was absent in the last phase, and likely still is
+    is_stealing = False  # from a thread that missed the last phase, and is likely still absent
     while True:
         phase = cpu.load_acquire(address + _PHASE)
         if phase == STOPPED:
             break
-        _try_shares(address, phase, thread, team.threads)
-        spins = _PATIENT_SPINS if is_covering else 0
-        is_covering = False
+        _try_partitions(address, phase, thread, job.threads)
+        spins = _SPINS_BEFORE_STEALING if is_stealing else 0
+        is_stealing = False
         while cpu.load_acquire(address + _PHASE) == phase:
-            if spins < _PATIENT_SPINS:
+            if spins < _SPINS_BEFORE_STEALING:
                 cpu.pause()
-            elif spins == _PATIENT_SPINS:
-                is_covering = _try_shares(address, phase, 0, 1)
+            elif spins == _SPINS_BEFORE_STEALING:
+                is_stealing = _try_partitions(address, phase, 0, 1)
             else:
-                cpu.call(team.yield_processor, 0, 0)
+                cpu.call(job.yield_processor, 0, 0)
             spins += 1
     cpu.restore_float_mode(float_mode)
 
 
 @_compiled
-def _try_shares(address: int, phase: int, share: int, step: int) -> bool:
-    """Do the unclaimed ones of share, share + step, ... Returns whether there was one."""
-    team = _team_at(address)
+def _try_partitions(address: int, phase: int, partition: int, step: int) -> bool:
+    """Do the unclaimed ones of partition, partition + step, ... Returns whether there was one."""
+    job = _job_at(address)
     did_any = False
-    while share < team.shares:
-        claim = team.claims + 8 * CLAIM_STRIDE * share
+    while partition < job.partitions:
+        claim = job.claims + 8 * CLAIM_STRIDE * partition
         if cpu.load_acquire(claim) == phase and cpu.increment_from(claim, phase):
             did_any = True
-            _do_share(address, phase % team.phases, share)
-            if cpu.increment(address + _FINISHED) == (phase + 1) * team.shares:
+            _do_partition(address, phase % job.phases, partition)
+            if cpu.increment(address + _FINISHED) == (phase + 1) * job.partitions:
                 goes_on = _close_phase(address, phase)
                 cpu.store_release(address + _PHASE, phase + 1 if goes_on else STOPPED)
-        share += step
+        partition += step
     return did_any
 
 
 @_compiled
-def _do_share(address: int, phase: int, share: int) -> None:
-    team = _team_at(address)
-    run, counters = _run_at(team.run), _counters_at(team.counters)
-    kind = cpu.table_at(team.kinds)[phase]
-    chunk_address = team.chunks + share * _CHUNK_BYTES
+def _do_partition(address: int, phase: int, partition: int) -> None:
+    job = _job_at(address)
+    run, counters = _run_at(job.run), _counters_at(job.counters)
+    kind = cpu.table_at(job.kinds)[phase]
+    chunk_address = job.chunks + partition * _CHUNK_BYTES
     chunk = _chunk_at(chunk_address)
     chunk.seed, chunk.draws, chunk.step = run.seed, counters.draws, counters.step
     chunk.loss = chunk.hits = chunk.weight_sum = 0.0
-    weight_sum = (
-        team.weight_sum if cpu.table_at(team.kinds)[0] == _MEAN_WEIGHTS else float(run.rows)
-    )
+    weight_sum = job.weight_sum if cpu.table_at(job.kinds)[0] == _MEAN_WEIGHTS else float(run.rows)
     chunk.inverse_weight_sum = 1 / weight_sum if weight_sum > 0 else 0.0
 
     takes_own_rows = kind <= _OWN_ROWS
-    first = run.rows * share // team.shares if takes_own_rows else 0
-    last = run.rows * (share + 1) // team.shares if takes_own_rows else run.rows
-    first_calls, calls = cpu.table_at(team.first_calls), cpu.table_at(team.calls)
-    entry = phase * team.shares + share
+    first = run.rows * partition // job.partitions if takes_own_rows else 0
+    last = run.rows * (partition + 1) // job.partitions if takes_own_rows else run.rows
+    first_calls, calls = cpu.table_at(job.first_calls), cpu.table_at(job.calls)
+    entry = phase * job.partitions + partition
     chunk.accumulates = 0
-    # A share without rows still makes its calls once, to clear its gradients.
+    # A partition without rows still makes its calls once, to clear its gradients.
     while True:
-        chunk.rows = last - first if kind == _ONCE else min(team.chunk_rows, last - first)
+        chunk.rows = last - first if kind == _ONCE else min(job.chunk_rows, last - first)
         chunk.batch_row = first
-        chunk.tensor_row = first if team.holds_whole_batch else 0
+        chunk.tensor_row = first if job.holds_whole_batch else 0
         if takes_own_rows:
-            _find_rows(run, counters.epoch, run.position + first, chunk.rows, chunk.indices)
+            _compute_row_indices(
+                run, counters.epoch, run.position + first, chunk.rows, chunk.indices
+            )
         index = first_calls[entry]
         while index < first_calls[entry + 1]:
             cpu.call(calls[2 * index], calls[2 * index + 1], chunk_address)
@@ -118,45 +118,45 @@ def _do_share(address: int, phase: int, share: int) -> None:
 @_compiled
 def _close_phase(address: int, phase: int) -> bool:
     """The work between phases, which one thread does. Returns whether to go on."""
-    team = _team_at(address)
-    run = _run_at(team.run)
-    kind = cpu.table_at(team.kinds)[phase % team.phases]
+    job = _job_at(address)
+    run = _run_at(job.run)
+    kind = cpu.table_at(job.kinds)[phase % job.phases]
     if kind != _ONCE and cpu.load_acquire(address + _CANCELLED):
         return False  # before the update, so the step has changed nothing
     if kind <= _OWN_ROWS:
         loss = hits = weight_sum = 0.0
-        for share in range(team.shares):
-            chunk = _chunk_at(team.chunks + share * _CHUNK_BYTES)
+        for partition in range(job.partitions):
+            chunk = _chunk_at(job.chunks + partition * _CHUNK_BYTES)
             loss, hits, weight_sum = (
                 loss + chunk.loss,
                 hits + chunk.hits,
                 weight_sum + chunk.weight_sum,
             )
         if kind == _MEAN_WEIGHTS:
-            team.weight_sum = weight_sum
-        team.loss, team.hits = team.loss + loss, team.hits + hits
-        if team.counts_steps and not math.isfinite(loss):
+            job.weight_sum = weight_sum
+        job.loss, job.hits = job.loss + loss, job.hits + hits
+        if job.counts_steps and not math.isfinite(loss):
             run.diverged = 1
             return False
-    if (phase + 1) % team.phases:
+    if (phase + 1) % job.phases:
         return True
-    _advance(team, run)
-    return bool(phase + 1 < team.steps * team.phases and not run.overflowed)
+    _advance(job, run)
+    return bool(phase + 1 < job.steps * job.phases and not run.overflowed)
 
 
 @_compiled
-def _advance(team: Any, run: Any) -> None:
-    counters = _counters_at(team.counters)
-    counters.step += team.counts_steps
-    counters.draws += team.counts_draws
+def _advance(job: Any, run: Any) -> None:
+    counters = _counters_at(job.counters)
+    counters.step += job.counts_steps
+    counters.draws += job.counts_draws
     run.steps += 1
-    run.loss += team.loss
-    run.hits += team.hits
-    team.loss = team.hits = 0.0
-    run.weight_sum += team.weight_sum if cpu.table_at(team.kinds)[0] == _MEAN_WEIGHTS else run.rows
+    run.loss += job.loss
+    run.hits += job.hits
+    job.loss = job.hits = 0.0
+    run.weight_sum += job.weight_sum if cpu.table_at(job.kinds)[0] == _MEAN_WEIGHTS else run.rows
     run.position += run.rows
     if run.position == run.dataset_rows:
-        totals = _totals_at(team.history + run.passes % HISTORY_LENGTH * _TOTALS_BYTES)
+        totals = _totals_at(job.history + run.passes % HISTORY_LENGTH * _TOTALS_BYTES)
         totals.loss, totals.weight_sum, totals.hits = run.loss, run.weight_sum, run.hits
         run.loss = run.weight_sum = run.hits = 0.0
         run.position = 0
@@ -166,7 +166,7 @@ def _advance(team: Any, run: Any) -> None:
 
 
 @_compiled
-def _find_rows(run: Any, epoch: int, position: int, count: int, address: int) -> None:
+def _compute_row_indices(run: Any, epoch: int, position: int, count: int, address: int) -> None:
     """`random.shuffled`."""
     indices = cpu.table_at(address)
     if not run.shuffle:

@@ -1,7 +1,7 @@
-"""A dense layer's three products, on one register-blocked micro-kernel.
+"""A dense layer's three GEMMs, on one register-blocked micro-kernel.
 
 A weight is stored in panels: [outputs / panel][padded inputs][panel]. A tile of the result is a
-few rows by one strip of columns, and stays in registers for the whole sum.
+few rows by a few vectors of columns, and stays in registers for the whole sum.
 """
 
 import itertools
@@ -44,8 +44,8 @@ class Operands:
 
 
 @dataclass(frozen=True)
-class Strips:
-    """A product's columns: whole strips of `width`, if it has any, and then one of `rest`.
+class ColumnTiles:
+    """A GEMM's columns: whole tiles of `width`, if it has any, and then one of `rest`.
 
     So no vector of padding is multiplied, and narrow panels share a wide tile.
     """
@@ -55,7 +55,7 @@ class Strips:
     rest: int
 
     @classmethod
-    def of(cls, columns: int, width: int, lanes: int) -> "Strips":
+    def of(cls, columns: int, width: int, lanes: int) -> "ColumnTiles":
         whole, rest = divmod(round_up(columns, lanes), width)
         return cls(width, whole > 0, rest)
 
@@ -137,9 +137,9 @@ class Tile:
         right_row = operands.right + k * operands.right_stride
         columns = range(0, self._panel, code.lanes)
         right = [right_row.vector(operands.right_offset(column)) for column in columns]
-        for i, line in enumerate(self._sums):
+        for i, row in enumerate(self._sums):
             factor = left_column[i * operands.row_step].spread(code.lanes)
-            for total, vector in zip(line, right, strict=True):
+            for total, vector in zip(row, right, strict=True):
                 total.value = code.intrinsic("fmuladd", factor, vector, total.value)
 
     def store(self, row: Value, store: Store, is_looped: bool) -> None:
@@ -151,7 +151,7 @@ class Tile:
                 total = self._totals.vector(offset).to_float(code.real)
                 store(row + offset // panel, offset % panel, total)
             return
-        totals = [total.value for line in self._sums for total in line]
+        totals = [total.value for row in self._sums for total in row]
         if not is_looped:
             for index, total in enumerate(totals):
                 down, column = divmod(index * code.lanes, panel)
@@ -201,13 +201,13 @@ def multiply_panel(
         tile.store(row, store, store_is_long)
 
 
-def transposed(lines: list[Value]) -> list[Value]:
+def transposed(rows: list[Value]) -> list[Value]:
     """Interleaving the two halves log2(lanes) times transposes a square."""
-    lanes = len(lines)
+    lanes = len(rows)
     for _ in range(lanes.bit_length() - 1):
-        halves = zip(lines[: lanes // 2], lines[lanes // 2 :], strict=True)
-        lines = [line for upper, lower in halves for line in upper.interleave(lower)]
-    return lines
+        halves = zip(rows[: lanes // 2], rows[lanes // 2 :], strict=True)
+        rows = [row for upper, lower in halves for row in upper.interleave(lower)]
+    return rows
 
 
 def transpose_panel(
@@ -222,9 +222,9 @@ def transpose_panel(
         within = output % weight_panel
         block = code.pointer("weight") + (output - within) * code.argument("weight_inputs")
         block += (first_input + part) * weight_panel + within
-        lines = [block.vector(index * weight_panel) for index in range(lanes)]
-        for index, line in enumerate(transposed(lines)):
-            result[(output + index) * panel + part] = line
+        rows = [block.vector(index * weight_panel) for index in range(lanes)]
+        for index, row in enumerate(transposed(rows)):
+            result[(output + index) * panel + part] = row
 
 
 @dataclass(frozen=True)
@@ -236,23 +236,23 @@ class Dense(Kernel):
     """
 
     panel: int
-    strips: Strips  # with `weight_panel`, no wider than a panel
+    column_tiles: ColumnTiles  # with `weight_panel`, no wider than a panel
     epilogue: Pointwise
     is_long: bool
     weight_panel: int | None = None
 
     def emit(self, code: Code) -> None:
-        for first, width in self.strips.each(code, code.integer(0), code.argument("padded")):
-            self._strip(code, first, width)
-        if self.strips.rest % self.panel:
-            live = code.argument("padded") - -self.strips.rest % self.panel
+        for first, width in self.column_tiles.each(code, code.integer(0), code.argument("padded")):
+            self._column_tile(code, first, width)
+        if self.column_tiles.rest % self.panel:
+            live = code.argument("padded") - -self.column_tiles.rest % self.panel
             with (
                 code.loop(0, code.rows) as row,
                 code.loop(live, code.argument("padded"), code.lanes) as column,
             ):
                 self.epilogue.apply(code, row, column, code.real_vector(0))
 
-    def _strip(self, code: Code, first: Value, width: int) -> None:
+    def _column_tile(self, code: Code, first: Value, width: int) -> None:
         left, inputs = code.tensor("input", "input_stride"), code.argument("weight_inputs")
         if self.weight_panel is None:
             right = code.pointer("weight") + first * inputs
@@ -267,12 +267,12 @@ class Dense(Kernel):
             width,
             lambda row, column, total: self.epilogue.apply(code, row, first + column, total),
             self.epilogue.is_long,
-            meanwhile=self._next_strip_prefetcher(code, first, width),
+            meanwhile=self._next_tile_prefetcher(code, first, width),
             sum_is_long=self.is_long,
         )
 
-    def _next_strip_prefetcher(self, code: Code, first: Value, width: int) -> Callable[[], None]:
-        """Other cores have just updated the weights, so they are fetched a strip ahead."""
+    def _next_tile_prefetcher(self, code: Code, first: Value, width: int) -> Callable[[], None]:
+        """Other cores have just updated the weights, so they are fetched one column tile ahead."""
         if self.weight_panel is not None:
             return lambda: None
         following = code.pointer("weight") + (first + width) * code.argument("weight_inputs")
@@ -288,28 +288,28 @@ class Dense(Kernel):
 
 @dataclass(frozen=True)
 class DenseWeightGradient(Kernel):
-    """A block of error.T @ input: `inputs` inputs from `first_input`, by a range of outputs.
+    """A block of grad.T @ input: `inputs` inputs from `first_input`, by a range of outputs.
 
     With a `rule`, the chunk is the whole batch, and the gradient goes from the registers straight
     into the update. Otherwise it is written, or added, to `gradients`.
     """
 
     panel: int
-    strips: Strips
+    column_tiles: ColumnTiles
     rule: Formula | None
     is_long: bool
 
     def emit(self, code: Code) -> None:
         updater = Updater(code, self.rule, is_bias=False) if self.rule else None
         outputs = code.argument("first_output"), code.argument("last_output")
-        for output, width in self.strips.each(code, *outputs):
-            self._strip(code, output, width, updater)
+        for output, width in self.column_tiles.each(code, *outputs):
+            self._column_tile(code, output, width, updater)
         if updater:
             updater.finish()
 
-    def _strip(self, code: Code, output: Value, width: int, updater: Updater | None) -> None:
+    def _column_tile(self, code: Code, output: Value, width: int, updater: Updater | None) -> None:
         first_input, inputs = code.argument("first_input"), code.argument("weight_inputs")
-        left, error = code.tensor("input", "input_stride") + first_input, code.tensor("grad")
+        left, grad = code.tensor("input", "input_stride") + first_input, code.tensor("grad")
         accumulates = code.chunk("accumulates")[0] > 0
         start = output * inputs + first_input * self.panel
 
@@ -333,7 +333,7 @@ class DenseWeightGradient(Kernel):
                     (code.pointer("gradients") + offset).prefetch(to_write=True)
 
         steps = 1, code.argument("input_stride")
-        operands = Operands(left, *steps, error + output, code.argument("stride"), code.rows)
+        operands = Operands(left, *steps, grad + output, code.argument("stride"), code.rows)
         multiply_panel(
             code, operands, code.argument("inputs"), width, store, bool(updater), prefetch
         )
@@ -352,9 +352,9 @@ class BiasGradient(Kernel):
         ) as output:
             sums = {part: Variable(code, code.real_vector(0)) for part in parts}
             with code.loop(0, code.rows) as row:
-                error = code.tensor("grad") + (row * code.argument("stride") + output)
+                grad = code.tensor("grad") + (row * code.argument("stride") + output)
                 for part, total in sums.items():
-                    total.value += error.vector(part)
+                    total.value += grad.vector(part)
             for part, total in sums.items():
                 write_or_add(code, output + part, total.value, accumulates, self.is_long)
 
