@@ -25,13 +25,13 @@ from benchmarks import (
 from benchmarks.forms import PEERS, PLANS, Form, hotloop_forms, peer_forms
 from benchmarks.races import run_races
 from benchmarks.workloads import workloads
-from hotloop._backends.cuda import imitation
+from hotloop._backends.cuda import emulation
 
 T = TypeVar("T")
 _OTHER_PARTS = ("operations", "tables", "streaming", "module", "estimators")
 _ON_REQUEST = ("map", "launches")
 _GPU_PARTS = ("streaming", *_ON_REQUEST)
-_OLDER_GPUS = [f"sm_{capability}" for capability in imitation.SHARED_BYTES]
+_OLDER_GPUS = [f"sm_{capability}" for capability in emulation.SHARED_BYTES]
 _DEFAULT_PLANS = {"cpu": ["auto"], "cuda": ["auto", "layered"]}
 
 
@@ -89,7 +89,7 @@ def parse_options() -> argparse.Namespace:
     if any(gpu.partition(":")[0] not in _OLDER_GPUS for gpu in options.imitate):
         parser.error(f"--imitate takes {', '.join(_OLDER_GPUS)}")
     if options.only and (options.imitate or options.plans):
-        parser.error(f"--only has no use for --imitate or --plans; set {imitation.VARIABLE}")
+        parser.error(f"--only has no use for --imitate or --plans; set {emulation.VARIABLE}")
     for folder in (options.pictures, options.mnist):
         if folder and not folder.is_dir():
             parser.error(f"{folder} is not a folder")

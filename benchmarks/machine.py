@@ -5,7 +5,7 @@ import os
 import psutil
 
 import hotloop as hl
-from hotloop._backends.cuda import imitation
+from hotloop._backends.cuda import emulation
 
 # Generous averages over a workload's processes: a library, its compiler, a CUDA context, the data.
 _HOST_BYTES_A_PROCESS = 2_000_000_000
@@ -18,7 +18,7 @@ def describe(device: str) -> str:
     found = next(each for each in hl.devices() if each.name.startswith(device))
     if not found.available:
         raise SystemExit(f"{device} cannot be used: {found.description}")
-    emulated = device == "cuda" and os.environ.get(imitation.VARIABLE)
+    emulated = device == "cuda" and os.environ.get(emulation.VARIABLE)
     return f"{found.description}, as {emulated}" if emulated else found.description
 
 

@@ -11,7 +11,7 @@ from hypothesis import settings
 import hotloop as hl
 from hotloop._backends.cpu import backend as cpu_backend
 from hotloop._backends.cpu import machine
-from hotloop._backends.cuda import imitation
+from hotloop._backends.cuda import emulation
 from hotloop._backends.cuda.limits import Limits
 from hotloop._backends.host import HostBackend
 from hotloop._matrix import queue
@@ -97,7 +97,7 @@ def device(request, monkeypatch):
         older = OLDER_GPUS[variant]
         if Gpu(0).capability < older.capability:
             pytest.skip("this GPU cannot emulate a newer one")
-        monkeypatch.setenv(imitation.VARIABLE, f"sm_{older.capability}:{older.multiprocessors}")
+        monkeypatch.setenv(emulation.VARIABLE, f"sm_{older.capability}:{older.multiprocessors}")
     return name
 
 
@@ -122,7 +122,7 @@ def guards(request, monkeypatch):
 
     monkeypatch.setattr(Pool, "__init__", start)
     # An emulation's spare shared memory would hide an overrun.
-    monkeypatch.setattr(imitation, "shared_bytes_to_ask", lambda nbytes, held, own: nbytes)
+    monkeypatch.setattr(emulation, "shared_bytes_to_ask", lambda nbytes, held, own: nbytes)
     fenced = []
 
     def fence(backend_class):

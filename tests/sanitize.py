@@ -15,7 +15,7 @@ import tiles
 
 import hotloop as hl
 from hotloop import nn
-from hotloop._backends.cuda import imitation
+from hotloop._backends.cuda import emulation
 from hotloop._backends.cuda.driver import Gpu
 from hotloop._inspection.network_json import SigmoidNetwork
 from hotloop._inspection.one_pass import run_pass
@@ -131,7 +131,8 @@ def matrices(precision):
 
 
 if __name__ == "__main__":
-    imitation.shared_bytes_to_ask = lambda nbytes, held, own: nbytes  # more would hide an overrun
+    # More would hide an overrun.
+    emulation.shared_bytes_to_ask = lambda nbytes, emulated, own: nbytes
     plans = {run.__name__: run for run in (layered, fused, resident, images, large_tiles, matrices)}
     for plan, precision in itertools.product(sys.argv[1:2] or plans, sys.argv[2:] or PRECISIONS):
         plans[plan](precision)

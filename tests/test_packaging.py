@@ -60,7 +60,7 @@ def test_it_runs_from_a_read_only_folder_with_no_compiler(route, tmp_path):
         package = f"git+{source.as_uri()}"
     run_python(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, package)
     assert files_in(site / "hotloop") == files_in(source / "src" / "hotloop")
-    assert (site / "hotloop" / "py.typed").exists() and list(site.rglob("chain.cuh"))
+    assert (site / "hotloop" / "py.typed").exists() and list(site.rglob("fused.cuh"))
 
     (metadata,) = site.glob("hotloop-*.dist-info")
     assert "License-Expression: MIT AND CC-BY-4.0" in (metadata / "METADATA").read_text()

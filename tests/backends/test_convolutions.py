@@ -80,7 +80,7 @@ def test_on_tensor_cores(device, precision, name):
 def test_with_halos(device, precision, name):
     rows, shape, layer = HALO_SHAPES[name]
     model = check_exactly(device, precision, rows, shape, layer)
-    assert f"in {name} cells with halos" in model.explain(128)
+    assert f"in {name} spatial tiles with halos" in model.explain(128)
 
 
 @pytest.mark.variants("cuda-halos")

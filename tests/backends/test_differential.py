@@ -15,7 +15,7 @@ from rounding import assert_within_rounding
 from support import assert_same_bits
 
 import hotloop as hl
-from hotloop._backends.cuda import imitation
+from hotloop._backends.cuda import emulation
 
 QUICK_DRAWS = {"cpu_seed": 9, "gpu_seed": 24}
 
@@ -138,12 +138,12 @@ def test_cuda(gpu_seed, monkeypatch, augments_any_network):
     from hotloop._backends.cuda.driver import Gpu
 
     with described(draws.draw(gpu_seed, "cuda")) as drawn:
-        drawn.hardware = os.environ.get(imitation.VARIABLE) or drawn.hardware
-        if drawn.hardware and not os.environ.get(imitation.VARIABLE):
+        drawn.hardware = os.environ.get(emulation.VARIABLE) or drawn.hardware
+        if drawn.hardware and not os.environ.get(emulation.VARIABLE):
             own = Gpu(0).limits
-            monkeypatch.setenv(imitation.VARIABLE, drawn.hardware)
+            monkeypatch.setenv(emulation.VARIABLE, drawn.hardware)
             try:
-                imitation.held_limits(own)
+                emulation.emulated_limits(own)
             except hl.DeviceError as error:
                 pytest.skip(str(error))
         check(drawn, "cuda")

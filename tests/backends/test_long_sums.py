@@ -7,7 +7,7 @@ from support import assert_close, joined
 import hotloop as hl
 from hotloop import nn, optim
 from hotloop._backends.cpu import sums
-from hotloop._backends.cuda import imitation, limits
+from hotloop._backends.cuda import emulation, limits
 
 # The last two are about the rounding of an operand.
 DRIFTS = {"float32": 1e-4, "tf32": 5e-4, "bfloat16": 4e-3}
@@ -206,7 +206,7 @@ def test_a_gpu_of_one_multiprocessor(device, precision, capability, monkeypatch)
 
     if Gpu(0).capability < capability or (capability == 90 and not Gpu(0).limits.has_warpgroups):
         pytest.skip("this GPU cannot emulate that one")
-    monkeypatch.setenv(imitation.VARIABLE, f"sm_{capability}:1")
+    monkeypatch.setenv(emulation.VARIABLE, f"sm_{capability}:1")
     for by_fit in (False, True):
         test_a_batch(device, precision, by_fit)
     test_a_convolutions_weight_gradient(device, precision, 3, 10_000, 65)

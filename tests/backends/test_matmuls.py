@@ -44,7 +44,7 @@ def test_every_remainder_on_the_cpu(device, precision):
 def test_every_tile_on_the_gpu(device, precision, shape, monkeypatch):
     from hotloop._backends.cuda.driver import Gpu
 
-    held, matmul = Gpu(0).limits, tiling.Product(523, 141, 601, (True, True))
+    held, matmul = Gpu(0).limits, tiling.MatmulShape(523, 141, 601, (True, True))
     unit = tiling.unit_for(precision, held)
     if precision == "float64" and not tiling.fitting([shape], matmul, unit, held):
         pytest.skip("too many sums for the registers or the shared memory, so never chosen")

@@ -94,7 +94,7 @@ def test_a_network_that_fits_is_one_launch(gpu):
         network = network_of(widths)
         layout = Layout(network.parameters, arrange)
         context = Context(trace_pass(network).graph, rows, layout, "float32", GPUS[gpu])
-        return make_plan(context, choose_plan("auto", context).chain).launches
+        return make_plan(context, choose_plan("auto", context).region).launches
 
     (launch,) = launches([5, 4, 3], 2)
     assert (

@@ -12,7 +12,7 @@ from hotloop._backends.cpu import jit
 from hotloop._backends.cpu.matrix import threads
 from hotloop._backends.cuda import tiling
 from hotloop._backends.cuda.lowering.context import Context, arrange
-from hotloop._backends.cuda.matrix import product
+from hotloop._backends.cuda.matrix import matmul
 from hotloop._backends.cuda.matrix.lowering import calls_for
 from hotloop._backends.cuda.plan import make_plan
 from hotloop._backends.layout import Layout
@@ -84,7 +84,7 @@ def test_every_kernel_family_compiles(gpu, dtype, monkeypatch):
 
     limits, submitted = GPUS[gpu], tasks_of(work, monkeypatch)
     submitted.append(tasks.Copy(unplaced((3,), np.float16), unplaced((3,), dtype)))
-    peak, _ = product.peak_call(unplaced((256,), dtype), limits)
+    peak, _ = matmul.peak_call(unplaced((256,), dtype), limits)
     sources = [each.source(limits) for each in (*kernels_for(submitted, limits), peak.split()[0])]
     for layer, is_backward in ((hl.nn.Conv2d(5, 3), True), (hl.nn.MaxPool2d(2), False)):
         traced = trace_layer(layer, (2, 9, 9, 3), is_backward)
@@ -98,7 +98,7 @@ def test_every_kernel_family_compiles(gpu, dtype, monkeypatch):
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_a_tile_variant_fits_or_says_why_not(gpu):
-    limits, shape, reasons = GPUS[gpu], tiling.Product(999, 999, 999, (True, False)), []
+    limits, shape, reasons = GPUS[gpu], tiling.MatmulShape(999, 999, 999, (True, False)), []
     unit = tiling.unit_for("float64", limits)
     for setting in itertools.product(
         *tiling.variants(tiling.choose(shape, unit, limits)[0]).values

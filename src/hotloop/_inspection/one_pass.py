@@ -18,7 +18,7 @@ from hotloop.nn._layer import emit_layers
 
 _STAGE = "pass"
 # The loss itself is not shown. Its gradient by the last layer's sums is a - y.
-_OUTPUT_ERROR = trace(lambda sums, target: (0.0, sigmoid(sums) - target, 0.0), 2)
+_OUTPUT_GRAD = trace(lambda sums, target: (0.0, sigmoid(sums) - target, 0.0), 2)
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,13 @@ def trace_pass(network: Network) -> Traced:
     x = builder.gather(Source.INPUTS, network.input_shape)
     outputs = emit_layers(builder, network.layers, x)[1:]
     sums, activations, forward_ops = outputs[::2], outputs[1::2], list(builder.ops)
-    target, error = builder.gather(Source.TARGETS, network.output_shape), sums[-1].like()
-    loss = ops.PointwiseLoss(_OUTPUT_ERROR, sums[-1], target, None, False, error)
-    gradient_ops, by_tensor = backward(forward_ops, sums[-1], error)
-    errors = {each: by_tensor[before] for before, each in zip(sums, activations, strict=True)}
+    target, grad = builder.gather(Source.TARGETS, network.output_shape), sums[-1].like()
+    loss = ops.PointwiseLoss(_OUTPUT_GRAD, sums[-1], target, None, False, grad)
+    gradient_ops, by_tensor = backward(forward_ops, sums[-1], grad)
+    grads = {each: by_tensor[before] for before, each in zip(sums, activations, strict=True)}
     stages = {_STAGE: (*builder.ops, loss, *gradient_ops)}
-    graph = prune(ops.Graph(stages, frozenset({*errors, *errors.values()})))
-    return Traced(graph, tuple(activations), {_STAGE: errors})
+    graph = prune(ops.Graph(stages, frozenset({*grads, *grads.values()})))
+    return Traced(graph, tuple(activations), {_STAGE: grads})
 
 
 def run_pass(given: SigmoidNetwork, device: str) -> PassValues:

@@ -1,4 +1,4 @@
-"""Times recorded work on the device's own counters."""
+"""Times recorded work on the device's own clock."""
 
 import math
 import statistics

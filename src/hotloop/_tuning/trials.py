@@ -18,7 +18,7 @@ from hotloop._tuning.timing import recorded, seconds_each
 
 # So many variants compile side by side, and hold their memory at once.
 _AT_ONCE = 16
-_IS_WRONG = trace(lambda found, right, bound: where(abs(found - right) <= bound, 0.0, 1.0), 3)
+_IS_WRONG = trace(lambda actual, right, bound: where(abs(actual - right) <= bound, 0.0, 1.0), 3)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from conftest import GPUS
 
 from hotloop import nn, optim
 from hotloop._backends.cuda import cost, tiling
-from hotloop._backends.cuda.chain.search import find_chain
 from hotloop._backends.cuda.choice import choose_plan, planned
+from hotloop._backends.cuda.fused.search import find_region
 from hotloop._backends.cuda.limits import MOST_TERMS, resolve_precision
 from hotloop._backends.cuda.lowering.context import Context, arrange
 from hotloop._backends.cuda.resident.plan import ResidentPlan
@@ -104,7 +104,7 @@ def test_convolutions_keep_within_the_devices_limits(gpu, precision):
 @pytest.mark.parametrize(
     ("gpu", "precision"), [("sm75", "float32"), ("sm89", "tf32"), ("sm90", "bfloat16")]
 )
-def test_a_lone_pass_is_one_chain(gpu, precision):
+def test_a_lone_pass_is_one_region(gpu, precision):
     program = pytest.importorskip("hotloop._backends.cuda.program", reason="needs the GPU extra")
     network, limits = Network([*[nn.Dense(32), nn.ReLU()] * 2, nn.Dense(3)], 32, "mse"), GPUS[gpu]
     sources = [program.BEGIN_BATCH.source(limits)]
@@ -190,7 +190,7 @@ def check_order(network, batch_size, wanted):
 
 
 @pytest.mark.parametrize(("gpu", "precision"), DISTINCT)
-def test_the_chains_compile(gpu, precision):
+def test_the_regions_compile(gpu, precision):
     compiler = pytest.importorskip("hotloop._backends.cuda.compiler", reason="needs the GPU extra")
     layers = [nn.Dense(12) if isinstance(layer, nn.Dense) else layer for layer in EVERY_KERNEL]
     network, limits = Network([*layers, nn.Dense(3)], 6, "cross_entropy"), GPUS[gpu]
@@ -248,11 +248,11 @@ def test_only_long_blocks_are_kept_apart(widths, batch_size, title, together):
         ("sm89", 64, 99, 256),
     ],
 )
-def test_a_crowded_sweep_has_half_teams_if_two_then_fit(gpu, batch_size, members, threads):
+def test_a_crowded_sweep_has_half_blocks_if_two_then_fit(gpu, batch_size, members, threads):
     network = Network([nn.Dense(64), nn.ReLU(), nn.Dense(64), nn.ReLU(), nn.Dense(1)], 16, "mse")
     graph = network.training(Variant(), optim.Adam()._emit(), False).graph
-    found = plan(network, batch_size, "tf32", GPUS[gpu], "resident", graph, members)
-    assert found.threads == threads
+    made = plan(network, batch_size, "tf32", GPUS[gpu], "resident", graph, members)
+    assert made.threads == threads
 
 
 @pytest.mark.parametrize(
@@ -269,7 +269,7 @@ def test_a_very_deep_network_is_planned_quickly_and_within_the_limits(layers):
     ("layers", "shape", "rows", "wanted", "title"),
     [
         ([nn.Dense(8)], 8, 1 << 23, "layered", "DenseWeightGradient"),
-        ([nn.Dense(8)], 8, 1 << 23, "fused", "chain"),
+        ([nn.Dense(8)], 8, 1 << 23, "fused", "fused region"),
         ([nn.Conv2d(64, 3, padding=1)], (64, 32, 32), 1 << 13, "layered", "WeightGradient"),
     ],
 )
@@ -294,25 +294,25 @@ def test_long_sums_compile(gpu, precision):
 
 
 @pytest.mark.parametrize(("gpu", "precision"), [("sm75", "float32"), ("sm89", "bfloat16")])
-def test_a_row_that_needs_another_wave_of_blocks_hardly_changes_a_chains_cost(gpu, precision):
+def test_a_row_that_needs_another_wave_of_blocks_hardly_changes_a_regions_cost(gpu, precision):
     network = Network([nn.Dense(64), nn.ReLU(), nn.Dense(64), nn.ReLU(), nn.Dense(3)], 32, "mse")
     graph = network.training(Variant(), optim.Adam()._emit(), False).graph
     layout, limits = Layout(network.parameters, arrange), GPUS[gpu]
 
     def best(rows):
         context = Context(graph, rows, layout, precision, limits)
-        chain = find_chain(context, most_instructions=4000)
-        # In float32 a block has only some tens of turns, which are whole.
+        region = find_region(context, most_instructions=4000)
+        # In float32 a block has only some tens of iterations, which are whole.
         tolerance = 0.05 if precision == "float32" else 0.01
-        return chain.team, pytest.approx(cost.fused(context, chain), rel=tolerance)
+        return region.block_shape, pytest.approx(cost.fused(context, region), rel=tolerance)
 
     for waves in (1, 2, 4):
         rows = waves * limits.multiprocessors * MOST_TERMS
         assert best(rows + 1) == best(rows)
 
 
-def test_a_card_without_tensor_cores_steps_down():
-    found = [resolve_precision(wanted, GPUS["sm75"]) for wanted in ("auto", *PRECISIONS)]
-    assert found == ["float32", "float64", "float32", "float32", "float32"]
+def test_a_gpu_without_tensor_cores_steps_down():
+    resolved = [resolve_precision(wanted, GPUS["sm75"]) for wanted in ("auto", *PRECISIONS)]
+    assert resolved == ["float32", "float64", "float32", "float32", "float32"]
     assert resolve_precision("auto", GPUS["sm89"]) == "tf32"
     assert tiling.unit_for("float64", GPUS["sm75"]).name == "PlainUnit"

@@ -7,8 +7,8 @@ constants were fitted to about a hundred timings of twenty networks, and are typ
 import math
 from collections.abc import Iterable
 
-from hotloop._backends.cuda.chain.job import spread
-from hotloop._backends.cuda.chain.layout import PATCH, Chain, patches, weight_patches
+from hotloop._backends.cuda.fused.job import spread
+from hotloop._backends.cuda.fused.layout import FRAGMENT, FusedRegion, fragments, weight_fragments
 from hotloop._backends.cuda.lowering.ahead import can_gather_ahead
 from hotloop._backends.cuda.lowering.context import Context, stride
 from hotloop._graph import ops
@@ -16,27 +16,27 @@ from hotloop._graph.values import Source, Tensor
 
 # Of the layered plan's jobs.
 _LAUNCH = 2700
-_A_WEIGHT = 2.6  # that a product reads, with its update
-_A_DEPTH = 8.8  # a product's block goes through its depth in order
+_A_WEIGHT = 2.6  # that a matmul reads, with its update
+_A_DEPTH = 8.8  # a matmul's block goes through its depth in order
 _A_GRADIENT = 250
 _CUT_GRADIENT = 1800
 _CUT_ROWS = 512
 _MEMORY_BYTES_A_CYCLE = 11  # this and the next two are for each multiprocessor
 _CACHE_BYTES_A_CYCLE = 21
 _SUMMED_BYTES_A_CYCLE = 12
-# Of a chain.
+# Of a fused region.
 _FETCHING_AN_INSTRUCTION = 0.57  # when a kernel first runs it
 _AN_INSTRUCTION = 2
-_A_RECALL_FROM_MEMORY = 4900
-_WAIT_A_LINK = 67
-_A_MOVED_PATCH = 21  # to or from memory, which all of a multiprocessor's warps queue for
+_A_RELOAD_FROM_MEMORY = 4900
+_WAIT_A_NODE = 67
+_A_MOVED_FRAGMENT = 21  # to or from memory, which all of a multiprocessor's warps queue for
 _SCHEDULERS = 4
-# The share of its time in which a warp keeps the others from its scheduler.
+# The fraction of its time in which a warp keeps the others from its scheduler.
 _BUSY = 0.72
 _BUSY_IN_STEP = 0.85  # the warps of one block all want the same unit at the same time
 # Of the resident plan.
 _RESIDENT_STEP = 860
-_UPDATE_A_PATCH = 680
+_UPDATE_A_FRAGMENT = 680
 _SPILLED_REGISTER = 76
 
 
@@ -52,7 +52,7 @@ def _layered_op(context: Context, op: ops.Op) -> float:
     multiplying = 0.0
     if isinstance(producer, ops.Matmul | ops.DenseWeightGradient):
         weights = math.prod(stride(tensor.width) for tensor in producer.tensors)
-        multiplying = rows * weights / context.unit.products_per_cycle
+        multiplying = rows * weights / context.unit.fmas_per_cycle
         moving += weights * _A_WEIGHT / multiprocessors / 2
     if isinstance(producer, ops.Matmul):
         waiting += _A_DEPTH * producer.tensors[0].width
@@ -73,50 +73,56 @@ def _row_bytes(context: Context, tensors: Iterable[Tensor]) -> float:
     return sum(map(context.nbytes, tensors)) / context.capacity
 
 
-def fused(context: Context, chain: Chain) -> float:
-    """What the chain adds to the layered plan's time: less than zero if it pays."""
+def fused(context: Context, region: FusedRegion) -> float:
+    """What the region adds to the layered plan's time: less than zero if it pays."""
     multiprocessors, real_size = context.limits.multiprocessors, context.unit.sum_itemsize
-    turns, blocks = spread(chain, context.tiled_rows, context.precision, context.limits)
+    iterations, blocks = spread(region, context.tiled_rows, context.precision, context.limits)
     most_blocks = math.ceil(blocks / multiprocessors)  # that one multiprocessor gets
-    together = min(most_blocks, chain.needs.blocks_a_multiprocessor(chain.team, context.limits))
+    together = min(
+        most_blocks, region.needs.blocks_a_multiprocessor(region.block_shape, context.limits)
+    )
     rows = context.tiled_rows / multiprocessors
-    moving = rows * _row_bytes(context, chain.in_memory) / _MEMORY_BYTES_A_CYCLE
-    working = most_blocks / together * turns * _turn(chain, together)
-    weights = PATCH * PATCH * sum(map(weight_patches, chain.weights))
-    loading = _FETCHING_AN_INSTRUCTION * chain.needs.instructions
+    moving = rows * _row_bytes(context, region.in_memory) / _MEMORY_BYTES_A_CYCLE
+    working = most_blocks / together * iterations * _iteration(region, together)
+    weights = FRAGMENT * FRAGMENT * sum(map(weight_fragments, region.weights))
+    loading = _FETCHING_AN_INSTRUCTION * region.needs.instructions
     loading += most_blocks * weights * real_size / _CACHE_BYTES_A_CYCLE
-    gradients = sum(each.layer.weight.output.parameter.size for each in chain.gradients)
+    gradients = sum(each.layer.weight.output.parameter.size for each in region.gradients)
     copies = most_blocks + blocks / multiprocessors  # written, and then read
     summing = copies * gradients * real_size / _SUMMED_BYTES_A_CYCLE
     running = max(working, moving) + min(working, moving) / 3
-    return _LAUNCH + loading + running + summing - layered(context, chain.all_ops)
+    return _LAUNCH + loading + running + summing - layered(context, region.all_ops)
 
 
-def resident(context: Context, chain: Chain, registers: int) -> float:
-    turns = math.ceil(context.capacity / chain.team.rows)
-    updating = _UPDATE_A_PATCH * sum(each.down * each.across for each in chain.gradients)
-    updating += _SPILLED_REGISTER * max(0, registers - chain.team.most_registers)
-    return _RESIDENT_STEP + turns * _turn(chain, 1) + updating
+def resident(context: Context, region: FusedRegion, registers: int) -> float:
+    iterations = math.ceil(context.capacity / region.block_shape.rows)
+    updating = _UPDATE_A_FRAGMENT * sum(each.down * each.across for each in region.gradients)
+    updating += _SPILLED_REGISTER * max(0, registers - region.block_shape.most_registers)
+    return _RESIDENT_STEP + iterations * _iteration(region, 1) + updating
 
 
-def _turn(chain: Chain, blocks_together: int) -> float:
+def _iteration(region: FusedRegion, blocks_together: int) -> float:
     def slowed(warps: int) -> float:
         busy = _BUSY if blocks_together > 1 else _BUSY_IN_STEP
         return max(1, busy * blocks_together * warps / _SCHEDULERS)
 
     def is_from_memory(tensor: Tensor) -> bool:
-        return tensor not in chain.offsets and tensor.width > PATCH  # a narrow one comes early
+        return tensor not in region.offsets and tensor.width > FRAGMENT  # a narrow one comes early
 
     waits = sum(
-        _WAIT_A_LINK + _A_RECALL_FROM_MEMORY * any(map(is_from_memory, link.recalled))
-        for link in chain.links
+        _WAIT_A_NODE + _A_RELOAD_FROM_MEMORY * any(map(is_from_memory, node.reloaded))
+        for node in region.nodes
     )
-    working = chain.products * chain.unit.cycles
-    working += chain.other_instructions * _AN_INSTRUCTION
-    moved = sum(patches(tensor.width) for tensor in chain.in_memory)
-    waits += moved * chain.team.strips * blocks_together * _A_MOVED_PATCH
+    working = region.fragment_matmuls * region.unit.cycles
+    working += region.other_instructions * _AN_INSTRUCTION
+    moved = sum(fragments(tensor.width) for tensor in region.in_memory)
+    waits += moved * region.block_shape.row_tiles * blocks_together * _A_MOVED_FRAGMENT
     summing = sum(
-        _WAIT_A_LINK + chain.team.strips * each.down * each.across * each.unit.cycles
-        for each in chain.gradients
+        _WAIT_A_NODE + region.block_shape.row_tiles * each.down * each.across * each.unit.cycles
+        for each in region.gradients
     )
-    return waits + working * slowed(chain.team.strips) + summing * slowed(chain.team.warps)
+    return (
+        waits
+        + working * slowed(region.block_shape.row_tiles)
+        + summing * slowed(region.block_shape.warps)
+    )

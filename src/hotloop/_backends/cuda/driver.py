@@ -11,7 +11,7 @@ from cuda.bindings import driver
 from cuda.core import Device, EventOptions, LaunchConfig, ObjectCode, Stream, launch
 
 from hotloop._backends import forks
-from hotloop._backends.cuda import imitation
+from hotloop._backends.cuda import emulation
 from hotloop._backends.cuda.failures import failure, raise_as_own
 from hotloop._backends.cuda.limits import Limits
 from hotloop._backends.memory import (
@@ -122,7 +122,7 @@ class Gpu:
         # Inside `current`: another library's stream, by its handle.
         self.foreign_stream = functools.lru_cache(maxsize=64)(Stream.from_handle)
         self._own_limits = limits_of(device)
-        self.limits = imitation.held_limits(self._own_limits)
+        self.limits = emulation.emulated_limits(self._own_limits)
         self.capability = self._own_limits.capability  # what to compile for
         self._overlaps_launches = (
             self.limits.overlaps_launches
@@ -205,7 +205,7 @@ class Gpu:
         follows: bool = True,
     ) -> None:
         """Inside `current`. A kernel that `follows` calls `follow_previous_kernel`."""
-        shared_bytes = imitation.shared_bytes_to_ask(shared_bytes, self.limits, self._own_limits)
+        shared_bytes = emulation.shared_bytes_to_ask(shared_bytes, self.limits, self._own_limits)
         overlaps = follows and self._overlaps_launches
         launch(stream, _configuration(blocks, threads, shared_bytes, overlaps), kernel, *arguments)
 
@@ -233,7 +233,7 @@ class Gpu:
             checked(function(*arguments, self.stream.handle))
 
     def load_kernel(self, cubin: bytes, name: str, shared_bytes: int) -> Any:
-        shared_bytes = imitation.shared_bytes_to_ask(shared_bytes, self.limits, self._own_limits)
+        shared_bytes = emulation.shared_bytes_to_ask(shared_bytes, self.limits, self._own_limits)
 
         def make() -> Any:
             kernel = ObjectCode.from_cubin(cubin).get_kernel(name)

@@ -23,7 +23,7 @@ _PATTERNS = {
     "where": "{} ? {} : {}",
     **{name: name + "({})" for name in ("sqrt", "exp", "log1p", "tanh", "erf", "cos", "floor")},
 }
-_ROUGH_PATTERNS = {"divide": "divide_roughly({}, {})", "sqrt": "sqrt_roughly({})"}
+_APPROXIMATE_PATTERNS = {"divide": "divide_approx({}, {})", "sqrt": "sqrt_approx({})"}
 _TYPES = {"int64": "long long", "uint64": "unsigned long long", "float64": "double"}
 
 
@@ -38,7 +38,7 @@ def statements(
     arguments: Sequence[str],
     results: Sequence[str],
     kind: str = "Real",
-    is_rough: bool = False,
+    is_approximate: bool = False,
 ) -> list[str]:
     """Lines that compute a formula from the expressions `arguments`, and assign its `results`."""
     lines: list[str] = []
@@ -50,7 +50,7 @@ def statements(
     def operation(pattern: str) -> Callable[..., str]:
         return lambda *operands: define(pattern.format(*operands))
 
-    patterns = _PATTERNS | (_ROUGH_PATTERNS if is_rough else {})
+    patterns = _PATTERNS | (_APPROXIMATE_PATTERNS if is_approximate else {})
     operations = {name: operation(pattern) for name, pattern in patterns.items()}
     operations["constant"] = lambda value: literal(value, kind)
     values = formula.emit(operations, [define(argument) for argument in arguments])
@@ -77,7 +77,7 @@ def preamble(
     """`coefficients` counts the update's, and is 0 without one."""
     return "\n".join(
         [
-            f"#define CAPABILITY {limits.capability}",  # less than the target's, in an imitation
+            f"#define CAPABILITY {limits.capability}",  # less than the target's, in an emulation
             f"using Real = {'double' if precision == 'float64' else 'float'};",
             f"constexpr int kThreads = {threads};",
             f"constexpr int kHistoryLength = {HISTORY_LENGTH};",

@@ -1,4 +1,4 @@
-"""Whether a convolution runs with halos (cells.cuh), and in which cells."""
+"""Whether a convolution runs with halos (spatial_tiles.cuh), and in which spatial tiles."""
 
 import itertools
 import math
@@ -20,8 +20,8 @@ _BLOCK_CYCLES = 2500
 
 
 @dataclass(frozen=True)
-class Cells:
-    """The template arguments of cells.cuh's `Cells`."""
+class SpatialTiles:
+    """The template arguments of spatial_tiles.cuh's `SpatialTiles`."""
 
     window: Window
     is_gradient: bool
@@ -49,7 +49,7 @@ class Cells:
 
 @dataclass(frozen=True)
 class HaloPlan:
-    cells: Cells
+    spatial_tiles: SpatialTiles
     stages: int
     shared_bytes: int
     parts: int  # of a weight gradient
@@ -61,16 +61,18 @@ class HaloPlan:
         return self.cycles < other_cycles
 
 
-def _all_cells(window: Window, is_gradient: bool) -> list[Cells]:
+def _all_spatial_tiles(window: Window, is_gradient: bool) -> list[SpatialTiles]:
     if (window.y.stride, window.x.stride) != (1, 1):
         return []
-    return [Cells(window, is_gradient, *shape) for shape in itertools.product((16, 8, 4), (8, 4))]
+    return [
+        SpatialTiles(window, is_gradient, *shape) for shape in itertools.product((16, 8, 4), (8, 4))
+    ]
 
 
 def _best(plans: list[HaloPlan], rows: int) -> HaloPlan | None:
     return min(
         plans,
-        key=lambda plan: (plan.cycles, plan.cells.groups(rows), plan.cells.nbytes),
+        key=lambda plan: (plan.cycles, plan.spatial_tiles.groups(rows), plan.spatial_tiles.nbytes),
         default=None,
     )
 
@@ -79,21 +81,21 @@ def tiles_of(channels: int) -> int:
     return math.ceil(channels / TILE_CHANNELS)
 
 
-def plan_product(
+def plan_matmul(
     window: Window, is_gradient: bool, rows: int, depth_bytes: int, columns: int, limits: Limits
 ) -> HaloPlan | None:
     """From a pixel's `depth_bytes` to `columns` channels, two blocks to a multiprocessor."""
     room = limits.room_for_each_of(2)
     plans = []
-    for cells in _all_cells(window, is_gradient):
-        stages = min(6, (room - 2 * cells.nbytes) // _WEIGHT_BYTES)
-        shared_bytes = max(_SUM_BYTES, 2 * cells.nbytes + stages * _WEIGHT_BYTES)
-        blocks = math.ceil(cells.groups(rows) / 2) * tiles_of(columns)
+    for spatial_tiles in _all_spatial_tiles(window, is_gradient):
+        stages = min(6, (room - 2 * spatial_tiles.nbytes) // _WEIGHT_BYTES)
+        shared_bytes = max(_SUM_BYTES, 2 * spatial_tiles.nbytes + stages * _WEIGHT_BYTES)
+        blocks = math.ceil(spatial_tiles.groups(rows) / 2) * tiles_of(columns)
         working = math.ceil(depth_bytes / SLOT_BYTES) * (window.taps + 1) * 2 * _STEP_CYCLES
         block_cycles = working + _BLOCK_CYCLES
         cycles = math.ceil(blocks / limits.multiprocessors) * block_cycles
         if stages >= 3:
-            plans.append(HaloPlan(cells, stages, shared_bytes, 1, block_cycles, cycles))
+            plans.append(HaloPlan(spatial_tiles, stages, shared_bytes, 1, block_cycles, cycles))
     return _best(plans, rows)
 
 
@@ -103,22 +105,29 @@ def plan_weight_gradient(
     if (window.y.kernel, window.x.kernel) != (3, 3):
         return None
     tiles, plans = tiles_of(channels) * tiles_of(outputs), []
-    for cells in _all_cells(window, is_gradient=False):
+    for spatial_tiles in _all_spatial_tiles(window, is_gradient=False):
         # As halo_gradient.cuh lays them out.
-        stage_bytes = _GROUP_POSITIONS * SLOT_BYTES + cells.nbytes
+        stage_bytes = _GROUP_POSITIONS * SLOT_BYTES + spatial_tiles.nbytes
         stages, step_cycles = max(3, min(4, limits.shared_bytes // stage_bytes)), _STEP_CYCLES
         if precision == "tf32":
-            stage_bytes = 2 * SLOT_BYTES * (_GROUP_POSITIONS + cells.slots) + 32 * cells.runs
+            stage_bytes = (
+                2 * SLOT_BYTES * (_GROUP_POSITIONS + spatial_tiles.slots) + 32 * spatial_tiles.runs
+            )
             stages, step_cycles = 2, _TF32_GRADIENT_CYCLES
-        parts = max(1, min(limits.multiprocessors // tiles, cells.groups(rows) // 2))
-        parts = enough_parts(parts, cells.groups(rows) * _GROUP_POSITIONS, precision)
-        working = math.ceil(cells.groups(rows) / parts) * window.taps * step_cycles
+        parts = max(1, min(limits.multiprocessors // tiles, spatial_tiles.groups(rows) // 2))
+        parts = enough_parts(parts, spatial_tiles.groups(rows) * _GROUP_POSITIONS, precision)
+        working = math.ceil(spatial_tiles.groups(rows) / parts) * window.taps * step_cycles
         # Its launch is its own, and its copies are large.
         cycles = math.ceil(tiles * parts / limits.multiprocessors) * working + 6 * _BLOCK_CYCLES
         if stages * stage_bytes <= limits.shared_bytes:
             plans.append(
                 HaloPlan(
-                    cells, stages, stages * stage_bytes, parts, working + _BLOCK_CYCLES, cycles
+                    spatial_tiles,
+                    stages,
+                    stages * stage_bytes,
+                    parts,
+                    working + _BLOCK_CYCLES,
+                    cycles,
                 )
             )
     return _best(plans, rows)

@@ -108,7 +108,7 @@ def _start_order(job: Job) -> tuple[bool, int]:
 
 
 def threads_of(jobs: Sequence[Job]) -> int:
-    """A job with a number of its own runs alone, or is a chain, whose neighbours take any."""
+    """A job with its own count runs alone, or is a fused region, whose neighbours take any."""
     return next((job.threads for job in jobs if job.threads != THREADS), THREADS)
 
 
@@ -154,11 +154,11 @@ class Launch:
 
     @property
     def arguments(self) -> list[Argument]:
-        found = [Argument("Run*", Stored("record")), Argument("Counters*", Stored("counters"))]
-        found.append(Argument("int64*", self.record))
+        arguments = [Argument("Run*", Stored("record")), Argument("Counters*", Stored("counters"))]
+        arguments.append(Argument("int64*", self.record))
         for job in self.jobs:
-            found += [Argument("int", job.blocks), *job.arguments]
-        return found
+            arguments += [Argument("int", job.blocks), *job.arguments]
+        return arguments
 
     def _body(self, job: Job) -> str:
         parameters = (value for value in job.reads if isinstance(value, Parameter))

@@ -1,4 +1,4 @@
-"""What plans may assume of a GPU. `imitation.py` replaces it with a lesser card's."""
+"""What plans may assume of a GPU. `emulation.py` replaces it with an older GPU's."""
 
 import math
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Limits:
 
     @property
     def has_large_cache(self) -> bool:
-        """An L2 of tens of megabytes. Most older cards have a few."""
+        """An L2 of tens of megabytes. Most older GPUs have a few."""
         return self.capability >= 89
 
     @property
@@ -45,8 +45,8 @@ class Limits:
 
     def room_for_each_of(self, blocks: int) -> int:
         """The shared memory with which so many fit on a multiprocessor."""
-        share = (self.shared_bytes + self._reserved_bytes) // blocks
-        return share - share % _SHARED_GRAIN - self._reserved_bytes
+        each = (self.shared_bytes + self._reserved_bytes) // blocks
+        return each - each % _SHARED_GRAIN - self._reserved_bytes
 
     def blocks_that_fit(self, nbytes: int) -> int:
         """On a multiprocessor, as far as its shared memory goes."""

@@ -1,14 +1,14 @@
 """The layered and the fused plan: jobs, and a launch for each set of independent ones.
 
-The layered plan has a job for each op. In the fused plan, one job runs a whole chain of them.
+The layered plan has a job for each op. In the fused plan, one job runs a whole fused region.
 Planning needs no GPU, only its `Limits`.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from hotloop._backends.cuda.chain.job import lower_chain
-from hotloop._backends.cuda.chain.layout import Chain
+from hotloop._backends.cuda.fused.job import lower_region
+from hotloop._backends.cuda.fused.layout import FusedRegion
 from hotloop._backends.cuda.job import Job, Launch, Scratch, Stored, schedule, threads_of
 from hotloop._backends.cuda.limits import Limits
 from hotloop._backends.cuda.lowering import lower_op
@@ -44,11 +44,11 @@ class Plan:
         return list(dict.fromkeys(launch.source for launch in self.launches))
 
 
-def make_plan(context: Context, chain: Chain | None = None) -> Plan:
+def make_plan(context: Context, region: FusedRegion | None = None) -> Plan:
     stages, first_jobs = {}, []
     for name, stage in context.graph.stages.items():
-        stage, before, ahead = gather_ahead(context, stage, chain.ops if chain else ())
-        *jobs, last = _lower(context, stage, chain)
+        stage, before, ahead = gather_ahead(context, stage, region.ops if region else ())
+        *jobs, last = _lower(context, stage, region)
         last.reads += [value for job in ahead for value in job.writes]  # with any, it advances
         sets = schedule([*jobs, *ahead, last])
         for job in ahead:
@@ -102,10 +102,10 @@ def _launches(context: Context, sets: Sequence[Sequence[Job]]) -> list[Launch]:
 
 
 def _bytes_to_spread(jobs: Sequence[Job], limits: Limits) -> int:
-    """So much shared memory that long blocks cannot pair up while a multiprocessor has none.
+    """Over half of an SM's shared memory, to keep two long blocks off one SM while another idles.
 
-    They would if they start early, on those that come free first; or if they are nearly as many as
-    the multiprocessors, and only short blocks follow.
+    They would pair up if they start early, on those that come free first; or if they are nearly
+    as many as the multiprocessors, and only short blocks follow.
     """
     blocks, count = sum(job.blocks for job in jobs), limits.multiprocessors
     long, very_long = (_blocks_over(cycles, jobs) for cycles in (_LONG_CYCLES, _VERY_LONG_CYCLES))
@@ -124,32 +124,32 @@ def _blocks_over(cycles: int, jobs: Sequence[Job]) -> int:
     return sum(job.blocks for job in jobs if job.block_cycles > cycles)
 
 
-def _lower(context: Context, stage: Sequence[ops.Op], chain: Chain | None) -> list[Job]:
+def _lower(context: Context, stage: Sequence[ops.Op], region: FusedRegion | None) -> list[Job]:
     """Each job comes after all that it must wait for."""
-    chained = set(chain.all_ops if chain else ())
+    fused_ops = set(region.all_ops if region else ())
 
     def rank(op: ops.Op) -> int:
-        if ops.needs_only_parameters(op):  # even a gather's epilogue may read what it finds
+        if ops.needs_only_parameters(op):  # even a gather's epilogue may read its result
             return -1
         if isinstance(op, ops.ConvolveWeightGradient):
             return 1
-        if isinstance(ops.unfused(op), ops.Gather | ops.SumWeights):  # a chain may need them
-            return int(op in chained)
+        if isinstance(ops.unfused(op), ops.Gather | ops.SumWeights):  # a region may need them
+            return int(op in fused_ops)
         if isinstance(op, ops.Update):  # prepares the updates that gradients go straight into
             return 0 if context.updates_directly else 3
         if isinstance(op, ops.GradientOp):  # such an update waits for the input gradient
             return 2
         return 3 if isinstance(op, ops.Advance) else 1
 
-    context.mass_sums = context.loss_sums = None
+    context.weight_sums = context.loss_sums = None
     jobs = []
-    # A convolution's weight gradient directly follows its input gradient, which frees the error.
+    # A convolution's weight gradient directly follows its input gradient, which frees `grad`.
     places = {
         op: i + 1.5 * isinstance(op, ops.ConvolveWeightGradient) for i, op in enumerate(stage)
     }
     for op in sorted(stage, key=lambda op: (rank(op), places[op])):
-        if chain and op == chain.ops[0]:
-            jobs += lower_chain(context, chain)
-        elif op not in chained:
+        if region and op == region.ops[0]:
+            jobs += lower_region(context, region)
+        elif op not in fused_ops:
             jobs += lower_op(context, op)
     return jobs

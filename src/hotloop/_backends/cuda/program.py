@@ -118,11 +118,11 @@ class CudaProgram(Program):
 
     def expose(self, tensor: Tensor) -> View:
         assert tensor not in self.plan.rounded_tensors
-        slot, line = self._slots[self.plan.buffers.slots[tensor]], stride(tensor.width)
+        slot, pixel_stride = self._slots[self.plan.buffers.slots[tensor]], stride(tensor.width)
         self.backend.fill(slot, 0)
         shape, strides = (
             (self.capacity, tensor.pixels, tensor.width),
-            (tensor.pixels * line, line, 1),
+            (tensor.pixels * pixel_stride, pixel_stride, 1),
         )
         return View(slot.address, shape, strides, self.backend.real, slot.owner)
 
@@ -130,9 +130,9 @@ class CudaProgram(Program):
         is_rounded = tensor in self.plan.rounded_tensors
         slot = self._slots[self.plan.buffers.slots[tensor]]
         shape = (rows, tensor.pixels, stride(tensor.width))
-        lines = self.backend.download(
+        matrix = self.backend.download(
             slot.view(shape, np.uint16 if is_rounded else self.backend.real)
         )
         if is_rounded:  # a bfloat16 is the upper half of a float32
-            lines = (lines.astype(np.uint32) << 16).view(np.float32)
-        return tensor.from_matrix(lines)
+            matrix = (matrix.astype(np.uint32) << 16).view(np.float32)
+        return tensor.from_matrix(matrix)

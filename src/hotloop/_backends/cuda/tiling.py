@@ -1,4 +1,4 @@
-"""Chooses a product's tile from its shape and the device's limits, never from a timing.
+"""Chooses a matmul's tile from its shape and the device's limits, never from a timing.
 
 So the order of every sum, and with it every bit, is the same on each run.
 """
@@ -22,13 +22,13 @@ from hotloop._backends.tasks import InvalidLaunchError, Setting, Variants
 
 @dataclass(frozen=True)
 class Unit:
-    """An arithmetic unit of warp_product.cuh, or of warpgroup_team.cuh."""
+    """An arithmetic unit of warp_matmul.cuh, or of warpgroup_mma.cuh."""
 
     name: str
     precision: str
     itemsize: int
     step: int
-    products_per_cycle: int  # of one multiprocessor, as these kernels reach it
+    fmas_per_cycle: int  # of one multiprocessor, as these kernels reach it
     is_warpgroups: bool = False
     can_swizzle: bool = False
 
@@ -54,7 +54,7 @@ def unit_for(precision: str, limits: Limits) -> Unit:
 
 
 @dataclass(frozen=True)
-class Product:
+class MatmulShape:
     rows: int
     columns: int
     depth: int
@@ -65,7 +65,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Tiling:
-    """The template arguments of tile_product.cuh's `Tiling`."""
+    """The template arguments of tile_matmul.cuh's `Tiling`."""
 
     unit: Unit
     rows: int
@@ -115,12 +115,12 @@ class Tiling:
         run = most_terms(self.unit.precision) * self.planes
         return replace(self, run_slices=max(1, run // self.depth) if depth > run else 0)
 
-    def tiles(self, product: Product) -> int:
-        return math.ceil(product.rows / self.rows) * math.ceil(product.columns / self.columns)
+    def tiles(self, matmul: MatmulShape) -> int:
+        return math.ceil(matmul.rows / self.rows) * math.ceil(matmul.columns / self.columns)
 
-    def shared_bytes(self, product: Product) -> int:
-        """As the teams and `TileSum` lay it out."""
-        unit, (a_is_contiguous, b_is_contiguous) = self.unit, product.depth_is_contiguous
+    def shared_bytes(self, matmul: MatmulShape) -> int:
+        """As `MmaStrategy` and `TileSum` lay it out."""
+        unit, (a_is_contiguous, b_is_contiguous) = self.unit, matmul.depth_is_contiguous
 
         def padded(outer: int, contiguous: bool) -> int:
             padding = 8 if unit.itemsize == 2 or (unit.itemsize == 4 and not contiguous) else 4
@@ -178,53 +178,53 @@ _LONE_WARPS_SLOWNESS = 1.2  # no other block fills the waits at their barriers
 
 
 def choose(
-    product: Product, unit: Unit, limits: Limits, setting: Setting | None = None
+    matmul: MatmulShape, unit: Unit, limits: Limits, setting: Setting | None = None
 ) -> tuple[Tiling, int]:
     """The tiling, and the depth of each part."""
     if setting:
-        return fastest([variant(setting, product, unit, limits)], product, limits)
-    tilings = fitting(_SHAPES, product, unit, limits) + _for_warpgroups(product, unit, limits)
-    return fastest(tilings, product, limits)
+        return fastest([variant(setting, matmul, unit, limits)], matmul, limits)
+    tilings = fitting(_SHAPES, matmul, unit, limits) + _for_warpgroups(matmul, unit, limits)
+    return fastest(tilings, matmul, limits)
 
 
-def fastest(tilings: Sequence[Tiling], product: Product, limits: Limits) -> tuple[Tiling, int]:
-    options = [(each, depth) for each in tilings for depth in _part_depths(each, product, limits)]
-    tiling, depth = min(options, key=lambda option: cycles(option[0], option[1], product, limits))
+def fastest(tilings: Sequence[Tiling], matmul: MatmulShape, limits: Limits) -> tuple[Tiling, int]:
+    options = [(each, depth) for each in tilings for depth in _part_depths(each, matmul, limits)]
+    tiling, depth = min(options, key=lambda option: cycles(option[0], option[1], matmul, limits))
     return tiling.for_depth(depth), depth
 
 
 def fitting(
     shapes: Iterable[tuple[int, int, int, int]],
-    product: Product,
+    matmul: MatmulShape,
     unit: Unit,
     limits: Limits,
     may_run_alone: bool = False,
 ) -> list[Tiling]:
     """The deepest pipeline of each shape that the device has room for."""
-    found: list[Tiling] = []
+    tilings: list[Tiling] = []
     for rows, columns, *warp in shapes:
         tiling = Tiling(unit, rows, columns, 0, warp[0], warp[1], 0)
         if tiling.sum_bytes > _MOST_SUM_BYTES_A_THREAD and not may_run_alone:
             continue
         options = (
-            _staged(replace(each, depth=depth), product, limits)
+            _staged(replace(each, depth=depth), matmul, limits)
             for each in _paired_or_alone(tiling)
-            for depth in _slice_depths(each, product)
+            for depth in _slice_depths(each, matmul)
         )
-        found += itertools.islice(filter(None, options), 1)
-    return found
+        tilings += itertools.islice(filter(None, options), 1)
+    return tilings
 
 
-def _for_warpgroups(product: Product, unit: Unit, limits: Limits) -> list[Tiling]:
-    if not (limits.has_warpgroups and product.has_whole_pieces and unit in _WARPGROUP_UNITS):
+def _for_warpgroups(matmul: MatmulShape, unit: Unit, limits: Limits) -> list[Tiling]:
+    if not (limits.has_warpgroups and matmul.has_whole_pieces and unit in _WARPGROUP_UNITS):
         return []
     unit, depth = _WARPGROUP_UNITS[unit], SLOT_BYTES // unit.itemsize
-    found: list[Tiling] = []
+    tilings: list[Tiling] = []
     for rows, columns in _WARPGROUP_SHAPES[unit.itemsize]:
         tiling = Tiling(unit, rows, columns, depth, rows * WARP // THREADS, columns, 0)
-        options = (_staged(each, product, limits) for each in _paired_or_alone(tiling))
-        found += itertools.islice(filter(None, options), 1)
-    return found
+        options = (_staged(each, matmul, limits) for each in _paired_or_alone(tiling))
+        tilings += itertools.islice(filter(None, options), 1)
+    return tilings
 
 
 def _paired_or_alone(tiling: Tiling) -> list[Tiling]:
@@ -232,28 +232,28 @@ def _paired_or_alone(tiling: Tiling) -> list[Tiling]:
     return [*[tiling] * can_pair, replace(tiling, is_alone=True)]
 
 
-def _slice_depths(tiling: Tiling, product: Product) -> tuple[int, ...]:
+def _slice_depths(tiling: Tiling, matmul: MatmulShape) -> tuple[int, ...]:
     """Best first."""
     least = tiling.planes * tiling.unit.step
     usual = max(least, (512 if tiling.planes >= 4 else 128 * tiling.planes) // tiling.unit.itemsize)
     usual *= 2 // tiling.blocks_a_multiprocessor  # no other block hides its barriers
-    deepest = max(least, min(usual, 1 << (product.depth - 1).bit_length()))
+    deepest = max(least, min(usual, 1 << (matmul.depth - 1).bit_length()))
     return deepest, max(least, deepest // 2), max(least, deepest // 4), least
 
 
-def _room(tiling: Tiling, product: Product, limits: Limits) -> int:
+def _room(tiling: Tiling, matmul: MatmulShape, limits: Limits) -> int:
     if tiling.is_alone:
         return limits.shared_bytes
-    is_cut = product.can_be_cut and product.depth >= 2 * _FEWEST_ROWS_A_PART
-    if tiling.tiles(product) <= limits.multiprocessors and not is_cut:  # so none need pair up
+    is_cut = matmul.can_be_cut and matmul.depth >= 2 * _FEWEST_ROWS_A_PART
+    if tiling.tiles(matmul) <= limits.multiprocessors and not is_cut:  # so none need pair up
         return min(limits.shared_bytes, _AMPLE_SHARED_BYTES)
     return min(limits.room_for_each_of(2), _AMPLE_SHARED_BYTES)
 
 
-def _staged(tiling: Tiling, product: Product, limits: Limits) -> Tiling | None:
+def _staged(tiling: Tiling, matmul: MatmulShape, limits: Limits) -> Tiling | None:
     """With as many stages as are of use, and fit."""
     in_use = 1 + tiling.unit.is_warpgroups  # while the others are loading
-    most = min(_MOST_STAGES, math.ceil(product.depth / tiling.depth) + in_use)
+    most = min(_MOST_STAGES, math.ceil(matmul.depth / tiling.depth) + in_use)
     if tiling.unit.is_warpgroups and tiling.unit.itemsize == 4:
         most = _TF32_WARPGROUP_STAGES
     options = (
@@ -261,8 +261,8 @@ def _staged(tiling: Tiling, product: Product, limits: Limits) -> Tiling | None:
         for stages in range(most, in_use, -1)
         for bands in ((1, 2) if tiling.warp_rows == _BANDED_WARP_ROWS else (1,))
     )
-    room = _room(tiling, product, limits)
-    return next((each for each in options if each.shared_bytes(product) <= room), None)
+    room = _room(tiling, matmul, limits)
+    return next((each for each in options if each.shared_bytes(matmul) <= room), None)
 
 
 def variants(default: Tiling) -> Variants:
@@ -270,7 +270,7 @@ def variants(default: Tiling) -> Variants:
     return Variants(("tile", "depth"), values, (f"{default.rows}x{default.columns}", default.depth))
 
 
-def variant(setting: Setting, product: Product, unit: Unit, limits: Limits) -> Tiling:
+def variant(setting: Setting, matmul: MatmulShape, unit: Unit, limits: Limits) -> Tiling:
     (rows, columns, warp_rows, warp_columns), depth = TILES[setting[0]], setting[1]
     tiling = Tiling(unit, rows, columns, depth, warp_rows, warp_columns, 2)
     if tiling.sum_bytes > 2 * _MOST_SUM_BYTES_A_THREAD:
@@ -278,42 +278,42 @@ def variant(setting: Setting, product: Product, unit: Unit, limits: Limits) -> T
     if depth < (least := tiling.planes * unit.step):
         raise InvalidLaunchError(f"its warps share a depth of at least {least}")
     for each in _paired_or_alone(tiling):
-        if staged := _staged(each, product, limits):
+        if staged := _staged(each, matmul, limits):
             return staged
     raise InvalidLaunchError(
-        f"it needs {format_bytes(tiling.shared_bytes(product))} of shared memory, "
+        f"it needs {format_bytes(tiling.shared_bytes(matmul))} of shared memory, "
         f"and a block has {format_bytes(limits.shared_bytes)}"
     )
 
 
-def _part_depths(tiling: Tiling, product: Product, limits: Limits) -> list[int]:
+def _part_depths(tiling: Tiling, matmul: MatmulShape, limits: Limits) -> list[int]:
     counts = [1]
-    if product.can_be_cut:
-        filling = [blocks * limits.multiprocessors // tiling.tiles(product) for blocks in (1, 2)]
-        counts += [max(1, min(count, product.depth // _FEWEST_ROWS_A_PART)) for count in filling]
+    if matmul.can_be_cut:
+        filling = [blocks * limits.multiprocessors // tiling.tiles(matmul) for blocks in (1, 2)]
+        counts += [max(1, min(count, matmul.depth // _FEWEST_ROWS_A_PART)) for count in filling]
         # A few long parts can even out the last wave.
-        counts += range(2, min(_MOST_LONG_PARTS, product.depth // _ROWS_A_LONG_PART) + 1)
-        counts = [enough_parts(count, product.depth) for count in counts]
-    return [round_up(math.ceil(product.depth / count), tiling.depth) for count in counts]
+        counts += range(2, min(_MOST_LONG_PARTS, matmul.depth // _ROWS_A_LONG_PART) + 1)
+        counts = [enough_parts(count, matmul.depth) for count in counts]
+    return [round_up(math.ceil(matmul.depth / count), tiling.depth) for count in counts]
 
 
-def cycles(tiling: Tiling, part_depth: int, product: Product, limits: Limits) -> float:
+def cycles(tiling: Tiling, part_depth: int, matmul: MatmulShape, limits: Limits) -> float:
     unit, area = tiling.unit, tiling.rows * tiling.columns
-    parts = math.ceil(product.depth / part_depth)
+    parts = math.ceil(matmul.depth / part_depth)
     loading = (tiling.rows + tiling.columns) * unit.itemsize / _LOADED_BYTES_A_CYCLE
-    multiplying = area / unit.products_per_cycle
+    multiplying = area / unit.fmas_per_cycle
     if unit == _FLOAT32:  # small warps wait for shared memory
         multiplying *= (1 + 32 / tiling.warp_rows + 16 / tiling.warp_columns) / 2
     if tiling.is_alone and tiling.sum_bytes <= _MOST_SUM_BYTES_A_THREAD:
         multiplying *= _LONE_WARPS_SLOWNESS
     # The two overlap, but not perfectly.
-    summing = min(part_depth, product.depth) * (
+    summing = min(part_depth, matmul.depth) * (
         max(loading, multiplying) + min(loading, multiplying) / 4
     )
     storing = area * unit.sum_itemsize / _STORED_BYTES_A_CYCLE
     if unit.is_warpgroups and tiling.is_alone:  # nothing runs beside its start and its end
         storing *= 2
-    waves = math.ceil(tiling.tiles(product) * parts / limits.multiprocessors)
+    waves = math.ceil(tiling.tiles(matmul) * parts / limits.multiprocessors)
     if parts == 1:
         return waves * (_BLOCK_CYCLES + summing + storing)
     # A second block on each multiprocessor covers the first one's waits.

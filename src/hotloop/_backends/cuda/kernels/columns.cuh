@@ -8,7 +8,7 @@
 // once for all of them, and a sum has a fixed order.
 #pragma once
 
-#include "lines.cuh"
+#include "row_loop.cuh"
 
 // The window is known when the kernel is compiled, and the image is not.
 template <int kKernel_, int kStride_, int kDilation_>
@@ -53,8 +53,8 @@ INLINE void for_each_tap_together(Begin begin) {
   }
 }
 
-// The memory loses time whenever it turns from writing to reading. So of each 2^`item_bits` items,
-// the first ask for all the cache lines that those will read.
+// The memory loses time whenever it switches from writing to reading. So of each 2^`item_bits`
+// items, the first ask for all the cache lines that those will read.
 struct Bursts {
   int64 item_bits;
   int64 lines_each;
@@ -76,8 +76,8 @@ INLINE void for_each_piece(int64 items, uint32 height, uint32 width, uint32 piec
 #pragma unroll 1
   for (int64 item = int64{blockIdx.x} * blockDim.x + threadIdx.x; item < items; item += threads) {
     const uint32 place = kChannelsLast ? uint32(item) / pieces : item;
-    const uint32 line = place / width;
-    visit(item, line / height, line % height, place % width,
+    const uint32 row = place / width;
+    visit(item, row / height, row % height, place % width,
           kChannelsLast ? uint32(item) % pieces : 0);
   }
 }

@@ -80,7 +80,7 @@ struct alignas(kCount * sizeof(Real) < 16 ? kCount * sizeof(Real) : 16) Piece {
 
 // Four neighbouring columns: the unit of all pointwise work.
 template <class T>
-struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Quad {
+struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Vec4 {
   T values[4];
 
   INLINE T& operator[](int i) { return values[i]; }
@@ -88,43 +88,43 @@ struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Quad {
 };
 
 template <class Function>
-INLINE Quad<Real> make_quad(Function function) {
+INLINE Vec4<Real> make_vec4(Function function) {
   return {{function(0), function(1), function(2), function(3)}};
 }
 
 template <class T>
-INLINE Quad<Real> load_quad(const T* source) {
-  const Quad<T> stored = *reinterpret_cast<const Quad<T>*>(source);
-  return make_quad([&](int i) { return static_cast<Real>(stored[i]); });
+INLINE Vec4<Real> load_vec4(const T* source) {
+  const Vec4<T> stored = *reinterpret_cast<const Vec4<T>*>(source);
+  return make_vec4([&](int i) { return static_cast<Real>(stored[i]); });
 }
 
 // Past the L1 cache.
-INLINE Quad<Real> load_fresh_quad(const Real* source) {
-  Quad<Real> quad;
+INLINE Vec4<Real> load_fresh_vec4(const Real* source) {
+  Vec4<Real> vec4;
 #pragma unroll
-  for (int part = 0; part < sizeof(quad) / sizeof(uint4); ++part) {
+  for (int part = 0; part < sizeof(vec4) / sizeof(uint4); ++part) {
     const uint4 words = __ldcg(reinterpret_cast<const uint4*>(source) + part);
-    memcpy(reinterpret_cast<uint4*>(&quad) + part, &words, sizeof(words));
+    memcpy(reinterpret_cast<uint4*>(&vec4) + part, &words, sizeof(words));
   }
-  return quad;
+  return vec4;
 }
 
-INLINE void store_quad(Real* destination, const Quad<Real>& quad) {
-  *reinterpret_cast<Quad<Real>*>(destination) = quad;
+INLINE void store_vec4(Real* destination, const Vec4<Real>& vec4) {
+  *reinterpret_cast<Vec4<Real>*>(destination) = vec4;
 }
 
 // To a row without padding, which has `room` columns left. It may start anywhere, unless it
-// `holds_quads`.
-INLINE void store_plain_quad(Real* destination, const Quad<Real>& quad, int room,
-                             bool holds_quads) {
-  if (holds_quads && room > 0) {
-    store_quad(destination, quad);
+// `holds_vec4s`.
+INLINE void store_plain_vec4(Real* destination, const Vec4<Real>& vec4, int room,
+                             bool holds_vec4s) {
+  if (holds_vec4s && room > 0) {
+    store_vec4(destination, vec4);
     return;
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if (i < room) {
-      destination[i] = quad[i];
+      destination[i] = vec4[i];
     }
   }
 }
@@ -142,27 +142,27 @@ INLINE Real widened(Bfloat16 value) {
 }
 
 #if CAPABILITY >= 80
-INLINE Quad<Real> load_quad(const Bfloat16* source) {
+INLINE Vec4<Real> load_vec4(const Bfloat16* source) {
   const uint2 pairs = *reinterpret_cast<const uint2*>(source);
   return {{__uint_as_float(pairs.x << 16), __uint_as_float(pairs.x & 0xffff0000),
            __uint_as_float(pairs.y << 16), __uint_as_float(pairs.y & 0xffff0000)}};
 }
 
-INLINE void store_quad(Bfloat16* destination, const Quad<Real>& quad) {
-  *reinterpret_cast<uint2*>(destination) = {round_to_bfloat16_pair(quad[0], quad[1]),
-                                            round_to_bfloat16_pair(quad[2], quad[3])};
+INLINE void store_vec4(Bfloat16* destination, const Vec4<Real>& vec4) {
+  *reinterpret_cast<uint2*>(destination) = {round_to_bfloat16_pair(vec4[0], vec4[1]),
+                                            round_to_bfloat16_pair(vec4[2], vec4[3])};
 }
 
 // As it would be after a store in bfloat16.
-INLINE Quad<Real> rounded(const Quad<Real>& quad) {
-  return make_quad(
-      [&](int i) { return Real(__uint_as_float(round_to_bfloat16_pair(0, quad[i]))); });
+INLINE Vec4<Real> rounded(const Vec4<Real>& vec4) {
+  return make_vec4(
+      [&](int i) { return Real(__uint_as_float(round_to_bfloat16_pair(0, vec4[i]))); });
 }
 #endif
 
 template <int kWidth>
-INLINE Quad<Real> padded(int column, const Quad<Real>& quad) {
-  return make_quad([&](int i) { return column + i < kWidth ? quad[i] : Real{0}; });
+INLINE Vec4<Real> padded(int column, const Vec4<Real>& vec4) {
+  return make_vec4([&](int i) { return column + i < kWidth ? vec4[i] : Real{0}; });
 }
 
 // A tensor or a parameter: rows of `kWidth` values, each padded with zeros to a multiple of 8.
@@ -171,18 +171,18 @@ struct Rows {
   using Element = T;
   static constexpr int kWidth = kWidth_;
   static constexpr int kStride = divide_up(kWidth, 8) * 8;
-  static constexpr int kQuads = kStride / 4;
+  static constexpr int kVec4S = kStride / 4;
   static constexpr int kPieceBytes = 16;  // that can be copied at once
 
   T* data;
 
   static constexpr int stride() { return kStride; }
   INLINE T* at(int row, int column) const { return data + int64{row} * kStride + column; }
-  INLINE Quad<Real> load(int row, int column) const { return load_quad(at(row, column)); }
+  INLINE Vec4<Real> load(int row, int column) const { return load_vec4(at(row, column)); }
   INLINE Real value(int row, int column) const { return widened(*at(row, column)); }
   INLINE Real first(int row) const { return *at(row, 0); }
-  INLINE void store(int row, int column, const Quad<Real>& quad) const {
-    store_quad(at(row, column), padded<kWidth>(column, quad));
+  INLINE void store(int row, int column, const Vec4<Real>& vec4) const {
+    store_vec4(at(row, column), padded<kWidth>(column, vec4));
   }
 };
 
@@ -199,7 +199,7 @@ INLINE int lane_column() {
   return threadIdx.x % 4;
 }
 
-// A block's threads as a grid, `kAcross` quads wide. Any that are left over lie below it.
+// A block's threads as a grid, `kAcross` vec4s wide. Any that are left over lie below it.
 template <int kAcross_>
 struct ThreadGrid {
   static constexpr int kAcross = kAcross_;

@@ -68,16 +68,16 @@ struct Phase {
     return {down, int(index - down * x.taps())};
   }
 
-  static INLINE typename W::Position position(uint32 line) {
-    return W::template position<Y::kPositions, X::kPositions>(line);
+  static INLINE typename W::Position position(uint32 pixel) {
+    return W::template position<Y::kPositions, X::kPositions>(pixel);
   }
 
-  // The result's line for one of the phase's, or -1.
-  INLINE int whole_line(int line) const {
+  // The result's pixel index for one of the phase's, or -1.
+  INLINE int whole_pixel(int pixel) const {
     if constexpr (Y::kSpacing * X::kSpacing == 1) {
-      return line;
+      return pixel;
     }
-    const auto at = position(line);
+    const auto at = position(pixel);
     const int down = y.position(at.y);
     const int across = x.position(at.x);
     const bool is_inside = down < W::Y::kPositions && across < W::X::kPositions;
@@ -98,13 +98,13 @@ struct Windows {
   static constexpr int kFarOutside = -(1 << 29);
 
   Image image;
-  int lines;
+  int pixels;
   Phase<W> phase{0};
 
   struct Row {
     int y;
     int x;
-    int line;  // of the source at (y, x)
+    int pixel;  // of the source at (y, x)
   };
 
   struct Column {
@@ -113,11 +113,11 @@ struct Windows {
     int channel;
   };
 
-  INLINE Row row(int line) const {
-    const auto position = phase.position(line);
+  INLINE Row row(int pixel) const {
+    const auto position = phase.position(pixel);
     const int y = phase.y.origin(position.y);
     const int x = phase.x.origin(position.x);
-    return {line < lines ? y : kFarOutside, x, W::source_line(position.row, y, x)};
+    return {pixel < pixels ? y : kFarOutside, x, W::source_pixel(position.row, y, x)};
   }
 
   INLINE Column column(uint32 index) const {
@@ -131,7 +131,7 @@ struct Windows {
   }
 
   INLINE const Element* at(Row row, Column column) const {
-    return image.at(row.line + uint32(column.y) * W::X::kSources + column.x, column.channel);
+    return image.at(row.pixel + uint32(column.y) * W::X::kSources + column.x, column.channel);
   }
 };
 
@@ -168,33 +168,33 @@ template <class T, class W, int kOutputs, int kChannels, class Place, class Imag
           class Epilogue>
 INLINE void convolve(Place place, int rows, Image image, Weight weight, Epilogue epilogue) {
   using Left = Windows<W, kChannels, Image>;
-  const int lines = rows * W::kPositions;
-  product_by_lines<T>(
-      place, place.part, lines, Left::kStride, GatheredOperand<true, Left>{{image, lines}},
-      MatrixOperand<true, Weight>{weight, kOutputs}, [](int line) { return line; }, epilogue);
+  const int pixels = rows * W::kPositions;
+  matmul_by_rows<T>(
+      place, place.part, pixels, Left::kStride, GatheredOperand<true, Left>{{image, pixels}},
+      MatrixOperand<true, Weight>{weight, kOutputs}, [](int pixel) { return pixel; }, epilogue);
 }
 
-// Neighbouring parts are the phases of the same pixels, so they find their errors in the L2 cache.
-template <class T, class W, int kOutputs, int kChannels, class Place, class Error, class Weight,
+// Neighbouring parts are the phases of the same pixels, so they find their `grad` in the L2 cache.
+template <class T, class W, int kOutputs, int kChannels, class Place, class Grad, class Weight,
           class Epilogue>
-INLINE void convolve_input_gradient(Place place, int rows, Error error, Weight weight,
+INLINE void convolve_input_gradient(Place place, int rows, Grad grad, Weight weight,
                                     Epilogue epilogue) {
-  using Left = Windows<W, Error::kStride, Error>;
+  using Left = Windows<W, Grad::kStride, Grad>;
   using Right = WeightByTap<W, kOutputs, kChannels, Weight>;
   const Phase<W> phase(place.part);
-  const int lines = rows * phase.kPositions;
-  product_by_lines<T>(
-      place, place.part / phase.kPhases, lines, phase.taps() * Error::kStride,
-      GatheredOperand<true, Left>{{error, lines, phase}},
+  const int pixels = rows * phase.kPositions;
+  matmul_by_rows<T>(
+      place, place.part / phase.kPhases, pixels, phase.taps() * Grad::kStride,
+      GatheredOperand<true, Left>{{grad, pixels, phase}},
       GatheredOperand<false, Right>{{weight, phase}},
-      [&](int line) { return phase.whole_line(line); }, epilogue);
+      [&](int pixel) { return phase.whole_pixel(pixel); }, epilogue);
 }
 
-template <class T, class W, int kChannels, class Image, class Error, class Sink>
-INLINE void convolve_weight_gradient(Block block, int rows, int part_lines, Image image,
-                                     Error error, Sink sink) {
+template <class T, class W, int kChannels, class Image, class Grad, class Sink>
+INLINE void convolve_weight_gradient(Block block, int rows, int part_pixels, Image image, Grad grad,
+                                     Sink sink) {
   using Right = Windows<W, kChannels, Image>;
-  const int lines = rows * W::kPositions;
+  const int pixels = rows * W::kPositions;
   weight_gradient<T, false, Right::kStride>(
-      block, lines, part_lines, GatheredOperand<false, Right>{{image, lines}}, error, sink);
+      block, pixels, part_pixels, GatheredOperand<false, Right>{{image, pixels}}, grad, sink);
 }

@@ -1,20 +1,20 @@
-// A dense layer's products, and its bias gradient. A weight is [outputs][inputs].
+// A dense layer's matmuls, and its bias gradient. A weight is [outputs][inputs].
 //
 // A sum over a long batch is cut into parts of `part_rows` rows, each with its own blocks and its
 // own copy of the result. `sum_parts` then adds the copies in a fixed order, so no atomics are
 // used.
 //
-// A gradient goes to a sink, in three calls so that loads start early: sink(offset)()(quad).
-// The first may come before the previous kernel has ended, and the second before the sum is found.
+// A gradient goes to a sink, in three calls so that loads start early: sink(offset)()(vec4).
+// The first may come before the previous kernel has ended, the second before the sum is ready.
 #pragma once
 
 #include "common.cuh"
 #include "step.cuh"
-#include "tile_product.cuh"
+#include "tile_matmul.cuh"
 
 INLINE auto storing_sink(Real* gradient) {
   return [=](int64 offset) {
-    return [=] { return [=](const Quad<Real>& quad) { store_quad(gradient + offset, quad); }; };
+    return [=] { return [=](const Vec4<Real>& vec4) { store_vec4(gradient + offset, vec4); }; };
   };
 }
 
@@ -26,19 +26,20 @@ INLINE void dense(Block block, int rows, Left left, Weight weight, Epilogue epil
   constexpr int kTilesAcross = divide_up(kColumns, T::kColumns);
   const int row = block.index / kTilesAcross * T::kRows;
   if (row < rows) {
-    tile_product<T, kStartsEarly>(
+    tile_matmul<T, kStartsEarly>(
         MatrixOperand<true, Left>{left, rows}, MatrixOperand<kForward, Weight>{weight, kOutputs},
         row, block.index % kTilesAcross * T::kColumns, rows, kColumns, 0, Left::kWidth,
         [&](int row, int column) { return [=] { return epilogue(row, column); }; });
   }
 }
 
-// The same with an epilogue of lines.cuh. The result may be a flattened image of `kPixels` pixels.
+// The same with an epilogue of row_loop.cuh. The result may be a flattened image of `kPixels`
+// pixels.
 template <class T, bool kForward, int kOutputs, int kPixels, class Place, class Left, class Weight,
           class Epilogue>
-INLINE void dense_by_lines(Place place, int rows, Left left, Weight weight, Epilogue epilogue) {
+INLINE void dense_by_rows(Place place, int rows, Left left, Weight weight, Epilogue epilogue) {
   constexpr int kStride = kForward ? Rows<Real, kOutputs>::kStride : Weight::kStride / kPixels;
-  product_by_lines<T>(
+  matmul_by_rows<T>(
       place, place.part, rows, Left::kWidth, MatrixOperand<true, Left>{left, rows},
       MatrixOperand<kForward, Weight>{weight, kOutputs}, [](int row) { return row; },
       [&](uint32 column) {
@@ -48,89 +49,89 @@ INLINE void dense_by_lines(Place place, int rows, Left left, Weight weight, Epil
       });
 }
 
-// error^T * input, for an operand of `kColumns` columns. Overwrites its part's copy, with zeros if
+// grad^T * input, for an operand of `kColumns` columns. Overwrites its part's copy, with zeros if
 // the batch ends before the part.
-template <class T, bool kStartsEarly, int kColumns, class Input, class Error, class Sink>
-INLINE void weight_gradient(Block block, int rows, int part_rows, Input input, Error error,
+template <class T, bool kStartsEarly, int kColumns, class Input, class Grad, class Sink>
+INLINE void weight_gradient(Block block, int rows, int part_rows, Input input, Grad grad,
                             Sink sink) {
   constexpr int kTilesAcross = divide_up(kColumns, T::kColumns);
-  constexpr int kTiles = divide_up(Error::kWidth, T::kRows) * kTilesAcross;
+  constexpr int kTiles = divide_up(Grad::kWidth, T::kRows) * kTilesAcross;
   const int part = block.index / kTiles;
   const int tile = block.index % kTiles;
   const int first = min(part * part_rows, rows);
-  const int64 first_output = int64{part} * Error::kWidth;
-  tile_product<T, kStartsEarly>(
-      MatrixOperand<false, Error>{error, rows}, input, tile / kTilesAcross * T::kRows,
-      tile % kTilesAcross * T::kColumns, Error::kWidth, kColumns, first,
+  const int64 first_output = int64{part} * Grad::kWidth;
+  tile_matmul<T, kStartsEarly>(
+      MatrixOperand<false, Grad>{grad, rows}, input, tile / kTilesAcross * T::kRows,
+      tile % kTilesAcross * T::kColumns, Grad::kWidth, kColumns, first,
       first + min(part_rows, rows - first),
       [&](int row, int column) { return sink((first_output + row) * kColumns + column); });
 }
 
-template <class T, bool kStartsEarly, class Input, class Error, class Sink>
-INLINE void dense_weight_gradient(Block block, int rows, int part_rows, Input input, Error error,
+template <class T, bool kStartsEarly, class Input, class Grad, class Sink>
+INLINE void dense_weight_gradient(Block block, int rows, int part_rows, Input input, Grad grad,
                                   Sink sink) {
   weight_gradient<T, kStartsEarly, Input::kStride>(
-      block, rows, part_rows, MatrixOperand<false, Input>{input, rows}, error, sink);
+      block, rows, part_rows, MatrixOperand<false, Input>{input, rows}, grad, sink);
 }
 
-// Adds terms(index, column) for index < count. A block takes `kQuads` quads of the `columns`
+// Adds terms(index, column) for index < count. A block takes `kVec4S` vec4s of the `columns`
 // columns, and its threads share the indices.
-template <int kQuads, class Terms, class Sink>
-INLINE void sum_down(int64 first_quad, int64 columns, int count, Terms terms, Sink sink) {
-  constexpr int kThreadsDown = kThreads / kQuads;
-  const int64 column = (first_quad + threadIdx.x % kQuads) * 4;
+template <int kVec4S, class Terms, class Sink>
+INLINE void sum_down(int64 first_vec4, int64 columns, int count, Terms terms, Sink sink) {
+  constexpr int kThreadsDown = kThreads / kVec4S;
+  const int64 column = (first_vec4 + threadIdx.x % kVec4S) * 4;
   const auto finish = sink(min(column, columns - 4))();
-  Quad<Real> total{};
+  Vec4<Real> total{};
   // Whole runs, so that even a short sum has all its loads in flight together.
   constexpr int kRun = 8;
 #pragma unroll 1
-  for (int first = threadIdx.x / kQuads; first < count && column < columns;
+  for (int first = threadIdx.x / kVec4S; first < count && column < columns;
        first += kRun * kThreadsDown) {
-    Quad<Real> run[kRun];
+    Vec4<Real> run[kRun];
 #pragma unroll
     for (int n = 0; n < kRun; ++n) {
       const int index = first + n * kThreadsDown;
-      run[n] = index < count ? terms(index, column) : Quad<Real>{};
+      run[n] = index < count ? terms(index, column) : Vec4<Real>{};
     }
 #pragma unroll
     for (int n = 0; n < kRun; ++n) {
-      total = make_quad([&](int i) { return total[i] + run[n][i]; });
+      total = make_vec4([&](int i) { return total[i] + run[n][i]; });
     }
   }
-  // The lanes of a warp that share a quad, and then the warps.
-  constexpr int kApart = kQuads < kWarp ? kWarp : kQuads;
+  // The lanes of a warp that share a vec4, and then the warps.
+  constexpr int kApart = kVec4S < kWarp ? kWarp : kVec4S;
 #pragma unroll
-  for (int distance = kQuads; distance < kWarp; distance *= 2) {
+  for (int distance = kVec4S; distance < kWarp; distance *= 2) {
     total =
-        make_quad([&](int i) { return total[i] + __shfl_xor_sync(kAllLanes, total[i], distance); });
+        make_vec4([&](int i) { return total[i] + __shfl_xor_sync(kAllLanes, total[i], distance); });
   }
-  Quad<Real>* totals = on_chip<Quad<Real>>(0);
+  Vec4<Real>* totals = on_chip<Vec4<Real>>(0);
   totals[threadIdx.x] = total;
   __syncthreads();
-  if (threadIdx.x < kQuads && column < columns) {
+  if (threadIdx.x < kVec4S && column < columns) {
 #pragma unroll
     for (int other = kApart; other < kThreads; other += kApart) {
-      const Quad<Real> term = totals[other + threadIdx.x];
-      total = make_quad([&](int i) { return total[i] + term[i]; });
+      const Vec4<Real> term = totals[other + threadIdx.x];
+      total = make_vec4([&](int i) { return total[i] + term[i]; });
     }
     finish(total);
   }
 }
 
-template <int kQuads, class Error, class Sink>
-INLINE void bias_gradient(Block block, int rows, int part_rows, Error error, Sink sink) {
-  constexpr int kBlocksAcross = divide_up(Error::kQuads, kQuads);
+template <int kVec4S, class Grad, class Sink>
+INLINE void bias_gradient(Block block, int rows, int part_rows, Grad grad, Sink sink) {
+  constexpr int kBlocksAcross = divide_up(Grad::kVec4S, kVec4S);
   const int part = block.index / kBlocksAcross;
   const int first = min(part * part_rows, rows);
-  sum_down<kQuads>(
-      block.index % kBlocksAcross * kQuads, Error::kStride, min(part_rows, rows - first),
-      [&](int row, int column) { return error.load(first + row, column); },
-      [&](int64 column) { return sink(int64{part} * Error::kStride + column); });
+  sum_down<kVec4S>(
+      block.index % kBlocksAcross * kVec4S, Grad::kStride, min(part_rows, rows - first),
+      [&](int row, int column) { return grad.load(first + row, column); },
+      [&](int64 column) { return sink(int64{part} * Grad::kStride + column); });
 }
 
-template <int kQuads, class Sink>
+template <int kVec4S, class Sink>
 INLINE void sum_parts(Block block, const Real* copies, int parts, int64 size, Sink sink) {
-  sum_down<kQuads>(
-      int64{block.index} * kQuads, size, parts,
-      [&](int part, int64 column) { return load_quad(copies + part * size + column); }, sink);
+  sum_down<kVec4S>(
+      int64{block.index} * kVec4S, size, parts,
+      [&](int part, int64 column) { return load_vec4(copies + part * size + column); }, sink);
 }

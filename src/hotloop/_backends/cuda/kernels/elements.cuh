@@ -2,11 +2,11 @@
 // anywhere.
 //
 // A thread has many single elements in flight, each coalesced across its warp. That saturates the
-// memory as quads would, and needs no alignment.
+// memory as vec4s would, and needs no alignment.
 #pragma once
 
-#include "lines.cuh"
 #include "random.cuh"
+#include "row_loop.cuh"
 
 constexpr int kElementsAThread = 32 / sizeof(Real);
 constexpr int kCopyTileBits = 12;
@@ -45,16 +45,16 @@ INLINE void map_elements(Formula formula, int64 size, Real* out, Inputs... input
   });
 }
 
-// A thread draws one quad. `time` may be null.
+// A thread draws one vec4. `time` may be null.
 template <class Formula, class... Numbers>
 INLINE void draw_elements(Formula formula, int64 size, Real* out, uint64 seed, const double* time,
                           Numbers... numbers) {
-  const int64 quad = int64{blockIdx.x} * kThreads + threadIdx.x;
-  const Quad<uint32> words = draw(seed, kMatrixStream, time ? int64(*time) : 0, quad >> 32, quad);
+  const int64 vec4 = int64{blockIdx.x} * kThreads + threadIdx.x;
+  const Vec4<uint32> words = draw(seed, kMatrixStream, time ? int64(*time) : 0, vec4 >> 32, vec4);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    if (4 * quad + i < size) {
-      out[4 * quad + i] = formula(words[i], numbers...);
+    if (4 * vec4 + i < size) {
+      out[4 * vec4 + i] = formula(words[i], numbers...);
     }
   }
 }
@@ -79,11 +79,11 @@ struct CopyAxis {
 };
 
 // The axes are those of `copy_axes` in view.py. A block takes a tile of the last two, which is
-// 2^`across_bits` wide. A transposition reads it downwards, and turns it in shared memory.
+// 2^`across_bits` wide. A transposition reads it downwards, and transposes it in shared memory.
 template <bool kTransposes, class Source>
 INLINE void copy_tiles(const Source* source, Real* out, CopyAxis outer, CopyAxis middle,
                        CopyAxis down, CopyAxis across, int across_bits, int64 tiles) {
-  constexpr int kTurns = (1 << kCopyTileBits) / kThreads;
+  constexpr int kIterations = (1 << kCopyTileBits) / kThreads;
   const int down_bits = kCopyTileBits - across_bits;
 #pragma unroll 1
   for (int64 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
@@ -103,7 +103,7 @@ INLINE void copy_tiles(const Source* source, Real* out, CopyAxis outer, CopyAxis
     enter(middle, 0);
     enter(outer, 0);
     // A word of padding after each column, or each 32 words, keeps both ways clear of conflicts.
-    const auto turned = [&](int y, int x) {
+    const auto transposed = [&](int y, int x) {
       const int slot = (x << down_bits) + y;
       return on_chip<Real>(0) + slot + (slot >> max(down_bits, 5));
     };
@@ -112,19 +112,19 @@ INLINE void copy_tiles(const Source* source, Real* out, CopyAxis outer, CopyAxis
       return is_inside ? to_real(from[y * down.source_step + x * across.source_step]) : 0;
     };
     if constexpr (kTransposes) {
-      together<kTurns>([&](int turn) {
-        const int slot = turn * kThreads + threadIdx.x;
+      together<kIterations>([&](int iteration) {
+        const int slot = iteration * kThreads + threadIdx.x;
         const int y = slot & ((1 << down_bits) - 1);
         const int x = slot >> down_bits;
-        return [=, value = load(y, x)] { *turned(y, x) = value; };
+        return [=, value = load(y, x)] { *transposed(y, x) = value; };
       });
       __syncthreads();
     }
-    together<kTurns>([&](int turn) {
-      const int slot = turn * kThreads + threadIdx.x;
+    together<kIterations>([&](int iteration) {
+      const int slot = iteration * kThreads + threadIdx.x;
       const int y = slot >> across_bits;
       const int x = slot & ((1 << across_bits) - 1);
-      return [=, value = kTransposes ? *turned(y, x) : load(y, x)] {
+      return [=, value = kTransposes ? *transposed(y, x) : load(y, x)] {
         if (y < height && x < width) {
           to[y * down.out_step + x * across.out_step] = value;
         }
@@ -144,12 +144,12 @@ INLINE void sum_segments(const Real* source, Real* out, int64 segments, int64 pa
                          int64 inner, int part_length, int across_bits, int down_bits) {
   constexpr int kRun = 8;
   const uint32 blocks_across = ((inner - 1) >> across_bits) + 1;
-  const int team_bits = across_bits + down_bits;
+  const int segment_bits = across_bits + down_bits;
   const int64 column =
       (int64{blockIdx.x % blocks_across} << across_bits) + (threadIdx.x & ((1 << across_bits) - 1));
   const int down = (threadIdx.x >> across_bits) & ((1 << down_bits) - 1);
-  const int64 segment =
-      int64{blockIdx.x / blocks_across} * (kThreads >> team_bits) + (threadIdx.x >> team_bits);
+  const int64 segment = int64{blockIdx.x / blocks_across} * (kThreads >> segment_bits) +
+                        (threadIdx.x >> segment_bits);
   const bool has_work = segment < segments && column < inner;
   const int64 outer = parts == 1 ? segment : segment / parts;
   const int64 start = (segment - outer * parts) * part_length;

@@ -1,21 +1,21 @@
-// A block loads a chain's parameters in two steps, so that many loads are in flight together: into
-// its registers, past the L1 cache, and then into shared memory.
+// A block loads a fused region's parameters in two steps, so that many loads are in flight
+// together: into its registers, past the L1 cache, and then into shared memory.
 #pragma once
 
 #include "chip_matrix.cuh"
 
-// Each warp's patches from its `kFirst` on, `kCount` of them.
+// Each warp's fragments from its `kFirst` on, `kCount` of them.
 template <int kOutputs, int kInputs, int kFirst, int kCount>
 class FetchedWeight {
  public:
   INLINE explicit FetchedWeight(Rows<Real, kInputs> weight) {
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) {
-      const int row = WarpRows{kPatchSize * down(i / 2)}.row(i % 2);
+      const int row = WarpRows{kFragmentSize * down(i / 2)}.row(i % 2);
       const int column = own_column(across(i / 2));
       const bool is_inside = row < kOutputs && column < weight.kStride;
-      patches_[i / 2].store(i % 2,
-                            is_inside ? load_fresh_quad(weight.at(row, column)) : Quad<Real>{});
+      fragments_[i / 2].store(i % 2,
+                              is_inside ? load_fresh_vec4(weight.at(row, column)) : Vec4<Real>{});
     }
   }
 
@@ -23,21 +23,21 @@ class FetchedWeight {
   INLINE void put(ChipMatrix<T, kInputs> chip) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (down(i) < patches_for(kOutputs)) {
-        chip.store(down(i), across(i), converted<T>(patches_[i]));
+      if (down(i) < fragments_for(kOutputs)) {
+        chip.store(down(i), across(i), converted<T>(fragments_[i]));
       }
     }
   }
 
  private:
   static INLINE uint32 number(int i) { return (kFirst + i) * kWarps + own_warp(); }
-  static INLINE int down(int i) { return number(i) / patches_for(kInputs); }
-  static INLINE int across(int i) { return number(i) % patches_for(kInputs); }
+  static INLINE int down(int i) { return number(i) / fragments_for(kInputs); }
+  static INLINE int across(int i) { return number(i) % fragments_for(kInputs); }
 
-  Patch<Real> patches_[kCount];
+  Fragment<Real> fragments_[kCount];
 };
 
-// As `FetchedWeight`. The model's storage pads a bias with zeros to more than a whole patch.
+// As `FetchedWeight`. The model's storage pads a bias with zeros to more than a whole fragment.
 template <int kWidth>
 class FetchedBias {
  public:
@@ -51,7 +51,7 @@ class FetchedBias {
   }
 
  private:
-  static constexpr int kPadded = kPatchSize * patches_for(kWidth);
+  static constexpr int kPadded = kFragmentSize * fragments_for(kWidth);
 
   template <class Visit>
   static INLINE void for_own(Visit visit) {

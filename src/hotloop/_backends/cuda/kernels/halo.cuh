@@ -1,8 +1,8 @@
-// Convolution with halos (cells.cuh) on Hopper's warpgroups: forward, and the input gradient.
+// Convolution with halos (spatial_tiles.cuh) on Hopper's warpgroups: forward and input gradient.
 #pragma once
 
-#include "cells.cuh"
-#include "lines.cuh"
+#include "row_loop.cuh"
+#include "spatial_tiles.cuh"
 
 constexpr int kWeightBytes = kTileChannels * kSlotBytes;
 
@@ -21,19 +21,19 @@ struct TapWeights<Bfloat16, kForward> {
   template <int kSlots>
   static INLINE void prepare_halo(int) {}
 
-  // `meanwhile` runs once the products have started. Those before them are then waited for.
+  // `meanwhile` runs once the MMAs have started. Those before them are then waited for.
   template <class Meanwhile>
   static INLINE void multiply(float (&sums)[64], int offset, uint64 halo, Meanwhile meanwhile) {
     const uint64 weights = describe_slots(on_chip<char>(offset), 8 * kSlotBytes);
-    open_warpgroup_products();
+    wgmma_fence();
 #pragma unroll
     for (int depth = 0; depth < kSlotBytes; depth += kStepBytes) {
-      start_shared_product<!kForward, false>(
+      start_shared_wgmma<!kForward, false>(
           sums, moved(weights, kForward ? depth : depth / 2 * kSlotBytes), moved(halo, depth));
     }
-    commit_warpgroup_products();
+    wgmma_commit();
     meanwhile();
-    wait_for_warpgroup_products<1>();
+    wgmma_wait<1>();
   }
 };
 
@@ -96,18 +96,18 @@ struct TapWeights<float, kForward> {
     for (int step = 0; step < kSteps; ++step) {
       load_fragment(fragments[step], offset, step);
     }
-    open_warpgroup_products();
+    wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      start_tf32_product(sums, fragments[step], moved(halo, step * kStepBytes));
+      start_tf32_wgmma(sums, fragments[step], moved(halo, step * kStepBytes));
     }
-    commit_warpgroup_products();
+    wgmma_commit();
     meanwhile();
-    wait_for_warpgroup_products<0>();
+    wgmma_wait<0>();
   }
 };
 
-// A block finds 64 channels of two groups, one for each warpgroup.
+// A block computes 64 channels of two groups, one for each warpgroup.
 //
 // Each slot of the depth has one halo, and the weights of its taps stream through a ring. While a
 // block waits for a halo or runs its epilogue, a second one has the multiprocessor.
@@ -147,7 +147,7 @@ INLINE void convolve_halos(Place place, int rows, Image image, Weight weight, Ep
   for (int chunk = 0; chunk < kChunks; ++chunk) {
     start_slots<C::kSlots, kWarpgroup>(
         halo, image, chunk * kSlotChannels, Image::kStride,
-        [&](int slot) { return C::halo_line(rows, first_group + side, slot); });
+        [&](int slot) { return C::halo_pixel(rows, first_group + side, slot); });
     close_copy_group();
     wait_for_copies<0>();
     Weights::template prepare_halo<C::kSlots>(halo);
@@ -162,7 +162,7 @@ INLINE void convolve_halos(Place place, int rows, Image image, Weight weight, Ep
       Weights::multiply(sums, ring(step), describe_slots(on_chip<char>(shifted), C::kRunBytes),
                         [&] { start_weights(step + kAhead); });
     }
-    wait_for_warpgroup_products<0>();
+    wgmma_wait<0>();
     pin(sums);
     __syncthreads();
   }
@@ -176,11 +176,11 @@ INLINE void convolve_halos(Place place, int rows, Image image, Weight weight, Ep
     own[(i / 4 * 8 + i % 2) * kSumStride + i % 4 / 2 * 8] = sums[i];
   }
   __syncthreads();
-  finish_lines<2 * kGroupPositions>(
+  finish_rows<2 * kGroupPositions>(
       place,
-      [=](int index) { return load_quad(totals + index * kSumStride + Place::Grid::across() * 4); },
+      [=](int index) { return load_vec4(totals + index * kSumStride + Place::Grid::across() * 4); },
       [&](uint32 index) {
-        return C::line(rows, first_group + index / kGroupPositions, index % kGroupPositions);
+        return C::pixel(rows, first_group + index / kGroupPositions, index % kGroupPositions);
       },
       epilogue);
 }

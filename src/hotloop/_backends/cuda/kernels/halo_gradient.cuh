@@ -1,15 +1,15 @@
-// The weight gradient of a 3x3 convolution, with halos (cells.cuh) on Hopper's warpgroups.
+// The weight gradient of a 3x3 convolution, with halos (spatial_tiles.cuh) on Hopper's warpgroups.
 //
-// A block finds 64 outputs by 64 channels of all taps, a row of the kernel in each of its three
+// A block computes 64 outputs by 64 channels of all taps, a row of the kernel in each of its three
 // warpgroups, over every nth group. It overwrites its part's copy of the gradient.
 #pragma once
 
-#include "cells.cuh"
+#include "spatial_tiles.cuh"
 
-template <class C, class Image, class Error>
+template <class C, class Image, class Grad>
 struct GradientTile {
   static constexpr int kAcross = divide_up(Image::kStride, kTileChannels);
-  static constexpr int kTiles = divide_up(Error::kWidth, kTileChannels) * kAcross;
+  static constexpr int kTiles = divide_up(Grad::kWidth, kTileChannels) * kAcross;
 
   int first_output;
   int first_channel;
@@ -30,9 +30,9 @@ struct GradientTile {
   // Two neighbouring channels. `output` and `channel` count from the tile's first.
   INLINE void store(Real* copies, int output, int across, int channel, Real low, Real high) const {
     const Rows<Real, C::kTaps * Image::kStride> copy{copies};
-    if (first_output + output < Error::kWidth && first_channel + channel < Image::kStride) {
+    if (first_output + output < Grad::kWidth && first_channel + channel < Image::kStride) {
       const int column = (3 * kernel_row() + across) * Image::kStride + first_channel + channel;
-      store_pair(copy.at(part * Error::kWidth + first_output + output, column), low, high);
+      store_pair(copy.at(part * Grad::kWidth + first_output + output, column), low, high);
     }
   }
 };
@@ -41,21 +41,21 @@ struct GradientTile {
 // operand, whose tiles of channels start a pixel apart.
 template <class C, int kStages, int kChannels, int kOutputs>
 INLINE void halo_weight_gradient(Block block, int rows, Rows<Bfloat16, kChannels> image,
-                                 Rows<Bfloat16, kOutputs> error, Real* copies) {
-  constexpr int kErrorBytes = kGroupPositions * kSlotBytes;
+                                 Rows<Bfloat16, kOutputs> grad, Real* copies) {
+  constexpr int kGradBytes = kGroupPositions * kSlotBytes;
   constexpr int kAhead = kStages - 2;
-  const GradientTile<C, decltype(image), decltype(error)> tile(block, rows);
+  const GradientTile<C, decltype(image), decltype(grad)> tile(block, rows);
   // A stage's halo comes first, since compute-sanitizer takes the overlapping taps to lie end to
   // end.
-  const auto ring = [](uint32 step) -> int { return step % kStages * (kErrorBytes + C::kBytes); };
+  const auto ring = [](uint32 step) -> int { return step % kStages * (kGradBytes + C::kBytes); };
   const auto start_loading = [&](int step) {
     if (step < tile.steps) {
       const int group = tile.group(step);
-      start_slots<kGroupPositions, kThreads>(ring(step) + C::kBytes, error, tile.first_output,
-                                             error.kStride,
-                                             [&](int slot) { return C::line(rows, group, slot); });
+      start_slots<kGroupPositions, kThreads>(ring(step) + C::kBytes, grad, tile.first_output,
+                                             grad.kStride,
+                                             [&](int slot) { return C::pixel(rows, group, slot); });
       start_slots<C::kSlots, kThreads>(ring(step), image, tile.first_channel, image.kStride,
-                                       [&](int slot) { return C::halo_line(rows, group, slot); });
+                                       [&](int slot) { return C::halo_pixel(rows, group, slot); });
     }
     close_copy_group();
   };
@@ -73,17 +73,17 @@ INLINE void halo_weight_gradient(Block block, int rows, Rows<Bfloat16, kChannels
     const int shifted = ring(step) + C::tap_bytes(tile.kernel_row(), 0);
     const uint64 left = describe_slots(on_chip<char>(ring(step) + C::kBytes), 8 * kSlotBytes);
     const uint64 right = describe_slots(on_chip<char>(shifted), C::kRunBytes, C::tap_bytes(0, 1));
-    open_warpgroup_products();
+    wgmma_fence();
 #pragma unroll
     for (int run = 0; run < kGroupPositions / 8; run += 2) {
-      start_shared_product<true, true>(sums, moved(left, run * 8 * kSlotBytes),
-                                       moved(right, run * C::kRunBytes));
+      start_shared_wgmma<true, true>(sums, moved(left, run * 8 * kSlotBytes),
+                                     moved(right, run * C::kRunBytes));
     }
-    commit_warpgroup_products();
+    wgmma_commit();
     start_loading(step + kAhead);
-    wait_for_warpgroup_products<1>();
+    wgmma_wait<1>();
   }
-  wait_for_warpgroup_products<0>();
+  wgmma_wait<0>();
   pin(sums);
 #pragma unroll
   for (int i = 0; i < 3 * kTileChannels / 2; i += 2) {
@@ -94,58 +94,58 @@ INLINE void halo_weight_gradient(Block block, int rows, Rows<Bfloat16, kChannels
 }
 
 // In tf32, an operand in shared memory must have its depth, here the positions, contiguous. So the
-// errors are transposed there, and the halo goes through the registers. One instruction's depth is
-// a column of 8 runs, so that the three taps of a row share each fragment of the halo.
+// output gradients are transposed there, and the halo goes through the registers. One instruction's
+// depth is a column of 8 runs, so that the three taps of a row share each fragment of the halo.
 template <class C>
 struct Tf32Gradient {
-  static constexpr int kLineBytes = kTileChannels * sizeof(float);
-  static constexpr int kErrorBytes = kGroupPositions * kLineBytes;
+  static constexpr int kPixelBytes = kTileChannels * sizeof(float);
+  static constexpr int kGradBytes = kGroupPositions * kPixelBytes;
   static constexpr int kTransposed = 0;
-  static constexpr int kArrived = kErrorBytes;
+  static constexpr int kArrived = kGradBytes;
   // The padding spreads a fragment over all the banks.
-  static constexpr int kRunBytes = C::kPitch * kLineBytes + 32;
+  static constexpr int kRunBytes = C::kPitch * kPixelBytes + 32;
   static constexpr int kHaloBytes = C::kSlots / C::kPitch * kRunBytes;
 
-  static INLINE int halo(int step) { return 2 * kErrorBytes + step % 2 * kHaloBytes; }
+  static INLINE int halo(int step) { return 2 * kGradBytes + step % 2 * kHaloBytes; }
 
   // Depths count down the columns of a group's upper half, and then of its lower half.
   static INLINE int position(uint32 depth) {
     return depth / 64 * 64 + depth % 8 * 8 + depth / 8 % 8;
   }
 
-  static INLINE int arrived(uint32 depth, int quad) {
-    return kArrived + depth * kLineBytes + 16 * (quad ^ depth / 4 % 8);
+  static INLINE int arrived(uint32 depth, int vec4) {
+    return kArrived + depth * kPixelBytes + 16 * (vec4 ^ depth / 4 % 8);
   }
 
-  // Line n of `kLines` goes to place(n, quad), from the row row_of(n) or as zeros.
-  template <int kLines, class Matrix, class RowOf, class Place>
-  static INLINE void start_lines(Matrix matrix, int first_channel, RowOf row_of, Place place) {
+  // Pixel n of `kPixels` goes to place(n, vec4), from the row row_of(n) or as zeros.
+  template <int kPixels, class Matrix, class RowOf, class Place>
+  static INLINE void start_pixels(Matrix matrix, int first_channel, RowOf row_of, Place place) {
     using Grid = ThreadGrid<kTileChannels / 4>;
     const int channel = first_channel + 4 * Grid::across();
 #pragma unroll 2
-    for (int line = Grid::down(); line < kLines; line += Grid::kDown) {
-      const int row = row_of(line);
-      start_copy(on_chip<char>(place(line, Grid::across())), matrix.at(row, channel),
+    for (int pixel = Grid::down(); pixel < kPixels; pixel += Grid::kDown) {
+      const int row = row_of(pixel);
+      start_copy(on_chip<char>(place(pixel, Grid::across())), matrix.at(row, channel),
                  row >= 0 && channel < Matrix::kStride);
     }
   }
 
-  // A thread rounds and turns squares of 4 by 4, into slots of 32 depths for each output.
-  static INLINE void transpose_errors() {
+  // A thread rounds and transposes squares of 4 by 4, into slots of 32 depths for each output.
+  static INLINE void transpose_grads() {
 #pragma unroll 1
-    for (int square = threadIdx.x; square < kErrorBytes / 64; square += kThreads) {
+    for (int square = threadIdx.x; square < kGradBytes / 64; square += kThreads) {
       const int depth = square % 32 * 4;
-      const int quad = square / 32;
-      Quad<uint32> lines[4];
+      const int vec4 = square / 32;
+      Vec4<uint32> pixels[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        lines[i] = *on_chip<Quad<uint32>>(arrived(depth + i, quad));
+        pixels[i] = *on_chip<Vec4<uint32>>(arrived(depth + i, vec4));
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int slot = depth / 32 * kTileChannels + 4 * quad + i;
+        const int slot = depth / 32 * kTileChannels + 4 * vec4 + i;
         *on_chip<uint4>(kTransposed + swizzled(slot, depth / 4 % 8)) =
-            rounded_to_tf32(lines[0][i], lines[1][i], lines[2][i], lines[3][i]);
+            rounded_to_tf32(pixels[0][i], pixels[1][i], pixels[2][i], pixels[3][i]);
       }
     }
   }
@@ -154,62 +154,62 @@ struct Tf32Gradient {
   static INLINE int own_channel() { return own_warp() % 4 * 16 + 2 * lane_row(); }
 
   static INLINE void multiply(float (&sums)[3][32], int offset) {
-    const uint64 errors = describe_slots(on_chip<char>(kTransposed), 8 * kSlotBytes);
+    const uint64 grads = describe_slots(on_chip<char>(kTransposed), 8 * kSlotBytes);
     const int own = offset + lane_column() * kRunBytes + own_channel() * sizeof(float);
 #pragma unroll
     for (int index = 0; index < 2 * C::kPitch; ++index) {
       const int half = index / C::kPitch;
       const int column = index % C::kPitch;
-      const int corner = own + 8 * half * kRunBytes + column * kLineBytes;
+      const int corner = own + 8 * half * kRunBytes + column * kPixelBytes;
       const uint2 upper = *on_chip<uint2>(corner);
       const uint2 lower = *on_chip<uint2>(corner + 4 * kRunBytes);
       uint32 fragment[4] = {round_to_tf32(upper.x), round_to_tf32(upper.y), round_to_tf32(lower.x),
                             round_to_tf32(lower.y)};
       pin(fragment);
-      open_warpgroup_products();
+      wgmma_fence();
 #pragma unroll
       for (int across = 0; across < 3; ++across) {
         if (const int within = column - C::slots_across(across); 0 <= within && within < 8) {
           const int step = 8 * half + within;
-          start_tf32_product(
+          start_tf32_wgmma(
               sums[across], fragment,
-              moved(errors, step / 4 * kTileChannels * kSlotBytes + step % 4 * kStepBytes));
+              moved(grads, step / 4 * kTileChannels * kSlotBytes + step % 4 * kStepBytes));
         }
       }
-      commit_warpgroup_products();
-      wait_for_warpgroup_products<2>();
+      wgmma_commit();
+      wgmma_wait<2>();
     }
-    wait_for_warpgroup_products<0>();
+    wgmma_wait<0>();
   }
 };
 
 template <class C, int kStages, int kChannels, int kOutputs>
 INLINE void halo_weight_gradient(Block block, int rows, Rows<float, kChannels> image,
-                                 Rows<float, kOutputs> error, Real* copies) {
+                                 Rows<float, kOutputs> grad, Real* copies) {
   static_assert(kStages == 2);
   using G = Tf32Gradient<C>;
-  const GradientTile<C, decltype(image), decltype(error)> tile(block, rows);
+  const GradientTile<C, decltype(image), decltype(grad)> tile(block, rows);
   float sums[3][32] = {};
 #pragma unroll 1
   for (int step = -1; step < tile.steps; ++step) {
     if (step >= 0) {
       wait_for_copies<0>();
       __syncthreads();
-      G::transpose_errors();
+      G::transpose_grads();
       publish_to_warpgroups();
       __syncthreads();
     }
     if (step + 1 < tile.steps) {
       const int group = tile.group(step + 1);
-      G::template start_lines<kGroupPositions>(
-          error, tile.first_output,
-          [&](int depth) { return C::line(rows, group, G::position(depth)); },
-          [](int depth, int quad) { return G::arrived(depth, quad); });
-      G::template start_lines<C::kSlots>(
-          image, tile.first_channel, [&](int slot) { return C::halo_line(rows, group, slot); },
-          [&](uint32 slot, int quad) {
+      G::template start_pixels<kGroupPositions>(
+          grad, tile.first_output,
+          [&](int depth) { return C::pixel(rows, group, G::position(depth)); },
+          [](int depth, int vec4) { return G::arrived(depth, vec4); });
+      G::template start_pixels<C::kSlots>(
+          image, tile.first_channel, [&](int slot) { return C::halo_pixel(rows, group, slot); },
+          [&](uint32 slot, int vec4) {
             return G::halo(step + 1) + slot / C::kPitch * G::kRunBytes +
-                   slot % C::kPitch * G::kLineBytes + 16 * quad;
+                   slot % C::kPitch * G::kPixelBytes + 16 * vec4;
           });
       close_copy_group();
     }

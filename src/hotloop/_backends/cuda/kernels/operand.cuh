@@ -1,4 +1,4 @@
-// How the slices of a product's operand get to shared memory.
+// How the slices of a matmul's operand get to shared memory.
 //
 // A tile is one slice there. Its rows are those of the operand in memory, so they go along the
 // depth or across it. piece(own_row, more_rows, column) is where a thread's copy goes; `more_rows`
@@ -51,7 +51,7 @@ struct DirectRoute {
 };
 
 // Copies one slice after another of a matrix. All that does not change is worked out once, since
-// the instructions of the main loop compete with the products for issue.
+// the instructions of the main loop compete with the matmuls for issue.
 template <class Tile, class Matrix>
 class MatrixLoader {
  public:

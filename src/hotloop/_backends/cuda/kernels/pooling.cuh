@@ -1,16 +1,16 @@
-// Poolings and their gradients, as producers for lines.cuh.
+// Poolings and their gradients, as producers for row_loop.cuh.
 //
 // A gradient's thread owns a pixel and visits the windows that cover it, so overlapping windows
 // need no atomics. A tap outside the image loads the nearest pixel and ignores it: without
 // branches, all of a window's loads are in flight together.
 #pragma once
 
-#include "lines.cuh"
+#include "row_loop.cuh"
 #include "window.cuh"
 
 // Calls visit(down, across). A large grid is not unrolled whole.
 template <int kDown, int kAcross, class Visit>
-INLINE void for_each_cell(Visit visit) {
+INLINE void for_each_in_grid(Visit visit) {
   constexpr int kMostUnrolled = 16;
   constexpr int kUnrolledDown = kDown * kAcross <= kMostUnrolled ? kDown : 1;
   constexpr int kUnrolledAcross = kAcross <= kMostUnrolled ? kAcross : 8;
@@ -27,27 +27,27 @@ INLINE int nearest(int index, int size) {
   return min(max(index, 0), size - 1);
 }
 
-// Calls visit(line, tap, is_inside) for each tap of a window.
+// Calls visit(pixel, tap, is_inside) for each tap of a window.
 template <class W, class Visit>
 INLINE void for_each_tap(typename W::Position window, Visit visit) {
   using Y = typename W::Y;
   using X = typename W::X;
-  for_each_cell<Y::kKernel, X::kKernel>([&](int down, int across) {
+  for_each_in_grid<Y::kKernel, X::kKernel>([&](int down, int across) {
     const int y = Y::origin(window.y) + down;
     const int x = X::origin(window.x) + across;
-    visit(W::source_line(window.row, nearest(y, Y::kSize), nearest(x, X::kSize)),
+    visit(W::source_pixel(window.row, nearest(y, Y::kSize), nearest(x, X::kSize)),
           down * X::kKernel + across, Y::has_source(y) && X::has_source(x));
   });
 }
 
-// Calls visit(line, y, x, tap, covers) for each window that may cover a pixel.
+// Calls visit(pixel, y, x, tap, covers) for each window that may cover a pixel.
 template <class W, class Visit>
 INLINE void for_each_cover(typename W::Position pixel, Visit visit) {
   using Y = typename W::Y;
   using X = typename W::X;
   const uint32 top = Y::origin(pixel.y);
   const uint32 left = X::origin(pixel.x);
-  for_each_cell<divide_up(Y::kKernel, Y::kStride), divide_up(X::kKernel, X::kStride)>(
+  for_each_in_grid<divide_up(Y::kKernel, Y::kStride), divide_up(X::kKernel, X::kStride)>(
       [&](int up, int back) {
         const int y = top / Y::kStride - up;
         const int x = left / X::kStride - back;
@@ -55,12 +55,13 @@ INLINE void for_each_cover(typename W::Position pixel, Visit visit) {
         const int across = left % X::kStride + back * X::kStride;
         const int near_y = nearest(y, Y::kOutputs);
         const int near_x = nearest(x, X::kOutputs);
-        visit(W::source_line(pixel.row, near_y, near_x), near_y, near_x, down * X::kKernel + across,
+        visit(W::source_pixel(pixel.row, near_y, near_x), near_y, near_x,
+              down * X::kKernel + across,
               y == near_y && x == near_x && down < Y::kKernel && across < X::kKernel);
       });
 }
 
-// Of a quad for each tap of a window, or for each window that covers a pixel.
+// Of a vec4 for each tap of a window, or for each window that covers a pixel.
 template <class W>
 struct WindowSum {
   Accumulator<W::kTaps> totals[4] = {};
@@ -73,8 +74,8 @@ struct WindowSum {
     }
   }
 
-  INLINE Quad<Real> quad() const {
-    return make_quad([&](int i) { return Real(totals[i]); });
+  INLINE Vec4<Real> vec4() const {
+    return make_vec4([&](int i) { return Real(totals[i]); });
   }
 };
 
@@ -83,27 +84,27 @@ INLINE Real divisor(int y, int x) {
   return W::Y::template divisor<kCountsPadding>(y) * W::X::template divisor<kCountsPadding>(x);
 }
 
-INLINE void store_choices(decltype(nullptr), int, int, const Quad<int>&) {}
+INLINE void store_choices(decltype(nullptr), int, int, const Vec4<int>&) {}
 
 template <class Choices>
-INLINE void store_choices(Choices choices, int line, int column, const Quad<int>& taps) {
+INLINE void store_choices(Choices choices, int pixel, int column, const Vec4<int>& taps) {
   using Tap = typename Choices::Element;
-  *reinterpret_cast<Quad<Tap>*>(choices.at(line, column)) = {
+  *reinterpret_cast<Vec4<Tap>*>(choices.at(pixel, column)) = {
       {Tap(taps[0]), Tap(taps[1]), Tap(taps[2]), Tap(taps[3])}};
 }
 
-// formula(column)(quad) gives what is compared. `choices` may be nullptr.
+// formula(column)(vec4) gives what is compared. `choices` may be nullptr.
 template <class W, class Input, class Choices, class Formula>
 INLINE auto max_pool(Input input, Choices choices, Formula formula) {
   return [=](int column) {
-    return [=, key_of = formula(column)](int line) {
-      Quad<Real> largest{};
-      Quad<Real> chosen{};
-      Quad<int> taps{};
+    return [=, key_of = formula(column)](int pixel) {
+      Vec4<Real> largest{};
+      Vec4<Real> chosen{};
+      Vec4<int> taps{};
       bool is_first = true;
-      for_each_tap<W>(W::position(line), [&](int source, int tap, bool is_inside) {
-        const Quad<Real> values = input.load(source, column);
-        const Quad<Real> keys = key_of(values);
+      for_each_tap<W>(W::position(pixel), [&](int source, int tap, bool is_inside) {
+        const Vec4<Real> values = input.load(source, column);
+        const Vec4<Real> keys = key_of(values);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const bool wins = is_inside & (is_first | (keys[i] > largest[i]) | (keys[i] != keys[i]));
@@ -114,54 +115,54 @@ INLINE auto max_pool(Input input, Choices choices, Formula formula) {
         is_first &= !is_inside;
       });
       return [=] {
-        store_choices(choices, line, column, taps);
+        store_choices(choices, pixel, column, taps);
         return chosen;
       };
     };
   };
 }
 
-template <class W, class Error, class Choices>
-INLINE auto max_pool_gradient(Error error, Choices choices) {
-  return producing([=](int line, int column) {
+template <class W, class Grad, class Choices>
+INLINE auto max_pool_gradient(Grad grad, Choices choices) {
+  return producing([=](int pixel, int column) {
     WindowSum<W> total;
-    for_each_cover<W>(W::position(line), [&](int source, int, int, int tap, bool covers) {
-      const Quad<Real> terms = error.load(source, column);
+    for_each_cover<W>(W::position(pixel), [&](int source, int, int, int tap, bool covers) {
+      const Vec4<Real> terms = grad.load(source, column);
       const auto taps =
-          *reinterpret_cast<const Quad<typename Choices::Element>*>(choices.at(source, column));
+          *reinterpret_cast<const Vec4<typename Choices::Element>*>(choices.at(source, column));
       total.add([&](int i) { return covers & (taps[i] == tap) ? terms[i] : 0; });
     });
-    return total.quad();
+    return total.vec4();
   });
 }
 
-// formula(column)(quad) gives what is averaged.
+// formula(column)(vec4) gives what is averaged.
 template <class W, bool kCountsPadding, class Input, class Formula>
 INLINE auto average_pool(Input input, Formula formula) {
   return [=](int column) {
-    return [=, term_of = formula(column)](int line) {
-      const auto window = W::position(line);
+    return [=, term_of = formula(column)](int pixel) {
+      const auto window = W::position(pixel);
       WindowSum<W> sum;
       for_each_tap<W>(window, [&](int source, int, bool is_inside) {
-        const Quad<Real> terms = term_of(input.load(source, column));
+        const Vec4<Real> terms = term_of(input.load(source, column));
         sum.add([&](int i) { return is_inside ? terms[i] : 0; });
       });
-      const Quad<Real> total = sum.quad();
+      const Vec4<Real> total = sum.vec4();
       const Real count = divisor<W, kCountsPadding>(window.y, window.x);
-      return [=] { return make_quad([&](int i) { return total[i] / count; }); };
+      return [=] { return make_vec4([&](int i) { return total[i] / count; }); };
     };
   };
 }
 
 // Its sums are short, since a large window is averaged one axis at a time.
-template <class W, bool kCountsPadding, class Error>
-INLINE auto average_pool_gradient(Error error) {
-  return producing([=](int line, int column) {
-    Quad<Real> total{};
-    for_each_cover<W>(W::position(line), [&](int source, int y, int x, int, bool covers) {
-      const Quad<Real> terms = error.load(source, column);
-      const Real share = divide_roughly(Real{1}, divisor<W, kCountsPadding>(y, x));
-      total = make_quad([&](int i) { return total[i] + (covers ? terms[i] * share : 0); });
+template <class W, bool kCountsPadding, class Grad>
+INLINE auto average_pool_gradient(Grad grad) {
+  return producing([=](int pixel, int column) {
+    Vec4<Real> total{};
+    for_each_cover<W>(W::position(pixel), [&](int source, int y, int x, int, bool covers) {
+      const Vec4<Real> terms = grad.load(source, column);
+      const Real fraction = divide_approx(Real{1}, divisor<W, kCountsPadding>(y, x));
+      total = make_vec4([&](int i) { return total[i] + (covers ? terms[i] * fraction : 0); });
     });
     return total;
   });

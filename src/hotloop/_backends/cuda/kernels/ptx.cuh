@@ -120,23 +120,23 @@ INLINE void wait_for_copies() {
 }
 
 // Good to two units in the last place, in two instructions. A divisor above 2^126 gives zero.
-INLINE float divide_roughly(float a, float b) {
+INLINE float divide_approx(float a, float b) {
   float quotient;
   asm("div.approx.ftz.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
   return quotient;
 }
 
-INLINE float sqrt_roughly(float x) {
+INLINE float sqrt_approx(float x) {
   float root;
   asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(x));
   return root;
 }
 
-INLINE double divide_roughly(double a, double b) {
+INLINE double divide_approx(double a, double b) {
   return a / b;
 }
 
-INLINE double sqrt_roughly(double x) {
+INLINE double sqrt_approx(double x) {
   return sqrt(x);
 }
 

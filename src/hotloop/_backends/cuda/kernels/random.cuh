@@ -10,9 +10,9 @@ constexpr uint32 kAugmentStream = 0xFFFE;
 constexpr uint32 kMatrixStream = 0xFFFD;
 
 // Philox4x32-10.
-INLINE Quad<uint32> draw(uint64 seed, uint32 stream, int64 time, uint32 row, uint32 quad) {
-  Quad<uint32> words{
-      {quad, row, static_cast<uint32>(time), stream << 16 | static_cast<uint32>(time >> 32)}};
+INLINE Vec4<uint32> draw(uint64 seed, uint32 stream, int64 time, uint32 row, uint32 vec4) {
+  Vec4<uint32> words{
+      {vec4, row, static_cast<uint32>(time), stream << 16 | static_cast<uint32>(time >> 32)}};
   uint32 low_key = seed;
   uint32 high_key = seed >> 32;
 #pragma unroll
@@ -32,9 +32,9 @@ struct Mask {
   uint32 stream;
   uint32 threshold;
 
-  INLINE Quad<Real> load(int row, int column) const {
-    const Quad<uint32> words = draw(seed, stream, draws, row, column / 4);
-    return make_quad([&](int i) { return static_cast<Real>(words[i] >= threshold); });
+  INLINE Vec4<Real> load(int row, int column) const {
+    const Vec4<uint32> words = draw(seed, stream, draws, row, column / 4);
+    return make_vec4([&](int i) { return static_cast<Real>(words[i] >= threshold); });
   }
 };
 
@@ -83,5 +83,5 @@ class BatchOrder {
   uint32 position_ = 0;
   uint32 rows_ = 0;
   bool shuffles_ = false;
-  Quad<uint32> keys_ = {};
+  Vec4<uint32> keys_ = {};
 };

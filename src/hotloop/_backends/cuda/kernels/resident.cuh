@@ -1,11 +1,11 @@
-// The resident plan's helpers: one block trains a whole network as a chain, many steps a launch.
-// A sweep is a grid of such blocks.
+// The resident plan's helpers: one block trains a whole network as a fused region, many steps a
+// launch. A sweep is a grid of such blocks.
 //
 // The weights and the records live in shared memory. The optimizer's state lives in the registers
-// of the thread that finds the weight's gradient, so a gradient is never stored.
+// of the thread that computes the weight's gradient, so a gradient is never stored.
 #pragma once
 
-#include "chain.cuh"
+#include "fused.cuh"
 #include "step.cuh"
 
 template <class Record>
@@ -32,9 +32,10 @@ INLINE void prefetch_row(Source source, uint32 index) {
   prefetch_to_l1(row + kBytes - 1);
 }
 
-// Works out a batch's rows, and has them fetched. Those past a short batch repeat its last.
+// Computes a batch's row indices, and prefetches the rows. Any past a short batch repeat its last.
 template <int kCapacity, class... Sources>
-INLINE void find_rows(const Run* run, const Counters* counters, uint32* order, Sources... sources) {
+INLINE void compute_row_indices(const Run* run, const Counters* counters, uint32* order,
+                                Sources... sources) {
 #pragma unroll 1
   for (int row = thread_from_end(); row < kCapacity; row += kThreads) {
     const uint32 index = order[row] = BatchOrder(run, counters)[min(row, int(run->rows) - 1)];
@@ -43,18 +44,18 @@ INLINE void find_rows(const Run* run, const Counters* counters, uint32* order, S
 }
 
 template <int kCapacity, class... Sources>
-INLINE void find_next_rows(const Run* run, const Counters* counters, uint32* order,
-                           Sources... sources) {
+INLINE void compute_next_row_indices(const Run* run, const Counters* counters, uint32* order,
+                                     Sources... sources) {
   if (thread_from_end() < kCapacity) {
     for_next_batch(run, counters, [&](const Run* next_run, const Counters* next_counters, int) {
-      find_rows<kCapacity>(next_run, next_counters, order, sources...);
+      compute_row_indices<kCapacity>(next_run, next_counters, order, sources...);
     });
   }
 }
 
-// Each warp sums all the masses, which is sooner done than a barrier.
-INLINE double warp_mass(const Run* run, const uint32* order, int source) {
-  return sum_lanes<kWarp>(some_masses(run, order, source, threadIdx.x % kWarp, kWarp));
+// Each warp computes the whole weight sum, which is faster than a barrier.
+INLINE double warp_weight_sum(const Run* run, const uint32* order, int source) {
+  return sum_lanes<kWarp>(partial_weight_sum(run, order, source, threadIdx.x % kWarp, kWarp));
 }
 
 // Volatile, or else the load would take in neighbouring fields, which other threads write.
@@ -70,13 +71,13 @@ INLINE void chip_advance(Run* run, Counters* counters) {
 }
 
 // After a step's last barrier, since the next step needs none of it.
-template <int kStrips>
+template <int kRowTiles>
 INLINE void chip_count(Run* run, Totals* history, const double2* by_warp, double weight_sum,
                        bool overflowed) {
   if (thread_from_end() == 0) {
     Totals batch{0, weight_sum, 0};
 #pragma unroll
-    for (int warp = 0; warp < kStrips; ++warp) {
+    for (int warp = 0; warp < kRowTiles; ++warp) {
       batch.loss += by_warp[warp].x;
       batch.hits += by_warp[warp].y;
     }
@@ -85,7 +86,7 @@ INLINE void chip_count(Run* run, Totals* history, const double2* by_warp, double
   }
 }
 
-// An update's coefficients take one thread microseconds, so each of `kSteps` threads finds those
+// An update's coefficients take one thread microseconds, so each of `kSteps` threads computes those
 // of one coming step. They are ready after the next barrier.
 template <int kSteps, class Formula>
 INLINE void prepare_updates(int step, const Run* run, const Counters* counters, Coefficients* table,
@@ -97,68 +98,70 @@ INLINE void prepare_updates(int step, const Run* run, const Counters* counters, 
 }
 
 // A parameter's place in the model's storage.
-struct Home {
+struct ParameterStorage {
   Real* weights;
-  Real* moments;
-  int64 moment_stride;
+  Real* optimizer_state;
+  int64 state_stride;
 };
 
-// A weight's exact values, from the products' copy or else from the registers.
+// A weight's exact values, from the matmuls' copy or else from the registers.
 template <class T>
-INLINE Patch<Real> exact_weight(const Patch<T>& weight, const Patch<Real>& /* kept */) {
+INLINE Fragment<Real> exact_weight(const Fragment<T>& weight, const Fragment<Real>& /* kept */) {
   return converted<Real>(weight);
 }
 
 #if CAPABILITY >= 80
-INLINE Patch<Real> exact_weight(const Patch<Bfloat16>&, const Patch<Real>& kept) {
+INLINE Fragment<Real> exact_weight(const Fragment<Bfloat16>&, const Fragment<Real>& kept) {
   return kept;
 }
 #endif
 
 // `converted`, without its test for NaN.
 template <class T>
-INLINE Patch<T> from_finite(const Patch<Real>& weight) {
+INLINE Fragment<T> from_finite(const Fragment<Real>& weight) {
   return converted<T>(weight);
 }
 
 template <>
-INLINE Patch<ExactTf32> from_finite(const Patch<Real>& weight) {
-  Patch<ExactTf32> patch;
+INLINE Fragment<ExactTf32> from_finite(const Fragment<Real>& weight) {
+  Fragment<ExactTf32> fragment;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    patch.at(i / 4, i % 4) = ExactTf32::raised(weight.at(i / 4, i % 4));
+    fragment.at(i / 4, i % 4) = ExactTf32::raised(weight.at(i / 4, i % 4));
   }
-  return patch;
+  return fragment;
 }
 
 // The optimizer's state for a warp's part of a weight, which `Gradient` (a `LayerGradient`) says.
-// Arrays of moments have one more element, since an array cannot be empty.
-template <class Gradient, class T, int kMoments>
+// State arrays have one more element, since an array cannot be empty.
+template <class Gradient, class T, int kStateSize>
 class ResidentWeight {
  public:
-  INLINE ResidentWeight(ChipMatrix<T, Gradient::kInputs> chip, Home home) : chip_(chip) {
-    Gradient::for_own_patches([&](int m, int n, int down, int across) {
+  INLINE ResidentWeight(ChipMatrix<T, Gradient::kInputs> chip, ParameterStorage storage)
+      : chip_(chip) {
+    Gradient::for_own_fragments([&](int m, int n, int down, int across) {
       const auto read = [&](Real* data) {
-        return read_patch<Real>(Matrix{data}, Gradient::kOutputs, {kPatchSize * down}, across);
+        return read_fragment<Real>(Matrix{data}, Gradient::kOutputs, {kFragmentSize * down},
+                                   across);
       };
-      kept_[m][n] = read(home.weights);
+      kept_[m][n] = read(storage.weights);
       chip_.store(down, across, converted<T>(kept_[m][n]));
 #pragma unroll
-      for (int moment = 0; moment < kMoments; ++moment) {
-        moments_[m][n][moment] = read(home.moments + moment * home.moment_stride);
+      for (int slot = 0; slot < kStateSize; ++slot) {
+        state_[m][n][slot] = read(storage.optimizer_state + slot * storage.state_stride);
       }
     });
   }
 
-  INLINE void save(Home home) const {
-    Gradient::for_own_patches([&](int m, int n, int down, int across) {
-      const auto write = [&](const Patch<Real>& patch, Real* data) {
-        write_patch(patch, Matrix{data}, Gradient::kOutputs, {kPatchSize * down}, across);
+  INLINE void save(ParameterStorage storage) const {
+    Gradient::for_own_fragments([&](int m, int n, int down, int across) {
+      const auto write = [&](const Fragment<Real>& fragment, Real* data) {
+        write_fragment(fragment, Matrix{data}, Gradient::kOutputs, {kFragmentSize * down}, across);
       };
-      write(exact_weight(chip_.template load<false>(down, across), kept_[m][n]), home.weights);
+      write(exact_weight(chip_.template load<false>(down, across), kept_[m][n]), storage.weights);
 #pragma unroll
-      for (int moment = 0; moment < kMoments; ++moment) {
-        write(moments_[m][n][moment], home.moments + moment * home.moment_stride);
+      for (int slot = 0; slot < kStateSize; ++slot) {
+        write(state_[m][n][slot], storage.optimizer_state + slot * storage.state_stride);
       }
     });
   }
@@ -167,24 +170,24 @@ class ResidentWeight {
   template <class Rule>
   INLINE bool update(const Gradient& gradient, const Coefficients& coefficients, Rule rule) {
     bool overflowed = false;
-    Gradient::for_own_patches([&](int m, int n, int down, int across) {
-      Patch<Real> weight = exact_weight(chip_.template load<false>(down, across), kept_[m][n]);
+    Gradient::for_own_fragments([&](int m, int n, int down, int across) {
+      Fragment<Real> weight = exact_weight(chip_.template load<false>(down, across), kept_[m][n]);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int row = i / 4;
         const int column = i % 4;
         // A constant, which spares a narrow weight some work.
         if (row < Gradient::kOutputs && column < Gradient::kInputs) {
-          Real state[kMoments + 1];
+          Real state[kStateSize + 1];
 #pragma unroll
-          for (int moment = 0; moment < kMoments; ++moment) {
-            state[moment] = moments_[m][n][moment].at(row, column);
+          for (int slot = 0; slot < kStateSize; ++slot) {
+            state[slot] = state_[m][n][slot].at(row, column);
           }
           overflowed |= rule(weight.at(row, column), gradient.sums[m][n].at(row, column), 0, state,
                              coefficients.values);
 #pragma unroll
-          for (int moment = 0; moment < kMoments; ++moment) {
-            moments_[m][n][moment].at(row, column) = state[moment];
+          for (int slot = 0; slot < kStateSize; ++slot) {
+            state_[m][n][slot].at(row, column) = state[slot];
           }
         }
       }
@@ -198,30 +201,30 @@ class ResidentWeight {
   using Matrix = Rows<Real, Gradient::kInputs>;
 
   ChipMatrix<T, Gradient::kInputs> chip_;
-  Patch<Real> kept_[Gradient::kDown][Gradient::kAcross] = {};  // only bfloat16 ever reads it
-  Patch<Real> moments_[Gradient::kDown][Gradient::kAcross][kMoments + 1] = {};
+  Fragment<Real> kept_[Gradient::kDown][Gradient::kAcross] = {};  // only bfloat16 ever reads it
+  Fragment<Real> state_[Gradient::kDown][Gradient::kAcross][kStateSize + 1] = {};
 };
 
-// The same for a bias. The model's storage pads it with zeros to more than a whole patch.
-template <class Gradient, class Bias, int kMoments>
+// The same for a bias. The model's storage pads it with zeros to more than a whole fragment.
+template <class Gradient, class Bias, int kStateSize>
 class ResidentBias {
  public:
-  INLINE ResidentBias(Bias chip, Home home) : chip_(chip) {
+  INLINE ResidentBias(Bias chip, ParameterStorage storage) : chip_(chip) {
     Gradient::for_own_biases([&](int m, int output) {
-      chip_.set(output, home.weights[output]);
+      chip_.set(output, storage.weights[output]);
 #pragma unroll
-      for (int moment = 0; moment < kMoments; ++moment) {
-        moments_[m][moment] = home.moments[moment * home.moment_stride + output];
+      for (int slot = 0; slot < kStateSize; ++slot) {
+        state_[m][slot] = storage.optimizer_state[slot * storage.state_stride + output];
       }
     });
   }
 
-  INLINE void save(Home home) const {
+  INLINE void save(ParameterStorage storage) const {
     Gradient::for_own_biases([&](int m, int output) {
-      home.weights[output] = chip_.get(output);
+      storage.weights[output] = chip_.get(output);
 #pragma unroll
-      for (int moment = 0; moment < kMoments; ++moment) {
-        home.moments[moment * home.moment_stride + output] = moments_[m][moment];
+      for (int slot = 0; slot < kStateSize; ++slot) {
+        storage.optimizer_state[slot * storage.state_stride + output] = state_[m][slot];
       }
     });
   }
@@ -233,7 +236,7 @@ class ResidentBias {
     gradient.total_biases(totals);
     Gradient::for_own_biases([&](int m, int output) {
       Real value = chip_.get(output);
-      overflowed |= rule(value, totals[m], 1, moments_[m], coefficients.values);
+      overflowed |= rule(value, totals[m], 1, state_[m], coefficients.values);
       chip_.set(output, value);
     });
     return overflowed;
@@ -241,5 +244,5 @@ class ResidentBias {
 
  private:
   Bias chip_;
-  Real moments_[Gradient::kDown][kMoments + 1] = {};
+  Real state_[Gradient::kDown][kStateSize + 1] = {};
 };

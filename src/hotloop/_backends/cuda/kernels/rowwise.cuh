@@ -10,9 +10,9 @@
 
 // Stands in for an operand that a job does not have.
 struct Absent {
-  INLINE Quad<Real> load(int, int) const { return {{1, 1, 1, 1}}; }
+  INLINE Vec4<Real> load(int, int) const { return {{1, 1, 1, 1}}; }
   INLINE Real first(int) const { return 1; }
-  INLINE void store(int, int, const Quad<Real>&) const {}
+  INLINE void store(int, int, const Vec4<Real>&) const {}
 };
 
 template <int kWidth, int kLanes, class Visit>
@@ -32,19 +32,19 @@ struct SharedRow {
   INLINE bool is_leader() const { return is_real && threadIdx.x % kLanes == 0; }
 
   template <class Visit>
-  INLINE void for_own_quads(Visit visit) const {
+  INLINE void for_own_vec4s(Visit visit) const {
     for_own_columns<kWidth, kLanes>(index, visit);
   }
 
-  // terms(column) gives a quad. All the lanes get the result.
+  // terms(column) gives a vec4. All the lanes get the result.
   template <class Total, class Terms, class Combine>
   INLINE Real fold(Total neutral, Terms terms, Combine combine) const {
     Total total = neutral;
-    for_own_quads([&](auto column) {
-      const Quad<Real> quad = terms(column);
+    for_own_vec4s([&](auto column) {
+      const Vec4<Real> vec4 = terms(column);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        total = column + i < kWidth ? combine(total, quad[i]) : total;
+        total = column + i < kWidth ? combine(total, vec4[i]) : total;
       }
     });
     return combine_lanes<kLanes>(total, combine);
@@ -64,7 +64,7 @@ struct SharedRow {
   template <class Output, class Terms>
   INLINE void store(Output& output, Terms terms) const {
     if (is_real) {
-      for_own_quads([&](auto column) { output.store(index, column, terms(column)); });
+      for_own_vec4s([&](auto column) { output.store(index, column, terms(column)); });
     }
   }
 };
@@ -79,12 +79,12 @@ INLINE void for_each_row(Block block, int rows, Visit visit) {
   }
 }
 
-// Returns a function from a column to exp(logit - largest) of its quad.
+// Returns a function from a column to exp(logit - largest) of its vec4.
 template <class Logits>
 INLINE auto shifted_powers(Logits logits, Real largest) {
   return [=](auto column) {
-    const Quad<Real> quad = logits(column);
-    return make_quad([&](int i) { return exp(quad[i] - largest); });
+    const Vec4<Real> vec4 = logits(column);
+    return make_vec4([&](int i) { return exp(vec4[i] - largest); });
   };
 }
 
@@ -95,47 +95,48 @@ INLINE void softmax(Worker worker, int rows, const Input& input, Output&& output
     const auto powers = shifted_powers(logits, row.largest(logits));
     const Real total = row.sum(powers);
     row.store(output, [&](auto column) {
-      const Quad<Real> quad = powers(column);
-      return make_quad([&](int i) { return quad[i] / total; });
+      const Vec4<Real> vec4 = powers(column);
+      return make_vec4([&](int i) { return vec4[i] / total; });
     });
   });
 }
 
-template <int kLanes, class Worker, class Probabilities, class Error, class Output>
+template <int kLanes, class Worker, class Probabilities, class Grad, class Output>
 INLINE void softmax_gradient(Worker worker, int rows, const Probabilities& probabilities,
-                             const Error& error, Output&& output) {
-  for_each_row<Error::kWidth, kLanes>(worker, rows, [&](auto row) {
-    const auto weighted_error = [&](auto column, Real offset) {
-      const Quad<Real> p = probabilities.load(row.index, column);
-      const Quad<Real> e = error.load(row.index, column);
-      return make_quad([&](int i) { return p[i] * (e[i] - offset); });
+                             const Grad& grad, Output&& output) {
+  for_each_row<Grad::kWidth, kLanes>(worker, rows, [&](auto row) {
+    const auto weighted_grad = [&](auto column, Real offset) {
+      const Vec4<Real> p = probabilities.load(row.index, column);
+      const Vec4<Real> dy = grad.load(row.index, column);
+      return make_vec4([&](int i) { return p[i] * (dy[i] - offset); });
     };
-    const Real mean = row.sum([&](auto column) { return weighted_error(column, 0); });
-    row.store(output, [&](auto column) { return weighted_error(column, mean); });
+    const Real mean = row.sum([&](auto column) { return weighted_grad(column, 0); });
+    row.store(output, [&](auto column) { return weighted_grad(column, mean); });
   });
 }
 
 template <class Order>
-INLINE double some_masses(const Run* run, Order order, int source, int64 first_row, int64 stride) {
-  const Real* masses = source_array<const Real>(run, source);
+INLINE double partial_weight_sum(const Run* run, Order order, int source, int64 first_row,
+                                 int64 stride) {
+  const Real* mean_weights = source_array<const Real>(run, source);
   double total = 0;
   for (int64 row = first_row; row < run->rows; row += stride) {
-    total += masses[order[row]];
+    total += mean_weights[order[row]];
   }
   return total;
 }
 
 // Runs on kWarp blocks, so that a warp can later add their sums in one step.
-INLINE void sum_masses(Block block, const Run* run, BatchOrder order, int source, double* sums) {
+INLINE void sum_weights(Block block, const Run* run, BatchOrder order, int source, double* sums) {
   const double total =
-      sum_block({some_masses(run, order, source, block.thread(), block.threads()), 0}).x;
+      sum_block({partial_weight_sum(run, order, source, block.thread(), block.threads()), 0}).x;
   if (threadIdx.x == 0) {
     sums[block.index] = total;
   }
 }
 
 // `sums` is null when each row weighs 1. The whole warp must take part.
-INLINE double batch_mass(int rows, const double* sums) {
+INLINE double batch_weight_sum(int rows, const double* sums) {
   return sums ? sum_lanes<kWarp>(sums[threadIdx.x % kWarp]) : rows;
 }
 
@@ -145,7 +146,7 @@ INLINE Real inverse_weight_sum(double weight_sum) {
 }
 
 // Returns the warp's loss.
-INLINE double share_loss(double2 loss_and_hits, double2* warps_own) {
+INLINE double store_warp_loss(double2 loss_and_hits, double2* warps_own) {
   const double2 total{sum_lanes<kWarp>(loss_and_hits.x), sum_lanes<kWarp>(loss_and_hits.y)};
   if (threadIdx.x % kWarp == 0) {
     *warps_own = total;
@@ -154,7 +155,7 @@ INLINE double share_loss(double2 loss_and_hits, double2* warps_own) {
 }
 
 INLINE void report_loss(Block block, Run* run, double2 loss_and_hits, double2* by_warp) {
-  const double loss = share_loss(loss_and_hits, by_warp + block.thread() / kWarp);
+  const double loss = store_warp_loss(loss_and_hits, by_warp + block.thread() / kWarp);
   if (kTrains && threadIdx.x % kWarp == 0 && !isfinite(loss)) {
     run->diverged = 1;
   }
@@ -172,10 +173,11 @@ INLINE double2 cross_entropy(Worker worker, int rows, double weight_sum, const L
     const Real row_weight = row_weights.first(row.index);
     const auto logits = [&](auto column) { return prediction.load(row.index, column); };
     const auto wanted = [&](auto column) {
-      const Quad<Real> weights = class_weights.load(0, column);
-      return make_quad([&](int i) {
-        const Real share = smoothing / Logits::kWidth + (column + i == label ? 1 - smoothing : 0);
-        return share * weights[i] * row_weight;
+      const Vec4<Real> weights = class_weights.load(0, column);
+      return make_vec4([&](int i) {
+        const Real fraction =
+            smoothing / Logits::kWidth + (column + i == label ? 1 - smoothing : 0);
+        return fraction * weights[i] * row_weight;
       });
     };
     const Real largest = row.largest(logits);
@@ -183,14 +185,14 @@ INLINE double2 cross_entropy(Worker worker, int rows, double weight_sum, const L
     const Real total = row.sum(powers);
     const Real log_total = log(total);
     const Real loss = row.sum([&](auto column) {
-      const Quad<Real> z = logits(column);
-      const Quad<Real> t = wanted(column);
-      return make_quad([&](int i) { return t[i] * (log_total + (largest - z[i])); });
+      const Vec4<Real> z = logits(column);
+      const Vec4<Real> t = wanted(column);
+      return make_vec4([&](int i) { return t[i] * (log_total + (largest - z[i])); });
     });
     // Negated, so that the first of several equal logits wins.
     const Real choice = row.largest([&](auto column) {
-      const Quad<Real> z = logits(column);
-      return make_quad([&](int i) { return z[i] == largest ? -(column + i) : -infinity<Real>(); });
+      const Vec4<Real> z = logits(column);
+      return make_vec4([&](int i) { return z[i] == largest ? -(column + i) : -infinity<Real>(); });
     });
     if (row.is_leader()) {
       loss_and_hits.x += loss;
@@ -198,9 +200,9 @@ INLINE double2 cross_entropy(Worker worker, int rows, double weight_sum, const L
     }
     const Real power_scale = row.sum(wanted) / total;
     row.store(gradient, [&](auto column) {
-      const Quad<Real> p = powers(column);
-      const Quad<Real> t = wanted(column);
-      return make_quad([&](int i) { return (p[i] * power_scale - t[i]) * scale; });
+      const Vec4<Real> p = powers(column);
+      const Vec4<Real> t = wanted(column);
+      return make_vec4([&](int i) { return (p[i] * power_scale - t[i]) * scale; });
     });
   });
   return loss_and_hits;
@@ -215,11 +217,11 @@ INLINE double2 pointwise_loss(Worker worker, int rows, double weight_sum,
   constexpr int kWidth = Prediction::kWidth;
   const Real scale = kMean ? inverse_weight_sum(weight_sum * kWidth) : 1;
   double2 loss_and_hits{};
-  for_each_quad<kWidth>(worker, rows, [&](auto row, auto column) {
-    const Quad<Real> y = prediction.load(row, column);
-    const Quad<Real> t = target.load(row, column);
+  for_each_vec4<kWidth>(worker, rows, [&](auto row, auto column) {
+    const Vec4<Real> y = prediction.load(row, column);
+    const Vec4<Real> t = target.load(row, column);
     const Real row_weight = row_weights.first(row);
-    Quad<Real> slopes;
+    Vec4<Real> slopes;
     Real losses = 0;
     Real hits = 0;
 #pragma unroll

@@ -66,40 +66,40 @@ INLINE void prepare_update(Run* run, const Counters* counters, Prepared* prepare
   }
 }
 
-INLINE void store_rounded(decltype(nullptr), int64, const Quad<Real>&) {}
+INLINE void store_rounded(decltype(nullptr), int64, const Vec4<Real>&) {}
 
 template <class Rounded>
-INLINE void store_rounded(Rounded* rounded, int64 offset, const Quad<Real>& quad) {
-  store_quad(rounded + offset, quad);
+INLINE void store_rounded(Rounded* rounded, int64 offset, const Vec4<Real>& vec4) {
+  store_vec4(rounded + offset, vec4);
 }
 
 // A sink (see dense.cuh) that updates the weights. `rounded` is their bfloat16 copy, or nullptr.
-// rule(weight&, gradient, is_bias, moments&, coefficients) returns whether it overflowed.
-template <int kMoments, class Rounded, class Rule>
-INLINE auto updating_sink(Run* run, const Prepared* prepared, Real* weights, Real* moments,
-                          int64 moment_stride, Rounded rounded, int64 first_bias, Rule rule) {
+// rule(weight&, gradient, is_bias, state&, coefficients) returns whether it overflowed.
+template <int kStateSize, class Rounded, class Rule>
+INLINE auto updating_sink(Run* run, const Prepared* prepared, Real* weights, Real* optimizer_state,
+                          int64 state_stride, Rounded rounded, int64 first_bias, Rule rule) {
   return [=](int64 offset) {
-    const Quad<Real> old_weight = load_fresh_quad(weights + offset);
-    Quad<Real> old_moments[kMoments + 1];  // one more, since an array cannot be empty
+    const Vec4<Real> old_weight = load_fresh_vec4(weights + offset);
+    Vec4<Real> old_state[kStateSize + 1];  // one more, since an array cannot be empty
 #pragma unroll
-    for (int m = 0; m < kMoments; ++m) {
-      old_moments[m] = load_fresh_quad(moments + m * moment_stride + offset);
+    for (int m = 0; m < kStateSize; ++m) {
+      old_state[m] = load_fresh_vec4(optimizer_state + m * state_stride + offset);
     }
     return [=] {
       const int64 diverged = run->diverged;  // tested only later, so that nothing waits for it
       const Coefficients coefficients = prepared->coefficients;
-      return [=](const Quad<Real>& gradient) {
+      return [=](const Vec4<Real>& gradient) {
         if (diverged) {
           return;
         }
-        Quad<Real> weight = old_weight;
-        Real state[4][kMoments + 1];
+        Vec4<Real> weight = old_weight;
+        Real state[4][kStateSize + 1];
         bool overflowed = false;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
 #pragma unroll
-          for (int m = 0; m < kMoments; ++m) {
-            state[i][m] = old_moments[m][i];
+          for (int m = 0; m < kStateSize; ++m) {
+            state[i][m] = old_state[m][i];
           }
           overflowed |=
               rule(weight[i], gradient[i], offset >= first_bias, state[i], coefficients.values);
@@ -107,12 +107,12 @@ INLINE auto updating_sink(Run* run, const Prepared* prepared, Real* weights, Rea
         if (overflowed) {
           run->overflowed = 1;
         }
-        store_quad(weights + offset, weight);
+        store_vec4(weights + offset, weight);
         store_rounded(rounded, offset, weight);
 #pragma unroll
-        for (int m = 0; m < kMoments; ++m) {
-          store_quad(moments + m * moment_stride + offset,
-                     make_quad([&](int i) { return state[i][m]; }));
+        for (int m = 0; m < kStateSize; ++m) {
+          store_vec4(optimizer_state + m * state_stride + offset,
+                     make_vec4([&](int i) { return state[i][m]; }));
         }
       };
     };
@@ -125,14 +125,14 @@ INLINE void update(Block block, const Real* gradients, int64 size, Sink sink) {
 #pragma unroll 1
   for (int64 offset = 4 * block.thread(); offset < size; offset += 4 * block.threads()) {
     const auto finish = sink(offset)();
-    finish(load_quad(gradients + offset));
+    finish(load_vec4(gradients + offset));
   }
 }
 
 template <class Rounded>
 INLINE void round_weights(Block block, const Real* weights, Rounded* rounded, int64 size) {
   for (int64 offset = 4 * block.thread(); offset < size; offset += 4 * block.threads()) {
-    store_quad(rounded + offset, load_quad(weights + offset));
+    store_vec4(rounded + offset, load_vec4(weights + offset));
   }
 }
 
@@ -161,7 +161,7 @@ INLINE void count_batch(Run* run, Totals* history, const Run& now, Totals batch)
 
 template <bool kCountsDraws>
 INLINE void advance(Run* run, Counters* counters, Totals* history, const double2* losses,
-                    int loss_warps, const double* mass_sums) {
+                    int loss_warps, const double* weight_sums) {
   // Read before the sums, so that all the loads are in flight together.
   Run now = *run;
   const Counters time = *counters;
@@ -170,7 +170,7 @@ INLINE void advance(Run* run, Counters* counters, Totals* history, const double2
   for (int index = threadIdx.x; index < loss_warps; index += kThreads) {
     batch = {batch.x + losses[index].x, batch.y + losses[index].y};
   }
-  const double weight_sum = batch_mass(now.rows, mass_sums);
+  const double weight_sum = batch_weight_sum(now.rows, weight_sums);
   batch = sum_block(batch);
   if (threadIdx.x == 0 && !now.diverged) {
     store_next_position<kCountsDraws>(run, counters, now, time);

@@ -1,4 +1,4 @@
-// Hopper's own instructions (sm_90a): products by a warpgroup of four warps.
+// Hopper's own instructions (sm_90a): MMAs by a warpgroup of four warps.
 #pragma once
 
 #include "ptx.cuh"
@@ -7,7 +7,7 @@ constexpr int kWarpgroup = 128;
 constexpr int kSlotBytes = 128;
 constexpr int kStepBytes = 32;  // the depth of one instruction
 
-// Before the barrier after which a warpgroup's product reads what this thread has stored.
+// Before the barrier after which a warpgroup's MMA reads what this thread has stored.
 INLINE void publish_to_warpgroups() {
   if constexpr (kHasWarpgroups) {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -40,8 +40,8 @@ INLINE uint64 moved(uint64 operand, int bytes) {
   return operand + bytes / 16;
 }
 
-// The products run while the warps go on, so the compiler must not move the registers' other uses
-// in between `open_warpgroup_products` and `finish_warpgroup_products`.
+// The MMAs run while the warps go on, so the compiler must not move the registers' other uses
+// in between `wgmma_fence` and `wgmma_commit_and_wait`.
 template <int kCount>
 INLINE void pin(float (&values)[kCount]) {
 #pragma unroll
@@ -55,23 +55,23 @@ INLINE void pin(uint32 (&words)[4]) {
   asm volatile("" : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]));
 }
 
-INLINE void open_warpgroup_products() {
+INLINE void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-INLINE void commit_warpgroup_products() {
+INLINE void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 // Waits until at most `kPending` of the committed sets are unfinished.
 template <int kPending>
-INLINE void wait_for_warpgroup_products() {
+INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-INLINE void finish_warpgroup_products() {
-  commit_warpgroup_products();
-  wait_for_warpgroup_products<0>();
+INLINE void wgmma_commit_and_wait() {
+  wgmma_commit();
+  wgmma_wait<0>();
 }
 
 template <int kCount>
@@ -86,8 +86,8 @@ struct Columns {};
 // sums[64, n] = a[64, 16] * b[16, n], plus the old sums if it `accumulates`. Each warp has 16 rows
 // of a and of the sums, laid out as for `multiply_bfloat16`.
 template <bool kTransposed>
-INLINE void start_warpgroup_product(Columns<16>, float* sums, const uint32 (&a)[4], uint64 b,
-                                    bool accumulates) {
+INLINE void start_wgmma(Columns<16>, float* sums, const uint32 (&a)[4], uint64 b,
+                        bool accumulates) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %13, 0;"
       "wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7}, "
@@ -97,8 +97,8 @@ INLINE void start_warpgroup_product(Columns<16>, float* sums, const uint32 (&a)[
 }
 
 template <bool kTransposed>
-INLINE void start_warpgroup_product(Columns<32>, float* sums, const uint32 (&a)[4], uint64 b,
-                                    bool accumulates) {
+INLINE void start_wgmma(Columns<32>, float* sums, const uint32 (&a)[4], uint64 b,
+                        bool accumulates) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %21, 0;"
       "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
@@ -109,8 +109,8 @@ INLINE void start_warpgroup_product(Columns<32>, float* sums, const uint32 (&a)[
 }
 
 template <bool kTransposed>
-INLINE void start_warpgroup_product(Columns<64>, float* sums, const uint32 (&a)[4], uint64 b,
-                                    bool accumulates) {
+INLINE void start_wgmma(Columns<64>, float* sums, const uint32 (&a)[4], uint64 b,
+                        bool accumulates) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %37, 0;"
       "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
@@ -124,7 +124,7 @@ INLINE void start_warpgroup_product(Columns<64>, float* sums, const uint32 (&a)[
 // sums[64, n] += a[64, 16] * b[16, n], both from shared memory. In a transposed operand it is not
 // the depth that is contiguous.
 template <bool kTransposedA, bool kTransposedB>
-INLINE void start_shared_product(float (&sums)[64], uint64 a, uint64 b) {
+INLINE void start_shared_wgmma(float (&sums)[64], uint64 a, uint64 b) {
   asm volatile(
       "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
       "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -138,7 +138,7 @@ INLINE void start_shared_product(float (&sums)[64], uint64 a, uint64 b) {
 }
 
 template <bool kTransposedA, bool kTransposedB>
-INLINE void start_shared_product(float (&sums)[96], uint64 a, uint64 b) {
+INLINE void start_shared_wgmma(float (&sums)[96], uint64 a, uint64 b) {
   asm volatile(
       "wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16 "
       "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -155,7 +155,7 @@ INLINE void start_shared_product(float (&sums)[96], uint64 a, uint64 b) {
 }
 
 template <bool kTransposedA, bool kTransposedB>
-INLINE void start_shared_product(float (&sums)[32], uint64 a, uint64 b) {
+INLINE void start_shared_wgmma(float (&sums)[32], uint64 a, uint64 b) {
   asm volatile(
       "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
       "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -166,7 +166,7 @@ INLINE void start_shared_product(float (&sums)[32], uint64 a, uint64 b) {
 }
 
 template <bool kTransposedA, bool kTransposedB>
-INLINE void start_shared_product(float (&sums)[128], uint64 a, uint64 b) {
+INLINE void start_shared_wgmma(float (&sums)[128], uint64 a, uint64 b) {
   asm volatile(
       "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 "
       "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -188,7 +188,7 @@ INLINE void start_shared_product(float (&sums)[128], uint64 a, uint64 b) {
 
 // sums[64, n] += a[64, 8] * b[8, n]. `a` is laid out as for `multiply_tf32`, and in `b` the
 // depth must be contiguous. Both are truncated, unless they have been rounded.
-INLINE void start_tf32_product(float (&sums)[64], const uint32 (&a)[4], uint64 b) {
+INLINE void start_tf32_wgmma(float (&sums)[64], const uint32 (&a)[4], uint64 b) {
   asm volatile(
       "wgmma.mma_async.sync.aligned.m64n128k8.f32.tf32.tf32 "
       "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -201,7 +201,7 @@ INLINE void start_tf32_product(float (&sums)[64], const uint32 (&a)[4], uint64 b
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
-INLINE void start_tf32_product(float (&sums)[32], const uint32 (&a)[4], uint64 b) {
+INLINE void start_tf32_wgmma(float (&sums)[32], const uint32 (&a)[4], uint64 b) {
   asm volatile(
       "wgmma.mma_async.sync.aligned.m64n64k8.f32.tf32.tf32 "
       "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "

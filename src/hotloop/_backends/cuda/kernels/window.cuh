@@ -56,11 +56,11 @@ struct Walk {
   };
 
   template <int kHeight = Y::kPositions, int kWidth = X::kPositions>
-  static INLINE Position position(uint32 line) {
-    return {int(line / (kHeight * kWidth)), int(line / kWidth % kHeight), int(line % kWidth)};
+  static INLINE Position position(uint32 pixel) {
+    return {int(pixel / (kHeight * kWidth)), int(pixel / kWidth % kHeight), int(pixel % kWidth)};
   }
 
-  static INLINE int source_line(int row, int y, int x) {
+  static INLINE int source_pixel(int row, int y, int x) {
     return row * kSources + y * X::kSources + x;
   }
 };

@@ -7,9 +7,9 @@ from hotloop._backends.cuda.job import Job
 from hotloop._backends.cuda.lowering import (
     convolution,
     dense,
-    lines,
     pointwise,
     reduction,
+    row_loop,
     rowwise,
     step,
 )
@@ -22,8 +22,8 @@ _LOWERINGS: dict[type[ops.Op], Callable[[Context, Any], list[Job]]] = {
     ops.Scatter: pointwise.pointwise,
     ops.Map: pointwise.pointwise,
     ops.Vec4Map: pointwise.pointwise,
-    ops.Dense: dense.product,
-    ops.DenseInputGradient: dense.product,
+    ops.Dense: dense.matmul,
+    ops.DenseInputGradient: dense.matmul,
     ops.DenseWeightGradient: dense.weight_gradient,
     ops.BiasGradient: dense.bias_gradient,
     ops.Convolve: convolution.convolve,
@@ -32,7 +32,7 @@ _LOWERINGS: dict[type[ops.Op], Callable[[Context, Any], list[Job]]] = {
     ops.Reduce: reduction.reduce,
     ops.Softmax: rowwise.rowwise,
     ops.SoftmaxGradient: rowwise.rowwise,
-    ops.SumWeights: rowwise.sum_masses,
+    ops.SumWeights: rowwise.sum_weights,
     ops.CrossEntropy: rowwise.rowwise,
     ops.PointwiseLoss: rowwise.rowwise,
     ops.Update: step.update,
@@ -44,5 +44,5 @@ def lower_op(context: Context, op: ops.Op) -> list[Job]:
     producer = ops.unfused(op)
     if isinstance(producer, ops.Gather | ops.Map | ops.Reorder | ops.Pooling) and not op.is_plain:
         assert isinstance(op, ops.Fused | ops.Map)
-        return lines.by_lines(context, op)
+        return row_loop.by_rows(context, op)
     return _LOWERINGS[type(producer)](context, op)

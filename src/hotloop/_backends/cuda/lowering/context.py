@@ -15,8 +15,8 @@ from hotloop._graph.fusion import fuse
 from hotloop._graph.pooling import average_by_axes
 from hotloop._graph.values import Gradient, Mask, Operand, Parameter, PartialSums, Statistic, Tensor
 
-# Line numbers are 32-bit in the kernels, and have some lines added to them.
-_MOST_BATCH_LINES = 2**30
+# Pixel indices are 32-bit in the kernels, and have small offsets added to them.
+_MOST_BATCH_PIXELS = 2**30
 _MOST_BLOCKS_A_MULTIPROCESSOR = 8
 # Without gradients, tiles are chosen for this many rows whatever the batch. So a new size
 # compiles nothing, and a row's result does not depend on how many rows come with it.
@@ -60,7 +60,7 @@ class Context:
         tile: Setting | None = None,
     ) -> None:
         pixels = max((tensor.pixels for op in graph.ops for tensor in op.tensors), default=1)
-        if capacity > (most_rows := _MOST_BATCH_LINES // pixels):
+        if capacity > (most_rows := _MOST_BATCH_PIXELS // pixels):
             raise InputError(f"on a GPU, a batch of this model has at most {most_rows:,} rows")
         graph = fuse(average_by_axes(graph, _LARGE_WINDOW_TAPS))
         has_gradients = any(isinstance(value, Gradient) for op in graph.ops for value in op.writes)
@@ -89,9 +89,9 @@ class Context:
         self.coefficient_bytes = round_up(self._coefficients * self.unit.sum_itemsize, 16)
         self.prepared = Scratch(16 + self.coefficient_bytes)
         # The current stage's partial sums, once an op has made them.
-        self.mass_sums: Scratch | None = None
+        self.weight_sums: Scratch | None = None
         self.loss_sums: Scratch | None = None
-        self.tallies: dict[PartialSums, Scratch] = {}
+        self.partial_sums: dict[PartialSums, Scratch] = {}
         self._choice_kinds = {
             op.output_choices: "uint8" if op.window.taps <= _MOST_BYTE_CHOICES else "int"
             for op in map(ops.unfused, graph.ops)
@@ -101,7 +101,7 @@ class Context:
         self.rounded_weights: Scratch | None = None  # once a job reads them
 
     def _rounded(self) -> set[Tensor]:
-        """What the products read; and images, unless they are the caller's data or results."""
+        """What the matmuls read; and images, unless they are the caller's data or results."""
         multiplied, exact = set(), {*self.graph.kept, *self._choice_kinds}
         for op in self.graph.ops:
             producer = ops.unfused(op)
@@ -113,13 +113,13 @@ class Context:
                 exact.update(op.tensors)
         return multiplied | {tensor for tensor in self.users if tensor.pixels > 1} - exact
 
-    def choose_tile(self, product: tiling.Product) -> tuple[tiling.Tiling, int]:
-        tile, part_depth = tiling.choose(product, self.unit, self.limits, self._wanted_tile)
+    def choose_tile(self, matmul: tiling.MatmulShape) -> tuple[tiling.Tiling, int]:
+        tile, part_depth = tiling.choose(matmul, self.unit, self.limits, self._wanted_tile)
         self.tilings.append(tile)
         return tile, part_depth
 
-    def tiled_lines(self, pixels: int) -> int:
-        """`tiled_rows`, for a tensor of so many pixels."""
+    def tiled_matrix_rows(self, pixels: int) -> int:
+        """`tiled_rows`, for the stored matrix of a tensor of so many pixels."""
         return max(self.tiled_rows, self._tiled_images * pixels)
 
     def _kind(self, tensor: Tensor) -> str:
@@ -143,7 +143,7 @@ class Context:
         most = _MOST_BLOCKS_A_MULTIPROCESSOR * self.limits.multiprocessors
         return max(1, min(math.ceil(threads / THREADS), most))
 
-    def blocks_for_quads(self, width: int) -> int:
+    def blocks_for_vec4s(self, width: int) -> int:
         return self.blocks_for(self.capacity * stride(width) // 4)
 
     def operand(self, job: Job, value: Operand | None) -> str:
@@ -172,7 +172,7 @@ class Context:
         return [self.operand(job, value) for value in values]
 
     def weight(self, job: Job, weight: Parameter) -> str:
-        """A weight as the products read it."""
+        """A weight as the matmuls read it."""
         if self.precision != "bfloat16":
             return self.operand(job, weight)
         self.rounded_weights = self.rounded_weights or Scratch(2 * self.layout.trained_size)

@@ -8,7 +8,7 @@ from hotloop._backends.cuda.job import Job
 from hotloop._backends.cuda.limits import most_terms
 from hotloop._backends.cuda.lowering.context import Context, done_with, job_for, stride
 from hotloop._backends.cuda.lowering.dense import in_parts, sum_parts, tile_place, tiled_job
-from hotloop._backends.cuda.lowering.lines import Place, call_with_epilogue, walk_type
+from hotloop._backends.cuda.lowering.row_loop import Place, call_with_epilogue, walk_type
 from hotloop._graph import ops
 from hotloop._graph.values import Parameter
 from hotloop._graph.window import Window
@@ -39,11 +39,14 @@ def _may_use_halos(context: Context, weight: Parameter) -> bool:
 
 
 def _halo_job(op: ops.Op, header: str, plan: halos.HaloPlan) -> tuple[Job, str]:
-    """The job, and the type of its cells."""
-    job, cells = job_for(op, header), plan.cells
-    job.title += f" in {cells.down}x{cells.across} cells with halos"
+    """The job, and the type of its spatial tiles."""
+    job, tiles = job_for(op, header), plan.spatial_tiles
+    job.title += f" in {tiles.down}x{tiles.across} spatial tiles with halos"
     job.shared_bytes, job.block_cycles = plan.shared_bytes, plan.block_cycles
-    return job, f"Cells<{walk_type(cells.window, cells.is_gradient)}, {cells.down}, {cells.across}>"
+    return (
+        job,
+        f"SpatialTiles<{walk_type(tiles.window, tiles.is_gradient)}, {tiles.down}, {tiles.across}>",
+    )
 
 
 def convolve(context: Context, op: ops.Fused) -> list[Job]:
@@ -59,24 +62,24 @@ def convolve(context: Context, op: ops.Fused) -> list[Job]:
     phases, positions = (1, result.pixels) if is_forward else _phases(window)
     taps = window.taps / phases  # on average
     depth = stride(math.ceil(taps * (channels if is_forward else stride(source.width))))
-    lines = context.tiled_lines(result.pixels)
+    pixels = context.tiled_matrix_rows(result.pixels)
     is_whole = _has_whole_pieces(context, weight)
-    shape = tiling.Product(lines, columns, depth, (True, is_forward), has_whole_pieces=is_whole)
+    shape = tiling.MatmulShape(
+        pixels, columns, depth, (True, is_forward), has_whole_pieces=is_whole
+    )
     tile, part_depth = context.choose_tile(shape)
     if not is_forward:
         tile = tile.for_depth(_most_taps_a_phase(window) * stride(source.width))
     plan = None
     if _may_use_halos(context, weight) and depth <= most_terms(context.precision):
-        rows, depth_bytes = math.ceil(lines / result.pixels), source.width * context.unit.itemsize
-        plan = halos.plan_product(
-            window, not is_forward, rows, depth_bytes, columns, context.limits
-        )
+        rows, depth_bytes = math.ceil(pixels / result.pixels), source.width * context.unit.itemsize
+        plan = halos.plan_matmul(window, not is_forward, rows, depth_bytes, columns, context.limits)
     template: list[object]
     if plan and plan.beats(tiling.cycles(tile, part_depth, shape, context.limits)):
-        job, cells = _halo_job(op, "halo.cuh", plan)
-        parts = math.ceil(plan.cells.groups(context.capacity) / 2)
+        job, spatial_tiles = _halo_job(op, "halo.cuh", plan)
+        parts = math.ceil(plan.spatial_tiles.groups(context.capacity) / 2)
         place = Place(halos.TILE_CHANNELS // 4, columns // 4, parts)
-        function, template = "convolve_halos", [cells, plan.stages, is_forward]
+        function, template = "convolve_halos", [spatial_tiles, plan.stages, is_forward]
     else:
         job = tiled_job(op, _HEADER, tile, shape, part_depth)
         place = tile_place(tile, context.capacity * positions, columns)
@@ -91,27 +94,27 @@ def convolve(context: Context, op: ops.Fused) -> list[Job]:
 
 
 def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> list[Job]:
-    weight, lines = op.output.parameter, context.capacity * op.grad.pixels
+    weight, pixels = op.output.parameter, context.capacity * op.grad.pixels
     placement = context.layout.placements[weight]
-    shape = tiling.Product(
+    shape = tiling.MatmulShape(
         op.grad.width,
         placement.inputs,
-        lines,
+        pixels,
         (False, False),
         can_be_cut=True,
         has_whole_pieces=_has_whole_pieces(context, weight),
     )
-    tile, part_lines = context.choose_tile(shape)
+    tile, part_pixels = context.choose_tile(shape)
     if _may_use_halos(context, weight):
         sizes = op.input.width, op.grad.width, context.precision
         plan = halos.plan_weight_gradient(op.window, context.capacity, *sizes, context.limits)
-        if plan and plan.beats(tiling.cycles(tile, part_lines, shape, context.limits)):
+        if plan and plan.beats(tiling.cycles(tile, part_pixels, shape, context.limits)):
             return _halo_weight_gradient(context, op, plan)
-    job, parts = tiled_job(op, _HEADER, tile, shape, part_lines), math.ceil(lines / part_lines)
+    job, parts = tiled_job(op, _HEADER, tile, shape, part_pixels), math.ceil(pixels / part_pixels)
     job.blocks = parts * tile.tiles(shape)
     sink, summing = in_parts(context, job, op.output, parts)
     template = [tile, walk_type(op.window, is_gradient=False), placement.channels]
-    arguments = [job.argument("int", part_lines), *context.operands(job, op.input, op.grad), sink]
+    arguments = [job.argument("int", part_pixels), *context.operands(job, op.input, op.grad), sink]
     return [
         job.calling("convolve_weight_gradient", template, "block", "rows", *arguments),
         *summing,
@@ -121,9 +124,9 @@ def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> list[Jo
 def _halo_weight_gradient(
     context: Context, op: ops.ConvolveWeightGradient, plan: halos.HaloPlan
 ) -> list[Job]:
-    job, cells = _halo_job(op, "halo_gradient.cuh", plan)
+    job, spatial_tiles = _halo_job(op, "halo_gradient.cuh", plan)
     job.blocks = plan.parts * halos.tiles_of(op.input.width) * halos.tiles_of(op.grad.width)
     job.threads, job.blocks_a_multiprocessor, job.runs_alone = 3 * halos.WARPGROUP, 1, True
     copies, total = sum_parts(context, job, op.output, plan.parts)
     arguments = "block", "rows", *context.operands(job, op.input, op.grad), copies
-    return [job.calling("halo_weight_gradient", [cells, plan.stages], *arguments), total]
+    return [job.calling("halo_weight_gradient", [spatial_tiles, plan.stages], *arguments), total]

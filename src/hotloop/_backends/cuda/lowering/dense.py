@@ -7,8 +7,8 @@ from hotloop._backends.cuda import tiling
 from hotloop._backends.cuda.job import SMALL_JOBS, Job, Scratch
 from hotloop._backends.cuda.limits import THREADS, enough_parts, most_terms
 from hotloop._backends.cuda.lowering.context import Context, done_with, flat_width, job_for, stride
-from hotloop._backends.cuda.lowering.lines import Place, call_with_epilogue
 from hotloop._backends.cuda.lowering.pointwise import epilogue_function
+from hotloop._backends.cuda.lowering.row_loop import Place, call_with_epilogue
 from hotloop._backends.cuda.lowering.step import gradient_sink
 from hotloop._graph import ops
 from hotloop._graph.values import Gradient
@@ -17,12 +17,12 @@ _HEADER = "dense.cuh"
 _BIAS_ROWS_A_THREAD = 32
 
 
-def product(context: Context, op: ops.Fused) -> list[Job]:
+def matmul(context: Context, op: ops.Fused) -> list[Job]:
     producer = op.producer
     assert isinstance(producer, ops.Matmul)
     is_forward, (left, result) = isinstance(producer, ops.Dense), producer.tensors
     columns = stride(flat_width(result))
-    shape = tiling.Product(context.tiled_rows, columns, flat_width(left), (True, is_forward))
+    shape = tiling.MatmulShape(context.tiled_rows, columns, flat_width(left), (True, is_forward))
     tile, depth = context.choose_tile(shape)
     job = tiled_job(op, _HEADER, tile, shape, depth)
     place = tile_place(tile, context.capacity, columns)
@@ -31,7 +31,7 @@ def product(context: Context, op: ops.Fused) -> list[Job]:
     operands = "rows", context.flattened(job, left), context.weight(job, producer.weight)
     sizes = [is_forward, producer.weight.shape[0]]
     if not op.epilogue.is_plain:
-        function, template = "dense_by_lines", [tile, *sizes, result.pixels]
+        function, template = "dense_by_rows", [tile, *sizes, result.pixels]
         return [
             call_with_epilogue(
                 context, job, place, op.epilogue, function, template, "place", *operands
@@ -43,7 +43,7 @@ def product(context: Context, op: ops.Fused) -> list[Job]:
 
 
 def weight_gradient(context: Context, op: ops.DenseWeightGradient) -> list[Job]:
-    shape = tiling.Product(
+    shape = tiling.MatmulShape(
         op.grad.width,
         stride(flat_width(op.input)),
         context.capacity,
@@ -61,26 +61,26 @@ def weight_gradient(context: Context, op: ops.DenseWeightGradient) -> list[Job]:
 
 
 def bias_gradient(context: Context, op: ops.BiasGradient) -> list[Job]:
-    row_quads = stride(op.grad.width) // 4
-    quads = min(8, 1 << (row_quads - 1).bit_length())
-    across = math.ceil(row_quads / quads)
+    row_vec4s = stride(op.grad.width) // 4
+    vec4s = min(8, 1 << (row_vec4s - 1).bit_length())
+    across = math.ceil(row_vec4s / vec4s)
     most_parts = max(1, 2 * context.limits.multiprocessors // across)
-    down = THREADS // quads
+    down = THREADS // vec4s
     most_parts = enough_parts(most_parts, math.ceil(context.capacity / down), "float32")
     part_rows = max(down * _BIAS_ROWS_A_THREAD, math.ceil(context.capacity / most_parts))
     parts = math.ceil(context.capacity / part_rows)
     job = job_for(op, _HEADER, parts * across)
     sink, summing = in_parts(context, job, op.output, parts)
     arguments = [job.argument("int", part_rows), context.operand(job, op.grad), sink]
-    return [job.calling("bias_gradient", [quads], "block", "rows", *arguments), *summing]
+    return [job.calling("bias_gradient", [vec4s], "block", "rows", *arguments), *summing]
 
 
-def tile_place(tile: tiling.Tiling, lines: int, columns: int) -> Place:
-    return Place(tile.columns // 4, columns // 4, math.ceil(lines / tile.rows))
+def tile_place(tile: tiling.Tiling, rows: int, columns: int) -> Place:
+    return Place(tile.columns // 4, columns // 4, math.ceil(rows / tile.rows))
 
 
 def tiled_job(
-    op: ops.Op, header: str, tile: tiling.Tiling, shape: tiling.Product, part_depth: int
+    op: ops.Op, header: str, tile: tiling.Tiling, shape: tiling.MatmulShape, part_depth: int
 ) -> Job:
     job = job_for(op, header)
     job.title += f" in {tile.rows}x{tile.columns} tiles"
@@ -89,7 +89,7 @@ def tiled_job(
     # Any job beside it would have only one block on a multiprocessor too.
     job.blocks_a_multiprocessor, job.runs_alone = tile.blocks_a_multiprocessor, tile.is_alone
     job.block_cycles = (
-        tile.rows * tile.columns * min(part_depth, shape.depth) / tile.unit.products_per_cycle
+        tile.rows * tile.columns * min(part_depth, shape.depth) / tile.unit.fmas_per_cycle
     )
     return job
 
@@ -107,11 +107,11 @@ def sum_parts(context: Context, job: Job, gradient: Gradient, parts: int) -> tup
     size = context.layout.placements[gradient.parameter].size
     copies = Scratch(parts * size * context.unit.sum_itemsize)
     job.writes = [*(value for value in job.writes if value != gradient), copies]
-    quads = 8 if parts > 32 else 64
-    most_quads = THREADS // math.ceil(parts / most_terms("float32"))  # the rest share the parts
-    while 2 * quads <= most_quads and size // (8 * quads) >= 2 * context.limits.multiprocessors:
-        quads *= 2
-    title, blocks = f"SumParts({gradient.parameter.name})", math.ceil(size / (4 * quads))
+    vec4s = 8 if parts > 32 else 64
+    most_vec4s = THREADS // math.ceil(parts / most_terms("float32"))  # the rest share the parts
+    while 2 * vec4s <= most_vec4s and size // (8 * vec4s) >= 2 * context.limits.multiprocessors:
+        vec4s *= 2
+    title, blocks = f"SumParts({gradient.parameter.name})", math.ceil(size / (4 * vec4s))
     total = Job(
         title,
         _HEADER,
@@ -126,4 +126,4 @@ def sum_parts(context: Context, job: Job, gradient: Gradient, parts: int) -> tup
         total.argument("int64", size),
         gradient_sink(context, total, gradient),
     ]
-    return job.argument("Real*", copies), total.calling("sum_parts", [quads], "block", *arguments)
+    return job.argument("Real*", copies), total.calling("sum_parts", [vec4s], "block", *arguments)

@@ -36,29 +36,28 @@ def rowwise_call(name: Namer, op: Rowwise, lanes: int, worker: str) -> str:
 
 
 def rowwise(context: Context, op: Rowwise) -> list[Job]:
-    quads = stride(op.tensors[0].width) // 4
-    lanes = min(WARP, 1 << (quads - 1).bit_length())
-    threads_a_row = quads if isinstance(op, ops.PointwiseLoss) else lanes
+    vec4s = stride(op.tensors[0].width) // 4
+    lanes = min(WARP, 1 << (vec4s - 1).bit_length())
+    threads_a_row = vec4s if isinstance(op, ops.PointwiseLoss) else lanes
     job = job_for(op, _HEADER, context.blocks_for(context.capacity * threads_a_row))
     job.function = "loss" if isinstance(op, Loss) else "softmax"
     job.call = rowwise_call(partial(context.operand, job), op, lanes, "block")
     if isinstance(op, Loss):
-        job.call = f"{find_mass(context, job)}\n{report_loss(context, job, job.call)}"
+        job.call = f"{declare_weight_sum(context, job)}\n{report_loss(context, job, job.call)}"
     return [job]
 
 
-def sum_masses(context: Context, op: ops.SumWeights) -> list[Job]:
+def sum_weights(context: Context, op: ops.SumWeights) -> list[Job]:
     job = job_for(op, _HEADER, WARP)
-    context.mass_sums = Scratch(8 * WARP)
-    job.writes.append(context.mass_sums)
-    arguments = [Source.MEAN_WEIGHTS.value, job.argument("double*", context.mass_sums)]
-    return [job.calling("sum_masses", [], "block", "run", "BatchOrder(run, counters)", *arguments)]
+    context.weight_sums = Scratch(8 * WARP)
+    job.writes.append(context.weight_sums)
+    arguments = [Source.MEAN_WEIGHTS.value, job.argument("double*", context.weight_sums)]
+    return [job.calling("sum_weights", [], "block", "run", "BatchOrder(run, counters)", *arguments)]
 
 
-def find_mass(context: Context, job: Job) -> str:
-    return (
-        f"const double weight_sum = batch_mass(rows, {job.reading('double*', context.mass_sums)});"
-    )
+def declare_weight_sum(context: Context, job: Job) -> str:
+    sums = job.reading("double*", context.weight_sums)
+    return f"const double weight_sum = batch_weight_sum(rows, {sums});"
 
 
 def report_loss(context: Context, job: Job, sums: str) -> str:

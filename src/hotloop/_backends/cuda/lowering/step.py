@@ -23,15 +23,15 @@ def coefficient_function(op: ops.Update) -> str:
 
 
 def rule_function(op: ops.Update) -> str:
-    moments = [f"moments[{index}]" for index in range(op.state_size)]
+    state = [f"state[{index}]" for index in range(op.state_size)]
     lines = emitter.statements(
         op.rule,
-        ["weight", "gradient", "is_bias", *moments, *_coefficient_names(op)],
-        ["const Real overflowed", "weight", *moments],
-        is_rough=True,
+        ["weight", "gradient", "is_bias", *state, *_coefficient_names(op)],
+        ["const Real overflowed", "weight", *state],
+        is_approximate=True,
     )
     return emitter.function(
-        "Real& weight, Real gradient, Real is_bias, Real* moments, const Real* coefficients",
+        "Real& weight, Real gradient, Real is_bias, Real* state, const Real* coefficients",
         [*lines, "return overflowed > 0;"],
     )
 
@@ -103,6 +103,6 @@ def advance(context: Context, op: ops.Advance) -> list[Job]:
         job.argument("Totals*", Stored("history")),
         job.reading("double2*", losses),
         job.argument("int", losses.nbytes // LOSS_BYTES_A_WARP if losses else 0),
-        job.reading("double*", context.mass_sums),
+        job.reading("double*", context.weight_sums),
     ]
     return [job.calling("advance", [op.draws], "run", "counters", *arguments)]

@@ -10,7 +10,7 @@ from hotloop._graph.window import Window
 ColumnTask = tasks.ImageToColumns | tasks.ColumnsToImage
 _MOST_ITEMS = 2**31 - 1
 _MOST_THREADS = 1024
-_LINE_BYTES = 128
+_CACHE_LINE_BYTES = 128
 _MOST_BURST_BYTES = 6 << 20
 _BLOCK_SIZES = [WARP << bits for bits in range(7)]
 
@@ -47,9 +47,9 @@ def column_calls(task: ColumnTask, limits: Limits, setting: tasks.Setting | None
 
 
 def _bursts(images: View, items: int, window: Window, limits: Limits) -> Struct:
-    """None unless the windows read every line, and the cache can hold a burst."""
+    """None unless the windows read every cache line, and the cache can hold a burst."""
     reads_all = all(axis.stride <= axis.kernel for axis in (window.y, window.x))
-    lines = images.nbytes // _LINE_BYTES if reads_all and limits.has_large_cache else 0
+    lines = images.nbytes // _CACHE_LINE_BYTES if reads_all and limits.has_large_cache else 0
     item_bits = min(31, max(1, items * _MOST_BURST_BYTES // images.nbytes).bit_length() - 1)
     return Struct("Bursts", (item_bits, -(-(lines << item_bits) // items), lines))
 

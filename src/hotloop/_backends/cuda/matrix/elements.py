@@ -65,7 +65,7 @@ def copy_call(task: tasks.Copy) -> Call:
     )
 
 
-def _sum_team(shape: Shape) -> tuple[int, int]:
+def _sum_block_bits(shape: Shape) -> tuple[int, int]:
     """`across_bits` and `down_bits`."""
     _, length, inner = shape
     down_bits = _bits_for(-(-length // _FEWEST_TERMS_A_THREAD))
@@ -76,12 +76,12 @@ def _sum_team(shape: Shape) -> tuple[int, int]:
 def sum_calls(task: tasks.Sum, scratch: tasks.Scratch) -> list[Call]:
     calls = []
     passes = tasks.sum_in_parts(
-        task, scratch, lambda shape: _MOST_TERMS_A_THREAD << _sum_team(shape)[1]
+        task, scratch, lambda shape: _MOST_TERMS_A_THREAD << _sum_block_bits(shape)[1]
     )
     for (source, out), part_length in passes:
-        (outer, parts, inner), team = out.shape, _sum_team(source.shape)
-        blocks = _blocks_of(outer * parts, _THREAD_BITS - sum(team)) * _blocks_of(inner, team[0])
-        arguments = source, out, outer * parts, parts, source.shape[1], inner, part_length, *team
+        (outer, parts, inner), bits = out.shape, _sum_block_bits(source.shape)
+        blocks = _blocks_of(outer * parts, _THREAD_BITS - sum(bits)) * _blocks_of(inner, bits[0])
+        arguments = source, out, outer * parts, parts, source.shape[1], inner, part_length, *bits
         shared_bytes = THREADS * out.dtype.itemsize
         calls.append(Call(_HEADER, "sum_segments", (), out.dtype, arguments, blocks, shared_bytes))
     return calls

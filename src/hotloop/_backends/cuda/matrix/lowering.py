@@ -2,7 +2,7 @@
 
 from hotloop._backends import tasks
 from hotloop._backends.cuda.limits import Limits
-from hotloop._backends.cuda.matrix import columns, elements, product
+from hotloop._backends.cuda.matrix import columns, elements, matmul
 from hotloop._backends.cuda.matrix.call import Call
 
 
@@ -13,7 +13,7 @@ def calls_for(
         case tasks.Map():
             return [elements.map_call(task)]
         case tasks.Matmul():
-            return product.product_calls(task, scratch, limits, setting)
+            return matmul.matmul_calls(task, scratch, limits, setting)
         case tasks.Copy():
             return [elements.copy_call(task)]
         case tasks.Sum():

@@ -11,7 +11,7 @@ from hotloop._backends.cuda import compiler, dlpack, tiling
 from hotloop._backends.cuda.backend import CudaBackend
 from hotloop._backends.cuda.driver import Gpu
 from hotloop._backends.cuda.limits import THREADS
-from hotloop._backends.cuda.matrix import columns, product
+from hotloop._backends.cuda.matrix import columns, matmul
 from hotloop._backends.cuda.matrix.call import MOST_BLOCKS, Call, Specialisation
 from hotloop._backends.cuda.matrix.lowering import calls_for
 from hotloop._backends.cuda.program import CudaProgram
@@ -19,7 +19,7 @@ from hotloop._backends.interface import Program
 from hotloop._backends.view import View
 from hotloop._graph.ops import Graph
 
-_SPARE_SHARE = 8  # of the device's memory
+_SPARE_DIVISOR = 8  # spare buffers take up to an eighth of the memory
 
 
 class Kernel:
@@ -46,7 +46,7 @@ class CudaOperations(tasks.Operations):
     def __init__(self, backend: CudaBackend) -> None:
         self.backend, self._gpu = backend, backend.gpu
         self.dlpack_device = (tasks.DLPACK_CUDA, self._gpu.index)
-        self.spare_bytes = self._gpu.total_bytes() // _SPARE_SHARE
+        self.spare_bytes = self._gpu.total_bytes() // _SPARE_DIVISOR
         self._kernels: dict[Specialisation, Kernel] = {}
 
     def prepare(
@@ -103,7 +103,7 @@ class CudaOperations(tasks.Operations):
 
     def variants(self, task: tasks.Task) -> tasks.Variants:
         if isinstance(task, tasks.Matmul):
-            return product.product_variants(task, self._gpu.limits)
+            return matmul.matmul_variants(task, self._gpu.limits)
         assert isinstance(task, columns.ColumnTask)
         return columns.column_variants(task, self._gpu.limits)
 
@@ -116,6 +116,6 @@ class CudaOperations(tasks.Operations):
 
     def peak_flops(self, dtype: np.dtype[Any]) -> float:
         sink = self.backend.allocate((THREADS,), dtype)
-        call, flops = product.peak_call(View.of_buffer(sink), self._gpu.limits)
+        call, flops = matmul.peak_call(View.of_buffer(sink), self._gpu.limits)
         work = self.combine([self._step(call)])
         return flops / min(self.seconds(work) for _ in range(5))

@@ -1,16 +1,16 @@
-// Sums over the batch for each column, found on the way by the job that produces the values.
+// Partial sums over the batch for each column, computed by the job that produces the values.
 //
-// A thread tallies one quad of columns. Its block merges the threads' tallies into one part, and
+// A thread sums one vec4 of columns. Its block merges the threads' sums into one part, and
 // `reduce` later merges the parts. Every merge has a fixed order.
 #pragma once
 
 #include "common.cuh"
 
 struct Sums {
-  Quad<Real> sums{};
+  Vec4<Real> sums{};
 
-  INLINE void add(const Quad<Real>& quad) {
-    sums = make_quad([&](int i) { return sums[i] + quad[i]; });
+  INLINE void add(const Vec4<Real>& vec4) {
+    sums = make_vec4([&](int i) { return sums[i] + vec4[i]; });
   }
 
   INLINE void merge(const Sums& other) { add(other.sums); }
@@ -19,17 +19,17 @@ struct Sums {
 
 // Merged as Chan, Golub and LeVeque do, so that the variance does not cancel.
 struct Moments {
-  Quad<Real> means{};
-  Quad<Real> squares{};  // of the distances from the mean, summed
+  Vec4<Real> means{};
+  Vec4<Real> squares{};  // of the distances from the mean, summed
   Real count = 0;
 
   INLINE void merge(const Moments& other) {
-    const Real share = divide_roughly(other.count, fmax(count + other.count, Real{1}));
+    const Real fraction = divide_approx(other.count, fmax(count + other.count, Real{1}));
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const Real distance = other.means[i] - means[i];
-      squares[i] += other.squares[i] + distance * (count * share) * distance;
-      means[i] = count == 0 ? other.means[i] : means[i] + distance * share;
+      squares[i] += other.squares[i] + distance * (count * fraction) * distance;
+      means[i] = count == 0 ? other.means[i] : means[i] + distance * fraction;
     }
     count += other.count;
   }
@@ -38,11 +38,11 @@ struct Moments {
 // A thread's values, as distances from its first, which spares a division for each.
 class OpenMoments {
  public:
-  INLINE void add(const Quad<Real>& quad) {
+  INLINE void add(const Vec4<Real>& vec4) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      first_[i] = count_ == 0 ? quad[i] : first_[i];
-      const Real distance = quad[i] - first_[i];
+      first_[i] = count_ == 0 ? vec4[i] : first_[i];
+      const Real distance = vec4[i] - first_[i];
       sums_[i] += distance;
       squares_[i] += distance * distance;
     }
@@ -54,7 +54,7 @@ class OpenMoments {
     moments.count = count_;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Real distance = divide_roughly(sums_[i], fmax(moments.count, Real{1}));
+      const Real distance = divide_approx(sums_[i], fmax(moments.count, Real{1}));
       moments.means[i] = first_[i] + distance;
       moments.squares[i] = rectify(squares_[i] - sums_[i] * distance);
     }
@@ -62,9 +62,9 @@ class OpenMoments {
   }
 
  private:
-  Quad<Real> first_{};
-  Quad<Real> sums_{};
-  Quad<Real> squares_{};
+  Vec4<Real> first_{};
+  Vec4<Real> sums_{};
+  Vec4<Real> squares_{};
   int count_ = 0;
 };
 
@@ -90,35 +90,35 @@ INLINE Part merge_down(Part part) {
   return part;
 }
 
-// Which of the tallies [part][kQuads] a thread adds to. Its `column` may be past the last.
-template <int kAcross, int kQuads>
-struct TallyPlace {
+// Which of the partial sums [part][kVec4S] a thread adds to. Its `column` may be past the last.
+template <int kAcross, int kVec4S>
+struct PartialSumsPlace {
   using Grid = ThreadGrid<kAcross>;
-  static constexpr int kBlocksAcross = divide_up(kQuads, kAcross);
+  static constexpr int kBlocksAcross = divide_up(kVec4S, kAcross);
 
   int part;
   int first_column;  // of the block
 
-  INLINE explicit TallyPlace(Block block)
+  INLINE explicit PartialSumsPlace(Block block)
       : part(block.index / kBlocksAcross),
         first_column(block.index % kBlocksAcross * kAcross * 4) {}
 
   INLINE int column() const { return first_column + Grid::across() * 4; }
-  INLINE bool has_column() const { return column() < 4 * kQuads && Grid::down() < Grid::kDown; }
+  INLINE bool has_column() const { return column() < 4 * kVec4S && Grid::down() < Grid::kDown; }
 
   // The whole block must take part, even if it had no rows.
   template <class PartialSums, class Part>
-  INLINE void publish(const PartialSums& tally, Part* parts) const {
-    const Part part = merge_down<Grid>(tally.closed());
+  INLINE void publish(const PartialSums& sums, Part* parts) const {
+    const Part part = merge_down<Grid>(sums.closed());
     if (Grid::down() == 0 && has_column()) {
-      parts[int64{this->part} * kQuads + column() / 4] = part;
+      parts[int64{this->part} * kVec4S + column() / 4] = part;
     }
   }
 };
 
-// This thread's share of the `count` parts of its quad. `merge_down` comes next.
-template <int kAcross, int kQuads, class Part>
-INLINE Part collect(TallyPlace<kAcross, kQuads> place, const Part* parts, int count) {
+// This thread's partition of the `count` parts of its vec4. `merge_down` comes next.
+template <int kAcross, int kVec4S, class Part>
+INLINE Part collect(PartialSumsPlace<kAcross, kVec4S> place, const Part* parts, int count) {
   using Grid = ThreadGrid<kAcross>;
   constexpr int kRun = 4;  // in flight together
   Part total;
@@ -128,7 +128,7 @@ INLINE Part collect(TallyPlace<kAcross, kQuads> place, const Part* parts, int co
 #pragma unroll
     for (int n = 0; n < kRun; ++n) {
       if (const int index = first + n * Grid::kDown; index < count) {
-        run[n] = parts[int64{index} * kQuads + place.column() / 4];
+        run[n] = parts[int64{index} * kVec4S + place.column() / 4];
       }
     }
 #pragma unroll
@@ -140,13 +140,13 @@ INLINE Part collect(TallyPlace<kAcross, kQuads> place, const Part* parts, int co
 }
 
 // The same, where a thread has too many parts for one running sum.
-template <int kAcross, int kQuads, class Part>
-INLINE Part collect_in_runs(TallyPlace<kAcross, kQuads> place, const Part* parts, int count) {
+template <int kAcross, int kVec4S, class Part>
+INLINE Part collect_in_runs(PartialSumsPlace<kAcross, kVec4S> place, const Part* parts, int count) {
   constexpr int kRun = kMostTerms / 16 * ThreadGrid<kAcross>::kDown;
   Part total;
 #pragma unroll 1
   for (int first = 0; first < count; first += kRun) {
-    total.merge(collect(place, parts + int64{first} * kQuads, min(kRun, count - first)));
+    total.merge(collect(place, parts + int64{first} * kVec4S, min(kRun, count - first)));
   }
   return total;
 }

@@ -1,4 +1,4 @@
-"""The calls of matrix_product.cuh."""
+"""The calls of matmul.cuh."""
 
 import functools
 from dataclasses import replace
@@ -14,7 +14,7 @@ from hotloop._backends.cuda.matrix.elements import sum_calls
 from hotloop._backends.view import View
 from hotloop._graph.ops import ALIGNMENT
 
-_HEADER = "matrix_product.cuh"
+_HEADER = "matmul.cuh"
 # Few tiles, fitted to any depth: so all sizes together need only a few kernels.
 _TILES = ("32x32", "64x64", "128x128")
 _ANY_DEPTH = 1 << 20
@@ -22,15 +22,15 @@ _PEAK_STEPS = 8192
 _PEAK_BLOCKS_A_MULTIPROCESSOR = 4
 
 
-def _shape(task: tasks.Matmul) -> tiling.Product:
+def _shape(task: tasks.Matmul) -> tiling.MatmulShape:
     contiguous = task.a.is_contiguous, not task.b.is_contiguous
     (rows, depth), columns = task.a.shape, task.b.shape[1]
-    return tiling.Product(rows, columns, depth, contiguous, can_be_cut=True)
+    return tiling.MatmulShape(rows, columns, depth, contiguous, can_be_cut=True)
 
 
 @functools.lru_cache(maxsize=4096)
 def _choose(
-    shape: tiling.Product, dtype: np.dtype[Any], limits: Limits, setting: tasks.Setting | None
+    shape: tiling.MatmulShape, dtype: np.dtype[Any], limits: Limits, setting: tasks.Setting | None
 ) -> tuple[tiling.Tiling, int]:
     unit, any_depth = tiling.unit_for(dtype.name, limits), replace(shape, depth=_ANY_DEPTH)
     if setting:
@@ -41,7 +41,7 @@ def _choose(
     return tiling.fastest(tilings, shape, limits)
 
 
-def product_calls(
+def matmul_calls(
     task: tasks.Matmul, scratch: tasks.Scratch, limits: Limits, setting: tasks.Setting | None
 ) -> list[Call]:
     (a, b, bias, out), shape = task, _shape(task)
@@ -52,7 +52,7 @@ def product_calls(
     sizes = shape.rows, shape.columns, shape.depth, part_depth
     call = Call(
         _HEADER,
-        "matrix_product",
+        "matmul",
         template,
         out.dtype,
         (a, b, bias or null(out.dtype), results, *sizes),
@@ -68,7 +68,7 @@ def _is_aligned(matrix: View) -> bool:
     return (matrix.address | row_bytes) % ALIGNMENT == 0
 
 
-def product_variants(task: tasks.Matmul, limits: Limits) -> tasks.Variants:
+def matmul_variants(task: tasks.Matmul, limits: Limits) -> tasks.Variants:
     return tiling.variants(_choose(_shape(task), task.out.dtype, limits, None)[0])
 
 

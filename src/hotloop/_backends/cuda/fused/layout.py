@@ -1,11 +1,11 @@
-"""Where a chain keeps each value, and how much of a multiprocessor that takes."""
+"""Where a fused region keeps each value, and how much of a multiprocessor that takes."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from hotloop._backends.cuda.chain.shortcuts import shorten
+from hotloop._backends.cuda.fused.shortcuts import shorten
 from hotloop._backends.cuda.limits import WARP, Limits
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.memory import round_up
@@ -14,8 +14,8 @@ from hotloop._graph.formula import Formula
 from hotloop._graph.ops import Op
 from hotloop._graph.values import Mask, Parameter, Role, Tensor
 
-PATCH = 16
-NARROW_INPUTS = 2 * PATCH  # so few can wait in the registers during other work
+FRAGMENT = 16
+NARROW_INPUTS = 2 * FRAGMENT  # so few can wait in the registers during other work
 _MOST_REGISTERS = 255
 _WARPGROUP = 4
 _BANK_BYTES = 128
@@ -25,17 +25,17 @@ _MOST_WARPS = 16  # on a multiprocessor; more would each get too few registers
 _INSTRUCTIONS = {"divide": 9, "sqrt": 9, "exp": 8, "log1p": 25, "tanh": 16, "erf": 22}
 
 
-def patches(size: int) -> int:
-    return math.ceil(size / PATCH)
+def fragments(size: int) -> int:
+    return math.ceil(size / FRAGMENT)
 
 
-def weight_patches(weight: Parameter) -> int:
-    return math.prod(map(patches, weight.shape))
+def weight_fragments(weight: Parameter) -> int:
+    return math.prod(map(fragments, weight.shape))
 
 
 @dataclass(frozen=True)
-class PatchUnit:
-    """An arithmetic unit of patch_product.cuh, and what a product of two patches costs a warp."""
+class FragmentUnit:
+    """An arithmetic unit of fragment_matmul.cuh, and a warp's cost to multiply two fragments."""
 
     name: str
     element: str
@@ -43,31 +43,31 @@ class PatchUnit:
     instructions: int
 
 
-_WARPGROUPS = PatchUnit("WarpgroupPatches", "Bfloat16", 23, 1)
+_WARPGROUPS = FragmentUnit("WarpgroupFragments", "Bfloat16", 23, 1)
 _UNITS = {
-    "bfloat16": PatchUnit("TensorPatches", "Bfloat16", 25, 3),
-    "tf32": PatchUnit("TensorPatches", "ExactTf32", 76, 15),
-    "float32": PatchUnit("PlainPatches", "Real", 390, 38),
-    "float64": PatchUnit("PlainPatches", "Real", 880, 44),
+    "bfloat16": FragmentUnit("TensorFragments", "Bfloat16", 25, 3),
+    "tf32": FragmentUnit("TensorFragments", "ExactTf32", 76, 15),
+    "float32": FragmentUnit("PlainFragments", "Real", 390, 38),
+    "float64": FragmentUnit("PlainFragments", "Real", 880, 44),
 }
 
 
-def _unit(context: Context, warps_together: int) -> PatchUnit:
+def _unit(context: Context, warps_together: int) -> FragmentUnit:
     has_warpgroups = context.limits.has_warpgroups and warps_together % _WARPGROUP == 0
     is_bfloat16 = context.precision == "bfloat16"
     return _WARPGROUPS if has_warpgroups and is_bfloat16 else _UNITS[context.precision]
 
 
 @dataclass(frozen=True)
-class Team:
-    """A block's warps. The first `strips` of them have rows, and all of them find gradients."""
+class BlockShape:
+    """A block's warps. The first `row_tiles` of them have rows, and all compute gradients."""
 
     warps: int
-    strips: int
+    row_tiles: int
 
     @property
     def rows(self) -> int:
-        return PATCH * self.strips
+        return FRAGMENT * self.row_tiles
 
     @property
     def most_registers(self) -> int:
@@ -83,17 +83,18 @@ class Needs:
     registers: int
     spillable: int = 0
 
-    def blocks_a_multiprocessor(self, team: Team, limits: Limits) -> int:
+    def blocks_a_multiprocessor(self, block_shape: BlockShape, limits: Limits) -> int:
         return min(
             limits.blocks_that_fit(max(self.shared_bytes, 1)),
-            _REGISTER_FILE // (WARP * team.warps * min(self.registers, team.most_registers)),
-            _MOST_WARPS // team.warps,
+            _REGISTER_FILE
+            // (WARP * block_shape.warps * min(self.registers, block_shape.most_registers)),
+            _MOST_WARPS // block_shape.warps,
         )
 
 
 @dataclass(frozen=True)
 class GradientOps:
-    """The ops that find a dense layer's gradients."""
+    """The ops that compute a dense layer's gradients."""
 
     weight: ops.DenseWeightGradient
     bias: ops.BiasGradient | None
@@ -104,7 +105,7 @@ class GradientOps:
 
 
 def layers_of(stage: Sequence[ops.Op]) -> list[GradientOps]:
-    """A `Residual` gives two layers the same error, so a bias goes by its layer's name too."""
+    """A `Residual` gives two layers the same `grad`, so a bias goes by its layer's name too."""
 
     def key(op: ops.GradientOp) -> tuple[str, Tensor]:
         return op.output.parameter.name.rpartition(".")[0], op.grad
@@ -116,10 +117,10 @@ def layers_of(stage: Sequence[ops.Op]) -> list[GradientOps]:
 
 @dataclass(frozen=True)
 class LayerGradient:
-    """The template arguments of chain.cuh's `LayerGradient`, and a warp's patches each way."""
+    """The template arguments of the kernels' `LayerGradient`, and a warp's fragments each way."""
 
     layer: GradientOps
-    unit: PatchUnit
+    unit: FragmentUnit
     warps_down: int
     warps_across: int
     first_warp: int
@@ -132,12 +133,14 @@ class LayerGradient:
         return f"LayerGradient<{self.unit.name}, {', '.join(map(str, sizes))}>"
 
 
-def _divide(context: Context, layer: GradientOps, team: Team, first_warp: int) -> LayerGradient:
-    """The fewest patches a warp, on the fewest warps."""
-    outputs, inputs = map(patches, layer.weight.output.parameter.shape)
+def _divide(
+    context: Context, layer: GradientOps, block_shape: BlockShape, first_warp: int
+) -> LayerGradient:
+    """The fewest fragments a warp, on the fewest warps."""
+    outputs, inputs = map(fragments, layer.weight.output.parameter.shape)
     options = []
-    for warps_down in (count for count in (8, 4, 2, 1) if count <= team.warps):
-        across = math.ceil(inputs / (team.warps // warps_down))
+    for warps_down in (count for count in (8, 4, 2, 1) if count <= block_shape.warps):
+        across = math.ceil(inputs / (block_shape.warps // warps_down))
         unit = _unit(context, warps_down)
         first = first_warp - first_warp % (_WARPGROUP if unit == _WARPGROUPS else 1)
         down, warps_across = math.ceil(outputs / warps_down), math.ceil(inputs / across)
@@ -146,50 +149,52 @@ def _divide(context: Context, layer: GradientOps, team: Team, first_warp: int) -
 
 
 @dataclass(frozen=True)
-class Link:
+class Node:
     """An op, and the tensors that it reads and that are no longer in the registers."""
 
     op: ops.Op
-    recalled: tuple[Tensor, ...]
+    reloaded: tuple[Tensor, ...]
 
     @property
-    def product(self) -> ops.Matmul | None:
+    def matmul(self) -> ops.Matmul | None:
         producer = ops.unfused(self.op)
         return producer if isinstance(producer, ops.Matmul) else None
 
 
-def _link(chained: Sequence[ops.Op]) -> Iterator[Link]:
-    """A tensor stays in the registers until the next product."""
+def _nodes(fused_ops: Sequence[ops.Op]) -> Iterator[Node]:
+    """A tensor stays in the registers until the next matmul."""
     held: set[object] = set()
-    for op in chained:
-        link = Link(op, tuple(v for v in op.reads if isinstance(v, Tensor) and v not in held))
-        held = {*op.writes} if link.product else {*held, *link.recalled, *op.writes}
-        yield link
+    for op in fused_ops:
+        node = Node(op, tuple(v for v in op.reads if isinstance(v, Tensor) and v not in held))
+        held = {*op.writes} if node.matmul else {*held, *node.reloaded, *op.writes}
+        yield node
 
 
 @dataclass(frozen=True)
-class Chain:
-    links: tuple[Link, ...]
-    gradients: tuple[LayerGradient, ...]  # those that are found on chip
-    team: Team
-    unit: PatchUnit
+class FusedRegion:
+    """Consecutive ops that one kernel runs in registers: a fused MLP."""
+
+    nodes: tuple[Node, ...]
+    gradients: tuple[LayerGradient, ...]  # those that are computed on chip
+    block_shape: BlockShape
+    unit: FragmentUnit
     offsets: Mapping[Tensor | Parameter, int]  # of the parameters and the stash, in shared memory
     in_memory: frozenset[Tensor]
     shared_bytes: int
     working_registers: int
     gradient_registers: int
-    # The next turn's inputs are loaded during the chain. Otherwise it is during the gradients.
+    # The next iteration's inputs are loaded during the region, or else during the gradients.
     keeps_inputs_ahead: bool
 
     def __str__(self) -> str:
-        text = f"a chain of {', '.join(map(ops.op_name, self.ops))}"
+        text = f"a fused region of {', '.join(map(ops.op_name, self.ops))}"
         if names := [each.layer.weight.output.parameter.name for each in self.gradients]:
             text += f", with the gradients of {', '.join(names)}"
-        return f"{text}, {self.team.rows} rows at a time"
+        return f"{text}, {self.block_shape.rows} rows at a time"
 
     @property
     def ops(self) -> tuple[Op, ...]:
-        return tuple(link.op for link in self.links)
+        return tuple(node.op for node in self.nodes)
 
     @property
     def all_ops(self) -> tuple[Op, ...]:
@@ -204,17 +209,18 @@ class Chain:
         return [v for v in self.offsets if isinstance(v, Parameter) and v.role == Role.WEIGHT]
 
     @cached_property
-    def products(self) -> int:
-        """Of two patches, on a warp's way through the chain."""
-        return sum(weight_patches(link.product.weight) for link in self.links if link.product)
+    def fragment_matmuls(self) -> int:
+        """How many there are on a warp's way through the region."""
+        return sum(weight_fragments(node.matmul.weight) for node in self.nodes if node.matmul)
 
     @cached_property
     def other_instructions(self) -> int:
-        """On that way: the formulas, and moving patches to and from memory and the stash."""
+        """On that way: the formulas, and moving fragments to and from memory and the stash."""
         moved = [v for op in self.ops for v in op.writes if isinstance(v, Tensor)]
-        moved += [tensor for link in self.links for tensor in link.recalled]
+        moved += [tensor for node in self.nodes for tensor in node.reloaded]
         moving = sum(
-            patches(tensor.width) * (4 * (tensor in self.offsets) + 12 * (tensor in self.in_memory))
+            fragments(tensor.width)
+            * (4 * (tensor in self.offsets) + 12 * (tensor in self.in_memory))
             for tensor in moved
         )
         return moving + sum(map(_pointwise_instructions, self.ops))
@@ -222,18 +228,19 @@ class Chain:
     @cached_property
     def needs(self) -> Needs:
         """In the fused plan."""
-        loading = 40 * sum(map(weight_patches, self.weights)) // self.team.warps
+        loading = 40 * sum(map(weight_fragments, self.weights)) // self.block_shape.warps
         summing = sum(
-            g.down * (self.team.strips * (g.across * g.unit.instructions + 12) + 20 * g.across)
+            g.down
+            * (self.block_shape.row_tiles * (g.across * g.unit.instructions + 12) + 20 * g.across)
             for g in self.gradients
         )
-        chain = self.products * self.unit.instructions + self.other_instructions
+        passing = self.fragment_matmuls * self.unit.instructions + self.other_instructions
         registers = self.working_registers + self.gradient_registers
-        return Needs(self.shared_bytes, loading + chain + summing, registers)
+        return Needs(self.shared_bytes, loading + passing + summing, registers)
 
 
 def _pointwise_instructions(op: ops.Op) -> int:
-    """A rough count. A lane has 8 values of each patch."""
+    """A rough count. A lane has 8 values of each fragment."""
     mapped = shorten(op.epilogue).epilogue if isinstance(op, ops.Fused) else op
     formula = getattr(mapped, "formula", None)
     each = 50  # a softmax or a cross-entropy
@@ -242,39 +249,39 @@ def _pointwise_instructions(op: ops.Op) -> int:
         each = sum(_INSTRUCTIONS.get(operation, 1) for operation in operations)
         each = each // 4 if isinstance(op, ops.Vec4Map) else each
     each += 12 * sum(isinstance(value, Mask) for value in op.reads) + len(mapped.tensors) // 2
-    return 8 * patches(mapped.tensors[0].width) * each
+    return 8 * fragments(mapped.tensors[0].width) * each
 
 
 def lay_out(
     context: Context,
-    chained: Sequence[ops.Op],
+    fused_ops: Sequence[ops.Op],
     on_chip: Sequence[GradientOps],
-    team: Team,
+    block_shape: BlockShape,
     spare_bytes: float,
-) -> Chain:
-    """`on_chip` are the layers whose gradients it finds.
+) -> FusedRegion:
+    """`on_chip` are the layers whose gradients it computes.
 
-    What only the chain itself reads again is stashed too, while the total is within `spare_bytes`.
+    What only the region itself reads again is stashed too, while the total is within `spare_bytes`.
     """
     itemsize, real_size = context.unit.itemsize, context.unit.sum_itemsize
-    links, unit = tuple(_link(chained)), _unit(context, team.strips)
+    nodes, unit = tuple(_nodes(fused_ops)), _unit(context, block_shape.row_tiles)
     offsets: dict[Tensor | Parameter, int] = {}
     shared_bytes = 0
 
     def place(value: Tensor | Parameter, limit: float = math.inf) -> None:
         nonlocal shared_bytes
         if isinstance(value, Tensor):
-            nbytes = team.rows * PATCH * patches(value.width) * itemsize
+            nbytes = block_shape.rows * FRAGMENT * fragments(value.width) * itemsize
         elif value.role == Role.WEIGHT:
-            nbytes = PATCH * PATCH * weight_patches(value) * itemsize
+            nbytes = FRAGMENT * FRAGMENT * weight_fragments(value) * itemsize
         else:
-            nbytes = PATCH * patches(value.size) * (16 if unit == _WARPGROUPS else real_size)
+            nbytes = FRAGMENT * fragments(value.size) * (16 if unit == _WARPGROUPS else real_size)
         if value not in offsets and shared_bytes + nbytes <= limit:
             offsets[value] = shared_bytes
             shared_bytes += round_up(nbytes, _BANK_BYTES)
 
     # Biases go first, since compute-sanitizer takes a warpgroup to read twice a bias's bytes.
-    parameters = [value for op in chained for value in op.reads if isinstance(value, Parameter)]
+    parameters = [value for op in fused_ops for value in op.reads if isinstance(value, Parameter)]
     for role in (Role.BIAS, Role.WEIGHT):
         for parameter in (parameter for parameter in parameters if parameter.role == role):
             place(parameter)
@@ -282,30 +289,30 @@ def lay_out(
     for layer in on_chip:
         place(layer.weight.input)
         place(layer.weight.grad)
-        gradients.append(gradient := _divide(context, layer, team, first_warp))
+        gradients.append(gradient := _divide(context, layer, block_shape, first_warp))
         first_warp = (
             gradient.first_warp + gradient.warps_down * gradient.warps_across
-        ) % team.warps
-    written = {value for op in chained for value in op.writes}
-    recalled = [tensor for link in links for tensor in link.recalled]
-    for tensor in recalled:
-        if tensor in written or recalled.count(tensor) > 1:
+        ) % block_shape.warps
+    written = {value for op in fused_ops for value in op.writes}
+    reloaded = [tensor for node in nodes for tensor in node.reloaded]
+    for tensor in reloaded:
+        if tensor in written or reloaded.count(tensor) > 1:
             place(tensor, spare_bytes)
 
-    inside = {*map(id, chained), *(id(op) for layer in on_chip for op in layer.gradient_ops)}
-    tensors = {tensor for op in chained for tensor in op.tensors}
+    inside = {*map(id, fused_ops), *(id(op) for layer in on_chip for op in layer.gradient_ops)}
+    tensors = {tensor for op in fused_ops for tensor in op.tensors}
     in_memory = {t for t in tensors if not inside.issuperset(map(id, context.users[t]))}
-    in_memory |= {tensor for tensor in recalled if tensor not in offsets}
+    in_memory |= {tensor for tensor in reloaded if tensor not in offsets}
     in_memory |= tensors & context.graph.kept
-    working = max(_registers(context, link, offsets) for link in links)
-    first = ops.unfused(chained[0])
+    working = max(_registers(context, node, offsets) for node in nodes)
+    first = ops.unfused(fused_ops[0])
     ahead = 0
     if isinstance(first, ops.Gather) and not on_chip and first.output.width <= NARROW_INPUTS:
-        ahead = 2 * patches(first.output.width) * real_size
-    return Chain(
-        links,
+        ahead = 2 * fragments(first.output.width) * real_size
+    return FusedRegion(
+        nodes,
         tuple(gradients),
-        team,
+        block_shape,
         unit,
         offsets,
         frozenset(in_memory),
@@ -316,18 +323,18 @@ def lay_out(
     )
 
 
-def _registers(context: Context, link: Link, stashed: Mapping[Tensor | Parameter, int]) -> int:
+def _registers(context: Context, node: Node, stashed: Mapping[Tensor | Parameter, int]) -> int:
     """A rough count. An op's results take the place of what it has read."""
 
     def size(tensor: Tensor, is_rounded: bool = False) -> int:
         itemsize = context.unit.itemsize if is_rounded else context.unit.sum_itemsize
-        return 2 * patches(tensor.width) * itemsize
+        return 2 * fragments(tensor.width) * itemsize
 
-    if link.product is None:
-        read = [value for value in link.op.reads if isinstance(value, Tensor)]
-        return sum(map(size, read or link.op.tensors[:1]))
-    left, result = link.product.tensors
-    others = [tensor for tensor in link.recalled if tensor != left]
-    # From memory they are read before the product, and from the stash after it.
+    if node.matmul is None:
+        read = [value for value in node.op.reads if isinstance(value, Tensor)]
+        return sum(map(size, read or node.op.tensors[:1]))
+    left, result = node.matmul.tensors
+    others = [tensor for tensor in node.reloaded if tensor != left]
+    # From memory they are read before the matmul, and from the stash after it.
     early = sum(size(t, t in context.rounded_tensors) for t in others if t not in stashed)
     return size(result) + early + size(left, is_rounded=True)

@@ -1,10 +1,10 @@
-"""Holding a GPU to a lesser card's limits."""
+"""Emulating an older GPU's limits."""
 
 import pytest
 from conftest import GPUS
 
 import hotloop as hl
-from hotloop._backends.cuda import imitation
+from hotloop._backends.cuda import emulation
 from hotloop._backends.cuda.limits import Limits
 
 pytestmark = pytest.mark.unguarded
@@ -15,9 +15,9 @@ HOPPER = GPUS["sm90"]
     ("wanted", "expected"),
     [("", HOPPER), ("sm_89", Limits(89, 132, 99 << 10)), ("sm_75:2", Limits(75, 2, 64 << 10))],
 )
-def test_the_limits_that_are_held(monkeypatch, wanted, expected):
-    monkeypatch.setenv(imitation.VARIABLE, wanted)
-    assert imitation.held_limits(HOPPER) == expected
+def test_the_emulated_limits(monkeypatch, wanted, expected):
+    monkeypatch.setenv(emulation.VARIABLE, wanted)
+    assert emulation.emulated_limits(HOPPER) == expected
 
 
 @pytest.mark.parametrize(
@@ -26,22 +26,22 @@ def test_the_limits_that_are_held(monkeypatch, wanted, expected):
         ("sm90", "T4", "must be one of sm_75"),
         ("sm90", "sm_89:0", "must be one of"),
         ("sm90", "sm_70", "must be one of"),
-        ("sm75", "sm_89", "cannot imitate"),
-        ("sm120", "sm_80", "cannot imitate"),
+        ("sm75", "sm_89", "cannot emulate"),
+        ("sm120", "sm_80", "cannot emulate"),
     ],
 )
-def test_what_cannot_be_imitated_is_refused(monkeypatch, own, wanted, message):
-    monkeypatch.setenv(imitation.VARIABLE, wanted)
+def test_what_cannot_be_emulated_is_refused(monkeypatch, own, wanted, message):
+    monkeypatch.setenv(emulation.VARIABLE, wanted)
     with pytest.raises(hl.DeviceError, match=message):
-        imitation.held_limits(GPUS[own])
+        emulation.emulated_limits(GPUS[own])
 
 
 @pytest.mark.parametrize(
     ("gpu", "kilobytes", "blocks"),
     [("sm89", 99, 1), ("sm89", 50, 1), ("sm89", 49, 2), ("sm89", 8, 11), ("sm75", 32, 2)],
 )
-def test_as_many_blocks_share_a_multiprocessor_as_on_the_lesser_card(gpu, kilobytes, blocks):
-    asked = imitation.shared_bytes_to_ask(kilobytes << 10, GPUS[gpu], HOPPER)
+def test_as_many_blocks_share_a_multiprocessor_as_on_the_older_gpu(gpu, kilobytes, blocks):
+    asked = emulation.shared_bytes_to_ask(kilobytes << 10, GPUS[gpu], HOPPER)
     assert kilobytes << 10 <= asked <= HOPPER.shared_bytes
     assert HOPPER.blocks_that_fit(asked) == GPUS[gpu].blocks_that_fit(kilobytes << 10) == blocks
 
@@ -49,4 +49,4 @@ def test_as_many_blocks_share_a_multiprocessor_as_on_the_lesser_card(gpu, kiloby
 @pytest.mark.parametrize("own", ["sm89", "sm90"])
 def test_a_kernel_never_gets_less_than_it_needs(own):
     for nbytes in range(0, 64 << 10, 128):
-        assert imitation.shared_bytes_to_ask(nbytes, GPUS["sm75"], GPUS[own]) >= nbytes
+        assert emulation.shared_bytes_to_ask(nbytes, GPUS["sm75"], GPUS[own]) >= nbytes

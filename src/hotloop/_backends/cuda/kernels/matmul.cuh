@@ -1,7 +1,7 @@
 // The tile primitive on plain matrices, whose sizes are known only at run time.
 #pragma once
 
-#include "tile_product.cuh"
+#include "tile_matmul.cuh"
 
 // Rows without padding. If they are not aligned, they are copied element by element.
 template <bool kAreAligned>
@@ -28,8 +28,8 @@ INLINE auto plain_operand(const Real* data, int outer, int depth) {
 // Blocks go down bands of tiles, so that those which run together share more of both operands in
 // the L2 cache.
 template <class T, bool kAIsTransposed, bool kBIsTransposed, bool kAreAligned>
-INLINE void matrix_product(const Real* a, const Real* b, const Real* bias, Real* out, int rows,
-                           int columns, int depth, int part_depth) {
+INLINE void matmul(const Real* a, const Real* b, const Real* bias, Real* out, int rows, int columns,
+                   int depth, int part_depth) {
   constexpr uint32 kBand = 8;
   const uint32 tiles_down = divide_up(rows, T::kRows);
   const uint32 tiles_across = divide_up(columns, T::kColumns);
@@ -39,24 +39,24 @@ INLINE void matrix_product(const Real* a, const Real* b, const Real* bias, Real*
   const uint32 height = min(kBand, tiles_down - top);
   const uint32 within = tile - top * tiles_across;
   const int first = part * part_depth;
-  const bool holds_quads = columns % 4 == 0 && reinterpret_cast<uint64>(out) % 16 == 0;
+  const bool holds_vec4s = columns % 4 == 0 && reinterpret_cast<uint64>(out) % 16 == 0;
   const auto epilogue = [=](int row, int column) {
     return [=] {
-      const Quad<Real> start = make_quad([&](int i) {
+      const Vec4<Real> start = make_vec4([&](int i) {
         return bias && part == 0 && column + i < columns ? bias[column + i] : Real{0};
       });
-      return [=](const Quad<Real>& sums) {
-        const Quad<Real> quad = make_quad([&](int i) { return sums[i] + start[i]; });
-        store_plain_quad(out + (int64{part} * rows + row) * columns + column, quad,
-                         columns - column, holds_quads);
+      return [=](const Vec4<Real>& sums) {
+        const Vec4<Real> vec4 = make_vec4([&](int i) { return sums[i] + start[i]; });
+        store_plain_vec4(out + (int64{part} * rows + row) * columns + column, vec4,
+                         columns - column, holds_vec4s);
       };
     };
   };
-  tile_product<T, false>(plain_operand<!kAIsTransposed, kAreAligned>(a, rows, depth),
-                         plain_operand<kBIsTransposed, kAreAligned>(b, columns, depth),
-                         (top + within % height) * T::kRows, within / height * T::kColumns, rows,
-                         divide_up(columns, 4) * 4, first, first + min(part_depth, depth - first),
-                         epilogue);
+  tile_matmul<T, false>(plain_operand<!kAIsTransposed, kAreAligned>(a, rows, depth),
+                        plain_operand<kBIsTransposed, kAreAligned>(b, columns, depth),
+                        (top + within % height) * T::kRows, within / height * T::kColumns, rows,
+                        divide_up(columns, 4) * 4, first, first + min(part_depth, depth - first),
+                        epilogue);
 }
 
 // `steps` of 16 independent instructions on each warp, for the unit's peak.

@@ -1,4 +1,4 @@
-// A warp's part of a product, from operands in shared memory, on each kind of arithmetic unit.
+// A warp's part of a matmul, from operands in shared memory, on each kind of arithmetic unit.
 //
 // Each has `accumulate(sums, a, b)`, which adds `kStep` of the depth, from the tiles' corners on.
 // Element e of sums[i][j] is a lane's row 2 * i + e / 2 and its column 2 * j + e % 2. Its unit's
@@ -94,9 +94,9 @@ struct PlainUnit {
     load(left, a, [](int index) { return row<2 * kM, A>(index); });
     // The operand that is loaded by runs of the depth is needed a little at a time.
 #pragma unroll
-    for (int turn = 0; turn < 2 * kM * kStep; ++turn) {
-      const int m = A::kDepthIsContiguous ? turn / kStep : turn % (2 * kM);
-      const int k = A::kDepthIsContiguous ? turn % kStep : turn / (2 * kM);
+    for (int iteration = 0; iteration < 2 * kM * kStep; ++iteration) {
+      const int m = A::kDepthIsContiguous ? iteration / kStep : iteration % (2 * kM);
+      const int k = A::kDepthIsContiguous ? iteration % kStep : iteration / (2 * kM);
 #pragma unroll
       for (int n = 0; n < 2 * kN; ++n) {
         Real& sum = sums[m / 2][n / 2][m % 2 * 2 + n % 2];

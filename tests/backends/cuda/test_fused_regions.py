@@ -11,22 +11,24 @@ from support import GRADIENT_TOLERANCES, assert_close, assert_same_bits, blobs, 
 import hotloop as hl
 from hotloop import nn, optim
 from hotloop._backends.cuda import cost, limits
-from hotloop._backends.cuda.chain import search
+from hotloop._backends.cuda.fused import search
 
 pytestmark = pytest.mark.variants("cuda")
 PRECISIONS = ["float64", "float32", "tf32", "bfloat16"]
-# Each stands in for the planner's costs, so that it takes a chain of another form.
+# Each stands in for the planner's costs, so that it takes a fused region of another form.
 FORMS = {
-    "whole": lambda chain: (-len(chain.links), -len(chain.gradients)),
-    "gradients_outside": lambda chain: (-len(chain.links), len(chain.gradients)),
-    "last_layer": lambda chain: (len(chain.links), -len(chain.gradients)),
+    "whole": lambda region: (-len(region.nodes), -len(region.gradients)),
+    "gradients_outside": lambda region: (-len(region.nodes), len(region.gradients)),
+    "last_layer": lambda region: (len(region.nodes), -len(region.gradients)),
 }
 
 
-def prefer(monkeypatch, form, team=None):
-    monkeypatch.setattr(cost, "fused", lambda context, chain: np.dot(FORMS[form](chain), (100, 1)))
-    if team:
-        monkeypatch.setattr(search, "_TEAMS", (team,))
+def prefer(monkeypatch, form, block_shape=None):
+    monkeypatch.setattr(
+        cost, "fused", lambda context, region: np.dot(FORMS[form](region), (100, 1))
+    )
+    if block_shape:
+        monkeypatch.setattr(search, "_BLOCK_SHAPES", (block_shape,))
 
 
 def check_training(device, precision, case, plan, rows):
@@ -40,20 +42,20 @@ def check_training(device, precision, case, plan, rows):
     weights = np.random.default_rng(0).integers(1, 9, len(x)) / 4 if case.seed % 2 else None
     model, reference = case.model(device, precision, plan=plan), case.model("reference", "auto")
     assert_close(model.predict(x), reference.predict(x), model.precision, "prediction")
-    found, expected = model.evaluate(x, y), reference.evaluate(x, y)
-    assert_close(found["loss"], expected["loss"], model.precision, "evaluation")
+    actual, expected = model.evaluate(x, y), reference.evaluate(x, y)
+    assert_close(actual["loss"], expected["loss"], model.precision, "evaluation")
 
     before = joined(model.weights())
-    found, expected = (
+    actual, expected = (
         each.fit(x, y, epochs=epochs, batch_size=batch_size, sample_weight=weights)
         for each in (model, reference)
     )
-    assert_close(found.loss, expected.loss, model.precision, "loss")
+    assert_close(actual.loss, expected.loss, model.precision, "loss")
     changes = (joined(each.weights()) - before for each in (model, reference))
     tolerances = GRADIENT_TOLERANCES | {"float32": 3e-2 if is_rounded else 5e-3, "bfloat16": 0.1}
     assert_close(*changes, model.precision, "change", tolerances)
     if precision == "float64":
-        assert found.accuracy == expected.accuracy
+        assert actual.accuracy == expected.accuracy
 
 
 @pytest.mark.parametrize("seed", cases.SEEDS)
@@ -66,8 +68,12 @@ def test_random_resident_networks(device, precision, seed):
 @pytest.mark.parametrize("seed", cases.SEEDS)
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_random_fused_networks(device, precision, seed, monkeypatch):
-    turn = seed + PRECISIONS.index(precision)
-    prefer(monkeypatch, [*FORMS, "whole"][turn % 4], search._TEAMS[turn // 4 % len(search._TEAMS)])
+    index = seed + PRECISIONS.index(precision)
+    prefer(
+        monkeypatch,
+        [*FORMS, "whole"][index % 4],
+        search._BLOCK_SHAPES[index // 4 % len(search._BLOCK_SHAPES)],
+    )
     case = cases.draw(seed, widest={"float64": 33, "float32": 64}.get(precision, 100))
     check_training(device, precision, case, "fused", rows=1031)
 
@@ -84,7 +90,7 @@ def test_rows_past_the_batch_stay_finite_after_a_softmax(device, precision, plan
 @pytest.mark.variants("cuda-sm75", "cuda-sm89")
 @pytest.mark.parametrize("plan", ["fused", "resident"])
 @pytest.mark.parametrize(("seed", "precision"), [(5, "auto"), (7, "bfloat16"), (12, "bfloat16")])
-def test_within_the_limits_of_lesser_cards(device, precision, seed, plan):
+def test_within_the_limits_of_older_gpus(device, precision, seed, plan):
     check_training(device, precision, cases.draw(seed, widest=33), plan, rows=1031)
 
 
@@ -113,27 +119,31 @@ def check_whole_numbers(device, precision, plan, widths, rows):
 @pytest.mark.parametrize(
     ("widths", "rows"), [((16, 64, 64, 1), 64), ((7, 90, 40), 37), ((100, 9, 40), 230)], ids=str
 )
-def test_resident_products_of_whole_numbers_are_exact(device, precision, widths, rows):
+def test_resident_matmuls_of_whole_numbers_are_exact(device, precision, widths, rows):
     assert "Plan: resident" in check_whole_numbers(device, precision, "resident", widths, rows)
 
 
 @pytest.mark.variants("cuda", "cuda-sm89")
 @pytest.mark.parametrize("precision", PRECISIONS[2:])
-@pytest.mark.parametrize("team", search._TEAMS, ids=str)
+@pytest.mark.parametrize("block_shape", search._BLOCK_SHAPES, ids=str)
 @pytest.mark.parametrize(
     "widths", [(32, 64, 64, 3), (9, 110, 70, 17), (32, 128, 128, 128, 3)], ids=str
 )
-def test_fused_products_of_whole_numbers_are_exact(device, precision, team, widths, monkeypatch):
-    """Enough rows for each block to take several turns."""
-    prefer(monkeypatch, "whole", team)
-    assert "a chain of" in check_whole_numbers(device, precision, "fused", widths, 40_003)
+def test_fused_matmuls_of_whole_numbers_are_exact(
+    device, precision, block_shape, widths, monkeypatch
+):
+    """Enough rows for each block to take several iterations."""
+    prefer(monkeypatch, "whole", block_shape)
+    assert "a fused region of" in check_whole_numbers(device, precision, "fused", widths, 40_003)
 
 
 @pytest.mark.variants("cuda", "cuda-sm89")
-def test_a_chain_of_more_blocks_than_run_at_once(device, monkeypatch):
+def test_a_region_of_more_blocks_than_run_at_once(device, monkeypatch):
     prefer(monkeypatch, "whole")
     monkeypatch.setattr(limits, "MOST_TERMS", 100)
-    assert "a chain of" in check_whole_numbers(device, "bfloat16", "fused", (32, 64, 64, 3), 70_003)
+    assert "a fused region of" in check_whole_numbers(
+        device, "bfloat16", "fused", (32, 64, 64, 3), 70_003
+    )
 
 
 @pytest.mark.parametrize("precision", PRECISIONS[2:])
@@ -146,7 +156,7 @@ def test_a_fused_run_repeats_bit_for_bit(device, precision):
 
 @pytest.mark.parametrize("precision", PRECISIONS[2:])
 def test_resident_weights_keep_their_low_bits(device, precision):
-    """The products read rounded weights, but a step far below their last bit still counts."""
+    """The matmuls read rounded weights, but a step far below their last bit still counts."""
     options = {"loss": "mae", "optimizer": optim.SGD(2**-22), "precision": precision}
     model = hl.Model([nn.Dense(1, bias=False)], 1, device=device, plan="resident", **options)
     model.set_weights({"0.weight": [[1]]})
@@ -189,16 +199,16 @@ def test_they_need_a_gpu(plan):
 
 @pytest.mark.variants("cuda")
 @pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16"])
-def test_members_that_share_a_multiprocessor_find_the_same_bits(device, precision):
+def test_members_that_share_a_multiprocessor_compute_the_same_bits(device, precision):
     def build(seed=0):
         layers = [nn.Dense(64), nn.ReLU(), nn.Dense(64), nn.ReLU(), nn.Dense(1)]
         options = {"device": device, "precision": precision, "plan": "resident", "seed": seed}
         return hl.Model(layers, 16, loss="mse", **options)
 
     x = np.random.default_rng(0).normal(size=(150, 16))
-    y, course = x[:, 0] * x[:, 1], {"epochs": 3, "batch_size": 64}
+    y, config = x[:, 0] * x[:, 1], {"epochs": 3, "batch_size": 64}
     last = build()._engine.backend.gpu.limits.multiprocessors
-    swept = hl.sweep(build(), x, y, grid={"seed": range(last + 1)}, validation=(x, y), **course)
+    swept = hl.sweep(build(), x, y, grid={"seed": range(last + 1)}, validation=(x, y), **config)
     alone = build(last)
-    alone.fit(x, y, **course)
+    alone.fit(x, y, **config)
     assert_same_bits(swept.models[last].weights(), alone.weights())

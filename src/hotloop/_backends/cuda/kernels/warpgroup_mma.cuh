@@ -1,9 +1,9 @@
-// A tile's sums in the registers of two of Hopper's warpgroups, one above the other.
+// Hopper's MMA strategy: a tile's sums are in the registers of two warpgroups, one above the other.
 //
-// A slice is one slot deep. Its products are still running while the next slice is received.
+// A slice is one slot deep. Its MMAs are still running while the next slice is received.
 #pragma once
 
-#include "warp_team.cuh"
+#include "warp_mma.cuh"
 #include "warpgroup.cuh"
 
 template <class T>
@@ -45,13 +45,13 @@ struct SlotTile : TileShape<kOuter, kSlotBytes / sizeof(T), kContiguous> {
 // loads a square of 4 by 4, and stores its columns.
 //
 // Column c goes to slot c % 4 * 32 + c / 4, so that neighbouring lanes use different banks.
-struct TurnedTile : TileShape<128, kSlotBytes / sizeof(float), false> {
+struct TransposedTile : TileShape<128, kSlotBytes / sizeof(float), false> {
   static constexpr bool kOwnRowsAreNeighbours = true;
   static constexpr int kSize = kRows * kColumns;
 
   float* data;
 
-  INLINE explicit TurnedTile(float* data) : data(data) {}
+  INLINE explicit TransposedTile(float* data) : data(data) {}
 
   INLINE float* piece(uint32 own_row, int more_rows, uint32 column) const {
     return data + swizzled(column / 4, own_row / 4) / sizeof(float) + more_rows * (kSize / 4);
@@ -67,7 +67,7 @@ struct TurnedTile : TileShape<128, kSlotBytes / sizeof(float), false> {
   }
 };
 
-// Through the registers, where it is rounded to tf32: the products would truncate.
+// Through the registers, where it is rounded to tf32: the MMAs would truncate.
 template <class Tile>
 class RoundingRoute {
   using Own = OwnPieces<Tile, 4>;
@@ -96,13 +96,13 @@ class RoundingRoute {
   Pieces pieces_ = {};
 };
 
-template <class T, bool kIsTurned>
+template <class T, bool kIsTransposed>
 class WarpgroupSums {
  public:
   static_assert(T::kBands == 1);
 
   INLINE void finish() {
-    wait_for_warpgroup_products<0>();
+    wgmma_wait<0>();
 #pragma unroll
     for (int m = 0; m < kM; ++m) {
       pin(sums_[m]);
@@ -129,11 +129,11 @@ class WarpgroupSums {
       };
 #pragma unroll
       for (int n = 0; n < T::kColumns / 8; ++n) {
-        if constexpr (!kIsTurned) {
+        if constexpr (!kIsTransposed) {
           store_pair(place(row, 8 * n + 2 * lane_column()), sum(n, 0), sum(n, 1));
         } else if (n < 8) {
-          store_quad(place(row, 4 * (n / 2 * 8 + 2 * lane_column() + n % 2)),
-                     make_quad([&](int i) { return sum(4 * i + n / 2, n % 2); }));
+          store_vec4(place(row, 4 * (n / 2 * 8 + 2 * lane_column() + n % 2)),
+                     make_vec4([&](int i) { return sum(4 * i + n / 2, n % 2); }));
         }
       }
     }
@@ -150,7 +150,7 @@ class WarpgroupSums {
 };
 
 template <class T, bool kAIsContiguous, bool kBIsContiguous>
-class Team<T, kAIsContiguous, kBIsContiguous, WarpgroupUnit<Bfloat16>>
+class MmaStrategy<T, kAIsContiguous, kBIsContiguous, WarpgroupUnit<Bfloat16>>
     : public WarpgroupSums<T, false> {
  public:
   using TileA = SlotTile<Bfloat16, T::kRows, kAIsContiguous>;
@@ -162,19 +162,19 @@ class Team<T, kAIsContiguous, kBIsContiguous, WarpgroupUnit<Bfloat16>>
 
   template <class LoadB, class LoadA>
   INLINE void add(TileA a, TileB b, LoadB load_b, LoadA load_a) {
-    open_warpgroup_products();
+    wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < Team::kSteps; ++step) {
+    for (int step = 0; step < MmaStrategy::kSteps; ++step) {
 #pragma unroll
-      for (int m = 0; m < Team::kM; ++m) {
-        start_shared_product<!kAIsContiguous, !kBIsContiguous>(
-            this->sums_[m], a.operand(Team::groups_row(m), step), b.operand(0, step));
+      for (int m = 0; m < MmaStrategy::kM; ++m) {
+        start_shared_wgmma<!kAIsContiguous, !kBIsContiguous>(
+            this->sums_[m], a.operand(MmaStrategy::groups_row(m), step), b.operand(0, step));
       }
     }
-    commit_warpgroup_products();
+    wgmma_commit();
     load_b();
     load_a();
-    wait_for_warpgroup_products<1>();
+    wgmma_wait<1>();
   }
 };
 
@@ -185,20 +185,20 @@ struct Tf32Operand {
 
 template <int kColumns>
 struct Tf32Operand<kColumns, false> {
-  static_assert(kColumns == TurnedTile::kColumns);
-  using Tile = TurnedTile;
+  static_assert(kColumns == TransposedTile::kColumns);
+  using Tile = TransposedTile;
 };
 
 // `a` goes through the registers, where it is rounded. One half of a slice is loaded there while
 // the other is multiplied.
 template <class T, bool kAIsContiguous, bool kBIsContiguous>
-class Team<T, kAIsContiguous, kBIsContiguous, WarpgroupUnit<float>>
+class MmaStrategy<T, kAIsContiguous, kBIsContiguous, WarpgroupUnit<float>>
     : public WarpgroupSums<T, !kBIsContiguous> {
  public:
   using TileA = WarpTile<float, T::kRows, T::kDepth, kAIsContiguous>;
   using TileB = typename Tf32Operand<T::kColumns, kBIsContiguous>::Tile;
   using RouteB = RoundingRoute<TileB>;
-  // The running products need only the stage of `b`, which is written a slice later than that of
+  // The running MMAs need only the stage of `b`, which is written a slice later than that of
   // `a`.
   static constexpr int kAhead = 2;
   static_assert(T::kStages == 3);
@@ -210,31 +210,31 @@ class Team<T, kAIsContiguous, kBIsContiguous, WarpgroupUnit<float>>
   INLINE void add(TileA a, TileB b, LoadB load_b, LoadA load_a) {
     start_half(a, b, 0);
     load_b();
-    wait_for_warpgroup_products<1>();
+    wgmma_wait<1>();
     start_half(a, b, kHalf);
     load_a();
-    wait_for_warpgroup_products<1>();
+    wgmma_wait<1>();
   }
 
  private:
-  static constexpr int kHalf = Team::kSteps / 2;
+  static constexpr int kHalf = MmaStrategy::kSteps / 2;
 
   INLINE void start_half(TileA a, TileB b, int first_step) {
     using Warp = TensorUnit<float>;
-    uint32 fragments[kHalf * Team::kM][4];
-    const auto own = a.from(Team::warps_row(0), first_step * Warp::kStep);
+    uint32 fragments[kHalf * MmaStrategy::kM][4];
+    const auto own = a.from(MmaStrategy::warps_row(0), first_step * Warp::kStep);
 #pragma unroll
-    for (int n = 0; n < kHalf * Team::kM; ++n) {
-      Warp::load_fragment<false>(fragments[n], own.from(0, n / Team::kM * Warp::kStep),
-                                 n % Team::kM * 64);
+    for (int n = 0; n < kHalf * MmaStrategy::kM; ++n) {
+      Warp::load_fragment<false>(fragments[n], own.from(0, n / MmaStrategy::kM * Warp::kStep),
+                                 n % MmaStrategy::kM * 64);
       pin(fragments[n]);
     }
-    open_warpgroup_products();
+    wgmma_fence();
 #pragma unroll
-    for (int n = 0; n < kHalf * Team::kM; ++n) {
-      start_tf32_product(this->sums_[n % Team::kM], fragments[n],
-                         b.operand(0, first_step + n / Team::kM));
+    for (int n = 0; n < kHalf * MmaStrategy::kM; ++n) {
+      start_tf32_wgmma(this->sums_[n % MmaStrategy::kM], fragments[n],
+                       b.operand(0, first_step + n / MmaStrategy::kM));
     }
-    commit_warpgroup_products();
+    wgmma_commit();
   }
 };

@@ -1,7 +1,7 @@
 """Takes out of an epilogue what the hardware does at no cost.
 
-A chain's products are so cheap that each instruction for a value counts. A bias can start the sums,
-and the instruction that rounds a result can also clip it at zero.
+A fused region's matmuls are so cheap that each instruction for a value counts. A bias can start
+the sums, and the instruction that rounds a result can also clip it at zero.
 """
 
 import functools
@@ -21,7 +21,7 @@ class Shortened:
 
 @functools.lru_cache(maxsize=256)
 def shorten(epilogue: ops.Map) -> Shortened:
-    """A layer adds its bias first, so nothing else sees the product without it."""
+    """A layer adds its bias first, so nothing else sees the matmul without it."""
     biases = [v for v in epilogue.inputs if isinstance(v, Parameter) and v.role == Role.BIAS]
     inputs = tuple(value for value in epilogue.inputs if value not in biases)
     rectified = set()

@@ -1,20 +1,20 @@
-// Products of patches, on each kind of arithmetic unit.
+// Matmuls of fragments, on each kind of arithmetic unit.
 //
-// Each has the same `multiply`: sums[n] = start + the sum over k < kDepth of left(k) * right(n,
-// k)^T, where `right` is a `ChipMatrix` from its patch `first` on, read as it is or transposed.
-// `start` is `Zeros`, `OldSums`, or the unit's kind of `Bias` in shared memory.
+// Each has the same `multiply`: sums[n] = start + the sum over k < kDepth of
+// left(k) * right(n, k)^T, where `right` is a `ChipMatrix` from its fragment `first` on, read as it
+// is or transposed. `start` is `Zeros`, `OldSums`, or the unit's kind of `Bias` in shared memory.
 #pragma once
 
 #include "chip_matrix.cuh"
-#include "patch.cuh"
+#include "fragment.cuh"
 #include "warpgroup.cuh"
 
 struct Zeros {
-  INLINE void begin(Patch<Real>& sums, int /* across */) const { sums = {}; }
+  INLINE void begin(Fragment<Real>& sums, int /* across */) const { sums = {}; }
 };
 
 struct OldSums {
-  INLINE void begin(Patch<Real>&, int /* across */) const {}
+  INLINE void begin(Fragment<Real>&, int /* across */) const {}
 };
 
 struct PlainBias {
@@ -25,15 +25,15 @@ struct PlainBias {
   INLINE Real get(int output) const { return values[output]; }
   INLINE void set(int output, Real value) const { values[output] = value; }
 
-  INLINE void begin(Patch<Real>& sums, int across) const {
-    const Quad<Real> quad = load_quad(values + own_column(across));
-    sums.store(0, quad);
-    sums.store(1, quad);
+  INLINE void begin(Fragment<Real>& sums, int across) const {
+    const Vec4<Real> vec4 = load_vec4(values + own_column(across));
+    sums.store(0, vec4);
+    sums.store(1, vec4);
   }
 };
 
 template <int kCount, class Start>
-INLINE void begin_sums(Patch<Real> (&sums)[kCount], Start start) {
+INLINE void begin_sums(Fragment<Real> (&sums)[kCount], Start start) {
 #pragma unroll
   for (int n = 0; n < kCount; ++n) {
     start.begin(sums[n], n);
@@ -41,19 +41,19 @@ INLINE void begin_sums(Patch<Real> (&sums)[kCount], Start start) {
 }
 
 // Plain fused multiply-adds: true float32 and float64 on any GPU.
-struct PlainPatches {
+struct PlainFragments {
   using Bias = PlainBias;
 
   template <int kDepth, bool kTransposed, int kCount, class Start, class Left, class Right>
-  static INLINE void multiply(Patch<Real> (&sums)[kCount], Start start, Left left, Right right,
+  static INLINE void multiply(Fragment<Real> (&sums)[kCount], Start start, Left left, Right right,
                               int first) {
     begin_sums(sums, start);
-    // Each turn takes the quads that one lane of every four holds.
+    // Each iteration takes the vec4s that one lane of every four holds.
 #pragma unroll 1
     for (int lane = 0; lane < 4; ++lane) {
 #pragma unroll
       for (int k = 0; k < kDepth; ++k) {
-        Patch<Real> a = left(k);
+        Fragment<Real> a = left(k);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           a.at(i / 4, i % 4) = __shfl_sync(kAllLanes, a.at(i / 4, i % 4), lane, 4);
@@ -63,7 +63,7 @@ struct PlainPatches {
           const int n = index / 4;
           const int columns = index / 2 % 2;
           const int depths = index % 2;
-          const Quad<Real> b = right.template square<kTransposed>(
+          const Vec4<Real> b = right.template square<kTransposed>(
               first + n, k, 2 * lane_column() + columns, 2 * lane + depths);
 #pragma unroll
           for (int i = 0; i < 8; ++i) {
@@ -79,31 +79,31 @@ struct PlainPatches {
 
 // Adds each of the lane's two rows to `sums`. A row's total is then the sum over its four lanes.
 template <class T>
-INLINE void add_rows(Real (&sums)[2], const Patch<T>& patch) {
+INLINE void add_rows(Real (&sums)[2], const Fragment<T>& fragment) {
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const Quad<Real> quad = patch.load(row);
-    sums[row] += (quad[0] + quad[1]) + (quad[2] + quad[3]);
+    const Vec4<Real> vec4 = fragment.load(row);
+    sums[row] += (vec4[0] + vec4[1]) + (vec4[2] + vec4[3]);
   }
 }
 
 #if CAPABILITY >= 80
 
-// One product with quarters is cheaper than unpacking.
-INLINE void add_rows(float (&sums)[2], const Patch<Bfloat16>& patch) {
+// One MMA with a matrix of 0.25 is cheaper than unpacking.
+INLINE void add_rows(float (&sums)[2], const Fragment<Bfloat16>& fragment) {
   constexpr uint32 kQuarters = 0x3e803e80;
   float results[4] = {sums[0], 0, sums[1], 0};
-  multiply_bfloat16(results, patch.words, kQuarters, kQuarters);
+  multiply_bfloat16(results, fragment.words, kQuarters, kQuarters);
   sums[0] = results[0];
   sums[1] = results[2];
 }
 
 // `mma.sync`, on tf32 or bfloat16.
-struct TensorPatches {
+struct TensorFragments {
   using Bias = PlainBias;
 
   template <int kDepth, bool kTransposed, int kCount, class Start, class Left, class Right>
-  static INLINE void multiply(Patch<Real> (&sums)[kCount], Start start, Left left, Right right,
+  static INLINE void multiply(Fragment<Real> (&sums)[kCount], Start start, Left left, Right right,
                               int first) {
     begin_sums(sums, start);
 #pragma unroll
@@ -111,7 +111,7 @@ struct TensorPatches {
       const auto a = left(k);
 #pragma unroll
       for (int n = 0; n < kCount; ++n) {
-        add_product(sums[n], a, right.template load<kTransposed, true>(first + n, k));
+        mma(sums[n], a, right.template load<kTransposed, true>(first + n, k));
       }
     }
   }
@@ -119,7 +119,7 @@ struct TensorPatches {
  private:
   // On either kind of tf32.
   template <class Sums, class A, class B>
-  static INLINE void add_product(Sums& sums, const Patch<A>& a, const Patch<B>& b) {
+  static INLINE void mma(Sums& sums, const Fragment<A>& a, const Fragment<B>& b) {
 #pragma unroll
     for (int column = 0; column < 4; column += 2) {
       const uint32 words[4] = {__float_as_uint(a.at(0, column)), __float_as_uint(a.at(1, column)),
@@ -134,7 +134,7 @@ struct TensorPatches {
   }
 
   template <class Sums>
-  static INLINE void add_product(Sums& sums, const Patch<Bfloat16>& a, const Patch<Bfloat16>& b) {
+  static INLINE void mma(Sums& sums, const Fragment<Bfloat16>& a, const Fragment<Bfloat16>& b) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       multiply_bfloat16(sums.values[row], a.words, b.words[row], b.words[row + 2]);
@@ -144,9 +144,10 @@ struct TensorPatches {
 
 // `wgmma`, on bfloat16. Four neighbouring warps must call it together, with the same `right`,
 // which they then read from shared memory once.
-struct WarpgroupPatches {
-  // Loading a bias into every lane would take more of shared memory's time than the product does.
-  // So it is one more step of the depth: three bfloat16 hold each value exactly, and meet ones.
+struct WarpgroupFragments {
+  // Loading a bias into every lane would take more of shared memory's time than the matmul does.
+  // So it is one more step of the depth: three bfloat16 hold each value exactly, and are multiplied
+  // by ones.
   struct Bias {
     uint4* rows;
 
@@ -168,14 +169,15 @@ struct WarpgroupPatches {
 
    private:
     INLINE uint4& row(int output) const {
-      return rows[output / kPatchSize * kPatchSize + output % 2 * 8 + output % kPatchSize / 2];
+      return rows[output / kFragmentSize * kFragmentSize + output % 2 * 8 +
+                  output % kFragmentSize / 2];
     }
   };
 
   template <int kDepth, bool kTransposed, int kCount, class Start, class Left, class Right>
-  static INLINE void multiply(Patch<Real> (&sums)[kCount], Start start, Left left, Right right,
+  static INLINE void multiply(Fragment<Real> (&sums)[kCount], Start start, Left left, Right right,
                               int first) {
-    Patch<Bfloat16> a[kDepth];
+    Fragment<Bfloat16> a[kDepth];
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
       a[k] = left(k);
@@ -191,42 +193,42 @@ struct WarpgroupPatches {
           describe_operand(right.pieces + offset(2 * first, 0), offset(1, 0), offset(0, 1));
       step<kTransposed>(sums, a[k], b + offset(0, 2 * k) / 16, offset(2, 0), has_begun || k > 0);
     }
-    finish_warpgroup_products();
+    wgmma_commit_and_wait();
     pin_sums(sums);
   }
 
  private:
   template <class Sums>
   static INLINE bool open(Sums&, Zeros) {
-    open_warpgroup_products();
+    wgmma_fence();
     return false;
   }
 
   template <class Sums>
   static INLINE bool open(Sums& sums, OldSums) {
     pin_sums(sums);
-    open_warpgroup_products();
+    wgmma_fence();
     return true;
   }
 
   template <class Sums>
   static INLINE bool open(Sums& sums, Bias bias) {
-    // Both halves of the depth read the same pieces, and so the second meets zeros.
+    // Both halves of the depth read the same pieces, and so the second is multiplied by zeros.
     constexpr uint32 kOnes = 0x3f803f80;
     constexpr int kPieceBytes = 128;
-    Patch<Bfloat16> ones{{kOnes, kOnes, 0, 0}};
+    Fragment<Bfloat16> ones{{kOnes, kOnes, 0, 0}};
     pin(ones.words);
-    open_warpgroup_products();
+    wgmma_fence();
     step<false>(sums, ones, describe_operand(bias.rows, kPieceBytes, 0), 2 * kPieceBytes, false);
     return true;
   }
 
   template <bool kTransposed, class Sums, int kCount>
-  static INLINE void step(Sums (&sums)[kCount], const Patch<Bfloat16>& a, uint64 b, int patch_bytes,
-                          bool accumulates) {
+  static INLINE void step(Sums (&sums)[kCount], const Fragment<Bfloat16>& a, uint64 b,
+                          int fragment_bytes, bool accumulates) {
     const auto start = [&](auto columns, int n) {
-      start_warpgroup_product<kTransposed>(columns, sums[n].values[0], a.words,
-                                           b + n * patch_bytes / 16, accumulates);
+      start_wgmma<kTransposed>(columns, sums[n].values[0], a.words, b + n * fragment_bytes / 16,
+                               accumulates);
     };
 #pragma unroll
     for (int n = 0; n + 4 <= kCount; n += 4) {

@@ -2,7 +2,7 @@
 //
 // Implicit GEMM copies each pixel once for every tap, which is more than the L2 cache can deliver
 // to Hopper's warpgroups. With a stride of 1, a piece of the image can be copied once, with the
-// halo that its windows reach, and a tap is then only another starting address for the product.
+// halo that its windows reach, and a tap is then only another starting address for the matmul.
 //
 // A slot holds channels of one pixel.
 #pragma once
@@ -13,11 +13,11 @@
 constexpr int kTileChannels = 64;
 constexpr int kGroupPositions = 128;
 
-// Shares the pieces of `kSlots` slots among `kTeam` threads: visit(slot, piece, its offset).
-template <int kSlots, int kTeam, int kTwist = 1, class Visit>
+// Partitions the pieces of `kSlots` slots among `kCopyThreads`: visit(slot, piece, its offset).
+template <int kSlots, int kCopyThreads, int kTwist = 1, class Visit>
 INLINE void for_own_pieces(Visit visit) {
-  constexpr int kAtOnce = kTeam / 8;
-  const int own = threadIdx.x % kTeam / 8;
+  constexpr int kAtOnce = kCopyThreads / 8;
+  const int own = threadIdx.x % kCopyThreads / 8;
   const int piece = threadIdx.x % 8;
 #pragma unroll
   for (int first = 0; first < kSlots; first += kAtOnce) {
@@ -29,10 +29,10 @@ INLINE void for_own_pieces(Visit visit) {
 
 // Slot s gets the channels from `first_channel` of the row row_of(s), or zeros if that is negative
 // or they are past `end_channel`.
-template <int kSlots, int kTeam, int kTwist = 1, class Matrix, class RowOf>
+template <int kSlots, int kCopyThreads, int kTwist = 1, class Matrix, class RowOf>
 INLINE void start_slots(int offset, Matrix matrix, int first_channel, int end_channel,
                         RowOf row_of) {
-  for_own_pieces<kSlots, kTeam, kTwist>([&](int slot, int piece, int place) {
+  for_own_pieces<kSlots, kCopyThreads, kTwist>([&](int slot, int piece, int place) {
     const int row = row_of(slot);
     const int channel = first_channel + piece * (16 / sizeof(typename Matrix::Element));
     start_copy(on_chip<char>(offset + place), matrix.at(row, channel),
@@ -40,19 +40,19 @@ INLINE void start_slots(int offset, Matrix matrix, int first_channel, int end_ch
   });
 }
 
-// The result's images are cut into cells of `kDown` by `kAcross` positions, and 128 positions make
-// a group. An operand is 16 runs of 8 slots, with the runs evenly spaced. So a group's cells are
-// interleaved, pixel by pixel within a run and row by row among the runs, and their halos with
-// them.
+// The result's images are cut into spatial tiles of `kDown` by `kAcross` positions, and 128
+// positions make a group. An operand is 16 runs of 8 slots, with the runs evenly spaced. So a
+// group's spatial tiles are interleaved, pixel by pixel within a run and row by row among the runs,
+// and their halos with them.
 template <class W, int kDown, int kAcross>
-struct Cells {
+struct SpatialTiles {
   using Y = typename W::Y;
   using X = typename W::X;
   static constexpr int kTaps = W::kTaps;
   static constexpr int kSideBySide = 8 / kAcross;
   static constexpr int kStacked = 16 / kDown;
-  static constexpr int kCellsDown = divide_up(Y::kPositions, kDown);
-  static constexpr int kCellsAcross = divide_up(X::kPositions, kAcross);
+  static constexpr int kTilesDown = divide_up(Y::kPositions, kDown);
+  static constexpr int kTilesAcross = divide_up(X::kPositions, kAcross);
   static constexpr int kPitch = (kAcross + X::kSpan - 1) * kSideBySide;
   static constexpr int kSlots = (kDown + Y::kSpan - 1) * kStacked * kPitch;
   static constexpr int kBytes = divide_up(kSlots, 8) * 8 * kSlotBytes;
@@ -62,30 +62,30 @@ struct Cells {
   static constexpr int kLeft = X::shift(X::kKernel - 1) < 0 ? X::shift(X::kKernel - 1) : 0;
 
   static INLINE int groups(int rows) {
-    return divide_up(rows * kCellsDown * kCellsAcross, kSideBySide * kStacked);
+    return divide_up(rows * kTilesDown * kTilesAcross, kSideBySide * kStacked);
   }
 
   static INLINE typename W::Position position(int group, uint32 run, uint32 within) {
-    const uint32 cell = (group * kStacked + run % kStacked) * kSideBySide + within % kSideBySide;
-    return {int(cell / (kCellsDown * kCellsAcross)),
-            int(cell / kCellsAcross % kCellsDown * kDown + run / kStacked),
-            int(cell % kCellsAcross * kAcross + within / kSideBySide)};
+    const uint32 tile = (group * kStacked + run % kStacked) * kSideBySide + within % kSideBySide;
+    return {int(tile / (kTilesDown * kTilesAcross)),
+            int(tile / kTilesAcross % kTilesDown * kDown + run / kStacked),
+            int(tile % kTilesAcross * kAcross + within / kSideBySide)};
   }
 
-  // The line of one of a group's positions, or -1.
-  static INLINE int line(int rows, int group, uint32 index) {
+  // The pixel index of one of a group's positions, or -1.
+  static INLINE int pixel(int rows, int group, uint32 index) {
     const auto [row, y, x] = position(group, index / 8, index % 8);
     const bool is_inside = row < rows && y < Y::kPositions && x < X::kPositions;
     return is_inside ? (row * Y::kPositions + y) * X::kPositions + x : -1;
   }
 
-  // The source's line for a slot of what a group's windows cover, or -1.
-  static INLINE int halo_line(int rows, int group, uint32 slot) {
+  // The source's pixel index for a slot of what a group's windows cover, or -1.
+  static INLINE int halo_pixel(int rows, int group, uint32 slot) {
     const auto at = position(group, slot / kPitch, slot % kPitch);
     const int y = Y::origin(at.y) + kTop;
     const int x = X::origin(at.x) + kLeft;
     const bool is_inside = at.row < rows && Y::has_source(y) && X::has_source(x);
-    return is_inside ? W::source_line(at.row, y, x) : -1;
+    return is_inside ? W::source_pixel(at.row, y, x) : -1;
   }
 
   // How far into the halo a tap starts.

@@ -1,4 +1,4 @@
-"""The jobs of lines.cuh and pooling.cuh, and what all jobs share that tally or work on images."""
+"""The jobs of row_loop.cuh and pooling.cuh, and helpers for partial sums and images."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,14 +8,14 @@ from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.job import SMALL_JOBS, Job, Scratch
 from hotloop._backends.cuda.limits import THREADS, enough_parts
 from hotloop._backends.cuda.lowering.context import Context, job_for, stride
-from hotloop._backends.cuda.lowering.pointwise import gathered, quad_statements
+from hotloop._backends.cuda.lowering.pointwise import gathered, vec4_statements
 from hotloop._graph import ops, random
 from hotloop._graph.formula import Formula
 from hotloop._graph.pointwise import compose
 from hotloop._graph.values import Operand, PartialSums, Vector
 from hotloop._graph.window import Window
 
-_MOST_QUADS_ACROSS = 64
+_MOST_VEC4S_ACROSS = 64
 _LOADS_IN_FLIGHT = 8  # of a thread
 # If a thread's first value is an outlier, its variance cancels by as much as it has terms. So for
 # moments it takes this many times fewer: 64.
@@ -24,28 +24,28 @@ _CANCELLATION = 64
 
 @dataclass(frozen=True)
 class Place:
-    """tally.cuh's `TallyPlace`. A block takes `across` of the `quads` in one of the `parts`."""
+    """A `PartialSumsPlace`. A block takes `across` of the `vec4s` in one of the `parts`."""
 
     across: int
-    quads: int
+    vec4s: int
     parts: int
 
     @property
     def blocks(self) -> int:
-        return self.parts * math.ceil(self.quads / self.across)
+        return self.parts * math.ceil(self.vec4s / self.across)
 
     @property
     def declaration(self) -> str:
-        return f"const TallyPlace<{self.across}, {self.quads}> place(block);"
+        return f"const PartialSumsPlace<{self.across}, {self.vec4s}> place(block);"
 
 
-def part_type(tally: PartialSums) -> str:
-    return "Moments" if tally.has_moments else "Sums"
+def part_type(sums: PartialSums) -> str:
+    return "Moments" if sums.has_moments else "Sums"
 
 
-def part_bytes(context: Context, tally: PartialSums) -> int:
-    quad = 4 * context.unit.sum_itemsize
-    return 2 * quad + 16 if tally.has_moments else quad
+def part_bytes(context: Context, sums: PartialSums) -> int:
+    vec4 = 4 * context.unit.sum_itemsize
+    return 2 * vec4 + 16 if sums.has_moments else vec4
 
 
 def walk_type(window: Window, is_gradient: bool) -> str:
@@ -58,8 +58,8 @@ def walk_type(window: Window, is_gradient: bool) -> str:
 
 def load_inputs(context: Context, job: Job, inputs: Iterable[tuple[int, Operand]]) -> list[str]:
     return [
-        f"const Quad<Real> x{index} = "
-        f"{context.operand(job, value)}.load({0 if isinstance(value, Vector) else 'line'}, column);"
+        f"const Vec4<Real> x{index} = "
+        f"{context.operand(job, value)}.load({0 if isinstance(value, Vector) else 'row'}, column);"
         for index, value in inputs
     ]
 
@@ -77,34 +77,34 @@ def call_with_epilogue(
     template: Sequence[object],
     *arguments: str,
 ) -> Job:
-    """Has the job call `function`, with the epilogue last, and then publish the tallies."""
+    """Has the job call `function`, with the epilogue last, and then publish the partial sums."""
     before, stores, after = [place.declaration], [], []
     results = zip(epilogue.formula.results, epilogue.outputs, strict=True)
     rounded = {result for result, value in results if value in context.rounded_tensors}
     for index, value in enumerate(epilogue.outputs):
         if not isinstance(value, PartialSums):
-            stores.append(f"{context.operand(job, value)}.store(line, column, y{index});")
+            stores.append(f"{context.operand(job, value)}.store(row, column, y{index});")
             continue
         size = part_bytes(context, value)
-        parts = context.tallies[value] = Scratch(place.parts * place.quads * size)
+        parts = context.partial_sums[value] = Scratch(place.parts * place.vec4s * size)
         job.shared_bytes = max(job.shared_bytes, THREADS * size)
-        before.append(f"{'OpenMoments' if value.has_moments else 'Sums'} tally{index};")
+        before.append(f"{'OpenMoments' if value.has_moments else 'Sums'} partial{index};")
         # Values are normalised as they are stored, so their moments must be of those.
         is_rounded = value.has_moments and epilogue.formula.results[index] in rounded
-        stores.append(f"tally{index}.add({f'rounded(y{index})' if is_rounded else f'y{index}'});")
-        after.append(f"place.publish(tally{index}, {job.argument(f'{part_type(value)}*', parts)});")
+        stores.append(f"partial{index}.add({f'rounded(y{index})' if is_rounded else f'y{index}'});")
+        after.append(
+            f"place.publish(partial{index}, {job.argument(f'{part_type(value)}*', parts)});"
+        )
     inputs = list(enumerate(epilogue.inputs))[1:]
     vectors = [(index, value) for index, value in inputs if isinstance(value, Vector)]
     others = [each for each in inputs if each not in vectors]
-    finish = [*quad_statements(epilogue.formula), *stores]
+    finish = [*vec4_statements(epilogue.formula), *stores]
     # Each stage copies all that it has, since the one before is gone by the time it runs.
     finish = [
-        _returning(
-            "const Quad<Real>& x0", ["column", "line", *(f"x{i}" for i, _ in inputs)], finish
-        )
+        _returning("const Vec4<Real>& x0", ["column", "row", *(f"x{i}" for i, _ in inputs)], finish)
     ]
     begin = _returning(
-        "int line",
+        "int row",
         ["column", *(f"x{i}" for i, _ in vectors)],
         load_inputs(context, job, others) + finish,
     )
@@ -115,7 +115,7 @@ def call_with_epilogue(
     return job
 
 
-def by_lines(context: Context, op: ops.Fused | ops.Map) -> list[Job]:
+def by_rows(context: Context, op: ops.Fused | ops.Map) -> list[Job]:
     epilogue = op.epilogue if isinstance(op, ops.Fused) else op
     job, like = job_for(op, "pooling.cuh"), epilogue.tensors[0]
     if isinstance(op, ops.Fused):
@@ -126,26 +126,26 @@ def by_lines(context: Context, op: ops.Fused | ops.Map) -> list[Job]:
     loads += sum(not isinstance(value, Vector) for value in epilogue.inputs[1:])
     job.blocks_a_multiprocessor = SMALL_JOBS * 4 // context.unit.sum_itemsize
     at_once = job.blocks_a_multiprocessor * context.limits.multiprocessors
-    quads = stride(like.width) // 4
-    blocks_across = math.ceil(quads / _MOST_QUADS_ACROSS)
-    across = math.ceil(quads / blocks_across)
-    turns = context.tiled_lines(like.pixels) * quads // (at_once * THREADS)
-    together = max(1, min(4, _LOADS_IN_FLIGHT // loads, turns + 1))
+    vec4s = stride(like.width) // 4
+    blocks_across = math.ceil(vec4s / _MOST_VEC4S_ACROSS)
+    across = math.ceil(vec4s / blocks_across)
+    iterations = context.tiled_matrix_rows(like.pixels) * vec4s // (at_once * THREADS)
+    together = max(1, min(4, _LOADS_IN_FLIGHT // loads, iterations + 1))
     parts = math.ceil(context.capacity * like.pixels / (THREADS // across * together))
     parts = max(1, min(parts, at_once // blocks_across))
-    if tallies := [value for value in epilogue.outputs if isinstance(value, PartialSums)]:
+    if all_sums := [value for value in epilogue.outputs if isinstance(value, PartialSums)]:
         terms = math.ceil(context.capacity * like.pixels / (THREADS // across))
-        cancels = any(tally.has_moments for tally in tallies)
+        cancels = any(sums.has_moments for sums in all_sums)
         parts = enough_parts(parts, terms * (_CANCELLATION if cancels else 1), "float32")
-    place = Place(across, quads, parts)
+    place = Place(across, vec4s, parts)
     arguments = "block", "place", f"rows * {like.pixels}", producer
-    call_with_epilogue(context, job, place, epilogue, "for_each_line", [together], *arguments)
+    call_with_epilogue(context, job, place, epilogue, "loop_over_rows", [together], *arguments)
     job.function = producer.partition("<")[0] if isinstance(op, ops.Fused) else "map"
     return [job]
 
 
 def _producer(context: Context, job: Job, op: ops.Producer) -> tuple[str, int]:
-    """The expression, and its loads for each quad."""
+    """The expression, and its loads for each vec4."""
     if isinstance(op, ops.Gather):
         across = op.output.shape[-1] if op.output.pixels > 1 else 1
         margin = random.CROP_MARGIN * ("crop" in op.augment)
@@ -153,7 +153,7 @@ def _producer(context: Context, job: Job, op: ops.Producer) -> tuple[str, int]:
         return emitter.call("gather_images", view, "run", "counters", gathered(op, "run")), 8
     source = context.operand(job, op.tensors[0])
     if isinstance(op, ops.Reorder):
-        name = "image_to_line" if op.output.pixels == 1 else "line_to_image"
+        name = "image_to_flat" if op.output.pixels == 1 else "flat_to_image"
         return emitter.call(name, [op.input.pixels * op.output.pixels], source), 4
     assert isinstance(op, ops.Pooling)
     is_gradient = isinstance(op, ops.MaxPoolGradient | ops.AveragePoolGradient)
@@ -175,7 +175,7 @@ def _column_function(
     context: Context, job: Job, formula: Formula, vectors: Sequence[Vector]
 ) -> str:
     copied = [f"x{index}" for index in range(1, formula.arity)]
-    apply = _returning("const Quad<Real>& x0", copied, [*quad_statements(formula), "return y0;"])
+    apply = _returning("const Vec4<Real>& x0", copied, [*vec4_statements(formula), "return y0;"])
     return emitter.function(
         "int column", [*load_inputs(context, job, enumerate(vectors, 1)), apply]
     )

@@ -1,18 +1,18 @@
-// The tile primitive: a block computes one tile of a * b, and hands it to an epilogue by quads.
+// The tile primitive: a block computes one tile of a * b, and hands it to an epilogue by vec4s.
 //
-// Slices of the depth stream through a ring of stages in shared memory, and a team multiplies them.
-// Its sums meet in shared memory, in a fixed order, which also gives the epilogue whole rows to
-// load and store. Where they would take more room than the stages, they go in two bands: the upper
-// half of each warp's rows, and then the lower.
+// Slices of the depth stream through a ring of stages in shared memory, and an `MmaStrategy`
+// multiplies them. Its sums are reduced in shared memory, in a fixed order, which also gives the
+// epilogue whole rows to load and store. Where they would take more room than the stages, they go
+// in two bands: the upper half of each warp's rows, and then the lower.
 //
 // A long sum would drift in float32. So it goes in runs of slices, which are added in float64.
 #pragma once
 
 #include "common.cuh"
-#include "lines.cuh"
-#include "warp_team.cuh"
+#include "row_loop.cuh"
+#include "warp_mma.cuh"
 #if CAPABILITY == 90
-#include "warpgroup_team.cuh"
+#include "warpgroup_mma.cuh"
 #endif
 
 template <class Unit_, int kRows_, int kColumns_, int kDepth_, int kWarpRows_, int kWarpColumns_,
@@ -48,10 +48,10 @@ struct Tiling {
 template <class T, class A, class B>
 class TileSum {
   using Element = typename T::Unit::Element;
-  using OwnTeam = Team<T, A::kDepthIsContiguous, B::kDepthIsContiguous>;
-  using TileA = typename OwnTeam::TileA;
-  using TileB = typename OwnTeam::TileB;
-  static constexpr int kAhead = OwnTeam::kAhead;
+  using Mma = MmaStrategy<T, A::kDepthIsContiguous, B::kDepthIsContiguous>;
+  using TileA = typename Mma::TileA;
+  using TileB = typename Mma::TileB;
+  static constexpr int kAhead = Mma::kAhead;
 
  public:
   // There is at least one slice. Written with `max`, that sends NVRTC 13's optimizer into a loop.
@@ -82,56 +82,56 @@ class TileSum {
   // Calls finish(band) once each band's sums are in shared memory, for `total`.
   template <class Finish>
   INLINE void multiply(Finish finish) {
-    OwnTeam team;
+    Mma mma;
     if constexpr (T::kRunSlices == 0) {
-      add_slices(team, 0, slices_);
+      add_slices(mma, 0, slices_);
     } else {
-      add_runs(team);
+      add_runs(mma);
     }
 #pragma unroll 1
     for (int band = 0; band < T::kBands; ++band) {
       __syncthreads();
-      team.store([](int row, int column) { return shared_sum(row, column); });
+      mma.store([](int row, int column) { return shared_sum(row, column); });
       __syncthreads();
       finish(band);
     }
   }
 
-  static INLINE Quad<Real> total(int band_row, int tile_column) {
-    Quad<Real> total = load_quad(shared_sum(band_row, tile_column));
+  static INLINE Vec4<Real> total(int band_row, int tile_column) {
+    Vec4<Real> total = load_vec4(shared_sum(band_row, tile_column));
 #pragma unroll
     for (int other = 1; other < T::kPlanes; ++other) {
-      const Quad<Real> part = load_quad(shared_sum(other * T::kBandRows + band_row, tile_column));
-      total = make_quad([&](int i) { return total[i] + part[i]; });
+      const Vec4<Real> part = load_vec4(shared_sum(other * T::kBandRows + band_row, tile_column));
+      total = make_vec4([&](int i) { return total[i] + part[i]; });
     }
     return total;
   }
 
  private:
-  INLINE void add_slices(OwnTeam& team, int slice, int end) {
-    // If the loop could be passed over, the compiler would have warpgroups wait for each product.
+  INLINE void add_slices(Mma& mma, int slice, int end) {
+    // If the loop could be passed over, the compiler would have warpgroups wait for each MMA.
 #pragma unroll 1
     do {
       wait_for_copies<kAhead - 1>();
-      team.receive();
+      mma.receive();
       __syncthreads();
-      team.add(
+      mma.add(
           a_tile(slice), b_tile(slice), [&] { load_b(slice + kAhead); },
           [&] { load_a(slice + kAhead); });
     } while (++slice < end);
-    team.finish();
+    mma.finish();
   }
 
-  INLINE void add_runs(OwnTeam& team) {
+  INLINE void add_runs(Mma& mma) {
     // Volatile keeps them in local memory, and leaves the registers to the inner loop.
     volatile double totals[T::kWarpRows * T::kWarpColumns / kWarp];
-    team.for_each_sum([&](int index, Real&) { totals[index] = 0; });
+    mma.for_each_sum([&](int index, Real&) { totals[index] = 0; });
     int slice = 0;
 #pragma unroll 1
     do {
-      add_slices(team, slice, min(slice + T::kRunSlices, slices_));
+      add_slices(mma, slice, min(slice + T::kRunSlices, slices_));
       slice += T::kRunSlices;
-      team.for_each_sum([&](int index, Real& sum) {
+      mma.for_each_sum([&](int index, Real& sum) {
         const double total = totals[index] + sum;
         totals[index] = total;
         sum = slice < slices_ ? 0 : Real(total);
@@ -169,34 +169,34 @@ class TileSum {
   int slices_;
   typename A::template Loader<TileA> a_loader_;
   typename B::template Loader<TileB> b_loader_;
-  typename OwnTeam::RouteB b_route_;
+  typename Mma::RouteB b_route_;
 };
 
-// A `TileSum`, of which epilogue(row, column)()(quad) gets each quad that is within `rows` and
+// A `TileSum`, of which epilogue(row, column)()(vec4) gets each vec4 that is within `rows` and
 // `columns`. Each of the first two calls may start loads; with `kStartsEarly`, the previous kernel
 // must not write what the first one loads.
 template <class T, bool kStartsEarly, class A, class B, class Epilogue>
-INLINE void tile_product(A a, B b, int row, int column, int rows, int columns, int first_depth,
-                         int last_depth, Epilogue epilogue) {
+INLINE void tile_matmul(A a, B b, int row, int column, int rows, int columns, int first_depth,
+                        int last_depth, Epilogue epilogue) {
   TileSum<T, A, B> sum(a, b, row, column, first_depth, last_depth);
-  constexpr int kQuadsAcross = T::kColumns / 4;
-  constexpr int kRowsAtOnce = kThreads / kQuadsAcross;
-  const int tile_column = threadIdx.x % kQuadsAcross * 4;
-  const auto band_row = [](int turn) -> int {
-    return turn * kRowsAtOnce + threadIdx.x / kQuadsAcross;
+  constexpr int kVec4SAcross = T::kColumns / 4;
+  constexpr int kRowsAtOnce = kThreads / kVec4SAcross;
+  const int tile_column = threadIdx.x % kVec4SAcross * 4;
+  const auto band_row = [](int iteration) -> int {
+    return iteration * kRowsAtOnce + threadIdx.x / kVec4SAcross;
   };
-  const auto begin = [&](int band, int turn) {
-    return epilogue(min(row + T::tile_row(band, band_row(turn)), rows - 1),
+  const auto begin = [&](int band, int iteration) {
+    return epilogue(min(row + T::tile_row(band, band_row(iteration)), rows - 1),
                     min(column + tile_column, columns - 4));
   };
-  const auto end = [&](int band, int turn, const auto& finish) {
-    const int tile_row = T::tile_row(band, band_row(turn));
+  const auto end = [&](int band, int iteration, const auto& finish) {
+    const int tile_row = T::tile_row(band, band_row(iteration));
     if (tile_row < min(T::kRows, rows - row) && column + tile_column < columns) {
-      finish(sum.total(band_row(turn), tile_column));
+      finish(sum.total(band_row(iteration), tile_column));
     }
   };
-  constexpr int kTurns = divide_up(T::kBandRows, kRowsAtOnce);
-  if constexpr (kTurns <= 2 && T::kBands == 1) {
+  constexpr int kIterations = divide_up(T::kBandRows, kRowsAtOnce);
+  if constexpr (kIterations <= 2 && T::kBands == 1) {
     // A small tile is soon done, so its epilogue's loads had better be under way.
     const auto first = begin(0, 0);
     const auto second = begin(0, 1);
@@ -205,42 +205,43 @@ INLINE void tile_product(A a, B b, int row, int column, int rows, int columns, i
     const auto finish_second = second();
     sum.multiply([&](int) {
       end(0, 0, finish_first);
-      if constexpr (kTurns > 1) {
+      if constexpr (kIterations > 1) {
         end(0, 1, finish_second);
       }
     });
   } else {
     sum.template fill_stages<kStartsEarly>();
     // The larger the tile, the fewer other blocks there are to keep the memory busy.
-    constexpr int kTogether = kTurns <= 8 ? 2 : kTurns / 4;
+    constexpr int kTogether = kIterations <= 8 ? 2 : kIterations / 4;
     sum.multiply([&](int band) {
 #pragma unroll 1
-      for (int turn = 0; turn < kTurns; turn += kTogether) {
+      for (int iteration = 0; iteration < kIterations; iteration += kTogether) {
         together<kTogether>([&](int n) {
-          return [&, n, finish = begin(band, turn + n)()] { end(band, turn + n, finish); };
+          return
+              [&, n, finish = begin(band, iteration + n)()] { end(band, iteration + n, finish); };
         });
       }
     });
   }
 }
 
-// The same with an epilogue of lines.cuh. The tile is the `index`th down of `rows` rows, at the
-// columns of `place`. line_of(row) is a row's line, or negative.
-template <class T, class Place, class A, class B, class LineOf, class Epilogue>
-INLINE void product_by_lines(Place place, int index, int rows, int depth, A a, B b, LineOf line_of,
-                             Epilogue epilogue) {
+// The same with an epilogue of row_loop.cuh. The tile is the `index`th down of `rows` rows, at the
+// columns of `place`. row_of(row) is where a row goes in the output, or negative.
+template <class T, class Place, class A, class B, class RowOf, class Epilogue>
+INLINE void matmul_by_rows(Place place, int index, int rows, int depth, A a, B b, RowOf row_of,
+                           Epilogue epilogue) {
   const int first = index * T::kRows;
   if (first < rows) {
     using Sum = TileSum<T, A, B>;
     Sum sum(a, b, first, place.first_column, 0, depth);
     sum.template fill_stages<false>();
     sum.multiply([&](int band) {
-      const auto line_of_band = [&](int band_row) {
+      const auto row_of_band = [&](int band_row) {
         const int row = first + T::tile_row(band, band_row);
-        return row < rows ? line_of(row) : -1;
+        return row < rows ? row_of(row) : -1;
       };
-      finish_lines<T::kBandRows, 8 / T::kBands>(
-          place, [](int row) { return Sum::total(row, Place::Grid::across() * 4); }, line_of_band,
+      finish_rows<T::kBandRows, 8 / T::kBands>(
+          place, [](int row) { return Sum::total(row, Place::Grid::across() * 4); }, row_of_band,
           epilogue);
     });
   }

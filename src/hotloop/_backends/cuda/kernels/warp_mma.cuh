@@ -1,10 +1,10 @@
-// A tile's sums in the registers of warps that work on their own, on any GPU.
+// The MMA strategy for any GPU: a tile's sums are in the registers of warps that work alone.
 //
 // The warps split the tile and, where it is small, each slice's depth too, as planes.
 #pragma once
 
 #include "operand.cuh"
-#include "warp_product.cuh"
+#include "warp_matmul.cuh"
 
 // Padding spreads the addresses of each kind of fragment load over all the banks. A swizzle does so
 // in no more room than the values, for a few more instructions.
@@ -29,11 +29,11 @@ struct WarpTile : TileShape<kOuter, kDepth, kContiguous> {
   }
 };
 
-// What `TileSum` asks of a team, for each slice: `receive` once a thread's own copies have arrived,
-// and `add` once everyone's have. Then the stage of the slice `kStages - kAhead` back is free,
-// and `add` starts to fill it: `b` first.
+// What `TileSum` asks of an MMA strategy, for each slice: `receive` once a thread's own copies have
+// arrived, and `add` once everyone's have. Then the stage of the slice `kStages - kAhead` back is
+// free, and `add` starts to fill it: `b` first.
 template <class T, bool kAIsContiguous, bool kBIsContiguous, class Unit = typename T::Unit>
-class Team {
+class MmaStrategy {
  public:
   using Element = typename Unit::Element;
   using TileA = WarpTile<Element, T::kRows, T::kDepth, kAIsContiguous, T::kIsSwizzled>;
