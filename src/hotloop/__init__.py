@@ -1,6 +1,6 @@
 """Train small and mid-size neural networks on kernels compiled for the whole loop."""
 
-from hotloop import losses, nn, ops, optim
+from hotloop import losses, nn, ops, optim, random
 from hotloop._backends.selection import Device, devices
 from hotloop._errors import (
     DeviceError,
@@ -11,13 +11,14 @@ from hotloop._errors import (
     MissingExtraError,
     OutOfMemoryError,
 )
+from hotloop._graph.traced.tensor import Tensor
 from hotloop._matrix.matrix import Matrix
 from hotloop._matrix.queue import release_memory, synchronize
 from hotloop._matrix.recording import Recording, capture
 from hotloop._model.from_torch import from_torch
 from hotloop._model.model import Model
+from hotloop._model.scores import History
 from hotloop._model.stepping import Inspection
-from hotloop._model.training import History
 from hotloop._pipeline.pipeline import Pipeline, load
 from hotloop._pipeline.train import train
 from hotloop._sweep.result import Ensemble, SweepResult
@@ -41,6 +42,7 @@ __all__ = [
     "Pipeline",
     "Recording",
     "SweepResult",
+    "Tensor",
     "__version__",
     "capture",
     "devices",
@@ -50,6 +52,7 @@ __all__ = [
     "nn",
     "ops",
     "optim",
+    "random",
     "release_memory",
     "sweep",
     "synchronize",

@@ -14,11 +14,11 @@ class Final:
             raise InputError(
                 f"{cls.__name__} is a subclass of hotloop's {base.__name__}, which cannot be "
                 "subclassed: hotloop compiles its own classes, and would never call your methods. "
-                "For a preset, write a function that returns one of hotloop's. For your own "
-                "computation, use hotloop.torch.Module, or forward, backward(grad=) and update(lr=)"
+                "For a preset, write a function that returns one of hotloop's. A network is an "
+                "nn.Module, and a loss or a schedule may be a function"
             )
         return super().__new__(cls)
 
 
 def _is_own(cls: type) -> bool:
-    return cls.__module__.startswith("hotloop.")
+    return cls.__module__.partition(".")[0] == "hotloop"

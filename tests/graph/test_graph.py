@@ -12,7 +12,8 @@ from hotloop._graph import ops, random
 from hotloop._graph.backward import backward
 from hotloop._graph.buffers import plan_buffers
 from hotloop._graph.builder import Builder
-from hotloop._graph.formula import exp, trace
+from hotloop._graph.expr import exp
+from hotloop._graph.formula import trace
 from hotloop._graph.fusion import fuse
 from hotloop._graph.numpy_emitter import evaluate
 from hotloop._graph.values import Source, Tensor

@@ -2,19 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.memory import Buffer
-from hotloop._backends.records import HISTORY_LENGTH, RUN, TOTALS
+from hotloop._backends.records import HISTORY_LENGTH, RUN
 from hotloop._backends.view import View
-from hotloop._graph.ops import Graph
-from hotloop._graph.values import Parameter, Source, Tensor
+from hotloop._errors import InputError
+from hotloop._graph.graph import Graph
+from hotloop._graph.values import Parameter, Tensor
 
 if TYPE_CHECKING:
     from hotloop._backends.tasks import Operations
@@ -32,18 +33,39 @@ class Storage:
     counters: Buffer
 
 
+class Rates(NamedTuple):
+    """Learning rates that the host has computed: see `RUN`."""
+
+    table: NDArray[np.float64]  # (rows, the update's `rate_count`)
+    shift: int
+    origin: int
+
+    def row(self, step: int) -> NDArray[np.float64]:
+        return np.asarray(self.table[min((step - self.origin) >> self.shift, len(self.table) - 1)])
+
+
+class Settings(NamedTuple):
+    """The run-time values of an update."""
+
+    values: tuple[float, ...] = ()
+    rates: Rates | None = None
+
+
+NO_SETTINGS = Settings()
+
+
 @dataclass(frozen=True)
 class Feed:
     """The run-time values of a program: a data set, how to go through it, and hyperparameters."""
 
-    sources: Mapping[Source, Buffer]
+    sources: Mapping[str, Buffer]
     rows: int
     batch_size: int
     seed: int
     shuffle: bool = False
-    settings: tuple[float, ...] = ()
-    position: int = 0  # of the first batch, with the `TOTALS` of those before it
-    totals: tuple[float, ...] = (0.0, 0.0, 0.0)
+    settings: Settings = NO_SETTINGS
+    position: int = 0  # of the first batch, with the totals of those before it
+    totals: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -147,20 +169,25 @@ class Backend(ABC):
 class Program(ABC):
     """A compiled graph with its buffers. `bind` gives it data, and `run` goes through it."""
 
-    def __init__(self, backend: Backend, capacity: int, storage: Storage) -> None:
+    def __init__(self, backend: Backend, graph: Graph, capacity: int, storage: Storage) -> None:
         self.backend = backend
         self.capacity = capacity
         self.storage = storage
+        self.sources, self.total_count = graph.sources, graph.total_count
+        self.layout = storage.layout.including(graph.constants)
+        self.constants = backend.place(_packed_constants(graph, self.layout, backend.real))
         self.record = backend.zeros((storage.members,), RUN)
-        self.history = backend.zeros((storage.members * HISTORY_LENGTH,), TOTALS)
+        # The totals of finished passes.
+        self.history = backend.zeros((storage.members * HISTORY_LENGTH, graph.total_count), float)
         self.feeds: tuple[Feed, ...] = ()
+        self._rate_tables: list[Buffer] = []
 
     @abstractmethod
     def run(self, stage: str, steps: int) -> None:
         """Run a stage on each of the next `steps` batches."""
 
-    def run_batch(self, stage: str, rows: int, addresses: Sequence[int], stream: int) -> None:
-        """Run a stage that has no `Advance` once, on arrays with an address for each `Source`.
+    def run_batch(self, stage: str, rows: int, addresses: Mapping[str, int], stream: int) -> None:
+        """Run a stage that has no `Advance` once, on arrays with an address for each source.
 
         A GPU queues it on another library's `stream`, with no copy from the host and no wait.
         """
@@ -168,7 +195,7 @@ class Program(ABC):
 
     @abstractmethod
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
-        """A copy of one of the graph's kept tensors."""
+        """A copy of so many rows of one of the graph's kept tensors."""
 
     def expose(self, tensor: Tensor) -> View:
         """(capacity, pixels, width) of a tensor that is kept, or that no op writes. Clears it."""
@@ -177,25 +204,35 @@ class Program(ABC):
     def bind(self, *feeds: Feed) -> None:
         """There is a feed for each member that is to run."""
         records = np.zeros(self.storage.members, RUN)
+        tables: dict[int, Buffer] = {}  # by identity, since a sweep's members share theirs
         for record, feed in zip(records[: len(feeds)], feeds, strict=True):
             assert 0 < feed.batch_size <= self.capacity and feed.rows > 0
             record["rows"] = min(feed.batch_size, feed.rows - feed.position)
             record["position"] = feed.position
-            record["loss"], record["weight_sum"], record["hits"] = feed.totals
             record["dataset_rows"] = feed.rows
             record["batch_size"] = feed.batch_size
             record["shuffle"] = feed.shuffle
             record["seed"] = feed.seed
-            record["settings"][: len(feed.settings)] = feed.settings
-            for source, buffer in feed.sources.items():
-                record["sources"][source.value] = buffer.address
+            record["totals"][: len(feed.totals)] = feed.totals
+            record["settings"][: len(feed.settings.values)] = feed.settings.values
+            for index, source in enumerate(self.sources):
+                if source in feed.sources:  # another stage may be the only one to read it
+                    record["sources"][index] = feed.sources[source].address
+            if rates := feed.settings.rates:
+                if id(rates.table) not in tables:
+                    tables[id(rates.table)] = self.backend.place(rates.table)
+                record["rates"], record["rate_rows"] = (
+                    tables[id(rates.table)].address,
+                    len(rates.table),
+                )
+                record["rate_origin"], record["rate_shift"] = rates.origin, rates.shift
         self.backend.upload(self.record, records)
-        self.feeds = feeds
+        self.feeds, self._rate_tables = feeds, list(tables.values())
 
     def unbind(self) -> None:
         """Wait for the work, and let go of the data."""
         self.backend.synchronize()
-        self.feeds = ()
+        self.feeds, self._rate_tables = (), []
 
     def status(self) -> Any:
         return self.statuses()[0]
@@ -205,6 +242,16 @@ class Program(ABC):
         return self.backend.download(self.record)
 
     def totals(self, passes: range) -> NDArray[Any]:
-        """The `TOTALS` of finished passes, among the last `HISTORY_LENGTH`."""
+        """A row of totals for each of some finished passes, among the last `HISTORY_LENGTH`."""
         history = self.backend.download(self.history.rows(0, min(passes.stop, HISTORY_LENGTH)))
         return history[np.arange(passes.start, passes.stop) % HISTORY_LENGTH]
+
+
+def _packed_constants(graph: Graph, layout: Layout, real: np.dtype[Any]) -> NDArray[Any]:
+    flat = np.zeros(layout.constant_size, real)
+    arrays = {each.name: each.values.array for each in graph.constants if each.values}
+    for array in arrays.values():
+        if (largest := np.abs(array[np.isfinite(array)]).max(initial=0)) > np.finfo(real).max:
+            raise InputError(f"a constant of the network is {largest:.3g}, which is beyond {real}")
+    layout.pack(arrays, flat, graph.constants)
+    return flat

@@ -1,7 +1,7 @@
 """Where each parameter lies in a model's flat buffers."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -41,13 +41,18 @@ class Placement:
 
     def values(self, parameter: Parameter, padded: NDArray[Any]) -> NDArray[Any]:
         """A view of an array of (outputs, inputs), without padding: [output][channel][tap]."""
-        outputs, taps = parameter.shape[0], parameter.taps
+        outputs, taps = parameter.outputs, parameter.taps
         by_tap = padded[:outputs, : taps * self.channels].reshape(outputs, taps, self.channels)
         return by_tap[:, :, : parameter.channels].transpose(0, 2, 1)
 
+    def offsets(self, parameter: Parameter) -> NDArray[np.int64]:
+        """Of each of its values, in C order, from the placement's own offset."""
+        own = replace(self, offset=0).panels(np.arange(self.size))
+        return self.values(parameter, own.reshape(self.outputs, self.inputs)).ravel()
+
     def pieces(self, parameter: Parameter, flat: View, array: View) -> list[tuple[View, View]]:
         """Where the whole panels and the rest lie in `flat`, and in a contiguous `array`."""
-        outputs, inner = parameter.shape[0], (parameter.channels, parameter.taps)
+        outputs, inner = parameter.outputs, (parameter.channels, parameter.taps)
         strides = (self.inputs * self.panel, 1, self.panel, self.channels * self.panel)
         panels, rest = divmod(outputs, self.panel)
         pieces = []
@@ -59,29 +64,52 @@ class Placement:
 
 
 class Layout:
-    """Parameters by `Role`. Gradients and optimizer state mirror the weights and the biases."""
+    """Parameters by `Role`. Gradients and optimizer state mirror the weights and the biases.
+
+    Constants lie in a buffer of their own, which belongs to a program.
+    """
 
     def __init__(
-        self,
-        parameters: Iterable[Parameter],
-        arrange: Callable[[Parameter], Arrangement],
+        self, parameters: Iterable[Parameter], arrange: Callable[[Parameter], Arrangement]
     ) -> None:
         self.placements: dict[Parameter, Placement] = {}
+        self._arrange = arrange
         parameters = list(parameters)
         offset, ends = 0, {}
         for role in Role:
+            offset = 0 if role is Role.CONSTANT else offset
             for parameter in (p for p in parameters if p.role == role):
                 self.placements[parameter] = Placement(offset, *arrange(parameter))
                 offset += round_up(self.placements[parameter].size, _ALIGNMENT)
             ends[role] = offset
-        self.first_bias = ends[Role.WEIGHT]
         self.trained_size = ends[Role.BIAS]
-        self.size = offset
+        self.size = ends[Role.RUNNING]
+        self.constant_size = ends[Role.CONSTANT]
 
-    def pack(self, arrays: Mapping[str, NDArray[Any]], flat: NDArray[Any]) -> None:
+    def including(self, constants: Iterable[Parameter]) -> "Layout":
+        return Layout([*self.placements, *constants], self._arrange)
+
+    def spans(self, parameters: Iterable[Parameter]) -> list[range]:
+        """The fewest ranges of the buffer that hold just these parameters, with their padding."""
+        spans: list[range] = []
+        for placement in sorted((self.placements[p] for p in parameters), key=lambda p: p.offset):
+            start = placement.offset
+            end = start + round_up(placement.size, _ALIGNMENT)
+            spans.append(
+                range(spans.pop().start if spans and spans[-1].stop == start else start, end)
+            )
+        return spans
+
+    def pack(
+        self,
+        arrays: Mapping[str, NDArray[Any]],
+        flat: NDArray[Any],
+        among: Iterable[Parameter] | None = None,
+    ) -> None:
         """Write the named parameters into `flat`."""
-        for parameter, placement in self.placements.items():
+        for parameter in self.placements if among is None else among:
             if parameter.name in arrays:
+                placement = self.placements[parameter]
                 padded = np.zeros((placement.outputs, placement.inputs), flat.dtype)
                 values = placement.values(parameter, padded)
                 values[:] = arrays[parameter.name].reshape(values.shape)

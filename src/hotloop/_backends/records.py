@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from hotloop._graph.values import Source
+from hotloop._graph.ops import MOST_TOTALS
 
-MOST_SETTINGS = 16
+MOST_SOURCES = 32
+MOST_SETTINGS = 256
 HISTORY_LENGTH = 1024
 
 # A model's counters. With the seed, they are all of its random state.
@@ -16,9 +17,6 @@ COUNTERS = np.dtype(
     ]
 )
 
-# The sums over one pass.
-TOTALS = np.dtype([("loss", "f8"), ("weight_sum", "f8"), ("hits", "f8")])
-
 # One program's way through one data set. The host writes it once, and the device advances it.
 RUN = np.dtype(
     [
@@ -28,14 +26,19 @@ RUN = np.dtype(
         ("batch_size", "i8"),
         ("shuffle", "i8"),
         ("seed", "u8"),
-        ("sources", "u8", (len(Source),)),  # addresses
         ("steps", "i8"),  # finished batches
-        ("passes", "i8"),  # finished passes; pass p is at history[p % HISTORY_LENGTH]
+        ("passes", "i8"),  # finished; pass p's totals are history[p % HISTORY_LENGTH]
         ("diverged", "i8"),  # sticky: a loss was not finite, and no update follows
         ("overflowed", "i8"),  # sticky: an update was not finite, and no later one follows
-        ("loss", "f8"),  # the totals of the current pass so far
-        ("weight_sum", "f8"),
-        ("hits", "f8"),
+        # The address of a float64 table of rates, or 0. A step's row in it is
+        # min((step - rate_origin) >> rate_shift, rate_rows - 1).
+        ("rates", "u8"),
+        ("rate_origin", "i8"),
+        ("rate_shift", "i8"),
+        ("rate_rows", "i8"),
+        # Of these three, a program uses only as many as its graph has.
+        ("sources", "u8", (MOST_SOURCES,)),  # addresses, in the order of `Graph.sources`
+        ("totals", "f8", (MOST_TOTALS,)),  # of the current pass so far
         ("settings", "f8", (MOST_SETTINGS,)),
     ]
 )

@@ -14,7 +14,7 @@ import numpy as np
 from hotloop._backends.interface import Backend, Program
 from hotloop._backends.view import Shape, View
 from hotloop._graph.formula import Formula
-from hotloop._graph.ops import Graph
+from hotloop._graph.graph import Graph
 from hotloop._graph.window import Window
 
 STAGE = "step"  # the only one of a `RunProgram`'s graph

@@ -19,8 +19,9 @@ from hotloop._files import (
     writable_target,
     write_atomically,
 )
-from hotloop._model import snapshot
+from hotloop._model import model_file, snapshot
 from hotloop._model.checkpoint import json_digest, make_usable, require_usable
+from hotloop._model.model import snapshot_of
 from hotloop._model.overwriting import FileStatus, identify, refusal, unfinished_beside
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.report.kind import require_report
@@ -91,7 +92,7 @@ class Destinations:
             or identify(out) not in (FileStatus.MODEL, FileStatus.FINISHED)
         ):
             return False
-        header = snapshot.read_header(out)
+        header = model_file.read_header(out)
         command = (header and header.command) or {}
         if command.get("digest") != self._digest:
             if self._overwrite or checkpoint.is_dir():  # a sweep that had no member yet
@@ -100,7 +101,7 @@ class Destinations:
                 f"there is no run to resume, and {out} holds the finished model of other data or "
                 "options. To train a new one in its place, leave out --resume"
             )
-        snapshot.read(out)  # for its checksum
+        model_file.read(out)  # for its checksum
         remove_partial_files(writable_target(out))
         self.remove_checkpoint()
         finished = f"run has already finished, and its model is in {out}"
@@ -165,8 +166,8 @@ class Destinations:
         """`result` is what --json prints."""
         if self._out:
             command = {"digest": self._digest, "report": self._report_digest, "result": result}
-            model, encoder = pipeline.model._snapshot(), pipeline._describe()
-            snapshot.write(self._out, snapshot.Contents(model, encoder, command=command))
+            model, encoder = snapshot_of(pipeline.model), pipeline._describe()
+            model_file.write(self._out, model_file.Contents(model, encoder, command=command))
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -207,7 +208,7 @@ def _digest(training: Training) -> list[object]:
     parts = [part for part in (training.rows, training.held_out) if part]
     arrays = [array for part in parts for array in (part.x, pipeline._targets(part))]
     return [
-        snapshot.describe(pipeline.model._snapshot()),
+        snapshot.describe(snapshot_of(pipeline.model)),
         pipeline._describe(),
         [zlib.crc32(np.ascontiguousarray(array).data) for array in arrays],
         [training.epochs, training.batch_size, training.augment],

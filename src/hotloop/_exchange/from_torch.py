@@ -16,8 +16,8 @@ from hotloop._exchange.torch_changes import (
     has_hooks,
     has_own_call,
 )
+from hotloop._graph.window import pair
 from hotloop.nn._layer import MOST_LAYERS, Shape, shape_after
-from hotloop.nn._windows import pair
 
 _GLOBAL_AVERAGE = [torch.nn.AdaptiveAvgPool2d, torch.nn.Flatten]
 _DEEPEST = 100

@@ -2,95 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+from hotloop._graph.expr import Expr, Scalar, apply, as_number
+from hotloop._graph.primitives import PRIMITIVES
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, eq=False)
-class Expr:
-    """One traced scalar. A comparison with NaN is false."""
-
-    operation: str
-    operands: tuple[Expr, ...] = ()
-    constant: float = 0.0
-
-    def __add__(self, other: Scalar) -> Expr:
-        return _apply("add", self, other)
-
-    def __radd__(self, other: Scalar) -> Expr:
-        return _apply("add", other, self)
-
-    def __sub__(self, other: Scalar) -> Expr:
-        return _apply("subtract", self, other)
-
-    def __rsub__(self, other: Scalar) -> Expr:
-        return _apply("subtract", other, self)
-
-    def __mul__(self, other: Scalar) -> Expr:
-        return _apply("multiply", self, other)
-
-    def __rmul__(self, other: Scalar) -> Expr:
-        return _apply("multiply", other, self)
-
-    def __truediv__(self, other: Scalar) -> Expr:
-        return _apply("divide", self, other)
-
-    def __rtruediv__(self, other: Scalar) -> Expr:
-        return _apply("divide", other, self)
-
-    def __neg__(self) -> Expr:
-        return _apply("negate", self)
-
-    def __abs__(self) -> Expr:
-        return _apply("absolute", self)
-
-    def __lt__(self, other: Scalar) -> Expr:
-        return _apply("less", self, other)
-
-    def __le__(self, other: Scalar) -> Expr:
-        return _apply("less_equal", self, other)
-
-    def __gt__(self, other: Scalar) -> Expr:
-        return _apply("less", other, self)
-
-    def __ge__(self, other: Scalar) -> Expr:
-        return _apply("less_equal", other, self)
-
-    def __bool__(self) -> bool:
-        raise TypeError("a traced value has no truth value: use where()")
-
-
-Scalar = Expr | float
-
-
-def _lift(value: Scalar) -> Expr:
-    return value if isinstance(value, Expr) else Expr("constant", constant=float(value))
-
-
-def _apply(operation: str, *operands: Scalar) -> Expr:
-    return Expr(operation, tuple(map(_lift, operands)))
-
-
-where = partial(_apply, "where")
-sqrt = partial(_apply, "sqrt")
-exp = partial(_apply, "exp")
-log1p = partial(_apply, "log1p")
-tanh = partial(_apply, "tanh")
-erf = partial(_apply, "erf")
-cos = partial(_apply, "cos")
-floor = partial(_apply, "floor")
-
-
-def sigmoid(x: Expr) -> Expr:
-    return 1 / (1 + exp(-x))
-
-
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     operation: str
     operands: tuple[int, ...]
     constant: float
@@ -108,21 +31,55 @@ class Formula:
     results: tuple[int, ...]
 
     def emit(self, operations: Mapping[str, Callable[..., T]], arguments: Sequence[T]) -> list[T]:
-        """Compute the results, with one function for each operation and one for `constant`."""
+        """Compute the results, with one function for each basic primitive and for `constant`."""
         assert len(arguments) == self.arity
-        values = list(arguments)
-        for step in self.steps:
+        basic, values = _expanded(self), list(arguments)
+        for step in basic.steps:
             operands: list[Any] = [values[index] for index in step.operands] or [step.constant]
             values.append(operations[step.operation](*operands))
+        return [values[index] for index in basic.results]
+
+    def __call__(self, *arguments: Expr) -> list[Expr]:
+        """Use this formula inside another."""
+        values = self.values(arguments)
         return [values[index] for index in self.results]
 
-    def __call__(self, *arguments: Expr, **replaced: Callable[..., Expr]) -> list[Expr]:
-        """Use this formula inside another, with some of its operations `replaced`."""
-        tracers = {step.operation: partial(_apply, step.operation) for step in self.steps}
-        return self.emit({**tracers, "constant": _lift, **replaced}, arguments)
+    def values(self, arguments: Sequence[Expr], known: Mapping[int, Expr] = {}) -> list[Expr]:
+        """Every numbered value. Steps that are `known` are not computed."""
+        assert len(arguments) == self.arity
+        values = list(arguments)
+        for number, step in enumerate(self.steps, self.arity):
+            if number in known:
+                values.append(known[number])
+            elif step.operands:
+                values.append(apply(step.operation, *(values[index] for index in step.operands)))
+            else:
+                values.append(as_number(step.constant))
+        return values
+
+    @cached_property
+    def cost(self) -> int:
+        """About its instructions in float32 on a GPU."""
+        steps = _expanded(self).steps
+        return sum(PRIMITIVES[step.operation].cost for step in steps if step.operands)
+
+    @property
+    def basic_steps(self) -> tuple[Step, ...]:
+        return _expanded(self).steps
 
     def uses(self, argument: int) -> bool:
         return argument in self.results or any(argument in step.operands for step in self.steps)
+
+    def made_only_of(self, arguments: Collection[int]) -> set[int]:
+        """The numbers of the values that depend on some of these arguments, and on no other."""
+        constants: set[int] = set()
+        made = set(arguments)
+        for number, step in enumerate(self.steps, self.arity):
+            if constants.issuperset(step.operands):
+                constants.add(number)
+            elif all(index in made or index in constants for index in step.operands):
+                made.add(number)
+        return made
 
     def tests_only_sign(self, argument: int) -> bool:
         zeros = {
@@ -137,22 +94,65 @@ class Formula:
         )
 
 
-def trace(function: Callable[..., Scalar | Sequence[Scalar]], arity: int) -> Formula:
-    """Record what `function` does to `arity` scalars, without dead or repeated steps."""
-    arguments = [Expr("argument") for _ in range(arity)]
+def new_arguments(count: int) -> list[Expr]:
+    return [Expr("argument") for _ in range(count)]
+
+
+def record(arguments: Sequence[Expr], results: Sequence[Scalar]) -> Formula:
+    """How `results` follow from `arguments`, without dead or repeated steps."""
     numbers = {argument: index for index, argument in enumerate(arguments)}
     steps: dict[Step, int] = {}
-
-    def number(value: Expr) -> int:
+    wanted = [as_number(result) for result in results]
+    pending = wanted[::-1]
+    while pending:  # not by recursion, since a formula can be deep
+        value = pending[-1]
+        if missing := [each for each in value.operands if each not in numbers]:
+            pending += reversed(missing)
+            continue
+        pending.pop()
         if value not in numbers:
-            step = Step(value.operation, tuple(map(number, value.operands)), value.constant)
-            numbers[value] = steps.setdefault(step, arity + len(steps))
-        return numbers[value]
+            assert value.operation != "argument", "it depends on an argument of another formula"
+            operands = tuple(numbers[each] for each in value.operands)
+            step = Step(value.operation, operands, value.constant)
+            numbers[value] = steps.setdefault(step, len(arguments) + len(steps))
+    return Formula(len(arguments), tuple(steps), tuple(numbers[value] for value in wanted))
 
+
+def record_used(arguments: Mapping[T, Expr], results: Sequence[Scalar]) -> tuple[Formula, list[T]]:
+    """As `record`, but of only the arguments that it uses, whose keys it returns too."""
+    formula = record(list(arguments.values()), results)
+    read = {*formula.results, *(index for step in formula.steps for index in step.operands)}
+    used = [key for index, key in enumerate(arguments) if index in read]
+    if len(used) < len(arguments):
+        formula = record([arguments[key] for key in used], results)
+    return formula, used
+
+
+def trace(function: Callable[..., Scalar | Sequence[Scalar]], arity: int) -> Formula:
+    """Record what `function` does to `arity` scalars."""
+    arguments = new_arguments(arity)
     returned = function(*arguments)
-    results = returned if isinstance(returned, Sequence) else [returned]
-    result_numbers = tuple(number(_lift(result)) for result in results)
-    return Formula(arity, tuple(steps), result_numbers)
+    return record(arguments, returned if isinstance(returned, Sequence) else [returned])
+
+
+@lru_cache(maxsize=1024)
+def _expanded(formula: Formula) -> Formula:
+    """In basic primitives alone."""
+    arguments = new_arguments(formula.arity)
+    values: list[Scalar] = list(arguments)
+    is_basic = True
+    for step in formula.steps:
+        operands = [as_number(values[index]) for index in step.operands]
+        if not operands:
+            values.append(step.constant)
+        elif definition := PRIMITIVES[step.operation].definition:
+            values.append(definition(*operands))
+            is_basic = False
+        else:
+            values.append(apply(step.operation, *operands))
+    if is_basic:
+        return formula
+    return _expanded(record(arguments, [values[index] for index in formula.results]))
 
 
 IDENTITY = trace(lambda x: x, 1)

@@ -1,17 +1,18 @@
-"""The ops. The reference backend gives each one's exact meaning."""
+"""The ops of a step, on matrices. The reference backend gives each one's exact meaning."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Literal
 
 from hotloop._graph.formula import IDENTITY, Formula
 from hotloop._graph.values import (
+    Extent,
+    FrozenArray,
     Gradient,
     Operand,
     Parameter,
     PartialSums,
-    Source,
-    Statistic,
     Tensor,
     Value,
     Vector,
@@ -19,11 +20,16 @@ from hotloop._graph.values import (
 from hotloop._graph.window import Window
 
 ALIGNMENT = 16
+# A step's totals are float64 sums, of which the first is always the batch's weight.
+WEIGHT_SUM = 0
+MOST_TOTALS = 64
+
+Unit = Literal["pixel", "row", "all"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Op:
-    """An op writes the values in its field `output` or `outputs`, and reads those in the others."""
+    """An op writes the values in its fields `output*`, and reads those in the others."""
 
     @cached_property
     def reads(self) -> tuple[Value, ...]:
@@ -38,19 +44,6 @@ class Op:
         """Those it reads, and then those it writes."""
         return tuple(value for value in (*self.reads, *self.writes) if isinstance(value, Tensor))
 
-    @cached_property
-    def is_plain(self) -> bool:
-        """Whether it works on one flat row at a time: no images, and nothing of the whole batch."""
-        producer = unfused(self)
-        return not (
-            isinstance(producer, Windowed | Reorder | Reduce)
-            or (isinstance(producer, Gather) and producer.augment)
-            or any(
-                isinstance(value, Statistic | PartialSums) for value in (*self.reads, *self.writes)
-            )
-            or any(tensor.pixels > 1 for tensor in (*self.tensors, *producer.tensors))
-        )
-
     def _values(self, written: bool) -> Iterator[Value]:
         for field in fields(self):
             if field.name.startswith("output") == written:
@@ -60,47 +53,111 @@ class Op:
                         yield item
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Gather(Op):
-    """The batch's rows of a source, in the order of the shuffle, as real numbers."""
+    """The batch's rows of the array named `source`, in the shuffle's order, as real numbers."""
 
-    source: Source
-    dtype: str
+    source: str
+    dtype: str  # "real" or "uint8"
     output: Tensor
     is_aligned: bool = True  # the array starts at a multiple of `ALIGNMENT` bytes
     augment: tuple[str, ...] = ()  # of `random.AUGMENTATIONS`
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Scatter(Op):
-    """Copies the batch to its place in `Source.RESULTS`."""
+    """Copies a flat tensor of the batch to its place in the array named `source`."""
 
     input: Tensor
+    source: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Map(Op):
-    """A formula applied to each element. A vector gives one value for each column.
+    """A formula applied to each element of the outputs, which have one extent.
 
-    `derivatives[i]` maps (*inputs, *outputs, gradient by outputs[0]) to the gradient by inputs[i].
+    An input has that extent too, or is repeated: a vector for every row and pixel, and an input of
+    width 1 for every column. It may be both. There may be no inputs at all.
     """
 
     formula: Formula
     inputs: tuple[Operand, ...]
     outputs: tuple[Tensor | PartialSums, ...]
-    derivatives: tuple[Formula, ...] = ()
+
+    @property
+    def extent(self) -> Extent:
+        return self.outputs[0].extent
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Take(Op):
+    """Moves values by a fixed table: slices, joins, transposes, repeats, and sums over an axis.
+
+    It does the same for each `unit`: each pixel, each row, or once for all the values. In a unit, a
+    tensor's values are numbered by row, then pixel, then column, and a parameter's in C order. The
+    inputs' numbers follow each other. Value j of the output is the sum, or the largest, of those at
+    `indices[:, j]`, where -1 stands for nothing. Only "all" takes parameters and gives gradients.
+    """
+
+    inputs: tuple[Tensor | Parameter, ...]
+    indices: FrozenArray  # int32, of shape (terms, values of the output in a unit)
+    unit: Unit
+    output: Tensor | Gradient
+    is_max: bool = False  # NaN wins
+
+
+@dataclass(frozen=True, eq=False)
+class Reorder(Op):
+    """The same values, from an image to a flat row, or back."""
+
+    input: Tensor
+    output: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class RowReduce(Op):
+    """The sum, or the largest, of the columns of each matrix row. The output has width 1."""
+
+    input: Tensor
+    output: Tensor
+    is_max: bool = False  # NaN wins
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnSum(Op):
+    """Two vectors: the sum of each column, and how many values that has."""
+
+    input: Tensor
+    output: Tensor
+    output_count: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnMax(Op):
+    """A vector of each column's largest value. NaN wins."""
+
+    input: Tensor
+    output: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Moments(Op):
+    """Three vectors: each column's mean, its biased variance, and how many values it has."""
+
+    input: Tensor
+    output_mean: Tensor
+    output_variance: Tensor
+    output_count: Tensor
+
+
+@dataclass(frozen=True, eq=False)
 class Reduce(Op):
-    """A formula for each column, on (the inputs' rows * pixels, each input's sum, *vectors).
+    """A formula for each column, on (the inputs' matrix rows, each input's sum, *vectors).
 
-    With `has_moments`, its one input gives its mean and its biased variance instead of its sum,
-    and its first output is that mean.
-
-    `derivative` is such a formula too. Its sums are the gradients by the outputs that a map has
-    derivatives for, and its vectors are all the outputs. It gives the gradients by the trained
-    vectors, and then a and b: through the moments, x's gradient is a + b * (x - mean).
+    With `has_moments`, its one input gives its mean and its biased variance instead of its sum.
+    Fusion makes it of `ColumnSum`, `Moments` and the maps on their results. One that writes
+    parameters has no inputs and writes nothing else, and does nothing after a loss that was not
+    finite.
     """
 
     formula: Formula
@@ -108,54 +165,51 @@ class Reduce(Op):
     vectors: tuple[Vector, ...]
     outputs: tuple[Vector | Gradient, ...]
     has_moments: bool = False
-    derivative: Formula | None = None
 
     @property
     def width(self) -> int:
-        first = self.inputs[0] if self.inputs else self.vectors[0]
-        return first.size if isinstance(first, Parameter) else first.width
+        first = self.outputs[0]
+        return (first.parameter if isinstance(first, Gradient) else first).width
 
 
-@dataclass(frozen=True)
-class Reorder(Op):
-    """The same values, from an image to a flat vector for each row, or back."""
+@dataclass(frozen=True, eq=False)
+class Lookup(Op):
+    """The table's row for each column of the flat `ids`, as a pixel. A bad id gives NaN."""
 
-    input: Tensor
+    ids: Tensor
+    table: Parameter
     output: Tensor
 
 
-@dataclass(frozen=True)
-class Vec4Map(Op):
-    """A formula from a run of four columns of each input to the same run of the output.
+@dataclass(frozen=True, eq=False)
+class LookupGradient(Op):
+    """Adds each pixel of `grad` to its id's row. A bad id adds nothing."""
 
-    `derivative` maps (four of the input, four of the output's gradient) to the input's gradient.
-    """
-
-    formula: Formula
-    inputs: tuple[Tensor, ...]
-    output: Tensor
-    derivative: Formula | None = None
+    ids: Tensor
+    grad: Tensor
+    output: Gradient
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dense(Op):
-    """input @ weight.T, where the input may be a flattened image."""
+    """input @ weight.T + bias, where the input may be a flattened image."""
 
     input: Tensor
     weight: Parameter
     output: Tensor
+    bias: Parameter | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DenseInputGradient(Op):
-    """grad @ weight"""
+    """grad @ weight, which a forward pass may compute too."""
 
     grad: Tensor
     weight: Parameter
     output: Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DenseWeightGradient(Op):
     """grad.T @ input"""
 
@@ -164,17 +218,20 @@ class DenseWeightGradient(Op):
     output: Gradient
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BiasGradient(Op):
-    """The sum of the rows."""
+    """The sum of a flat tensor's rows: the gradient of a bias, or of any other vector."""
 
     grad: Tensor
     output: Gradient
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Convolve(Op):
-    """Each window of the input, with zeros outside the image, times the weight."""
+    """Each window of the input, with zeros outside the image, times the weight.
+
+    With a window of one tap and a weight of two axes, it is a dense layer for each pixel.
+    """
 
     input: Tensor
     weight: Parameter
@@ -182,7 +239,7 @@ class Convolve(Op):
     output: Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ConvolveInputGradient(Op):
     grad: Tensor
     weight: Parameter
@@ -190,7 +247,7 @@ class ConvolveInputGradient(Op):
     output: Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ConvolveWeightGradient(Op):
     input: Tensor
     grad: Tensor
@@ -198,11 +255,11 @@ class ConvolveWeightGradient(Op):
     output: Gradient
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MaxPool(Op):
     """The value x of each window for which formula(x, *vectors) is largest, and the tap of that x.
 
-    The last NaN wins, or else the first of equals.
+    The last NaN wins, or else the first of equals. The vectors have the input's width.
     """
 
     input: Tensor
@@ -213,7 +270,7 @@ class MaxPool(Op):
     vectors: tuple[Vector, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MaxPoolGradient(Op):
     grad: Tensor
     choices: Tensor
@@ -221,7 +278,7 @@ class MaxPoolGradient(Op):
     output: Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class AveragePool(Op):
     """The mean of formula(x, *vectors) over each window."""
 
@@ -233,7 +290,7 @@ class AveragePool(Op):
     vectors: tuple[Vector, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class AveragePoolGradient(Op):
     grad: Tensor
     window: Window
@@ -241,86 +298,113 @@ class AveragePoolGradient(Op):
     output: Tensor
 
 
-Matmul = Dense | DenseInputGradient  # of a tensor and a weight
-Convolution = Convolve | ConvolveInputGradient
-WeightGradient = DenseWeightGradient | ConvolveWeightGradient
-GradientOp = WeightGradient | BiasGradient
-Pooling = MaxPool | MaxPoolGradient | AveragePool | AveragePoolGradient
-Windowed = Convolution | ConvolveWeightGradient | Pooling
-Producer = Gather | Reorder | Matmul | Convolution | Pooling  # maps can follow in its kernel
-
-
-@dataclass(frozen=True)
-class Softmax(Op):
-    input: Tensor
-    output: Tensor
-
-
-@dataclass(frozen=True)
-class SoftmaxGradient(Op):
-    probabilities: Tensor
-    grad: Tensor
-    output: Tensor
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SumWeights(Op):
-    """Computes the batch's weight sum, a weighted mean's divisor. Without it, each row weighs 1."""
+    """Sums the batch's rows of `source`, as the divisor of a mean. Without it, a row weighs 1."""
+
+    source: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class PointwiseLoss(Op):
+    """Adds a formula's first result, for each element of a flat `extent`, to the total `slot`.
+
+    The inputs are as a `Map`'s, and each row counts with its weight. Further results are the
+    first's derivatives. They go to the outputs, which have that extent, times the row's weight and
+    `scale`; and for a mean, which has the batch's rows, divided by the batch's weight.
+
+    A total that `trains` is part of the objective: unless it is finite, no update follows. Any
+    other is a metric.
+    """
+
+    formula: Formula
+    inputs: tuple[Operand, ...]
+    extent: Extent
+    slot: int
+    trains: bool
+    row_weights: Tensor | None = None
+    scale: float = 1.0
+    is_mean: bool = False
+    outputs: tuple[Tensor, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
 class CrossEntropy(Op):
-    """Adds to the batch's loss and hits. `output` is the gradient of the mean by the logits."""
+    """As a `PointwiseLoss` that trains and is a mean. It also counts the rows that are right.
+
+    Apart from a softmax and a logarithm, it is exact for confident rows and takes one pass.
+    """
 
     prediction: Tensor
     target: Tensor
     row_weights: Tensor | None
     class_weights: Parameter | None
     smoothing: float
-    output: Tensor | None
+    slot: int
+    hits_slot: int
+    scale: float = 1.0
+    output: Tensor | None = None
 
 
 @dataclass(frozen=True)
-class PointwiseLoss(Op):
-    """Like `CrossEntropy`, by a formula from (prediction, target) to (loss, gradient, hit)."""
+class Rule:
+    """How some parameters are updated.
 
-    formula: Formula
-    prediction: Tensor
-    target: Tensor
-    row_weights: Tensor | None
-    mean: bool
-    output: Tensor | None
-
-
-@dataclass(frozen=True)
-class Update(Op):
-    """One optimizer step on every trained parameter, unless a loss has not been finite.
-
-    `coefficients` runs once, in float64, on (step, *settings). `rule` maps (weight, gradient,
-    is_bias, *state, *coefficients) to (overflowed, weight, *state).
+    `formula` maps (weight, gradient, *state, *squared norms, *coefficients) to (overflowed, weight,
+    *state). Its state is the first so many of the model's arrays of optimizer state.
     """
 
-    coefficients: Formula
-    rule: Formula
+    formula: Formula
+    parameters: tuple[Parameter, ...]
 
     @property
     def state_size(self) -> int:
-        return len(self.rule.results) - 2
+        return len(self.formula.results) - 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Update(Op):
+    """One optimizer step, unless a loss has not been finite. What no rule names stays as it is.
+
+    `coefficients` runs once, in float64, on (step, *rates, *settings). The rates are this step's
+    row of the run's table, which has `rate_count` columns. Each of `norms` lists parameters whose
+    gradients' squares are summed before any is updated.
+    """
+
+    coefficients: Formula
+    rules: tuple[Rule, ...]
+    norms: tuple[tuple[Parameter, ...], ...] = ()
+    rate_count: int = 0
+
+    @cached_property
+    def rule_of(self) -> dict[Parameter, Rule]:
+        return {parameter: rule for rule in self.rules for parameter in rule.parameters}
+
+
+@dataclass(frozen=True, eq=False)
 class Advance(Op):
-    """Ends a stage: records the batch's metrics and moves to the next batch.
+    """Ends a stage: records the batch's totals and moves to the next batch.
 
-    `draws` moves on to new random masks. `steps` counts an optimizer step; such a stage stays at
-    the first batch whose loss was not finite.
+    `draws` moves on to new samples. `steps` counts an optimizer step; such a stage stays at the
+    first batch whose loss was not finite.
     """
 
     draws: bool = False
     steps: bool = False
 
 
-@dataclass(frozen=True)
+Matmul = Dense | DenseInputGradient  # of a tensor and a weight
+Convolution = Convolve | ConvolveInputGradient
+WeightGradient = DenseWeightGradient | ConvolveWeightGradient
+GradientOp = WeightGradient | BiasGradient | LookupGradient
+Pooling = MaxPool | MaxPoolGradient | AveragePool | AveragePoolGradient
+Windowed = Convolution | ConvolveWeightGradient | Pooling
+Loss = PointwiseLoss | CrossEntropy
+# Maps can follow in its kernel. A `Take` is one only if it writes a tensor.
+Producer = Gather | Reorder | Take | RowReduce | Lookup | Matmul | Convolution | Pooling
+
+
+@dataclass(frozen=True, eq=False)
 class Fused(Op):
     """A producer whose result goes through `epilogue`, as its first input, instead of to memory."""
 
@@ -336,54 +420,6 @@ class Fused(Op):
         return self.epilogue.outputs + self.producer.writes[1:]
 
 
-@dataclass(frozen=True)
-class Graph:
-    """Named lists of ops, each run as a whole. A stage may read what an earlier one wrote.
-
-    The caller may read the tensors in `kept` afterwards. Gradients reach the model's storage only
-    with `keeps_gradients`; otherwise a backend may hand them straight to the update. A stage
-    without an `Advance` stays on its first batch, and reports no metrics.
-    """
-
-    stages: Mapping[str, tuple[Op, ...]]
-    kept: frozenset[Tensor] = frozenset()
-    keeps_gradients: bool = True
-
-    @property
-    def ops(self) -> list[Op]:
-        return [op for stage in self.stages.values() for op in stage]
-
-    @property
-    def lasting(self) -> frozenset[Value]:
-        """The values that must outlive the stage that wrote them."""
-        values: set[Value] = set(self.kept)
-        for stage in self.stages.values():
-            written = {value for op in stage for value in op.writes}
-            values.update(
-                value
-                for op in stage
-                for value in op.reads
-                if isinstance(value, Tensor | Statistic) and value not in written
-            )
-        return frozenset(values)
-
-    @property
-    def flops_per_row(self) -> int:
-        """The arithmetic in the matmuls and convolutions, which is nearly all of it."""
-        return sum(map(_flops, map(unfused, self.ops)))
-
-
-def _flops(op: Op) -> int:
-    if not isinstance(op, Matmul | Convolution | WeightGradient):
-        return 0
-    weight = op.output.parameter if isinstance(op, WeightGradient) else op.weight
-    return 2 * weight.size * (op.window.outputs if isinstance(op, Windowed) else 1)
-
-
-def needs_only_parameters(op: Op) -> bool:
-    return isinstance(op, Reduce) and all(isinstance(value, Parameter) for value in op.reads)
-
-
 def unfused(op: Op) -> Op:
     return op.producer if isinstance(op, Fused) else op
 
@@ -395,5 +431,5 @@ def op_name(op: Op) -> str:
         return f"{op_name(op.producer)}{'+Map' * bool(op.epilogue.formula.steps)}{sums}"
     values = [value.parameter if isinstance(value, Gradient) else value for value in op.writes]
     names = [v.name for v in dict.fromkeys((*op.reads, *values)) if isinstance(v, Parameter)]
-    names += [op.source.name.lower()] if isinstance(op, Gather) else []
+    names += [op.source] if isinstance(op, Gather) else []
     return type(op).__name__ + (f"({', '.join(names)})" if names else "")

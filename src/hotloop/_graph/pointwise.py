@@ -2,13 +2,18 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 from hotloop._graph import ops
-from hotloop._graph.formula import Expr, trace
-from hotloop._graph.values import Operand, PartialSums, Tensor, Value, Vector
+from hotloop._graph.expr import Expr
+from hotloop._graph.formula import Formula, record, record_used, trace
+from hotloop._graph.values import Operand, PartialSums, Tensor, Value, is_vector
 
-# Bounds a kernel's size, its arguments and the depth of a trace.
+# These bound a kernel's size and its arguments.
 MOST_MAPS = 8
+MOST_OPERANDS = 16
+
+ADD = trace(lambda a, b: a + b, 2)
 
 
 class Recipes:
@@ -16,46 +21,73 @@ class Recipes:
 
     def __init__(self, some_ops: Iterable[ops.Op], kept: Collection[Value] = ()) -> None:
         self._readers = Counter(kept)
-        self._makers: dict[Value, ops.Map] = {}
+        self._makers: dict[Value, tuple[ops.Map, Tensor]] = {}
         for op in some_ops:
             self._readers.update(set(op.reads))
             if isinstance(op, ops.Map) and len(op.outputs) == 1:
-                source, *others = op.inputs
-                if isinstance(source, Tensor) and all(isinstance(v, Vector) for v in others):
-                    self._makers[op.outputs[0]] = op
+                others = [v for v in op.inputs if not is_vector(v) or v.width != op.extent.width]
+                match others:
+                    case [Tensor() as source] if source.extent == op.extent:
+                        self._makers[op.outputs[0]] = op, source
 
-    def of(self, tensor: Value) -> list[ops.Map]:
-        """The maps that lead to it, in order."""
+    def only_for(self, tensor: Tensor) -> tuple[list[ops.Map], Tensor]:
+        """The maps that lead to it, as far back as each result has one reader; and their source."""
         maps: list[ops.Map] = []
-        while tensor in self._makers and len(maps) < MOST_MAPS:
-            maps.insert(0, self._makers[tensor])
-            tensor = maps[0].inputs[0]
-        return maps
+        while tensor in self._makers and self._readers[tensor] <= 1 and len(maps) < MOST_MAPS:
+            op, tensor = self._makers[tensor]
+            maps.insert(0, op)
+        return maps, tensor
 
-    def only_for(self, tensor: Tensor) -> list[ops.Map]:
-        """The last of those, as far back as each result has a single reader."""
-        maps = self.of(tensor)
-        shared = [i for i, op in enumerate(maps) if self._readers[op.outputs[0]] > 1]
-        return maps[max(shared, default=-1) + 1 :]
+
+class Composition:
+    """Formulas applied one after another. What none of them wrote is an argument."""
+
+    def __init__(self, first: Sequence[Operand] = ()) -> None:
+        self.arguments: dict[Operand, Expr] = {value: Expr("argument") for value in first}
+        self._first = first
+        self._values: dict[Value, Expr] = dict(self.arguments.items())
+
+    def __getitem__(self, value: Operand | PartialSums) -> Expr:
+        if value not in self._values:
+            assert not isinstance(value, PartialSums)
+            self._values[value] = self.arguments[value] = Expr("argument")
+        return self._values[value]
+
+    def apply(self, op: ops.Map) -> None:
+        results = op.formula(*(self[operand] for operand in op.inputs))
+        self._values.update(zip(op.outputs, results, strict=True))
+
+    def formula(self, results: Sequence[Expr]) -> tuple[Formula, tuple[Operand, ...]]:
+        """With the arguments that it uses, which start with the `first` in any case."""
+        formula, used = record_used(self.arguments, results)
+        if (inputs := list(dict.fromkeys((*self._first, *used)))) != used:
+            formula = record([self.arguments[value] for value in inputs], results)
+        return formula, tuple(inputs)
 
 
 def compose(
     maps: Sequence[ops.Map], needed: Collection[Value], produced: Sequence[Tensor] = ()
 ) -> ops.Map:
     """One map, which writes what is `needed`. What is `produced` comes first among its inputs."""
-    written: list[Tensor | PartialSums] = [
-        *produced,
-        *(value for op in maps for value in op.outputs),
-    ]
-    outside = dict.fromkeys(value for op in maps for value in op.inputs if value not in written)
-    inputs: tuple[Operand, ...] = (*produced, *outside)
+    composition = Composition(produced)
+    for op in maps:
+        composition.apply(op)
+    written: list[Tensor | PartialSums] = [*produced, *(v for op in maps for v in op.outputs)]
     outputs = tuple(value for value in written if value in needed)
+    return ops.Map(*composition.formula([composition[value] for value in outputs]), outputs)
 
-    def composed(*arguments: Expr) -> list[Expr]:
-        values: dict[Value, Expr] = dict(zip(inputs, arguments, strict=True))
-        for op in maps:
-            results = op.formula(*(values[operand] for operand in op.inputs))
-            values.update(zip(op.outputs, results, strict=True))
-        return [values[value] for value in outputs]
 
-    return ops.Map(trace(composed, len(inputs)), inputs, outputs)
+def with_bias_in_epilogue(op: ops.Fused) -> ops.Fused:
+    """For a kernel whose sums start at zero."""
+    dense = op.producer
+    if not isinstance(dense, ops.Dense) or dense.bias is None:
+        return op
+    product = dense.output.like()
+    biased = ops.Map(ADD, (product, dense.bias), (dense.output,))
+    epilogue = Composition([product])
+    epilogue.apply(biased)
+    results = op.epilogue.formula(*(epilogue[operand] for operand in op.epilogue.inputs))
+    return ops.Fused(
+        replace(dense, output=product, bias=None),
+        ops.Map(*epilogue.formula(results), op.epilogue.outputs),
+    )

@@ -1,51 +1,54 @@
 """Rewrites poolings, mostly so that the maps before one need no pass over the large image."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 from hotloop._graph import ops
+from hotloop._graph.graph import Graph
 from hotloop._graph.pointwise import Recipes, compose
-from hotloop._graph.values import Operand, Tensor
+from hotloop._graph.values import Tensor
 from hotloop._graph.window import Axis, Window
 
 
-def pool_before_maps(forward: Sequence[ops.Op]) -> list[ops.Op]:
+def pool_before_maps(forward: Sequence[ops.Op], kept: Collection[Tensor] = ()) -> list[ops.Op]:
     """max(f(x)) becomes f(the x at which f is largest).
 
     The maps then work on the small image, and so do their derivatives and the sums of those.
     """
-    recipes = Recipes(forward)
+    recipes = Recipes(forward, kept)
     rewritten: list[ops.Op] = []
     for op in forward:
-        if not isinstance(op, ops.MaxPool) or not (maps := recipes.only_for(op.input)):
+        maps, source = recipes.only_for(op.input) if isinstance(op, ops.MaxPool) else ([], None)
+        if not (maps and source and isinstance(op, ops.MaxPool)):
             rewritten.append(op)
             continue
         rewritten = [earlier for earlier in rewritten if earlier not in maps]
-        small = [*(op.output.like() for _ in maps), op.output]
-        rewritten.append(replace(op, output=small[0], **_looking_through(maps)))
-        for each, source, result in zip(maps, small, small[1:], strict=False):
-            inputs: tuple[Operand, ...] = (source, *each.inputs[1:])
-            rewritten.append(replace(each, inputs=inputs, outputs=(result,)))
+        through, chosen = compose(maps, [op.input], [source]), op.output.like()
+        rewritten.append(replace(op, output=chosen, **_looking_through(through)))
+        rewritten.append(ops.Map(through.formula, (chosen, *through.inputs[1:]), (op.output,)))
     return rewritten
 
 
-def average_through_maps(graph: ops.Graph) -> ops.Graph:
+def average_through_maps(graph: Graph) -> Graph:
     """An average applies the maps itself, where nothing else reads their results."""
     recipes = Recipes(graph.ops, graph.kept)
-    stages = {}
-    for name, stage in graph.stages.items():
+
+    def rewrite(stage: Sequence[ops.Op]) -> list[ops.Op]:
         rewritten: list[ops.Op] = []
         for op in stage:
-            if isinstance(op, ops.AveragePool) and (maps := recipes.only_for(op.input)):
-                rewritten = [earlier for earlier in rewritten if earlier not in maps]
-                op = replace(op, **_looking_through(maps))
+            if isinstance(op, ops.AveragePool):
+                maps, source = recipes.only_for(op.input)
+                if maps and all(each in rewritten for each in maps):
+                    rewritten = [earlier for earlier in rewritten if earlier not in maps]
+                    op = replace(op, **_looking_through(compose(maps, [op.input], [source])))
             rewritten.append(op)
-        stages[name] = tuple(rewritten)
-    return replace(graph, stages=stages)
+        return rewritten
+
+    return graph.rewritten(rewrite)
 
 
-def average_by_axes(graph: ops.Graph, least_taps: int) -> ops.Graph:
+def average_by_axes(graph: Graph, least_taps: int) -> Graph:
     """A large window is averaged across and then down, so that more threads can share it."""
 
     def split(op: ops.Op) -> list[ops.Op]:
@@ -54,22 +57,16 @@ def average_by_axes(graph: ops.Graph, least_taps: int) -> ops.Graph:
         y, x = op.window.y, op.window.x
         if 1 in (y.kernel, x.kernel):
             return [op]
-        between = Tensor((op.input.width, y.size, x.outputs), y.size * x.outputs)
+        between = Tensor((op.input.width, y.size, x.outputs), y.size * x.outputs, op.input.rows)
         across, down = Window(Axis(y.size, y.size, 1), x), Window(y, Axis(x.outputs, x.outputs, 1))
         return [
             replace(op, window=across, output=between),
             ops.AveragePool(between, down, op.counts_padding, op.output),
         ]
 
-    stages = {
-        name: tuple(part for op in stage for part in split(op))
-        for name, stage in graph.stages.items()
-    }
-    return replace(graph, stages=stages)
+    return graph.rewritten(lambda stage: [part for op in stage for part in split(op)])
 
 
-def _looking_through(maps: Sequence[ops.Map]) -> dict[str, Any]:
-    composed = compose(maps, maps[-1].outputs)
-    source, *vectors = composed.inputs
-    assert isinstance(source, Tensor)
-    return {"input": source, "formula": composed.formula, "vectors": tuple(vectors)}
+def _looking_through(through: ops.Map) -> dict[str, Any]:
+    source, *vectors = through.inputs
+    return {"input": source, "formula": through.formula, "vectors": tuple(vectors)}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hotloop._graph.values import Mask
+from hotloop._graph.values import Sample
 
 # 32-bit words, held as uint64 so that their products fit.
 Words = NDArray[Any]
@@ -17,10 +17,12 @@ PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 WORD = 0xFFFFFFFF
 
-# The last word of a counter holds a mask's stream in its upper half. No mask has these.
+# The last word of a counter holds a `Sample`'s stream in its upper half. None has these.
 SHUFFLE_STREAM = 0xFFFF
 AUGMENT_STREAM = 0xFFFE
 MATRIX_STREAM = 0xFFFD
+# Samples count up from 0 in training, and from here in evaluation.
+EVALUATION_STREAM = 0x8000
 
 AUGMENTATIONS = ("flip", "crop")
 CROP_MARGIN = 4
@@ -47,12 +49,15 @@ def _draw(seed: int, stream: int, time: int, row: ArrayLike, vec4: ArrayLike) ->
     return np.stack(philox(seed, vec4, row, time & WORD, stream << 16 | time >> 32), axis=-1)
 
 
-def mask_values(mask: Mask, seed: int, draws: int, rows: int) -> NDArray[np.float64]:
+def sample_values(sample: Sample, seed: int, draws: int, rows: int) -> NDArray[np.float64]:
     """One counter serves four neighbouring columns of one row, or of one pixel of an image."""
-    pixels = rows * mask.pixels
-    vec4s = np.arange(math.ceil(mask.width / 4))
-    words = _draw(seed, mask.stream, draws, np.arange(pixels)[:, None], vec4s)
-    return np.where(words.reshape(pixels, -1)[:, : mask.width] >= mask.threshold, 1.0, 0.0)
+    pixels = rows * sample.pixels
+    vec4s = np.arange(math.ceil(sample.width / 4))
+    words = _draw(seed, sample.stream, draws, np.arange(pixels)[:, None], vec4s)
+    words = words.reshape(pixels, -1)[:, : sample.width]
+    if sample.threshold is None:
+        return ((words >> 9) + 0.5) * 2.0**-23  # exact in float32, and neither 0 nor 1
+    return np.where(words >= sample.threshold, 1.0, 0.0)
 
 
 def matrix_words(size: int, seed: int, time: int) -> Words:
@@ -110,11 +115,6 @@ def split_order(rows: int, seed: int, labels: NDArray[Any] | None = None) -> NDA
     return order if labels is None else order[np.argsort(labels[order], kind="stable")]
 
 
-def uniform(shape: tuple[int, ...], bound: float, seed: int, stream: int) -> NDArray[np.float32]:
-    """Initial weights in (-bound, bound). They are float32, so that every precision agrees."""
-    size = math.prod(shape)
-    words = np.random.Philox(key=seed | stream << 64).random_raw((size + 1) // 2).view(np.uint32)
-    values = (words[:size] >> 9).astype(np.float32)
-    values -= np.float32(2**22 - 0.5)
-    values *= np.float32(bound / 2**22)
-    return values.reshape(shape)
+def initial_generator(seed: int, stream: int) -> np.random.Generator:
+    """For the initial values of a model's weight number `stream`, which the host draws."""
+    return np.random.Generator(np.random.Philox(key=seed | stream << 64))

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from hotloop import _checks as checks
 from hotloop._errors import FileError, InputError
 from hotloop._files import PathLike, read_within
-from hotloop.nn._dense import MOST_FEATURES
-from hotloop.nn._layer import MOST_LAYERS
+from hotloop._graph.traced.operations import MOST_FEATURES
+from hotloop.nn._sequential import MOST_LAYERS
 
 MOST_BYTES = 256 << 20
 _MOST_WIDTHS = MOST_LAYERS // 2 + 1

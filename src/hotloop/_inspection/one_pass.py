@@ -7,7 +7,8 @@ from hotloop._backends.selection import open_backend
 from hotloop._graph import ops
 from hotloop._graph.backward import backward, prune
 from hotloop._graph.builder import Builder
-from hotloop._graph.formula import sigmoid, trace
+from hotloop._graph.expr import sigmoid
+from hotloop._graph.formula import trace
 from hotloop._graph.values import Source
 from hotloop._inspection.network_json import SigmoidNetwork
 from hotloop._model import arrays

@@ -10,8 +10,8 @@ from hotloop import _checks as checks
 from hotloop._backends import tasks
 from hotloop._backends.view import Shape, View
 from hotloop._errors import InputError
-from hotloop._graph import formula
-from hotloop._graph.formula import IDENTITY, Expr, Formula, trace
+from hotloop._graph.expr import Expr, sigmoid
+from hotloop._graph.formula import IDENTITY, Formula, trace
 from hotloop._matrix.queue import Queue
 
 _MOST_MATMUL_SIZE = 2**30
@@ -19,7 +19,7 @@ _MOST_MATMUL_SIZE = 2**30
 
 def _sigmoid_derivative(x: Expr) -> Expr:
     """It is even, and for a negative x nothing cancels."""
-    lower = formula.sigmoid(-abs(x))
+    lower = sigmoid(-abs(x))
     return lower * (1 - lower)
 
 
@@ -29,7 +29,7 @@ MULTIPLY = trace(lambda a, b: a * b, 2)
 DIVIDE = trace(lambda a, b: a / b, 2)
 NEGATE = trace(lambda x: -x, 1)
 ABSOLUTE = trace(abs, 1)
-SIGMOID = trace(formula.sigmoid, 1)
+SIGMOID = trace(sigmoid, 1)
 SIGMOID_DERIVATIVE = trace(_sigmoid_derivative, 1)
 
 

@@ -13,13 +13,20 @@ from hotloop._backends.interface import Feed, Storage
 from hotloop._backends.memory import Buffer
 from hotloop._backends.records import COUNTERS
 from hotloop._backends.view import Shape, View
-from hotloop._graph import ops
-from hotloop._graph.backward import backward, prune
-from hotloop._graph.builder import Builder
+from hotloop._graph.graph import Graph
+from hotloop._graph.lowering.forms import suited_to
+from hotloop._graph.lowering.layouts import Placed
+from hotloop._graph.lowering.lowering import Lowering
+from hotloop._graph.merging import merge
+from hotloop._graph.pruning import prune
 from hotloop._graph.values import Parameter, Tensor
+from hotloop._graph.verifier import verified
+from hotloop._graph.vjp import vjp
 from hotloop._matrix import compute
 from hotloop._matrix.queue import Queue
 from hotloop.nn import Layer
+from hotloop.nn._scope import Scope, as_vectors
+from hotloop.nn._tree import ModuleTree
 
 # Of the larger image. More rows than that take several iterations.
 _BYTES_PER_ITERATION = 128 << 20
@@ -28,7 +35,7 @@ _KEPT_BYTES = 1 << 30
 
 
 class LayerGraph(NamedTuple):
-    graph: ops.Graph
+    graph: Graph
     parameters: list[Parameter]
     inputs: tuple[Tensor, ...]
     result: Tensor
@@ -37,15 +44,22 @@ class LayerGraph(NamedTuple):
 def trace_layer(layer: Layer, images: Shape, is_backward: bool = False) -> LayerGraph:
     """Backward, it goes from the input and the output's gradient to the input's gradient."""
     _, height, width, channels = images
-    builder, x = Builder(training=False), Tensor((channels, height, width), height * width)
-    result = layer._emit(builder, x)
-    stage, inputs = builder.ops, [x]
+    tree = ModuleTree(layer)
+    scope = Scope(tree.paths, {}, training=False)
+    function = scope.trace("the layer", tree.root, [(None, channels, height, width)])
+    parameters = suited_to(as_vectors(scope.weights), [function])
+    lowering = Lowering(parameters, (), function.outputs)
+    inputs = [x := Tensor((channels, height, width), height * width)]
+    lowering.placed[function.inputs[0]] = Placed(x, is_planar=True)
+    lowering.lower(function.outputs)
+    result = lowering.image(function.outputs[0])
+    stage = merge(lowering.ops, [result])
     if is_backward:
         inputs.append(result.like())
-        stage, grads = backward(builder.ops, result, inputs[1])
-        result = grads[x]
-    graph = prune(ops.Graph({tasks.STAGE: tuple(stage)}, frozenset({result})))
-    return LayerGraph(graph, list(builder.parameters), tuple(inputs), result)
+        forward, backward, grads = vjp(stage, [x, *parameters.values()], {result: inputs[1:]})
+        stage, result = [*forward, *backward], grads[x]
+    graph = verified(prune(Graph({tasks.STAGE: tuple(stage)}, frozenset({result}))))
+    return LayerGraph(graph, list(parameters.values()), tuple(inputs), result)
 
 
 class LayerProgram:

@@ -10,7 +10,8 @@ import numpy as np
 from hotloop import _checks as checks
 from hotloop._backends.view import View
 from hotloop._errors import InputError
-from hotloop._graph.formula import Expr, trace, where
+from hotloop._graph.expr import Expr, where
+from hotloop._graph.formula import trace
 from hotloop._matrix import compute
 from hotloop._matrix.queue import Queue, is_recording
 

@@ -1,7 +1,7 @@
 """Turns what callers pass into checked, C-ordered arrays that the kernels can read."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,10 +12,16 @@ from hotloop import _checks as checks
 from hotloop._backends.memory import Buffer, require_host_memory
 from hotloop._errors import InputError
 from hotloop._foreign_arrays import as_numpy
+from hotloop._graph.lowering.lowering import Source
 from hotloop._graph.ops import ALIGNMENT
-from hotloop._graph.values import Source
+from hotloop._graph.traced.operations import Input
 from hotloop._model import rounding
-from hotloop._model.network import Network, Variant
+from hotloop._model.comparison import RowShape, squeezed
+from hotloop._model.ids import IdChecks, check_ids
+from hotloop._model.network import MOST_ARRAYS, Network
+from hotloop._model.objective import Objective
+from hotloop._model.steps import MEAN_WEIGHTS, ROW_WEIGHTS, Variant
+from hotloop.losses import Loss
 from hotloop.nn import Normalize
 
 Array = NDArray[Any]
@@ -28,22 +34,31 @@ _BLOCK_VALUES = 1 << 17
 
 @dataclass(frozen=True)
 class Examples:
-    """Checked arrays with the same number of rows: on the host, or `placed` by the caller."""
+    """Checked arrays with the same number of rows: on the host, or `placed` by the caller.
 
-    arrays: Mapping[Source, Array]
-    placed: Mapping[Source, Buffer] = field(default_factory=dict)
+    Inputs are named "x0", "x1" and so on, and targets "y0".
+    """
+
+    rows: int
+    arrays: Mapping[str, Array]
+    placed: Mapping[str, Buffer] = field(default_factory=dict)
 
     @property
-    def sources(self) -> dict[Source, Array | Buffer]:
+    def sources(self) -> dict[str, Array | Buffer]:
         return {**self.placed, **self.arrays}
 
     @property
-    def rows(self) -> int:
-        return int(next(iter(self.sources.values())).shape[0])
-
-    @property
     def variant(self) -> Variant:
-        return variant_for(self.sources[Source.INPUTS], Source.WEIGHTS in self.arrays)
+        sources = self.sources
+        names = sorted((n for n in sources if n[0] in "xy"), key=lambda n: (n[0], int(n[1:])))
+        return Variant(
+            tuple(_source(name, sources[name]) for name in names), ROW_WEIGHTS in sources
+        )
+
+    def picked(self, rows: Any) -> "Examples":
+        """Of examples on the host."""
+        assert not self.placed
+        return Examples(len(rows), {source: array[rows] for source, array in self.arrays.items()})
 
     @property
     def nbytes(self) -> int:
@@ -55,9 +70,58 @@ class Examples:
         return replace(self, arrays={source: array.copy() for source, array in self.arrays.items()})
 
 
-def variant_for(inputs: Array | Buffer, weighted: bool = False) -> Variant:
-    is_aligned = not isinstance(inputs, Buffer) or inputs.address % ALIGNMENT == 0
-    return Variant("uint8" if inputs.dtype == np.uint8 else "real", weighted, is_aligned)
+def _source(name: str, array: Array | Buffer) -> Source:
+    is_aligned = not isinstance(array, Buffer) or array.address % ALIGNMENT == 0
+    return Source(name, "uint8" if array.dtype == np.uint8 else "real", is_aligned)
+
+
+def named_inputs(name: str, x: Any, network: Network) -> list[tuple[str, Any]]:
+    """Each array, with what an error calls it."""
+    return _named(name, x, len(network.input_shapes)) if network.has_several_inputs else [(name, x)]
+
+
+def _named(name: str, values: Any, count: int) -> list[tuple[str, Any]]:
+    if not isinstance(values, tuple | list) or len(values) != count:
+        given = f"{len(values)}" if isinstance(values, tuple) else f"a {type(values).__name__}"
+        raise InputError(f"{name} must be a tuple of {count} arrays for this model, not {given}")
+    return [(f"{name}[{index}]", value) for index, value in enumerate(values)]
+
+
+def named_like_outputs(name: str, values: Any, network: Network) -> list[tuple[str, Any]]:
+    if isinstance(keys := network.packing, tuple) and isinstance(values, Mapping):
+        if values.keys() != set(keys):
+            raise InputError(f"{name} needs the keys of the network's output: {', '.join(keys)}")
+        return [(f"{name}[{key!r}]", values[key]) for key in keys]
+    return [(name, values)] if keys is None else _named(name, values, len(network.output_shapes))
+
+
+def named_targets(
+    name: str, y: Any, rows: int, network: Network
+) -> tuple[list[tuple[str, Any]], bool]:
+    """And whether they are a tuple. A function takes any number of them."""
+    if network.loss.built_in or isinstance(y, Mapping):
+        return named_like_outputs(name, y, network), network.packing is not None
+    is_several = isinstance(y, tuple | list) and 0 < len(y) <= MOST_ARRAYS
+    is_several = is_several and all(_shape_of(each)[:1] == (rows,) for each in y)
+    # A list of a few rows may be square, so it takes several outputs to make it a list of arrays.
+    if is_several and (isinstance(y, tuple) or network.packing is not None):
+        return _named(name, y, len(y)), True
+    return [(name, y)], False
+
+
+def _shape_of(value: Any) -> tuple[int, ...]:
+    return tuple(value.shape if hasattr(value, "shape") else numeric("y", value).shape)
+
+
+def objective_for(
+    targets: Sequence[tuple[str, Any]], is_several: bool, network: Network
+) -> Objective:
+    if network.loss.built_in:
+        return network.objective()
+    shapes = [_shape_of(numeric(n, v) if not hasattr(v, "shape") else v)[1:] for n, v in targets]
+    if 0 in (size for shape in shapes for size in shape):
+        raise InputError(f"{targets[0][0]} has rows without values")
+    return network.objective([tuple(map(int, shape)) for shape in shapes], is_several)
 
 
 def numeric(name: str, value: Any) -> Array:
@@ -101,9 +165,8 @@ def require_finite(name: str, array: Array) -> None:
     )
 
 
-def check_input_shape(name: str, shape: tuple[int, ...], network: Network) -> None:
+def check_input_shape(name: str, shape: tuple[int, ...], wanted: RowShape) -> None:
     """Rows must have the model's input shape, but for axes of size 1."""
-    wanted = network.input_shape
     if not shape or not has_rows_of(shape, shape[0], wanted):
         hint = f"; for a single row, pass {name}[None]" if shape == wanted else ""
         raise InputError(
@@ -113,14 +176,45 @@ def check_input_shape(name: str, shape: tuple[int, ...], network: Network) -> No
         raise InputError(f"{name} has {shape[0]:,} rows; the limit is {MOST_ROWS:,}")
 
 
-def inputs(name: str, x: ArrayLike, network: Network, real: Real) -> Array:
+def inputs(
+    name: str, x: ArrayLike, shape: RowShape, real: Real, scaling: Normalize | None = None
+) -> Array:
     """(rows, features), as uint8 if it was that, else as `real`."""
     array = numeric(name, x)
-    check_input_shape(name, array.shape, network)
-    if isinstance(first := network.layers[0], Normalize):
-        rounding.check_inputs(name, array, first.mean, first.std, real)
+    check_input_shape(name, array.shape, shape)
+    if scaling:
+        rounding.check_inputs(name, array, scaling.mean, scaling.std, real)
     array = contiguous(array, np.uint8 if array.dtype in (np.uint8, np.bool_) else real)
-    return array.reshape(len(array), math.prod(network.input_shape))
+    return array.reshape(len(array), math.prod(shape))
+
+
+def first_scaling(network: Network, index: int) -> Normalize | None:
+    """A `Normalize` layer that takes this input as it comes."""
+    for call in network.forward[False].calls:
+        if call.inputs and isinstance(source := call.inputs[0].operation, Input):
+            layer = network.tree.members.get(call.path)
+            if source.index == index and type(layer) is Normalize:
+                return layer
+    return None
+
+
+def common_rows(named: Sequence[tuple[str, Array | Buffer]]) -> int:
+    (first, rows), *others = ((name, array.shape[0]) for name, array in named)
+    for name, count in others:
+        if count != rows:
+            raise InputError(f"{name} has {count:,} rows, but {first} has {rows:,}")
+    return int(rows)
+
+
+def check_ids_in(
+    checks: IdChecks, named: Sequence[tuple[str, Any]], download: Callable[[Buffer], Array]
+) -> None:
+    """`named` has a checked array for each of the graph's inputs."""
+    if checks.on_host:
+        needed = ((index, *named[index]) for index in checks.needed_inputs)
+        check_ids(
+            checks, {i: (n, download(a) if isinstance(a, Buffer) else a) for i, n, a in needed}
+        )
 
 
 def like_rows(name: str, value: Any, rows: int, shape: tuple[int, ...], real: Real) -> Array:
@@ -138,28 +232,36 @@ def targets(
     name: str,
     y: ArrayLike,
     rows: int,
-    network: Network,
+    shape: RowShape,
     real: Real,
-    sample_weight: Any = None,
-    allow_rounding: bool = False,
-) -> dict[Source, Array]:
-    """The sources that the loss reads. `allow_rounding` is for a caller that scores `y` itself."""
+    rule: tuple[Loss, RowShape] | None,
+    allow_rounding: bool,
+) -> Array:
+    """`rule` is a built-in loss and its output. `allow_rounding` is for a caller that scores `y`."""
     array = numeric(name, y)
-    if network.target_shape != network.output_shape and array.shape[1:] == network.output_shape:
+    if rule and array.shape[1:] == rule[1] != shape:
         raise InputError(
             f"{name} has shape {array.shape}, but the loss takes one label a row; "
             f"for one-hot rows pass {name}.argmax(axis=1)"
         )
-    checked = like_rows(name, array, rows, network.target_shape, real)
-    network.loss._check_targets(name, array.reshape(checked.shape), math.prod(network.output_shape))
-    if not allow_rounding:
+    checked = like_rows(name, array, rows, shape, real)
+    if rule:
+        rule[0]._check_targets(name, array.reshape(checked.shape), math.prod(rule[1]))
+    if not (allow_rounding and rule):
         rounding.check_targets(name, array.reshape(checked.shape), real)
-    if network.loss._weighs_rows:
-        mean_weights = network.loss._mean_weights(checked)
-        return {Source.TARGETS: checked, **row_weights(sample_weight, rows, real, mean_weights)}
-    if sample_weight is None:
-        return {Source.TARGETS: checked}
-    return {Source.TARGETS: checked, **row_weights(sample_weight, rows, real)}
+    return checked
+
+
+def weights_of_rows(
+    objective: Objective, sample_weight: Any, rows: int, real: Real, targets: Sequence[Any] = ()
+) -> dict[str, Array]:
+    """The sources that weigh the rows, if there are any."""
+    loss = objective.built_in_loss
+    if sample_weight is not None:
+        objective.require_weighable()
+    if loss and loss._weighs_rows:
+        return _row_weights(sample_weight, rows, real, loss._mean_weights(targets[0]))
+    return {} if sample_weight is None else _row_weights(sample_weight, rows, real)
 
 
 def checked_row_weights(sample_weight: Any, rows: int, real: Real) -> Array:
@@ -171,9 +273,9 @@ def checked_row_weights(sample_weight: Any, rows: int, real: Real) -> Array:
     return weights
 
 
-def row_weights(
+def _row_weights(
     sample_weight: Any, rows: int, real: Real, by_class: Array | float = 1.0
-) -> dict[Source, Array]:
+) -> dict[str, Array]:
     weights = np.ones((rows, 1), real)
     if sample_weight is not None:
         weights = checked_row_weights(sample_weight, rows, real)
@@ -184,25 +286,7 @@ def row_weights(
             f"the largest weight of a row, from sample_weight and class_weights, is {largest:.3g}; "
             f"scale them so that it is from {1 / _LARGEST_WEIGHT:g} to {_LARGEST_WEIGHT:g}"
         )
-    return {Source.WEIGHTS: weights, Source.MEAN_WEIGHTS: mean_weights.astype(real)}
-
-
-def examples(
-    x: ArrayLike,
-    y: ArrayLike,
-    network: Network,
-    real: Real,
-    sample_weight: ArrayLike | None = None,
-    prefix: str = "",
-    allow_rounding: bool = False,
-) -> Examples:
-    """A data set with at least one row, and finite."""
-    array = numeric(f"{prefix}x", x)
-    require_rows(f"{prefix}x", array)
-    checked = inputs(f"{prefix}x", array, network, real)
-    require_finite(f"{prefix}x", checked.reshape(array.shape))
-    rest = targets(f"{prefix}y", y, len(checked), network, real, sample_weight, allow_rounding)
-    return Examples({Source.INPUTS: checked, **rest})
+    return {ROW_WEIGHTS: weights, MEAN_WEIGHTS: mean_weights.astype(real)}
 
 
 def validation_pair(validation: Any) -> tuple[Any, Any]:
@@ -214,7 +298,7 @@ def validation_pair(validation: Any) -> tuple[Any, Any]:
 def named_weights(weights: Any, network: Network, real: Real) -> dict[str, Array]:
     if not isinstance(weights, Mapping):
         raise InputError(f"weights must be a dict of arrays by name, not {type(weights).__name__}")
-    shapes = {parameter.name: parameter.shape for parameter in network.saved}
+    shapes = {name: spec.shape for name, spec in network.weights.items()}
     checked = {}
     for name, value in weights.items():
         if str(name).replace("num_batches_tracked", "running_var") in shapes.keys() - {name}:
@@ -240,11 +324,7 @@ def require_rows(name: str, array: Array | Buffer) -> None:
 
 
 def has_rows_of(shape: tuple[int, ...], rows: int, row_shape: tuple[int, ...]) -> bool:
-    return shape[:1] == (rows,) and _squeezed(shape[1:]) == _squeezed(row_shape)
-
-
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(size for size in shape if size != 1)
+    return shape[:1] == (rows,) and squeezed(shape[1:]) == squeezed(row_shape)
 
 
 def _with_rows(rows: int | str, shape: tuple[int, ...]) -> str:

@@ -4,9 +4,9 @@ import functools
 import json
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,13 +15,22 @@ from hotloop._backends.interface import Backend
 from hotloop._backends.memory import Buffer
 from hotloop._errors import FileError, InputError
 from hotloop._files import OVERWRITE, PathLike, accessing, is_vacant, writable_target
-from hotloop._model import format_1, snapshot
+from hotloop._graph.ops import MOST_TOTALS
+from hotloop._model import format_1, model_file
 from hotloop._model.arrays import Array, Examples, require_valid_weight
+from hotloop._model.learner import Learner
+from hotloop._model.model_file import Contents
+from hotloop._model.network import Network
+from hotloop._model.objective import Objective
 from hotloop._model.overwriting import FileStatus, identify, refusal, unfinished_beside
-from hotloop._model.snapshot import Contents, Snapshot
-from hotloop._model.state import Arrays, State
-from hotloop._model.training import ENDLESS_PATIENCE, FitConfig, History, TrainState
+from hotloop._model.scores import History
+from hotloop._model.snapshot import Snapshot, describe_optimizer
+from hotloop._model.state import Arrays
+from hotloop._model.stored_network import describe_loss
+from hotloop._model.training import ENDLESS_PATIENCE, FitConfig, TrainState
 from hotloop._terminal import warn
+from hotloop.nn._description import describe_tree
+from hotloop.optim._update import structure_of
 
 _LEAST_SECONDS_BETWEEN = 1.0
 _MOST_FRACTION_OF_TIME = 0.05
@@ -29,45 +38,62 @@ _MOST_STEPS = 2**62
 _PART_BYTES = 64 << 20
 
 
-class Checkpoint:
-    """`take` gives the model as it is now.
+# What a recipe that does not name these means.
+_USUAL = {"objective": None, "frozen": [], "monitor": ["loss", False], "average": None}
 
-    A finished run at `path` stays until this one has finished too, which is kept beside it so long.
-    """
+
+class Stored(NamedTuple):
+    snapshot: Snapshot  # with the weights that training goes on from
+    train_state: TrainState
+    averages: Arrays
+
+
+class Checkpoint:
+    """A finished run at `path` stays until this one has finished, which is kept beside it so long."""
 
     def __init__(
         self,
         path: PathLike,
         config: FitConfig,
-        state: State,
-        take: Callable[[], Snapshot],
+        learner: Learner,
         encoder: dict[str, Any] | None,
         resume: bool,
     ) -> None:
         writable_target(path)
-        self._path, self._state, self._take, self._encoder = path, state, take, encoder
+        self._path, self._learner, self._encoder = path, learner, encoder
+        self._averages = config.average is not None
         existing, beside = identify(path), unfinished_beside(path)
-        if existing is FileStatus.RUNNING and (header := snapshot.read_header(path)) and header.run:
-            is_over = header.format_version == 1 and format_1.has_finished(header.run, config)
+        if (
+            existing is FileStatus.RUNNING
+            and (header := model_file.read_header(path))
+            and header.run
+        ):
+            is_over = header.format_version == 1 and format_1.has_finished(
+                header.run, config.steps, config.patience
+            )
             existing = FileStatus.FINISHED if is_over else existing
         require_usable(path, existing, resume)
         has_begun_beside = identify(beside) is not FileStatus.NOTHING
         self._working = beside if existing is FileStatus.FINISHED or has_begun_beside else path
-        self._holds_finished, backend = existing is FileStatus.FINISHED, state.backend
+        self._holds_finished, backend = existing is FileStatus.FINISHED, learner.engine.backend
         self._finished_steps: int | None = None  # of the finished run that is resumed
-        self._start = start = take()
-        described = json.loads(json.dumps(snapshot.describe(start)))
+        self._start = learner.snapshot()
         # What must be the same for the rest of the run to be that run's.
         self._recipe: dict[str, Any] = {
-            "network": json_digest([described[k] for k in ("layers", "input_shape", "loss")]),
+            "network": network_digest(learner.network),
+            "objective": objective_digest(learner.network, config.objective),
             "float type": backend.real.name,
             "data": data_digest(config.examples, backend),
-            "validation data": config.validation and data_digest(config.validation, backend),
+            "validation data": config.validation
+            and data_digest(config.validation.examples, backend),
             "batch_size": config.batch_size,
             "shuffle": config.shuffle,
             "augment": list(config.augment),
             "patience": config.patience,
-            "optimizer": described["optimizer"],
+            "optimizer": describe_optimizer(learner.optimizer),
+            "frozen": sorted(learner.frozen),
+            "monitor": [config.monitor, config.maximize],
+            "average": config.average,
         }
         self._due = time.monotonic() + _LEAST_SECONDS_BETWEEN
 
@@ -77,35 +103,42 @@ class Checkpoint:
         patience: int | None = self._recipe["patience"]
         return patience
 
-    def read(self) -> tuple[Snapshot, TrainState] | None:
+    def read(self) -> Stored | None:
         """None if a run was killed before it could write one."""
         path = self._path if identify(self._working) is FileStatus.NOTHING else self._working
         if is_vacant(path):
             warn(f"there is no {path}, so the run starts anew")
             return None
-        contents = snapshot.read(path)
-        with snapshot.damage_reported(path):
+        contents = model_file.read(path)
+        with model_file.damage_reported(path):
             assert contents.run is not None and contents.snapshot.learned is not None
-            train_state, best, last = _train_state(contents)
-            stored = {name: contents.run["recipe"][name] for name in self._recipe}
+            train_state, best, last, averages = _train_state(contents)
+            stored = {name: (_USUAL | contents.run["recipe"])[name] for name in self._recipe}
         if stored["patience"] is None and self.patience == ENDLESS_PATIENCE:
             self._recipe["patience"] = None  # that run has not kept its best epoch so far
         ours, theirs = self._start, contents.snapshot
         assert ours.learned is not None
         is_trained = ours.learned.counters["step"] > train_state.first_step
-        if is_trained and ours.optimizer._emit() == theirs.optimizer._emit():
-            self._recipe["optimizer"] = stored["optimizer"]  # a callback may have set the rate
+        if is_trained and structure_of(ours.optimizer) == structure_of(theirs.optimizer):
+            # A callback may have set the rate, or frozen weights.
+            self._recipe |= {name: stored[name] for name in ("optimizer", "frozen")}
         for name, value in self._recipe.items():
             if stored[name] != value:
-                is_opaque = name == "network" or name.endswith("data")
+                is_opaque = name in ("network", "objective") or name.endswith("data")
                 then, now = (None if v == ENDLESS_PATIENCE else v for v in (stored[name], value))
                 change = "" if is_opaque or then == now else f" ({then}, and now {now})"
                 raise mismatch(path, f"that run's {name} was different{change}")
         if self._holds_finished and path == self._path:
             self._finished_steps = train_state.steps
-        train_state.best_parameters = self._state.packed_weights(best) if best else None
+        train_state.best_parameters = (
+            self._learner.engine.state.packed_weights(best) if best else None
+        )
         learned = replace(contents.snapshot.learned, weights=last)
-        return replace(theirs, network=ours.network, learned=learned), train_state
+        if theirs.optimizer == ours.optimizer:  # ours still has any function of the user's
+            theirs = replace(theirs, optimizer=ours.optimizer)
+        if theirs.network.weights.keys() != ours.network.weights.keys():
+            raise mismatch(path, "that run's network had other weights")
+        return Stored(replace(theirs, network=ours.network, learned=learned), train_state, averages)
 
     @property
     def is_due(self) -> bool:
@@ -115,7 +148,9 @@ class Checkpoint:
         began = time.monotonic()
         try:
             contents = self._contents(train_state, status)
-            snapshot.write(self._path if status is FileStatus.FINISHED else self._working, contents)
+            model_file.write(
+                self._path if status is FileStatus.FINISHED else self._working, contents
+            )
             if status is FileStatus.FINISHED and self._working != self._path:
                 with accessing(self._working, "remove") as superseded:
                     superseded.unlink(missing_ok=True)
@@ -139,27 +174,52 @@ class Checkpoint:
             (self.try_to_write if self._encoder else self.write)(train_state, FileStatus.FINISHED)
 
     def _contents(self, train_state: TrainState, status: FileStatus) -> Contents:
-        """With patience, the file's model has the best weights, and `last.*` the present ones."""
+        """The file's model has the weights that the run would end with, and `last.*` any others."""
         run = {
             "recipe": self._recipe,
             "status": status.value,
             "first_step": train_state.first_step,
             "steps": train_state.steps,
             "stale_epochs": train_state.stale_epochs,
+            "has_best": train_state.best_parameters is not None,
         }
-        arrays = {
-            name: np.array(values, float) for name, values in vars(train_state.history).items()
+        arrays = _history_arrays(train_state.history) | {
+            "totals": np.array(train_state.totals, float)
         }
-        arrays["totals"] = np.array(train_state.totals, float)
-        model = self._take()
+        model, state = self._learner.snapshot(), self._learner.engine.state
         assert model.learned is not None
+        weights = model.learned.weights
+        if self._averages:
+            averages = state.averages(model.network.trained)
+            arrays |= {f"average.{name}": array for name, array in averages.items()}
+            weights = weights | {n: array for n, array in averages.items() if n not in model.frozen}
         if train_state.best_parameters is not None:
-            arrays |= {f"last.{name}": array for name, array in model.learned.weights.items()}
-            best = self._state.storage.layout.unpack(
-                train_state.best_parameters, model.network.saved
+            weights = state.storage.layout.unpack(
+                train_state.best_parameters, model.network.parameters.values()
             )
-            model = replace(model, learned=replace(model.learned, weights=best))
-        return Contents(model, self._encoder, run, arrays)
+        if weights is not model.learned.weights:
+            arrays |= {f"last.{name}": array for name, array in model.learned.weights.items()}
+        return Contents(
+            replace(model, learned=replace(model.learned, weights=weights)),
+            self._encoder,
+            run,
+            arrays,
+        )
+
+
+def network_digest(network: Network) -> int:
+    shapes = network.input_shapes if network.has_several_inputs else network.input_shapes[0]
+    return json_digest([describe_tree(network.tree), shapes, describe_loss(network.loss)])
+
+
+def objective_digest(network: Network, objective: Objective) -> int | None:
+    """None where `network_digest` says it all, so that a later release may trace it otherwise."""
+    is_described = '"Traced"' not in json.dumps(describe_tree(network.tree))
+    return (
+        None
+        if is_described and objective.built_in_loss and not network.metrics
+        else json_digest(objective.digest)
+    )
 
 
 def require_usable(path: PathLike, existing: FileStatus, resume: bool) -> None:
@@ -216,19 +276,60 @@ def _downloaded(buffer: Buffer, backend: Backend) -> Iterator[Array]:
         yield backend.download(whole.rows(start, min(start + _PART_BYTES, buffer.nbytes)))
 
 
-def _train_state(contents: Contents) -> tuple[TrainState, Arrays, Arrays]:
-    """With the best epoch's weights, if they are kept, and those that training goes on from."""
-    run, arrays = contents.run or {}, dict(contents.run_arrays)
-    lists = {name: arrays.pop(name).astype(float).ravel().tolist() for name in vars(History())}
-    loss, weight_sum, hits = arrays.pop("totals").astype(float).tolist()
+def _history_arrays(history: History) -> Arrays:
+    lists: dict[str, list[float]] = {}
+    for name, values in vars(history).items():
+        lists |= (
+            {f"{name}.{key}": each for key, each in values.items()}
+            if isinstance(values, dict)
+            else {name: values}
+        )
+    return {name: np.array(values, float) for name, values in lists.items()}
+
+
+def _history(arrays: Arrays) -> History:
+    def listed(array: Array) -> list[float]:
+        return list(array.astype(float).ravel().tolist())
+
+    stored: dict[str, Any] = {}
+    for name, empty in vars(History()).items():
+        if isinstance(empty, dict):
+            stored[name] = {key: listed(array) for key, array in _under(f"{name}.", arrays).items()}
+        else:
+            stored[name] = listed(arrays[name])
+    return History(**stored)
+
+
+def _under(prefix: str, arrays: Arrays) -> Arrays:
+    return {
+        name.removeprefix(prefix): array
+        for name, array in arrays.items()
+        if name.startswith(prefix)
+    }
+
+
+def _weights_under(prefix: str, contents: Contents, names: list[str]) -> Arrays:
+    """All of them, or none."""
+    stored, weights = _under(prefix, contents.run_arrays), {}
+    for name in names if stored else ():
+        weights[name] = stored[name].reshape(contents.snapshot.network.weights[name].shape)
+        require_valid_weight(name, weights[name])
+    return weights
+
+
+def _train_state(contents: Contents) -> tuple[TrainState, Arrays, Arrays, Arrays]:
+    """With the best epoch's weights and the averages, if there are any, and the last weights."""
+    run, network, history = (
+        contents.run or {},
+        contents.snapshot.network,
+        _history(contents.run_arrays),
+    )
+    totals = tuple(contents.run_arrays["totals"].astype(float).ravel().tolist())
     assert contents.snapshot.learned is not None
     weights = contents.snapshot.learned.weights
-    other: Arrays = {}
-    prefix = format_1.BEST if contents.format_version == 1 else "last."
-    for parameter in contents.snapshot.network.saved if arrays else ():
-        other[parameter.name] = array = arrays[prefix + parameter.name].reshape(parameter.shape)
-        require_valid_weight(parameter.name, array)
-    best, last = (weights, other) if other and prefix == "last." else (other, weights)
+    last = _weights_under("last.", contents, list(weights))
+    best = weights if last and run.get("has_best", True) else {}
+    averages = _weights_under("average.", contents, [each.name for each in network.trained])
     first_step, steps, stale_epochs = (
         checks.integer(name, run[name], 0, _MOST_STEPS)
         for name in ("first_step", "steps", "stale_epochs")
@@ -238,12 +339,18 @@ def _train_state(contents: Contents) -> tuple[TrainState, Arrays, Arrays]:
         checks.integer("a size", n) for n in (recipe["data"][0], recipe["batch_size"])
     )
     epochs = steps // -(-rows // batch_size)
-    expected = {"loss": epochs, "val_loss": epochs * bool(recipe["validation data"])}
-    if any(
-        len(lists[name]) != count for name, count in expected.items()
-    ) or stale_epochs > epochs - bool(best):
-        raise InputError("its history does not fit its steps")
-    train_state = TrainState(
-        first_step, steps, (loss, weight_sum, hits), History(**lists), stale_epochs
+    validated = epochs * bool(recipe["validation data"])
+    named = (history.terms | history.metrics).items()
+    is_whole = (len(history.loss), len(history.val_loss)) == (epochs, validated) and all(
+        len(values) == (validated if name.startswith("val_") else epochs) for name, values in named
     )
-    return train_state, best, last
+    if not is_whole or stale_epochs > epochs - bool(best) or len(totals) > MOST_TOTALS:
+        raise InputError("its history does not fit its steps")
+    if (recipe.get("average") is not None and network.trained) and not averages:
+        raise InputError("its averages are missing")
+    return (
+        TrainState(first_step, steps, totals, history, stale_epochs),
+        best,
+        last or weights,
+        averages,
+    )

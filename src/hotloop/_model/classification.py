@@ -5,19 +5,19 @@ import numpy as np
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
 from hotloop._model.network import Network
-from hotloop.losses._loss import ClassifierLoss
 
 
 class Classifier:
     """`call` is what is refused, for a network that is none."""
 
     def __init__(self, network: Network, call: str) -> None:
-        if not isinstance(network.loss, ClassifierLoss):
+        if network.classifier is None:
             raise InputError(
-                f"{call} is for classifiers, "
-                f"and this model's loss is {network.loss._name}; use predict"
+                f"{call} is for classifiers, and this model's loss is "
+                f"{getattr(network.loss.built_in, '_name', network.loss.name)}"
+                f"{' of several outputs' * (network.packing is not None)}; use predict"
             )
-        self._loss, self._gives_probabilities = network.loss, network.folds_last_layer
+        self._loss, self._gives_probabilities = network.classifier, network.gives_probabilities
 
     def probabilities(self, outputs: Array) -> Array:
         return outputs if self._gives_probabilities else self._loss._probabilities(outputs)

@@ -15,21 +15,23 @@ from hotloop._backends.memory import Buffer
 from hotloop._backends.view import MOST_DIMENSIONS, View, copy_axes
 from hotloop._errors import InputError
 from hotloop._foreign_arrays import resolved
-from hotloop._graph.formula import Formula, trace, where
+from hotloop._graph.expr import where
+from hotloop._graph.formula import Formula, trace
 from hotloop._graph.ops import ALIGNMENT
-from hotloop._graph.values import Source
 from hotloop._model import arrays, rounding
 from hotloop._model.arrays import Examples, Real
+from hotloop._model.comparison import RowShape
 from hotloop._model.engine import Engine
+from hotloop.losses import Loss
 
 _IS_FAR_FROM_ZERO = trace(lambda value: where(abs(value) < rounding.FAR_FROM_ZERO, 0, 1), 1)
 
 
-def inputs(engine: Engine, name: str, x: Any) -> Buffer | None:
+def inputs(engine: Engine, name: str, x: Any, shape: RowShape) -> Buffer | None:
     """None for host data."""
     if (view := _borrowed(engine, name, x)) is None:
         return None
-    arrays.check_input_shape(name, view.shape, engine.network)
+    arrays.check_input_shape(name, view.shape, shape)
     if view.is_contiguous and view.dtype in (np.uint8, np.bool_):
         return view.buffer.view(view.shape, np.uint8)
     is_ready = view.is_contiguous and view.dtype == engine.backend.real
@@ -47,45 +49,33 @@ def results(engine: Engine, out: Any) -> Buffer | None:
     return view.buffer
 
 
-def examples(
+def require_finite(engine: Engine, name: str, values: Buffer) -> None:
+    if values.dtype == engine.backend.real and not math.isfinite(_sum(engine, values)):
+        arrays.require_finite(name, engine.backend.download(values))
+
+
+def valid_targets(
     engine: Engine,
-    x: Any,
+    name: str,
     y: Any,
-    sample_weight: Any = None,
-    prefix: str = "",
-    allow_rounding: bool = False,
-) -> Examples:
-    """As `arrays.examples`. Weights of rows, and labels that set them, go to the host."""
-    network, real = engine.network, engine.backend.real
-    x_name, y_name = f"{prefix}x", f"{prefix}y"
-    sample_weight = on_host(engine, "sample_weight", sample_weight)
-    if (placed := inputs(engine, x_name, x)) is None:
-        y = on_host(engine, y_name, y)
-        return arrays.examples(x, y, network, real, sample_weight, prefix, allow_rounding)
-    arrays.require_rows(x_name, placed)
-    if placed.dtype == real and not math.isfinite(_sum(engine, placed)):
-        arrays.require_finite(x_name, engine.backend.download(placed))
-    rows = placed.shape[0]
-    if (targets := _valid_targets(engine, y_name, y, rows)) is None:
-        y = on_host(engine, y_name, y)
-        rest = arrays.targets(y_name, y, rows, network, real, sample_weight, allow_rounding)
-        return Examples(rest, {Source.INPUTS: placed})
-    weights = {} if sample_weight is None else arrays.row_weights(sample_weight, rows, real)
-    return Examples(weights, {Source.INPUTS: placed, Source.TARGETS: targets})
-
-
-def _valid_targets(engine: Engine, name: str, y: Any, rows: int) -> Buffer | None:
-    network, real, view = engine.network, engine.backend.real, _borrowed(engine, name, y)
-    if view is None or network.loss._weighs_rows:
-        return None
-    if not arrays.has_rows_of(view.shape, rows, network.target_shape):
+    rows: int,
+    shape: RowShape,
+    rule: tuple[Loss, RowShape] | None,
+) -> Buffer | None:
+    """None for host data, and for whatever the host must look at, as `arrays.targets` does."""
+    real, view = engine.backend.real, _borrowed(engine, name, y)
+    if (
+        view is None
+        or (rule and rule[0]._weighs_rows)
+        or not arrays.has_rows_of(view.shape, rows, shape)
+    ):
         return None
     is_ready = view.is_contiguous and view.dtype == real and view.address % ALIGNMENT == 0
     targets = view.buffer if is_ready else _converted(engine, name, view)
     if not math.isfinite(_sum(engine, targets)):
         return None
-    if rule := network.loss._target_rule:
-        if _any(engine, name, rule.is_broken, targets, float(math.prod(network.output_shape))):
+    if rule and (labels := rule[0]._target_rule):
+        if _any(engine, name, labels.is_broken, targets, float(math.prod(rule[1]))):
             return None
     elif rounding.may_round(view.dtype, real) and _any(engine, name, _IS_FAR_FROM_ZERO, targets):
         return None

@@ -3,21 +3,41 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
-from hotloop._backends.interface import Backend
+from hotloop._backends.interface import Backend, Settings
 from hotloop._backends.memory import Buffer
 from hotloop._backends.selection import open_backend
 from hotloop._errors import DivergenceError, OutOfMemoryError
 from hotloop._graph.numpy_emitter import evaluate
 from hotloop._graph.ops import Update
-from hotloop._graph.values import Role
+from hotloop._graph.traced.nodes import Function
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.engine import Engine
-from hotloop._model.inference import loss_of
+from hotloop._model.examples import Data
+from hotloop._model.learner import Learner, Updating
+from hotloop._model.passes import Pass
+from hotloop._model.scores import History
+from hotloop._model.snapshot import Snapshot, state_names_for
 from hotloop._model.state import Arrays, Learned
-from hotloop._model.training import History, NotFiniteError
+from hotloop._model.steps import Staging, Variant, top_calls
+
+
+class NotFiniteError(Exception):
+    """What a step raises, for `FailedStep` to make a `DivergenceError` of."""
+
+    def __init__(self, cause: str, is_counted: bool) -> None:
+        super().__init__(cause)
+        self.is_counted = is_counted  # whether the counters have moved past that step
+
+
+def check_finite(status: Any) -> None:
+    if status["overflowed"]:
+        raise NotFiniteError("a weight's update overflowed", is_counted=True)
+    if status["diverged"]:
+        raise NotFiniteError("the loss became NaN or infinite", is_counted=False)
 
 
 @dataclass(frozen=True)
@@ -31,10 +51,22 @@ class FailedStep:
     """A step that raised `fault`, with the model's state after it."""
 
     fault: NotFiniteError
-    engine: Engine
-    learned: Learned
+    state: Snapshot
+    real: str
     update: Update
-    settings: tuple[float, ...]
+    settings: Settings
+
+    @classmethod
+    def of(
+        cls, fault: NotFiniteError, learner: Learner, updating: Updating, settings: Settings
+    ) -> Self:
+        real = learner.engine.backend.real.name
+        return cls(fault, learner.snapshot(), real, learner.update_op(updating), settings)
+
+    @property
+    def learned(self) -> Learned:
+        assert self.state.learned
+        return self.state.learned
 
     @property
     def number(self) -> int:
@@ -63,60 +95,81 @@ class FailedStep:
         error.history, error.step, error.layer = history, self.number, place.layer
         return error
 
-    def replay(self, batch: Examples, draws: int, augment: tuple[str, ...] = ()) -> Place:
-        """`draws` is the counters's count before the batch, which fixes masks and augmentations."""
+    def replay(self, batch: Data, variant: Variant | None = None) -> Place:
+        """Raises `InputError` if an id was the cause."""
         try:
-            return self._replay(batch, draws, augment)
+            return self._replay(batch, variant)
         except (OutOfMemoryError, MemoryError):
             return Place(None, "The host has too little memory to find the layer")
 
-    def _replay(self, batch: Examples, draws: int, augment: tuple[str, ...]) -> Place:
-        network = self.engine.network
-        # In the same float type, which overflows at the same values.
-        host = open_backend("cpu", self.engine.backend.real.name, None, "auto")
-        learned = replace(self.learned, counters=self.learned.counters | {"draws": draws})
-        engine = Engine(network, host, self.engine.seed, tuple(learned.optimizer_state), learned)
-        variant = replace(batch.variant, augment=augment)
-        compiled = engine.compiled(
-            "replay",
-            engine.batch_capacity(batch.rows),
-            lambda: network.staged(variant, training=True, keeps_everything=True),
+    def _replay(self, batch: Data, variant: Variant | None) -> Place:
+        state, counters = self.state, self.learned.counters
+        # In the same float type, which overflows at the same values, and with the same draws.
+        host = open_backend("cpu", self.real, None, "auto")
+        draws = counters["draws"] - self.fault.is_counted
+        learned = replace(self.learned, counters=counters | {"draws": draws})
+        engine = Engine(
+            state.network,
+            host,
+            state.seed,
+            state_names_for(state.network, state.optimizer),
+            learned,
         )
-        engine.run_once(compiled, "forward", batch)
-        for layer, tensor in enumerate(compiled.traced.activations[1:]):
-            largest = np.abs(compiled.program.read(tensor, batch.rows)).max()
+        current = Pass(
+            engine, *batch, state.frozen, Staging(True, True, has_effects=False), variant
+        )
+        loss, function = current.backward(batch.examples), batch.objective.functions[True]
+        largest = 0.0
+        for layer, call in enumerate(current.layers):
+            largest = np.max([np.abs(current.values(node)).max() for node in call.outputs])
             if not math.isfinite(largest):
-                return self._place(layer, "output")
-        engine.run_once(compiled, "from_targets", batch)
-        if not math.isfinite(loss_of(compiled.program.totals(range(1))[0], network)):
-            last = (
-                f"the output of layer {self._name(len(network.layers) - 1)}, reached {largest:.3g}"
-            )
-            return Place(None, f"The loss was the first value that was not finite: {last}")
-        return self.place_of_update(engine.state.gradients())
+                return self._place(function, layer, "output")
+        if not math.isfinite(loss or 0):
+            where = "The loss was the first value that was not finite"
+            if current.layers:
+                last = self._name(function, len(current.layers) - 1)
+                where += f": the output of layer {last}, reached {largest:.3g}"
+            return Place(None, where)
+        return self.place_of_update(engine.state.gradients(current.with_gradients), function)
 
-    def place_of_update(self, gradients: Arrays) -> Place:
-        step = np.array([self.number - 1, *self.settings], np.float64)
-        coefficients = evaluate(self.update.coefficients, *step)
-        for parameter in self.engine.network.trained:
-            name, layer = parameter.name, int(parameter.name.partition(".")[0])
-            if not np.isfinite(gradients[name]).all():
-                return self._place(layer, "gradient")
-            weight, is_bias = self.learned.weights[name], parameter.role == Role.BIAS
-            state = [each[name] for each in self.learned.optimizer_state.values()]
-            arguments = weight, gradients[name], is_bias, *state, *coefficients
-            overflowed, *new = evaluate(self.update.rule, *arguments)
-            limit = np.finfo(weight.dtype).max
-            if overflowed.any() or any(np.abs(each).max() > limit for each in new):
-                return self._place(layer, "update")
+    def place_of_update(self, gradients: Arrays, function: Function) -> Place:
+        update, (settings, rates), step = self.update, self.settings, self.number - 1
+        row = rates.row(step) if rates else ()
+        coefficients = evaluate(update.coefficients, *np.array([step, *row, *settings], np.float64))
+        with np.errstate(all="ignore"):
+            norms = [sum(np.square(gradients[p.name]).sum() for p in some) for some in update.norms]
+        names = state_names_for(self.state.network, self.state.optimizer)
+        updated = [each for each in self.state.network.trained if each in update.rule_of]
+        for parameter in updated:
+            if not np.isfinite(gradients[parameter.name]).all():
+                return self._place_of_weight(function, parameter.name, "gradient")
+        for parameter in updated:
+            name, rule = parameter.name, update.rule_of[parameter]
+            weight = self.learned.weights[name]
+            state = [self.learned.optimizer_state[each][name] for each in names[name]]
+            state += [weight] * (rule.state_size - len(state))  # for its average
+            overflowed, *new = evaluate(
+                rule.formula, weight, gradients[name], *state, *norms, *coefficients
+            )
+            if overflowed.any() or any(
+                np.abs(each).max() > np.finfo(weight.dtype).max for each in new
+            ):
+                return self._place_of_weight(function, name, "update")
         return Place(None, "No layer's gradient or update was found not to be finite")
 
-    def _place(self, layer: int, what: str) -> Place:
-        name = self._name(layer)
+    def _place_of_weight(self, function: Function, name: str, what: str) -> Place:
+        for layer, call in enumerate(top_calls(function)):
+            if name.startswith(f"{call.path}."):
+                return self._place(function, layer, what)
+        return Place(None, f"The first weight whose {what} was not finite is {name}")
+
+    def _place(self, function: Function, layer: int, what: str) -> Place:
+        name = self._name(function, layer)
         return Place(layer, f"The first layer whose {what} was not finite is layer {name}")
 
-    def _name(self, layer: int) -> str:
-        return f"{layer}, {type(self.engine.network.layers[layer]).__name__}"
+    def _name(self, function: Function, layer: int) -> str:
+        call = top_calls(function)[layer]
+        return f"{call.path or layer}, {self.state.network.layer_name(call)}"
 
 
 def batch_on_host(examples: Examples, rows: Iterable[int], backend: Backend) -> Examples:
@@ -127,4 +180,6 @@ def batch_on_host(examples: Examples, rows: Iterable[int], backend: Backend) -> 
             return np.stack([backend.download(array.rows(i, i + 1)).ravel() for i in indices])
         return array[indices]
 
-    return Examples({source: taken(each) for source, each in examples.sources.items()})
+    return Examples(
+        len(indices), {source: taken(each) for source, each in examples.sources.items()}
+    )

@@ -4,18 +4,20 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from hotloop._backends.interface import Backend, Feed, Program
+from hotloop._backends.interface import NO_SETTINGS, Backend, Feed, Program, Settings
 from hotloop._backends.memory import Buffer, Programs, frees_on_failure
+from hotloop._backends.records import COUNTERS
 from hotloop._backends.tasks import Operations
-from hotloop._graph.values import Source
 from hotloop._model.arrays import Examples
-from hotloop._model.network import Network, Traced
-from hotloop._model.state import Learned, State
+from hotloop._model.network import Network
+from hotloop._model.objective import widest_row
+from hotloop._model.state import Learned, State, StateNames
+from hotloop._model.steps import Step
 from hotloop._model.streaming import StreamedProgram
 
 _KEPT_PROGRAMS = 8
@@ -31,9 +33,9 @@ _STAGING_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Compiled:
-    traced: Traced
+    step: Step
     program: Program
-    staging: dict[Source, Buffer] = field(default_factory=dict)
+    staging: dict[str, Buffer] = field(default_factory=dict)
 
 
 class Engine:
@@ -43,24 +45,37 @@ class Engine:
         network: Network,
         backend: Backend,
         seed: int,
-        state_names: tuple[str, ...],
+        state_names: StateNames,
         learned: Learned | None,
+        averages: bool = False,
     ) -> None:
         self.network = network
         self.backend = backend
         self.seed = seed
-        (state,) = State.allocate(network, backend, state_names)
+        (state,) = State.allocate(network, backend, state_names, averages=averages)
+        self.averages = averages
         state.load(learned, seed)
         self.state, self.storage = state, state.storage
         self._programs = Programs()
+        self.widest = max(map(widest_row, network.forward.values()))
+        self._own_counters: dict[str, Buffer] = {}
 
-    def compiled(self, key: Hashable, capacity: int, trace: Callable[[], Traced]) -> Compiled:
-        """The program for `key`. Only the most recently used ones keep their memory."""
+    def compiled(
+        self, key: Hashable, capacity: int, build: Callable[[], Step], counters: str = ""
+    ) -> Compiled:
+        """The program for `key`. Only the most recently used ones keep their memory.
+
+        One that must leave the model as it is counts its random draws in `counters` of that name.
+        """
         compiled: Compiled | None = self._programs.by_last_use.pop((key, capacity), None)
         if compiled is None:
             self._programs.trim(lambda kept: len(kept) < _KEPT_PROGRAMS)
-            traced = trace()
-            compiled = Compiled(traced, self.backend.compile(traced.graph, capacity, self.storage))
+            step, storage = build(), self.storage
+            if counters and step.draws:
+                if counters not in self._own_counters:
+                    self._own_counters[counters] = self.backend.zeros((1,), COUNTERS)
+                storage = replace(storage, counters=self._own_counters[counters])
+            compiled = Compiled(step, self.backend.compile(step.graph, capacity, storage))
         self._programs.by_last_use[key, capacity] = compiled
         return compiled
 
@@ -68,17 +83,20 @@ class Engine:
     def operations(self) -> Operations:
         return self.backend.operations()
 
-    def batch_capacity(self, rows: int) -> int:
-        return shared_capacity(self.network, self.backend.real, rows)
+    def batch_capacity(self, rows: int, widest: int = 1) -> int:
+        """`widest` counts a row's values, where they may be more than in the network."""
+        return shared_capacity(max(self.widest, widest), self.backend.real, rows)
 
-    def inference_capacity(self, rows: int) -> int:
+    def inference_capacity(self, rows: int, widest: int = 1, mixes_rows: bool = False) -> int:
         """Large images get more room, since a few of them would leave most cores idle."""
-        rows_in = functools.partial(_rows_in, self.network, self.backend.real)
+        if mixes_rows:  # so that no result depends on how they are cut into batches
+            return rows
+        rows_in = functools.partial(_rows_in, max(self.widest, widest), self.backend.real)
         fewest = min(_FEWEST_INFERENCE_ROWS, rows_in(_LARGEST_TENSOR_BYTES))
         largest = min(max(rows_in(_TENSOR_BYTES), fewest), _LARGEST_INFERENCE_CAPACITY)
         return min(_power_of_two(rows), largest)
 
-    def place(self, compiled: Compiled, examples: Examples) -> dict[Source, Buffer]:
+    def place(self, compiled: Compiled, examples: Examples) -> dict[str, Buffer]:
         """The arrays on the device. They are valid until the next call for this program."""
         buffers = dict(examples.placed)
         for source, array in examples.arrays.items():
@@ -89,9 +107,7 @@ class Engine:
                 self.backend.upload(buffers[source], array)
         return buffers
 
-    def supply(
-        self, compiled: Compiled, examples: Examples
-    ) -> tuple[Program, dict[Source, Buffer]]:
+    def supply(self, compiled: Compiled, examples: Examples) -> tuple[Program, dict[str, Buffer]]:
         """For passes over a data set, which is streamed if the device has no room for it."""
         if (
             not examples.placed
@@ -101,7 +117,7 @@ class Engine:
         return compiled.program, self.place(compiled, examples)
 
     def scratch(
-        self, compiled: Compiled, source: Source, shape: tuple[int, ...], dtype: np.dtype[Any]
+        self, compiled: Compiled, source: str, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> Buffer:
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes > _STAGING_BYTES:
@@ -112,26 +128,26 @@ class Engine:
         return compiled.staging[source].view(shape, dtype)
 
     def run_once(
-        self, compiled: Compiled, stage: str, examples: Examples, settings: tuple[float, ...] = ()
+        self, compiled: Compiled, stage: str, examples: Examples, settings: Settings = NO_SETTINGS
     ) -> Any:
         """Run a stage on `examples` as one batch, and return the `RUN` record."""
-        rows = examples.rows if examples.sources else 1
+        rows = examples.rows
         feed = Feed(self.place(compiled, examples), rows, rows, self.seed, settings=settings)
         with bound(compiled.program, feed) as program:
             program.run(stage, 1)
             return program.status()
 
 
-def shared_capacity(network: Network, real: np.dtype[Any], rows: int) -> int:
+def shared_capacity(widest: int, real: np.dtype[Any], rows: int) -> int:
     """A power of two, so that similar sizes share a program; but large ones waste no memory."""
     if rows > _LARGEST_ROUNDED_CAPACITY:
         return rows
-    return max(rows, min(_power_of_two(rows), _rows_in(network, real, _TENSOR_BYTES)))
+    return max(rows, min(_power_of_two(rows), _rows_in(widest, real, _TENSOR_BYTES)))
 
 
-def _rows_in(network: Network, real: np.dtype[Any], nbytes: int) -> int:
-    """Of the network's widest tensor: a power of two."""
-    fitting = max(1, nbytes // (network.widest * real.itemsize))
+def _rows_in(widest: int, real: np.dtype[Any], nbytes: int) -> int:
+    """Of a tensor with so many values in a row: a power of two."""
+    fitting = max(1, nbytes // (widest * real.itemsize))
     return 1 << (fitting.bit_length() - 1)
 
 

@@ -1,36 +1,31 @@
-"""What `fit` does round the loop: callbacks, `Plateau`, early stopping and checkpoints."""
+"""What happens round the loop: callbacks, `Plateau`, early stopping, averages and checkpoints."""
 
+import copy
 import math
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hotloop import optim
 from hotloop._errors import DivergenceError, InputError
-from hotloop._files import PathLike
 from hotloop._graph import random
 from hotloop._model import training
 from hotloop._model.checkpoint import Checkpoint
-from hotloop._model.divergence import FailedStep, batch_on_host
+from hotloop._model.divergence import FailedStep, NotFiniteError, batch_on_host
+from hotloop._model.examples import Data
+from hotloop._model.learner import Learner
 from hotloop._model.overwriting import FileStatus
-from hotloop._model.training import FitConfig, History, NotFiniteError, TrainState
+from hotloop._model.scores import History, record, series_of
+from hotloop._model.training import FitConfig, TrainState
+from hotloop._terminal import warn
+from hotloop.optim._update import Average
 
-if TYPE_CHECKING:
-    from hotloop._model.model import Model
-
-Callback = Callable[["Model", History], bool | None]
-
-
-def checked_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
-    checked = list(callbacks) if isinstance(callbacks, Iterable) else None
-    if checked is None or not all(map(callable, checked)):
-        raise InputError("callbacks must be a list of functions that take (model, history)")
-    return checked
+# Above this, the first step's weights are too much of a moving average.
+_MOST_OF_FIRST_WEIGHTS = 0.05
 
 
 def _asks_to_stop(answer: object) -> bool:
@@ -43,30 +38,29 @@ def _asks_to_stop(answer: object) -> bool:
 
 
 class Fitting:
-    """One call of `fit`."""
+    """One run. `call_back` calls the user's callbacks, if there are any, and gives their answers."""
 
     def __init__(
         self,
-        model: "Model",
+        learner: Learner,
         config: FitConfig,
-        callbacks: list[Callback],
-        checkpoint: PathLike | None,
+        call_back: Callable[[History], list[object]] | None,
+        checkpoint: Checkpoint | None,
         resume: bool,
     ) -> None:
-        self._model, self._config, self._callbacks = model, config, callbacks
-        self._is_interrupted = False
-        self._train_state = TrainState(first_step=model._engine.state.counters()["step"])
-        self._checkpoint = None
-        if checkpoint is not None:
-            self._checkpoint = Checkpoint(
-                checkpoint, config, model._engine.state, model._snapshot, model._encoder, resume
-            )
-            if resume and (stored := self._checkpoint.read()):
-                model._take_up(stored[0])
-                self._train_state = stored[1]
-                self._config = replace(config, patience=self._checkpoint.patience)
-            else:
-                self._checkpoint.write(self._train_state)
+        self._learner, self._config, self._call_back = learner, config, call_back
+        self._checkpoint, self._is_interrupted = checkpoint, False
+        self._train_state = TrainState(first_step=learner.step)
+        averages = learner.engine.state.weights() if config.average is not None else {}
+        stored = checkpoint.read() if checkpoint and resume else None
+        if checkpoint and stored:
+            learner.take_up(stored.snapshot)
+            self._train_state, averages = stored.train_state, stored.averages
+            self._config = replace(config, patience=checkpoint.patience)
+        if config.average is not None:
+            learner.engine.state.set_averages(averages)
+        if checkpoint and not stored:
+            checkpoint.write(self._train_state)
         has_best = self._train_state.best_parameters is not None
         # Counted from 1, so that 0 is none.
         self._best_epoch = has_best * (
@@ -74,24 +68,23 @@ class Fitting:
         )
 
     def run(self, show_progress: bool) -> History:
-        model, config, train_state = self._model, self._config, self._train_state
-        is_plateau = isinstance(model.optimizer.lr, optim.Plateau)
-        needs_python = self._callbacks or is_plateau or config.patience
+        learner, config, train_state = self._learner, self._config, self._train_state
+        has_plateau = any(isinstance(m.lr, optim.Plateau) for _, m in learner.optimizer._groups)
+        needs_python = self._call_back or has_plateau or config.patience
         hooks = training.Hooks(
-            model._settings, self._after_epoch if needs_python else None, self._is_due, self._pause
+            self._after_epoch if needs_python else None, self._is_due, self._pause
         )
-        model._stepper.forget()
-        # The counters's count of shuffled epochs when the run began.
-        first_epoch = model._engine.state.counters()["epoch"] - len(train_state.history.loss)
+        # The model's count of shuffled epochs when the run began.
+        first_epoch = learner.engine.state.counters()["epoch"] - len(train_state.history.loss)
         with self._deferring_interrupts() if self._checkpoint else nullcontext():
             try:
-                model._fit_steps = range(
+                learner.fit_steps = range(
                     train_state.first_step, train_state.first_step + config.steps
                 )
+                if config.average is not None:
+                    learner.average = Average(config.average, train_state.first_step)
                 if not self._has_lost_patience():
-                    training.fit(
-                        model._engine, config, model._update, hooks, train_state, show_progress
-                    )
+                    training.train(learner, config, hooks, train_state, show_progress)
                 if (
                     self._checkpoint and train_state.steps <= config.steps
                 ):  # else it is a longer run's
@@ -99,56 +92,97 @@ class Fitting:
             except NotFiniteError as fault:
                 if self._checkpoint and train_state.best_parameters is not None:
                     self._checkpoint.try_to_write(train_state, FileStatus.DIVERGED)
-                raise self._divergence(model._failed_step(fault), first_epoch) from None
+                raise self._divergence(fault, first_epoch) from None
             finally:
-                model._fit_steps = None
-                self._restore_best()
+                self._leave_final_weights()
+                learner.fit_steps = learner.average = None
         if self._is_interrupted:
             raise KeyboardInterrupt
-        return train_state.history
+        self._warn_of_surprises()
+        return self._whole_history()
 
-    def _divergence(self, failed: FailedStep, first_epoch: int) -> DivergenceError:
-        config, engine, history = self._config, self._model._engine, self._train_state.history
-        epoch, batch = divmod(
-            failed.number - 1 - self._train_state.first_step, config.steps_per_epoch
+    def _whole_history(self) -> History:
+        """With the last epoch of a run that ends inside one."""
+        config, train_state = self._config, self._train_state
+        if not (steps := train_state.steps % config.steps_per_epoch):
+            return train_state.history
+        history, readout = (
+            copy.deepcopy(train_state.history),
+            self._learner.gradients(config.objective, config.variant).readout,
         )
+        record(
+            history,
+            readout.scores(train_state.totals, steps * config.batch_size, config.batch_size),
+        )
+        return history
+
+    def _warn_of_surprises(self) -> None:
+        config, train_state = self._config, self._train_state
+        if config.average and train_state.steps:
+            first = config.average ** (train_state.steps - 1)
+            if first > _MOST_OF_FIRST_WEIGHTS:
+                warn(
+                    f"after {train_state.steps:,} steps, the weights of the first are still "
+                    f"{first:.0%} of the average; lower average, or train for longer"
+                )
+        losses = train_state.history.val_loss or train_state.history.loss
+        if config.monitor not in ("loss", "accuracy") and len(losses) > 2 and self._best_epoch == 1:
+            if losses[-1] < losses[0]:
+                warn(
+                    f"the first epoch had the best {config.monitor} and was kept, though the loss "
+                    f"fell; if {'lower' if config.maximize else 'higher'} is better, pass maximize={not config.maximize}"
+                )
+
+    def _divergence(self, fault: NotFiniteError, first_epoch: int) -> DivergenceError:
+        learner, config, train_state = self._learner, self._config, self._train_state
+        updating = learner.updating(learner.gradients(config.objective, config.variant).parameters)
+        failed = FailedStep.of(fault, learner, updating, learner.settings(updating))
+        epoch, batch = divmod(failed.number - 1 - train_state.first_step, config.steps_per_epoch)
         first = batch * config.batch_size
         rows = np.arange(first, min(first + config.batch_size, config.examples.rows))
         if config.shuffle:
-            rows = random.shuffled(rows, config.examples.rows, engine.seed, first_epoch + epoch)
-        draws = failed.learned.counters["draws"] - failed.fault.is_counted
-        examples = batch_on_host(config.examples, rows, engine.backend)
-        place = failed.replay(examples, draws, config.augment)
-        return failed.error(place, history, epoch + 1, self._best_epoch)
+            rows = random.shuffled(
+                rows, config.examples.rows, learner.engine.seed, first_epoch + epoch
+            )
+        examples = batch_on_host(config.examples, rows, learner.engine.backend)
+        place = failed.replay(Data(config.objective, examples), config.variant_of(examples))
+        return failed.error(place, train_state.history, epoch + 1, self._best_epoch)
 
-    def _restore_best(self) -> None:
-        if (best := self._train_state.best_parameters) is not None:
-            engine = self._model._engine
-            engine.backend.upload(engine.storage.parameters, best)
+    def _leave_final_weights(self) -> None:
+        learner, final = self._learner, self._train_state.best_parameters
+        if final is None and learner.average:
+            final = training.averaged_parameters(learner)
+        if final is not None:
+            learner.engine.backend.upload(learner.engine.storage.parameters, final)
 
     def _has_lost_patience(self) -> bool:
         return self._train_state.stale_epochs >= (self._config.patience or math.inf)
 
-    def _after_epoch(self, history: History) -> bool:
-        model, train_state, watched = (
-            self._model,
-            self._train_state,
-            history.val_loss or history.loss,
+    def _after_epoch(self) -> bool:
+        learner, config, train_state = self._learner, self._config, self._train_state
+        history = train_state.history
+        loss = (history.val_loss or history.loss)[-1]
+        learner.schedule_states = tuple(
+            method.lr._observe(state, loss) if isinstance(method.lr, optim.Plateau) else state
+            for (_, method), state in zip(
+                learner.optimizer._groups, learner.schedule_states, strict=True
+            )
         )
-        if isinstance(schedule := model.optimizer.lr, optim.Plateau):
-            model._schedule_state = schedule._observe(model._schedule_state, watched[-1])
-        if self._config.patience:
-            best = watched[self._best_epoch - 1] if self._best_epoch else math.inf
+        if config.patience:
+            series = series_of(history)
+            sign, watched = (
+                -1 if config.maximize else 1,
+                series.get(f"val_{config.monitor}") or series[config.monitor],
+            )
+            best = sign * watched[self._best_epoch - 1] if self._best_epoch else math.inf
             train_state.stale_epochs += 1
-            if watched[-1] < best:
-                engine = model._engine
-                train_state.best_parameters = engine.backend.download(engine.storage.parameters)
+            if sign * watched[-1] < best:
+                with training.validated_weights(learner):
+                    train_state.best_parameters = learner.engine.backend.download(
+                        learner.engine.storage.parameters
+                    )
                 train_state.stale_epochs, self._best_epoch = 0, len(watched)
-        try:
-            with model._lock.released():  # a callback may wait for a thread that predicts
-                answers = [callback(model, history) for callback in self._callbacks]
-        finally:
-            model._stepper.forget()
+        answers = self._call_back(history) if self._call_back else []
         return any(map(_asks_to_stop, answers)) or self._has_lost_patience()
 
     def _is_due(self) -> bool:

@@ -1,25 +1,31 @@
-"""`predict` and `evaluate`: passes over any number of rows, in evaluation mode."""
+"""`predict`, `apply` and `evaluate`: passes over any number of rows, in evaluation mode."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hotloop import _checks as checks
 from hotloop._backends.host import shared_array
 from hotloop._backends.interface import Feed, Program
 from hotloop._backends.memory import Buffer, require_host_memory
 from hotloop._backends.tasks import DLPACK_CPU
 from hotloop._errors import InputError
-from hotloop._graph.values import Source
-from hotloop._model import arrays, device_arrays, rounding
+from hotloop._graph.traced.evaluation import mixes_rows
+from hotloop._graph.traced.nodes import Function, packed, reachable
+from hotloop._model import arrays, device_arrays, examples, rounding, steps
 from hotloop._model.arrays import Array, Examples
-from hotloop._model.engine import Engine, bound
-from hotloop._model.network import Network
+from hotloop._model.comparison import squeezed
+from hotloop._model.engine import Compiled, Engine, bound
+from hotloop._model.examples import Data, Named
+from hotloop._model.ids import IdChecks, id_checks
+from hotloop._model.network import MOST_ARRAYS
+from hotloop._model.objective import widest_row
 from hotloop._model.pacing import Pacer
-from hotloop.losses._loss import ClassifierLoss
-from hotloop.losses._pointwise import PointwiseLoss
+from hotloop._model.scores import Scores
 
 # Host data visits the device in parts of this size, so its length is not limited by the device.
 _PART_BYTES = 256 << 20
@@ -27,47 +33,98 @@ _PART_BYTES = 256 << 20
 _LOSS_TOLERANCE = 1e-5
 
 
+class _Needs(NamedTuple):
+    widest: int
+    mixes_rows: bool
+    ids: IdChecks
+
+
+@lru_cache(maxsize=16)
+def _needs_of(function: Function) -> _Needs:
+    is_mixing = any(map(mixes_rows, reachable(function.outputs)))
+    return _Needs(widest_row(function), is_mixing, id_checks(function.inputs, function.outputs))
+
+
 def predict(engine: Engine, x: Any, out: Any) -> Any:
-    network, backend = engine.network, engine.backend
-    inputs = device_arrays.inputs(engine, "x", x) or arrays.inputs("x", x, network, backend.real)
-    return _predict(engine, inputs, out)
+    network = engine.network
+    inputs = examples.checked_inputs(engine, arrays.named_inputs("x", x, network))
+    outs = (
+        [] if out is None else [each for _, each in arrays.named_like_outputs("out", out, network)]
+    )
+    return outputs_of(engine, network.forward[False], inputs, outs)
 
 
-def _predict(engine: Engine, inputs: Array | Buffer, out: Any) -> Any:
-    network, backend = engine.network, engine.backend
-    rows = inputs.shape[0]
-    shape = (rows, *network.output_shape)
-    if out is None:
-        require_host_memory(math.prod(shape) * backend.real.itemsize, "the predictions")
-        out = np.empty(shape, backend.real)
-    results = device_arrays.results(engine, out) or _host_results(out)
-    _check_results(results, inputs, shape, backend.real)
-    if not rows:
-        return out
-
-    variant, capacity = arrays.variant_for(inputs), engine.inference_capacity(rows)
-    compiled = engine.compiled(("predict", variant), capacity, lambda: network.prediction(variant))
-    pacer = Pacer(compiled.program)
-    host_bytes = sum(array.nbytes for array in (inputs, results) if isinstance(array, np.ndarray))
-    for start, stop in _parts(rows, capacity, max(1, host_bytes)):
-        if isinstance(inputs, Buffer):
-            sources = {Source.INPUTS: inputs.rows(start, stop)}
-        else:
-            sources = engine.place(compiled, Examples({Source.INPUTS: inputs[start:stop]}))
-        sources[Source.RESULTS] = (
-            results.rows(start, stop)
-            if isinstance(results, Buffer)
-            else engine.scratch(compiled, Source.RESULTS, (stop - start, *shape[1:]), backend.real)
+def apply(engine: Engine, function: Any, given: Sequence[Any]) -> Any:
+    named = examples.named_arrays(given)
+    shapes = examples.row_shapes(named)
+    functions, network = engine.network.trace("the function", function, shapes, (False,))
+    if added := [name for name in network.weights if name not in engine.network.weights]:
+        raise InputError(
+            f"the function needs a weight {added[0]}, but neither the network nor an objective has "
+            "called that layer, so it would be untrained"
         )
-        with bound(compiled.program, Feed(sources, stop - start, capacity, engine.seed)):
+    checks.integer("the number of outputs", len(functions[False].outputs), high=MOST_ARRAYS)
+    inputs = examples.checked_inputs(engine, named, shapes)
+    if network.parameters != engine.network.parameters:  # it needs a weight in another layout
+        engine = Engine(network, engine.backend, engine.seed, {}, engine.state.learned())
+    return outputs_of(engine, functions[False], inputs)
+
+
+def outputs_of(engine: Engine, function: Function, inputs: Named, outs: Sequence[Any] = ()) -> Any:
+    """As `function` packs them: new arrays, or `outs`."""
+    needs, real = _needs_of(function), engine.backend.real
+    data = examples.examples_of(inputs) if inputs else Examples(1, {})
+    arrays.check_ids_in(needs.ids, inputs, engine.backend.download)
+    shapes = [tuple(data.rows if n is None else n for n in node.shape) for node in function.outputs]
+    if not outs:
+        require_host_memory(sum(map(math.prod, shapes)) * real.itemsize, "the predictions")
+        outs = [np.empty(shape, real) for shape in shapes]
+    results = [device_arrays.results(engine, out) or _host_results(out) for out in outs]
+    for index, (each, shape) in enumerate(zip(results, shapes, strict=True)):
+        _check_results(each, [*data.sources.values(), *results[:index]], shape, real)
+    if data.rows:
+        variant = data.variant
+        compiled = engine.compiled(
+            ("outputs", function.digest, variant),
+            engine.inference_capacity(data.rows, needs.widest, needs.mixes_rows),
+            lambda: steps.prediction(engine.network, function, variant),
+            counters="predict",
+        )
+        _run(engine, compiled, data, results)
+    elif not all(node.has_batch for node in function.outputs):
+        raise InputError(f"{inputs[0][0]} is empty: it has no rows")
+    return packed(outs, function.packing)
+
+
+def _run(engine: Engine, compiled: Compiled, data: Examples, results: Sequence[Any]) -> None:
+    step, program, backend = compiled.step, compiled.program, engine.backend
+    assert step.function
+    outputs = list(zip(step.function.outputs, results, strict=True))
+    by_row = {f"result{i}": array for i, (node, array) in enumerate(outputs) if node.has_batch}
+    pacer, capacity = Pacer(program), program.capacity
+    host_bytes = data.nbytes + sum(a.nbytes for a in by_row.values() if isinstance(a, np.ndarray))
+    for start, stop in _parts(data.rows, capacity, max(1, host_bytes)):
+        on_host = {name: array[start:stop] for name, array in data.arrays.items()}
+        placed = {name: buffer.rows(start, stop) for name, buffer in data.placed.items()}
+        sources = engine.place(compiled, Examples(stop - start, on_host, placed))
+        for name, array in by_row.items():
+            sources[name] = (
+                array.rows(start, stop)
+                if isinstance(array, Buffer)
+                else engine.scratch(compiled, name, (stop - start, *array.shape[1:]), backend.real)
+            )
+        with bound(program, Feed(sources, stop - start, capacity, engine.seed)):
             pacer.run_all(math.ceil((stop - start) / capacity))
-        if isinstance(results, np.ndarray):
-            part = results[start:stop]
-            if part.flags.c_contiguous:
-                backend.download(sources[Source.RESULTS], into=part)
-            else:
-                part[...] = backend.download(sources[Source.RESULTS])
-    return out
+        if step.readout.id_slots:
+            step.readout.check_ids(program.totals(range(1))[0])
+        for name, array in by_row.items():
+            if isinstance(array, np.ndarray) and (part := array[start:stop]).flags.c_contiguous:
+                backend.download(sources[name], into=part)
+            elif isinstance(array, np.ndarray):
+                part[...] = backend.download(sources[name])
+    for node, array in outputs:
+        if held := step.tensors.get(node):
+            array[...] = held.values(program.read(held.tensor, held.tensor.rows or 1))
 
 
 def _parts(rows: int, capacity: int, nbytes: int) -> list[tuple[int, int]]:
@@ -81,7 +138,9 @@ def _host_results(out: Any) -> Any:
     return shared_array(out) if is_on_host else out
 
 
-def _check_results(results: Any, inputs: Any, shape: tuple[int, ...], real: np.dtype[Any]) -> None:
+def _check_results(
+    results: Any, others: Sequence[Any], shape: tuple[int, ...], real: np.dtype[Any]
+) -> None:
     if not isinstance(results, Buffer | np.ndarray):
         kind = type(results).__name__
         raise InputError(f"out must be a NumPy array or an array on the model's device, not {kind}")
@@ -89,72 +148,93 @@ def _check_results(results: Any, inputs: Any, shape: tuple[int, ...], real: np.d
         raise InputError(
             f"out is {results.dtype} of shape {results.shape}, but must be {real} of shape {shape}"
         )
-    if isinstance(results, np.ndarray):
-        if not results.flags.writeable:
-            raise InputError("out is read-only")
-        overlaps = isinstance(inputs, np.ndarray) and np.may_share_memory(results, inputs)
-    else:
-        distance = results.address - inputs.address if isinstance(inputs, Buffer) else math.inf
-        overlaps = -results.nbytes < distance < inputs.nbytes
-    if overlaps:
-        raise InputError("out overlaps x")
+    if isinstance(results, np.ndarray) and not results.flags.writeable:
+        raise InputError("out is read-only")
+    if any(_overlap(results, other) for other in others):
+        raise InputError("out overlaps x" + ", or itself" * (len(others) > 1))
+
+
+def _overlap(first: Array | Buffer, second: Array | Buffer) -> bool:
+    if isinstance(first, Buffer) and isinstance(second, Buffer):
+        return -first.nbytes < first.address - second.address < second.nbytes
+    return (
+        isinstance(first, np.ndarray)
+        and isinstance(second, np.ndarray)
+        and np.may_share_memory(first, second)
+    )
 
 
 class Evaluator:
     """Passes over one data set."""
 
-    def __init__(self, program: Program, examples: Examples) -> None:
-        self.program = program
+    def __init__(self, compiled: Compiled, program: Program, rows: int) -> None:
+        self._step, self._program, self._rows = compiled.step, program, rows
         self._pacer = Pacer(program)
-        self._steps = math.ceil(examples.rows / program.capacity)
+        self._draws = compiled.step.draws
 
     def queue_pass(self) -> None:
-        self._pacer.run_all(self._steps)
+        if self._draws:  # the same ones in every pass, so that scores can be compared
+            self._program.backend.fill(self._program.storage.counters, 0)
+        self._pacer.run_all(math.ceil(self._rows / self._program.capacity))
+
+    def scores(self, passes: range) -> list[Scores]:
+        readout, capacity = self._step.readout, self._program.capacity
+        return [readout.scores(each, self._rows, capacity) for each in self._program.totals(passes)]
+
+
+def compiled_evaluation(engine: Engine, data: Data, purpose: str) -> Compiled:
+    objective, variant = data.objective, data.examples.variant
+    return engine.compiled(
+        (purpose, objective.digest, variant),
+        engine.inference_capacity(data.examples.rows, objective.widest, objective.mixes_rows),
+        lambda: steps.evaluation(engine.network, objective, variant),
+        counters="evaluate",
+    )
 
 
 @contextmanager
-def evaluating(engine: Engine, examples: Examples, purpose: str) -> Iterator[Evaluator]:
+def evaluating(engine: Engine, data: Data, purpose: str) -> Iterator[Evaluator]:
     """`purpose` keeps a fit's validation apart from an `evaluate` call in one of its callbacks."""
-    variant, capacity = examples.variant, engine.inference_capacity(examples.rows)
-    compiled = engine.compiled(
-        (purpose, variant), capacity, lambda: engine.network.evaluation(variant)
-    )
-    program, sources = engine.supply(compiled, examples)
-    with bound(program, Feed(sources, examples.rows, capacity, engine.seed)):
-        yield Evaluator(program, examples)
+    compiled, rows = compiled_evaluation(engine, data, purpose), data.examples.rows
+    program, sources = engine.supply(compiled, data.examples)
+    with bound(program, Feed(sources, rows, program.capacity, engine.seed)):
+        yield Evaluator(compiled, program, rows)
 
 
 def evaluate(engine: Engine, x: Any, y: Any) -> dict[str, float]:
     """A regression is scored against `y` as it was given, not as the device rounds it."""
-    network = engine.network
-    examples = device_arrays.examples(engine, x, y, allow_rounding=True)
-    with evaluating(engine, examples, "evaluate") as evaluator:
+    network, data = engine.network, examples.supervised(engine, x, y, allow_rounding=True)
+    with evaluating(engine, data, "evaluate") as evaluator:
         evaluator.queue_pass()
-        totals = evaluator.program.totals(range(1))[0]
-    metrics = {"loss": loss_of(totals, network)}
-    if isinstance(network.loss, ClassifierLoss):
-        return metrics | {"accuracy": accuracy_of(totals, network, examples.rows)}
-    predictions = _predict(engine, examples.sources[Source.INPUTS], None)
-    targets = arrays.numeric("y", device_arrays.on_host(engine, "y", y)).reshape(predictions.shape)
-    if rounding.may_round(targets.dtype, predictions.dtype):
-        assert isinstance(network.loss, PointwiseLoss)
-        exact = rounding.exact(targets)
-        loss = network.loss._on_host(predictions, exact)
-        rounded = network.loss._on_host(predictions, exact.astype(predictions.dtype))
-        if not math.isclose(loss, rounded, rel_tol=_LOSS_TOLERANCE):
-            metrics["loss"] = loss
-    return metrics | regression_scores(predictions, targets)
+        (scores,) = evaluator.scores(range(1))
+    own = {"loss": scores.loss}
+    if scores.accuracy is not None:
+        own["accuracy"] = scores.accuracy
+    elif is_regression(engine, data):
+        sources = data.examples.sources
+        inputs = [("x", sources[f"x{index}"]) for index in range(len(network.input_shapes))]
+        predictions = outputs_of(engine, network.forward[False], inputs)
+        targets = arrays.numeric("y", device_arrays.on_host(engine, "y", y)).reshape(
+            predictions.shape
+        )
+        if (loss := network.loss.built_in) and rounding.may_round(targets.dtype, predictions.dtype):
+            exact, outputs = rounding.exact(targets), predictions.astype(float)
+            rounded = exact.astype(predictions.dtype)
+            with np.errstate(all="ignore"):
+                true, near = (float(np.mean(loss(outputs, each))) for each in (exact, rounded))
+            own["loss"] = scores.loss if math.isclose(true, near, rel_tol=_LOSS_TOLERANCE) else true
+        own |= regression_scores(predictions, targets)
+    return own | scores.terms | scores.metrics
 
 
-def loss_of(totals: Any, network: Network) -> float:
-    if not network.loss._is_mean:
-        return float(totals["loss"])
-    divisor = float(totals["weight_sum"]) * math.prod(network.target_shape)
-    return float(totals["loss"]) / divisor if divisor else 0.0
-
-
-def accuracy_of(totals: Any, network: Network, rows: int) -> float:
-    return float(totals["hits"]) / (rows * math.prod(network.target_shape))
+def is_regression(engine: Engine, data: Data) -> bool:
+    """Whether one array of targets is like the one output, and is no labels."""
+    network, objective = engine.network, data.objective
+    if network.classifier or network.packing is not None or objective.target_count != 1:
+        return False
+    return not objective.takes_labels and squeezed(objective.shapes["y0"]) == squeezed(
+        network.output_shapes[0]
+    )
 
 
 def regression_scores(predictions: Array, targets: Array) -> dict[str, float]:

@@ -1,9 +1,8 @@
 """The public `Model`: checks each call, and keeps the state between calls."""
 
-import dataclasses
 import functools
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, final
 
 import numpy as np
@@ -13,29 +12,25 @@ from hotloop import _checks as checks
 from hotloop import losses, nn, optim
 from hotloop._backends.locks import Lock
 from hotloop._backends.memory import frees_on_failure
-from hotloop._backends.selection import PLANS, PRECISIONS, open_backend
+from hotloop._backends.selection import PLANS, PRECISIONS
 from hotloop._errors import InputError
 from hotloop._extras import require_extra
 from hotloop._files import PathLike
 from hotloop._final import Final
-from hotloop._graph.formula import trace
-from hotloop._graph.numpy_emitter import evaluate
-from hotloop._model import arrays, device_arrays, inference, report, snapshot, stepping
+from hotloop._graph.traced.nodes import packed
+from hotloop._model import arrays, exporting, inference, model_file, report, stepping
 from hotloop._model.arrays import Array
-from hotloop._model.checkpoint import checked_resume, make_usable
 from hotloop._model.classification import Classifier
-from hotloop._model.divergence import FailedStep, batch_on_host
-from hotloop._model.engine import Engine
-from hotloop._model.fitting import Callback, Fitting, checked_callbacks
-from hotloop._model.network import Network, Variant
-from hotloop._model.overwriting import check_onnx_target
-from hotloop._model.progress import is_wanted
-from hotloop._model.snapshot import Snapshot
+from hotloop._model.learner import Learner, Where, check_patterns
+from hotloop._model.model_file import Contents
+from hotloop._model.network import traced_network
+from hotloop._model.options import Options
+from hotloop._model.running import Run, checked_callbacks, data_to_fit, data_to_minimize
+from hotloop._model.scores import History
+from hotloop._model.snapshot import LARGEST_SEED, Snapshot
 from hotloop._model.stepping import Inspection, Stepper
-from hotloop._model.training import FitConfig, History, NotFiniteError
-from hotloop.optim._schedules import Curve, ScheduleState, curve_of, rate
 
-_MOST_THREADS = 1024
+Callback = Callable[["Model", History], bool | None]
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -72,19 +67,21 @@ def _locked(
 class Model(Final):
     """A network with its loss, its optimizer and its weights, on one device.
 
-    `input_shape` is the shape of one row. `device` is "auto", "cpu", "cuda", "cuda:N" or
-    "reference"; `precision` is "auto", "float64", "float32", "tf32" or "bfloat16". `seed` fixes
-    the initial weights, the batch order, the dropout masks and the augmentations, the same on
-    every device.
+    `layers` is an `nn.Module`, or a list of layers and functions. `input_shape` is the shape of one
+    row, or a list of shapes for several inputs. `loss` is a name, or any function of (output, y),
+    as each of `metrics` is. `device` is "auto", "cpu", "cuda", "cuda:N" or "reference"; `precision`
+    is "auto", "float64", "float32", "tf32" or "bfloat16". `seed` fixes the initial weights, the
+    batch order and all that is drawn at random, the same on every device.
     """
 
     def __init__(
         self,
-        layers: Iterable[nn.Layer],
-        input_shape: int | Sequence[int],
+        layers: nn.Module | Iterable[Callable[..., Any]],
+        input_shape: int | Sequence[int] | Sequence[Sequence[int]],
         *,
-        loss: str | losses.Loss = "mse",
+        loss: str | Callable[[Any, Any], Any] = "mse",
         optimizer: optim.Optimizer | None = None,
+        metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
         device: str = "auto",
         precision: str = "auto",
         seed: int = 0,
@@ -94,138 +91,130 @@ class Model(Final):
         optimizer = optim.Adam() if optimizer is None else optimizer
         if not isinstance(optimizer, optim.Optimizer):
             raise InputError(f"optimizer must be an object such as optim.Adam(), not {optimizer!r}")
-        new = Snapshot(
-            Network(layers, input_shape, loss),
-            optimizer,
-            checks.choice("precision", precision, PRECISIONS),
-            checks.integer("seed", seed, 0, snapshot.LARGEST_SEED),
-            ScheduleState(),
-            learned=None,
-        )
-        self._start(new, device, threads, checks.choice("plan", plan, PLANS))
+        network = traced_network(layers, input_shape, loss, metrics)
+        check_patterns(network, optimizer)
+        precision = checks.choice("precision", precision, PRECISIONS)
+        new = Snapshot(network, optimizer, precision, checks.integer("seed", seed, 0, LARGEST_SEED))
+        self._start(new, Where(device, threads, checks.choice("plan", plan, PLANS)))
 
-    def _start(self, state: Snapshot, device: str, threads: int | None, plan: str) -> None:
-        if threads is not None:
-            threads = checks.integer("threads", threads, high=_MOST_THREADS)
-        backend = open_backend(device, state.precision, threads, plan)
-        self._engine = Engine(
-            state.network, backend, state.seed, state.optimizer._state_names, state.learned
-        )
-        self._optimizer = state.optimizer
-        self._update = state.optimizer._emit()
-        self._schedule_state = state.schedule_state
-        self._wanted_device, self._wanted_precision = device, state.precision
-        self._threads = threads
-        self._plan = plan
+    def _start(self, state: Snapshot, where: Where) -> None:
+        self._learner = Learner(state, where)
+        self._stepper = Stepper(self._learner)
         self._write_lock = Lock()
         self._lock = self._write_lock.inner()
-        self._fit_steps: range | None = None
-        self._stepper = Stepper(self._engine)
-        # For its checkpoints, while a pipeline trains it.
-        self._encoder: dict[str, Any] | None = None
 
-    @classmethod
-    def _restore(
-        cls, state: Snapshot, device: str, threads: int | None = None, plan: str = "auto"
-    ) -> Self:
-        model = cls.__new__(cls)
-        model._start(state, device, threads, plan)
-        return model
+    def __getstate__(self) -> dict[str, Any]:
+        """The bytes of its file, so that a pickle opens in later releases too."""
+        stored = model_file.to_bytes(Contents(snapshot_of(self)))
+        return {"file": stored, **where_of(self)._asdict()}
 
-    @_reading
-    def _snapshot(self) -> Snapshot:
-        engine = self._engine
-        return Snapshot(
-            engine.network,
-            self._optimizer,
-            self._wanted_precision,
-            engine.seed,
-            self._schedule_state,
-            engine.state.learned(),
-        )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        where = Where(state["device"], state["threads"], state["plan"])
+        self._start(model_file.from_bytes(state["file"]).snapshot, where)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Model._restore, (self._snapshot(), self.device, self._threads, self._plan)
+    def __deepcopy__(self, memo: Any) -> "Model":
+        """Unlike a pickle, it keeps the user's code."""
+        return model_of(snapshot_of(self), where_of(self))
+
+    def __copy__(self) -> "Model":
+        return self.__deepcopy__({})
 
     def __repr__(self) -> str:
-        count = self._engine.network.parameter_count
-        shapes = f"{self.input_shape} to {self.output_shape}"
+        count, shapes = (
+            self._learner.network.parameter_count,
+            f"{self.input_shape} to {self.output_shape}",
+        )
         return f"<Model {shapes}, {count:,} parameters, on {self.device} in {self.precision}>"
 
     @property
-    def layers(self) -> tuple[nn.Layer, ...]:
-        return self._engine.network.layers
+    def layers(self) -> tuple[Any, ...]:
+        """Those of its list, or the modules that are attributes of its `Module`."""
+        return self._learner.network.layers
 
     @property
-    def input_shape(self) -> tuple[int, ...]:
-        return self._engine.network.input_shape
+    def input_shape(self) -> Any:
+        """A tuple, or for several inputs a list of them."""
+        network = self._learner.network
+        return list(network.input_shapes) if network.has_several_inputs else network.input_shapes[0]
 
     @property
-    def output_shape(self) -> tuple[int, ...]:
-        return self._engine.network.output_shape
+    def output_shape(self) -> Any:
+        """A tuple, or for several outputs a list or a dict of them."""
+        network = self._learner.network
+        shapes = packed(network.output_shapes, network.packing)
+        return list(shapes) if isinstance(network.packing, int) else shapes
 
     @property
-    def loss(self) -> losses.Loss:
-        return self._engine.network.loss
+    def loss(self) -> losses.Loss | Any:
+        """A function that was loaded from a file is a stand-in, which cannot be called."""
+        loss = self._learner.network.loss
+        return loss.function or loss
 
     @property
     def optimizer(self) -> optim.Optimizer:
-        return self._optimizer
+        return self._learner.optimizer
 
     @property
     def seed(self) -> int:
-        return self._engine.seed
+        return self._learner.engine.seed
 
     @property
     def device(self) -> str:
         """Where the model is: "cpu", "cuda:N" or "reference"."""
-        return self._engine.backend.name
+        return self._learner.engine.backend.name
 
     @property
     def precision(self) -> str:
         """What the device really computes in."""
-        return self._engine.backend.precision
-
-    @property
-    def _real(self) -> np.dtype[Any]:
-        return self._engine.backend.real
+        return self._learner.engine.backend.precision
 
     @property
     def lr(self) -> float:
         """The next update's rate. Assign a number or a schedule to replace the optimizer's."""
         with self._lock:
-            step = self._engine.state.counters()["step"]
-            curve = self._curve(self._fit_steps or range(step, sys.maxsize))
-        return float(evaluate(trace(rate, 5), *np.array([step, *curve], np.float64))[0])
+            return self._learner.lr
 
     @lr.setter
-    def lr(self, lr: float | optim.Schedule) -> None:
+    def lr(self, lr: float | optim.Schedule | Callable[[float], float]) -> None:
         with self._write_lock, self._lock:
-            self._optimizer = dataclasses.replace(self._optimizer, lr=lr)  # type: ignore[type-var]
-            self._schedule_state = ScheduleState(origin=self._engine.state.counters()["step"])
+            self._learner.set_lr(lr)
 
-    def _curve(self, fit_steps: range | None) -> Curve:
-        return curve_of(self._optimizer.lr, fit_steps, self._schedule_state)
+    @property
+    def frozen(self) -> list[str]:
+        """The names of the weights that `freeze` has stopped."""
+        return [name for name in self._learner.network.weights if name in self._learner.frozen]
 
-    def _settings(self, lr: float | None = None) -> tuple[float, ...]:
-        curve = (
-            self._curve(self._fit_steps) if lr is None else Curve(checks.number("lr", lr, low=0))
-        )
-        return self._optimizer._settings(curve)
+    @_locked
+    def freeze(self, *patterns: str) -> Self:
+        """Stop training the weights whose names match these shell-style patterns. Returns the model.
+
+        A frozen `BatchNorm` normalises by its running statistics, and keeps them.
+        """
+        self._learner.set_frozen(patterns, True)
+        return self
+
+    @_locked
+    def unfreeze(self, *patterns: str) -> Self:
+        """Train those weights again; without patterns, all. Returns the model."""
+        self._learner.set_frozen(patterns, False)
+        return self
 
     @_locked
     def fit(
         self,
-        x: ArrayLike,
-        y: ArrayLike,
+        x: Any,
+        y: Any,
         *,
         epochs: int,
         batch_size: int,
-        validation: tuple[ArrayLike, ArrayLike] | None = None,
+        validation: tuple[Any, Any] | None = None,
         shuffle: bool = True,
         sample_weight: ArrayLike | None = None,
         augment: Iterable[str] = (),
         patience: int | None = None,
+        monitor: str = "loss",
+        maximize: bool | None = None,
+        average: float | None = None,
         checkpoint: PathLike | None = None,
         resume: bool = False,
         overwrite: bool = False,
@@ -235,99 +224,115 @@ class Model(Final):
         """Train for `epochs` more epochs on every row, the short last batch too.
 
         `augment` may name "flip" (left to right, half of the time) and "crop" (pad by 4 zeros, then
-        a random crop). `patience` stops after so many epochs without a better validation loss, and
-        restores the best weights. The run is kept in the file `checkpoint`, and `resume` finishes
-        that run, with `epochs` as its total. Only a finished run there is replaced, unless
-        `overwrite` is set. A callback takes (model, history) after each epoch, and returns True to
-        stop. `progress` shows a bar; by default it does so in a terminal.
+        a random crop). `patience` stops after so many epochs without a better validation score, and
+        restores the best weights. `monitor` names that score, and `maximize` says that higher is
+        better, as it is for "accuracy". `average` is the decay of a moving average of the weights,
+        which is what is validated and what the run ends with. The run is kept in the file
+        `checkpoint`, and `resume` finishes that run, with `epochs` as its total. Only a finished
+        run there is replaced, unless `overwrite` is set. A callback takes (model, history) after
+        each epoch, and returns True to stop. `progress` shows a bar; by default in a terminal.
         """
         self._refuse_inside_fit("fit")
-        engine, callbacks = self._engine, checked_callbacks(callbacks)
-        examples = device_arrays.examples(engine, x, y, sample_weight)
-        held_out = None
-        if validation is not None:
-            pair = arrays.validation_pair(validation)
-            held_out = device_arrays.examples(engine, *pair, prefix="validation ")
-        if callbacks:  # they could change the caller's arrays, which are read in place
-            examples = device_arrays.copied(engine, examples)
-            held_out = held_out and device_arrays.copied(engine, held_out)
-        config = FitConfig(
-            examples,
-            held_out,
-            checks.integer("epochs", epochs, low=0),
-            min(checks.integer("batch_size", batch_size), examples.rows),
-            checks.flag("shuffle", shuffle),
-            engine.network.checked_augmentations(augment),
-            None if patience is None else checks.integer("patience", patience),
-        )
-        show_progress, resume = is_wanted(progress), checked_resume(resume, checkpoint)
-        if checks.flag("overwrite", overwrite) and checkpoint is not None:
-            make_usable(checkpoint, resume)
-        return Fitting(self, config, callbacks, checkpoint, resume).run(show_progress)
+        options = Options(
+            epochs=epochs, batch_size=batch_size, shuffle=shuffle, augment=augment,
+            patience=patience, monitor=monitor, maximize=maximize, average=average,
+        )  # fmt: skip
+        run = Run(options, self._calling_back(callbacks), checkpoint, resume, overwrite, progress)
+        prepared = data_to_fit(self._learner, x, y, sample_weight, validation)
+        return run.train(self._learner, prepared, self._stepper.forget)
 
-    def _take_up(self, state: Snapshot) -> None:
-        """Of the same network, and an optimizer of the same kind."""
-        self._engine.state.load(state.learned, state.seed)
-        self._engine.seed, self._optimizer = state.seed, state.optimizer
-        self._schedule_state = state.schedule_state
+    @_locked
+    def minimize(
+        self,
+        objective: Callable[..., Any],
+        *arrays: Any,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        validation: Any = None,
+        shuffle: bool = True,
+        sample_weight: ArrayLike | None = None,
+        augment: Iterable[str] = (),
+        patience: int | None = None,
+        monitor: str = "loss",
+        maximize: bool | None = None,
+        average: float | None = None,
+        checkpoint: PathLike | None = None,
+        resume: bool = False,
+        overwrite: bool = False,
+        callbacks: Iterable[Callback] = (),
+        progress: bool | None = None,
+    ) -> History:
+        """Train on `objective(net, *batch)`: a tensor or a dict of them, whose means are added.
 
-    def _failed_step(self, fault: NotFiniteError, lr: float | None = None) -> FailedStep:
-        learned = self._engine.state.learned()
-        return FailedStep(fault, self._engine, learned, self._update, self._settings(lr))
+        The options are `fit`'s, and `validation` is a tuple like `arrays`. Without arrays it takes
+        `steps` in place of `epochs` and `batch_size`, and each 100 steps count as an epoch.
+        """
+        self._refuse_inside_fit("minimize")
+        options = Options(
+            epochs=epochs, steps=steps, batch_size=batch_size, shuffle=shuffle, augment=augment,
+            patience=patience, monitor=monitor, maximize=maximize, average=average,
+        )  # fmt: skip
+        run = Run(options, self._calling_back(callbacks), checkpoint, resume, overwrite, progress)
+        prepared = data_to_minimize(self._learner, objective, arrays, sample_weight, validation)
+        return run.train(self._learner, prepared, self._stepper.forget)
+
+    def _calling_back(
+        self, callbacks: Iterable[Callback]
+    ) -> Callable[[History], list[object]] | None:
+        checked = checked_callbacks(callbacks)
+
+        def call_back(history: History) -> list[object]:
+            try:
+                with self._lock.released():  # a callback may wait for a thread that predicts
+                    return [callback(self, history) for callback in checked]
+            finally:
+                self._stepper.forget()
+
+        return call_back if checked else None
 
     def _refuse_inside_fit(self, call: str) -> None:
-        if self._fit_steps is not None:
+        if self._learner.fit_steps is not None:
             raise InputError(f"a callback cannot call {call} on the model that is being trained")
 
     @_reading
-    def predict(self, x: ArrayLike, out: Any = None) -> Any:
-        """The last layer's output in evaluation mode: a new NumPy array, or `out`.
+    def predict(self, x: Any, out: Any = None) -> Any:
+        """The network's output in evaluation mode: a new NumPy array, or `out`.
 
         On a GPU, `x` and `out` may be arrays on that GPU, such as PyTorch's or CuPy's.
         """
-        return inference.predict(self._engine, x, out)
-
-    def predict_proba(self, x: ArrayLike) -> Array:
-        """A probability for each output: by softmax, or by sigmoid for binary_cross_entropy."""
-        return Classifier(self._engine.network, "predict_proba").probabilities(self.predict(x))
-
-    def predict_classes(self, x: ArrayLike) -> Array:
-        """The likeliest label of each row; for several binary outputs, 0 or 1 for each."""
-        return Classifier(self._engine.network, "predict_classes").classes(self.predict(x))
-
-    def _classify(self, x: ArrayLike) -> tuple[Array, Array]:
-        """The classes and the probabilities, from one pass."""
-        classifier, outputs = Classifier(self._engine.network, "predict_classes"), self.predict(x)
-        return classifier.classes(outputs), classifier.probabilities(outputs)
+        return inference.predict(self._learner.engine, x, out)
 
     @_reading
-    def evaluate(self, x: ArrayLike, y: ArrayLike) -> dict[str, float]:
-        """`loss`, with `accuracy` for a classifier, or else with `rmse` and `r2`."""
-        return inference.evaluate(self._engine, x, y)
+    def apply(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        """`function(net, *arrays)` in evaluation mode, as NumPy arrays: one, a tuple or a dict."""
+        return inference.apply(self._learner.engine, function, arrays)
+
+    def predict_proba(self, x: Any) -> Array:
+        """A probability for each output: by softmax, or by sigmoid for binary_cross_entropy."""
+        return Classifier(self._learner.network, "predict_proba").probabilities(self.predict(x))
+
+    def predict_classes(self, x: Any) -> Array:
+        """The likeliest label of each row; for several binary outputs, 0 or 1 for each."""
+        return Classifier(self._learner.network, "predict_classes").classes(self.predict(x))
+
+    @_reading
+    def evaluate(self, x: Any, y: Any) -> dict[str, float]:
+        """`loss` and the metrics, with `accuracy` for a classifier or else `rmse` and `r2`."""
+        return inference.evaluate(self._learner.engine, x, y)
 
     @_locked
-    def train_step(self, x: ArrayLike, y: ArrayLike, lr: float | None = None) -> float:
+    def train_step(self, x: Any, y: Any, lr: float | None = None) -> float:
         """One step on one batch. Returns the loss before the update."""
-        try:
-            return self._stepper.train_step(x, y, self._update, self._settings(lr))
-        except NotFiniteError as fault:
-            failed, examples = (
-                self._failed_step(fault, lr),
-                device_arrays.examples(self._engine, x, y),
-            )
-            batch = batch_on_host(examples, range(examples.rows), self._engine.backend)
-            place = failed.replay(batch, failed.learned.counters["draws"] - fault.is_counted)
-            raise failed.error(place) from None
+        return self._stepper.train_step(x, y, lr)
 
     @_locked
-    def forward(self, x: ArrayLike, *, training: bool) -> Array:
+    def forward(self, x: Any, *, training: bool) -> Any:
         """The output for one batch. It keeps what `backward` needs."""
         return self._stepper.forward(x, checks.flag("training", training))
 
     @_locked
-    def backward(
-        self, y: ArrayLike | None = None, *, grad: ArrayLike | None = None
-    ) -> float | None:
+    def backward(self, y: Any = None, *, grad: Any = None) -> float | None:
         """Overwrite the gradients, from the last `forward` and the targets `y`. Returns the loss.
 
         With `grad`, the gradient by the output, it starts from that instead and returns None.
@@ -337,24 +342,22 @@ class Model(Final):
     @_locked
     def update(self, lr: float | None = None) -> None:
         """One optimizer step with the gradients of the last `backward`."""
-        try:
-            self._stepper.update(self._update, self._settings(lr))
-        except NotFiniteError as fault:
-            failed = self._failed_step(fault, lr)
-            raise failed.error(failed.place_of_update(self._stepper.gradients())) from None
+        self._stepper.update(lr)
 
     @_reading
     def weights(self) -> dict[str, Array]:
-        """Copies, named and shaped as in the `state_dict` of the same `torch.nn.Sequential`."""
-        return self._engine.state.weights()
+        """Copies, named and shaped as in the `state_dict` of the same PyTorch module."""
+        return self._learner.engine.state.weights()
 
     @_locked
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
         """Replace the named weights. The others and the optimizer's state stay."""
-        engine = self._engine
-        checked = arrays.named_weights(weights, engine.network, self._real)
+        engine = self._learner.engine
+        checked = arrays.named_weights(weights, engine.network, engine.backend.real)
         self._stepper.outdate()
         engine.state.write(engine.storage.parameters, checked)
+        if self._learner.average:
+            engine.state.set_averages(checked)
 
     @_locked
     def gradients(self) -> dict[str, Array]:
@@ -368,50 +371,99 @@ class Model(Final):
         return gradients
 
     @_locked
-    def input_gradient(self) -> Array:
+    def input_gradient(self) -> Any:
         """The last `backward`'s gradient by the input."""
         return self._stepper.input_gradient()
 
     @_reading
-    def inspect(self, x: ArrayLike, y: ArrayLike) -> Inspection:
-        """Each layer's output, and all the gradients, in evaluation mode. Changes nothing."""
-        return stepping.inspect(self._engine, x, y)
+    def inspect(self, x: Any, y: Any) -> Inspection:
+        """Each layer's output and error, and the gradients, in evaluation mode. Changes nothing."""
+        return stepping.inspect(self._learner, x, y)
 
     def summary(self) -> str:
         """A table of the layers, their output shapes and their parameters."""
-        return report.summary(self._engine.network)
+        return report.summary(self._learner.network)
 
-    def explain(self, batch_size: int = 128) -> str:
-        """How a training step of `batch_size` rows runs: the plan, its kernels and its memory."""
-        traced = self._engine.network.training(Variant(), self._update, keeps_gradients=False)
+    @_reading
+    def explain(
+        self,
+        batch_size: int = 128,
+        *,
+        objective: Callable[..., Any] | None = None,
+        arrays: Sequence[Any] = (),
+    ) -> str:
+        """How a training step of `batch_size` rows runs: the plan, its kernels and its memory.
+
+        It is a step of `fit`, or else of `minimize(objective, *arrays)`.
+        """
         return report.explanation(
-            self._engine, traced.graph, checks.integer("batch_size", batch_size)
+            self._learner, checks.integer("batch_size", batch_size), objective, arrays
         )
 
     @_locked
     def to(self, device: str) -> Self:
         """Move the weights, the optimizer's state and the random state. Returns the model."""
         self._refuse_inside_fit("to")
-        moved = Model._restore(self._snapshot(), device, self._threads, self._plan)._engine
+        moved = Learner(self._learner.snapshot(), self._learner.where._replace(device=device))
         self._stepper.move_to(moved)
-        self._engine, self._wanted_device = moved, device
+        self._learner = moved
         return self
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically. `hotloop.load` opens it on any device."""
-        snapshot.write(path, snapshot.Contents(self._snapshot()))
+        model_file.write(path, Contents(snapshot_of(self)))
 
     def export_onnx(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write what `predict` computes as an ONNX file, in float32, for any number of rows."""
         require_extra("onnx")
-        check_onnx_target(path, overwrite)
-        from hotloop._exchange.onnx_file import OnnxFile
-
-        OnnxFile(self.input_shape).through(self.layers, self.weights()).write(path, "output")
+        exporting.write_onnx(path, snapshot_of(self), overwrite)
 
     def to_torch(self) -> Any:
-        """A `torch.nn.Sequential` with a copy of the weights, on the CPU, in evaluation mode."""
-        require_extra("torch")
-        from hotloop._exchange.to_torch import sequential_of
+        """A PyTorch module with a copy of the weights, on the CPU, in evaluation mode.
 
-        return sequential_of(self.layers, self.input_shape, self.weights(), self._real)
+        It is a `torch.nn.Sequential` if the network is a list.
+        """
+        require_extra("torch")
+        return exporting.torch_module(snapshot_of(self))
+
+
+# A pickle names only what is public.
+Model.__module__ = "hotloop"
+
+
+def model_of(state: Snapshot, where: Where) -> Model:
+    model = Model.__new__(Model)
+    model._start(state, where)
+    return model
+
+
+def learner_of(model: Model) -> Learner:
+    """For the rest of hotloop. Only `borrowed` keeps other threads off its device's buffers."""
+    return model._learner
+
+
+@contextmanager
+def borrowed(model: Model) -> Iterator[Learner]:
+    with model._lock:
+        yield model._learner
+
+
+def snapshot_of(model: Model) -> Snapshot:
+    with borrowed(model) as learner:
+        return frees_on_failure(learner.snapshot)()
+
+
+def where_of(model: Model) -> Where:
+    """With the device that it has, in place of the one that was asked for."""
+    return model._learner.where._replace(device=model.device)
+
+
+def real_of(model: Model) -> np.dtype[Any]:
+    """The type of its weights and its results."""
+    return model._learner.engine.backend.real
+
+
+def classified(model: Model, x: Any) -> tuple[Array, Array]:
+    """The classes and the probabilities, from one pass."""
+    classifier, outputs = Classifier(model._learner.network, "predict_classes"), model.predict(x)
+    return classifier.classes(outputs), classifier.probabilities(outputs)

@@ -1,8 +1,10 @@
-"""A list of layers and a loss, and the graphs that each of a model's calls runs."""
+"""A network as a model keeps it: its traced graphs, its weights, its loss and its metrics."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,249 +13,280 @@ from numpy.typing import NDArray
 from hotloop import _checks as checks
 from hotloop import losses, nn
 from hotloop._errors import InputError
-from hotloop._graph import ops, random
-from hotloop._graph.backward import backward, prune
-from hotloop._graph.builder import Builder
-from hotloop._graph.formula import trace
-from hotloop._graph.pooling import pool_before_maps
-from hotloop._graph.values import Parameter, Role, Source, Tensor
+from hotloop._graph import random
+from hotloop._graph.lowering.forms import suited_to
+from hotloop._graph.traced import operations as op
+from hotloop._graph.traced.inlining import is_folded
+from hotloop._graph.traced.nodes import Call, Function, Packing, ShapeError, text
+from hotloop._graph.values import FrozenArray, Parameter, Role
+from hotloop._model.comparison import LOSSES, Comparison, RowShape, checked_metrics
+from hotloop._model.ids import check_constant_ids
+from hotloop._model.objective import Objective, supervised
 from hotloop.losses._loss import ClassifierLoss
-from hotloop.nn._dense import MOST_FEATURES
-from hotloop.nn._layer import checked_layers, emit_layers
+from hotloop.nn._description import name_of
+from hotloop.nn._scope import Scope, WeightSpec, as_vectors
+from hotloop.nn._sequential import checked_layers
+from hotloop.nn._tree import ModuleTree
 
+# Of inputs, of outputs and of targets. A program binds twice as many, and the rows' weights.
+MOST_ARRAYS = 15
 _MOST_DIMENSIONS = 8
-_GIVEN_GRADIENT = trace(lambda _, gradient: (0, gradient, 0), 2)
-_LOSSES: dict[str, Any] = {
-    kind._name: kind for name in losses.__all__ if hasattr(kind := getattr(losses, name), "_name")
-}
+
+Modes = Mapping[bool, Function]  # a function as it is traced for training, and for evaluation
 
 
-@dataclass(frozen=True)
-class Variant:
-    """What a graph depends on besides the network."""
-
-    input_dtype: str = "real"  # or "uint8"
-    weighted: bool = False
-    is_aligned: bool = True  # a caller's array on the device may not be
-    augment: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Traced:
-    """A graph with the tensors that its caller reads. `grads[stage][x]` is the gradient by x."""
-
-    graph: ops.Graph
-    activations: tuple[Tensor, ...] = ()  # the input, then each layer's output
-    grads: dict[str, dict[Tensor, Tensor]] | None = None
-
-
+@dataclass(frozen=True, eq=False)
 class Network:
-    def __init__(
-        self, layers: Iterable[nn.Layer], input_shape: Any, loss: str | losses.Loss
-    ) -> None:
-        self.layers = checked_layers("a model", layers)
-        self.input_shape = checked_shape(input_shape)
-        self.loss: losses.Loss = (
-            loss
-            if isinstance(loss, losses.Loss)
-            else _LOSSES[checks.choice("loss", loss, _LOSSES)]()
+    tree: ModuleTree
+    layers: tuple[Any, ...]
+    has_several_inputs: bool
+    forward: Modes
+    weights: Mapping[str, WeightSpec]
+    loss: Comparison
+    metrics: Mapping[str, Comparison]
+    # Objectives that used modules which `forward` does not. A file keeps them for their calls.
+    others: tuple[Modes, ...] = ()
+    _objectives: dict[Any, Objective] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        for function in self.forward.values():
+            if any(not node.has_batch for node in (*function.inputs, *function.outputs)):
+                shapes = ", ".join(text(node.shape) for node in function.outputs)
+                raise InputError(
+                    f"the network returns {shapes}, but its first axis must be the batch"
+                )
+            check_constant_ids(function)
+        train, infer = (
+            ([n.shape for n in (*f.inputs, *f.outputs)], len(f.inputs), f.packing)
+            for f in self.forward.values()
         )
-        self.folds_last_layer = (
-            isinstance(self.loss, ClassifierLoss)
-            and type(self.layers[-1]).__name__ == self.loss._folded_layer
+        if train != infer:
+            raise InputError("the network returns other shapes in training than in evaluation")
+        checks.integer("the number of outputs", len(self.output_shapes), high=MOST_ARRAYS)
+        for function in self.functions:
+            _check_weights(function, self.weights)
+
+    @property
+    def functions(self) -> list[Function]:
+        modes = (function for each in (self.forward, *self.others) for function in each.values())
+        compared = (f for each in (self.loss, *self.metrics.values()) for f in each.traces.values())
+        return [*modes, *compared]
+
+    @cached_property
+    def input_shapes(self) -> tuple[RowShape, ...]:
+        return tuple(node.sizes for node in self.forward[False].inputs)
+
+    @cached_property
+    def output_shapes(self) -> tuple[RowShape, ...]:
+        return tuple(node.sizes for node in self.forward[False].outputs)
+
+    @property
+    def packing(self) -> Packing:
+        return self.forward[False].packing
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        return suited_to(as_vectors(self.weights), self.functions)
+
+    @cached_property
+    def trained(self) -> list[Parameter]:
+        return [each for each in self.parameters.values() if each.is_trained]
+
+    @cached_property
+    def parameter_count(self) -> int:
+        return sum(math.prod(w.shape) for w in self.weights.values() if w.role <= Role.BIAS)
+
+    @cached_property
+    def classifier(self) -> ClassifierLoss | None:
+        """Its built-in loss, if that is on the logits of its one output."""
+        loss = self.loss.built_in
+        return loss if isinstance(loss, ClassifierLoss) and self.packing is None else None
+
+    @cached_property
+    def gives_probabilities(self) -> bool:
+        """Whether a classifier ends in the softmax or the sigmoid that its loss starts before."""
+        is_softmax = isinstance(self.classifier, losses.CrossEntropy)
+        loss = op.CrossEntropy(0) if is_softmax else op.Map("binary_cross_entropy")
+        return bool(self.classifier) and is_folded(self.forward[False].outputs[0], loss)
+
+    def scope(self, training: bool) -> Scope:
+        return Scope(self.tree.paths, self.weights, training)
+
+    def objective(
+        self, targets: Sequence[RowShape] | None = None, several: bool = False
+    ) -> Objective:
+        """What `fit` lowers, for targets of these shapes: by default, those of the last call."""
+        if targets is None:
+            targets, several = self.loss.usual_targets(self.forward[False])
+        if (key := (tuple(targets), several)) not in self._objectives:
+            loss, *metrics = (
+                each.traced(self.forward[False], targets, several, self.scope)
+                for each in (self.loss, *self.metrics.values())
+            )
+            named = dict(zip(self.metrics, metrics, strict=True))
+            self._objectives[key] = supervised(self.forward, loss, named, self.loss.built_in)
+        self.loss.last_targets = key
+        return self._objectives[key]
+
+    def check_loss(self) -> None:
+        """So that a fault in a function shows at once, and a file has it even before any `fit`."""
+        if self.loss.built_in:
+            self.loss.traced(
+                self.forward[False], *self.loss.usual_targets(self.forward[False]), self.scope
+            )
+        for each in (self.loss, *self.metrics.values()):
+            each.trace_likely_targets(self.forward[False], self.scope)
+
+    def usual_objective(self) -> Objective:
+        """Before the targets are known. Without a loss, if a function takes none of the usual ones."""
+        is_known = self.loss.built_in or self.loss.traces
+        with suppress(ShapeError):
+            if is_known:
+                return self.objective()
+        return supervised(self.forward, None, {}, None)
+
+    def trace(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        shapes: Sequence[RowShape],
+        training: Sequence[bool],
+    ) -> tuple[dict[bool, Function], "Network"]:
+        """`function(net, *batch)` in those modes; and this network, with any weights that it adds."""
+        if not callable(function):
+            raise InputError(f"{name} must be a function of (net, *arrays), not {function!r:.60}")
+        weights, traced = self.weights, {}
+        for mode in training:
+            scope = Scope(self.tree.paths, weights, mode)
+            batch = [(None, *shape) for shape in shapes]
+            traced[mode] = scope.trace(name, lambda *x: function(self.tree.root, *x), batch)
+            weights = scope.weights
+            _check_weights(traced[mode], weights)
+            check_constant_ids(traced[mode])
+        if weights.keys() == self.weights.keys():
+            called = {call.path for f in self.functions for call in f.calls}
+            has_new_calls = any(c.path not in called for f in traced.values() for c in f.calls)
+            if (
+                not has_new_calls
+                and suited_to(self.parameters, list(traced.values())) == self.parameters
+            ):
+                return traced, self
+        return traced, replace(self, weights=weights, others=(*self.others, traced))
+
+    def layer_name(self, call: Call) -> str:
+        layer = self.tree.members.get(call.path) or self._listed(call.path)
+        return name_of(layer) if layer is not None else "function"
+
+    def _listed(self, path: str) -> Any:
+        root = self.tree.root
+        return (
+            root[int(path)]
+            if isinstance(root, nn.Sequential) and path.isdecimal() and int(path) < len(root)
+            else None
         )
-        self._input_pixels = _input_pixels(self.layers, self.input_shape)
-        builder = Builder(training=True)
-        activations = self._emit_forward(builder, Variant())
-        self.shapes = [tensor.shape for tensor in activations[1:]]
-        self.output_shape = self.shapes[-1]
-        self.target_shape = self.loss._target_shape(self.output_shape)
-        self._emit_loss(builder, self._loss_input(builder, activations), Variant())
-        self._initial = builder.parameters
-        self.parameters = list(builder.parameters)
-        self.trained = [p for p in self.parameters if p.is_trained]
-        self.saved = [p for p in self.parameters if p.role != Role.CONSTANT]
-        self.parameter_count = sum(parameter.size for parameter in self.trained)
-        self.widest = max(tensor.size for op in builder.ops for tensor in op.tensors)
 
-    def checked_augmentations(self, augment: Any) -> tuple[str, ...]:
-        names = [augment] if isinstance(augment, str) else augment
-        if not isinstance(names, Iterable):
-            raise InputError(f'augment must be a list such as ["flip", "crop"], not {augment!r}')
-        wanted = {checks.choice("an augmentation", name, random.AUGMENTATIONS) for name in names}
-        if wanted and len(self.input_shape) != 3:
-            raise InputError(
-                "augment is for images of shape (channels, height, width), "
-                f"and the model's input has shape {self.input_shape}"
-            )
-        if wanted and self._has_spatial_targets():
-            raise InputError(
-                "augment moves the images but not their targets, and the model's output of shape "
-                f"{self.output_shape} has values for each position in an image; leave augment "
-                "out, and add flipped or cropped copies to both x and y"
-            )
-        return tuple(sorted(wanted))
-
-    def _has_spatial_targets(self) -> bool:
-        """An image, flattened or not; or a Dense layer's value for each of the input's pixels."""
-        if self.target_shape != self.output_shape:  # a class's label
-            return False
-        if any(isinstance(layer, nn.GlobalAvgPool2d) for layer in self.layers):
-            return False
-        pixels = math.prod(self.input_shape[1:])
-        if pixels > 1 and self.output_shape in ((pixels,), (math.prod(self.input_shape),)):
-            return True
-        shapes = [self.input_shape, *self.shapes]
-        last_image = max(index for index, shape in enumerate(shapes) if len(shape) == 3)
-        has_positions = math.prod(shapes[last_image][1:]) > 1
-        return has_positions and not _mixes_positions(self.layers[last_image:])
-
-    def constants(self) -> dict[str, NDArray[Any]]:
+    def initial_weights(
+        self, seed: int, names: Iterable[str] | None = None
+    ) -> dict[str, NDArray[Any]]:
+        wanted = set(self.weights if names is None else names)
         return {
-            p.name: np.asarray(self._initial[p]) for p in self.parameters if p.role == Role.CONSTANT
+            name: _initial_values(name, spec, random.initial_generator(seed, stream))
+            for stream, (name, spec) in enumerate(self.weights.items())
+            if name in wanted
         }
 
-    def initial_weights(self, seed: int) -> dict[str, NDArray[Any]]:
-        return {
-            parameter.name: self._draw(parameter, seed, stream)
-            for stream, parameter in enumerate(self.saved)
-        }
 
-    def _draw(self, parameter: Parameter, seed: int, stream: int) -> NDArray[Any]:
-        initial = self._initial[parameter]
-        if isinstance(initial, np.ndarray):
-            return initial
-        return random.uniform(parameter.shape, initial, seed, stream)
-
-    def prediction(self, variant: Variant) -> Traced:
-        builder = Builder(training=False)
-        output = builder.as_flat(self._emit_forward(builder, variant)[-1])
-        return _single_stage(
-            [*builder.ops, ops.Scatter(output), ops.Advance()], keeps_gradients=False
-        )
-
-    def evaluation(self, variant: Variant) -> Traced:
-        builder = Builder(training=False)
-        activations = self._emit_forward(builder, variant)
-        self._emit_loss(builder, self._loss_input(builder, activations), variant)
-        return _single_stage([*builder.ops, ops.Advance()], keeps_gradients=False)
-
-    def training(self, variant: Variant, update: ops.Update, keeps_gradients: bool) -> Traced:
-        builder = Builder(training=True)
-        activations = self._emit_forward(builder, variant)
-        builder.ops = pool_before_maps(builder.ops)
-        gradient_ops, _ = self._emit_loss_and_backward(builder, activations, variant)
-        advance = ops.Advance(draws=True, steps=True)
-        return _single_stage(
-            [*builder.ops, *gradient_ops, *builder.closing_ops, update, advance], keeps_gradients
-        )
-
-    def update(self, update: ops.Update) -> Traced:
-        return _single_stage([update, ops.Advance(steps=True)], keeps_gradients=True)
-
-    def staged(self, variant: Variant, training: bool, keeps_everything: bool) -> Traced:
-        """A "forward" stage, then either "from_targets" or "from_gradient" as the backward pass."""
-        builder = Builder(training)
-        activations = self._emit_forward(builder, variant)
-        forward_ops = tuple(builder.ops)
-        stages = {"forward": (*forward_ops, *builder.closing_ops, ops.Advance(draws=training))}
-
-        gradient_ops, from_targets = self._emit_loss_and_backward(builder, activations, variant)
-        stages["from_targets"] = (*builder.ops[len(forward_ops) :], *gradient_ops, ops.Advance())
-        grads = {"from_targets": from_targets}
-        if keeps_everything:
-            kept = {*activations, *(from_targets[t] for t in activations if t in from_targets)}
-        else:
-            given = builder.gather(Source.TARGETS, self.output_shape, activations[-1].pixels)
-            gradient_ops, grads["from_gradient"] = backward(forward_ops, activations[-1], given)
-            stages["from_gradient"] = (builder.ops[-1], *gradient_ops, ops.Advance())
-            kept = {activations[-1], *(stage[activations[0]] for stage in grads.values())}
-        return Traced(prune(ops.Graph(stages, frozenset(kept))), tuple(activations), grads)
-
-    def lone_forward(self, training: bool) -> ops.Graph:
-        """From the inputs to the results, keeping nothing: `lone_backward` goes forward again."""
-        builder = Builder(training)
-        output = builder.as_flat(self._emit_forward(builder, Variant())[-1])
-        stage = [*builder.ops, ops.Scatter(output), *builder.closing_ops]
-        return _single_stage(stage, keeps_gradients=False).graph
-
-    def lone_backward(self, training: bool, reaches_inputs: bool) -> ops.Graph:
-        """The targets are the gradient by the output, and the results that by the inputs."""
-        builder = Builder(training)
-        activations = self._emit_forward(builder, Variant())
-        builder.ops = pool_before_maps(builder.ops)
-        output = builder.as_flat(activations[-1])
-        forward_ops, dy = list(builder.ops), output.like()
-        given = builder.gather(Source.TARGETS, self.output_shape)
-        # As a loss, so that the rows that pad a chain's batch get no gradient.
-        builder.ops.append(ops.PointwiseLoss(_GIVEN_GRADIENT, output, given, None, False, dy))
-        gradient_ops, grads = backward(forward_ops, output, dy)
-        builder.ops += gradient_ops
-        if reaches_inputs:
-            by_inputs = builder.as_flat(grads[activations[0]])
-            builder.ops.append(ops.Scatter(by_inputs))
-        return _single_stage(builder.ops, keeps_gradients=True).graph
-
-    def _emit_forward(self, builder: Builder, variant: Variant) -> list[Tensor]:
-        """The input, and then each layer's output."""
-        pixels = math.prod(self.input_shape[1:]) if variant.augment else self._input_pixels
-        x = Tensor(self.input_shape, pixels)
-        builder.ops.append(
-            ops.Gather(Source.INPUTS, variant.input_dtype, x, variant.is_aligned, variant.augment)
-        )
-        return emit_layers(builder, self.layers, builder.with_pixels(x, self._input_pixels))
-
-    def _loss_input(self, builder: Builder, activations: list[Tensor]) -> Tensor:
-        return builder.as_flat(activations[-2 if self.folds_last_layer else -1])
-
-    def _emit_loss(
-        self, builder: Builder, prediction: Tensor, variant: Variant, gradient: Tensor | None = None
-    ) -> None:
-        builder.scope = "loss"
-        target = builder.gather(Source.TARGETS, self.target_shape)
-        row_weights = None
-        if variant.weighted:
-            row_weights = builder.gather(Source.WEIGHTS, (1,))
-            builder.ops.append(ops.SumWeights())
-        self.loss._emit(builder, prediction, target, row_weights, gradient)
-
-    def _emit_loss_and_backward(
-        self, builder: Builder, activations: list[Tensor], variant: Variant
-    ) -> tuple[list[ops.Op], dict[Tensor, Tensor]]:
-        prediction = self._loss_input(builder, activations)
-        forward_ops, gradient = list(builder.ops), prediction.like()
-        self._emit_loss(builder, prediction, variant, gradient)
-        return backward(forward_ops, prediction, gradient)
+def traced_network(layers: Any, input_shape: Any, loss: Any, metrics: Any = None) -> Network:
+    if isinstance(layers, nn.Module):
+        root, listed = layers, None
+    else:
+        root = nn.Sequential(*(listed := checked_layers("a model", layers)))
+    shapes, is_several = checked_input_shapes(input_shape)
+    if isinstance(loss, str) or not callable(loss) or isinstance(loss, type):
+        loss = LOSSES[checks.choice("loss, unless it is a function,", loss, LOSSES)]()
+    tree = ModuleTree(root)
+    weights: dict[str, WeightSpec] = {}
+    forward = {}
+    for training in (True, False):
+        scope = Scope(tree.paths, weights, training)
+        forward[training] = scope.trace("the network", tree.root, [(None, *s) for s in shapes])
+        weights = scope.weights
+    weights |= {name: spec for name, spec in tree.parameters.items() if name not in weights}
+    network = Network(
+        tree,
+        listed or layers_of(root),
+        is_several,
+        forward,
+        weights,
+        Comparison("the loss", loss),
+        checked_metrics(metrics),
+    )
+    network.check_loss()
+    return network
 
 
-def _mixes_positions(layers: Sequence[nn.Layer]) -> bool:
-    """On every way through them."""
-    return any(
-        _mixes_positions(layer.body) and _mixes_positions(layer.shortcut)
-        if isinstance(layer, nn.Residual)
-        else isinstance(layer, nn.Dense | nn.GlobalAvgPool2d)
-        for layer in layers
+def layers_of(root: nn.Module) -> tuple[Any, ...]:
+    if isinstance(root, nn.Sequential):
+        return tuple(root)
+    members = (m if isinstance(m, list | tuple) else [m] for m in root._members().values())
+    return tuple(each for some in members for each in some if isinstance(each, nn.Module)) or (
+        root,
     )
 
 
-def _input_pixels(layers: Sequence[nn.Layer], shape: tuple[int, ...]) -> int:
-    """The input is gathered as an image if a layer would make it one."""
-    builder = Builder(training=False)
-    emit_layers(builder, layers, Tensor(shape))
-    has_images = any(isinstance(op, ops.Reorder) for op in builder.ops)
-    return math.prod(shape[1:]) if has_images else 1
+def _check_weights(function: Function, weights: Mapping[str, WeightSpec]) -> None:
+    for node in function.nodes:
+        if isinstance(weight := node.operation, op.Weight):
+            if weight.name not in weights or weights[weight.name].shape != weight.shape:
+                raise ShapeError(f"there is no weight {weight.name} of shape {weight.shape}")
+        elif isinstance(node.operation, op.BatchNorm):
+            names = (getattr(each.operation, "name", "") for each in node.operands[3:])
+            if any(weights[name].role is not Role.RUNNING for name in names):
+                raise InputError("batch_norm's running statistics must not be trainable")
 
 
-def _single_stage(stage: list[ops.Op], keeps_gradients: bool) -> Traced:
-    return Traced(prune(ops.Graph({"step": tuple(stage)}, keeps_gradients=keeps_gradients)))
+def _initial_values(name: str, spec: WeightSpec, generator: np.random.Generator) -> NDArray[Any]:
+    initial = spec.initial
+    if initial is None:
+        raise InputError(
+            f"{name} was first drawn by a function, which a file does not hold, so it cannot be "
+            "seeded anew; make the Model from your own code"
+        )
+    if not callable(initial):
+        return np.broadcast_to(
+            initial.array if isinstance(initial, FrozenArray) else initial, spec.shape
+        )
+    try:
+        values = np.asarray(initial(spec.shape, generator))
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"the init of {name}, called with (shape, generator), fails: {error!r}"
+        ) from error
+    if values.shape != spec.shape or values.dtype.kind not in "buif":
+        raise InputError(
+            f"the init of {name} gives {values.dtype} of shape {values.shape}, "
+            f"not numbers of shape {spec.shape}"
+        )
+    return values
 
 
-def checked_shape(shape: Any) -> tuple[int, ...]:
+def checked_input_shapes(input_shape: Any) -> tuple[tuple[RowShape, ...], bool]:
+    """And whether it is a list of shapes."""
+    given = list(input_shape) if isinstance(input_shape, Iterable) else [input_shape]
+    if given and all(isinstance(each, tuple | list) for each in given):
+        checks.integer("the number of inputs", len(given), high=MOST_ARRAYS)
+        return tuple(checked_shape(each, fewest=0) for each in given), True
+    return (checked_shape(given),), False
+
+
+def checked_shape(shape: Any, fewest: int = 1) -> RowShape:
     sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
     checked = tuple(checks.integer("each size in input_shape", size) for size in sizes)
-    if not 1 <= len(checked) <= _MOST_DIMENSIONS or math.prod(checked) > MOST_FEATURES:
+    if not fewest <= len(checked) <= _MOST_DIMENSIONS or math.prod(checked) > op.MOST_FEATURES:
         raise InputError(
-            f"input_shape is one row's shape, of 1 to {_MOST_DIMENSIONS} sizes and at most "
-            f"{MOST_FEATURES:,} values, not {checked}"
+            f"input_shape is one row's shape, of {fewest} to {_MOST_DIMENSIONS} sizes and at most "
+            f"{op.MOST_FEATURES:,} values, not {checked}"
         )
     return checked

@@ -7,7 +7,7 @@ from pathlib import Path
 from hotloop import _checks as checks
 from hotloop._errors import FileError
 from hotloop._files import OVERWRITE, PathLike, is_vacant, require_kind
-from hotloop._model import snapshot
+from hotloop._model import model_file
 
 RESUME = "--resume (resume=True)"
 # Protocol Buffers: the IR version, and then the tag of another of a model's fields.
@@ -39,7 +39,7 @@ _REFUSALS = {
 def identify(path: PathLike) -> FileStatus:
     if is_vacant(path):
         return FileStatus.NOTHING
-    if (header := snapshot.read_header(path)) is None:
+    if (header := model_file.read_header(path)) is None:
         return FileStatus.OTHER_FILE
     if header.run is None or "sweep" in header.run:
         return FileStatus.MODEL

@@ -1,20 +1,40 @@
 """The texts of `Model.summary` and `Model.explain`."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 from hotloop._backends.memory import format_bytes
-from hotloop._graph.ops import Graph
-from hotloop._model.engine import Engine
+from hotloop._graph.traced.nodes import Node
+from hotloop._model import examples, steps
+from hotloop._model.learner import Learner
 from hotloop._model.network import Network
+from hotloop._model.objective import of_terms
+from hotloop._model.steps import top_calls
+from hotloop._terminal import printable
 from hotloop.nn import Layer
+from hotloop.nn._description import is_built_in
+from hotloop.optim._update import cohorts_of, update_op
 
 
 def summary(network: Network) -> str:
-    rows = [("", "Layer", "Output", "Parameters"), ("", "input", str(network.input_shape), "")]
-    for index, (layer, shape) in enumerate(zip(network.layers, network.shapes, strict=True)):
-        count = sum(p.size for p in network.trained if p.name.startswith(f"{index}."))
-        rows.append((str(index), _layer_text(layer), str(shape), f"{count:,}" if count else ""))
+    function, left = network.forward[False], list(network.trained)
+    rows = [("", "Layer", "Output", "Parameters"), ("", "input", _shapes(function.inputs), "")]
+    for call in top_calls(function):
+        own = [p for p in left if not call.path or p.name.startswith(f"{call.path}.")]
+        left = [p for p in left if p not in own]  # a second call adds none
+        layer, count = network.tree.members.get(call.path), sum(p.size for p in own)
+        title = (
+            _layer_text(layer)
+            if isinstance(layer, Layer) and is_built_in(layer)
+            else network.layer_name(call)
+        )
+        rows.append((call.path, title, _shapes(call.outputs), f"{count:,}" if count else ""))
+    rows += [(p.name, "Parameter", str(p.shape), f"{p.size:,}") for p in left]
     rows.append(("", "total", "", f"{network.parameter_count:,}"))
+    rows = [
+        (printable(path), printable(title), shapes, count) for path, title, shapes, count in rows
+    ]
     widths = [max(len(row[column]) for row in rows) for column in range(4)]
     return "\n".join(
         "  ".join(
@@ -22,6 +42,10 @@ def summary(network: Network) -> str:
         ).rstrip()
         for row in rows
     )
+
+
+def _shapes(nodes: Sequence[Node]) -> str:
+    return ", ".join(str(node.sizes) for node in nodes)
 
 
 def _layer_text(layer: Layer) -> str:
@@ -41,21 +65,37 @@ def _layer_text(layer: Layer) -> str:
 def _value_text(value: object) -> str:
     if not isinstance(value, tuple):
         return repr(value)
-    if isinstance(value[0], Layer):
+    if callable(value[0]):
         return f"{len(value)} layer{'s' * (len(value) > 1)}"
     if isinstance(value[0], int):  # a height and a width
         return str(value[0] if value[0] == value[1] else value)
     return f"{len(value)} values" if len(value) > 1 else str(value[0])
 
 
-def explanation(engine: Engine, graph: Graph, batch_size: int) -> str:
-    backend = engine.backend
-    explanation = backend.explain(graph, batch_size, engine.storage.layout)
+def explanation(learner: Learner, batch_size: int, function: Any, given: Sequence[Any]) -> str:
+    engine, network = learner.engine, learner.network
+    if function is None:
+        objective = network.objective()
+    else:
+        named = examples.named_arrays(given if isinstance(given, tuple | list) else [given])
+        functions, network = network.trace(
+            "the objective", function, examples.row_shapes(named), (True, False)
+        )
+        objective, batch_size = of_terms(functions), batch_size if named else 1
+    gradients = steps.gradients(
+        network, objective, steps.plain_variant(objective.shapes), learner.frozen
+    )
+    cohorts = cohorts_of(learner.optimizer, gradients.parameters, {})
+    graph = gradients.step(
+        update_op(learner.optimizer, cohorts, averages=False), keeps_gradients=False
+    ).graph
+    backend, rows = engine.backend, f" of {batch_size:,} rows" * bool(objective.shapes)
+    explanation = backend.explain(graph, batch_size, backend.layout(network.parameters.values()))
     return "\n".join(
         [
             f"Plan: {explanation.plan}, on {backend.name} in {backend.precision}, "
-            f"for a training step of {batch_size:,} rows. {explanation.reason}",
-            *explanation.lines,
+            f"for a training step{rows}. {explanation.reason}",
+            *map(printable, explanation.lines),
             f"Memory: {format_bytes(engine.state.nbytes)} of weights, gradients "
             "and optimizer state; "
             f"{format_bytes(explanation.working_bytes)} of working buffers.",

@@ -1,39 +1,27 @@
-"""A model apart from its device, and its safetensors file. docs/file-format.md has the format."""
+"""A model apart from its device, and as plain data. docs/file-format.md has the form."""
 
 import dataclasses
-import json
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Any, NamedTuple
-
-import numpy as np
-import safetensors
-import safetensors.numpy
+from typing import Any
 
 from hotloop import _checks as checks
-from hotloop import losses, nn, optim
-from hotloop._backends.memory import require_host_memory
+from hotloop import optim
 from hotloop._backends.records import COUNTERS
 from hotloop._backends.selection import PRECISIONS
-from hotloop._errors import FileError, InputError
-from hotloop._files import PathLike, accessing, require_known_version, write_atomically
-from hotloop._graph.values import Parameter
+from hotloop._errors import InputError
 from hotloop._model.arrays import require_valid_weight
 from hotloop._model.network import Network
-from hotloop._model.state import Arrays, Learned
-from hotloop._version import __version__
-from hotloop.nn._layer import MOST_LAYERS
-from hotloop.optim._schedules import ScheduleState
+from hotloop._model.state import Arrays, Learned, StateNames
+from hotloop._model.stored_network import describe_network, restore_network
+from hotloop.optim._schedules import Sampled, ScheduleState
+from hotloop.optim._update import state_names
 
-FORMAT_VERSION = 2
 LARGEST_SEED = 2**64 - 1
-# safetensors refuses a header above 100 MB.
-_LARGEST_DESCRIPTION = 90_000_000
-_LARGEST_FILE = 64 << 30
-_RUN = "run."
+_MOST_STEPS = 2**48
+_OPTIMIZERS: dict[str, Any] = {name: getattr(optim, name) for name in optim.__all__} | {
+    "Sampled": Sampled
+}
 
 
 @dataclass(frozen=True)
@@ -42,225 +30,121 @@ class Snapshot:
     optimizer: optim.Optimizer
     precision: str
     seed: int
-    schedule_state: ScheduleState
-    learned: Learned | None  # None for a new model
+    learned: Learned | None = None  # None for a new model
+    schedule_states: tuple[ScheduleState, ...] = ()  # of the optimizer's groups, unless all are new
+    frozen: frozenset[str] = frozenset()
+    missed_steps: tuple[tuple[str, int], ...] = ()  # in which a weight was not updated, by name
 
 
-@dataclass(frozen=True)
-class Contents:
-    """A pipeline's file describes its encoder too, and a checkpoint its run.
-
-    `command` is what the command line needs to know its own finished run again.
-    """
-
-    snapshot: Snapshot
-    encoder: dict[str, Any] | None = None
-    run: dict[str, Any] | None = None
-    run_arrays: Arrays = dataclasses.field(default_factory=dict)
-    format_version: int = FORMAT_VERSION  # that the file was written in; `write` uses the newest
-    command: dict[str, Any] | None = None
+def state_names_for(network: Network, optimizer: optim.Optimizer) -> StateNames:
+    return {each.name: state_names(optimizer, each.name) for each in network.trained}
 
 
-class Header(NamedTuple):
-    format_version: int
-    run: dict[str, Any] | None
-    command: dict[str, Any] | None
-    encoder: dict[str, Any] | None
-
-
-def describe(snapshot: Snapshot) -> dict[str, Any]:
-    assert snapshot.learned is not None
-    return {
-        "layers": [_describe(layer) for layer in snapshot.network.layers],
-        "input_shape": snapshot.network.input_shape,
-        "loss": _describe(snapshot.network.loss),
-        "optimizer": _describe(snapshot.optimizer),
+def describe(snapshot: Snapshot) -> tuple[dict[str, Any], Arrays]:
+    """JSON's values, and arrays by name."""
+    learned, groups = snapshot.learned, len(snapshot.optimizer._groups)
+    assert learned is not None
+    network, arrays = describe_network(snapshot.network)
+    for kind, of_weights in learned.optimizer_state.items():
+        arrays |= {f"optimizer.{kind}.{name}": array for name, array in of_weights.items()}
+    description = network | {
+        "optimizer": describe_optimizer(snapshot.optimizer),
         "precision": snapshot.precision,
         "seed": snapshot.seed,
-        "clock": snapshot.learned.counters,
-        "schedule": dataclasses.asdict(snapshot.schedule_state),
+        "clock": learned.counters,
+        "schedules": list(map(vars, snapshot.schedule_states or [ScheduleState()] * groups)),
+        "frozen": sorted(snapshot.frozen),
+        "missed_steps": dict(snapshot.missed_steps),
     }
+    return description, joined_arrays(learned.weights, arrays)
 
 
-def write(path: PathLike, contents: Contents, durable: bool = True) -> None:
-    learned = contents.snapshot.learned
-    assert learned is not None
-    metadata = {
-        "format": "hotloop",
-        "format_version": str(FORMAT_VERSION),
-        "written_by": __version__,
-        "model": json.dumps(describe(contents.snapshot)),
-    }
-    parts = {"encoder": contents.encoder, "run": contents.run, "command": contents.command}
-    metadata |= {name: json.dumps(part) for name, part in parts.items() if part is not None}
-    if sum(map(len, metadata.values())) > _LARGEST_DESCRIPTION:
-        raise FileError(f"cannot write {path}: the model's options and labels take over 90 MB")
-    tensors = learned.weights | {_RUN + name: each for name, each in contents.run_arrays.items()}
-    for key, arrays in learned.optimizer_state.items():
-        tensors |= {f"optimizer.{key}.{name}": array for name, array in arrays.items()}
-    metadata["checksum"] = checksum(metadata, tensors)
-    # Only a sweep's members are not durable, and it would take long to list their folder for each.
-    stored = safetensors.numpy.save(tensors, metadata)
-    write_atomically(path, stored, durable=durable, removes_partials=durable)
+def joined_arrays(weights: Arrays, others: Arrays) -> Arrays:
+    if taken := weights.keys() & {*others, "__metadata__"}:
+        raise InputError(f"a model file needs the name {min(taken)} for itself; rename that weight")
+    return weights | others
 
 
-def checksum(metadata: dict[str, str], tensors: Arrays) -> str:
-    """A CRC-32 of the other metadata, and of each array's name, type, shape and bytes."""
-    names = sorted(tensors)
-    header = [
-        sorted(item for item in metadata.items() if item[0] != "checksum"),
-        [(name, tensors[name].dtype.name, tensors[name].shape) for name in names],
-    ]
-    crc = zlib.crc32(json.dumps(header).encode())
-    for name in names:
-        crc = zlib.crc32(np.ascontiguousarray(tensors[name]).data, crc)
-    return f"{crc:08x}"
+def restore(description: dict[str, Any], arrays: Arrays) -> Snapshot:
+    """It takes what it uses out of `arrays`."""
+    network = restore_network(description, arrays)
+    optimizer = _restore_optimizer(description["optimizer"])
+    if not isinstance(optimizer, optim.Optimizer):
+        raise InputError("its optimizer is none")
 
-
-def read(path: PathLike) -> Contents:
-    with accessing(path, "read") as location:
-        if not location.is_file():
-            fault = "is a folder, not a model file" if location.is_dir() else "does not exist"
-            raise FileError(f"{path} {fault}")
-        if (size := location.stat().st_size) > _LARGEST_FILE:
-            raise FileError(
-                f"{path} is larger than {_LARGEST_FILE >> 30} GiB, the limit for a model"
+    def take(prefix: str, name: str) -> Any:
+        array, shape = arrays.pop(prefix + name), network.weights[name].shape
+        if array.shape != shape or array.dtype.kind != "f":
+            raise InputError(
+                f"{prefix}{name} is {array.dtype} of shape {array.shape}, not floats of shape {shape}"
             )
-        require_host_memory(size, str(path))  # no array can claim more than the file has
-        try:
-            with safetensors.safe_open(location, "numpy") as file:
-                metadata = file.metadata() or {}
-                version = _format_version(path, metadata)
-                with damage_reported(path):
-                    tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-                    # Version 1 has none, unless the version itself is what was damaged.
-                    is_checked = version > 1 or "checksum" in metadata
-                    if is_checked and metadata["checksum"] != checksum(metadata, tensors):
-                        raise InputError("its contents do not match its checksum")
-                    encoder, run = (json.loads(metadata.get(k, "null")) for k in ("encoder", "run"))
-                    names = [name for name in tensors if name.startswith(_RUN) and run]
-                    of_run = {name.removeprefix(_RUN): tensors.pop(name) for name in names}
-                    snapshot = _restore(json.loads(metadata["model"]), tensors)
-                    return Contents(snapshot, encoder, run, of_run, version)
-        except safetensors.SafetensorError as error:
-            raise FileError(
-                f"{path} is truncated, or is not a safetensors file ({error})"
-            ) from None  # Python would print its message, with the file's bytes, unescaped
+        require_valid_weight(prefix + name, array)
+        return array
 
-
-def read_header(path: PathLike) -> Header | None:
-    """None unless it is a model file. Its arrays are not read, so neither is its checksum."""
-    with accessing(path, "read") as location:
-        if not location.is_file():
-            return None
-        try:
-            with safetensors.safe_open(location, "numpy") as file:
-                metadata = file.metadata() or {}
-            parts = [json.loads(metadata.get(key, "null")) for key in ("run", "command", "encoder")]
-            header = Header(int(metadata["format_version"]), *parts)
-        except (safetensors.SafetensorError, KeyError, ValueError, RecursionError):
-            return None
-    is_sound = all(isinstance(part, dict | None) for part in parts)
-    return header if metadata.get("format") == "hotloop" and is_sound else None
-
-
-@contextmanager
-def damage_reported(path: PathLike) -> Iterator[None]:
-    try:
-        yield
-    except KeyError as error:
-        raise FileError(f"{path} is damaged: {error} is missing") from error
-    except (
-        TypeError,
-        ValueError,
-        AttributeError,
-        IndexError,
-        RecursionError,
-        OverflowError,
-    ) as error:
-        raise FileError(f"{path} is damaged: {error}") from None
-
-
-def _format_version(path: PathLike, metadata: dict[str, str]) -> int:
-    if metadata.get("format") != "hotloop":
-        raise FileError(
-            f"{path} is a safetensors file, but not a hotloop model; "
-            "to use its arrays, build a Model and call set_weights"
-        )
-    with damage_reported(path):
-        version = checks.integer("its format version", int(metadata["format_version"]))
-    require_known_version(path, version, FORMAT_VERSION)
-    return version
-
-
-def _restore(description: dict[str, Any], tensors: Arrays) -> Snapshot:
-    checks.integer("the number of layers", len(description["layers"]), high=MOST_LAYERS)
-    layers = [_build(nn, layer) for layer in description["layers"]]
-    network = Network(layers, description["input_shape"], _build(losses, description["loss"]))
-    optimizer = _build(optim, description["optimizer"])
-
-    def take(prefix: str, parameters: list[Parameter]) -> Arrays:
-        arrays = {}
-        for parameter in parameters:
-            name = prefix + parameter.name
-            arrays[parameter.name] = array = tensors.pop(name)
-            if array.shape != parameter.shape or array.dtype.kind != "f":
-                raise InputError(
-                    f"{name} is {array.dtype} of shape {array.shape}, "
-                    f"not floats of shape {parameter.shape}"
-                )
-            require_valid_weight(name, array)
-        return arrays
-
-    learned = Learned(
-        take("", network.saved),
-        {key: take(f"optimizer.{key}.", network.trained) for key in optimizer._state_names},
-        {
-            name: checks.integer(name, description["clock"][name], 0, 2**48)
-            for name in COUNTERS.names or ()
-        },
-    )
-    if tensors:
-        raise InputError(f"the array {next(iter(tensors))} belongs to no layer")
-    schedule_state = description["schedule"]
+    weights = {name: take("", name) for name in network.weights}
+    optimizer_state: dict[str, Arrays] = {}
+    for name, kinds in state_names_for(network, optimizer).items():
+        for kind in kinds:
+            optimizer_state.setdefault(kind, {})[name] = take(f"optimizer.{kind}.", name)
+    clock = description["clock"]
+    counters = {
+        name: checks.integer(name, clock[name], 0, _MOST_STEPS) for name in COUNTERS.names or ()
+    }
+    if len(description["schedules"]) != len(optimizer._groups):
+        raise InputError("its schedules do not fit its optimizer")
+    missed = description["missed_steps"].items()
     return Snapshot(
         network,
         optimizer,
         checks.choice("precision", description["precision"], PRECISIONS),
         checks.integer("seed", description["seed"], 0, LARGEST_SEED),
-        ScheduleState(
-            checks.integer("origin", schedule_state["origin"], 0, 2**48),
-            None
-            if schedule_state["best"] is None
-            else checks.number("best", schedule_state["best"]),
-            checks.integer("stale_epochs", schedule_state["stale_epochs"], low=0),
-            checks.integer("reductions", schedule_state["reductions"], low=0),
+        Learned(weights, optimizer_state, counters),
+        tuple(map(_schedule_state, description["schedules"])),
+        frozenset(
+            checks.choice("a frozen weight", name, weights) for name in description["frozen"]
         ),
-        learned,
+        tuple(
+            (name, checks.integer("missed_steps", count, 0, counters["step"]))
+            for name, count in missed
+        ),
     )
 
 
-def _describe(item: Any) -> Any:
-    """A layer, loss, optimizer or schedule as its class's name and its arguments."""
-    if isinstance(item, tuple):
-        return list(map(_describe, item))
+def _schedule_state(stored: Mapping[str, Any]) -> ScheduleState:
+    return ScheduleState(
+        checks.integer("origin", stored["origin"], 0, _MOST_STEPS),
+        None if stored["best"] is None else checks.number("best", stored["best"]),
+        checks.integer("stale_epochs", stored["stale_epochs"], low=0),
+        checks.integer("reductions", stored["reductions"], low=0),
+    )
+
+
+def describe_optimizer(item: Any) -> Any:
+    """An optimizer or a schedule as its class's name and its arguments."""
+    if isinstance(item, Mapping):  # as pairs, since their order counts
+        return [[pattern, describe_optimizer(each)] for pattern, each in item.items()]
     if not dataclasses.is_dataclass(item):
-        return item
+        return list(item) if isinstance(item, tuple) else item
     options = {
-        field.name: _describe(getattr(item, field.name)) for field in dataclasses.fields(item)
+        f.name: describe_optimizer(getattr(item, f.name))
+        for f in dataclasses.fields(item)
+        if f.compare
     }
+    if options.get("clip_norm", 0) is None:
+        del options["clip_norm"]
     return {"type": type(item).__name__, **options}
 
 
-def _build(module: ModuleType, description: dict[str, Any]) -> Any:
-    name = description["type"]
-    if name not in module.__all__:
-        raise InputError(f"{module.__name__} has no {name!r}; a newer hotloop may have it")
-
-    def built(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(built, value))
-        return _build(module, value) if isinstance(value, dict) else value
-
-    options = {key: built(value) for key, value in description.items() if key != "type"}
-    return getattr(module, name)(**options)
+def _restore_optimizer(description: Mapping[str, Any], depth: int = 0) -> Any:
+    options = dict(description)
+    if (name := options.pop("type")) not in _OPTIMIZERS or depth > 2:
+        raise InputError(f"hotloop.optim has no {name!r}; a newer hotloop may have it")
+    if isinstance(options.get("lr"), dict):
+        options["lr"] = _restore_optimizer(options["lr"], depth + 1)
+    if "groups" in options:
+        options["groups"] = {
+            p: _restore_optimizer(each, depth + 1) for p, each in options["groups"]
+        }
+    if options.keys() & {"function", "tables"}:
+        raise InputError("a schedule has options that no file has")
+    return _OPTIMIZERS[name](**options)

@@ -1,7 +1,8 @@
 """What a model has learned: on its device, and apart from any."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +12,13 @@ from hotloop._backends.interface import Backend, Storage
 from hotloop._backends.layout import Layout
 from hotloop._backends.memory import Buffer, require_host_memory
 from hotloop._backends.records import COUNTERS
+from hotloop._graph.values import Parameter
 from hotloop._model.arrays import Array, contiguous, require_finite
 from hotloop._model.network import Network
 
 Arrays = dict[str, Array]
+# PyTorch's names for the optimizer's arrays, for each weight that has any.
+StateNames = Mapping[str, tuple[str, ...]]
 _COUNTER_NAMES = COUNTERS.names or ()
 
 
@@ -37,20 +41,20 @@ class Packed:
 
     network: Network
     layout: Layout
+    state_names: StateNames
     parameters: Array
-    optimizer_state: dict[str, Array]
+    optimizer_state: Array
     counters: Any  # a COUNTERS record
 
     def unpack(self) -> Learned:
-        network, layout = self.network, self.layout
-        return Learned(
-            layout.unpack(self.parameters, network.saved),
-            {
-                name: layout.unpack(flat, network.trained)
-                for name, flat in self.optimizer_state.items()
-            },
-            _counter_values(self.counters),
-        )
+        state: dict[str, Arrays] = {}
+        for weight, names in self.state_names.items():
+            for name, flat in zip(names, self.optimizer_state, strict=False):
+                state.setdefault(name, {}).update(
+                    self.layout.unpack(flat, [self.network.parameters[weight]])
+                )
+        weights = self.layout.unpack(self.parameters, self.network.parameters.values())
+        return Learned(weights, state, _counter_values(self.counters))
 
 
 @dataclass(frozen=True)
@@ -63,16 +67,25 @@ class State:
 
     network: Network
     backend: Backend
-    state_names: tuple[str, ...]
+    state_names: StateNames
     storage: Storage
 
     @classmethod
     def allocate(
-        cls, network: Network, backend: Backend, state_names: tuple[str, ...], members: int = 1
+        cls,
+        network: Network,
+        backend: Backend,
+        state_names: StateNames,
+        members: int = 1,
+        averages: bool = False,
     ) -> list["State"]:
-        """For several members, each buffer's parts lie one after another. `load` comes next."""
-        layout, real = backend.layout(network.parameters), backend.real
-        shapes = (layout.size,), (layout.trained_size,), (len(state_names), layout.trained_size)
+        """For several members, each buffer's parts lie one after another. `load` comes next.
+
+        With `averages`, each weight's moving average follows its optimizer's state.
+        """
+        layout, real = backend.layout(network.parameters.values()), backend.real
+        arrays = max(map(len, state_names.values()), default=0) + averages
+        shapes = (layout.size,), (layout.trained_size,), (arrays, layout.trained_size)
         what = f"a model of {network.parameter_count:,} parameters"
         backend.require_memory(members * sum(map(math.prod, shapes)) * real.itemsize, what)
         wholes = [backend.allocate((members, *shape), real) for shape in shapes]
@@ -98,10 +111,11 @@ class State:
             for buffer in (storage.parameters, storage.optimizer_state, storage.counters)
         )
         rows = np.zeros(parameters.shape, backend.real)
-        self._pack_checked(self.network.constants() | (learned.weights if learned else {}), rows[0])
-        rows[1:] = rows[0]
         if learned is None:
             self._draw_weights(rows, seeds)
+        else:
+            self._pack_checked(learned.weights, rows[0])
+            rows[1:] = rows[0]
         backend.upload(parameters, rows)
 
         if learned is None:
@@ -109,8 +123,11 @@ class State:
             backend.fill(counter_rows, 0)
             return
         rows = np.zeros(optimizer_state.shape, backend.real)
-        for name, flat in zip(self.state_names, rows[0], strict=True):
-            self._pack_checked(learned.optimizer_state[name], flat)
+        for index, flat in enumerate(rows[0]):
+            names = {
+                weight: each[index] for weight, each in self.state_names.items() if each[index:]
+            }
+            self._pack_checked({w: learned.optimizer_state[n][w] for w, n in names.items()}, flat)
         rows[1:] = rows[0]
         backend.upload(optimizer_state, rows)
         counters = tuple(learned.counters[name] for name in _COUNTER_NAMES)
@@ -122,7 +139,7 @@ class State:
             if seed in drawn:
                 row[:] = drawn[seed]
             else:
-                self.storage.layout.pack(self.network.initial_weights(seed), row)
+                self._pack_checked(self.network.initial_weights(seed), row)
                 drawn[seed] = row
 
     def _pack_checked(self, arrays: Arrays, flat: Array) -> None:
@@ -134,17 +151,35 @@ class State:
 
     def weights(self) -> Arrays:
         flat = self.backend.download(self.storage.parameters)
-        return self.storage.layout.unpack(flat, self.network.saved)
+        return self.storage.layout.unpack(flat, self.network.parameters.values())
 
     def packed_weights(self, weights: Arrays) -> Array:
         """As `storage.parameters` would hold them."""
         flat = np.zeros(self.storage.parameters.shape, self.backend.real)
-        self._pack_checked(self.network.constants() | weights, flat)
+        self._pack_checked(weights, flat)
         return flat
 
-    def gradients(self) -> Arrays:
+    def gradients(self, parameters: Iterable[Parameter]) -> Arrays:
         flat = self.backend.download(self.storage.gradients)
-        return self.storage.layout.unpack(flat, self.network.trained)
+        return self.storage.layout.unpack(flat, parameters)
+
+    def _averages_in(self, optimizer_state: Array, name: str) -> Array:
+        return np.asarray(optimizer_state[len(self.state_names.get(name, ()))])
+
+    def averages(self, parameters: Iterable[Parameter]) -> Arrays:
+        stored, layout = self.backend.download(self.storage.optimizer_state), self.storage.layout
+        return {
+            p.name: layout.unpack(self._averages_in(stored, p.name), [p])[p.name]
+            for p in parameters
+        }
+
+    def set_averages(self, averages: Arrays) -> None:
+        stored = self.backend.download(self.storage.optimizer_state)
+        for parameter in (p for p in self.network.trained if p.name in averages):
+            self.storage.layout.pack(
+                averages, self._averages_in(stored, parameter.name), [parameter]
+            )
+        self.backend.upload(self.storage.optimizer_state, stored)
 
     def write(self, buffer: Buffer, arrays: Mapping[str, Array]) -> None:
         flat = self.backend.download(buffer)
@@ -153,6 +188,17 @@ class State:
 
     def counters(self) -> dict[str, int]:
         return _counter_values(self.backend.download(self.storage.counters)[0])
+
+    @contextmanager
+    def drawing_as_at(self, draws: int) -> Iterator[None]:
+        """To repeat a pass with its random values."""
+        now = self.backend.download(self.storage.counters)
+        (then := now.copy())["draws"] = draws
+        self.backend.upload(self.storage.counters, then)
+        try:
+            yield
+        finally:
+            self.backend.upload(self.storage.counters, now)
 
     def learned(self) -> Learned:
         return self.packed(1)[0].unpack()
@@ -168,13 +214,7 @@ class State:
             for buffer in (storage.parameters, storage.optimizer_state, storage.counters)
         )
         return [
-            Packed(
-                self.network,
-                storage.layout,
-                flat,
-                dict(zip(names, optimizer_state, strict=True)),
-                counters[0],
-            )
+            Packed(self.network, storage.layout, names, flat, optimizer_state, counters[0])
             for flat, optimizer_state, counters in zip(*copies, strict=True)
         ]
 

@@ -2,21 +2,23 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from hotloop._errors import InputError
-from hotloop._graph.ops import Update
-from hotloop._graph.values import Source, Tensor
-from hotloop._model import arrays, device_arrays
+from hotloop._graph.traced.nodes import Node, packed
+from hotloop._graph.values import Parameter
+from hotloop._model import arrays, device_arrays, examples, steps
 from hotloop._model.arrays import Array, Examples
-from hotloop._model.engine import Engine
-from hotloop._model.inference import loss_of
+from hotloop._model.divergence import FailedStep, NotFiniteError, batch_on_host, check_finite
+from hotloop._model.examples import Data, Named
+from hotloop._model.ids import id_checks
+from hotloop._model.learner import Learner
+from hotloop._model.passes import Pass
 from hotloop._model.state import Arrays
 from hotloop._model.step_owner import StepOwner
-from hotloop._model.training import check_finite, divergence
-from hotloop.losses._loss import ClassifierLoss
+from hotloop._model.steps import STAGE, Staging
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,139 +31,165 @@ class Inspection:
     gradients: Arrays
 
 
-class Pass:
-    """One forward pass. It holds the activations that its backward pass needs."""
+@dataclass(frozen=True)
+class _Forward:
+    """What `forward` leaves for `backward`."""
 
-    def __init__(
-        self, engine: Engine, inputs: Array, training: bool, keeps_everything: bool = False
-    ) -> None:
-        network = engine.network
-        self._engine = engine
-        self._rows = len(inputs)
-        examples = Examples({Source.INPUTS: inputs})
-        variant = replace(examples.variant, weighted=network.loss._weighs_rows)
-        self._compiled = engine.compiled(
-            ("staged", variant, training, keeps_everything),
-            engine.batch_capacity(self._rows),
-            lambda: network.staged(variant, training, keeps_everything),
-        )
-        self.activations = self._compiled.traced.activations
-        self.grads: dict[Tensor, Tensor] = {}
-        self._is_outdated = False
-        engine.run_once(self._compiled, "forward", examples)
-
-    def outdate(self) -> None:
-        """The weights are changing, so another backward pass would mix old and new."""
-        self._is_outdated = True
-
-    def read(self, tensor: Tensor, like: Tensor | None = None) -> Array:
-        values = self._compiled.program.read(tensor, self._rows)
-        return values.reshape(self._rows, *(like or tensor).shape)
-
-    def grad_of(self, tensor: Tensor) -> Array:
-        return self.read(self.grads[tensor], like=tensor)
-
-    def checked(self, y: ArrayLike | None, grad: ArrayLike | None = None) -> Examples:
-        """What `backward` starts from: the targets, or a gradient by the output."""
-        if self._is_outdated:
-            raise InputError("the weights have changed since forward; call forward again")
-        network, real = self._engine.network, self._engine.backend.real
-        if y is not None:
-            return Examples(arrays.targets("y", y, self._rows, network, real))
-        given = arrays.like_rows("grad", grad, self._rows, network.output_shape, real)
-        return Examples({Source.TARGETS: given})
-
-    def backward(self, given: Examples, is_gradient: bool = False) -> float | None:
-        """Returns the loss, if there is one."""
-        stage, self.grads = "from_gradient" if is_gradient else "from_targets", {}
-        self._engine.run_once(self._compiled, stage, given)
-        self.grads = (self._compiled.traced.grads or {})[stage]
-        if is_gradient:
-            return None
-        return loss_of(self._compiled.program.totals(range(1))[0], self._engine.network)
+    pass_: Pass
+    inputs: Named
+    draws: int  # the model's count before it, if it may have to be repeated
+    is_outdated: bool = False
 
 
 class Stepper:
     """Keeps what each of a model's calls leaves for the next: a pass, and gradients."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._pass: Pass | None = None
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        self._forward: _Forward | None = None
         self._owner = StepOwner()
         # The loss that the stored gradients come from: 0 for a caller's gradient, None if none are.
         self._gradient_loss: float | None = None
+        self._with_gradients: tuple[Parameter, ...] = ()
 
     def forget(self) -> None:
-        self._pass = self._gradient_loss = None
+        self._forward = self._gradient_loss = None
 
     def outdate(self) -> None:
-        if self._pass is not None:
-            self._pass.outdate()
+        """The weights are changing, so another backward pass would mix old and new."""
+        self._forward = self._forward and replace(self._forward, is_outdated=True)
 
-    def move_to(self, engine: Engine) -> None:
+    def move_to(self, learner: Learner) -> None:
         """The gradients go along, and the pass does not."""
         if self._gradient_loss is not None:
-            engine.state.write(engine.storage.gradients, self._engine.state.gradients())
-        self._engine, self._pass = engine, None
+            gradients = self._learner.engine.state.gradients(self._with_gradients)
+            learner.engine.state.write(learner.engine.storage.gradients, gradients)
+        self._learner, self._forward = learner, None
 
-    def train_step(
-        self, x: ArrayLike, y: ArrayLike, update: Update, settings: tuple[float, ...]
-    ) -> float:
-        engine = self._engine
-        examples = device_arrays.examples(engine, x, y)
-        compiled = engine.compiled(
-            ("train_step", examples.variant),
-            engine.batch_capacity(examples.rows),
-            lambda: engine.network.training(examples.variant, update, keeps_gradients=True),
+    def train_step(self, x: Any, y: Any, lr: float | None) -> float:
+        learner, engine = self._learner, self._learner.engine
+        objective, batch = data = examples.supervised(engine, x, y)
+        capacity = engine.batch_capacity(batch.rows, objective.widest)
+        compiled, updating = learner.compiled_step(
+            objective, batch.variant, capacity, keeps_gradients=True
         )
+        settings = learner.settings(updating, lr)
         self.forget()
         self._owner.take()
         self._owner.finish()
-        check_finite(engine.run_once(compiled, "step", examples, settings))
-        self._gradient_loss = loss_of(compiled.program.totals(range(1))[0], engine.network)
+        try:
+            check_finite(engine.run_once(compiled, STAGE, batch, settings))
+        except NotFiniteError as fault:
+            failed = FailedStep.of(fault, learner, updating, settings)
+            on_host = data._replace(
+                examples=batch_on_host(batch, range(batch.rows), engine.backend)
+            )
+            raise failed.error(failed.replay(on_host)) from None
+        totals = compiled.program.totals(range(1))[0]
+        self._gradient_loss = compiled.step.readout.scores(totals, batch.rows, batch.rows).loss
+        self._with_gradients = learner.gradients(objective, batch.variant).parameters
         return self._gradient_loss
 
-    def forward(self, x: ArrayLike, training: bool) -> Array:
-        network, real = self._engine.network, self._engine.backend.real
-        inputs = arrays.inputs("x", x, network, real)
-        self._pass = None
+    def forward(self, x: Any, training: bool) -> Any:
+        engine, network = self._learner.engine, self._learner.network
+        named = [
+            (n, device_arrays.on_host(engine, n, a))
+            for n, a in arrays.named_inputs("x", x, network)
+        ]
+        inputs, function = examples.checked_inputs(engine, named), network.forward[training]
+        batch = examples.examples_of(inputs)
+        arrays.check_ids_in(
+            id_checks(function.inputs, function.outputs), inputs, engine.backend.download
+        )
+        self._forward = None
         self._owner.take()
-        if not len(inputs):
-            return np.empty((0, *network.output_shape), real)
-        self._pass = Pass(self._engine, inputs, training)
-        return self._pass.read(self._pass.activations[-1])
+        if not batch.rows:
+            empty = [np.empty((0, *shape), engine.backend.real) for shape in network.output_shapes]
+            return packed(empty, network.packing)
+        draws = 0
+        if not network.loss.built_in:
+            inputs, draws = (
+                [(n, array.copy()) for n, array in inputs],
+                engine.state.counters()["draws"],
+            )
+        current = Pass(
+            engine, network.usual_objective(), batch, self._learner.frozen, Staging(training)
+        )
+        self._forward = _Forward(current, inputs, draws)
+        return packed(list(map(current.values, current.outputs)), network.packing)
 
-    def backward(self, y: ArrayLike | None, grad: ArrayLike | None) -> float | None:
+    def backward(self, y: Any, grad: Any) -> float | None:
         self._owner.join()
         self._owner.require("backward")
-        if self._pass is None:
+        if self._forward is None:
             raise InputError("backward needs a forward call first, on at least one row")
         if (y is None) == (grad is None):
             raise InputError("backward takes either the targets y or grad=, and not both")
-        given = self._pass.checked(y, grad)
+        if self._forward.is_outdated:
+            raise InputError("the weights have changed since forward; call forward again")
+        engine, current = self._learner.engine, self._forward.pass_
+        if y is None:
+            given = self._given_gradients(grad, current.rows)
+        else:
+            data = examples.with_targets(engine, self._forward.inputs, y)
+            given, current = data.examples, self._pass_for(data, self._forward)
         self._gradient_loss = None  # if this is interrupted, the gradients are half summed
-        loss = self._pass.backward(given, is_gradient=y is None)
-        self._gradient_loss = loss or 0.0
+        loss = current.backward(given, is_gradient=y is None)
+        self._gradient_loss, self._with_gradients = loss or 0.0, current.with_gradients
         return loss
 
-    def update(self, update: Update, settings: tuple[float, ...]) -> None:
-        engine = self._engine
-        if not math.isfinite(self._require_gradients("update")):
-            raise divergence("the loss is NaN or infinite")
-        compiled = engine.compiled("update", 1, lambda: engine.network.update(update))
-        self.outdate()
-        self._owner.finish()
-        check_finite(engine.run_once(compiled, "step", Examples({}), settings))
+    def _given_gradients(self, grad: Any, rows: int) -> Examples:
+        network, real = self._learner.network, self._learner.engine.backend.real
+        named = zip(
+            arrays.named_like_outputs("grad", grad, network), network.output_shapes, strict=True
+        )
+        checked = (arrays.like_rows(name, dy, rows, shape, real) for (name, dy), shape in named)
+        return Examples(rows, {f"dy{index}": dy for index, dy in enumerate(checked)})
+
+    def _pass_for(self, data: Data, forward: _Forward) -> Pass:
+        """A function's targets may have a shape that `forward` could not foresee."""
+        if data.objective.digest == forward.pass_.objective.digest:
+            return forward.pass_
+        engine, staging = self._learner.engine, forward.pass_.staging._replace(has_effects=False)
+        with engine.state.drawing_as_at(forward.draws):
+            again = Pass(engine, data.objective, data.examples, self._learner.frozen, staging)
+        self._forward = replace(forward, pass_=again)
+        return again
+
+    def update(self, lr: float | None) -> None:
+        learner, engine = self._learner, self._learner.engine
+        loss = self._require_gradients("update")
+        updating = learner.updating(
+            tuple(p for p in self._with_gradients if p.name not in learner.frozen)
+        )
+        settings = learner.settings(updating, lr)
+        try:
+            if not math.isfinite(loss):
+                raise NotFiniteError("the loss is NaN or infinite", is_counted=False)
+            compiled = engine.compiled(
+                updating, 1, lambda: steps.lone_update(learner.update_op(updating))
+            )
+            self.outdate()
+            self._owner.finish()
+            check_finite(engine.run_once(compiled, STAGE, Examples(1, {}), settings))
+        except NotFiniteError as fault:
+            failed = FailedStep.of(fault, learner, updating, settings)
+            gradients = engine.state.gradients(self._with_gradients)
+            raise failed.error(
+                failed.place_of_update(gradients, learner.network.forward[True])
+            ) from None
 
     def gradients(self) -> Arrays:
         self._require_gradients("gradients")
-        return self._engine.state.gradients()
+        return self._learner.engine.state.gradients(self._with_gradients)
 
-    def input_gradient(self) -> Array:
+    def input_gradient(self) -> Any:
         self._owner.require("input_gradient")
-        if self._pass is None or not self._pass.grads:
+        if self._forward is None or not self._forward.pass_.has_grads:
             raise InputError("input_gradient needs forward and backward first")
-        return self._pass.grad_of(self._pass.activations[0])
+        current = self._forward.pass_
+        grads = tuple(map(current.grad, current.inputs))
+        return grads if self._learner.network.has_several_inputs else grads[0]
 
     def _require_gradients(self, call: str) -> float:
         self._owner.require(call)
@@ -170,29 +198,33 @@ class Stepper:
         return self._gradient_loss
 
 
-def inspect(engine: Engine, x: ArrayLike, y: ArrayLike) -> Inspection:
-    network, backend, gradients = engine.network, engine.backend, engine.storage.gradients
-    examples = arrays.examples(x, y, network, backend.real)
-    previous_gradients = backend.download(gradients)
+def inspect(learner: Learner, x: Any, y: Any) -> Inspection:
+    engine, network = learner.engine, learner.network
+    backend, stored = engine.backend, engine.storage.gradients
+    objective, batch = examples.supervised(engine, x, y)
+    previous_gradients = backend.download(stored)
     try:
         current = Pass(
-            engine, examples.arrays[Source.INPUTS], training=False, keeps_everything=True
+            engine, objective, batch, learner.frozen, Staging(False, True, has_effects=False)
         )
-        loss = current.backward(current.checked(y))
+        loss = current.backward(batch)
         assert loss is not None
-        parameter_gradients = engine.state.gradients()
+        gradients = engine.state.gradients(current.with_gradients)
     finally:
-        backend.upload(gradients, previous_gradients)
-    outputs = current.activations[1:]
-    activations = [current.read(tensor) for tensor in outputs]
-    grads = [current.grad_of(tensor) for tensor in outputs if tensor in current.grads]
-    if network.folds_last_layer:
-        assert isinstance(network.loss, ClassifierLoss)
+        backend.upload(stored, previous_gradients)
+
+    def grad(node: Node) -> Array:
+        """A loss starts before a last softmax or sigmoid, so the host computes the gradient by that."""
+        if node not in current.outputs or current.has_grad(node) or not objective.takes_labels:
+            return current.grad(node)
+        if network.classifier is None:
+            return np.full_like(current.values(node), np.nan)
+        labels = batch_on_host(batch, range(batch.rows), backend).arrays["y0"]
         with np.errstate(all="ignore"):
-            last = network.loss._probability_gradient(
-                activations[-1], examples.arrays[Source.TARGETS]
+            return network.classifier._probability_gradient(current.values(node), labels).astype(
+                backend.real
             )
-        grads.append(last.astype(backend.real))
-    return Inspection(
-        loss=loss, activations=activations, errors=grads, gradients=parameter_gradients
-    )
+
+    activations = [packed(list(map(current.values, c.outputs)), c.packing) for c in current.layers]
+    grads = [packed(list(map(grad, call.outputs)), call.packing) for call in current.layers]
+    return Inspection(loss=loss, activations=activations, errors=grads, gradients=gradients)

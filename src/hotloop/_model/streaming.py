@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 
 from hotloop._backends.interface import Feed, Program
 from hotloop._backends.memory import Buffer
-from hotloop._backends.records import HISTORY_LENGTH, TOTALS
+from hotloop._backends.records import HISTORY_LENGTH
 from hotloop._backends.workers import workers
 from hotloop._graph import random
-from hotloop._graph.values import Source, Tensor
+from hotloop._graph.values import Tensor
 from hotloop._model.arrays import Examples
 
 _MOST_PART_BYTES = 32 << 20
 # On the device. One is in use, and a thread gathers each of the others, which limits the speed.
 _FEWEST_PARTS, _MOST_PARTS = 2, 12
 _FRACTION_OF_ROOM = 0.5
-Place = tuple[int, int]  # the counters's epoch, and the position in that
+Place = tuple[int, int]  # the model's count of epochs, and the position in that
 
 
 class _Slot:
@@ -36,7 +36,7 @@ class _Slot:
             source: self._backend.staging_array(*each) for source, each in shapes.items()
         }
 
-    def fill(self, feed: Feed, place: Place, rows: int) -> Mapping[Source, Buffer]:
+    def fill(self, feed: Feed, place: Place, rows: int) -> Mapping[str, Buffer]:
         epoch, position = place
         order = np.arange(position, position + rows)
         order = random.shuffled(order, feed.rows, feed.seed, epoch) if feed.shuffle else order
@@ -60,14 +60,14 @@ class StreamedProgram(Program):
             program.capacity,
             program.storage,
         )
-        self._program = program
+        self._program, self.total_count = program, program.total_count
         batch_bytes = program.capacity * examples.nbytes / examples.rows
         parts = max(_FEWEST_PARTS, min(int(room * _FRACTION_OF_ROOM / batch_bytes), _MOST_PARTS))
         batches = int(min(_MOST_PART_BYTES, room * _FRACTION_OF_ROOM / parts) / batch_bytes)
         self._part_rows = min(max(1, batches) * program.capacity, examples.rows)
         self._slots = [_Slot(program, examples, self._part_rows) for _ in range(parts)]
         self.backend.synchronize()
-        self._coming: list[tuple[Place, Future[Mapping[Source, Buffer]]]] = []
+        self._coming: list[tuple[Place, Future[Mapping[str, Buffer]]]] = []
 
     def bind(self, *feeds: Feed) -> None:
         (self._feed,) = self.feeds = feeds
@@ -102,13 +102,13 @@ class StreamedProgram(Program):
         status = self._program.status()
         if status["diverged"] or status["overflowed"]:
             return
-        totals = tuple(self._program.totals(range(1))[0].item())
+        totals = tuple(self._program.totals(range(1))[0].tolist())
         self._place = self._after(self._place)
         self._coming.pop(0)
         self._slots.append(self._slots.pop(0))
         if self._place[1] == 0:
             self._passes = [*self._passes[1 - HISTORY_LENGTH :], totals]
-            self._count, totals = self._count + 1, (0.0, 0.0, 0.0)
+            self._count, totals = self._count + 1, ()
             if self._feed.shuffle:
                 counters = self.backend.download(self.storage.counters)
                 counters["epoch"] = self._place[0]
@@ -137,7 +137,7 @@ class StreamedProgram(Program):
         return records
 
     def totals(self, passes: range) -> NDArray[Any]:
-        return np.array([self._passes[each - self._count] for each in passes], TOTALS)
+        return np.array([self._passes[each - self._count] for each in passes])
 
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
         return self._program.read(tensor, rows)

@@ -1,70 +1,80 @@
-"""`fit`: the loop around a program that runs many steps, and many epochs, by itself."""
+"""The loop round a program that runs many steps, and many epochs, by itself."""
 
 import math
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from hotloop._backends.interface import Feed, Program
+from hotloop._backends.interface import Feed, Program, Settings
 from hotloop._backends.memory import Buffer
 from hotloop._backends.records import HISTORY_LENGTH
-from hotloop._graph.ops import Update
-from hotloop._graph.values import Source
 from hotloop._model.arrays import Array, Examples
-from hotloop._model.engine import Engine, bound
-from hotloop._model.inference import Evaluator, accuracy_of, evaluating, loss_of
-from hotloop._model.network import Variant
+from hotloop._model.augmentation import augmented_sources
+from hotloop._model.divergence import check_finite
+from hotloop._model.engine import bound
+from hotloop._model.examples import Data
+from hotloop._model.inference import Evaluator, evaluating
+from hotloop._model.learner import Learner
+from hotloop._model.objective import Objective
 from hotloop._model.pacing import Pacer
 from hotloop._model.progress import ProgressBar
-from hotloop.losses._loss import ClassifierLoss
+from hotloop._model.scores import History, Readout, record, series_of
+from hotloop._model.steps import Variant
 
 # The patience of a run that keeps its best epoch, and never stops early.
 ENDLESS_PATIENCE = 2**31 - 1
-
-
-@dataclass(kw_only=True)
-class History:
-    """Lists by epoch. Those that do not apply, without validation or classes, stay empty.
-
-    `loss` and `accuracy` are gathered while the epoch trains, so with dropout on.
-    """
-
-    loss: list[float] = field(default_factory=list)
-    accuracy: list[float] = field(default_factory=list)
-    val_loss: list[float] = field(default_factory=list)
-    val_accuracy: list[float] = field(default_factory=list)
+# Of an objective without data.
+STEPS_PER_EPOCH = 100
 
 
 @dataclass(frozen=True)
 class FitConfig:
-    """What one `fit` call is to do, or one member of a sweep."""
+    """What one call of `fit` or `minimize` is to do, or one member of a sweep."""
 
+    objective: Objective
     examples: Examples
-    validation: Examples | None
-    epochs: int
+    validation: Data | None
+    steps: int
     batch_size: int  # at most the rows
     shuffle: bool
     augment: tuple[str, ...] = ()
     patience: int | None = None
+    monitor: str = "loss"
+    maximize: bool = False
+    average: float | None = None
+
+    def variant_of(self, examples: Examples) -> Variant:
+        """Of its examples, or of some of their rows."""
+        variant, augmented = (
+            examples.variant,
+            augmented_sources(self.objective) if self.augment else (),
+        )
+        sources = (
+            s._replace(augment=self.augment) if s.name in augmented else s for s in variant.sources
+        )
+        return variant._replace(sources=tuple(sources))
 
     @property
     def variant(self) -> Variant:
-        return replace(self.examples.variant, augment=self.augment)
+        return self.variant_of(self.examples)
 
     @property
     def steps_per_epoch(self) -> int:
         return math.ceil(self.examples.rows / self.batch_size)
 
     @property
-    def steps(self) -> int:
-        return self.epochs * self.steps_per_epoch
+    def epochs(self) -> int:
+        """Only a run without data can end inside one."""
+        return math.ceil(self.steps / self.steps_per_epoch)
 
-    def feed(
-        self, sources: Mapping[Source, Buffer], seed: int, settings: tuple[float, ...]
-    ) -> Feed:
+    def feed(self, sources: Mapping[str, Buffer], seed: int, settings: Settings) -> Feed:
         """`sources` holds the examples on the device."""
         return Feed(sources, self.examples.rows, self.batch_size, seed, self.shuffle, settings)
+
+
+def steps_for(epochs: int, rows: int, batch_size: int) -> int:
+    return epochs * math.ceil(rows / batch_size)
 
 
 @dataclass
@@ -73,36 +83,62 @@ class TrainState:
 
     first_step: int  # the model's, when the run began
     steps: int = 0
-    totals: tuple[float, ...] = (0.0, 0.0, 0.0)  # of the unfinished epoch
+    totals: tuple[float, ...] = ()  # of the unfinished epoch
     history: History = field(default_factory=History)
     stale_epochs: int = 0  # since the best one, which is kept only with patience
     best_parameters: Array | None = None  # in the device's layout, so that keeping them is one copy
 
 
 class Hooks(NamedTuple):
-    settings: Callable[[], tuple[float, ...]]
-    after_epoch: Callable[[History], bool] | None  # may change `settings`; returns True to stop
+    after_epoch: Callable[[], bool] | None  # may change the learner; returns True to stop
     wants_pause: Callable[[], bool]
     pause: Callable[[], None]  # between two steps, with the `TrainState` up to date
 
 
-def fit(
-    engine: Engine,
-    config: FitConfig,
-    update: Update,
-    hooks: Hooks,
-    train_state: TrainState,
-    show_progress: bool,
+def averaged_parameters(learner: Learner) -> Array:
+    """As the storage would hold the weights' averages. Running statistics are the present ones."""
+    state = learner.engine.state
+    flat = state.backend.download(state.storage.parameters)
+    averaged = [each for each in learner.network.trained if each.name not in learner.frozen]
+    state.storage.layout.pack(state.averages(averaged), flat, averaged)
+    return flat
+
+
+@contextmanager
+def _using_averages(learner: Learner) -> Iterator[None]:
+    backend, parameters = learner.engine.backend, learner.engine.storage.parameters
+    present = backend.download(parameters)
+    backend.upload(parameters, averaged_parameters(learner))
+    try:
+        yield
+    finally:
+        backend.synchronize()
+        backend.upload(parameters, present)
+
+
+def validated_weights(learner: Learner) -> AbstractContextManager[None]:
+    """Meanwhile, the model has the weights that the run would end with."""
+    return _using_averages(learner) if learner.average else nullcontext()
+
+
+def train(
+    learner: Learner, config: FitConfig, hooks: Hooks, train_state: TrainState, show_progress: bool
 ) -> None:
     """Train from where `train_state` is, and advance it."""
-    variant, rows, epoch_steps = config.variant, config.examples.rows, config.steps_per_epoch
-    compiled = engine.compiled(
-        ("fit", variant),
-        config.batch_size,
-        lambda: engine.network.training(variant, update, keeps_gradients=False),
-    )
+    with ProgressBar(config.epochs, config.examples.rows, show_progress) as bar:
+        while _train_with_one_program(learner, config, hooks, train_state, bar):
+            pass
+
+
+def _train_with_one_program(
+    learner: Learner, config: FitConfig, hooks: Hooks, train_state: TrainState, bar: ProgressBar
+) -> bool:
+    """Returns True if a callback has made the rest need another, as by freezing a weight."""
+    engine, epoch_steps, variant = learner.engine, config.steps_per_epoch, config.variant
+    step_for = config.objective, variant, config.batch_size
+    compiled, updating = learner.compiled_step(*step_for, keeps_gradients=False)
     program, sources = engine.supply(compiled, config.examples)
-    feed, after_epoch = config.feed(sources, engine.seed, hooks.settings()), hooks.after_epoch
+    feed = config.feed(sources, engine.seed, learner.settings(updating))
     position = train_state.steps % epoch_steps * config.batch_size
     with ExitStack() as stack:
         evaluator = None
@@ -111,33 +147,36 @@ def fit(
         stack.enter_context(
             bound(program, replace(feed, position=position, totals=train_state.totals))
         )
-        bar = stack.enter_context(ProgressBar(config.epochs, rows, show_progress))
-        log, pacer = _Log(engine, config, program, evaluator, bar, train_state), Pacer(program)
+        log = _Log(config, compiled.step.readout, program, evaluator, bar, train_state)
+        pacer, frozen = Pacer(program), learner.frozen
         while train_state.steps < config.steps:
             # The device records only so many epochs, and runs them without Python where it can.
-            last_epoch = min(config.epochs, len(train_state.history.loss) + HISTORY_LENGTH)
-            next_stop = (
-                train_state.steps // epoch_steps + 1 if evaluator or after_epoch else last_epoch
+            last_step = min(
+                config.steps, (len(train_state.history.loss) + HISTORY_LENGTH) * epoch_steps
             )
-            train_state.steps += pacer.run_some(next_stop * epoch_steps - train_state.steps)
+            epoch_end = (train_state.steps // epoch_steps + 1) * epoch_steps
+            next_stop = min(epoch_end, last_step) if evaluator or hooks.after_epoch else last_step
+            train_state.steps += pacer.run_some(next_stop - train_state.steps)
             epoch_ended = train_state.steps % epoch_steps == 0
             if epoch_ended and evaluator:
-                evaluator.queue_pass()
-            pauses, calls_back = hooks.wants_pause(), epoch_ended and after_epoch
-            if (
-                pacer.has_waited
-                or train_state.steps == last_epoch * epoch_steps
-                or pauses
-                or calls_back
-            ):
+                with validated_weights(learner):
+                    evaluator.queue_pass()
+            pauses, calls_back = hooks.wants_pause(), epoch_ended and hooks.after_epoch
+            if pacer.has_waited or train_state.steps == last_step or pauses or calls_back:
                 log.catch_up()
-            if epoch_ended and after_epoch:
-                if after_epoch(train_state.history):
+            if epoch_ended and hooks.after_epoch:
+                if hooks.after_epoch():
                     break
-                program.bind(replace(feed, settings=hooks.settings()))
+                if (
+                    learner.frozen != frozen
+                    or learner.updating(learner.gradients(*step_for[:2]).parameters) != updating
+                ):
+                    return train_state.steps < config.steps
+                program.bind(replace(feed, settings=learner.settings(updating)))
                 log.restart()
             if pauses:
                 hooks.pause()
+    return False
 
 
 class _Log:
@@ -145,21 +184,15 @@ class _Log:
 
     def __init__(
         self,
-        engine: Engine,
         config: FitConfig,
+        readout: Readout,
         program: Program,
         evaluator: Evaluator | None,
         bar: ProgressBar,
         train_state: TrainState,
     ) -> None:
-        self._train_state = train_state
-        self._earlier_epochs = len(train_state.history.loss)
-        self._network = engine.network
-        self._classifies = isinstance(engine.network.loss, ClassifierLoss)
-        self._config = config
-        self._program = program
-        self._evaluator = evaluator
-        self._bar = bar
+        self._config, self._readout, self._program = config, readout, program
+        self._evaluator, self._bar, self._train_state = evaluator, bar, train_state
         self._passes_read = 0
         self._epochs_read = 0
 
@@ -168,50 +201,21 @@ class _Log:
         self._passes_read = 0
 
     def catch_up(self) -> None:
-        status = self._program.status()
-        history, config, network = self._train_state.history, self._config, self._network
+        status, history = self._program.status(), self._train_state.history
+        rows, batch_size = self._config.examples.rows, self._config.batch_size
         passes = range(self._passes_read, int(status["passes"]))
         epochs = range(self._epochs_read, self._epochs_read + len(passes))
-        finished = self._earlier_epochs + epochs.stop
-        self._train_state.totals = tuple(
-            float(status[name]) for name in ("loss", "weight_sum", "hits")
-        )
+        self._train_state.totals = tuple(status["totals"][: self._program.total_count].tolist())
         self._passes_read, self._epochs_read = passes.stop, epochs.stop
-        if passes:
-            totals = self._program.totals(passes)
-            self._append(totals, config.examples.rows, history.loss, history.accuracy)
-        if passes and self._evaluator and config.validation:
-            totals = self._evaluator.program.totals(epochs)
-            self._append(totals, config.validation.rows, history.val_loss, history.val_accuracy)
+        for totals in self._program.totals(passes) if passes else ():
+            record(history, self._readout.scores(totals, rows, batch_size))
+        for scores in self._evaluator.scores(epochs) if passes and self._evaluator else ():
+            record(history, scores, is_validation=True)
         check_finite(status)
-        position = int(status["position"])
-        metrics = {name: values[-1] for name, values in vars(history).items() if values}
-        if position and (network.loss._is_mean or not metrics):
-            metrics["loss"] = loss_of(status, network)
-        if position and self._classifies:
-            metrics["accuracy"] = accuracy_of(status, network, position)
-        self._bar.show(finished * config.examples.rows + position, metrics)
 
-    def _append(self, totals: Any, rows: int, losses: list[float], accuracies: list[float]) -> None:
-        losses += [loss_of(entry, self._network) for entry in totals]
-        if self._classifies:
-            accuracies += [accuracy_of(entry, self._network, rows) for entry in totals]
-
-
-class NotFiniteError(Exception):
-    """What a step raises, for `divergence.FailedStep` to make a `DivergenceError` of."""
-
-    def __init__(self, cause: str, is_counted: bool) -> None:
-        super().__init__(cause)
-        self.is_counted = is_counted  # whether the counters has moved past that step
-
-
-def check_finite(status: Any) -> None:
-    if status["overflowed"]:
-        raise NotFiniteError("a weight's update overflowed", is_counted=True)
-    if status["diverged"]:
-        raise divergence("the loss became NaN or infinite")
-
-
-def divergence(cause: str) -> NotFiniteError:
-    return NotFiniteError(cause, is_counted=False)
+        shown = {name: values[-1] for name, values in series_of(history).items() if values}
+        if position := int(status["position"]):
+            so_far = self._readout.scores(status["totals"], position, batch_size)
+            shown |= {"loss": so_far.loss} if self._readout.is_mean or not shown else {}
+            shown |= {} if so_far.accuracy is None else {"accuracy": so_far.accuracy}
+        self._bar.show(len(history.loss) * rows + position, shown)

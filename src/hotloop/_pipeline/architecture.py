@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hotloop import nn
-from hotloop.nn._layer import Shape
+from hotloop._model.comparison import RowShape
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,6 @@ class Architecture:
     """`layers` takes the shape of a row and the number of outputs."""
 
     name: str
-    layers: Callable[[Shape, int], list[nn.Layer]]
+    layers: Callable[[RowShape, int], list[nn.Layer]]
     takes_images: bool = False
-    input_shape: Shape | None = None  # if it is not the data's to decide
+    input_shape: RowShape | None = None  # if it is not the data's to decide

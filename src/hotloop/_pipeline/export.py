@@ -10,7 +10,7 @@ import numpy as np
 from hotloop import nn
 from hotloop._exchange.onnx_file import OnnxFile
 from hotloop._files import PathLike
-from hotloop._model.model import Model
+from hotloop._model.model import Model, learner_of
 from hotloop._pipeline.encoder import ArrayEncoder, exported_type
 from hotloop._pipeline.tables.column_codes import MEASURED, ColumnCode
 from hotloop._pipeline.tables.encoder import TableEncoder
@@ -58,7 +58,7 @@ def write_onnx(
         file.restored(scaling.mean, scaling.std, exported_type(scaling))
         file.write(path, "prediction", metadata)
         return
-    if not model._engine.network.folds_last_layer:
+    if not learner_of(model).network.gives_probabilities:
         file.through([nn.Softmax()], {})
     file.write(path, "probabilities", metadata | {"classes": json.dumps(encoder.classes)})
 

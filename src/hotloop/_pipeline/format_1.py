@@ -5,7 +5,7 @@ from typing import Any
 
 from hotloop._data.tables.table import folded
 from hotloop._files import PathLike
-from hotloop._model import snapshot
+from hotloop._model import model_file
 from hotloop._model.overwriting import FileStatus, identify, unfinished_beside
 from hotloop._sweep.checkpoint import member_headers
 
@@ -39,7 +39,7 @@ def began_in_format_1(checkpoint: PathLike) -> bool:
     return any(
         header and (header.format_version == 1 or BEGUN_IN_FORMAT_1 in (header.encoder or {}))
         for header in (
-            snapshot.read_header(run),
+            model_file.read_header(run),
             *member_headers(checkpoint),
         )
     )

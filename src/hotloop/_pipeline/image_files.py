@@ -8,15 +8,15 @@ from hotloop._data.pixel_format import BACKGROUNDS, USUAL, VERSION_1, WHITE, WHI
 from hotloop._data.wording import abridged
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
+from hotloop._model.comparison import RowShape
 from hotloop._pipeline.pixels import Pixels, is_narrow
-from hotloop.nn._layer import Shape
 
 _LARGEST_OF_14_BITS = (1 << 14) - 1
 _MOST_HIDDEN_ON_AVERAGE, _MOST_HIDDEN_OF_AN_IMAGE = 0.2, 0.9
 
 
 def decode_for_training(
-    images: Images, shape: Shape, as_format_1: bool
+    images: Images, shape: RowShape, as_format_1: bool
 ) -> tuple[Part, PixelFormat]:
     """Most data sets are decoded once. Others again, in a format that keeps their pictures."""
     if as_format_1:
@@ -33,7 +33,7 @@ def decode_for_training(
     return images.decode(shape, format) if format.is_float else part, format
 
 
-def decode_as_trained(images: Images, shape: Shape, pixels: Pixels) -> Part:
+def decode_as_trained(images: Images, shape: RowShape, pixels: Pixels) -> Part:
     assert pixels.format
     part, survey = images.decode_and_survey(shape, pixels.format)
     if survey.invisible:

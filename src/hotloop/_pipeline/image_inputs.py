@@ -12,11 +12,11 @@ from hotloop._data.images import Images
 from hotloop._data.pixel_format import VERSION_1, WHITE, PixelFormat
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
-from hotloop._model.snapshot import Contents
+from hotloop._model.comparison import RowShape
+from hotloop._model.model_file import Contents
 from hotloop._pipeline.architecture import Architecture
 from hotloop._pipeline.image_files import decode_as_trained, decode_for_training
 from hotloop._pipeline.pixels import Pixels
-from hotloop.nn._layer import Shape
 
 _LONGEST_USUAL_SIDE = 64
 _LONGEST_SIDE = 2048  # in colour, the most that a row can hold
@@ -52,7 +52,7 @@ def decoded_for_training(
     return Part(part.name, part.x[:, :1].copy(), part.y) if is_grey else part, format
 
 
-def shape_of_arrays(part: Part, wanted_by: str) -> Shape:
+def shape_of_arrays(part: Part, wanted_by: str) -> RowShape:
     """(channels, height, width) for rows of that shape, or with the channels last or left out."""
     row = part.x.shape[1:]
     if len(row) == 2:
@@ -67,7 +67,7 @@ def shape_of_arrays(part: Part, wanted_by: str) -> Shape:
     return (last, first, middle) if is_last and first > _MOST_TRAILING_CHANNELS else row
 
 
-def arranged(x: Array, shape: Shape) -> Array:
+def arranged(x: Array, shape: RowShape) -> Array:
     """Rows of `shape` from flattened ones, or from images with their channels elsewhere."""
     if x.shape[1:] == (math.prod(shape),) or (1, *x.shape[1:]) == shape:
         return x.reshape(len(x), *shape)
@@ -82,7 +82,7 @@ def to_unit_range(x: Array) -> nn.Normalize:
     return nn.Normalize(low, np.where(high > low, high - low, 1))
 
 
-def decoded_for_model(images: Images, shape: Shape, pixels: Pixels | None) -> Part:
+def decoded_for_model(images: Images, shape: RowShape, pixels: Pixels | None) -> Part:
     """The images as the model was trained on them, from files or from arrays of pixels."""
     if not (pixels and pixels.format):
         raise InputError(
@@ -109,8 +109,10 @@ def stored_pixels(contents: Contents) -> Pixels | None:
     network = contents.snapshot.network
     if contents.format_version > 1:
         stored = contents.encoder["pixels"]
-        return None if stored is None else Pixels.restore(stored, network.input_shape)
-    if len(network.input_shape) == 1 or not isinstance(first := network.layers[0], nn.Normalize):
+        return None if stored is None else Pixels.restore(stored, network.input_shapes[0])
+    if len(network.input_shapes[0]) == 1 or not isinstance(
+        first := network.layers[0], nn.Normalize
+    ):
         return None
     low, high = float(np.min(first.mean)), float(np.add(first.mean, first.std).max())
     # Arrays of pixels need not reach white, but values up to 1, or 16, are something else.

@@ -11,13 +11,13 @@ from hotloop import _checks as checks
 from hotloop import nn
 from hotloop._errors import FileError, InputError
 from hotloop._files import PathLike, read_within
-from hotloop._model.network import Network, checked_shape
+from hotloop._model.comparison import RowShape
+from hotloop._model.network import checked_shape, traced_network
 from hotloop._pipeline.architecture import Architecture
-from hotloop.nn._layer import MOST_LAYERS, Shape
-from hotloop.nn._residual import MOST_NESTING
+from hotloop.nn._description import LAYERS
+from hotloop.nn._sequential import MOST_LAYERS, MOST_RESIDUAL_NESTING
 
 MOST_BYTES = 256 << 10
-_KINDS = {name: getattr(nn, name) for name in nn.__all__ if name != "Layer"}
 _SIZES = ("units", "channels")  # which may be "outputs"
 _BRANCHES = ("body", "shortcut")
 _FOR_IMAGES = ("Conv2d", "MaxPool2d", "AvgPool2d", "GlobalAvgPool2d")
@@ -41,11 +41,11 @@ def read_architecture(path: PathLike) -> Architecture:
         if "input_shape" in document:
             input_shape = checked_shape(document["input_shape"])
 
-    def layers(shape: Shape, outputs: int) -> list[nn.Layer]:
+    def layers(shape: RowShape, outputs: int) -> list[nn.Layer]:
         with _blamed_on(path):
             built = _build(tables, "layer ", outputs)
             # Here, before a layer that scales goes in front, errors count as the file does.
-            actual = Network(built, shape, "mse").output_shape
+            actual = traced_network(built, shape, "mse").output_shapes[0]
             if actual != (outputs,):
                 raise InputError(
                     f"the last layer's output has shape {actual}, but the data needs ({outputs},); "
@@ -73,8 +73,8 @@ def _types(tables: Any, key: str, depth: int) -> list[Any]:
     """The type of every layer, those in branches too. It checks the file's structure."""
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise InputError(f'{key} must be a list of tables, such as [{{ type = "ReLU" }}]')
-    if depth > MOST_NESTING:
-        raise InputError(f"Residual layers are nested more than {MOST_NESTING} deep")
+    if depth > MOST_RESIDUAL_NESTING:
+        raise InputError(f"Residual layers are nested more than {MOST_RESIDUAL_NESTING} deep")
     types = [table.get("type") for table in tables]
     for table in tables:
         for branch in _BRANCHES:
@@ -95,8 +95,8 @@ def _layer(table: dict[str, Any], place: str, outputs: int) -> nn.Layer:
         elif key in _SIZES and value == "outputs":
             options[key] = outputs
     try:
-        name = checks.choice("its type", table.get("type"), _KINDS)
-        parameters = inspect.signature(_KINDS[name]).parameters
+        name = checks.choice("its type", table.get("type"), LAYERS)
+        parameters = inspect.signature(LAYERS[name]).parameters
         if options and not parameters:
             raise InputError(f"{name} has no options, but was given {', '.join(options)}")
         for key in options:
@@ -104,7 +104,7 @@ def _layer(table: dict[str, Any], place: str, outputs: int) -> nn.Layer:
         for key, parameter in parameters.items():
             if parameter.default is parameter.empty and key not in options:
                 raise InputError(f"{name} needs {key}")
-        layer: nn.Layer = _KINDS[name](**options)
+        layer: nn.Layer = LAYERS[name](**options)
     except (InputError, OverflowError) as error:
         raise InputError(f"{place}: {error}") from None
     return layer

@@ -13,12 +13,13 @@ from hotloop._data.tables.options import Reading, ReadingOptions
 from hotloop._errors import InputError
 from hotloop._extras import require_extra
 from hotloop._files import PathLike
-from hotloop._model import arrays, snapshot
+from hotloop._model import arrays, model_file
 from hotloop._model.arrays import Array
 from hotloop._model.inference import regression_scores
-from hotloop._model.model import Model
+from hotloop._model.learner import Where
+from hotloop._model.model import Model, classified, model_of, real_of, snapshot_of
 from hotloop._model.overwriting import check_onnx_target
-from hotloop._model.training import History
+from hotloop._model.scores import History
 from hotloop._pipeline import format_1
 from hotloop._pipeline.encoder import ArrayEncoder
 from hotloop._pipeline.image_inputs import arranged, decoded_for_model, stored_pixels
@@ -80,7 +81,7 @@ class Pipeline:
             reading.refuse(NO_TABLE)
             return self._checked(as_inputs(data))
         table = table_to_predict(data, self._table, reading)
-        return self._table.rows_to_predict(table, reading, self.model._real)
+        return self._table.rows_to_predict(table, reading, real_of(self.model))
 
     def _checked(self, data: _Rows) -> _Rows:
         """New arrays, compared with those of training."""
@@ -93,7 +94,7 @@ class Pipeline:
             reading.refuse(NO_TABLE)
             return self._checked(as_dataset(data).to_score)
         tables, classes = tables_to_score(data, self._table, reading), self._encoder.classes
-        return self._table.rows_to_score(*tables, reading, classes, self.model._real)[0]
+        return self._table.rows_to_score(*tables, reading, classes, real_of(self.model))[0]
 
     def predict(self, data: Any, **reading: Unpack[ReadingOptions]) -> Array:
         """A label for each row, or the target in its own units: (rows,), or (rows, targets)."""
@@ -122,7 +123,7 @@ class Pipeline:
 
     def _classify(self, data: Part | Images | Array) -> tuple[Array, Array]:
         """The labels and the probabilities, from one pass."""
-        numbers, probabilities = self.model._classify(self._inputs(data))
+        numbers, probabilities = classified(self.model, self._inputs(data))
         return np.array(self.classes)[numbers], probabilities
 
     def evaluate(
@@ -146,7 +147,7 @@ class Pipeline:
 
     def save(self, path: PathLike) -> None:
         """Write the model and the encoder to one safetensors file, atomically."""
-        snapshot.write(path, snapshot.Contents(self.model._snapshot(), self._describe()))
+        model_file.write(path, model_file.Contents(snapshot_of(self.model), self._describe()))
 
     def export_onnx(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write an ONNX file from `encode`'s array to the probabilities, or to the target."""
@@ -182,12 +183,12 @@ class Pipeline:
     def _targets(self, part: Part | Images) -> Array:
         y = part.targets
         try:
-            return self._encoder.targets(y, self.model._real)
+            return self._encoder.targets(y, real_of(self.model))
         except InputError as error:
             raise InputError(f"in {part.name}, {error}") from None
 
     def _inputs(self, data: Part | Images | Array) -> Array:
-        return self._encoder.inputs(self._arranged(data), self.model._real)
+        return self._encoder.inputs(self._arranged(data), real_of(self.model))
 
     def _arranged(self, data: Part | Images | Array) -> Array:
         pixels, are_files = self._encoder.pixels, isinstance(data, Images)
@@ -196,7 +197,7 @@ class Pipeline:
         name, x = (data.name, data.x) if isinstance(data, Part) else ("x", data)
         shape = self.model.input_shape
         x = arranged(as_rows(x) if shape == (1,) else x, shape)
-        arrays.check_input_shape(name, x.shape, self.model._engine.network)
+        arrays.check_input_shape(name, x.shape, shape)
         arrays.require_finite(name, x)
         if pixels and not are_files:
             pixels.check(name, x)
@@ -205,17 +206,19 @@ class Pipeline:
 
 def load(path: PathLike, device: str = "auto", *, threads: int | None = None) -> Any:
     """Open a saved `Model` or `Pipeline`, whichever it is, on any device."""
-    contents = snapshot.read(path)
+    contents = model_file.read(path)
     state, description, table = contents.snapshot, contents.encoder, None
     if description is None:
-        return Model._restore(state, device, threads)
-    with snapshot.damage_reported(path):
+        return model_of(state, Where(device, threads))
+    with model_file.damage_reported(path):
         description = (
             format_1.migrated(description) if contents.format_version == 1 else description
         )
-        inputs, outputs = map(math.prod, (state.network.input_shape, state.network.output_shape))
+        inputs, outputs = map(
+            math.prod, (state.network.input_shapes[0], state.network.output_shapes[0])
+        )
         encoder = ArrayEncoder.restore(description, inputs, outputs)
         encoder = replace(encoder, pixels=stored_pixels(contents))
         if checks.choice("the encoder's type", description["type"], ("arrays", "table")) == "table":
             table = TableEncoder.restore(description, inputs, 1 if encoder.classes else outputs)
-    return Pipeline._of(encoder, Model._restore(state, device, threads), table)
+    return Pipeline._of(encoder, model_of(state, Where(device, threads)), table)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from hotloop import nn
 from hotloop._errors import InputError
+from hotloop._model.comparison import RowShape
 from hotloop._pipeline.architecture import Architecture
-from hotloop.nn._layer import Shape
 
 _DEFAULT_WIDTHS = (256, 128)
 _LARGEST_SIDE_FOR_LENET = 32
@@ -27,14 +27,14 @@ def preset(name: str) -> Architecture:
     return Architecture(plain, lambda shape, outputs: _head(widths, outputs))
 
 
-def preset_for_images(shape: Shape) -> Architecture:
+def preset_for_images(shape: RowShape) -> Architecture:
     channels, *sides = shape
     is_like_mnist = channels == 1 and max(sides) <= _LARGEST_SIDE_FOR_LENET
     name = "lenet" if is_like_mnist else "cifar"
     return preset(name if min(sides) >= _CONVOLUTIONAL[name][1] else "mlp")
 
 
-def _convolutional(name: str, shape: Shape, outputs: int) -> list[nn.Layer]:
+def _convolutional(name: str, shape: RowShape, outputs: int) -> list[nn.Layer]:
     layers, smallest = _CONVOLUTIONAL[name]
     if min(shape[1:]) < smallest:
         raise InputError(
@@ -62,7 +62,7 @@ def _pooled(*widths: int) -> list[nn.Layer]:
     return [*_blocks(*widths), nn.MaxPool2d(2)]
 
 
-def _lenet(shape: Shape, outputs: int) -> list[nn.Layer]:
+def _lenet(shape: RowShape, outputs: int) -> list[nn.Layer]:
     return [
         *(nn.Conv2d(6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(16, 5), nn.ReLU(), nn.MaxPool2d(2)),
@@ -70,16 +70,16 @@ def _lenet(shape: Shape, outputs: int) -> list[nn.Layer]:
     ]
 
 
-def _cifar(shape: Shape, outputs: int) -> list[nn.Layer]:
+def _cifar(shape: RowShape, outputs: int) -> list[nn.Layer]:
     body = [*_pooled(32), *_pooled(64), *_pooled(128, 128), *_pooled(256, 256)]
     return [*body, *_head((1000,), outputs)]
 
 
-def _vgg(shape: Shape, outputs: int) -> list[nn.Layer]:
+def _vgg(shape: RowShape, outputs: int) -> list[nn.Layer]:
     return [*_pooled(64, 64), *_pooled(128, 128), *_pooled(256, 256), *_head((), outputs)]
 
 
-def _resnet9(shape: Shape, outputs: int) -> list[nn.Layer]:
+def _resnet9(shape: RowShape, outputs: int) -> list[nn.Layer]:
     return [
         *_blocks(64),
         *_pooled(128),
@@ -93,7 +93,7 @@ def _resnet9(shape: Shape, outputs: int) -> list[nn.Layer]:
 
 
 # Each with the shortest side that it takes.
-_CONVOLUTIONAL: dict[str, tuple[Callable[[Shape, int], list[nn.Layer]], int]] = {
+_CONVOLUTIONAL: dict[str, tuple[Callable[[RowShape, int], list[nn.Layer]], int]] = {
     "lenet": (_lenet, 12),
     "cifar": (_cifar, 16),
     "vgg": (_vgg, 8),

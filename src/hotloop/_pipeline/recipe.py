@@ -21,7 +21,8 @@ from hotloop._errors import InputError
 from hotloop._files import PathLike
 from hotloop._model import arrays
 from hotloop._model.arrays import Array
-from hotloop._model.model import Model
+from hotloop._model.comparison import RowShape
+from hotloop._model.model import Model, learner_of, real_of
 from hotloop._model.snapshot import LARGEST_SEED
 from hotloop._pipeline import format_1, image_files, image_inputs
 from hotloop._pipeline.architecture import Architecture
@@ -38,7 +39,6 @@ from hotloop._pipeline.tables.training_table import Roles, TrainingTable
 from hotloop._pipeline.targets import TASKS, find_classes, guess_task, real_targets
 from hotloop._pipeline.training import TableSource, Training
 from hotloop._sweep.splits import holdout_rows
-from hotloop.nn._layer import Shape
 
 SCHEDULES = ("cosine", "constant", "plateau")
 _USUAL_STEPS = 4000
@@ -115,11 +115,11 @@ class Recipe:
                 f"but the columns of {whole.table.name} give {encoder.width:,} inputs; leave it out"
             )
         model, scored_table = new_model((encoder.width,)), whole.table
-        rows, held_out = whole.parts(encoder, (trained, held), model._real, keeps_table)
+        rows, held_out = whole.parts(encoder, (trained, held), real_of(model), keeps_table)
         if not is_fraction(validation):
             scored_table, targets = tables_to_score(validation, encoder, reading)
             held_out, held = encoder.rows_to_score(
-                scored_table, targets, reading, classes, model._real
+                scored_table, targets, reading, classes, real_of(model)
             )
         return Training(
             Pipeline._of(self._encoder(rows, classes, scales_inputs=False), model, encoder),
@@ -190,7 +190,7 @@ class Recipe:
             *self._length(len(rows.x)),
             architecture.name,
             fit_pipeline,
-            pipeline.model._engine.network.checked_augmentations(self.augment),
+            checked_augmentations(self.augment, learner_of(pipeline.model).network.objective()),
             notes,
             test=tested,
             as_format_1=self.as_format_1,
@@ -210,7 +210,7 @@ class Recipe:
         architecture: Architecture,
         classes: tuple[Any, ...] | None,
         targets: int,
-        shape: Shape,
+        shape: RowShape,
     ) -> Model:
         return Model(
             [*scaling, *architecture.layers(shape, len(classes) if classes else targets)],
@@ -283,7 +283,7 @@ def _arranged(
     part: Part, architecture: Architecture, size: tuple[int, int] | None, are_images: bool
 ) -> Part:
     """Arrays in the shape that the model will take. They are never resized."""
-    shape: Shape = as_rows(part.x).shape[1:]
+    shape: RowShape = as_rows(part.x).shape[1:]
     if architecture.input_shape:
         shape = architecture.input_shape
     elif are_images or size:

@@ -10,7 +10,7 @@ from hotloop import nn
 from hotloop._data.dataset import Part
 from hotloop._errors import InputError
 from hotloop._model import arrays
-from hotloop._model.model import Model
+from hotloop._model.model import Model, learner_of, real_of, snapshot_of
 from hotloop._model.network import Network
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.training import Training
@@ -43,7 +43,7 @@ def search(
             scale = Model(pipeline.model.layers[:1], model.input_shape, device="reference").predict
             encoded = [(scale(x), y) for x, y in encoded]
         trained_on, scored_on = (
-            arrays.examples(x, y, model._engine.network, model._real) for x, y in encoded
+            arrays.examples(x, y, learner_of(model).network, real_of(model)) for x, y in encoded
         )
         splits.append(Split(trained_on, scored_on, fold))
     result = sweep_splits(
@@ -65,7 +65,7 @@ def search(
 
 def _with_first_layer(model: Model, layer: nn.Layer) -> Model:
     network = Network([layer, *model.layers[1:]], model.input_shape, model.loss)
-    return Model._restore(replace(model._snapshot(), network=network), model.device, None)
+    return Model._restore(replace(snapshot_of(model), network=network), model.device, None)
 
 
 def _parts(
@@ -78,8 +78,8 @@ def _parts(
             raise InputError("a sweep needs validation rows, or folds, to score its members")
         yield None, training.pipeline, (rows, training.held_out)
         return
-    labels = encoder.targets(rows.targets, model._real) if encoder.classes else None
-    encoded_bytes = rows.x.size * (1 if rows.x.dtype == np.uint8 else model._real.itemsize)
+    labels = encoder.targets(rows.targets, real_of(model)) if encoder.classes else None
+    encoded_bytes = rows.x.size * (1 if rows.x.dtype == np.uint8 else real_of(model).itemsize)
     if source := training.source:
         groups = source.groups
     else:
@@ -99,7 +99,9 @@ def _parts(
     width = max(each.width for each in fitted)
     for fold, (pair, own) in enumerate(zip(pairs, fitted, strict=True)):
         table = replace(own, width=width)
-        first, second = whole.parts(table, [whole.rows[some] for some in pair], model._real, True)
+        first, second = whole.parts(
+            table, [whole.rows[some] for some in pair], real_of(model), True
+        )
         assert second is not None
         pipeline = training.fit_pipeline(first)
         pipeline._table = table

@@ -8,6 +8,7 @@ from hotloop._data.dataset import Part
 from hotloop._data.tables.table import Indices, Table
 from hotloop._data.wording import abridged, quoted, quoted_list
 from hotloop._files import PathLike
+from hotloop._model.model import learner_of
 from hotloop._model.training import ENDLESS_PATIENCE
 from hotloop._pipeline.format_1 import BEGUN_IN_FORMAT_1
 from hotloop._pipeline.pipeline import Pipeline
@@ -63,7 +64,7 @@ class Training:
         if self.held_out and patience is None and not self.as_format_1:
             patience = ENDLESS_PATIENCE  # keeps the best epoch, and never stops for it
         marks = {BEGUN_IN_FORMAT_1: True} if self.as_format_1 else {}
-        model._encoder = pipeline._describe() | marks if checkpoint else None
+        learner_of(model).encoder = pipeline._describe() | marks if checkpoint else None
         try:
             pipeline.history = model.fit(
                 *pipeline._encode(self.rows),
@@ -77,7 +78,7 @@ class Training:
                 progress=progress,
             )
         finally:
-            model._encoder = None
+            learner_of(model).encoder = None
         self.seconds = time.perf_counter() - began
         pipeline.validation = (
             pipeline._evaluate(self.scored) if self.test or self.held_out else None
@@ -103,7 +104,7 @@ class Training:
         task += f", {len(classes):,} classes" if classes else ""
         yield f"Task:  {task}" + (f": {quoted_list(classes)}" if table and classes else "")
         yield (
-            f"Model: {self.model_name}, {model._engine.network.parameter_count:,} parameters, "
+            f"Model: {self.model_name}, {learner_of(model).network.parameter_count:,} parameters, "
             f"on {model.device} in {model.precision}; "
             f"epochs {self.epochs:,}, batch size {self.batch_size:,}"
             + (f", with {' and '.join(self.augment)}" if self.augment else "")

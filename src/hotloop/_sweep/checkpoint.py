@@ -10,7 +10,7 @@ from hotloop import _checks as checks
 from hotloop._backends.interface import Backend
 from hotloop._errors import FileError
 from hotloop._files import OVERWRITE, PathLike, accessing, remove_partial_files
-from hotloop._model import snapshot
+from hotloop._model import model_file, snapshot
 from hotloop._model.checkpoint import data_digest, json_digest, mismatch
 from hotloop._model.overwriting import RESUME
 from hotloop._sweep.members import Member
@@ -53,9 +53,9 @@ class SweepCheckpoint:
         if overwrite and not resume:
             remove_members(self._folder)
         for file in (files := member_files(self._folder)):
-            if (header := snapshot.read_header(file)) is None:  # damaged, so trained again
+            if (header := model_file.read_header(file)) is None:  # damaged, so trained again
                 continue
-            with snapshot.damage_reported(file):
+            with model_file.damage_reported(file):
                 stored = (header.run or {}).get("sweep", {})
                 changed = [name for name, part in self._recipe.items() if stored.get(name) != part]
             if changed and resume:
@@ -82,8 +82,8 @@ class SweepCheckpoint:
                 warn(f"{error}; that member is trained again")
 
     def _restore(self, member: Member) -> None:
-        contents = snapshot.read(path := self._file(member))
-        with snapshot.damage_reported(path):
+        contents = model_file.read(path := self._file(member))
+        with model_file.damage_reported(path):
             run = contents.run or {}
             metrics = run["metrics"] and {k: checks.number(k, v) for k, v in run["metrics"].items()}
         member.state = replace(member.state, schedule_state=contents.snapshot.schedule_state)
@@ -95,7 +95,9 @@ class SweepCheckpoint:
             for member in group:
                 run = {"sweep": self._recipe, "metrics": member.metrics}
                 state = replace(member.state, learned=member.learned())
-                snapshot.write(self._file(member), snapshot.Contents(state, run=run), durable=False)
+                model_file.write(
+                    self._file(member), model_file.Contents(state, run=run), durable=False
+                )
         except FileError as error:
             message = f"a member was not kept in {self._folder}: {error.__cause__ or error}"
             warn(message)
@@ -114,9 +116,9 @@ def member_files(path: PathLike) -> list[Path]:
         return [file for file in files if _MEMBER.fullmatch(file.name)]
 
 
-def member_headers(path: PathLike) -> list[snapshot.Header]:
+def member_headers(path: PathLike) -> list[model_file.Header]:
     """Of the members that are not damaged."""
-    return [header for header in map(snapshot.read_header, member_files(path)) if header]
+    return [header for header in map(model_file.read_header, member_files(path)) if header]
 
 
 def remove_members(path: PathLike) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hotloop import optim
 from hotloop._backends.interface import Backend, Feed
-from hotloop._graph.ops import Graph
+from hotloop._graph.graph import Graph
 from hotloop._model.arrays import Array
 from hotloop._model.pacing import Pacer
 from hotloop._model.snapshot import Snapshot

@@ -8,14 +8,13 @@ import numpy as np
 from hotloop._backends.interface import Backend, Feed
 from hotloop._backends.memory import Buffer
 from hotloop._backends.records import HISTORY_LENGTH
-from hotloop._graph.values import Source
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.engine import Compiled, Engine, bound
-from hotloop._model.inference import Evaluator, accuracy_of, loss_of, regression_scores
+from hotloop._model.inference import Evaluator, regression_scores
 from hotloop._model.network import Network
 from hotloop.losses._loss import ClassifierLoss
 
-Sources = Mapping[Source, Buffer]
+Sources = Mapping[str, Buffer]
 Metrics = dict[str, float]
 
 
@@ -59,8 +58,8 @@ class Scorer:
             evaluator = passes(self._evaluation, sources)
             if prediction:
                 shape = (examples.rows, *network.output_shape)
-                results = engine.scratch(prediction, Source.RESULTS, shape, backend.real)
-                predictor = passes(prediction, {**sources, Source.RESULTS: results})
+                results = engine.scratch(prediction, "result0", shape, backend.real)
+                predictor = passes(prediction, {**sources, "result0": results})
             for parameters, metrics in zip(members, scores, strict=True):
                 backend.upload(engine.storage.parameters, parameters)
                 evaluator.queue_pass()
@@ -68,7 +67,7 @@ class Scorer:
                     predictor.queue_pass()
                     with np.errstate(all="ignore"):  # what is not finite marks the member
                         metrics |= regression_scores(
-                            backend.download(results), examples.arrays[Source.TARGETS]
+                            backend.download(results), examples.arrays["y0"]
                         )
             all_totals = evaluator.program.totals(range(len(members)))
         for totals, metrics in zip(all_totals, scores, strict=True):

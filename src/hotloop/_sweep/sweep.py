@@ -11,7 +11,6 @@ from hotloop._backends.interface import Backend
 from hotloop._backends.memory import frees_on_failure, require_host_memory
 from hotloop._errors import InputError
 from hotloop._files import PathLike
-from hotloop._graph.values import Source
 from hotloop._model import arrays
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.checkpoint import checked_resume
@@ -94,7 +93,7 @@ def sweep(
         pair = arrays.validation_pair(validation)
         splits = [Split(examples, arrays.examples(*pair, network, real, prefix="validation "))]
     else:
-        targets = examples.arrays[Source.TARGETS]
+        targets = examples.arrays["y0"]
         has_labels = isinstance(model.loss, ClassifierLoss) and targets.shape[1] == 1
         labels = targets[:, 0] if has_labels else None
         # A sweep that began in format version 1 goes on in its folds, which ignored copies.
@@ -102,7 +101,7 @@ def sweep(
             member_headers(checkpoint) if checked_resume(resume, checkpoint) and checkpoint else []
         )
         as_format_1 = any(header.format_version == 1 for header in kept)
-        groups = None if as_format_1 else copy_groups(examples.arrays[Source.INPUTS], targets)
+        groups = None if as_format_1 else copy_groups(examples.arrays["x0"], targets)
         pairs = fold_rows(examples.rows, folds, split_seed, labels, examples.nbytes, groups)
         splits = [
             Split(_take(examples, trained_on), _take(examples, scored_on), fold)

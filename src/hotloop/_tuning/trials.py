@@ -10,7 +10,8 @@ import numpy as np
 
 from hotloop._backends.tasks import InvalidLaunchError, Setting
 from hotloop._backends.view import View
-from hotloop._graph.formula import trace, where
+from hotloop._graph.expr import where
+from hotloop._graph.formula import trace
 from hotloop._matrix import compute
 from hotloop._matrix.recording import Recording
 from hotloop._tuning.cases import Case

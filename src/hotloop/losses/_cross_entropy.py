@@ -1,19 +1,17 @@
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, final
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hotloop import _checks as checks
+from hotloop import nn
 from hotloop._errors import InputError
-from hotloop._graph import ops
-from hotloop._graph.builder import Builder
-from hotloop._graph.formula import floor, trace, where
-from hotloop._graph.values import Tensor
+from hotloop._graph.expr import floor, where
+from hotloop._graph.formula import trace
 from hotloop.losses._loss import ClassifierLoss, TargetRule
 
 
-@final
 @dataclass(frozen=True)
 class CrossEntropy(ClassifierLoss):
     """The mean of -log(softmax(logits)[label]), for labels from 0 to classes - 1.
@@ -26,7 +24,6 @@ class CrossEntropy(ClassifierLoss):
     class_weights: ArrayLike | None = None
 
     _name = "cross_entropy"
-    _folded_layer = "Softmax"
     _target_rule = TargetRule(
         trace(
             lambda t, outputs: where(t < 0, 1, where(floor(t) < t, 1, where(t < outputs, 0, 1))), 2
@@ -55,32 +52,16 @@ class CrossEntropy(ClassifierLoss):
             return 1.0
         return np.take(self.class_weights, targets.astype(np.intp))
 
-    def _emit(
-        self,
-        builder: Builder,
-        prediction: Tensor,
-        target: Tensor,
-        row_weights: Tensor | None,
-        gradient: Tensor | None,
-    ) -> None:
-        if len(prediction.shape) != 1 or prediction.width < 2:
-            raise InputError(
-                f"cross_entropy needs one output for each of at least 2 classes, but the model's "
-                f"output has shape {prediction.shape}; for one output use binary_cross_entropy"
-            )
-        class_weights = None
-        if self.class_weights is not None:
-            values = np.asarray(self.class_weights, np.float64)
-            if values.size != prediction.width:
-                raise InputError(
-                    f"there are {values.size} class_weights, "
-                    f"but the model has {prediction.width} outputs"
-                )
-            class_weights = builder.constant("class_weights", values)
-        builder.ops.append(
-            ops.CrossEntropy(
-                prediction, target, row_weights, class_weights, self.label_smoothing, gradient
-            )
+    def forward(self, output: Any, y: Any) -> Any:
+        losses = self._term(output, y)
+        if self.class_weights is None:
+            return losses
+        chosen = nn.one_hot(y, np.size(self.class_weights)) * np.array(self.class_weights)
+        return losses / chosen.sum(axis=-1).mean()
+
+    def _term(self, output: Any, y: Any) -> Any:
+        return nn.cross_entropy(
+            output, y, label_smoothing=self.label_smoothing, class_weights=self.class_weights
         )
 
     def _probabilities(self, logits: NDArray[Any]) -> NDArray[Any]:

@@ -6,11 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop._errors import InputError
-from hotloop._final import Final
-from hotloop._graph.builder import Builder
 from hotloop._graph.formula import Formula
 from hotloop._graph.numpy_emitter import evaluate
-from hotloop._graph.values import Tensor
 
 
 class TargetRule(NamedTuple):
@@ -21,12 +18,32 @@ class TargetRule(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Loss(Final, ABC):
-    """The base of the losses, for annotations and `isinstance`; not for subclassing."""
+class Loss(ABC):
+    """The base of the losses. Each can be called as function(output, y), on tensors or arrays.
+
+    The mean of what that returns is the loss.
+    """
 
     _name: ClassVar[str]
-    _is_mean: ClassVar[bool] = True
     _target_rule: ClassVar[TargetRule | None] = None
+
+    @abstractmethod
+    def forward(self, output: Any, y: Any) -> Any: ...
+
+    def __call__(self, output: Any, y: Any) -> Any:
+        """Axes of size 1 may be added to `y` or left out."""
+        shape = (np.shape(output)[0], *self._target_shape(np.shape(output)[1:]))
+        given, wanted = ([n for n in each[1:] if n != 1] for each in (np.shape(y), shape))
+        is_reshaped = given == wanted and np.ndim(y) and np.shape(y)[1:] != shape[1:]
+        return self.forward(output, np.reshape(y, shape) if is_reshaped else y)
+
+    def _term(self, output: Any, y: Any) -> Any:
+        """As a model's loss, which divides by the sum of `_mean_weights` itself."""
+        return self.forward(output, y)
+
+    def _hits(self, output: Any, y: Any) -> Any:
+        """1 for each target that is met, unless the loss's own kernel counts those."""
+        return None
 
     def _target_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
         return output_shape
@@ -49,23 +66,10 @@ class Loss(Final, ABC):
         """What each row adds to the mean's divisor."""
         return 1.0
 
-    @abstractmethod
-    def _emit(
-        self,
-        builder: Builder,
-        prediction: Tensor,
-        target: Tensor,
-        row_weights: Tensor | None,
-        gradient: Tensor | None,
-    ) -> None:
-        """Emit the op that computes the loss and, if asked for, its gradient by `prediction`."""
-
 
 @dataclass(frozen=True)
 class ClassifierLoss(Loss):
     """A loss on logits. A last layer that turns them into probabilities is folded into it."""
-
-    _folded_layer: ClassVar[str]
 
     @abstractmethod
     def _probabilities(self, logits: NDArray[Any]) -> NDArray[Any]: ...

@@ -1,87 +1,51 @@
 """Losses that compare each output with its own target."""
 
-from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, final
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hotloop import _checks as checks
-from hotloop._graph import ops
-from hotloop._graph.builder import Builder
-from hotloop._graph.formula import Expr, Scalar, exp, log1p, sigmoid, trace, where
-from hotloop._graph.numpy_emitter import evaluate
-from hotloop._graph.values import Tensor
+from hotloop import nn
+from hotloop._graph.expr import where
+from hotloop._graph.formula import trace
 from hotloop.losses._loss import ClassifierLoss, Loss, TargetRule
 
 
 @dataclass(frozen=True)
-class PointwiseLoss(Loss):
-    @abstractmethod
-    def _loss_and_gradient(self, y: Expr, target: Expr) -> tuple[Expr, Expr]: ...
-
-    def _hit(self, y: Expr, target: Expr) -> Scalar:
-        return 0.0
-
-    def _on_host(self, predictions: NDArray[Any], targets: NDArray[Any]) -> float:
-        losses = evaluate(trace(self._loss_and_gradient, 2), predictions.astype(float), targets)[0]
-        return float(losses.mean() if self._is_mean else losses.sum())
-
-    def _emit(
-        self,
-        builder: Builder,
-        prediction: Tensor,
-        target: Tensor,
-        row_weights: Tensor | None,
-        gradient: Tensor | None,
-    ) -> None:
-        formula = trace(lambda y, t: (*self._loss_and_gradient(y, t), self._hit(y, t)), 2)
-        builder.ops.append(
-            ops.PointwiseLoss(formula, prediction, target, row_weights, self._is_mean, gradient)
-        )
-
-
-@dataclass(frozen=True)
-class SquaredDifference(PointwiseLoss):
-    def _loss_and_gradient(self, y: Expr, target: Expr) -> tuple[Expr, Expr]:
-        difference = y - target
-        return difference * difference, 2 * difference
-
-
-@final
-@dataclass(frozen=True)
-class MSE(SquaredDifference):
-    """The mean of (y - target)^2 over the batch and the outputs."""
+class MSE(Loss):
+    """The mean of (output - y)^2 over the batch and the outputs."""
 
     _name = "mse"
 
+    def forward(self, output: Any, y: Any) -> Any:
+        return (output - y) ** 2
 
-@final
+
 @dataclass(frozen=True)
-class SumOfSquares(SquaredDifference):
-    """The sum of (y - target)^2 over the batch and the outputs, with gradient 2(y - target)."""
+class SumOfSquares(Loss):
+    """The sum of (output - y)^2 over the batch and the outputs, with gradient 2(output - y)."""
 
     _name = "sum_of_squares"
-    _is_mean = False
+
+    def forward(self, output: Any, y: Any) -> Any:
+        return np.sum((output - y) ** 2)
 
 
-@final
 @dataclass(frozen=True)
-class MAE(PointwiseLoss):
-    """The mean of |y - target|."""
+class MAE(Loss):
+    """The mean of |output - y|."""
 
     _name = "mae"
 
-    def _loss_and_gradient(self, y: Expr, target: Expr) -> tuple[Expr, Expr]:
-        difference = y - target
-        return abs(difference), where(difference > 0, 1, where(difference < 0, -1, difference))
+    def forward(self, output: Any, y: Any) -> Any:
+        return abs(output - y)
 
 
-@final
 @dataclass(frozen=True)
-class Huber(PointwiseLoss):
-    """For d = y - target, the mean of d^2 / 2 if |d| <= delta, else delta * (|d| - delta / 2)."""
+class Huber(Loss):
+    """For d = output - y, the mean of d^2 / 2 if |d| <= delta, else delta * (|d| - delta / 2)."""
 
     delta: float = 1.0
 
@@ -90,34 +54,31 @@ class Huber(PointwiseLoss):
     def __post_init__(self) -> None:
         checks.assign(self, delta=checks.number("Huber's delta", self.delta, low=1e-30))
 
-    def _loss_and_gradient(self, y: Expr, target: Expr) -> tuple[Expr, Expr]:
-        difference, delta = y - target, self.delta
-        clipped = where(difference > delta, delta, where(difference < -delta, -delta, difference))
-        return clipped * (difference - 0.5 * clipped), clipped
+    def forward(self, output: Any, y: Any) -> Any:
+        difference = output - y
+        clipped = np.clip(difference, -self.delta, self.delta)
+        return clipped * (difference - 0.5 * clipped)
 
 
-@final
 @dataclass(frozen=True)
-class BinaryCrossEntropy(PointwiseLoss, ClassifierLoss):
+class BinaryCrossEntropy(ClassifierLoss):
     """The mean cross-entropy of sigmoid(logit) against a target from 0 to 1, for each output."""
 
     _name = "binary_cross_entropy"
-    _folded_layer = "Sigmoid"
     _target_rule = TargetRule(
         trace(lambda target, _: where(target < 0, 1, where(target > 1, 1, 0)), 2),
         "a binary_cross_entropy label must be from 0 to 1",
     )
 
-    def _loss_and_gradient(self, y: Expr, target: Expr) -> tuple[Expr, Expr]:
-        loss = where(y < 0, -target, 1 - target) * y + log1p(exp(-abs(y)))
-        return loss, sigmoid(y) - target
+    def forward(self, output: Any, y: Any) -> Any:
+        return nn.binary_cross_entropy(output, y)
 
-    def _hit(self, y: Expr, target: Expr) -> Scalar:
-        positive = where(target > 0.5, 1, 0)
-        return where(y > 0, positive, where(y <= 0, 1 - positive, 0))
+    def _hits(self, output: Any, y: Any) -> Any:
+        return np.where(y > 0.5, output > 0, output <= 0)
 
     def _probabilities(self, logits: NDArray[Any]) -> NDArray[Any]:
-        return np.asarray(evaluate(trace(sigmoid, 1), logits)[0], logits.dtype)
+        with np.errstate(over="ignore"):
+            return np.asarray(1 / (1 + np.exp(-logits)))
 
     def _classes(self, outputs: NDArray[Any], are_probabilities: bool) -> NDArray[Any]:
         classes = (outputs > (0.5 if are_probabilities else 0)).astype(np.int64)

@@ -1,14 +1,35 @@
-"""Layers. Input sizes are inferred, and shapes leave out the batch."""
+"""Layers, and what to write your own with. Input sizes are inferred."""
 
-from hotloop.nn._activations import GELU, LeakyReLU, ReLU, Sigmoid, SiLU, Tanh
-from hotloop.nn._batch_norm import BatchNorm
+from hotloop.nn import init
+from hotloop.nn._activations import GELU, LeakyReLU, ReLU, Sigmoid, SiLU, Softmax, Tanh
 from hotloop.nn._convolution import Conv2d
 from hotloop.nn._dense import Dense, Flatten
 from hotloop.nn._dropout import Dropout
-from hotloop.nn._layer import Layer
-from hotloop.nn._normalization import Normalize, QuatNorm, Softmax
+from hotloop.nn._embedding import Embedding
+from hotloop.nn._functions import (
+    avg_pool2d,
+    batch_norm,
+    binary_cross_entropy,
+    conv2d,
+    cross_entropy,
+    dense,
+    erf,
+    gelu,
+    leaky_relu,
+    log_softmax,
+    max_pool2d,
+    one_hot,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+    stop_gradient,
+)
+from hotloop.nn._module import Layer, Module, Parameter
+from hotloop.nn._normalization import BatchNorm, LayerNorm, Normalize, QuatNorm, RMSNorm
 from hotloop.nn._pooling import AvgPool2d, GlobalAvgPool2d, MaxPool2d
-from hotloop.nn._residual import Residual
+from hotloop.nn._sequential import Residual, Sequential
 
 __all__ = [
     "GELU",
@@ -17,17 +38,42 @@ __all__ = [
     "Conv2d",
     "Dense",
     "Dropout",
+    "Embedding",
     "Flatten",
     "GlobalAvgPool2d",
     "Layer",
+    "LayerNorm",
     "LeakyReLU",
     "MaxPool2d",
+    "Module",
     "Normalize",
+    "Parameter",
     "QuatNorm",
+    "RMSNorm",
     "ReLU",
     "Residual",
+    "Sequential",
     "SiLU",
     "Sigmoid",
     "Softmax",
     "Tanh",
+    "avg_pool2d",
+    "batch_norm",
+    "binary_cross_entropy",
+    "conv2d",
+    "cross_entropy",
+    "dense",
+    "erf",
+    "gelu",
+    "init",
+    "leaky_relu",
+    "log_softmax",
+    "max_pool2d",
+    "one_hot",
+    "relu",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "stop_gradient",
 ]

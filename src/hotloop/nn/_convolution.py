@@ -1,21 +1,16 @@
-import math
 from dataclasses import KW_ONLY, dataclass
-from typing import final
+from typing import Any
 
 from hotloop import _checks as checks
-from hotloop._errors import InputError
-from hotloop._graph import ops
-from hotloop._graph.builder import Builder
-from hotloop._graph.values import Tensor
-from hotloop._graph.window import Window
-from hotloop.nn._dense import INITS, MOST_FEATURES, add_bias, declare_weight
-from hotloop.nn._layer import Layer, Shape
-from hotloop.nn._windows import Pair, checked_padding, image_size, pair, slide, windows_of
+from hotloop._graph.traced.operations import MOST_FEATURES
+from hotloop._graph.traced.tensor import Tensor
+from hotloop._graph.window import Pair, checked_padding, pair
+from hotloop.nn._dense import Init, Linear
+from hotloop.nn._functions import conv2d
 
 
-@final
 @dataclass(frozen=True)
-class Conv2d(Layer):
+class Conv2d(Linear):
     """Cross-correlation over an image padded with zeros, from (C, H, W) to (channels, H', W').
 
     H' = (H + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1. `padding="same"` keeps
@@ -30,7 +25,7 @@ class Conv2d(Layer):
     padding: Pair | str = (0, 0)
     dilation: Pair = (1, 1)
     bias: bool = True
-    init: str = "uniform"
+    init: Init = "uniform"
 
     def __post_init__(self) -> None:
         stride = pair("Conv2d's stride", self.stride)
@@ -41,19 +36,12 @@ class Conv2d(Layer):
             stride=stride,
             padding=checked_padding("Conv2d's padding", self.padding, stride),
             dilation=pair("Conv2d's dilation", self.dilation),
-            bias=checks.flag("Conv2d's bias", self.bias),
-            init=checks.choice("Conv2d's init", self.init, INITS),
         )
+        self._check_options()
 
-    def _window(self, shape: Shape) -> Window:
-        return slide(image_size(shape), self.kernel_size, self.stride, self.padding, self.dilation)
-
-    def _emit(self, builder: Builder, x: Tensor) -> Tensor:
-        window = self._window(x.shape)
-        shape = (self.channels, x.shape[0], window.y.kernel, window.x.kernel)
-        if math.prod(shape[1:]) > MOST_FEATURES:
-            raise InputError(f"a window of {shape[1:]} has more than {MOST_FEATURES:,} values")
-        output = windows_of(window, self.channels)
-        weight = declare_weight(builder, shape, window.taps, self.init)
-        builder.ops.append(ops.Convolve(builder.as_image(x), weight, window, output))
-        return add_bias(builder, output, weight, self.init) if self.bias else output
+    def forward(self, x: Tensor) -> Any:
+        shape = (self.channels, x.shape[1] if x.ndim > 1 else 1, *pair("size", self.kernel_size))
+        weight, bias = self._weight_and_bias(shape)
+        return conv2d(
+            x, weight, bias, stride=self.stride, padding=self.padding, dilation=self.dilation
+        )

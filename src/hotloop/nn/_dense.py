@@ -1,73 +1,89 @@
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import final
+from typing import Any
 
 from hotloop import _checks as checks
-from hotloop._graph import ops
-from hotloop._graph.builder import Builder
-from hotloop._graph.values import Parameter, Role, Tensor
-from hotloop.nn._layer import Layer, require_flat
+from hotloop._graph.traced.nodes import ShapeError
+from hotloop._graph.traced.operations import MOST_FEATURES
+from hotloop._graph.traced.tensor import Tensor
+from hotloop.nn._functions import dense
+from hotloop.nn._module import Layer
+from hotloop.nn._scope import current_scope
+from hotloop.nn.init import Uniform
 
-# Labels travel as float32, which counts exactly this far.
-MOST_FEATURES = 2**24
-_MOST_PADDING = 1.25
-INITS = ("uniform", "he", "glorot")
+Init = str | Callable[..., Any]
 
 
-@final
 @dataclass(frozen=True)
-class Dense(Layer):
-    """y = x @ weight.T + bias, from (features,) to (units,). `weight` is (units, features).
+class Linear(Layer):
+    """What `Dense` and `Conv2d` share: the options `bias` and `init`, and their weights."""
 
-    Weights and biases start uniform in +-1/sqrt(features), as in PyTorch. With `init="he"` the
-    weights' bound is sqrt(6/features), with `"glorot"` sqrt(6/(features + units)), and in both
-    the biases start at zero.
+    def __getattribute__(self, name: str) -> Any:
+        """In a trace, `bias` is the weight, as in PyTorch. The flag would pass for the number 1."""
+        value = super().__getattribute__(name)
+        return self.__getattr__(name) if name == "bias" and value and current_scope() else value
+
+    def _check_options(self) -> None:
+        name, (bias, init) = type(self).__name__, (vars(self)[key] for key in ("bias", "init"))
+        if not callable(init):
+            checks.choice(f"{name}'s init", init, ("uniform", "he", "glorot"))
+        checks.assign(self, bias=checks.flag(f"{name}'s bias", bias))
+
+    def _weight_and_bias(self, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+        fan_in, fan_out = math.prod(shape[1:]), shape[0] * math.prod(shape[2:])
+        bounds = {
+            "uniform": 1 / math.sqrt(fan_in),
+            "he": math.sqrt(6 / fan_in),
+            "glorot": math.sqrt(6 / (fan_in + fan_out)),
+        }
+        init = self.init if callable(self.init) else Uniform(bounds[self.init])
+        weight = self.parameter("weight", shape, init)
+        if not vars(self)["bias"]:
+            return weight, None
+        return weight, self.parameter("bias", shape[:1], init if self.init == "uniform" else 0)
+
+
+@dataclass(frozen=True)
+class Dense(Linear):
+    """y = x @ weight.T + bias, from (features,) to (units,), or so for each of some positions.
+
+    `weight` is (units, features). Weights and biases start uniform in +-1/sqrt(features), as in
+    PyTorch. With `init="he"` the weights' bound is sqrt(6/features), and with `"glorot"`
+    sqrt(6/(features + units)). `init` may also be a function of a shape and a NumPy generator.
+    With those three, the biases start at zero.
     """
 
     units: int
     _: KW_ONLY
     bias: bool = True
-    init: str = "uniform"
+    init: Init = "uniform"
 
     def __post_init__(self) -> None:
-        checks.assign(
-            self,
-            units=checks.integer("Dense's units", self.units, high=MOST_FEATURES),
-            bias=checks.flag("Dense's bias", self.bias),
-            init=checks.choice("Dense's init", self.init, INITS),
-        )
+        checks.assign(self, units=checks.integer("Dense's units", self.units, high=MOST_FEATURES))
+        self._check_options()
 
-    def _emit(self, builder: Builder, x: Tensor) -> Tensor:
-        require_flat(x)
-        # An image's channels are padded to a multiple of 8, and so would the weights be.
-        if math.ceil(x.width / 8) * 8 > _MOST_PADDING * x.width:
-            x = builder.as_flat(x)
-        weight = declare_weight(builder, (self.units, x.size), x.pixels, self.init)
-        output = Tensor((self.units,))
-        builder.ops.append(ops.Dense(x, weight, output))
-        return add_bias(builder, output, weight, self.init) if self.bias else output
+    def forward(self, x: Tensor) -> Any:
+        return dense(x, *self._weight_and_bias((self.units, require_features(x))))
 
 
-def declare_weight(builder: Builder, shape: tuple[int, ...], taps: int, init: str) -> Parameter:
-    fan_in, fan_out = math.prod(shape[1:]), shape[0] * math.prod(shape[2:])
-    bound = {
-        "uniform": 1 / math.sqrt(fan_in),
-        "he": math.sqrt(6 / fan_in),
-        "glorot": math.sqrt(6 / (fan_in + fan_out)),
-    }[init]
-    return builder.parameter("weight", shape, Role.WEIGHT, bound, taps)
-
-
-def add_bias(builder: Builder, output: Tensor, weight: Parameter, init: str) -> Tensor:
-    bound = 1 / math.sqrt(math.prod(weight.shape[1:])) if init == "uniform" else 0.0
-    bias = builder.parameter("bias", (output.width,), Role.BIAS, bound)
-    return builder.map(lambda x, bias: x + bias, [output, bias], [lambda x, bias, y, dy: dy] * 2)
-
-
-@final
 @dataclass(frozen=True)
 class Flatten(Layer):
     """From any shape to (features,), in C, H, W order."""
 
-    def _emit(self, builder: Builder, x: Tensor) -> Tensor:
-        return builder.map(lambda x: x, [x], [lambda x, y, dy: dy], (x.size,))
+    def forward(self, x: Tensor) -> Any:
+        return x.reshape(x.shape[0], -1)
+
+
+def require_features(x: Tensor) -> int:
+    """Their number, in rows of (features,) or (positions, features)."""
+    if x.ndim > 3:
+        size = math.prod(x.shape[1:])
+        raise ShapeError(f"it needs a flat input such as ({size},); put a Flatten before it")
+    return last_size(x)
+
+
+def last_size(x: Tensor) -> int:
+    if not x.ndim or not isinstance(x.shape[-1], int):
+        raise ShapeError("it needs an axis of features; add one with x[:, None]")
+    return x.shape[-1]

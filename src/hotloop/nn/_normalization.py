@@ -1,22 +1,21 @@
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import final
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hotloop import _checks as checks
 from hotloop._errors import InputError
-from hotloop._graph import ops
-from hotloop._graph.builder import Builder
-from hotloop._graph.formula import Expr, sqrt, trace, where
-from hotloop._graph.values import Tensor
-from hotloop.nn._layer import Layer, require_flat
+from hotloop._graph.traced.nodes import ShapeError
+from hotloop._graph.traced.tensor import Tensor
+from hotloop.nn._dense import last_size, require_features
+from hotloop.nn._functions import batch_norm
+from hotloop.nn._module import Layer
 
 QUATERNION_EPSILON = 1e-8
 
 
-@final
 @dataclass(frozen=True)
 class Normalize(Layer):
     """(x - mean) / std, with fixed values: one for all, or one for each feature or channel."""
@@ -33,70 +32,111 @@ class Normalize(Layer):
             )
         checks.assign(self, mean=mean, std=std)
 
-    def _emit(self, builder: Builder, x: Tensor) -> Tensor:
-        if max(np.size(self.mean), np.size(self.std)) > x.shape[0] or len(x.shape) == 1:
-            x = builder.as_flat(x)
-        mean = builder.constant("mean", _by_column("mean", self.mean, x))
-        scale = builder.constant("scale", _by_column("std", 1 / np.array(self.std), x))
-        return builder.map(
-            lambda x, mean, scale: (x - mean) * scale,
-            [x, mean, scale],
-            [lambda x, mean, scale, y, dy: dy * scale],
-        )
+    def forward(self, x: Tensor) -> Any:
+        shape = x.shape[1:] or (1,)
+        mean, scale = _spread("mean", self.mean, shape), 1 / _spread("std", self.std, shape)
+        return (x - mean) * scale
 
 
-def _by_column(name: str, values: ArrayLike, x: Tensor) -> NDArray[np.float64]:
+def _spread(name: str, values: ArrayLike, shape: tuple[int, ...]) -> NDArray[np.float64]:
     array = np.asarray(values, np.float64)
-    if array.size not in (1, x.shape[0], x.size):
-        unit = "feature" if len(x.shape) == 1 else "channel"
-        raise InputError(
-            f"its {name} has {array.size} values, but needs 1, "
-            f"or one for each {unit} ({x.shape[0]})"
+    if array.size in (1, shape[0]):
+        return array.reshape(-1, *[1] * (len(shape) - 1))
+    if array.size != math.prod(shape):
+        unit = "feature" if len(shape) == 1 else "channel"
+        raise ShapeError(
+            f"its {name} has {array.size} values, but needs 1, or one for each {unit} ({shape[0]})"
         )
-    return (
-        np.broadcast_to(array, x.width) if array.size == 1 else array.repeat(x.width // array.size)
-    )
+    return array.reshape(shape)
 
 
-@final
 @dataclass(frozen=True)
-class Softmax(Layer):
-    """exp(x) / sum(exp(x)) over the features."""
+class BatchNorm(Layer):
+    """(x - mean) / sqrt(variance + eps) * weight + bias, for each feature or channel.
 
-    def _emit(self, builder: Builder, x: Tensor) -> Tensor:
-        require_flat(x)
-        output = Tensor(x.shape)
-        builder.ops.append(ops.Softmax(builder.as_flat(x), output))
-        return output
+    In training these are the batch's mean and variance, and `running_mean` and `running_var` move
+    by `momentum` towards them, the variance unbiased. Evaluation uses the running ones. A batch
+    with a single value for each feature has no variance: its output is `bias`, and it leaves the
+    running statistics alone.
+    """
+
+    _: KW_ONLY
+    eps: float = 1e-5
+    momentum: float = 0.1
+
+    def __post_init__(self) -> None:
+        checks.assign(
+            self,
+            # Float32 must not round it to zero, or a constant feature would give 0 / 0.
+            eps=checks.number("BatchNorm's eps", self.eps, low=1e-30),
+            momentum=checks.number("BatchNorm's momentum", self.momentum, 0, 1),
+        )
+
+    def forward(self, x: Tensor) -> Any:
+        shape = (x.shape[1] if x.ndim > 1 else last_size(x),)
+        weight, bias = self.parameter("weight", shape, 1), self.parameter("bias", shape, 0)
+        mean = self.parameter("running_mean", shape, 0, trainable=False)
+        variance = self.parameter("running_var", shape, 1, trainable=False)
+        return batch_norm(
+            x,
+            mean,
+            variance,
+            weight,
+            bias,
+            training=self.training,
+            momentum=self.momentum,
+            eps=self.eps,
+        )
 
 
-@final
+@dataclass(frozen=True)
+class LayerNorm(Layer):
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis.
+
+    `weight` starts at one, and `bias` at zero.
+    """
+
+    _: KW_ONLY
+    eps: float = 1e-5
+
+    def __post_init__(self) -> None:
+        checks.assign(self, eps=checks.number("LayerNorm's eps", self.eps, low=1e-30))
+
+    def forward(self, x: Tensor) -> Any:
+        shape = (last_size(x),)
+        weight, bias = self.parameter("weight", shape, 1), self.parameter("bias", shape, 0)
+        centred = x - x.mean(axis=-1, keepdims=True)
+        return centred * _inverse_rms(centred, self.eps) * weight + bias
+
+
+@dataclass(frozen=True)
+class RMSNorm(Layer):
+    """x / sqrt(mean(x^2) + eps) * weight, over the last axis. `weight` starts at one.
+
+    The default `eps` is PyTorch's in float32.
+    """
+
+    _: KW_ONLY
+    eps: float = 2.0**-23
+
+    def __post_init__(self) -> None:
+        checks.assign(self, eps=checks.number("RMSNorm's eps", self.eps, low=1e-30))
+
+    def forward(self, x: Tensor) -> Any:
+        return x * _inverse_rms(x, self.eps) * self.parameter("weight", (last_size(x),), 1)
+
+
+def _inverse_rms(x: Any, eps: float) -> Any:
+    return 1 / np.sqrt((x**2).mean(axis=-1, keepdims=True) + eps)
+
+
 @dataclass(frozen=True)
 class QuatNorm(Layer):
     """Each run of four features q becomes q / (norm(q) + 1e-8). The gradient at zero is finite."""
 
-    def _emit(self, builder: Builder, x: Tensor) -> Tensor:
-        require_flat(x)
-        x = builder.as_flat(x)
-        if x.width % 4:
-            raise InputError("it needs a multiple of 4 features")
-        output = Tensor(x.shape)
-        builder.ops.append(ops.Vec4Map(trace(_unit, 4), (x,), output, trace(_unit_gradient, 8)))
-        return output
-
-
-def _dot(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
-    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]
-
-
-def _unit(*q: Expr) -> list[Expr]:
-    scale = 1 / (sqrt(_dot(q, q)) + QUATERNION_EPSILON)
-    return [component * scale for component in q]
-
-
-def _unit_gradient(*arguments: Expr) -> list[Expr]:
-    q, dy = arguments[:4], arguments[4:]
-    norm = sqrt(_dot(q, q))
-    scale = 1 / (norm + QUATERNION_EPSILON)
-    along = where(norm <= 0, 0, _dot(q, dy) / norm) * scale
-    return [(grad - component * along) * scale for component, grad in zip(q, dy, strict=True)]
+    def forward(self, x: Tensor) -> Any:
+        if require_features(x) % 4:
+            raise ShapeError("it needs a multiple of 4 features")
+        q: Any = x.reshape(*x.shape[:-1], -1, 4)
+        norm = np.linalg.norm(q, axis=-1, keepdims=True)
+        return (q * (1 / (norm + QUATERNION_EPSILON))).reshape(x.shape)

@@ -11,9 +11,8 @@ from hotloop import _checks as checks
 from hotloop._backends import tasks
 from hotloop._backends.view import Shape, View
 from hotloop._errors import InputError
-from hotloop._graph.window import Window
+from hotloop._graph.window import Pair, Window, checked_padding, pair, slide
 from hotloop._matrix import compute
-from hotloop.nn._windows import Pair, checked_padding, pair, slide
 from hotloop.ops._images import ImageForm, fitting
 from hotloop.ops._operands import Operands
 

@@ -3,26 +3,62 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, final
+from dataclasses import KW_ONLY, dataclass, replace
+from fnmatch import fnmatchcase
+from typing import ClassVar, Self, final
 
 from hotloop import _checks as checks
 from hotloop._errors import InputError
 from hotloop._final import Final
-from hotloop._graph import ops
-from hotloop._graph.formula import Expr, exp, sqrt, trace, where
-from hotloop.optim._schedules import Curve, Schedule, rate
+from hotloop._graph.expr import Expr, exp, sqrt
+from hotloop.optim._schedules import Rate, checked_rate
 
 
 class Optimizer(Final, ABC):
     """The base of the optimizers, for annotations and `isinstance`; not for subclassing.
 
-    An optimizer is a description. Its state belongs to the model.
+    An optimizer is a description. Its state belongs to the model. With `clip_norm`, gradients
+    whose joint norm is larger are scaled down to it, as by PyTorch's `clip_grad_norm_`.
     """
 
-    lr: float | Schedule
+    clip_norm: float | None
+
+    @property
+    @abstractmethod
+    def _groups(self) -> tuple[tuple[str, "Method"], ...]:
+        """Patterns of weights' names, each with what updates those."""
+
+    @abstractmethod
+    def _with_lr(self, lr: Rate) -> Self: ...
+
+    @abstractmethod
+    def _with_weight_decay(self, weight_decay: float) -> Self: ...
+
+    def _group_of(self, name: str) -> int | None:
+        patterns = enumerate(pattern for pattern, _ in self._groups)
+        return next((index for index, pattern in patterns if fnmatchcase(name, pattern)), None)
+
+    def _check_clip_norm(self) -> None:
+        if self.clip_norm is not None:
+            checks.assign(self, clip_norm=checks.number("clip_norm", self.clip_norm, low=1e-30))
+
+
+class Method(Optimizer):
+    """One rule of update, for all the weights that it is given."""
+
+    lr: Rate
     weight_decay: float
     decay_biases: bool
+
+    @property
+    def _groups(self) -> tuple[tuple[str, "Method"], ...]:
+        return (("*", self),)
+
+    def _with_lr(self, lr: Rate) -> Self:
+        return replace(self, lr=lr)  # type: ignore[type-var]
+
+    def _with_weight_decay(self, weight_decay: float) -> Self:
+        return replace(self, weight_decay=weight_decay)  # type: ignore[type-var]
 
     @property
     @abstractmethod
@@ -50,54 +86,30 @@ class Optimizer(Final, ABC):
         """The new weight, then the new state."""
 
     def _check_common_options(self) -> None:
-        if not isinstance(self.lr, Schedule):
-            checks.assign(self, lr=checks.number("lr", self.lr, low=0))
+        self._check_clip_norm()
         checks.assign(
             self,
+            lr=checked_rate(self.lr),
             weight_decay=checks.number("weight_decay", self.weight_decay, low=0),
             decay_biases=checks.flag("decay_biases", self.decay_biases),
         )
 
-    def _settings(self, curve: Curve) -> tuple[float, ...]:
-        bias_decay = self.weight_decay if self.decay_biases else 0.0
-        return (*curve, self.weight_decay, bias_decay, *self._own_settings)
-
-    def _emit(self) -> ops.Update:
-        curve_size, state_size = len(Curve._fields), len(self._state_names)
-
-        def coefficients(step: Expr, *settings: Expr) -> list[Expr]:
-            weight_decay, bias_decay, *own = settings[curve_size:]
-            lr = rate(step, *settings[:curve_size])
-            return [weight_decay, bias_decay, *self._coefficients(step + 1, lr, own)]
-
-        def rule(weight: Expr, gradient: Expr, is_bias: Expr, *rest: Expr) -> list[Expr]:
-            state = rest[:state_size]
-            weight_decay, bias_decay, *own = rest[state_size:]
-            decay = where(is_bias > 0, bias_decay, weight_decay)
-            new = self._rule(weight, gradient, decay, state, own)
-            # A finite loss can still overflow a gradient. Such a weight keeps its old values.
-            finite = abs(sum(new[1:], new[0])) < math.inf
-            kept = [where(finite, a, b) for a, b in zip(new, (weight, *state), strict=True)]
-            return [where(finite, 0, 1), *kept]
-
-        per_step = trace(coefficients, 1 + len(self._settings(Curve(0))))
-        return ops.Update(per_step, trace(rule, 3 + state_size + len(per_step.results)))
-
 
 @final
 @dataclass(frozen=True)
-class SGD(Optimizer):
+class SGD(Method):
     """g += weight_decay * w;  b = momentum * b + g;  w -= lr * b
 
     With `nesterov`, the last is w -= lr * (g + momentum * b).
     """
 
-    lr: float | Schedule = 1e-3
+    lr: Rate = 1e-3
     momentum: float = 0.0
     nesterov: bool = False
     weight_decay: float = 0.0
     _: KW_ONLY
     decay_biases: bool = True
+    clip_norm: float | None = None
 
     def __post_init__(self) -> None:
         self._check_common_options()
@@ -138,13 +150,14 @@ class SGD(Optimizer):
 
 
 @dataclass(frozen=True)
-class AdaptiveMoments(Optimizer):
-    lr: float | Schedule = 1e-3
+class AdaptiveMoments(Method):
+    lr: Rate = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.0
     _: KW_ONLY
     decay_biases: bool = True
+    clip_norm: float | None = None
 
     _decouples_decay: ClassVar[bool]
 

@@ -1,31 +1,42 @@
-"""Learning rates. Every schedule is a `Curve` of run-time values, so a new one compiles nothing."""
+"""Learning rates. A schedule is a `Curve` of run-time values, so a new one compiles nothing."""
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import NamedTuple, final
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, Self, final
+
+import numpy as np
+from numpy.typing import NDArray
 
 from hotloop import _checks as checks
 from hotloop._errors import InputError
 from hotloop._final import Final
-from hotloop._graph.formula import Expr, cos, where
+from hotloop._graph.expr import Expr, cos, where
+
+_SAMPLES = 1024
+# A longer run keeps each of a function's rates for some steps.
+_MOST_RATES = 2**20
 
 
 class Curve(NamedTuple):
-    """From step `origin`: a linear rise over `warmup` steps, then half a cosine over `decay`."""
+    """From step `origin`: a linear rise over `warmup` steps, then a fall to zero over `decay`."""
 
     peak: float
     origin: float = 0
     warmup: float = 0
     decay: float = math.inf
+    is_straight: float = False  # or else it is half a cosine
 
 
-def rate(step: Expr, peak: Expr, origin: Expr, warmup: Expr, decay: Expr) -> Expr:
+def rate(
+    step: Expr, peak: Expr, origin: Expr, warmup: Expr, decay: Expr, is_straight: Expr
+) -> Expr:
     """The rate on a `Curve` after `step` updates."""
     elapsed = step - origin
     progress = (elapsed - warmup) / decay
-    falling = where(progress < 1, 0.5 + 0.5 * cos(math.pi * progress), 0)
-    return peak * where(elapsed < warmup, (elapsed + 1) / warmup, falling)
+    falling = where(is_straight, 1 - progress, 0.5 + 0.5 * cos(math.pi * progress))
+    return peak * where(elapsed < warmup, (elapsed + 1) / warmup, where(progress < 1, falling, 0))
 
 
 @dataclass(frozen=True)
@@ -46,45 +57,186 @@ class Schedule(Final, ABC):
     def _curve(self, fit_steps: range | None, state: ScheduleState) -> Curve:
         """`fit_steps` holds the model's step numbers in the running `fit`, if there is one."""
 
+    @property
+    @abstractmethod
+    def _peak(self) -> float: ...
+
     @abstractmethod
     def _with_peak(self, peak: float) -> "Schedule": ...
 
 
-def curve_of(lr: float | Schedule, fit_steps: range | None, state: ScheduleState) -> Curve:
-    return lr._curve(fit_steps, state) if isinstance(lr, Schedule) else Curve(lr)
+# A function takes the run's progress, from 0 to 1.
+Rate = float | Schedule | Callable[[float], float]
+
+
+def checked_rate(lr: Any) -> float | Schedule:
+    if isinstance(lr, Schedule):
+        return lr
+    if callable(lr) and not isinstance(lr, type):
+        return Sampled(tuple(_rates_of(lr, np.arange(_SAMPLES) / _SAMPLES).tolist()), function=lr)
+    return checks.number("lr", lr, low=0)
+
+
+def curve_of(lr: Rate, fit_steps: range | None, state: ScheduleState) -> Curve:
+    return lr._curve(fit_steps, state) if isinstance(lr, Schedule) else Curve(peak_of(lr))
+
+
+def peak_of(lr: Rate) -> float:
+    return lr._peak if isinstance(lr, Schedule) else checks.number("lr", lr)
+
+
+def with_peak(lr: Rate, peak: float) -> float | Schedule:
+    return lr._with_peak(peak) if isinstance(lr, Schedule) else peak
+
+
+@dataclass(frozen=True)
+class Decay(Schedule):
+    """A linear rise to `peak` over `warmup` steps, and then a fall to zero."""
+
+    peak: float
+
+    _is_straight: ClassVar[bool]
+
+    def _check_options(self, steps: int | None, warmup: int) -> None:
+        name = type(self).__name__
+        warmup = checks.integer(f"{name}'s warmup", warmup, low=0)
+        checks.assign(self, peak=checks.number(f"{name}'s peak", self.peak, low=0), warmup=warmup)
+        if steps is not None:
+            steps = checks.integer(f"{name}'s steps", steps, low=warmup + 1, high=2**53)
+            checks.assign(self, steps=steps)
+
+    def _curve(self, fit_steps: range | None, state: ScheduleState) -> Curve:
+        length, warmup, name = vars(self)["steps"], vars(self)["warmup"], type(self).__name__
+        steps = fit_steps if length is None else range(state.origin, state.origin + length)
+        if steps is None:
+            raise InputError(
+                f"outside fit, a {name} schedule needs its length: "
+                f"use optim.{name}(peak, steps=...), or pass lr= to this call"
+            )
+        return Curve(self.peak, steps.start, warmup, max(len(steps) - warmup, 1), self._is_straight)
+
+    @property
+    def _peak(self) -> float:
+        return self.peak
+
+    def _with_peak(self, peak: float) -> Schedule:
+        return replace(self, peak=peak)
 
 
 @final
 @dataclass(frozen=True)
-class Cosine(Schedule):
+class Cosine(Decay):
     """A linear rise to `peak` over `warmup` steps, then half a cosine down to zero.
 
     It spans each `fit` call. Given `steps`, it spans that many updates from when the model gets
     it, warm-up included, and stays at zero afterwards.
     """
 
-    peak: float
     steps: int | None = None
     warmup: int = 0
 
+    _is_straight = False
+
     def __post_init__(self) -> None:
-        warmup = checks.integer("Cosine's warmup", self.warmup, low=0)
-        checks.assign(self, peak=checks.number("Cosine's peak", self.peak, low=0), warmup=warmup)
-        if self.steps is not None:
-            steps = checks.integer("Cosine's steps", self.steps, low=warmup + 1, high=2**53)
-            checks.assign(self, steps=steps)
+        self._check_options(self.steps, self.warmup)
+
+
+@final
+@dataclass(frozen=True)
+class Linear(Decay):
+    """As `Cosine`, but it falls in a straight line."""
+
+    warmup: int = 0
+    _: KW_ONLY
+    steps: int | None = None
+
+    _is_straight = True
+
+    def __post_init__(self) -> None:
+        self._check_options(self.steps, self.warmup)
+
+
+@final
+@dataclass(frozen=True)
+class Sampled(Schedule):
+    """A user's function of a run's progress, times `scale`. It is called on the host, for each step.
+
+    A file or a pickle cannot hold it. Those keep `rates`, at even distances, to interpolate.
+    """
+
+    rates: tuple[float, ...] = field(repr=False)
+    scale: float = 1.0
+    function: Callable[[float], float] | None = field(default=None, compare=False)
+    # The last few, by their steps. They are pickled, so that a sweep's workers have the same rates.
+    tables: dict[int, NDArray[Any]] = field(default_factory=dict, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        rates, scale = (
+            checks.vector("a rate", self.rates, low=0),
+            checks.number("lr", self.scale, 0),
+        )
+        checks.assign(self, rates=rates, scale=scale)
+
+    def __call__(self, progress: float) -> float:
+        return self.scale * float(self._rates_at(np.array([progress]))[0])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"function": None}
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def _rates_at(self, progress: NDArray[Any]) -> NDArray[Any]:
+        if self.function:
+            return _rates_of(self.function, progress)
+        return np.asarray(np.interp(progress * len(self.rates), range(len(self.rates)), self.rates))
+
+    def _table(self, steps: int) -> NDArray[Any]:
+        """Without the scale, for every 2 ** `table_shift(steps)` steps."""
+        if (table := self.tables.get(steps)) is None:
+            table = self._rates_at(
+                np.arange(0, max(1, steps), 1 << table_shift(steps)) / max(1, steps)
+            )
+            if len(self.tables) > 2:  # a sweep's folds may differ by a batch
+                self.tables.clear()
+            self.tables[steps] = table
+        return table
 
     def _curve(self, fit_steps: range | None, state: ScheduleState) -> Curve:
-        steps = fit_steps if self.steps is None else range(state.origin, state.origin + self.steps)
-        if steps is None:
+        if fit_steps is None:
             raise InputError(
-                "outside fit, a Cosine schedule needs its length: "
-                "use optim.Cosine(peak, steps=...), or pass lr= to this call"
+                "outside fit, a run has no progress to compute lr of; pass lr= to this call"
             )
-        return Curve(self.peak, steps.start, self.warmup, max(len(steps) - self.warmup, 1))
+        return Curve(self.scale)
+
+    @property
+    def _peak(self) -> float:
+        return self.scale * max(self.rates)
 
     def _with_peak(self, peak: float) -> Schedule:
-        return replace(self, peak=peak)
+        return replace(self, scale=peak / (max(self.rates) or 1))
+
+
+def table_shift(steps: int) -> int:
+    return (max(0, steps - 1) // _MOST_RATES).bit_length()
+
+
+def _rates_of(function: Callable[[float], Any], progress: NDArray[Any]) -> NDArray[Any]:
+    rates = np.empty(len(progress))
+    for index, each in enumerate(progress.tolist()):
+        try:
+            rates[index] = function(each)
+        except Exception as error:
+            raise InputError(
+                f"the function given as lr fails at progress {each:g}: {error!r}"
+            ) from error
+    if not (is_valid := (rates >= 0) & (rates < math.inf)).all():
+        at = is_valid.argmin()
+        raise InputError(
+            f"the function given as lr gives {rates[at]:g} at progress {progress[at]:g}, "
+            "but a rate is finite and at least 0"
+        )
+    return rates
 
 
 @final
@@ -116,6 +268,10 @@ class Plateau(Schedule):
 
     def _curve(self, fit_steps: range | None, state: ScheduleState) -> Curve:
         return Curve(max(self.start * self.factor**state.reductions, self.min_lr))
+
+    @property
+    def _peak(self) -> float:
+        return self.start
 
     def _with_peak(self, peak: float) -> Schedule:
         return replace(self, start=peak, min_lr=min(self.min_lr, peak))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hotloop import losses, nn, optim
-from hotloop._graph.formula import Expr, exp, floor, where
+from hotloop._graph.expr import Expr, exp, floor, where
 from hotloop.losses._pointwise import PointwiseLoss
 from hotloop.optim._optimizers import AdaptiveMoments
 

@@ -20,7 +20,8 @@ from hotloop._backends.memory import Buffer
 from hotloop._backends.records import MOST_SETTINGS
 from hotloop._backends.tasks import Operations
 from hotloop._backends.view import View
-from hotloop._graph.ops import Graph, op_name
+from hotloop._graph.graph import Graph
+from hotloop._graph.ops import op_name
 from hotloop._graph.values import Parameter, Tensor
 
 # Waking a helper takes about as long as this much work.

@@ -23,7 +23,7 @@ from hotloop._backends.memory import CHECKED_BYTES, Buffer, release_spare_memory
 from hotloop._backends.tasks import DLPACK_CUDA, Operations, Setting
 from hotloop._backends.view import View
 from hotloop._errors import InputError
-from hotloop._graph.ops import Graph
+from hotloop._graph.graph import Graph
 from hotloop._graph.values import Parameter
 
 _MEMBERS_A_MULTIPROCESSOR = 4

@@ -11,7 +11,8 @@ from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.reference.interpreter import Interpreter
 from hotloop._backends.reference.operations import ReferenceOperations
 from hotloop._backends.view import View
-from hotloop._graph.ops import Graph, op_name
+from hotloop._graph.graph import Graph
+from hotloop._graph.ops import op_name
 from hotloop._graph.values import Parameter, Tensor
 
 
@@ -20,7 +21,7 @@ class ReferenceBackend(HostBackend):
     precision = "float64"
 
     def arrange(self, parameter: Parameter) -> Arrangement:
-        return parameter.shape[0], parameter.size // parameter.shape[0], 1, parameter.channels
+        return parameter.outputs, parameter.size // parameter.outputs, 1, parameter.channels
 
     def compile(self, graph: Graph, capacity: int, storage: Storage) -> Program:
         self.require_memory(_working_bytes(graph, capacity), f"a batch of {capacity:,} rows")
@@ -36,16 +37,16 @@ class ReferenceBackend(HostBackend):
 
 def _working_bytes(graph: Graph, capacity: int) -> int:
     tensors = [value for op in graph.ops for value in op.writes if isinstance(value, Tensor)]
-    return 8 * capacity * sum(tensor.size for tensor in tensors)
+    return 8 * sum((tensor.rows or capacity) * tensor.size for tensor in tensors)
 
 
 class ReferenceProgram(Program):
     def __init__(
         self, backend: ReferenceBackend, graph: Graph, capacity: int, storage: Storage
     ) -> None:
-        super().__init__(backend, capacity, storage)
+        super().__init__(backend, graph, capacity, storage)
         self._graph = graph
-        self._interpreter = Interpreter(storage, self.record, self.history)
+        self._interpreter = Interpreter(self)
         self._exposed: dict[Tensor, NDArray[Any]] = {}
 
     def run(self, stage: str, steps: int) -> None:
@@ -63,4 +64,4 @@ class ReferenceProgram(Program):
         return View.of_array(matrix).reshaped(self.capacity, tensor.pixels, tensor.width)
 
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
-        return tensor.from_matrix(self._interpreter.values[tensor].reshape(rows, tensor.pixels, -1))
+        return tensor.from_matrix(self._interpreter.values[tensor].reshape(-1, *tensor.extent[1:]))

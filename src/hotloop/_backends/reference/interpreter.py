@@ -1,7 +1,7 @@
 """One short function an op. A tensor is an array of (rows * pixels, width)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import singledispatchmethod
 from typing import Any
 
@@ -9,13 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop._backends.host import as_array
-from hotloop._backends.interface import Feed, Storage
-from hotloop._backends.memory import Buffer
+from hotloop._backends.interface import Feed, Program
 from hotloop._backends.records import HISTORY_LENGTH
 from hotloop._backends.reference import windows
 from hotloop._graph import ops, random
+from hotloop._graph.formula import Formula
 from hotloop._graph.numpy_emitter import evaluate
-from hotloop._graph.values import Gradient, Mask, Parameter, Source, Statistic, Tensor, Value
+from hotloop._graph.takes import unit_size
+from hotloop._graph.traced.evaluation import are_bad_indices
+from hotloop._graph.values import Extent, Form, Gradient, Parameter, Role, Sample, Tensor, Value
 
 Array = NDArray[Any]
 
@@ -24,25 +26,40 @@ Array = NDArray[Any]
 class Batch:
     feed: Feed
     indices: NDArray[np.int64]
-    weight_sum: float
-    loss: float = 0.0
-    hits: float = 0.0
+    totals: Array
+    is_finite: bool = True
+    gradients: set[Gradient] = field(default_factory=set)  # that an op has written
 
-    def rows_of(self, source: Source) -> Array:
+    def rows_of(self, source: str) -> Array:
         data = as_array(self.feed.sources[source])
         return data[self.indices].reshape(len(self.indices), -1).astype(np.float64)
 
+    def shape_of(self, extent: Extent) -> tuple[int, int]:
+        return (extent.rows or len(self.indices)) * extent.pixels, extent.width
+
+    def add(self, slot: int, values: Array, trains: bool = False) -> None:
+        self.totals[slot] += values.sum()
+        self.is_finite &= not trains or bool(np.isfinite(self.totals[slot]))
+
+    @property
+    def inverse_weight_sum(self) -> float:
+        """A batch without weight has no gradient."""
+        weight_sum = float(self.totals[ops.WEIGHT_SUM])
+        return 1 / weight_sum if weight_sum > 0 else 0.0
+
 
 class Interpreter:
-    def __init__(self, storage: Storage, record: Buffer, history: Buffer) -> None:
+    def __init__(self, program: Program) -> None:
+        storage = program.storage
         self.values: dict[Value, Array] = {}
-        self._layout = storage.layout
+        self._layout = program.layout
+        self._constants = as_array(program.constants)
         self._parameters = as_array(storage.parameters)
         self._gradients = as_array(storage.gradients)
         self._optimizer_state = as_array(storage.optimizer_state)
         self._counters = as_array(storage.counters)[0]
-        self._run = as_array(record)[0]
-        self._history = as_array(history)
+        self._run = as_array(program.record)[0]
+        self._history = as_array(program.history)
 
     def run_batch(self, stage: Sequence[ops.Op], feed: Feed) -> None:
         if self._run["diverged"] or self._run["overflowed"]:
@@ -50,33 +67,42 @@ class Interpreter:
         indices = self._run["position"] + np.arange(self._run["rows"])
         if feed.shuffle:
             indices = random.shuffled(indices, feed.rows, feed.seed, int(self._counters["epoch"]))
-        batch = Batch(feed, indices, weight_sum=len(indices))
+        batch = Batch(feed, indices, np.zeros(self._history.shape[1]))
+        batch.totals[ops.WEIGHT_SUM] = len(indices)
         for op in stage:
-            results = self._apply(op, batch) or ()
-            for value, result in zip(op.writes, results, strict=False):
-                if isinstance(value, Tensor | Statistic):
-                    self.values[value] = result
+            for value, result in zip(op.writes, self._apply(op, batch) or (), strict=False):
+                if isinstance(value, Tensor):
+                    self.values[value] = np.broadcast_to(result, batch.shape_of(value.extent))
+                elif value in batch.gradients:
+                    self._get(value, batch)[...] += result
                 else:
                     self._get(value, batch)[...] = result
+                    batch.gradients.update([value] if isinstance(value, Gradient) else [])
 
     def _get(self, value: Value, batch: Batch) -> Array:
-        if isinstance(value, Tensor | Statistic):
+        if isinstance(value, Tensor):
             return self.values[value]
-        if isinstance(value, Mask):
-            draws = int(self._counters["draws"])
-            return random.mask_values(value, batch.feed.seed, draws, len(batch.indices))
+        if isinstance(value, Sample):
+            draws, rows = int(self._counters["draws"]), value.rows or len(batch.indices)
+            return random.sample_values(value, batch.feed.seed, draws, rows)
         if isinstance(value, Gradient):
             return self._view(self._gradients, value.parameter)
         assert isinstance(value, Parameter)
-        return self._view(self._parameters, value)
+        return self._view(
+            self._constants if value.role is Role.CONSTANT else self._parameters, value
+        )
 
     def _view(self, flat: Array, parameter: Parameter) -> Array:
         offset = self._layout.placements[parameter].offset
         stored = flat[offset : offset + parameter.size]
-        return stored.reshape(parameter.shape[0], -1) if len(parameter.shape) > 1 else stored
+        return stored.reshape(1 if parameter.form is Form.VECTOR else parameter.outputs, -1)
+
+    def _formula(self, formula: Formula, operands: Sequence[Value], batch: Batch) -> list[Array]:
+        # Copies, since a result may be an argument, and an update changes the weights in place.
+        return evaluate(formula, *(self._get(operand, batch).copy() for operand in operands))
 
     @singledispatchmethod
-    def _apply(self, op: ops.Op, batch: Batch) -> list[Array] | None:
+    def _apply(self, op: ops.Op, batch: Batch) -> Sequence[Any] | None:
         """Return the values of the op's outputs."""
         raise NotImplementedError(type(op).__name__)
 
@@ -84,8 +110,18 @@ class Interpreter:
     def _gather(self, op: ops.Gather, batch: Batch) -> list[Array]:
         rows = batch.rows_of(op.source).reshape(-1, *op.output.shape)
         if op.augment:
-            rows = random.augmented(rows, op.augment, batch.feed.seed, int(self._counters["draws"]))
+            draws = int(self._counters["draws"])
+            rows = random.augmented(rows, op.augment, batch.feed.seed, draws)
         return [_as_matrix(rows, op.output)]
+
+    @_apply.register
+    def _scatter(self, op: ops.Scatter, batch: Batch) -> None:
+        results = as_array(batch.feed.sources[op.source])
+        results.reshape(len(results), -1)[batch.indices] = self.values[op.input]
+
+    @_apply.register
+    def _map(self, op: ops.Map, batch: Batch) -> list[Array]:
+        return self._formula(op.formula, op.inputs, batch)
 
     @_apply.register
     def _reorder(self, op: ops.Reorder, batch: Batch) -> list[Array]:
@@ -93,36 +129,69 @@ class Interpreter:
         return [_as_matrix(op.input.from_matrix(matrix), op.output)]
 
     @_apply.register
+    def _take(self, op: ops.Take, batch: Batch) -> list[Array]:
+        parts = []
+        for value in op.inputs:
+            stored = self._get(value, batch)
+            if isinstance(value, Parameter):
+                stored = stored.ravel()[self._layout.placements[value].offsets(value)]
+            parts.append(stored.reshape(-1, unit_size(value, op.unit)))
+        nothing = np.full((len(parts[0]), 1), -np.inf if op.is_max else 0.0)
+        terms = np.hstack([*parts, nothing])[:, op.indices.array]
+        result = terms.max(axis=1) if op.is_max else terms.sum(axis=1)
+        if isinstance(op.output, Tensor):
+            return [result.reshape(-1, op.output.width)]
+        parameter, stored = op.output.parameter, np.empty_like(self._get(op.output, batch))
+        stored.ravel()[self._layout.placements[parameter].offsets(parameter)] = result[0]
+        return [stored]
+
+    @_apply.register
+    def _row_reduce(self, op: ops.RowReduce, batch: Batch) -> list[Array]:
+        x = self.values[op.input]
+        return [(x.max(axis=1) if op.is_max else x.sum(axis=1))[:, None]]
+
+    @_apply.register
+    def _column_sum(self, op: ops.ColumnSum, batch: Batch) -> list[Any]:
+        return [self.values[op.input].sum(axis=0), float(len(self.values[op.input]))]
+
+    @_apply.register
+    def _column_max(self, op: ops.ColumnMax, batch: Batch) -> list[Array]:
+        return [self.values[op.input].max(axis=0)]
+
+    @_apply.register
+    def _moments(self, op: ops.Moments, batch: Batch) -> list[Any]:
+        x = self.values[op.input]
+        return [x.mean(axis=0), x.var(axis=0), float(len(x))]
+
+    @_apply.register
     def _reduce(self, op: ops.Reduce, batch: Batch) -> list[Array]:
-        if isinstance(op.outputs[0], Parameter) and not np.isfinite(batch.loss):
-            return []
-        inputs = [self.values[tensor] for tensor in op.inputs]
-        reduced = [matrix.sum(axis=0) for matrix in inputs]
-        if op.has_moments:
-            reduced = [inputs[0].mean(axis=0), inputs[0].var(axis=0)]
+        """Before fusion, there is only the kind that writes parameters."""
         vectors = [self._get(vector, batch).copy() for vector in op.vectors]
-        return evaluate(op.formula, np.float64(len(inputs[0]) if inputs else 0), *reduced, *vectors)
+        return evaluate(op.formula, np.float64(0), *vectors) if batch.is_finite else []
 
     @_apply.register
-    def _scatter(self, op: ops.Scatter, batch: Batch) -> None:
-        results = as_array(batch.feed.sources[Source.RESULTS])
-        results.reshape(len(results), -1)[batch.indices] = self.values[op.input]
+    def _lookup(self, op: ops.Lookup, batch: Batch) -> list[Array]:
+        ids, is_bad = self._ids(op.ids, op.table)
+        return [np.where(is_bad[:, None], np.nan, self._get(op.table, batch)[ids])]
 
     @_apply.register
-    def _map(self, op: ops.Map, batch: Batch) -> list[Array]:
-        return evaluate(op.formula, *(self._get(operand, batch) for operand in op.inputs))
+    def _lookup_gradient(self, op: ops.LookupGradient, batch: Batch) -> list[Array]:
+        ids, is_bad = self._ids(op.ids, op.output.parameter)
+        gradient = np.zeros(op.output.parameter.shape)
+        np.add.at(gradient, ids[~is_bad], self.values[op.grad][~is_bad])
+        return [gradient]
 
-    @_apply.register
-    def _vec4_map(self, op: ops.Vec4Map, batch: Batch) -> list[Array]:
-        components = [self.values[tensor][:, i::4] for tensor in op.inputs for i in range(4)]
-        vec4s = np.stack(evaluate(op.formula, *components), axis=-1)
-        return [vec4s.reshape(len(vec4s), -1)]
+    def _ids(self, ids: Tensor, table: Parameter) -> tuple[Array, Array]:
+        is_bad = are_bad_indices(values := self.values[ids].ravel(), table.outputs)
+        return np.where(is_bad, 0, values).astype(np.intp), is_bad
+
+    def _flattened(self, tensor: Tensor) -> Array:
+        return self.values[tensor].reshape(-1, tensor.size)
 
     @_apply.register
     def _dense(self, op: ops.Dense, batch: Batch) -> list[Array]:
-        return [
-            self.values[op.input].reshape(len(batch.indices), -1) @ self._get(op.weight, batch).T
-        ]
+        product = self._flattened(op.input) @ self._get(op.weight, batch).T
+        return [product + self._get(op.bias, batch) if op.bias else product]
 
     @_apply.register
     def _dense_input_gradient(self, op: ops.DenseInputGradient, batch: Batch) -> list[Array]:
@@ -130,7 +199,11 @@ class Interpreter:
 
     @_apply.register
     def _dense_weight_gradient(self, op: ops.DenseWeightGradient, batch: Batch) -> list[Array]:
-        return [self.values[op.grad].T @ self.values[op.input].reshape(len(batch.indices), -1)]
+        return [self.values[op.grad].T @ self._flattened(op.input)]
+
+    @_apply.register
+    def _bias_gradient(self, op: ops.BiasGradient, batch: Batch) -> list[Array]:
+        return [self.values[op.grad].sum(axis=0)]
 
     @_apply.register
     def _convolve(self, op: ops.Convolve, batch: Batch) -> list[Array]:
@@ -173,21 +246,8 @@ class Interpreter:
         return [windows.add_back(fractions[:, None].repeat(op.window.taps, axis=1), op.window)]
 
     @_apply.register
-    def _bias_gradient(self, op: ops.BiasGradient, batch: Batch) -> list[Array]:
-        return [self.values[op.grad].sum(axis=0)]
-
-    @_apply.register
-    def _softmax(self, op: ops.Softmax, batch: Batch) -> list[Array]:
-        return [np.exp(_log_softmax(self.values[op.input]))]
-
-    @_apply.register
-    def _softmax_gradient(self, op: ops.SoftmaxGradient, batch: Batch) -> list[Array]:
-        probabilities, grad = self.values[op.probabilities], self.values[op.grad]
-        return [probabilities * (grad - (probabilities * grad).sum(axis=1, keepdims=True))]
-
-    @_apply.register
     def _sum_weights(self, op: ops.SumWeights, batch: Batch) -> None:
-        batch.weight_sum = batch.rows_of(Source.MEAN_WEIGHTS).sum()
+        batch.totals[ops.WEIGHT_SUM] = batch.rows_of(op.source).sum()
 
     @_apply.register
     def _cross_entropy(self, op: ops.CrossEntropy, batch: Batch) -> list[Array]:
@@ -198,71 +258,64 @@ class Interpreter:
             wanted *= self._get(op.class_weights, batch)
         if op.row_weights:
             wanted *= self.values[op.row_weights]
-        logs = _log_softmax(logits)
-        batch.loss = -(wanted * logs).sum()
-        batch.hits = (logits.argmax(axis=1) == labels[:, 0]).sum()
+        shifted = logits - logits.max(axis=1, keepdims=True)
+        logs = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+        batch.add(op.slot, -wanted * np.where(wanted == 0, 0, logs), trains=True)
+        batch.add(op.hits_slot, logits.argmax(axis=1) == labels[:, 0])
         gradient = np.exp(logs) * wanted.sum(axis=1, keepdims=True) - wanted
-        return [gradient * _inverse(batch.weight_sum)]
+        return [gradient * (op.scale * batch.inverse_weight_sum)]
 
     @_apply.register
     def _pointwise_loss(self, op: ops.PointwiseLoss, batch: Batch) -> list[Array]:
-        prediction, target = self.values[op.prediction], self.values[op.target]
-        loss, gradient, hits = evaluate(op.formula, prediction, target)
+        loss, *derivatives = self._formula(op.formula, op.inputs, batch)
         weights = self.values[op.row_weights] if op.row_weights else 1.0
-        batch.loss, batch.hits = (loss * weights).sum(), hits.sum()
-        return [
-            gradient * weights * (_inverse(batch.weight_sum * op.target.width) if op.mean else 1)
-        ]
+        batch.add(op.slot, np.broadcast_to(loss * weights, batch.shape_of(op.extent)), op.trains)
+        scale = op.scale * (batch.inverse_weight_sum if op.is_mean else 1)
+        return [derivative * weights * scale for derivative in derivatives]
 
     @_apply.register
     def _update(self, op: ops.Update, batch: Batch) -> None:
-        if not np.isfinite(batch.loss):
+        if not batch.is_finite:
             return
-        settings = np.array([self._counters["step"], *batch.feed.settings], np.float64)
-        weights = self._parameters[: self._layout.trained_size]
-        is_bias = np.arange(len(weights)) >= self._layout.first_bias
-        arguments = (weights, self._gradients, is_bias, *self._optimizer_state)
-        overflowed, *new = evaluate(op.rule, *arguments, *evaluate(op.coefficients, *settings))
-        self._run["overflowed"] = overflowed.any()
-        for array, values in zip((weights, *self._optimizer_state), new, strict=True):
-            array[:] = values
+        step, (settings, rates) = self._counters["step"], batch.feed.settings
+        row = rates.row(step) if rates else ()
+        coefficients = evaluate(op.coefficients, *np.array([step, *row, *settings], np.float64))
+        norms = [sum(np.square(self._view(self._gradients, p)).sum() for p in n) for n in op.norms]
+        for parameter, rule in op.rule_of.items():
+            buffers = self._parameters, *self._optimizer_state[: rule.state_size]
+            weight, *state = arrays = [self._view(flat, parameter) for flat in buffers]
+            arguments = (
+                weight,
+                self._view(self._gradients, parameter),
+                *state,
+                *norms,
+                *coefficients,
+            )
+            overflowed, *new = evaluate(rule.formula, *arguments)
+            self._run["overflowed"] |= overflowed.any()
+            for array, values in zip(arrays, new, strict=True):
+                array[:] = values
 
     @_apply.register
     def _advance(self, op: ops.Advance, batch: Batch) -> None:
         run, counters = self._run, self._counters
-        if op.steps and not np.isfinite(batch.loss):
+        if op.steps and not batch.is_finite:
             run["diverged"] = 1
             return
         counters["step"] += op.steps
         counters["draws"] += op.draws
         run["steps"] += 1
-        run["loss"] += batch.loss
-        run["weight_sum"] += batch.weight_sum
-        run["hits"] += batch.hits
+        totals = run["totals"][: len(batch.totals)]
+        totals += batch.totals
         run["position"] += run["rows"]
         if run["position"] == run["dataset_rows"]:
-            self._history[run["passes"] % HISTORY_LENGTH] = (
-                run["loss"],
-                run["weight_sum"],
-                run["hits"],
-            )
-            run["position"] = run["loss"] = run["weight_sum"] = run["hits"] = 0
+            self._history[run["passes"] % HISTORY_LENGTH] = totals
+            run["position"] = totals[:] = 0
             run["passes"] += 1
             counters["epoch"] += run["shuffle"]
         run["rows"] = min(run["batch_size"], run["dataset_rows"] - run["position"])
 
 
 def _as_matrix(rows: Array, tensor: Tensor) -> Array:
-    return (
-        rows.reshape(-1, tensor.width, tensor.pixels).transpose(0, 2, 1).reshape(-1, tensor.width)
-    )
-
-
-def _log_softmax(logits: Array) -> Array:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
-
-
-def _inverse(weight_sum: float) -> float:
-    """A batch without weight has no gradient."""
-    return 1 / weight_sum if weight_sum > 0 else 0.0
+    planes = rows.reshape(-1, tensor.width, tensor.pixels)
+    return planes.transpose(0, 2, 1).reshape(-1, tensor.width)

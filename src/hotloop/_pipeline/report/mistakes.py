@@ -6,6 +6,7 @@ import io
 import numpy as np
 
 from hotloop._model.arrays import Array
+from hotloop._model.model import classified
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.report.charts import scatter_chart
 from hotloop._pipeline.report.markup import Markup, shortened, table, tag
@@ -48,7 +49,7 @@ def _classified(pipeline: Pipeline, x: Array, actual: Array) -> tuple[Array, Arr
     """
     length, blocks = max(1, _PROBABILITIES_AT_ONCE // len(pipeline.classes or [])), []
     for start in range(0, len(x), length):
-        predicted, probabilities = pipeline.model._classify(x[start : start + length])
+        predicted, probabilities = classified(pipeline.model, x[start : start + length])
         of_actual = probabilities[np.arange(len(predicted)), actual[start : start + length]]
         blocks.append((predicted, probabilities.max(axis=1), of_actual))
     predicted, of_predicted, of_actual = map(np.concatenate, zip(*blocks, strict=True))

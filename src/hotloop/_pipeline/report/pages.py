@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from hotloop._files import PathLike, write_atomically
-from hotloop._model.training import History
+from hotloop._model.scores import History
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.report.charts import line_chart
 from hotloop._pipeline.report.markup import Markup, page, table, tag

@@ -16,7 +16,7 @@ from hotloop._backends.host import HostOperations, HostStep, numpy_step
 from hotloop._backends.interface import Program
 from hotloop._backends.view import View, copy_axes
 from hotloop._graph.formula import IDENTITY
-from hotloop._graph.ops import Graph
+from hotloop._graph.graph import Graph
 
 _FLOPS_FOR_BLAS = 1 << 22
 _THIN_FLOPS_FOR_BLAS = 1 << 14  # a result of one row or column leaves most of a tile empty

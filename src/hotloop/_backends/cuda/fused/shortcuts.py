@@ -8,7 +8,8 @@ import functools
 from dataclasses import dataclass
 
 from hotloop._graph import ops
-from hotloop._graph.formula import Expr, trace
+from hotloop._graph.expr import Expr
+from hotloop._graph.formula import trace
 from hotloop._graph.values import Parameter, Role, Value
 
 

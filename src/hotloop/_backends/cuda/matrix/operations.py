@@ -17,7 +17,7 @@ from hotloop._backends.cuda.matrix.lowering import calls_for
 from hotloop._backends.cuda.program import CudaProgram
 from hotloop._backends.interface import Program
 from hotloop._backends.view import View
-from hotloop._graph.ops import Graph
+from hotloop._graph.graph import Graph
 
 _SPARE_DIVISOR = 8  # spare buffers take up to an eighth of the memory
 

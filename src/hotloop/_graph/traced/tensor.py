@@ -1,0 +1,190 @@
+"""`Tensor`: what a traced function computes with."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from hotloop._errors import InputError
+from hotloop._graph.traced import building as build
+from hotloop._graph.traced.array_functions import ARRAY_FUNCTIONS
+from hotloop._graph.traced.nodes import Node, ShapeError, text
+from hotloop._graph.traced.ufuncs import UFUNCS
+
+_NO_VALUES = "a traced tensor has no values yet"
+
+
+def _method(function: Any) -> Callable[..., Tensor]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result: Tensor = function(self, *args, **kwargs)
+        return result
+
+    method.__doc__ = f"As `np.{function.__name__}`."
+    return method
+
+
+class Tensor(NDArrayOperatorsMixin):
+    """Stands for an array while a network, a loss or an objective is traced.
+
+    It takes Python's operators, slices and NumPy's functions. It has a shape and no values. Its
+    first axis is the batch, unless it follows from weights, constants or samples alone.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self._own_node = node
+
+    @property
+    def _node(self) -> Node:
+        return self._own_node
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The batch's size is a tensor itself, for `reshape`, `hotloop.random` and arithmetic."""
+        return tuple(size or _BATCH_SIZE for size in self._node.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._node.shape)
+
+    @property
+    def size(self) -> Any:
+        return _BATCH_SIZE * self._node.size if self._node.has_batch else self._node.size
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """For constants to go with it. It is computed in the model's precision."""
+        return np.dtype(bool if self._node.is_boolean else np.float64)
+
+    @property
+    def T(self) -> Tensor:  # noqa: N802
+        return self.transpose()
+
+    def __repr__(self) -> str:
+        return "batch" if self is _BATCH_SIZE else f"<Tensor of shape {text(self._node.shape)}>"
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        name = f"np.{ufunc.__name__}" + f".{method}" * (method != "__call__")
+        if "out" in options:
+            raise InputError(
+                "a tensor cannot be written into an array: write a = a + x, not a += x"
+            )
+        if method != "__call__" or ufunc.__name__ not in UFUNCS or options:
+            raise _untraceable(name + "".join(f" with {option}=" for option in options))
+        return on_nodes(UFUNCS[ufunc.__name__], *inputs)
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any
+    ) -> Any:
+        name = f"{function.__module__.replace('numpy', 'np')}.{function.__name__}"
+        if function not in ARRAY_FUNCTIONS:
+            raise _untraceable(name)
+        try:
+            inspect.signature(ARRAY_FUNCTIONS[function]).bind(*args, **kwargs)
+        except TypeError as error:
+            raise InputError(f"{name} cannot be traced with those arguments: {error}") from None
+        return on_nodes(ARRAY_FUNCTIONS[function], *args, **kwargs)
+
+    def _in_place(self, other: Any) -> Any:
+        """Python then computes a new tensor, as for a number."""
+        return NotImplemented
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _in_place
+    __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = _in_place
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return Tensor(build.indexed(self._node, unwrapped(key)))
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise InputError("a tensor cannot be changed; make a new one by np.where or np.concatenate")
+
+    def __len__(self) -> int:
+        if not self._node.shape or (size := self._node.shape[0]) is None:
+            raise ShapeError(f"{self!r} has no fixed length; for the batch's size, use x.shape[0]")
+        return size
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if self._node.has_batch:
+            raise ShapeError(
+                f"{self!r} cannot be unpacked or looped over, since its rows are the batch"
+            )
+        return (self[index] for index in range(len(self)))
+
+    def __bool__(self) -> NoReturn:
+        raise InputError(
+            f"{_NO_VALUES}, so `if`, `while`, `and`, `or`, `max` and `min` cannot decide by it; "
+            "use np.where(condition, a, b), &, |, np.maximum or np.minimum"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise InputError(f"{_NO_VALUES} to make a number of; use NumPy's functions, not math's")
+
+    def __index__(self) -> NoReturn:
+        raise InputError(
+            f"{_NO_VALUES} to make a whole number of; for an array with the batch's rows, "
+            "use np.zeros_like, np.ones_like or hotloop.random"
+        )
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InputError(
+            f"{_NO_VALUES} to make an array of; join tensors by np.stack or np.concatenate, "
+            "and pass them only to NumPy's functions and hotloop's"
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a tensor has no {name}; write it with NumPy's functions")
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """As NumPy's. The batch stays the first axis: give it as -1 or as `x.shape[0]`."""
+        sizes = shape[0] if len(shape) == 1 else shape
+        return Tensor(build.reshape(self._node, unwrapped(sizes)))
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """As NumPy's."""
+        is_packed = len(axes) == 1 and not isinstance(axes[0], int)
+        return Tensor(build.transpose(self._node, axes[0] if is_packed else axes or None))
+
+    sum, mean, max, min = map(_method, (np.sum, np.mean, np.max, np.min))
+    var, std, prod, cumsum = map(_method, (np.var, np.std, np.prod, np.cumsum))
+    any, all, argmax, argmin = map(_method, (np.any, np.all, np.argmax, np.argmin))
+    clip, round, dot, copy = map(_method, (np.clip, np.round, np.dot, np.copy))
+    squeeze, swapaxes, repeat = map(_method, (np.squeeze, np.swapaxes, np.repeat))
+    ravel = flatten = _method(np.ravel)
+
+    def astype(self, dtype: Any) -> Tensor:
+        """As NumPy's, but it changes only the values: every tensor has the model's float type."""
+        result: Tensor = on_nodes(ARRAY_FUNCTIONS[np.astype], self, dtype)
+        return result
+
+
+_BATCH_SIZE = Tensor(build.BATCH_SIZE)
+
+
+def _untraceable(name: str) -> InputError:
+    return InputError(f"{name} cannot be traced; write it with the functions that the manual lists")
+
+
+def unwrapped(value: Any) -> Any:
+    """With each tensor's node in its place."""
+    if isinstance(value, Tensor):
+        return value._node
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(unwrapped, value))
+    return value
+
+
+def wrapped(value: Any) -> Any:
+    if isinstance(value, Node):
+        return _BATCH_SIZE if value is build.BATCH_SIZE else Tensor(value)
+    return type(value)(map(wrapped, value)) if isinstance(value, list | tuple) else value
+
+
+def on_nodes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    options = {name: unwrapped(value) for name, value in kwargs.items()}
+    return wrapped(function(*unwrapped(args), **options))

@@ -1,0 +1,80 @@
+"""Checks the options that `fit` and `minimize` share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hotloop import _checks as checks
+from hotloop._errors import InputError
+from hotloop._model.augmentation import checked_augmentations
+from hotloop._model.examples import Data
+from hotloop._model.training import FitConfig, steps_for
+from hotloop.losses._loss import ClassifierLoss
+
+_MOST_STEPS = 2**47
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    epochs: Any
+    steps: Any = None
+    batch_size: Any
+    shuffle: Any
+    augment: Any
+    patience: Any
+    monitor: Any
+    maximize: Any
+    average: Any
+
+    def config(self, data: Data, validation: Data | None) -> FitConfig:
+        objective, examples = data
+        steps, batch_size = self._length(data)
+        if validation and objective.shapes != validation.objective.shapes:
+            raise InputError("the validation's targets have another shape than the training's")
+        monitor = self._monitor(data, validation is not None)
+        is_accuracy = monitor == "accuracy"
+        return FitConfig(
+            objective,
+            examples,
+            validation,
+            steps,
+            batch_size,
+            checks.flag("shuffle", self.shuffle) and bool(objective.shapes),
+            checked_augmentations(self.augment, objective),
+            None if self.patience is None else checks.integer("patience", self.patience),
+            monitor,
+            is_accuracy if self.maximize is None else checks.flag("maximize", self.maximize),
+            None if self.average is None else checks.fraction("average", self.average),
+        )
+
+    def _length(self, data: Data) -> tuple[int, int]:
+        """The steps, and the batch size."""
+        if not data.objective.shapes:
+            if self.steps is None or self.epochs is not None or self.batch_size is not None:
+                raise InputError(
+                    "without arrays, minimize takes steps=, and neither epochs nor batch_size"
+                )
+            return checks.integer("steps", self.steps, 0, _MOST_STEPS), 1
+        if self.steps is not None:
+            raise InputError("with arrays, minimize takes epochs= and batch_size=, and not steps")
+        epochs = checks.integer("epochs", self.epochs, low=0)
+        batch_size = min(checks.integer("batch_size", self.batch_size), data.examples.rows)
+        return steps_for(epochs, data.examples.rows, batch_size), batch_size
+
+    def _monitor(self, data: Data, has_validation: bool) -> str:
+        """Without "val_": the validation's score is watched if there is one."""
+        if self.patience is None and (self.monitor != "loss" or self.maximize is not None):
+            raise InputError(
+                "monitor and maximize say what patience watches, so they need patience="
+            )
+        objective = data.objective
+        has_accuracy = (
+            isinstance(objective.built_in_loss, ClassifierLoss) and objective.counts[0] == 1
+        )
+        names = [
+            "loss",
+            *["accuracy"] * has_accuracy,
+            *objective.term_names,
+            *objective.metric_names,
+        ]
+        validated = [f"val_{name}" for name in names if has_validation]
+        return checks.choice("monitor", self.monitor, [*names, *validated]).removeprefix("val_")

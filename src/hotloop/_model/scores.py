@@ -1,0 +1,91 @@
+"""From the totals that a device sums, to the loss, its terms and the metrics."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from hotloop._graph.lowering.terms import Summand
+from hotloop._graph.ops import WEIGHT_SUM
+from hotloop._graph.traced.nodes import Node
+from hotloop._model.ids import bad_id
+
+
+class Scores(NamedTuple):
+    loss: float
+    accuracy: float | None
+    terms: dict[str, float]
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Readout:
+    """Which of a graph's totals make each score."""
+
+    loss: Sequence[Summand] = ()
+    accuracy: Sequence[Summand] = ()
+    terms: Mapping[str, Sequence[Summand]] = field(default_factory=dict)
+    metrics: Mapping[str, Sequence[Summand]] = field(default_factory=dict)
+    id_slots: Mapping[int, Node] = field(default_factory=dict)
+
+    @property
+    def is_mean(self) -> bool:
+        return all(summand.divisor for summand in self.loss)
+
+    def check_ids(self, totals: Any) -> None:
+        for slot, node in self.id_slots.items():
+            if math.isnan(totals[slot]):
+                raise bad_id(node)
+
+    def scores(self, totals: Any, rows: int, batch_size: int) -> Scores:
+        """Of a pass over so many rows."""
+        self.check_ids(totals)
+        steps = math.ceil(rows / batch_size)
+        divisors = {"weight": float(totals[WEIGHT_SUM]), "rows": rows, "steps": steps, None: 1}
+
+        def score(summands: Sequence[Summand]) -> float:
+            # A pass without weight has a loss of zero.
+            pairs = ((each, divisors[each.divisor]) for each in summands)
+            return sum(
+                (float(totals[s.slot]) / (d / s.factor) for s, d in pairs if d and s.factor), 0.0
+            )
+
+        return Scores(
+            score(self.loss),
+            score(self.accuracy) if self.accuracy else None,
+            {name: score(summands) for name, summands in self.terms.items()},
+            {name: score(summands) for name, summands in self.metrics.items()},
+        )
+
+
+@dataclass(kw_only=True)
+class History:
+    """Lists by epoch. Those that do not apply, without validation or classes, stay empty.
+
+    `terms` and `metrics` have such a list for each name, and with validation for "val_" and that
+    name. All but the validation's are gathered while the epoch trains, so with dropout on.
+    """
+
+    loss: list[float] = field(default_factory=list)
+    accuracy: list[float] = field(default_factory=list)
+    val_loss: list[float] = field(default_factory=list)
+    val_accuracy: list[float] = field(default_factory=list)
+    terms: dict[str, list[float]] = field(default_factory=dict)
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+
+
+def record(history: History, scores: Scores, is_validation: bool = False) -> None:
+    prefix = "val_" * is_validation
+    getattr(history, f"{prefix}loss").append(scores.loss)
+    if scores.accuracy is not None:
+        getattr(history, f"{prefix}accuracy").append(scores.accuracy)
+    for lists, values in ((history.terms, scores.terms), (history.metrics, scores.metrics)):
+        for name, value in values.items():
+            lists.setdefault(prefix + name, []).append(value)
+
+
+def series_of(history: History) -> dict[str, list[float]]:
+    """Every list, by the name that `monitor` and the progress bar know it by."""
+    own = {name: values for name, values in vars(history).items() if isinstance(values, list)}
+    named = history.terms | history.metrics
+    return own | {name: values for name, values in named.items() if not own.get(name)}

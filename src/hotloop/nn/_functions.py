@@ -1,0 +1,224 @@
+"""What NumPy lacks. Given no tensor, those without weights compute on plain arrays at once."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec
+
+import numpy as np
+
+from hotloop import _checks as checks
+from hotloop._errors import InputError
+from hotloop._graph.traced import building as build
+from hotloop._graph.traced import operations as op
+from hotloop._graph.traced.evaluation import are_bad_indices, evaluate
+from hotloop._graph.traced.inlining import new_node
+from hotloop._graph.traced.nodes import Node, reachable
+from hotloop._graph.traced.tensor import Tensor, unwrapped
+from hotloop._graph.window import Pair, checked_padding, pair
+from hotloop.nn._scope import current_scope
+
+_Options = ParamSpec("_Options")
+
+
+def _on_tensors(
+    function: Callable[Concatenate[Node, _Options], Node],
+) -> Callable[Concatenate[Any, _Options], Any]:
+    @functools.wraps(function)
+    def public(x: Any, /, *args: _Options.args, **kwargs: _Options.kwargs) -> Any:
+        node = function(_node(x), *args, **kwargs)
+        is_traced = any(isinstance(each, Tensor) for each in (x, *args, *kwargs.values()))
+        return Tensor(node) if is_traced or current_scope() else _computed(node)
+
+    return public
+
+
+def _computed(node: Node) -> Any:
+    for each in reachable([node]):
+        if isinstance(each.operation, op.Convolution | op.Pool):
+            raise InputError("it takes tensors; for plain images, see hotloop.ops")
+        if isinstance(index := each.operation, op.Index):
+            if are_bad_indices(evaluate(each, {}), index.count).any():
+                raise InputError(f"a label must be a whole number from 0 to {index.count - 1}")
+    return np.array(evaluate(node, {}))
+
+
+def _node(value: Any) -> Node:
+    return build.node_of(unwrapped(value))
+
+
+@_on_tensors
+def relu(x: Node) -> Node:
+    """max(x, 0)"""
+    return build.mapped("relu", x)
+
+
+@_on_tensors
+def leaky_relu(x: Node, slope: float = 0.01) -> Node:
+    """x where x > 0, else slope * x"""
+    if checks.number("the slope", slope) >= 0:
+        return build.mapped("leaky_relu", x, slope)
+    return build.mapped("where", build.mapped("less", 0, x), x, build.mapped("multiply", slope, x))
+
+
+@_on_tensors
+def sigmoid(x: Node) -> Node:
+    """1 / (1 + exp(-x))"""
+    return build.mapped("sigmoid", x)
+
+
+@_on_tensors
+def gelu(x: Node) -> Node:
+    """x * P(X <= x) for a standard normal X: the exact form, with erf."""
+    return build.mapped("gelu", x)
+
+
+@_on_tensors
+def silu(x: Node) -> Node:
+    """x * sigmoid(x)"""
+    return build.mapped("silu", x)
+
+
+@_on_tensors
+def softplus(x: Node) -> Node:
+    """log(1 + exp(x)), which does not overflow."""
+    return build.mapped("softplus", x)
+
+
+@_on_tensors
+def erf(x: Node) -> Node:
+    """The error function."""
+    return build.mapped("erf", x)
+
+
+@_on_tensors
+def stop_gradient(x: Node) -> Node:
+    """x, through which no gradient flows back."""
+    return build.mapped("stop_gradient", x)
+
+
+@_on_tensors
+def softmax(x: Node, axis: int = -1) -> Node:
+    """exp(x) / sum(exp(x)) along `axis`."""
+    if build.checked_axis(axis, x.shape) == len(x.shape) - 1 and x.shape[-1]:
+        return Node(op.Softmax(), x)
+    return build.softmax_in_steps(x, axis)
+
+
+@_on_tensors
+def log_softmax(x: Node, axis: int = -1) -> Node:
+    """log(softmax(x)), which does not overflow."""
+    return build.log_softmax(x, axis)
+
+
+@_on_tensors
+def one_hot(labels: Node, count: int) -> Node:
+    """A new last axis of `count` values, of which the label's is 1 and the others are 0."""
+    count = checks.integer("one_hot's count", count, high=op.MOST_FEATURES)
+    return build.one_hot(build.checked_index(labels, count), count)
+
+
+@_on_tensors
+def cross_entropy(
+    logits: Node, labels: Any, *, label_smoothing: float = 0.0, class_weights: Any = None
+) -> Node:
+    """-log(softmax(logits)[label]) for each row, as PyTorch's with reduction="none".
+
+    Given a softmax, it starts from that one's logits.
+    """
+    ids = _node(labels)
+    if ids.shape[1:] == (1,):
+        ids = build.reshape(ids, ids.shape[:1])
+    ids = build.checked_index(ids, logits.sizes[-1] if logits.sizes else 1)
+    weights = [] if class_weights is None else [_node(class_weights)]
+    smoothing = checks.number("label_smoothing", label_smoothing, 0, 1)
+    return new_node(op.CrossEntropy(smoothing), [logits, ids, *weights])
+
+
+@_on_tensors
+def binary_cross_entropy(logits: Node, targets: Any) -> Node:
+    """The cross-entropy of sigmoid(logit) against a target from 0 to 1, for each value.
+
+    Given a sigmoid, it starts from that one's logits.
+    """
+    return new_node(op.Map("binary_cross_entropy"), [logits, _node(targets)])
+
+
+@_on_tensors
+def dense(x: Node, weight: Any, bias: Any = None) -> Node:
+    """x @ weight.T + bias, for a weight of (units, features)."""
+    matrix, vectors = _node(weight), [] if bias is None else [_node(bias)]
+    if all(each.operation.is_stored for each in (matrix, *vectors)):
+        return Node(op.Dense(), x, matrix, *vectors)
+    product = build.matmul(x, build.transpose(matrix))
+    return build.mapped("add", product, *vectors) if vectors else product
+
+
+@_on_tensors
+def conv2d(
+    x: Node,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: Pair = 1,
+    padding: Pair | str = 0,
+    dilation: Pair = 1,
+) -> Node:
+    """As `Conv2d`, by a weight or a constant of (channels, C, height, width)."""
+    steps = pair("stride", stride)
+    options = steps, checked_padding("padding", padding, steps), pair("dilation", dilation)
+    y = Node(op.Convolution(*options), x, _node(weight))
+    return y if bias is None else build.mapped("add", y, build.reshape(_node(bias), (-1, 1, 1)))
+
+
+@_on_tensors
+def max_pool2d(
+    x: Node,
+    kernel_size: Pair,
+    *,
+    stride: Pair | None = None,
+    padding: Pair = 0,
+    ceil_mode: bool = False,
+) -> Node:
+    """As `MaxPool2d`."""
+    return _pool("max", x, kernel_size, stride, padding, ceil_mode, True)
+
+
+@_on_tensors
+def avg_pool2d(
+    x: Node,
+    kernel_size: Pair,
+    *,
+    stride: Pair | None = None,
+    padding: Pair = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Node:
+    """As `AvgPool2d`."""
+    return _pool("mean", x, kernel_size, stride, padding, ceil_mode, count_include_pad)
+
+
+def _pool(
+    kind: str, x: Node, kernel_size: Pair, stride: Pair | None, padding: Pair, *flags: bool
+) -> Node:
+    kernel = pair("kernel_size", kernel_size)
+    steps = kernel if stride is None else pair("stride", stride)
+    ceil_mode, counts = map(checks.flag, ("ceil_mode", "count_include_pad"), flags)
+    return Node(op.Pool(kind, kernel, steps, pair("padding", padding, low=0), ceil_mode, counts), x)
+
+
+@_on_tensors
+def batch_norm(
+    x: Node,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Any,
+    bias: Any,
+    *,
+    training: bool,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Node:
+    """As `BatchNorm`. The running statistics are parameters that are not trainable."""
+    numbers = checks.number("eps", eps), checks.number("momentum", momentum)
+    operation = op.BatchNorm(*numbers, checks.flag("training", training))
+    return Node(operation, x, *map(_node, (weight, bias, running_mean, running_var)))

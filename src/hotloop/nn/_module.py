@@ -1,0 +1,151 @@
+"""`Module` and `Parameter`: what networks and layers are written with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hotloop import _checks as checks
+from hotloop._errors import InputError
+from hotloop._graph.traced.building import node_of
+from hotloop._graph.traced.nodes import Node, text
+from hotloop._graph.traced.tensor import Tensor, unwrapped
+from hotloop._graph.values import FrozenArray, Role
+from hotloop.nn._scope import Initial, Scope, WeightSpec, current_scope, joined
+
+
+class Module:
+    """The base of networks and layers. Write `forward` with NumPy, on tensors.
+
+    Modules and `Parameter`s that are its attributes, or in lists or dicts that are, get their
+    names from those. A module is a description: the weights belong to the model.
+    """
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise InputError(f"{type(self).__name__} needs a forward method")
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        scope = _scope_for(self)
+        return scope.call(scope.paths.get(id(self)), self.forward, inputs, options)
+
+    @property
+    def training(self) -> bool:
+        """Inside `forward`, which is traced once for training and once for evaluation."""
+        return _scope_for(self).training
+
+    def parameter(
+        self, name: str, shape: tuple[int, ...], init: Any, *, trainable: bool = True
+    ) -> Tensor:
+        """Inside `forward`: this module's weight `name`, whose shape may follow from the input.
+
+        `init` is a number, an array, or a function of the shape and a NumPy generator.
+        """
+        sizes = tuple(checks.integer("each size of a weight", size) for size in shape)
+        scope = _scope_for(self)
+        path = joined(_path_of(self, scope), name)
+        initial = init if callable(init) else _initial_values(path, init, sizes)
+        return Tensor(scope.weight(path, WeightSpec(sizes, _role(path, trainable), initial)))
+
+    def __getattr__(self, name: str) -> Any:
+        """A weight that `parameter` has made, such as a dense layer's `weight`."""
+        scope = current_scope()
+        if scope and id(self) in scope.paths and not name.startswith("_"):
+            if (path := joined(scope.paths[id(self)], name)) in scope.weights:
+                return Tensor(scope.weight(path))
+            if name in ("weight", "bias"):
+                raise InputError(f"there is no {path}; a layer gets its weights in its first call")
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+    def _members(self) -> Mapping[str, Any]:
+        """Its attributes, of which some may be modules, parameters or collections of them."""
+        return vars(self)
+
+    def _replace_members(self, members: Mapping[str, Any]) -> None:
+        vars(self).update(members)
+
+
+@dataclass(frozen=True)
+class Layer(Module):
+    """The base of the built-in layers, which keep their arguments as read-only attributes."""
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        """Its errors say which layer it is."""
+        scope = _scope_for(self)
+        if not type(self).__module__.startswith("hotloop."):
+            return super().__call__(*inputs, **options)
+        path = scope.paths.get(id(self))
+        name = f"layer {path}, {type(self).__name__}," if path else type(self).__name__
+        if len(inputs) != 1 or options or isinstance(inputs[0], tuple | dict):
+            raise InputError(f"{name} takes one tensor; join several with np.concatenate")
+        x = Tensor(node_of(unwrapped(inputs[0])))
+        try:
+            return super().__call__(x)
+        except InputError as error:
+            shape = unwrapped(x).shape
+            given = text(shape[1:] if None in shape else shape)
+            raise type(error)(f"{name} does not fit its input of shape {given}: {error}") from error
+
+
+class Parameter(Tensor):
+    """A weight with these initial values, as an attribute of a `Module`.
+
+    One that is not `trainable` is saved with the weights, and never updated.
+    """
+
+    def __init__(self, values: ArrayLike, *, trainable: bool = True) -> None:
+        self._shape = np.shape(values)
+        self._initial = _initial_values("a Parameter", values, self._shape)
+        self._trainable = checks.flag("trainable", trainable)
+
+    def _spec(self, path: str) -> WeightSpec:
+        return WeightSpec(self._shape, _role(path, self._trainable), self._initial)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self._shape
+
+    @property
+    def _node(self) -> Node:
+        scope = _scope_for(self)
+        path = _path_of(self, scope)
+        return scope.weight(path, self._spec(path))
+
+    def __repr__(self) -> str:
+        return f"<Parameter of shape {self._shape}>"
+
+
+def _scope_for(user: Module | Parameter) -> Scope:
+    if (scope := current_scope()) is None:
+        raise InputError(
+            f"a {type(user).__name__} has no weights or values of its own, and is used only while "
+            "a Model traces it: call the model's predict, apply or weights"
+        )
+    return scope
+
+
+def _path_of(owner: Module | Parameter, scope: Scope) -> str:
+    if id(owner) not in scope.paths:
+        raise InputError(
+            f"this {type(owner).__name__} is not part of the network, so its weights would have no "
+            "name; make it in __init__, as an attribute of a Module"
+        )
+    return scope.paths[id(owner)]
+
+
+def _role(path: str, trainable: bool) -> Role:
+    if not trainable:
+        return Role.RUNNING
+    return Role.BIAS if path.rpartition(".")[2] == "bias" else Role.WEIGHT
+
+
+def _initial_values(name: str, values: Any, shape: tuple[int, ...]) -> Initial:
+    """One value for all takes no memory, so a file that claims huge layers can still be refused."""
+    node = node_of(values)
+    array = node.operation.values.array  # type: ignore[attr-defined]
+    if not np.isfinite(array).all():
+        raise InputError(f"the initial values of {name} are not all finite")
+    if node.shape not in ((), shape):
+        raise InputError(f"{name} has shape {shape}, but its initial values have {node.shape}")
+    return float(array.flat[0]) if array.min() == array.max() else FrozenArray(array, np.float64)

@@ -1,0 +1,63 @@
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Self, final
+
+from hotloop import _checks as checks
+from hotloop._errors import InputError
+from hotloop.optim._optimizers import Method, Optimizer
+from hotloop.optim._schedules import Rate, checked_rate, peak_of, with_peak
+
+_MOST_GROUPS = 64
+
+
+@final
+@dataclass(frozen=True)
+class Groups(Optimizer):
+    """An optimizer for each shell-style pattern of weights' names. The first that matches wins.
+
+    Each one's `clip_norm` is for its own weights, and this one's for all. A rate that is set for
+    the model is the first group's, and the others keep their ratio to it.
+    """
+
+    groups: Mapping[str, Optimizer]
+    _: KW_ONLY
+    clip_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        groups: Any = self.groups
+        is_valid = isinstance(groups, Mapping) and all(
+            isinstance(pattern, str) and isinstance(each, Method)
+            for pattern, each in groups.items()
+        )
+        if not is_valid:
+            raise InputError(
+                f'Groups takes a dict such as {{"head.*": optim.Adam(1e-2), "*": optim.SGD()}}, '
+                f"not {groups!r}"
+            )
+        checks.integer("the number of groups", len(groups), high=_MOST_GROUPS)
+        checks.assign(self, groups=dict(groups))
+        self._check_clip_norm()
+
+    def __hash__(self) -> int:
+        return hash((self._groups, self.clip_norm))
+
+    @property
+    def _groups(self) -> tuple[tuple[str, Method], ...]:
+        return tuple((p, each) for p, each in self.groups.items() if isinstance(each, Method))
+
+    def _with_lr(self, lr: Rate) -> Self:
+        lr, peaks = checked_rate(lr), [peak_of(each.lr) for _, each in self._groups]
+        if not peaks[0] and any(peaks):
+            raise InputError("the first group's rate is 0, so the others have no ratio to it")
+        rates = (
+            with_peak(lr, peak_of(lr) * (peak / peaks[0] if peaks[0] else 1)) for peak in peaks
+        )
+        groups = {
+            p: each._with_lr(rate) for (p, each), rate in zip(self._groups, rates, strict=True)
+        }
+        return replace(self, groups=groups)
+
+    def _with_weight_decay(self, weight_decay: float) -> Self:
+        return replace(
+            self, groups={p: m._with_weight_decay(weight_decay) for p, m in self._groups}
+        )
