@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hotloop._backends.cpu.code import FLOAT64, INT32, INT64, Code, Pointer, Value, Variable
-from hotloop._backends.cpu.emitter import emit, exp, log1p
+from hotloop._backends.cpu.emitter import emit
 from hotloop._backends.cpu.kernel import Kernel
+from hotloop._backends.cpu.vector_math import exp, log1p
 from hotloop._graph.formula import Formula
 
 ByColumn = Callable[[Value], Value]
