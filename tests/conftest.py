@@ -16,7 +16,7 @@ from hotloop._backends.cuda.limits import Limits
 from hotloop._backends.host import HostBackend
 from hotloop._matrix import queue
 from hotloop._matrix.pool import Pool
-from hotloop._model.network import Network
+from hotloop._model import augmentation
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -58,7 +58,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def augments_any_network(monkeypatch):
     """For tests of the kernels, whose random targets mean nothing."""
-    monkeypatch.setattr(Network, "_has_spatial_targets", lambda _: False)
+    monkeypatch.setattr(augmentation, "_has_positions", lambda *_: False)
 
 
 def force_vectors(monkeypatch, name):

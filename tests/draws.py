@@ -10,8 +10,9 @@ from image_cases import output_shape
 
 from hotloop import losses, nn, optim
 from hotloop._graph import ops
-from hotloop._graph.values import Mask
-from hotloop._model.network import Network, Variant
+from hotloop._graph.values import Sample
+from hotloop._model import steps
+from hotloop._model.network import traced_network
 
 TINY = Family(has_images=False, narrowest=1, widest=48, most_blocks=3)
 SMALL = Family(has_images=False, narrowest=1, widest=130, most_blocks=3)
@@ -84,7 +85,15 @@ def draw(seed, device):
     rows, config = _config(dice, network, family, call, affordable, is_rounded)
     x, y = _examples(dice, network, rows, is_bytes)
     held_out = _examples(dice, network, dice.size(1, max(2, min(affordable, 20_000))), is_bytes)
-    case = Case(seed, list(network.layers), network.input_shape, network.loss, optim.SGD(), x, y)
+    case = Case(
+        seed,
+        list(network.layers),
+        network.input_shapes[0],
+        network.loss.function,
+        optim.SGD(),
+        x,
+        y,
+    )
     sample_weight = None
     if call == "fit" and dice.chance(0.3):
         sample_weight = dice.generator.integers(dice.pick(0, 1), 9, rows) / 4
@@ -140,7 +149,7 @@ def _network(dice, family, options, is_rounded, is_bytes):
         layers = [dice.normalize(input_shape, 128, 70)] * is_bytes
         layers += dice.layers(input_shape, most_outputs=70 if plan == "fused" else 2000)
         loss, last = dice.head(output_shape(layers, input_shape))
-        network = Network([*layers, *last] or [nn.Tanh()], input_shape, loss)
+        network = traced_network([*layers, *last] or [nn.Tanh()], input_shape, loss)
         affordable = int(REFERENCE_SECONDS / _seconds_a_row(network))
         if 0 < network.parameter_count <= MOST_PARAMETERS and affordable >= 12:
             return network, affordable
@@ -148,16 +157,18 @@ def _network(dice, family, options, is_rounded, is_bytes):
 
 def _seconds_a_row(network):
     """Roughly, for a training step of the reference backend."""
-    graph = network.training(Variant(), optim.SGD()._emit(), False).graph
-    nanoseconds = graph.flops_per_row / 60
+    objective = network.objective()
+    step = steps.gradients(network, objective, steps.plain_variant(objective.shapes), ())
+    graph = steps.single_stage(step.ops, keeps_gradients=False)
+    nanoseconds = graph.flops(1) / 60
     for op in graph.ops:
         size = max((tensor.size for tensor in op.tensors), default=0)
-        nanoseconds += 2 * size + 20 * size * any(isinstance(value, Mask) for value in op.reads)
+        nanoseconds += 2 * size + 20 * size * any(isinstance(value, Sample) for value in op.reads)
         if isinstance(op, ops.Windowed):
             image = op.output if isinstance(op, ops.ConvolveInputGradient) else op.tensors[0]
             passes = 4 if isinstance(op, ops.MaxPool) else 1
             nanoseconds += 3 * passes * op.window.outputs * op.window.taps * image.width
-        for step in op.formula.steps if hasattr(op, "formula") else ():
+        for step in op.formula.basic_steps if hasattr(op, "formula") else ():
             nanoseconds += size * (80 if step.operation == "erf" else 1)
     return nanoseconds * 1e-9
 
@@ -178,23 +189,23 @@ def _config(dice, network, family, call, affordable, is_rounded):
     if has_short_batch and batch_size > 1:
         rest = dice.pick(dice.size(1, batch_size - 1), batch_size - dice.size(1, batch_size - 1))
     config = {"epochs": epochs, "batch_size": batch_size, "shuffle": dice.chance(0.7)}
-    if len(network.input_shape) == 3 and dice.chance(0.35):
+    if len(network.input_shapes[0]) == 3 and dice.chance(0.35):
         # A crop shifts by up to 4 pixels, which would leave little of a small image.
-        crops = [("crop",), ("flip", "crop")] * (min(network.input_shape[1:]) > 3)
+        crops = [("crop",), ("flip", "crop")] * (min(network.input_shapes[0][1:]) > 3)
         config["augment"] = dice.pick(("flip",), *crops)
     return whole_batches * batch_size + rest, config
 
 
 def _examples(dice, network, rows, is_bytes):
-    generator, shape = dice.generator, (rows, *network.input_shape)
+    generator, shape = dice.generator, (rows, *network.input_shapes[0])
     if is_bytes:
         x = generator.integers(256, size=shape, dtype=np.uint8)
     else:
         x = generator.standard_normal(shape, np.float32)
-    if isinstance(network.loss, losses.CrossEntropy):
-        return x, generator.integers(network.output_shape[0], size=rows)
-    y = generator.random((rows, *network.output_shape), np.float32)
-    if isinstance(network.loss, losses.BinaryCrossEntropy):
+    if isinstance(network.loss.function, losses.CrossEntropy):
+        return x, generator.integers(network.output_shapes[0][0], size=rows)
+    y = generator.random((rows, *network.output_shapes[0]), np.float32)
+    if isinstance(network.loss.function, losses.BinaryCrossEntropy):
         return x, dice.pick(y, y.round())
     return x, 3 * y - 1
 

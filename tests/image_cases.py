@@ -5,7 +5,7 @@ from cases import Case
 
 import hotloop as hl
 from hotloop import losses, nn, optim
-from hotloop._model.network import Network
+from hotloop._model.network import traced_network
 from hotloop.nn._dense import INITS
 
 ACTIVATIONS = [nn.ReLU(), nn.Tanh(), nn.GELU(), nn.LeakyReLU(-0.3), nn.SiLU()]
@@ -17,7 +17,7 @@ SEEDS = range(12)
 
 
 def output_shape(layers, input_shape):
-    return Network([nn.Tanh(), *layers], input_shape, "mse").output_shape
+    return traced_network([nn.Tanh(), *layers], input_shape, "mse").output_shapes[0]
 
 
 class Dice:

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from hotloop import losses, nn, optim
 from hotloop._graph import random
-from hotloop._graph.values import Mask
-from hotloop._model.network import Variant
+from hotloop._graph.values import Sample
+from hotloop._model import steps
 
 torch.set_num_threads(1)
 
@@ -44,8 +44,11 @@ class Twin:
     def __init__(self, model):
         self.model, self.draws, self.steps, self.training = model, 0, 0, False
         self._streams = 0
-        forward = model._engine.network.staged(Variant(), True, False).graph.stages["forward"]
-        self._masks = [value for op in forward for value in op.reads if isinstance(value, Mask)]
+        network = model._learner.network
+        objective = network.objective()
+        step = steps.gradients(network, objective, steps.plain_variant(objective.shapes), ())
+        masks = {value for op in step.ops for value in op.reads if isinstance(value, Sample)}
+        self._masks = {mask.stream: mask for mask in masks}
         self._weights = {
             name: torch.tensor(w, dtype=torch.float64) for name, w in model.weights().items()
         }
@@ -95,7 +98,7 @@ class Twin:
             return x
         mask = self._masks[stream]
         assert mask.threshold == round(p * 2**32)
-        kept = random.mask_values(mask, self.model.seed, self.draws, len(x))
+        kept = random.sample_values(mask, self.model.seed, self.draws, len(x))
         kept = kept.reshape(len(x), mask.pixels, mask.width).transpose(0, 2, 1)
         return x * torch.tensor(kept).reshape(x.shape) / (1 - p)
 

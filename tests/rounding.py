@@ -17,7 +17,7 @@ import numpy as np
 from hotloop._backends import reference
 from hotloop._backends.reference.interpreter import Interpreter
 from hotloop._graph import numpy_emitter, ops
-from hotloop._graph.values import Parameter, Source, Tensor
+from hotloop._graph.values import Parameter, Tensor
 
 
 class Bits(NamedTuple):
@@ -53,8 +53,12 @@ def rounded(values, bits, scale=1.0):
 def is_exact(op, value):
     """Labels and a pooling's choices are counts, and no device rounds targets or row weights."""
     if isinstance(op, ops.Gather):
-        return op.source != Source.INPUTS
+        return not op.source.startswith("x")
     return isinstance(op, ops.MaxPool) and value is op.output_choices
+
+
+def is_activation(op, value):
+    return isinstance(value, Tensor) and not isinstance(op, ops.ColumnSum | ops.Moments)
 
 
 class CoarseInterpreter(Interpreter):
@@ -64,7 +68,16 @@ class CoarseInterpreter(Interpreter):
         self._scales = defaultdict(lambda: self._generator.uniform(1, 2))
         # Values that are equal in theory may differ on a device, if it sums them in another order.
         self._breaks_ties = run % 4 == 3
-        self._multiplies = False
+        self._multiplies, self._ids = False, set()
+
+    def run_batch(self, stage, feed):
+        """No device rounds what ids are made of, though a matmul that reads that does."""
+        for op in reversed(stage):
+            if isinstance(op, ops.Lookup):
+                self._ids.add(op.ids)
+            elif isinstance(op, ops.Map | ops.Take) and self._ids.intersection(op.writes):
+                self._ids.update(op.reads)
+        super().run_batch(stage, feed)
 
     def _round(self, key, values, bits):
         values = rounded(values, bits, self._scales[key])
@@ -83,16 +96,23 @@ class CoarseInterpreter(Interpreter):
         self._multiplies = isinstance(op, ops.Matmul | ops.Convolution)
         # GELU's tail is 1 + erf, which cancels inside one formula.
         erf = {"erf": lambda x: self._round("erf", exact_erf(x), bits.weights)}
-        with mock.patch.dict(numpy_emitter._OPERATIONS, erf):
+        reads_ids = isinstance(op, ops.Matmul | ops.WeightGradient) and self._ids
+        operands = {
+            value: self._round(value, self.values[value], bits.tensors)
+            for value in op.reads
+            if reads_ids and value in self._ids
+        }
+        with (
+            mock.patch.dict(numpy_emitter._OPERATIONS, erf),
+            mock.patch.dict(self.values, operands),
+        ):
             results = super()._apply(op, batch) or ()
         if isinstance(op, ops.Update):
             self._parameters[:] = self._round(op, self._parameters, bits.weights)
         return [
             result
-            if is_exact(op, value)
-            else self._round(
-                value, result, bits.tensors if isinstance(value, Tensor) else bits.sums
-            )
+            if is_exact(op, value) or value in self._ids
+            else self._round(value, result, bits.tensors if is_activation(op, value) else bits.sums)
             for value, result in zip(op.writes, results, strict=False)
         ]
 

@@ -56,7 +56,7 @@ def by_sweep(drawn, model):
     for index, (member, trained) in enumerate(zip(swept.members, swept.models, strict=True)):
         before = drawn.weights
         if "seed" in drawn.grid:
-            before = model._engine.network.initial_weights(member["seed"])
+            before = model._learner.engine.network.initial_weights(member["seed"])
         results = {"loss": member["loss"], "score": member["score"], **changes(trained, before)}
         actual |= {f"member {index}'s {name}": values for name, values in results.items()}
     return actual

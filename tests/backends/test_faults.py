@@ -40,7 +40,7 @@ CALLS = {
 @pytest.fixture
 def buffers(device, monkeypatch):
     """Notes the sizes of the `live` ones, and grants no more than `most` and `most_bytes`."""
-    backend_class = type(classifier(device)._engine.backend)
+    backend_class = type(classifier(device)._learner.engine.backend)
     state = SimpleNamespace(live={}, most=sys.maxsize, most_bytes=sys.maxsize)
 
     def is_short(nbytes):
@@ -121,11 +121,13 @@ def test_wherever_the_driver_runs_short_it_is_one_error(place, plan, monkeypatch
     from hotloop._backends.cuda import driver
 
     def train(model):
-        model._engine.backend.room_for = lambda nbytes: 4000  # streaming opens the GPU again
+        model._learner.engine.backend.room_for = lambda nbytes: (
+            4000
+        )  # streaming opens the GPU again
         return model.fit(X, Y, epochs=1, batch_size=50).loss
 
     model, twin = (classifier("cuda", plan=plan) for _ in range(2))
-    gpu, before = model._engine.backend.gpu, model.weights()
+    gpu, before = model._learner.engine.backend.gpu, model.weights()
     own = gpu.allocated_bytes
     with monkeypatch.context() as patch:
         if place == "launch":
@@ -151,7 +153,7 @@ x, y = blobs(200)
 def train(model):
     return model.fit(x, y, epochs=2, batch_size=50).loss
 model, twin, on_cpu = (classifier(each, plan="layered") for each in ("cuda", "cuda", "cpu"))
-backend, before, fillers, errors = model._engine.backend, model.weights(), [], []
+backend, before, fillers, errors = model._learner.engine.backend, model.weights(), [], []
 def attempt(work):
     try:
         work()

@@ -177,7 +177,7 @@ def test_an_update_that_overflows_spoils_no_weight(device):
     with pytest.raises(hl.DivergenceError, match="update overflowed"):
         model.fit([[huge, 0]], [0], epochs=50, batch_size=1)
     assert np.isfinite(joined(model.weights())).all()
-    assert model._engine.state.counters()["step"] == 1
+    assert model._learner.engine.state.counters()["step"] == 1
 
 
 def test_weights_too_large_for_the_new_device():
@@ -195,7 +195,7 @@ def test_an_interrupted_backward_leaves_no_gradients(monkeypatch):
     model = classifier("cpu")
     model.forward(X, training=True)
     model.backward(Y)
-    monkeypatch.setattr(model._engine, "run_once", interrupt)
+    monkeypatch.setattr(model._learner.engine, "run_once", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.backward(Y)
     for call in (model.update, model.gradients, model.input_gradient):

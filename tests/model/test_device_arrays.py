@@ -33,7 +33,7 @@ def test_the_data_never_visits_the_host(library, monkeypatch):
     ours, theirs, (x, y) = classifier("cuda"), classifier("cuda"), blobs(20_000)
     expected = theirs.fit(x, y, validation=(x, y), **FIT), theirs.evaluate(x, y)
     pair, copied = tuple(map(converter(library), (x, y))), []
-    backend = type(ours._engine.backend)
+    backend = type(ours._learner.engine.backend)
     with monkeypatch.context() as patch:
         for method in (backend.upload, backend.download):
 

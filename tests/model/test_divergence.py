@@ -57,7 +57,7 @@ def test_the_batch_that_failed_is_the_one_that_is_run_again(device):
     model.fit(X, X[:, 0], epochs=2, batch_size=64)
     model.set_weights({"0.weight": np.ones((8, 5))})
     error = raised(model.fit, x, X[:, 0], epochs=2, batch_size=3, sample_weight=1 + Y)
-    assert error.layer == 0 and error.step == model._engine.state.counters()["step"] + 1 > 3
+    assert error.layer == 0 and error.step == model._learner.engine.state.counters()["step"] + 1 > 3
 
 
 @every_plan

@@ -109,7 +109,7 @@ def test_a_child_works_though_another_thread_was_in_a_cached_property():
     threading.Thread(target=lambda: engine.operations, daemon=True).start()
     assert has_begun.wait(120)
     try:
-        assert in_child(lambda: bool(classifier("cpu")._engine.operations)) is True
+        assert in_child(lambda: bool(classifier("cpu")._learner.engine.operations)) is True
     finally:
         may_end.set()
 

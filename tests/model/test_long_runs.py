@@ -72,7 +72,7 @@ def test_ctrl_c_at_any_step_and_resuming(device, rate, patience, interrupt_after
             model.fit(X, Y, resume=count > 0, **options)
         assert_same_bits(hl.load(tmp_path / "run", device).weights(), model.weights())
         model = model if count % 2 else new_model(device, rate, seed=9)
-    assert model._engine.state.counters()["step"] == 41
+    assert model._learner.engine.state.counters()["step"] == 41
     for _ in range(2):  # a finished run has nothing left to do
         assert_same_run(model, model.fit(X, Y, resume=True, **options), unbroken, expected)
         model = new_model(device, rate)
@@ -239,7 +239,11 @@ def test_a_command_that_is_killed_at_random_moments(device, tmp_path):
 
 
 def steps_in(path):
-    return hl.load(path, "reference").model._engine.state.counters()["step"] if path.exists() else 0
+    return (
+        hl.load(path, "reference").model._learner.engine.state.counters()["step"]
+        if path.exists()
+        else 0
+    )
 
 
 @pytest.mark.parametrize("validation", [blobs(50, seed=1), None])
@@ -268,7 +272,7 @@ def run_short(monkeypatch):
     """From then on, a data set gets only so many bytes of the device."""
 
     def limit(model, nbytes):
-        monkeypatch.setattr(type(model._engine.backend), "room_for", lambda *_: nbytes)
+        monkeypatch.setattr(type(model._learner.engine.backend), "room_for", lambda *_: nbytes)
 
     return limit
 
@@ -322,12 +326,12 @@ def run():
     validation = x[:9999], x[:9999, 0]
     return model, model.fit(x, x[:, 0], epochs=2, batch_size=4096, validation=validation)
 whole, expected = run()
-backend = whole._engine.backend
+backend = whole._learner.engine.backend
 filler = backend.reserve(backend.gpu.free_bytes() - x.nbytes * 3 // 4)
 streamed, actual = run()
 assert actual == expected
 assert_same_bits(streamed.weights(), whole.weights())
-print(streamed._engine.backend.gpu.peak_bytes / x.nbytes)
+print(streamed._learner.engine.backend.gpu.peak_bytes / x.nbytes)
 """
 
 

@@ -127,7 +127,7 @@ def test_a_large_window_with_ragged_edges(device, count_include_pad):
 
 def test_a_dense_layer_on_few_channels_stores_no_padded_weights(device):
     model = build(device, [nn.MaxPool2d(2), nn.Flatten(), nn.Dense(64)], (1, 64, 64))
-    assert model._engine.storage.layout.size < 1.01 * 64 * 32 * 32
+    assert model._learner.engine.storage.layout.size < 1.01 * 64 * 32 * 32
 
 
 def test_a_last_batch_of_one_leaves_the_running_statistics_alone(device):

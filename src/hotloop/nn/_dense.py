@@ -13,6 +13,7 @@ from hotloop.nn._scope import current_scope
 from hotloop.nn.init import Uniform
 
 Init = str | Callable[..., Any]
+INITS = ("uniform", "he", "glorot")
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Linear(Layer):
     def _check_options(self) -> None:
         name, (bias, init) = type(self).__name__, (vars(self)[key] for key in ("bias", "init"))
         if not callable(init):
-            checks.choice(f"{name}'s init", init, ("uniform", "he", "glorot"))
+            checks.choice(f"{name}'s init", init, INITS)
         checks.assign(self, bias=checks.flag(f"{name}'s bias", bias))
 
     def _weight_and_bias(self, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
