@@ -14,7 +14,7 @@ from support import ROOT, assert_close
 
 import hotloop as hl
 from hotloop import losses, nn, optim
-from hotloop._model.snapshot import FORMAT_VERSION
+from hotloop._model.model_file import FORMAT_VERSION
 from hotloop.sklearn import _perceptron
 
 # A run that cannot be resumed may start anew, with a warning.

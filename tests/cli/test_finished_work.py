@@ -17,8 +17,8 @@ from support import ROOT, assert_same_bits, blobs, classifier, python_command
 
 import hotloop as hl
 from hotloop._cli import app
-from hotloop._model import checkpoint, pacing, snapshot
-from hotloop._model.model import Model
+from hotloop._model import checkpoint, model_file, pacing
+from hotloop._model.model import Model, learner_of, snapshot_of
 from hotloop._model.overwriting import FileStatus, identify
 from hotloop._model.training import ENDLESS_PATIENCE
 
@@ -162,7 +162,7 @@ def test_the_model_so_far_never_passes_for_a_finished_one(hotloop, monkeypatch):
     for steps, flags in ((9, []), (18, ["--resume"])):
         with after_steps(9, ctrl_c, monkeypatch):
             assert app([*map(str, command), *flags], standalone_mode=False) == 130
-        assert hl.load(OUT, "reference").model._engine.state.counters()["step"] == steps
+        assert learner_of(hl.load(OUT, "reference").model).step == steps
     CHECKPOINT.unlink()
     assert_refused(hotloop, *command, match="m holds an unfinished run")
     assert hotloop(*command, "--resume") == expected and identify(OUT) is FileStatus.MODEL
@@ -307,7 +307,9 @@ def test_a_checkpoint_opens_as_its_best_epoch_and_resumes_from_its_last():
     assert_same_bits(hl.load("run", "reference").weights(), best)
     resumed, unbroken = fit(resume=True, **options), fit(checkpoint=None, **options)
     assert_same_bits(resumed.weights(), unbroken.weights())
-    averages = (each._snapshot().learned.optimizer_state["exp_avg"] for each in (resumed, unbroken))
+    averages = (
+        snapshot_of(each).learned.optimizer_state["exp_avg"] for each in (resumed, unbroken)
+    )
     assert_same_bits(*averages)
 
 
@@ -320,7 +322,7 @@ def test_a_run_that_did_not_keep_its_best_epoch_resumes_as_it_began():
 
 def test_a_checkpoint_of_format_1_is_finished_if_it_has_all_the_steps():
     shutil.copy(ROOT / "tests" / "format_1" / "model.checkpoint", "run")
-    assert snapshot.read_header("run").run["steps"] == 7
+    assert model_file.read_header("run").run["steps"] == 7
     assert_refused(fit, match="unfinished")
     fit(epochs=7, batch_size=80)
 
@@ -383,7 +385,7 @@ def test_a_run_without_a_step_does_not_hide_a_finished_one():
     finished = fit().weights()
     with pytest.raises(hl.DivergenceError):
         fit(classifier("reference", optimizer=hl.optim.SGD(1e300)))
-    assert snapshot.read_header("run.unfinished").run["steps"] == 0
+    assert model_file.read_header("run.unfinished").run["steps"] == 0
     assert_same_bits(fit(resume=True).weights(), finished)
 
 

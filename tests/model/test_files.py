@@ -15,7 +15,7 @@ from support import ROOT, assert_close, assert_same_bits, blobs, classifier
 
 import hotloop as hl
 from hotloop import optim
-from hotloop._model import snapshot
+from hotloop._model import model_file
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +94,7 @@ def edited(path, change):
         metadata = file.metadata()
     arrays = safetensors.numpy.load_file(path)
     change(metadata, arrays)
-    metadata["checksum"] = snapshot.checksum(metadata, arrays)
+    metadata["checksum"] = model_file.checksum(metadata, arrays)
     safetensors.numpy.save_file(arrays, path.with_name("edited"), metadata)
     return path.with_name("edited")
 
@@ -141,7 +141,7 @@ def test_a_damaged_version_does_not_turn_the_checksum_off(saved, tmp_path):
 
 def test_the_contents_have_the_version_of_their_file(saved):
     old = ROOT / "tests" / "format_1" / "mae.safetensors"
-    assert [snapshot.read(path).format_version for path in (old, saved)] == [1, 2]
+    assert [model_file.read(path).format_version for path in (old, saved)] == [1, 2]
 
 
 def test_what_is_not_a_model_file(saved, tmp_path):

@@ -20,7 +20,7 @@ from table_cases import NAMES, as_text, houses, trained, write
 import hotloop as hl
 from benchmarks import tables as large
 from hotloop._data.tables.options import Reading
-from hotloop._model import snapshot
+from hotloop._model import model_file
 from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.search import _parts, search
 from hotloop._pipeline.tables.training_table import Roles
@@ -299,7 +299,7 @@ def test_any_value_in_a_stored_encoder_loads_or_is_refused(tmp_path_factory, pip
     values = [None, True, -1, 1e300, "x", "date", "target", "category", [], [1], ["a"], [[]], {}]
     part[data.draw(st.sampled_from(list(part)))] = data.draw(st.sampled_from(values))
     metadata["encoder"], arrays = json.dumps(encoder), load_file(path)
-    save_file(arrays, path, metadata | {"checksum": snapshot.checksum(metadata, arrays)})
+    save_file(arrays, path, metadata | {"checksum": model_file.checksum(metadata, arrays)})
     try:
         assert len(hl.load(path, "reference").predict(FRAME[:3])) == 3
     except hl.InputError as error:

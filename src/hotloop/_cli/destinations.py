@@ -208,7 +208,7 @@ def _digest(training: Training) -> list[object]:
     parts = [part for part in (training.rows, training.held_out) if part]
     arrays = [array for part in parts for array in (part.x, pipeline._targets(part))]
     return [
-        snapshot.describe(snapshot_of(pipeline.model)),
+        snapshot.identity(snapshot_of(pipeline.model)),
         pipeline._describe(),
         [zlib.crc32(np.ascontiguousarray(array).data) for array in arrays],
         [training.epochs, training.batch_size, training.augment],

@@ -17,10 +17,9 @@ from hotloop._errors import FileError, InputError
 from hotloop._files import check_destinations, require_kind, write_atomically
 from hotloop._model import arrays
 from hotloop._model.arrays import Array
-from hotloop._model.model import Model
+from hotloop._model.model import Model, classified, learner_of
 from hotloop._pipeline.pipeline import NO_TABLE, Pipeline, load
 from hotloop._pipeline.raw_data import as_rows
-from hotloop.losses._loss import ClassifierLoss
 
 _PREDICTIONS = re.compile(rb'\x93NUMPY|(file,)?"?prediction')
 _DATA_HELP = (
@@ -51,7 +50,7 @@ def predict(
             raise FileError(f"cannot write {out}: predictions go to a .csv or an .npy file")
         if not overwrite:
             require_kind(out, _PREDICTIONS, "a file of predictions")
-    loaded = load(model, device)
+    loaded = _load(model, device)
     table = loaded._table if isinstance(loaded, Pipeline) else None
     if len(data) > 1 and table:
         raise InputError("this model was trained on a table, and takes one at a time")
@@ -87,7 +86,7 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Score a model on data with known targets."""
-    loaded = load(model, device)
+    loaded = _load(model, device)
     part = _read(loaded, data, reading, is_scored=True)
     if isinstance(loaded, Pipeline):
         metrics = loaded._evaluate(part)
@@ -97,6 +96,18 @@ def evaluate(
         print_json(metrics)
     else:
         print(f"{len(part.targets):,} rows: {metrics_text(metrics)}")
+
+
+def _load(path: Path, device: str) -> Any:
+    loaded = load(path, device)
+    if isinstance(loaded, Model):
+        network = learner_of(loaded).network
+        if network.has_several_inputs or network.packing is not None:
+            raise InputError(
+                f"{path} has several inputs or outputs, and this command is for models with one "
+                "of each; open it in Python, with hotloop.load"
+            )
+    return loaded
 
 
 def _read(loaded: Model | Pipeline, path: Path, reading: Reading, is_scored: bool) -> Part | Images:
@@ -131,9 +142,9 @@ def _predictions(loaded: Model | Pipeline, part: Part | Images) -> tuple[Array, 
         return labels, dict(zip(loaded.classes, probabilities.T, strict=True))
     x = _plain_rows(part)
     arrays.require_finite("the data", x)
-    if not isinstance(loaded.loss, ClassifierLoss):
+    if learner_of(loaded).network.classifier is None:
         return loaded.predict(x), {}
-    classes, probabilities = loaded._classify(x)
+    classes, probabilities = classified(loaded, x)
     probabilities = probabilities.reshape(len(x), -1)
     first_class = 1 if probabilities.shape[1] == 1 else 0
     return classes, dict(enumerate(probabilities.T, first_class))

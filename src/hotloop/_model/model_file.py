@@ -16,6 +16,7 @@ from hotloop import _checks as checks
 from hotloop._backends.memory import require_host_memory
 from hotloop._errors import FileError, InputError
 from hotloop._files import PathLike, accessing, require_known_version, write_atomically
+from hotloop._graph.traced.stored import UnknownPartError
 from hotloop._model import format_1, snapshot
 from hotloop._model.snapshot import Snapshot
 from hotloop._model.state import Arrays
@@ -26,6 +27,7 @@ FORMAT_VERSION = 2
 _LARGEST_DESCRIPTION = 90_000_000
 _LARGEST_FILE = 64 << 30
 _RUN = "run."
+PICKLE = "the pickled model"  # in messages, in place of a path
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,11 @@ class Header(NamedTuple):
     run: dict[str, Any] | None
     command: dict[str, Any] | None
     encoder: dict[str, Any] | None
+
+    @property
+    def as_format_1(self) -> bool:
+        """Whether its run goes on by the rules of the release that wrote that version."""
+        return format_1.has_begun(self.format_version, self.encoder)
 
 
 def to_bytes(contents: Contents) -> bytes:
@@ -114,7 +121,7 @@ def read(path: PathLike) -> Contents:
 
 
 def from_bytes(stored: bytes) -> Contents:
-    name = "the pickled model"
+    name = PICKLE
     with damage_reported(name):
         header = json.loads(stored[8 : 8 + int.from_bytes(stored[:8], "little")])
     return _contents(name, header.get("__metadata__", {}), lambda: safetensors.numpy.load(stored))
@@ -132,8 +139,7 @@ def _contents(path: PathLike, metadata: dict[str, str], load: Callable[[], Array
         encoder, run = (json.loads(metadata.get(key, "null")) for key in ("encoder", "run"))
         description = json.loads(metadata["model"])
         if version == 1:
-            description = format_1.migrate_model(description, arrays)
-            format_1.migrate_run(arrays)
+            description, encoder = format_1.migrated(description, encoder, arrays)
         restored = snapshot.restore(description, arrays)
         if stray := [name for name in arrays if not (run and name.startswith(_RUN))]:
             raise InputError(f"the array {stray[0]} belongs to no layer")
@@ -161,6 +167,8 @@ def read_header(path: PathLike) -> Header | None:
 def damage_reported(path: PathLike) -> Iterator[None]:
     try:
         yield
+    except UnknownPartError as error:
+        raise FileError(f"{path} needs a newer hotloop, or is damaged: {error}") from None
     except KeyError as error:
         raise FileError(f"{path} is damaged: {error} is missing") from error
     except (

@@ -1,6 +1,7 @@
 """A model apart from its device, and as plain data. docs/file-format.md has the form."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +11,11 @@ from hotloop import optim
 from hotloop._backends.records import COUNTERS
 from hotloop._backends.selection import PRECISIONS
 from hotloop._errors import InputError
+from hotloop._graph.traced import stored
 from hotloop._model.arrays import require_valid_weight
 from hotloop._model.network import Network
 from hotloop._model.state import Arrays, Learned, StateNames
-from hotloop._model.stored_network import describe_network, restore_network
+from hotloop._model.stored_network import describe_network, describe_outline, restore_network
 from hotloop.optim._schedules import Sampled, ScheduleState
 from hotloop.optim._update import state_names
 
@@ -42,21 +44,59 @@ def state_names_for(network: Network, optimizer: optim.Optimizer) -> StateNames:
 
 def describe(snapshot: Snapshot) -> tuple[dict[str, Any], Arrays]:
     """JSON's values, and arrays by name."""
-    learned, groups = snapshot.learned, len(snapshot.optimizer._groups)
+    learned = snapshot.learned
     assert learned is not None
     network, arrays = describe_network(snapshot.network)
     for kind, of_weights in learned.optimizer_state.items():
         arrays |= {f"optimizer.{kind}.{name}": array for name, array in of_weights.items()}
-    description = network | {
-        "optimizer": describe_optimizer(snapshot.optimizer),
-        "precision": snapshot.precision,
-        "seed": snapshot.seed,
-        "clock": learned.counters,
-        "schedules": list(map(vars, snapshot.schedule_states or [ScheduleState()] * groups)),
+    description = {
+        **network,
+        **_settings(snapshot, learned),
+        "schedules": list(map(vars, _schedule_states(snapshot))),
         "frozen": sorted(snapshot.frozen),
         "missed_steps": dict(snapshot.missed_steps),
     }
     return description, joined_arrays(learned.weights, arrays)
+
+
+def identity(snapshot: Snapshot) -> dict[str, Any]:
+    """JSON's values that tell it from any other model, apart from its arrays.
+
+    Checkpoints hold a digest of them, so they never change: not with the format, and for a list
+    of built-in layers not with how those are traced. What is as usual is left out.
+    """
+    network, learned = snapshot.network, snapshot.learned
+    assert learned is not None
+    first, *others = map(vars, _schedule_states(snapshot))
+    layers = describe_outline(network)
+    is_described = '"Traced"' not in json.dumps(layers) and not network.metrics
+    traced = () if is_described else network.usual_objective().functions.values()
+    unusual = {
+        "schedules": others,
+        "frozen": sorted(snapshot.frozen),
+        "missed_steps": sorted(snapshot.missed_steps),
+        "graphs": list(map(stored.digest, traced)),
+        "metrics": list(network.metrics),
+    }
+    return {
+        **layers,
+        **_settings(snapshot, learned),
+        "schedule": first,
+        **{key: value for key, value in unusual.items() if value},
+    }
+
+
+def _settings(snapshot: Snapshot, learned: Learned) -> dict[str, Any]:
+    return {
+        "optimizer": describe_optimizer(snapshot.optimizer),
+        "precision": snapshot.precision,
+        "seed": snapshot.seed,
+        "clock": learned.counters,
+    }
+
+
+def _schedule_states(snapshot: Snapshot) -> tuple[ScheduleState, ...]:
+    return snapshot.schedule_states or (ScheduleState(),) * len(snapshot.optimizer._groups)
 
 
 def joined_arrays(weights: Arrays, others: Arrays) -> Arrays:
@@ -76,7 +116,8 @@ def restore(description: dict[str, Any], arrays: Arrays) -> Snapshot:
         array, shape = arrays.pop(prefix + name), network.weights[name].shape
         if array.shape != shape or array.dtype.kind != "f":
             raise InputError(
-                f"{prefix}{name} is {array.dtype} of shape {array.shape}, not floats of shape {shape}"
+                f"{prefix}{name} is {array.dtype} of shape {array.shape}, "
+                f"not floats of shape {shape}"
             )
         require_valid_weight(prefix + name, array)
         return array
@@ -110,12 +151,13 @@ def restore(description: dict[str, Any], arrays: Arrays) -> Snapshot:
     )
 
 
-def _schedule_state(stored: Mapping[str, Any]) -> ScheduleState:
+def _schedule_state(entry: Any) -> ScheduleState:
+    stored.checked_object("a schedule's state", entry, vars(ScheduleState()))
     return ScheduleState(
-        checks.integer("origin", stored["origin"], 0, _MOST_STEPS),
-        None if stored["best"] is None else checks.number("best", stored["best"]),
-        checks.integer("stale_epochs", stored["stale_epochs"], low=0),
-        checks.integer("reductions", stored["reductions"], low=0),
+        checks.integer("origin", entry["origin"], 0, _MOST_STEPS),
+        None if entry["best"] is None else checks.number("best", entry["best"]),
+        checks.integer("stale_epochs", entry["stale_epochs"], low=0),
+        checks.integer("reductions", entry["reductions"], low=0),
     )
 
 

@@ -1,4 +1,4 @@
-"""A `Network` as plain data: its graphs, its weights' shapes, its layers, its loss and its metrics."""
+"""A `Network` as plain data: its graphs, weights' shapes, layers, loss and metrics."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -29,7 +29,10 @@ _BUILT_IN_LOSSES = {kind.__name__: kind for kind in LOSSES.values()}
 
 
 def describe_network(network: Network) -> tuple[dict[str, Any], Arrays]:
-    constants, roles = stored.Constants(), {role: name for name, role in _ROLES.items()}
+    constants, roles = (
+        stored.Constants(network.weights),
+        {role: name for name, role in _ROLES.items()},
+    )
 
     def modes(functions: Modes) -> dict[str, Any]:
         return {
@@ -49,11 +52,8 @@ def describe_network(network: Network) -> tuple[dict[str, Any], Arrays]:
             return describe_init(value) if type(value) in INITS.values() else None
         return value
 
-    shapes = network.input_shapes
     description = {
-        "layers": describe_tree(network.tree),
-        "input_shape": shapes if network.has_several_inputs else shapes[0],
-        "loss": describe_loss(network.loss),
+        **describe_outline(network),
         "weights": [
             {
                 "name": name,
@@ -71,6 +71,16 @@ def describe_network(network: Network) -> tuple[dict[str, Any], Arrays]:
         },
     }
     return description, constants.arrays
+
+
+def describe_outline(network: Network) -> dict[str, Any]:
+    """All that there is to say of built-in layers with a built-in loss."""
+    shapes = network.input_shapes
+    return {
+        "layers": describe_tree(network.tree),
+        "input_shape": shapes if network.has_several_inputs else shapes[0],
+        "loss": describe_loss(network.loss),
+    }
 
 
 def describe_loss(loss: Comparison) -> dict[str, Any]:
@@ -166,7 +176,8 @@ def restore_network(description: Mapping[str, Any], arrays: Arrays) -> Network:
 
 def _weight_spec(entry: Mapping[str, Any], constant: Callable[[str], FrozenArray]) -> WeightSpec:
     shape = tuple(
-        checks.integer("a weight's size", size) for size in stored.checked_shape(entry["shape"])
+        checks.integer("a weight's size", size)
+        for size in stored.checked_shape("shape", entry["shape"])
     )
     initial = entry["init"]
     if isinstance(initial, str):

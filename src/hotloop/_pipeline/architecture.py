@@ -15,3 +15,4 @@ class Architecture:
     layers: Callable[[RowShape, int], list[nn.Layer]]
     takes_images: bool = False
     input_shape: RowShape | None = None  # if it is not the data's to decide
+    takes_ids: bool = False  # which must not be scaled

@@ -1,5 +1,6 @@
 """Between raw arrays and a model: input scaling, class names and a target's units."""
 
+import math
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -179,7 +180,9 @@ class ArrayEncoder:
         return asdict(self)
 
     @classmethod
-    def restore(cls, description: dict[str, Any], inputs: int, outputs: int) -> Self:
+    def restore(cls, description: dict[str, Any], shape: tuple[int, ...], outputs: int) -> Self:
+        """`shape` is the model's input shape."""
+
         def scaling(name: str, size: int) -> Scaling | None:
             if description[name] is None:
                 return None
@@ -197,7 +200,10 @@ class ArrayEncoder:
         classes = None if target_scaling else tuple(description["classes"])
         if classes is not None and not len(classes) == len(set(classes)) == outputs:
             raise InputError("the classes do not fit the model")
-        return cls(scaling("input_scaling", inputs), classes, target_scaling)
+        pixels = (
+            None if description["pixels"] is None else Pixels.restore(description["pixels"], shape)
+        )
+        return cls(scaling("input_scaling", math.prod(shape)), classes, target_scaling, pixels)
 
 
 def largest_bytes(x: Array) -> Array:

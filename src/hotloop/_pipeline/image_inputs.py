@@ -9,11 +9,10 @@ from hotloop import _checks as checks
 from hotloop import nn
 from hotloop._data.dataset import Part
 from hotloop._data.images import Images
-from hotloop._data.pixel_format import VERSION_1, WHITE, PixelFormat
+from hotloop._data.pixel_format import WHITE, PixelFormat
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
 from hotloop._model.comparison import RowShape
-from hotloop._model.model_file import Contents
 from hotloop._pipeline.architecture import Architecture
 from hotloop._pipeline.image_files import decode_as_trained, decode_for_training
 from hotloop._pipeline.pixels import Pixels
@@ -101,21 +100,3 @@ def decoded_for_model(images: Images, shape: RowShape, pixels: Pixels | None) ->
         f"this model takes rows of shape {shape}, which are not greyscale or colour images, "
         f"so it cannot take image files such as {images.names[0]}"
     )
-
-
-def stored_pixels(contents: Contents) -> Pixels | None:
-    """Of a pipeline's file. In version 1, only the first layer tells of them."""
-    assert contents.encoder
-    network = contents.snapshot.network
-    if contents.format_version > 1:
-        stored = contents.encoder["pixels"]
-        return None if stored is None else Pixels.restore(stored, network.input_shapes[0])
-    if len(network.input_shapes[0]) == 1 or not isinstance(
-        first := network.layers[0], nn.Normalize
-    ):
-        return None
-    low, high = float(np.min(first.mean)), float(np.add(first.mean, first.std).max())
-    # Arrays of pixels need not reach white, but values up to 1, or 16, are something else.
-    are_pixels = low >= 0 and WHITE / 2 < high <= WHITE
-    # Its faintest image is not known, and may have been as faint as can be.
-    return Pixels(VERSION_1 if are_pixels else None, low, high, peak=float(are_pixels))

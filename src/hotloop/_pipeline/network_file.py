@@ -3,7 +3,7 @@
 import inspect
 import os
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from hotloop._files import PathLike, read_within
 from hotloop._model.comparison import RowShape
 from hotloop._model.network import checked_shape, traced_network
 from hotloop._pipeline.architecture import Architecture
-from hotloop.nn._description import LAYERS
+from hotloop.nn._description import INITS, LAYERS
 from hotloop.nn._sequential import MOST_LAYERS, MOST_RESIDUAL_NESTING
 
 MOST_BYTES = 256 << 10
@@ -54,7 +54,7 @@ def read_architecture(path: PathLike) -> Architecture:
         return built
 
     takes_images = any(name in _FOR_IMAGES for name in types) or len(input_shape or ()) == 3
-    return Architecture(str(path), layers, takes_images, input_shape)
+    return Architecture(str(path), layers, takes_images, input_shape, "Embedding" in types)
 
 
 def _parse(path: PathLike) -> dict[str, Any]:
@@ -88,26 +88,33 @@ def _build(tables: Any, prefix: str, outputs: int) -> list[nn.Layer]:
 
 
 def _layer(table: dict[str, Any], place: str, outputs: int) -> nn.Layer:
-    options = {key: value for key, value in table.items() if key != "type"}
-    for key, value in options.items():
+    options = dict(table)
+    for key, value in table.items():
         if key in _BRANCHES:
             options[key] = _build(value, f"{place}.{key}.", outputs)
         elif key in _SIZES and value == "outputs":
             options[key] = outputs
     try:
-        name = checks.choice("its type", table.get("type"), LAYERS)
-        parameters = inspect.signature(LAYERS[name]).parameters
-        if options and not parameters:
-            raise InputError(f"{name} has no options, but was given {', '.join(options)}")
-        for key in options:
-            checks.choice(f"an option of {name}", key, parameters)
-        for key, parameter in parameters.items():
-            if parameter.default is parameter.empty and key not in options:
-                raise InputError(f"{name} needs {key}")
-        layer: nn.Layer = LAYERS[name](**options)
+        if isinstance(init := options.get("init"), dict):
+            options["init"] = _made("its init's type", INITS, init)
+        layer: nn.Layer = _made("its type", LAYERS, options)
     except (InputError, OverflowError) as error:
         raise InputError(f"{place}: {error}") from None
     return layer
+
+
+def _made(title: str, kinds: Mapping[str, Any], table: dict[str, Any]) -> Any:
+    options = dict(table)
+    name = checks.choice(title, options.pop("type", None), kinds)
+    parameters = inspect.signature(kinds[name]).parameters
+    if options and not parameters:
+        raise InputError(f"{name} has no options, but was given {', '.join(options)}")
+    for key in options:
+        checks.choice(f"an option of {name}", key, parameters)
+    for key, parameter in parameters.items():
+        if parameter.default is parameter.empty and key not in options:
+            raise InputError(f"{name} needs {key}")
+    return kinds[name](**options)
 
 
 @contextmanager

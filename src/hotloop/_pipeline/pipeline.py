@@ -1,12 +1,13 @@
 """`Pipeline`: a model with the encoder that lets it take raw data."""
 
+import copy
 import math
-from dataclasses import replace
 from typing import Any, Self, TypeVar, Unpack, final
 
 import numpy as np
 
 from hotloop import _checks as checks
+from hotloop import losses
 from hotloop._data.dataset import Part
 from hotloop._data.images import Images
 from hotloop._data.tables.options import Reading, ReadingOptions
@@ -17,12 +18,12 @@ from hotloop._model import arrays, model_file
 from hotloop._model.arrays import Array
 from hotloop._model.inference import regression_scores
 from hotloop._model.learner import Where
-from hotloop._model.model import Model, classified, model_of, real_of, snapshot_of
+from hotloop._model.model import Model, classified, model_of, real_of, snapshot_of, where_of
+from hotloop._model.model_file import Contents
 from hotloop._model.overwriting import check_onnx_target
 from hotloop._model.scores import History
-from hotloop._pipeline import format_1
 from hotloop._pipeline.encoder import ArrayEncoder
-from hotloop._pipeline.image_inputs import arranged, decoded_for_model, stored_pixels
+from hotloop._pipeline.image_inputs import arranged, decoded_for_model
 from hotloop._pipeline.raw_data import as_dataset, as_inputs, as_rows
 from hotloop._pipeline.tables.encoder import TableEncoder
 from hotloop._pipeline.tables.sources import table_to_predict, tables_to_score
@@ -57,6 +58,34 @@ class Pipeline:
         pipeline._encoder, pipeline.model, pipeline._table = encoder, model, table
         pipeline.history = pipeline.validation = None
         return pipeline
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The bytes of its file, so that a pickle opens in later releases too."""
+        public = {key: value for key, value in vars(self).items() if not key.startswith("_")}
+        del public["model"]
+        return {
+            "file": model_file.to_bytes(self._contents()),
+            **where_of(self.model)._asdict(),
+            "attributes": public | {"history": self.history and vars(self.history)},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        where = Where(state["device"], state["threads"], state["plan"])
+        restored = _restored(model_file.PICKLE, model_file.from_bytes(state["file"]), where)
+        vars(self).update(vars(restored) | state["attributes"])
+        if history := state["attributes"]["history"]:
+            self.history = History(**history)
+
+    def __copy__(self) -> Self:
+        """It shares the model."""
+        copied = type(self).__new__(type(self))
+        vars(copied).update(vars(self))
+        return copied
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        copied = memo[id(self)] = type(self).__new__(type(self))
+        vars(copied).update(copy.deepcopy(vars(self), memo))
+        return copied
 
     def __repr__(self) -> str:
         return f"<Pipeline for {self.task}, around {self.model!r}>"
@@ -147,7 +176,7 @@ class Pipeline:
 
     def save(self, path: PathLike) -> None:
         """Write the model and the encoder to one safetensors file, atomically."""
-        model_file.write(path, model_file.Contents(snapshot_of(self.model), self._describe()))
+        model_file.write(path, self._contents())
 
     def export_onnx(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write an ONNX file from `encode`'s array to the probabilities, or to the target."""
@@ -163,6 +192,9 @@ class Pipeline:
         return arrays.contiguous(x, self._encoder.exported_input_type).reshape(
             len(x), *self.model.input_shape
         )
+
+    def _contents(self) -> Contents:
+        return Contents(snapshot_of(self.model), self._describe())
 
     def _describe(self) -> dict[str, Any]:
         if self._table is None:
@@ -204,21 +236,28 @@ class Pipeline:
         return x
 
 
+# A pickle names only what is public.
+Pipeline.__module__ = "hotloop"
+
+
 def load(path: PathLike, device: str = "auto", *, threads: int | None = None) -> Any:
     """Open a saved `Model` or `Pipeline`, whichever it is, on any device."""
-    contents = model_file.read(path)
-    state, description, table = contents.snapshot, contents.encoder, None
-    if description is None:
-        return model_of(state, Where(device, threads))
+    contents, where = model_file.read(path), Where(device, threads)
+    if contents.encoder is None:
+        return model_of(contents.snapshot, where)
+    return _restored(path, contents, where)
+
+
+def _restored(path: PathLike, contents: Contents, where: Where) -> Pipeline:
+    network, description, table = contents.snapshot.network, contents.encoder or {}, None
     with model_file.damage_reported(path):
-        description = (
-            format_1.migrated(description) if contents.format_version == 1 else description
-        )
-        inputs, outputs = map(
-            math.prod, (state.network.input_shapes[0], state.network.output_shapes[0])
-        )
-        encoder = ArrayEncoder.restore(description, inputs, outputs)
-        encoder = replace(encoder, pixels=stored_pixels(contents))
+        shape, (outputs, *more) = network.input_shapes[0], network.output_shapes[0]
+        if network.has_several_inputs or network.packing is not None or more:
+            raise InputError("a pipeline's model has one input, and one flat output")
+        encoder = ArrayEncoder.restore(description, shape, outputs)
+        if encoder.classes and not isinstance(network.classifier, losses.CrossEntropy):
+            raise InputError("it has classes, but its loss is not cross_entropy")
         if checks.choice("the encoder's type", description["type"], ("arrays", "table")) == "table":
-            table = TableEncoder.restore(description, inputs, 1 if encoder.classes else outputs)
-    return Pipeline._of(encoder, model_of(state, Where(device, threads)), table)
+            targets = 1 if encoder.classes else outputs
+            table = TableEncoder.restore(description, math.prod(shape), targets)
+    return Pipeline._of(encoder, model_of(contents.snapshot, where), table)

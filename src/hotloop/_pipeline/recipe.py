@@ -19,12 +19,14 @@ from hotloop._data.tables.table import number_text
 from hotloop._data.tables.typed import is_categorical
 from hotloop._errors import InputError
 from hotloop._files import PathLike
-from hotloop._model import arrays
+from hotloop._model import arrays, model_file
 from hotloop._model.arrays import Array
+from hotloop._model.augmentation import checked_augmentations
 from hotloop._model.comparison import RowShape
 from hotloop._model.model import Model, learner_of, real_of
+from hotloop._model.overwriting import FileStatus, identify, unfinished_beside
 from hotloop._model.snapshot import LARGEST_SEED
-from hotloop._pipeline import format_1, image_files, image_inputs
+from hotloop._pipeline import image_files, image_inputs
 from hotloop._pipeline.architecture import Architecture
 from hotloop._pipeline.encoder import ArrayEncoder, Scaling, largest_bytes
 from hotloop._pipeline.holdout import held_fraction, is_fraction, split_dataset
@@ -38,6 +40,7 @@ from hotloop._pipeline.tables.sources import reading_for, table_to_train_on, tab
 from hotloop._pipeline.tables.training_table import Roles, TrainingTable
 from hotloop._pipeline.targets import TASKS, find_classes, guess_task, real_targets
 from hotloop._pipeline.training import TableSource, Training
+from hotloop._sweep.checkpoint import member_headers
 from hotloop._sweep.splits import holdout_rows
 
 SCHEDULES = ("cosine", "constant", "plateau")
@@ -63,9 +66,12 @@ class Recipe:
 
     def resuming(self, checkpoint: PathLike | None) -> "Recipe":
         """A run that an earlier release began goes on by that release's rules."""
-        if checkpoint is None or not format_1.began_in_format_1(checkpoint):
+        if checkpoint is None:
             return self
-        return replace(self, as_format_1=True)
+        beside = unfinished_beside(checkpoint)
+        run = checkpoint if identify(beside) is FileStatus.NOTHING else beside
+        headers = model_file.read_header(run), *member_headers(checkpoint)
+        return replace(self, as_format_1=any(header and header.as_format_1 for header in headers))
 
     def prepare(self, data: Any, validation: Any, keeps_table: bool = False) -> Training:
         """With `keeps_table`, the result has a table's `source`."""
@@ -102,6 +108,8 @@ class Recipe:
         if architecture.takes_images or self.augment or self.image_size:
             wanted = architecture.name if architecture.takes_images else "that option"
             raise InputError(f"{wanted} is for images, and {whole.table.name} is a table")
+        if architecture.takes_ids:
+            raise _lacks_ids(architecture, f"the columns of {whole.table.name} are standardised")
         classes, fraction = whole.classes, held_fraction(validation)
         groups = whole.copy_groups() if (fraction or keeps_table) and not self.as_format_1 else None
         strata = whole.y[whole.rows] if classes else None
@@ -145,6 +153,8 @@ class Recipe:
         size: tuple[int, int] | None,
         validation: Any,
     ) -> Training:
+        if architecture and architecture.takes_ids and isinstance(dataset.main, Images):
+            raise _lacks_ids(architecture, "image files are scaled")
         whole, format = _training_rows(dataset.main, architecture, size, self.as_format_1)
         if architecture is None:
             architecture = (
@@ -166,6 +176,9 @@ class Recipe:
 
         def fit_pipeline(some: Part) -> Pipeline:
             x, targets = as_rows(some.x), math.prod(some.targets.shape[1:])
+            if architecture.takes_ids:
+                model = self._model([], architecture, classes, targets, x.shape[1:])
+                return Pipeline._of(self._encoder(some, classes, scales_inputs=False), model)
             pixels = Pixels.of(x, format, are_images, may_stretch=not self.as_format_1)
             are_pixels = dataset.holds_pixels or bool(pixels and pixels.span)
             scaling = _scaling_layers(x, are_pixels, are_images)
@@ -242,6 +255,13 @@ class Recipe:
         if self.epochs is not None:
             return checks.integer("epochs", self.epochs), batch_size
         return min(200, max(10, round(_USUAL_STEPS / math.ceil(rows / batch_size)))), batch_size
+
+
+def _lacks_ids(architecture: Architecture, reason: str) -> InputError:
+    return InputError(
+        f"{architecture.name} has an Embedding, which takes ids, but {reason}; "
+        "give it arrays of whole numbers, such as x and y in an .npz file"
+    )
 
 
 def _classes(part: Part | Images, task: str | None) -> tuple[Any, ...] | None:
