@@ -537,8 +537,8 @@ def draw(seed):
     if drawer.ids is not None:
         drawer.embedding()
         if chance(0.5):  # a matmul reads the ids too
-            drawer.dense(drawer.plain("all columns", [drawer.ids], lambda x: x.reshape(-1, 3)), 4)
-            drawer.plain("tanh", [drawer.usable[-1]], *UNARY["tanh"])
+            drawer.plain("tanh", [drawer.dense(drawer.ids, 4)], *UNARY["tanh"])
+            del drawer.usable[-2]  # its values are large
     for _ in range(rng.integers(1, 6 if drawer.style == "rows" else 8)):
         drawer.grow()
     batch_size = pick((5, 16, 23, 64, 150))

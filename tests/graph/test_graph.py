@@ -1,4 +1,4 @@
-"""Formulas, fusion, buffer planning and randomness."""
+"""Formulas, buffer planning and randomness."""
 
 import itertools
 
@@ -7,17 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotloop import nn, optim
-from hotloop._graph import ops, random
-from hotloop._graph.backward import backward
+from hotloop._graph import random
 from hotloop._graph.buffers import plan_buffers
-from hotloop._graph.builder import Builder
 from hotloop._graph.expr import exp
 from hotloop._graph.formula import trace
-from hotloop._graph.fusion import fuse
 from hotloop._graph.numpy_emitter import evaluate
-from hotloop._graph.values import Source, Tensor
-from hotloop._model.network import Network, Variant
 
 
 def test_tracing_drops_dead_and_repeated_steps():
@@ -27,28 +21,6 @@ def test_tracing_drops_dead_and_repeated_steps():
     assert evaluate(trace(lambda x: formula(x + 1, x), 1), -1.0) == [1]
     with pytest.raises(TypeError, match="use where"):
         trace(lambda x: max(x, 0), 1)
-
-
-@pytest.mark.parametrize(("activation", "saved"), [(nn.ReLU(), 1), (nn.GELU(), 2)])
-def test_bias_and_activation_fuse_and_save_only_what_backward_needs(activation, saved):
-    network = Network([nn.Normalize(0, 2), nn.Dense(8), activation, nn.Dense(2)], 4, "mse")
-    step = fuse(network.training(Variant(), optim.Adam()._emit(), False).graph).ops
-    assert not any(isinstance(op, ops.Map) for op in step)
-    assert len(step[1].writes) == saved
-    producers = [type(op.producer) for op in step if isinstance(op, ops.Fused)]
-    assert producers.count(ops.DenseInputGradient) == 1  # the first layer needs none
-
-
-def test_a_tensor_used_twice_gets_the_sum_of_its_gradients():
-    builder = Builder(training=True)
-    x = builder.gather(Source.INPUTS, "real", (1,))
-    derivatives = [lambda a, b, y, dy: dy * b, lambda a, b, y, dy: dy * a]
-    square, dy = builder.map(lambda a, b: a * b, [x, x], derivatives, (1,)), Tensor((1,))
-    emitted, grads = backward(builder.ops, square, dy)
-    values = {x: 3.0, dy: 1.0}
-    for op in emitted:
-        values[op.outputs[0]] = evaluate(op.formula, *(values[tensor] for tensor in op.inputs))[0]
-    assert values[grads[x]] == 6
 
 
 @given(

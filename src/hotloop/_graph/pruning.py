@@ -11,7 +11,7 @@ from hotloop._graph.values import Tensor
 
 
 def prune(graph: Graph) -> Graph:
-    """Without the ops whose only effect is a tensor that nothing reads, and such results of maps."""
+    """Without the ops, and the results of maps, that are only tensors which nothing reads."""
     needed: set[object] = set(graph.kept)
     stages = {}
     for name, stage in reversed(list(graph.stages.items())):

@@ -6,8 +6,19 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hotloop._errors import InputError
 from hotloop._graph import ops
 from hotloop._graph.values import FrozenArray, Gradient, Parameter, Tensor
+
+_MOST_TABLE_ENTRIES = 2**27
+
+
+def require_table_size(entries: int) -> None:
+    if entries > _MOST_TABLE_ENTRIES:
+        raise InputError(
+            f"the slices, joins, transposes and repeats move over {_MOST_TABLE_ENTRIES:,} values "
+            "of a row, which is the limit"
+        )
 
 
 def table(indices: ArrayLike) -> FrozenArray:
@@ -51,6 +62,7 @@ def transposed(op: ops.Take, position: int, grad: Tensor, output: Tensor | Gradi
     taken = indices[terms, places] - start
     order = np.argsort(taken, kind="stable")
     counts = np.bincount(taken, minlength=stop - start)
+    require_table_size(counts.max() * (stop - start))
     ranks = np.arange(len(taken)) - np.repeat(np.cumsum(counts) - counts, counts)
     result = np.full((max(1, counts.max()), stop - start), -1, np.int32)
     result[ranks, taken[order]] = places[order]

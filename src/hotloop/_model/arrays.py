@@ -237,7 +237,7 @@ def targets(
     rule: tuple[Loss, RowShape] | None,
     allow_rounding: bool,
 ) -> Array:
-    """`rule` is a built-in loss and its output. `allow_rounding` is for a caller that scores `y`."""
+    """`rule` is a built-in loss and its output's shape."""
     array = numeric(name, y)
     if rule and array.shape[1:] == rule[1] != shape:
         raise InputError(

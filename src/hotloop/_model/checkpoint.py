@@ -49,7 +49,7 @@ class Stored(NamedTuple):
 
 
 class Checkpoint:
-    """A finished run at `path` stays until this one has finished, which is kept beside it so long."""
+    """A finished run at `path` stays until this one, which is kept beside it, has finished."""
 
     def __init__(
         self,

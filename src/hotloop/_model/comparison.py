@@ -74,7 +74,8 @@ class Comparison:
             known = " or ".join(", ".join(map(str, shapes)) for shapes, _ in self.traces)
             raise InputError(
                 f"a file holds no code, so {self.title} takes only the targets that it was traced "
-                f"with, whose rows have shape {known or 'none'}; these have {', '.join(map(str, shapes))}"
+                f"with, whose rows have shape {known or 'none'}; "
+                f"these have {', '.join(map(str, shapes))}"
             )
         outputs = {squeezed(node.sizes): node.sizes for node in reversed(forward.outputs)}
         spellings = [
@@ -105,7 +106,7 @@ class Comparison:
             return self.function(packed(outputs, forward.packing), y if is_several else y[0])
 
         shapes = [*(node.shape for node in forward.outputs), *((None, *each) for each in targets)]
-        function = scope.trace(self.title, compared, shapes)
+        function = scope.trace_for_training(self.title, compared, shapes)
         if scope.weights.keys() != known:
             raise InputError(f"{self.title} calls a layer that the network does not; use minimize")
         if self.title != "the loss" and function.packing is not None:

@@ -37,8 +37,16 @@ def _asks_to_stop(answer: object) -> bool:
     return bool(answer)
 
 
+def warn_of_short_average(average: float | None, steps: int) -> None:
+    if average and steps and (first := average ** (steps - 1)) > _MOST_OF_FIRST_WEIGHTS:
+        warn(
+            f"after {steps:,} steps, the weights of the first are still {first:.0%} of the "
+            "average; lower average, or train for longer"
+        )
+
+
 class Fitting:
-    """One run. `call_back` calls the user's callbacks, if there are any, and gives their answers."""
+    """One run. `call_back` calls any callbacks of the user's, and gives their answers."""
 
     def __init__(
         self,
@@ -118,20 +126,15 @@ class Fitting:
 
     def _warn_of_surprises(self) -> None:
         config, train_state = self._config, self._train_state
-        if config.average and train_state.steps:
-            first = config.average ** (train_state.steps - 1)
-            if first > _MOST_OF_FIRST_WEIGHTS:
-                warn(
-                    f"after {train_state.steps:,} steps, the weights of the first are still "
-                    f"{first:.0%} of the average; lower average, or train for longer"
-                )
+        warn_of_short_average(config.average, train_state.steps)
         losses = train_state.history.val_loss or train_state.history.loss
-        if config.monitor not in ("loss", "accuracy") and len(losses) > 2 and self._best_epoch == 1:
-            if losses[-1] < losses[0]:
-                warn(
-                    f"the first epoch had the best {config.monitor} and was kept, though the loss "
-                    f"fell; if {'lower' if config.maximize else 'higher'} is better, pass maximize={not config.maximize}"
-                )
+        may_be_reversed = config.monitor not in ("loss", "accuracy") and self._best_epoch == 1
+        if may_be_reversed and len(losses) > 2 and losses[-1] < losses[0]:
+            warn(
+                f"the first epoch had the best {config.monitor} and was kept, though the loss "
+                f"fell; if {'lower' if config.maximize else 'higher'} is better, "
+                f"pass maximize={not config.maximize}"
+            )
 
     def _divergence(self, fault: NotFiniteError, first_epoch: int) -> DivergenceError:
         learner, config, train_state = self._learner, self._config, self._train_state

@@ -42,7 +42,7 @@ def check_constant_ids(function: Function) -> None:
 
 
 def check_ids(checks: IdChecks, arrays: dict[int, tuple[str, NDArray[Any]]]) -> None:
-    """`arrays` has the needed inputs by index, with their names. NaN passes, as `predict` lets it."""
+    """`arrays` has the needed inputs by index, with their names. NaN passes, as in `predict`."""
     for node in (node for node in checks.on_host if node.has_batch):
         nodes = reachable([node])
         used = {each: arrays[index] for index, each in enumerate(checks.inputs) if each in nodes}

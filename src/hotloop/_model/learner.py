@@ -66,7 +66,7 @@ def settings_for(
     values = _update.settings_of(optimizer, updating.cohorts, curves, missed_steps, average)
     if len(values) > MOST_SETTINGS:
         raise InputError(
-            f"the optimizer's groups take {len(values)} settings, and the limit is {MOST_SETTINGS}; "
+            f"the optimizer's groups take {len(values)} settings, of at most {MOST_SETTINGS}; "
             "give several patterns' weights one pattern"
         )
     table = None if fit_steps is None else _update.rate_table(optimizer, len(fit_steps))
@@ -201,7 +201,7 @@ class Learner:
         return {name: count for name, count in missed.items() if count}
 
     def updating(self, parameters: tuple[Parameter, ...]) -> Updating:
-        """For the steps that follow. As in PyTorch, a weight counts only the updates that it gets."""
+        """For the steps that follow. As in PyTorch, a weight counts only its own updates."""
         if parameters != self._updated:
             if self.network.trained and not parameters:
                 raise InputError(

@@ -186,7 +186,7 @@ class Model(Final):
 
     @_locked
     def freeze(self, *patterns: str) -> Self:
-        """Stop training the weights whose names match these shell-style patterns. Returns the model.
+        """Stop training the weights that these shell-style patterns name. Returns the model.
 
         A frozen `BatchNorm` normalises by its running statistics, and keeps them.
         """

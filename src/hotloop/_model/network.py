@@ -138,7 +138,7 @@ class Network:
             each.trace_likely_targets(self.forward[False], self.scope)
 
     def usual_objective(self) -> Objective:
-        """Before the targets are known. Without a loss, if a function takes none of the usual ones."""
+        """Before the targets are known. It has no loss if that takes none of the usual ones."""
         is_known = self.loss.built_in or self.loss.traces
         with suppress(ShapeError):
             if is_known:
@@ -152,14 +152,15 @@ class Network:
         shapes: Sequence[RowShape],
         training: Sequence[bool],
     ) -> tuple[dict[bool, Function], "Network"]:
-        """`function(net, *batch)` in those modes; and this network, with any weights that it adds."""
+        """`function(net, *batch)` in those modes; and this network, with any new weights."""
         if not callable(function):
             raise InputError(f"{name} must be a function of (net, *arrays), not {function!r:.60}")
         weights, traced = self.weights, {}
         for mode in training:
             scope = Scope(self.tree.paths, weights, mode)
             batch = [(None, *shape) for shape in shapes]
-            traced[mode] = scope.trace(name, lambda *x: function(self.tree.root, *x), batch)
+            trace = scope.trace_for_training if True in training else scope.trace
+            traced[mode] = trace(name, lambda *x: function(self.tree.root, *x), batch)
             weights = scope.weights
             _check_weights(traced[mode], weights)
             check_constant_ids(traced[mode])
@@ -209,7 +210,9 @@ def traced_network(layers: Any, input_shape: Any, loss: Any, metrics: Any = None
     forward = {}
     for training in (True, False):
         scope = Scope(tree.paths, weights, training)
-        forward[training] = scope.trace("the network", tree.root, [(None, *s) for s in shapes])
+        forward[training] = scope.trace_for_training(
+            "the network", tree.root, [(None, *s) for s in shapes]
+        )
         weights = scope.weights
     weights |= {name: spec for name, spec in tree.parameters.items() if name not in weights}
     network = Network(

@@ -214,7 +214,7 @@ def inspect(learner: Learner, x: Any, y: Any) -> Inspection:
         backend.upload(stored, previous_gradients)
 
     def grad(node: Node) -> Array:
-        """A loss starts before a last softmax or sigmoid, so the host computes the gradient by that."""
+        """A loss starts before a last softmax or sigmoid, whose gradient is left to the host."""
         if node not in current.outputs or current.has_grad(node) or not objective.takes_labels:
             return current.grad(node)
         if network.classifier is None:

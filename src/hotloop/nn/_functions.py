@@ -36,9 +36,9 @@ def _computed(node: Node) -> Any:
     for each in reachable([node]):
         if isinstance(each.operation, op.Convolution | op.Pool):
             raise InputError("it takes tensors; for plain images, see hotloop.ops")
-        if isinstance(index := each.operation, op.Index):
-            if are_bad_indices(evaluate(each, {}), index.count).any():
-                raise InputError(f"a label must be a whole number from 0 to {index.count - 1}")
+        index = each.operation
+        if isinstance(index, op.Index) and are_bad_indices(evaluate(each, {}), index.count).any():
+            raise InputError(f"a label must be a whole number from 0 to {index.count - 1}")
     return np.array(evaluate(node, {}))
 
 

@@ -70,6 +70,21 @@ class Scope:
                 raise InputError(f"{name} uses a tensor that an earlier trace has left behind")
         return traced
 
+    def trace_for_training(
+        self, name: str, function: Callable[..., Any], shapes: Sequence[Shape]
+    ) -> Function:
+        """Twice, since what Python draws or counts in it would be the same at every step."""
+        traced = self.trace(name, function, shapes)
+        if (
+            Scope(self.paths, self.weights, self.training).trace(name, function, shapes).digest
+            != traced.digest
+        ):
+            raise InputError(
+                f"{name} computes something else each time that it is traced, but Python runs only "
+                "then and not at every step; draw with hotloop.random, and make constants outside it"
+            )
+        return traced
+
     def _is_declared(self, node: Node) -> bool:
         weight = node.operation
         if not isinstance(weight, op.Weight):

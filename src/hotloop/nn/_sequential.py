@@ -88,7 +88,8 @@ class Residual(Layer):
         if body.shape[1:] != shortcut.shape[1:]:
             cure = "" if self.shortcut else "; give it a shortcut that makes the same shape"
             raise ShapeError(
-                f"its body gives shape {body.shape[1:]}, and its shortcut {shortcut.shape[1:]}{cure}"
+                f"its body gives shape {body.shape[1:]}, "
+                f"and its shortcut {shortcut.shape[1:]}{cure}"
             )
         return body + shortcut
 

@@ -159,7 +159,7 @@ class Linear(Decay):
 @final
 @dataclass(frozen=True)
 class Sampled(Schedule):
-    """A user's function of a run's progress, times `scale`. It is called on the host, for each step.
+    """A function of a run's progress, times `scale`. The host calls it for each step.
 
     A file or a pickle cannot hold it. Those keep `rates`, at even distances, to interpolate.
     """
@@ -167,7 +167,7 @@ class Sampled(Schedule):
     rates: tuple[float, ...] = field(repr=False)
     scale: float = 1.0
     function: Callable[[float], float] | None = field(default=None, compare=False)
-    # The last few, by their steps. They are pickled, so that a sweep's workers have the same rates.
+    # The last one by its steps, since a run asks again after each callback.
     tables: dict[int, NDArray[Any]] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -181,7 +181,7 @@ class Sampled(Schedule):
         return self.scale * float(self._rates_at(np.array([progress]))[0])
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"function": None}
+        return vars(self) | {"function": None, "tables": {}}
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -197,8 +197,7 @@ class Sampled(Schedule):
             table = self._rates_at(
                 np.arange(0, max(1, steps), 1 << table_shift(steps)) / max(1, steps)
             )
-            if len(self.tables) > 2:  # a sweep's folds may differ by a batch
-                self.tables.clear()
+            self.tables.clear()
             self.tables[steps] = table
         return table
 

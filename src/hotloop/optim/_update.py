@@ -27,7 +27,7 @@ class Average(NamedTuple):
 
 
 class Cohort(NamedTuple):
-    """A group's weights that have had the same number of updates, and so share their corrections."""
+    """A group's weights that have had as many updates, and so share Adam's corrections."""
 
     group: int
     parameters: tuple[Parameter, ...]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from hotloop._errors import InputError
 from hotloop._graph import ops
 from hotloop._graph.formula import IDENTITY
 from hotloop._graph.lowering.layouts import (
@@ -16,19 +15,17 @@ from hotloop._graph.lowering.layouts import (
     stored_numbers,
 )
 from hotloop._graph.ops import Op, Unit
-from hotloop._graph.takes import table
+from hotloop._graph.takes import require_table_size, table
 from hotloop._graph.traced import operations as op
-from hotloop._graph.traced.nodes import MOST_VALUES, Node
+from hotloop._graph.traced.nodes import Node
 from hotloop._graph.values import Form, FrozenArray, Parameter, Role, Tensor
 
 # Does to arrays of numbers what is to be done to the values. It gives (terms, values).
 Move = Callable[[Sequence[Indices]], Indices]
 
-_MOST_TABLE_ENTRIES = 2 * MOST_VALUES
-
 
 class Placement:
-    """`parameters` are the model's, by name. A dry run computes no tables, and is only for layouts."""
+    """`parameters` are the model's, by name. A dry run only decides layouts, without tables."""
 
     def __init__(self, parameters: Mapping[str, Parameter], is_dry: bool) -> None:
         self.ops: list[Op] = []
@@ -64,11 +61,7 @@ class Placement:
     def spend(self, entries: int) -> None:
         """Before so many numbers are computed on the host."""
         self._table_entries += entries
-        if self._table_entries > _MOST_TABLE_ENTRIES:
-            raise InputError(
-                f"its slices, joins, transposes and repeats move over {_MOST_TABLE_ENTRIES:,} "
-                "values of a row, which is the limit"
-            )
+        require_table_size(self._table_entries)
 
     def tensor(self, node: Node, layout: Layout) -> Tensor:
         """The node's values in that layout."""
@@ -83,12 +76,11 @@ class Placement:
 
     def _convert(self, node: Node, placed: Placed, layout: Layout) -> Tensor:
         value, old = placed.value, placed.layout
-        if isinstance(value, Parameter):
-            if value.form is Form.VECTOR and layout == old:
-                return self.emit(ops.Map(IDENTITY, (value,), (layout.new_tensor(node),)))
-        elif old.rows == layout.rows and 1 in (old.pixels, layout.pixels):
-            if old.is_planar or layout.is_planar:
-                return self.emit(ops.Reorder(value, layout.new_tensor(node)))
+        if isinstance(value, Parameter) and value.form is Form.VECTOR and layout == old:
+            return self.emit(ops.Map(IDENTITY, (value,), (layout.new_tensor(node),)))
+        flat, other = sorted((old, layout), key=lambda each: each.pixels)
+        if isinstance(value, Tensor) and other.is_planar and flat == Layout(other.rows):
+            return self.emit(ops.Reorder(value, layout.new_tensor(node)))
         return self.take(node, [node], layout, lambda numbers: numbers[0].reshape(1, -1), ())
 
     def in_layout(self, node: Node, layout: Layout) -> Node:
