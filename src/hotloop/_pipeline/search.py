@@ -9,15 +9,15 @@ import numpy as np
 from hotloop import nn
 from hotloop._data.dataset import Part
 from hotloop._errors import InputError
-from hotloop._model import arrays
-from hotloop._model.model import Model, learner_of, real_of, snapshot_of
-from hotloop._model.network import Network
+from hotloop._model import examples
+from hotloop._model.model import Model, borrowed, model_of, real_of, snapshot_of, where_of
+from hotloop._model.network import traced_network
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.training import Training
-from hotloop._sweep.members import Split
+from hotloop._sweep.folds import Fold
 from hotloop._sweep.result import SweepResult
 from hotloop._sweep.splits import copy_groups, fold_rows
-from hotloop._sweep.sweep import LOCAL, Setup, sweep_splits
+from hotloop._sweep.sweep import LOCAL, Setup, sweep_folds, training_options
 
 
 def search(
@@ -31,7 +31,7 @@ def search(
     """The result, and its best model with the encoder that was fitted on that model's rows."""
     by_fold = list(_parts(training, folds))
     pipelines = {fold: pipeline for fold, pipeline, _ in by_fold}
-    model, splits = by_fold[0][1].model, []
+    model, checked = by_fold[0][1].model, []
     # Members share one network, so a first layer whose scale differs by fold is applied here.
     first = model.layers[0]
     scales_here = any(each.model.layers[0] != first for each in pipelines.values())
@@ -42,30 +42,19 @@ def search(
         if scales_here:
             scale = Model(pipeline.model.layers[:1], model.input_shape, device="reference").predict
             encoded = [(scale(x), y) for x, y in encoded]
-        trained_on, scored_on = (
-            arrays.examples(x, y, learner_of(model).network, real_of(model)) for x, y in encoded
-        )
-        splits.append(Split(trained_on, scored_on, fold))
-    result = sweep_splits(
-        model,
-        splits,
-        grid,
-        training.epochs,
-        training.batch_size,
-        True,
-        progress,
-        training.augment,
-        setup,
-        metric,
-    )
+        with borrowed(model) as learner:
+            trained_on, scored_on = (examples.supervised(learner.engine, x, y) for x, y in encoded)
+        checked.append(Fold(trained_on, scored_on, fold))
+    options = training_options(training.epochs, training.batch_size, augment=training.augment)
+    result = sweep_folds(model, checked, grid, options, progress, setup, metric)
     best = pipelines[result.members[result._best_index()]["fold"]]
     trained = _with_first_layer(result.best, best.model.layers[0]) if scales_here else result.best
     return result, Pipeline._of(best._encoder, trained, best._table)
 
 
 def _with_first_layer(model: Model, layer: nn.Layer) -> Model:
-    network = Network([layer, *model.layers[1:]], model.input_shape, model.loss)
-    return Model._restore(replace(snapshot_of(model), network=network), model.device, None)
+    network = traced_network([layer, *model.layers[1:]], model.input_shape, model.loss)
+    return model_of(replace(snapshot_of(model), network=network), where_of(model))
 
 
 def _parts(

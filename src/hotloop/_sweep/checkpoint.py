@@ -5,40 +5,70 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hotloop import _checks as checks
 from hotloop._backends.interface import Backend
 from hotloop._errors import FileError
 from hotloop._files import OVERWRITE, PathLike, accessing, remove_partial_files
-from hotloop._model import model_file, snapshot
-from hotloop._model.checkpoint import data_digest, json_digest, mismatch
+from hotloop._model import model_file
+from hotloop._model.checkpoint import data_digest, json_digest, mismatch, objective_digest
 from hotloop._model.overwriting import RESUME
-from hotloop._sweep.members import Member
-from hotloop._sweep.worker import SweepSpec
+from hotloop._model.snapshot import describe_optimizer
+from hotloop._model.stored_network import describe_loss
+from hotloop._sweep.members import Member, Outcome
+from hotloop._sweep.spec import SweepSpec
 from hotloop._terminal import warn
+from hotloop.nn._description import describe_tree
 
 _MEMBER = re.compile(r"member-[0-9]+\.safetensors")
 
 
+def _recipe(spec: SweepSpec, backend: Backend) -> dict[str, int]:
+    """What a resumed sweep must share. Files keep these digests, so their parts never change."""
+    start, network, configs = spec.start, spec.start.network, [s.config for s in spec.splits]
+    assert start.learned is not None
+    shapes, first = network.input_shapes, configs[0]
+    schedule, *other_schedules = map(vars, start.schedule_states)
+    model = {
+        "layers": describe_tree(network.tree),
+        "input_shape": shapes if network.has_several_inputs else shapes[0],
+        "loss": describe_loss(network.loss),
+        "optimizer": describe_optimizer(start.optimizer),
+        "precision": start.precision,
+        "seed": start.seed,
+        "clock": start.learned.counters,
+        "schedule": schedule,
+    }
+    parts: dict[str, Any] = {
+        "model": [model, [zlib.crc32(each.data) for each in start.learned.weights.values()]],
+        "grid": spec.grid,
+        "data": [
+            data_digest(examples, backend)
+            for config in configs
+            for examples in (config.examples, config.validation and config.validation.examples)
+            if examples
+        ],
+        **{
+            name: [getattr(config, name) for config in configs]
+            for name in ("epochs", "batch_size", "shuffle", "augment")
+        },
+    }
+    where_they_apply = {
+        "objective": objective_digest(network, first.objective),
+        "steps": None if first.objective.shapes else first.steps,
+        "average": first.average,
+        "frozen": sorted(start.frozen) or None,
+        "missed_steps": start.missed_steps or None,
+        "schedules": other_schedules or None,
+    }
+    parts |= {name: part for name, part in where_they_apply.items() if part is not None}
+    return {name: json_digest(part) for name, part in parts.items()}
+
+
 class SweepCheckpoint:
     def __init__(self, path: PathLike, spec: SweepSpec, backend: Backend) -> None:
-        start, configs = spec.start, list(spec.configs.values())
-        assert start.learned is not None
-        weights = [zlib.crc32(each.data) for each in start.learned.weights.values()]
-        parts = {
-            "model": [snapshot.describe(start), weights],
-            "grid": spec.grid,
-            "data": [
-                data_digest(examples, backend)
-                for split in spec.configs
-                for examples in (split.training, split.validation)
-            ],
-            **{
-                name: [getattr(config, name) for config in configs]
-                for name in ("epochs", "batch_size", "shuffle", "augment")
-            },
-        }
-        self._recipe = {name: json_digest(part) for name, part in parts.items()}
+        self._recipe, self._score_names = _recipe(spec, backend), spec.score_names
         with accessing(path, "write") as self._folder:
             if self._folder.is_file():
                 raise FileError(f"cannot write {path}: it is a file, and a sweep needs a folder")
@@ -57,12 +87,13 @@ class SweepCheckpoint:
                 continue
             with model_file.damage_reported(file):
                 stored = (header.run or {}).get("sweep", {})
-                changed = [name for name, part in self._recipe.items() if stored.get(name) != part]
+                names = self._recipe | stored
+                changed = [name for name in names if stored.get(name) != self._recipe.get(name)]
             if changed and resume:
-                raise mismatch(self._folder, f"that sweep's {changed[0]} was different")
+                raise mismatch(self._folder, f"that sweep's {changed[0]:.40} was different")
             if changed:
                 raise FileError(
-                    f"{self._folder} holds members of a sweep whose {changed[0]} was different. "
+                    f"{self._folder} holds members of a sweep whose {changed[0]:.40} was different. "
                     f"Choose another folder, or add {OVERWRITE} to remove them"
                 )
         if resume:
@@ -84,10 +115,15 @@ class SweepCheckpoint:
     def _restore(self, member: Member) -> None:
         contents = model_file.read(path := self._file(member))
         with model_file.damage_reported(path):
-            run = contents.run or {}
-            metrics = run["metrics"] and {k: checks.number(k, v) for k, v in run["metrics"].items()}
-        member.state = replace(member.state, schedule_state=contents.snapshot.schedule_state)
-        member.trained, member.metrics = contents.snapshot.learned, metrics
+            stored, metrics = (contents.run or {})["metrics"], None
+            if stored is not None:
+                metrics = {
+                    name: None if stored[name] is None else checks.number(name, stored[name])
+                    for name in self._score_names
+                }
+        state = contents.snapshot
+        assert state.learned is not None
+        member.take(Outcome(state.learned, state.schedule_states, state.missed_steps, metrics))
 
     def keep(self, group: Sequence[Member]) -> None:
         """A disk that is full should not end the sweep."""

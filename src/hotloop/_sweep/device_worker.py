@@ -3,26 +3,26 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from hotloop import optim
-from hotloop._backends.interface import Backend, Feed
-from hotloop._graph.graph import Graph
+from hotloop._backends.interface import Backend, Feed, Settings
+from hotloop._backends.records import HISTORY_LENGTH
 from hotloop._model.arrays import Array
 from hotloop._model.pacing import Pacer
-from hotloop._model.snapshot import Snapshot
-from hotloop._model.state import State
-from hotloop._model.training import FitConfig
+from hotloop._model.state import Packed
+from hotloop._sweep.group_storage import GroupStorage
 from hotloop._sweep.members import Member, Split
-from hotloop._sweep.scoring import Metrics, Scorer, Sources
-from hotloop.optim._schedules import curve_of
+from hotloop._sweep.scoring import Scorer, Sources, named_scores
+from hotloop._sweep.spec import SweepSpec
+from hotloop._sweep.step import SharedStep
+
+Scores = dict[int, dict[str, float]]  # by a member's place in its group
 
 
-@dataclass(frozen=True)
-class PlacedSplit:
-    """A split's `FitConfig`, with its rows on the device."""
+class PlacedSplit(NamedTuple):
+    """A split's rows on the device."""
 
-    config: FitConfig
     training: Sources
     validation: Sources
 
@@ -33,50 +33,54 @@ class DeviceWorker:
     def __init__(
         self,
         backend: Backend,
-        sample: Snapshot,
-        graph: Graph,
-        capacity: int,
+        spec: SweepSpec,
+        step: SharedStep,
         width: int,
         splits: Mapping[Split, PlacedSplit],
     ) -> None:
         self.members_done = 0.0
-        self._splits = splits
-        self._states = State.allocate(sample.network, backend, sample.optimizer._state_names, width)
-        self._program = backend.compile(graph, capacity, self._states[0].storage)
+        self._step, self._splits = step, splits
+        self._storage = GroupStorage(backend, spec, width)
+        self._program = backend.compile(step.graph, step.capacity, self._storage.storage)
         self._pacer = Pacer(self._program)
-        longest = max((split.validation for split in splits), key=lambda examples: examples.rows)
-        self._scorer = Scorer(sample.network, backend, longest)
+        methods = (method for _, method in spec.start.optimizer._groups)
+        self._has_plateau = any(isinstance(method.lr, optim.Plateau) for method in methods)
+        self._scorer: Scorer | None = None
+        if held_out := [split.config.validation for split in splits if split.config.validation]:
+            self._scorer = Scorer(spec, backend, max(held_out, key=lambda data: data.examples.rows))
 
     def train(self, group: Sequence[Member]) -> Iterator[None]:
         """Fill in the members' results. It yields several times a second, and may be left there."""
-        start, config = group[0].state, self._splits[group[0].split].config
-        self._states[0].load(start.learned, *(member.state.seed for member in group))
-        first_step = start.learned.counters["step"] if start.learned else 0
-        fit_steps = range(first_step, first_step + config.steps)
+        config, count = group[0].split.config, len(group)
+        self._storage.load(group)
         # Plateau decides between epochs. Otherwise the whole training is one segment.
-        segments = config.epochs if isinstance(start.optimizer.lr, optim.Plateau) else 1
-        done_at_end = self.members_done + len(group)
+        length = config.steps_per_epoch if self._has_plateau else config.steps
+        done_at_end = self.members_done + count
         alive = dict(enumerate(group))
-        for segment in range(segments):
-            self._program.bind(*(self._feed(member, fit_steps) for member in group))
-            for steps in self._run(config.steps // segments, alive):
-                self.members_done += len(group) * steps / config.steps
+        for first in range(0, config.steps, length):
+            self._program.bind(*self._feeds(group))
+            for steps in self._run(min(length, config.steps - first), alive):
+                self.members_done += count * steps / config.steps
                 yield
             if not alive:
                 break
-            if segment < segments - 1:
-                self._score(alive, self._states[0].parameter_rows(len(group)), only_loss=True)
+            if first + length < config.steps:
+                parameters = self._storage.final_parameters(count) if self._scorer else []
+                _observe(alive, self._scores(alive, parameters, only_loss=True))
         self.members_done = done_at_end
         if alive:
-            self._finish(alive, len(group))
-        if len(alive) < len(group):
+            self._finish(alive, count, observes=self._has_plateau and config.steps % length == 0)
+        if len(alive) < count:
             # A diverged member's steps take no time, which says nothing of the next group's.
             self._pacer = Pacer(self._program)
 
-    def _feed(self, member: Member, fit_steps: range) -> Feed:
-        state, split = member.state, self._splits[member.split]
-        curve = curve_of(state.optimizer.lr, fit_steps, state.schedule_state)
-        return split.config.feed(split.training, state.seed, state.optimizer._settings(curve))
+    def _feeds(self, group: Sequence[Member]) -> Iterator[Feed]:
+        known: dict[tuple[int, int], Settings] = {}  # a setting's seeds and folds share theirs
+        for member in group:
+            state, sources = member.state, self._splits[member.split].training
+            if (key := (id(state.optimizer), id(state.schedule_states))) not in known:
+                known[key] = self._step.settings(member)
+            yield member.split.config.feed(sources, state.seed, known[key])
 
     def _run(self, remaining: int, alive: dict[int, Member]) -> Iterator[int]:
         """Yields the steps as they are queued. A member that diverges leaves `alive`."""
@@ -87,31 +91,61 @@ class DeviceWorker:
                 records = self._program.statuses()
                 for index in (records["diverged"] | records["overflowed"]).nonzero()[0].tolist():
                     if index in alive:  # kept now, since the next `bind` sets it going again
-                        alive.pop(index).trained = self._states[index].packed(1)[0]
+                        self._keep(alive.pop(index), *self._storage.final_states(index, 1))
             yield steps
 
-    def _finish(self, alive: Mapping[int, Member], group_size: int) -> None:
-        trained = self._states[0].packed(group_size)
-        scores = self._score(alive, [each.parameters for each in trained], only_loss=False)
-        for index, member in alive.items():
-            member.trained = trained[index]
-            if all(map(math.isfinite, scores[index].values())):
-                member.metrics = scores[index]
+    def _keep(self, member: Member, trained: Packed) -> None:
+        member.state = self._step.state_at(member.state, int(trained.counters["step"]))
+        member.trained = trained
 
-    def _score(
+    def _finish(self, alive: Mapping[int, Member], count: int, observes: bool) -> None:
+        trained = self._storage.final_states(0, count)
+        scores = self._scores(alive, [each.parameters for each in trained], only_loss=False)
+        if observes:
+            _observe(alive, scores)
+        for index, member in alive.items():
+            self._keep(member, trained[index])
+            if math.isfinite(scores[index]["loss"]):
+                named = scores[index].items()
+                member.metrics = {name: v if math.isfinite(v) else None for name, v in named}
+
+    def _scores(
         self, members: Mapping[int, Member], parameters: Sequence[Array] | Array, only_loss: bool
-    ) -> dict[int, Metrics]:
-        """A `Plateau` sees the loss."""
-        by_split: dict[Split, list[int]] = {}
+    ) -> Scores:
+        if (scorer := self._scorer) is None:
+            return self._training_scores(members)
+        alike: dict[tuple[Split, int], list[int]] = {}
         for index, member in members.items():
-            by_split.setdefault(member.split, []).append(index)
-        scores: dict[int, Metrics] = {}
-        for split, indices in by_split.items():
+            alike.setdefault((member.split, member.state.seed * scorer.draws), []).append(index)
+        scores: Scores = {}
+        for (split, seed), indices in alike.items():
+            assert split.config.validation
             rows, sources = [parameters[index] for index in indices], self._splits[split].validation
-            metrics = self._scorer.score(rows, split.validation, sources, only_loss)
-            scores.update(zip(indices, metrics, strict=True))
-        for index, member in members.items():
-            if isinstance(schedule := member.state.optimizer.lr, optim.Plateau):
-                observed = schedule._observe(member.state.schedule_state, scores[index]["loss"])
-                member.state = dataclasses.replace(member.state, schedule_state=observed)
+            some = scorer.score(rows, split.config.validation.examples, sources, seed, only_loss)
+            scores.update(zip(indices, some, strict=True))
         return scores
+
+    def _training_scores(self, members: Mapping[int, Member]) -> Scores:
+        """Of the last epoch, whole or not. An objective without data has no others."""
+        program, scores = self._program, {}
+        records = program.statuses()
+        for index in members:
+            record = records[index]
+            rows, totals = int(record["position"]), record["totals"]
+            if not rows:
+                row = index * HISTORY_LENGTH + (int(record["passes"]) - 1) % HISTORY_LENGTH
+                (totals,) = program.backend.download(program.history.rows(row, row + 1))
+                rows = int(record["dataset_rows"])
+            scores[index] = named_scores(self._step.readout, totals, rows, self._step.capacity)
+        return scores
+
+
+def _observe(members: Mapping[int, Member], scores: Scores) -> None:
+    """Each `Plateau` sees its member's loss."""
+    for index, member in members.items():
+        state, loss = member.state, scores[index]["loss"]
+        observed = tuple(
+            method.lr._observe(each, loss) if isinstance(method.lr, optim.Plateau) else each
+            for (_, method), each in zip(state.optimizer._groups, state.schedule_states, strict=True)
+        )
+        member.state = dataclasses.replace(state, schedule_states=observed)

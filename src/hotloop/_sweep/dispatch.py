@@ -2,13 +2,11 @@
 
 import math
 import os
-import pickle
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError, Executor, Future
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -16,9 +14,10 @@ from uuid import uuid4
 
 from hotloop._errors import DeviceError, HotloopError, InputError
 from hotloop._files import accessing
-from hotloop._sweep import worker
-from hotloop._sweep.members import Member, grouped
-from hotloop._sweep.worker import Outcome, Reply
+from hotloop._sweep import pickling, worker
+from hotloop._sweep.members import Member, Outcome, grouped
+from hotloop._sweep.spec import SweepSpec
+from hotloop._sweep.worker import Reply
 from hotloop._version import __version__
 
 _MOST_GROUPS = 1000
@@ -56,7 +55,7 @@ def _work_by_value() -> Callable[[str, str, bytes | None, Sequence[int]], Reply]
 class _Transport(ABC):
     """Gets the spec to each worker once."""
 
-    def __init__(self, executor: Any, spec: worker.SweepSpec, path: str, stack: ExitStack) -> None:
+    def __init__(self, executor: Any, spec: SweepSpec, path: str, stack: ExitStack) -> None:
         self._executor, self._spec, self._path = executor, spec, path
         stack.callback(worker.forget, path)
 
@@ -68,7 +67,7 @@ class _Transport(ABC):
         return future.result()
 
     def _pickled(self) -> bytes:
-        return pickle.dumps(self._spec, pickle.HIGHEST_PROTOCOL)
+        return pickling.dumps(self._spec)
 
     def _submit(self, work: Callable[..., Reply], spec: Any, numbers: list[int]) -> Future[Any]:
         future: Future[Any] = self._executor.submit(work, __version__, self._path, spec, numbers)
@@ -82,7 +81,7 @@ class _FileTransport(_Transport):
     user's rows behind. Without /proc, every worker asks.
     """
 
-    def __init__(self, executor: Executor, spec: worker.SweepSpec, stack: ExitStack) -> None:
+    def __init__(self, executor: Executor, spec: SweepSpec, stack: ExitStack) -> None:
         name = f"hotloop-{uuid4().hex}"
         if Path("/proc/self/fd").is_dir():
             with accessing(Path(tempfile.gettempdir(), name), "write the sweep's data to") as path:
@@ -90,7 +89,7 @@ class _FileTransport(_Transport):
                 file = stack.enter_context(os.fdopen(os.open(path, flags, 0o600), "wb"))
                 path.unlink()
                 stack.callback(os.ftruncate, file.fileno(), 0)  # forked workers hold it open
-                pickle.dump(spec, file, pickle.HIGHEST_PROTOCOL)
+                pickling.dump(spec, file)
                 file.flush()
             name += f":/proc/{os.getpid()}/fd/{file.fileno()}"
         super().__init__(executor, spec, name, stack)
@@ -117,7 +116,7 @@ def _work_from_file(version: str, path: str, pickled: bytes | None, numbers: lis
 class _DaskTransport(_Transport):
     """Dask spreads the spec itself."""
 
-    def __init__(self, executor: Any, spec: worker.SweepSpec, stack: ExitStack) -> None:
+    def __init__(self, executor: Any, spec: SweepSpec, stack: ExitStack) -> None:
         self._client = _dask_client(executor)
         self._scattered: Any = None
         executor = executor.get_executor() if executor is self._client else executor
@@ -139,7 +138,7 @@ class _DaskTransport(_Transport):
 
 def train_remotely(
     executor: Any,
-    spec: worker.SweepSpec,
+    spec: SweepSpec,
     members: Sequence[Member],
     report: Callable[[float], None],
     keep: Callable[[Sequence[Member]], None],
@@ -152,11 +151,10 @@ def train_remotely(
         )
         ((_, at_once, _),) = _answers(transport, [[]])
         size = at_once * math.ceil(len(members) / (at_once * _MOST_GROUPS))
-        answers = _answers(transport, list(grouped(members, spec.configs, size)))
+        answers = _answers(transport, list(grouped(members, size)))
         for group, _, outcomes in stack.enter_context(closing(answers)):
             for member, outcome in zip(group, outcomes, strict=True):
-                member.state = replace(member.state, schedule_state=outcome.schedule_state)
-                member.trained, member.metrics = outcome.learned, outcome.metrics
+                member.take(outcome)
             keep(group)
             report(done := done + len(group))
 

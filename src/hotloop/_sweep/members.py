@@ -6,30 +6,40 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hotloop import _checks as checks
 from hotloop import optim
 from hotloop._errors import InputError
-from hotloop._model.arrays import Examples
 from hotloop._model.snapshot import LARGEST_SEED, Snapshot
 from hotloop._model.state import Learned, Packed
 from hotloop._model.training import FitConfig
-from hotloop.optim._schedules import ScheduleState
+from hotloop.optim._schedules import ScheduleState, peak_of, with_peak
 
 MOST_MEMBERS = 100_000
-_KEYS = ("lr", "weight_decay", "seed")
+GRID_KEYS = ("lr", "weight_decay", "seed")
+
+# A member's scores by name. One that is not finite is None.
+Metrics = dict[str, float | None]
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
     """The rows that a member trains on, and those that score it."""
 
-    training: Examples
-    validation: Examples
+    config: FitConfig
     fold: int | None = None
+
+
+class Outcome(NamedTuple):
+    """What training made of a member, as a worker or a checkpoint gives it back."""
+
+    learned: Learned
+    schedule_states: tuple[ScheduleState, ...]
+    missed_steps: tuple[tuple[str, int], ...]
+    metrics: Metrics | None
 
 
 @dataclass
@@ -39,41 +49,55 @@ class Member:
     split: Split
     state: Snapshot  # its `learned` stays what it starts from
     trained: Packed | Learned | None = None
-    metrics: dict[str, float] | None = None  # stays None if it diverged
+    metrics: Metrics | None = None  # stays None if it diverged
 
     def learned(self) -> Learned:
         assert self.trained is not None
         return self.trained.unpack()
 
+    def take(self, outcome: Outcome) -> None:
+        self.trained, states, missed, self.metrics = outcome
+        self.state = dataclasses.replace(self.state, schedule_states=states, missed_steps=missed)
 
-def make_members(start: Snapshot, grid: Any, splits: list[Split]) -> list[Member]:
-    """Setting by setting, then seed by seed, then fold by fold."""
-    values = checked_grid(grid)
-    seeds = values.pop("seed", None)
-    if math.prod(map(len, values.values())) * len(seeds or [0]) * len(splits) > MOST_MEMBERS:
+    def outcome(self) -> Outcome:
+        state = self.state
+        return Outcome(self.learned(), state.schedule_states, state.missed_steps, self.metrics)
+
+
+def member_count(grid: Mapping[str, list[Any]], splits: Sequence[Split]) -> int:
+    if (count := math.prod(map(len, grid.values())) * len(splits)) > MOST_MEMBERS:
         raise InputError(f"a sweep has at most {MOST_MEMBERS:,} members")
+    return count
+
+
+def make_members(
+    start: Snapshot, grid: Mapping[str, list[Any]], splits: Sequence[Split]
+) -> list[Member]:
+    """Setting by setting, then seed by seed, then fold by fold."""
+    values, groups = dict(grid), len(start.optimizer._groups)
+    seeds = values.pop("seed", ())
     members: list[Member] = []
+    if seeds:
+        new = (ScheduleState(),) * groups
+        start = dataclasses.replace(start, learned=None, schedule_states=new, missed_steps=())
+    elif "lr" in values and start.learned:
+        new = (ScheduleState(start.learned.counters["step"]),) * groups
+        start = dataclasses.replace(start, schedule_states=new)
     for combination in itertools.product(*values.values()):
         setting = dict(zip(values, combination, strict=True))
         state = dataclasses.replace(start, optimizer=_optimizer(start.optimizer, setting))
-        if "lr" in setting and start.learned:
-            origin = start.learned.counters["step"]
-            state = dataclasses.replace(state, schedule_state=ScheduleState(origin))
-        states = [
-            dataclasses.replace(state, seed=seed, learned=None, schedule_state=ScheduleState())
-            for seed in seeds or ()
-        ]
+        states = [dataclasses.replace(state, seed=seed) for seed in seeds]
         for each, split in itertools.product(states or [state], splits):
             members.append(Member(len(members), setting, split, each))
     return members
 
 
-def grouped(
-    members: Sequence[Member], configs: Mapping[Split, FitConfig], size: int
-) -> Iterator[list[Member]]:
+def grouped(members: Sequence[Member], size: int) -> Iterator[list[Member]]:
     """A group's members take the same number of steps."""
-    for steps in dict.fromkeys(config.steps for config in configs.values()):
-        alike = [member for member in members if configs[member.split].steps == steps]
+    by_steps: dict[int, list[Member]] = {}
+    for member in members:
+        by_steps.setdefault(member.split.config.steps, []).append(member)
+    for alike in by_steps.values():
         for start in range(0, len(alike), size):
             yield alike[start : start + size]
 
@@ -83,7 +107,7 @@ def checked_grid(grid: Any) -> dict[str, list[Any]]:
         raise InputError(f'grid must be a dict such as {{"lr": [1e-3, 3e-3]}}, not {grid!r}')
     checked = {}
     for key, values in grid.items():
-        checks.choice("a key of grid", key, _KEYS)
+        checks.choice("a key of grid", key, GRID_KEYS)
         is_list = np.iterable(values) and not isinstance(values, str | bytes)
         listed = itertools.islice(values, MOST_MEMBERS + 1) if is_list else [values]
         checked[key] = [
@@ -100,10 +124,21 @@ def checked_grid(grid: Any) -> dict[str, list[Any]]:
     return checked
 
 
-def _optimizer(optimizer: Any, setting: Mapping[str, float]) -> optim.Optimizer:
-    """`lr` sets a schedule's peak."""
-    changes: dict[str, Any] = dict(setting)
-    if "lr" in setting and isinstance(optimizer.lr, optim.Schedule):
-        changes["lr"] = optimizer.lr._with_peak(setting["lr"])
-    changed: optim.Optimizer = dataclasses.replace(optimizer, **changes)
-    return changed
+def _optimizer(optimizer: optim.Optimizer, setting: Mapping[str, float]) -> optim.Optimizer:
+    if "lr" in setting:
+        optimizer = _with_peak(optimizer, setting["lr"])
+    if "weight_decay" in setting:
+        optimizer = optimizer._with_weight_decay(setting["weight_decay"])
+    return optimizer
+
+
+def _with_peak(optimizer: optim.Optimizer, peak: float) -> optim.Optimizer:
+    """It is the first group's. The others keep their ratio to it, and each its own schedule."""
+    scaled = optimizer._with_lr(peak)
+    methods = {
+        pattern: method._with_lr(with_peak(method.lr, peak_of(constant.lr)))
+        for (pattern, method), (_, constant) in zip(optimizer._groups, scaled._groups, strict=True)
+    }
+    if isinstance(optimizer, optim.Groups):
+        return dataclasses.replace(optimizer, groups=methods)
+    return methods["*"]

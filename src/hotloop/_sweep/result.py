@@ -2,19 +2,21 @@
 
 import dataclasses
 import functools
+import pickle
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, final, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from hotloop._errors import DivergenceError, InputError
 from hotloop._model.arrays import Array
 from hotloop._model.classification import Classifier
-from hotloop._model.model import Model
-from hotloop._model.snapshot import Snapshot
+from hotloop._model.learner import Where
+from hotloop._model.model import Model, learner_of, model_of
+from hotloop._sweep import pickling
 from hotloop._sweep.members import Member
+from hotloop._sweep.ranking import Ranking
 
 
 @final
@@ -35,30 +37,55 @@ class Ensemble:
     def __repr__(self) -> str:
         return f"<Ensemble of {len(self.models):,} like {self.models[0]!r}>"
 
-    def predict(self, x: ArrayLike) -> Array:
+    def predict(self, x: Any) -> Any:
+        """For several outputs, the mean of each."""
         return self._mean(lambda model: model.predict(x))
 
-    def predict_proba(self, x: ArrayLike) -> Array:
-        return self._mean(lambda model: model.predict_proba(x))
+    def predict_proba(self, x: Any) -> Array:
+        probabilities: Array = self._mean(lambda model: model.predict_proba(x))
+        return probabilities
 
-    def predict_classes(self, x: ArrayLike) -> Array:
+    def predict_classes(self, x: Any) -> Array:
         """By the mean of the probabilities."""
-        classifier = Classifier(self.models[0]._engine.network, "predict_classes")
+        classifier = Classifier(learner_of(self.models[0]).network, "predict_classes")
         return classifier.classes(self.predict_proba(x), are_probabilities=True)
 
-    def _mean(self, answer: Callable[[Model], Array]) -> Array:
+    def _mean(self, answer: Callable[[Model], Any]) -> Any:
         first = answer(self.models[0])
-        total = sum(map(answer, self.models[1:]), first.astype(np.float64))
-        return np.asarray(total / len(self.models), first.dtype)
+        totals = {key: output.astype(np.float64) for key, output in _by_key(first).items()}
+        for model in self.models[1:]:
+            for key, output in _by_key(answer(model)).items():
+                totals[key] += output
+        means = {
+            key: np.asarray(totals[key] / len(self.models), output.dtype)
+            for key, output in _by_key(first).items()
+        }
+        if isinstance(first, dict):
+            return means
+        return tuple(means.values()) if isinstance(first, tuple) else means[0]
+
+
+def _by_key(outputs: Any) -> dict[Any, Array]:
+    if isinstance(outputs, dict):
+        return outputs
+    return dict(enumerate(outputs if isinstance(outputs, tuple) else [outputs]))
 
 
 class _Models(Sequence[Model]):
     """Each is unpacked and put on the device when it is first asked for."""
 
-    def __init__(self, members: Sequence[Member], restore: Callable[[Snapshot], Model]) -> None:
+    def __init__(self, members: Sequence[Member], where: Where) -> None:
         self._states = [(member.state, member.trained) for member in members]  # not their data
-        self._restore = restore
+        self._where = where
         self._restored: dict[int, Model] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With neither a device's layout nor the user's code."""
+        states = [(state, trained and trained.unpack()) for state, trained in self._states]
+        return vars(self) | {"_states": pickling.dumps(states)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _states=pickle.loads(state["_states"]))
 
     def __repr__(self) -> str:
         return f"<{len(self):,} models>"
@@ -78,7 +105,7 @@ class _Models(Sequence[Model]):
         if index not in self._restored:
             state, trained = self._states[index]
             assert trained is not None
-            model = self._restore(dataclasses.replace(state, learned=trained.unpack()))
+            model = model_of(dataclasses.replace(state, learned=trained.unpack()), self._where)
             self._restored.setdefault(index, model)
         return self._restored[index]
 
@@ -87,8 +114,9 @@ class _Models(Sequence[Model]):
 class SweepResult:
     """`table` has a dict for each setting, best first; `members` one for each of `models`.
 
-    A score is the validation `metric`: accuracy for a classifier, and otherwise r2. What is best
-    goes by `ranked_by`, which is "loss" or that metric.
+    A score is the validation `metric`: the one that the sweep was given, or else accuracy for a
+    classifier, r2 for a regression, and the loss for any other. What is best goes by `ranked_by`,
+    which is "loss" or that metric. The dicts also have each term and each of the model's metrics.
     """
 
     metric: str
@@ -96,22 +124,17 @@ class SweepResult:
     table: list[dict[str, Any]]
     members: list[dict[str, Any]]
     models: Sequence[Model]
+    _ranking: Ranking
     _finalists: list[int]  # the best setting's members that did not diverge
 
     def __init__(self) -> None:
         raise TypeError("a SweepResult comes from hotloop.sweep")
 
     @classmethod
-    def _of(
-        cls,
-        members: Sequence[Member],
-        metric: str,
-        ranked_by: str,
-        restore: Callable[[Snapshot], Model],
-    ) -> Self:
+    def _of(cls, members: Sequence[Member], ranking: Ranking, where: Where) -> Self:
         result = cls.__new__(cls)
-        result.metric, result.ranked_by = metric, ranked_by
-        result.models = _Models(members, restore)
+        result.metric, result.ranked_by, result._ranking = ranking.score, ranking.ranked_by, ranking
+        result.models = _Models(members, where)
         result.members = [result._describe(member) for member in members]
         by_setting: dict[tuple[tuple[str, float], ...], list[int]] = {}
         for index, member in enumerate(members):
@@ -119,7 +142,7 @@ class SweepResult:
         rows = [
             (result._summarise(dict(key), indices), indices) for key, indices in by_setting.items()
         ]
-        rows.sort(key=lambda row: result._rank(row[0]))
+        rows.sort(key=lambda row: ranking.key(row[0]))
         result.table = [summary for summary, _ in rows]
         result._finalists = [index for index in rows[0][1] if not result.members[index]["diverged"]]
         return result
@@ -135,7 +158,7 @@ class SweepResult:
         return self.models[self._best_index()]
 
     def _best_index(self) -> int:
-        return min(self._survivors(), key=lambda index: self._rank(self.members[index]))
+        return min(self._survivors(), key=lambda index: self._ranking.key(self.members[index]))
 
     @functools.cached_property
     def ensemble(self) -> Ensemble:
@@ -148,32 +171,29 @@ class SweepResult:
         return self._finalists
 
     def _describe(self, member: Member) -> dict[str, Any]:
-        metrics = member.metrics
+        metrics = member.metrics or {}
+        metrics = {} if metrics.get(self.metric) is None else metrics
         return {
             **member.setting,
             "seed": member.state.seed,
             "fold": member.split.fold,
-            "score": metrics and metrics[self.metric],
-            "loss": metrics and metrics["loss"],
-            "diverged": metrics is None,
+            "score": metrics.get(self.metric),
+            **{name: metrics.get(name) for name in ("loss", *self._ranking.others)},
+            "diverged": not metrics,
         }
 
     def _summarise(self, setting: dict[str, float], indices: list[int]) -> dict[str, Any]:
         alive = [self.members[index] for index in indices if not self.members[index]["diverged"]]
-        scores, losses = ([member[name] for member in alive] for name in ("score", "loss"))
+
+        def mean(name: str) -> float | None:
+            values = [member[name] for member in alive]
+            return statistics.fmean(values) if values and None not in values else None
+
         return {
             **setting,
-            "score": statistics.fmean(scores) if alive else None,
-            "spread": statistics.pstdev(scores) if alive else None,
-            "loss": statistics.fmean(losses) if alive else None,
+            "score": mean("score"),
+            "spread": statistics.pstdev(member["score"] for member in alive) if alive else None,
+            **{name: mean(name) for name in ("loss", *self._ranking.others)},
             "members": len(indices),
             "diverged": len(indices) - len(alive),
         }
-
-    def _rank(self, row: dict[str, Any]) -> tuple[float, ...]:
-        """A setting that sometimes diverges comes after all that never do."""
-        if row["score"] is None:
-            return (2,)
-        if self.ranked_by == "loss":
-            return bool(row["diverged"]), row["loss"], -row["score"]
-        return bool(row["diverged"]), -row["score"], row["loss"]

@@ -6,17 +6,18 @@ CPU a worker for each core, and in the resident plan one worker with a block for
 
 import queue
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 
 from hotloop._backends.interface import Backend
 from hotloop._backends.workers import workers
 from hotloop._model.arrays import Examples
-from hotloop._model.training import FitConfig
 from hotloop._sweep.device_worker import DeviceWorker, PlacedSplit
-from hotloop._sweep.members import Member, Split, grouped
+from hotloop._sweep.members import Member, grouped
 from hotloop._sweep.scoring import Sources
+from hotloop._sweep.spec import SweepSpec
+from hotloop._sweep.step import SharedStep
 
 _REPORT_SECONDS = 0.1
 
@@ -24,24 +25,20 @@ _REPORT_SECONDS = 0.1
 class Trainer:
     """A sweep's data and programs on one device. They suit all `members`, whichever it trains."""
 
-    def __init__(
-        self, backend: Backend, members: Sequence[Member], configs: Mapping[Split, FitConfig]
-    ) -> None:
-        sample = members[0].state
-        network, variant = sample.network, configs[members[0].split].variant
-        graph = network.training(variant, sample.optimizer._emit(), keeps_gradients=False).graph
-        capacity = max(config.batch_size for config in configs.values())
+    def __init__(self, backend: Backend, spec: SweepSpec, members: Sequence[Member]) -> None:
+        step = SharedStep(spec, members[0].state)
         splits = {
             split: PlacedSplit(
-                config, _place(backend, split.training), _place(backend, split.validation)
+                _place(backend, split.config.examples),
+                _place(backend, held_out.examples) if (held_out := split.config.validation) else {},
             )
-            for split, config in configs.items()
+            for split in spec.splits
         }
-        layout, self._configs = backend.layout(network.parameters), configs
-        backends, self._width = backend.sweep_workers(graph, capacity, layout, len(members))
-        self._workers = [
-            DeviceWorker(each, sample, graph, capacity, self._width, splits) for each in backends
-        ]
+        layout = backend.layout(spec.start.network.parameters.values())
+        backends, self._width = backend.sweep_workers(
+            step.graph, step.capacity, layout, len(members)
+        )
+        self._workers = [DeviceWorker(each, spec, step, self._width, splits) for each in backends]
 
     @property
     def at_once(self) -> int:
@@ -59,7 +56,7 @@ class Trainer:
         `keep` gets each finished group, on its worker's thread.
         """
         groups: queue.SimpleQueue[list[Member]] = queue.SimpleQueue()
-        for group in grouped(members, self._configs, self._width):
+        for group in grouped(members, self._width):
             groups.put(group)
         for worker in self._workers:
             worker.members_done = 0

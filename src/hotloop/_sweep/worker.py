@@ -4,41 +4,18 @@ import dataclasses
 import os
 import pickle
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 from hotloop._backends.selection import open_backend
 from hotloop._backends.sharing import own_device
 from hotloop._errors import DeviceError
-from hotloop._model.snapshot import Snapshot
-from hotloop._model.state import Learned
-from hotloop._model.training import FitConfig
-from hotloop._sweep.members import Split, make_members
+from hotloop._sweep.members import Outcome, make_members
 from hotloop._sweep.running import Trainer
+from hotloop._sweep.spec import SweepSpec
 from hotloop._version import __version__
-from hotloop.optim._schedules import ScheduleState
 
 # A worker is never told that its sweep is over, so it lets go of the memory after a while.
 _IDLE_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class SweepSpec:
-    """All of a sweep, as it travels to a worker."""
-
-    start: Snapshot
-    grid: Mapping[str, Any]
-    configs: Mapping[Split, FitConfig]
-    device: str  # as the model was asked for
-    threads: int | None
-    plan: str
-
-
-class Outcome(NamedTuple):
-    learned: Learned
-    schedule_state: ScheduleState
-    metrics: dict[str, float] | None
 
 
 # How many members fill the device, and the outcomes; or None, from a worker that lacks the spec.
@@ -47,15 +24,15 @@ Reply = tuple[int, list[Outcome]] | None
 
 class _LoadedSweep:
     def __init__(self, spec: SweepSpec) -> None:
-        device, start = own_device(spec.device), spec.start
-        self._members = make_members(start, spec.grid, list(spec.configs))
-        backend = open_backend(device, start.precision, spec.threads, spec.plan)
-        self.trainer = Trainer(backend, self._members, spec.configs)
+        device, threads, plan = spec.where
+        self._members = make_members(spec.start, spec.grid, spec.splits)
+        backend = open_backend(own_device(device), spec.start.precision, threads, plan)
+        self.trainer = Trainer(backend, spec, self._members)
 
     def train(self, numbers: Sequence[int]) -> list[Outcome]:
         group = [dataclasses.replace(self._members[number]) for number in numbers]
         self.trainer.train(group)
-        return [Outcome(m.learned(), m.state.schedule_state, m.metrics) for m in group]
+        return [member.outcome() for member in group]
 
 
 class _Process:

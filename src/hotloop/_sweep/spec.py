@@ -1,0 +1,49 @@
+"""All of a sweep as data. What only the user's code can compute is computed here, beforehand."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hotloop._model.arrays import Array, Real, contiguous, require_finite
+from hotloop._model.learner import Where
+from hotloop._model.network import Network
+from hotloop._model.snapshot import Snapshot
+from hotloop._model.state import Arrays
+from hotloop._sweep.members import Split
+from hotloop.nn._description import INITS
+from hotloop.optim._update import rate_table
+
+
+@dataclass(frozen=True)
+class SweepSpec:
+    """It travels to a worker through `pickling`."""
+
+    start: Snapshot
+    grid: Mapping[str, list[Any]]
+    splits: Sequence[Split]
+    where: Where  # as the model was asked for
+    score_names: tuple[str, ...]
+    predicts: bool  # whether rmse and r2 are computed from a member's predictions
+    rate_tables: Mapping[int, tuple[Array, int] | None]  # by a member's steps
+    drawn: Mapping[int, Arrays]  # by seed: the weights whose init is a function of the user's
+
+
+def rate_tables(start: Snapshot, splits: Sequence[Split]) -> dict[int, tuple[Array, int] | None]:
+    """They are without a schedule's scale, so every setting has the same."""
+    return {steps: rate_table(start.optimizer, steps) for steps in {s.config.steps for s in splits}}
+
+
+def drawn_weights(network: Network, seeds: Sequence[int], real: Real) -> dict[int, Arrays]:
+    names = [
+        name
+        for name, (_, _, initial) in network.weights.items()
+        if initial is None or (callable(initial) and type(initial) not in INITS.values())
+    ]
+    drawn: dict[int, Arrays] = {}
+    for seed in seeds if names else ():
+        # Copies, since a function may return the same array each time.
+        initial = network.initial_weights(seed, names)
+        drawn[seed] = {name: contiguous(each, real).copy() for name, each in initial.items()}
+        for name, values in drawn[seed].items():
+            require_finite(name, values)
+    return drawn

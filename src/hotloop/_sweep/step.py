@@ -1,0 +1,67 @@
+"""The training step that all of a sweep's members share, and each one's run-time values."""
+
+from dataclasses import replace
+
+from hotloop._backends.interface import Rates, Settings
+from hotloop._errors import InputError
+from hotloop._model import steps
+from hotloop._model.learner import Updating, settings_for
+from hotloop._model.snapshot import Snapshot
+from hotloop._sweep.members import Member
+from hotloop._sweep.spec import SweepSpec
+from hotloop.optim import _update
+from hotloop.optim._schedules import curve_of
+from hotloop.optim._update import Average
+
+
+class SharedStep:
+    """`sample` is any member's state at its start. Only run-time values differ between them."""
+
+    def __init__(self, spec: SweepSpec, sample: Snapshot) -> None:
+        network, optimizer, config = sample.network, sample.optimizer, spec.splits[0].config
+        gradients = steps.gradients(network, config.objective, config.variant, sample.frozen)
+        if network.trained and not gradients.parameters:
+            raise InputError(
+                "there is nothing to train: the loss depends on no weight that is not frozen"
+            )
+        self._first_step = sample.learned.counters["step"] if sample.learned else 0
+        self._missed = dict(sample.missed_steps)
+        self._cohorts = _update.cohorts_of(optimizer, gradients.parameters, self._missed)
+        self._average = None if config.average is None else Average(config.average, self._first_step)
+        updating = Updating(_update.structure_of(optimizer), self._cohorts)
+        # It refuses more settings than a program has room for.
+        settings_for(optimizer, updating, (), self._missed, range(1), self._average)
+        update = _update.update_op(optimizer, self._cohorts, self._average is not None)
+        self.graph = gradients.step(update, keeps_gradients=False).graph
+        self.readout = gradients.readout
+        self.capacity = max(split.config.batch_size for split in spec.splits)
+        self._rates = {
+            count: table and Rates(*table, self._first_step)
+            for count, table in spec.rate_tables.items()
+        }
+        self._names = [each.name for each in network.trained]
+        self._left_alone = set(self._names) - {each.name for each in gradients.parameters}
+
+    def settings(self, member: Member) -> Settings:
+        """As `settings_for`, but members share one table of rates."""
+        optimizer, count = member.state.optimizer, member.split.config.steps
+        fit_steps = range(self._first_step, self._first_step + count)
+        curves = [
+            curve_of(method.lr, fit_steps, state)
+            for (_, method), state in zip(
+                optimizer._groups, member.state.schedule_states, strict=True
+            )
+        ]
+        values = _update.settings_of(optimizer, self._cohorts, curves, self._missed, self._average)
+        return Settings(values, self._rates[count])
+
+    def state_at(self, state: Snapshot, step: int) -> Snapshot:
+        """With the steps since its start that have left some weights alone."""
+        if not self._left_alone:
+            return state
+        since = step - self._first_step
+        counts = (
+            (name, self._missed.get(name, 0) + since * (name in self._left_alone))
+            for name in self._names
+        )
+        return replace(state, missed_steps=tuple(each for each in counts if each[1]))
