@@ -7,6 +7,7 @@ import numpy as np
 
 import hotloop as hl
 from hotloop import nn
+from hotloop._model.model import learner_of
 
 _ROWS, _FEATURES, _BATCH_SIZE = 1 << 19, 512, 4096
 _ROOM = 1 << 30
@@ -27,7 +28,7 @@ def table() -> str:
         layers = [nn.Dense(width), nn.ReLU(), nn.Dense(width), nn.ReLU(), nn.Dense(1)]
         model = hl.Model(layers, _FEATURES, device="cuda")
         placed = _epoch_seconds(model, x)
-        with mock.patch.object(model._engine.backend, "room_for", return_value=_ROOM):
+        with mock.patch.object(learner_of(model).engine.backend, "room_for", return_value=_ROOM):
             streamed = _epoch_seconds(model, x)
         name = f"{_FEATURES}-{width}-{width}-1"
         lines.append(f"| {name} | {1000 * placed:,.0f} | {1000 * streamed:,.0f} |")

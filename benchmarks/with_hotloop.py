@@ -12,7 +12,8 @@ from hotloop._backends.cuda.choice import planned
 from hotloop._backends.cuda.limits import Limits, resolve_precision
 from hotloop._backends.cuda.lowering.context import Context, arrange
 from hotloop._backends.layout import Layout
-from hotloop._model.network import Network, Variant
+from hotloop._model.model import learner_of
+from hotloop._model.steps import plain_variant
 
 _VALIDATION_ROWS = 16
 
@@ -59,12 +60,15 @@ def compile_ahead(limits: Limits, capability: int, workload: Workload) -> None:
     """Puts the kernels of its `fit` in the cache, and leaves the GPU to whoever is being timed."""
     from hotloop._backends.cuda.compiler import compile_now
 
-    layers = [_layer(layer) for layer in workload.network.layers]
-    network = Network(layers, workload.network.input_shape, workload.loss)
-    graph = network.training(Variant(), hl.optim.Adam()._emit(), keeps_gradients=False).graph
+    learner = learner_of(build_model(workload, "reference", "auto"))
+    network = learner.network
+    objective = network.objective()
+    gradients = learner.gradients(objective, plain_variant(objective.shapes))
+    update = learner.update_op(learner.updating(gradients.parameters))
+    graph = gradients.step(update, keeps_gradients=False).graph
     precision, layout = (
         resolve_precision(workload.precision, limits),
-        Layout(network.parameters, arrange),
+        Layout(network.parameters.values(), arrange),
     )
     _, plan = planned("auto", Context(graph, workload.batch_size, layout, precision, limits))
     for source in plan.sources:
@@ -101,7 +105,7 @@ class _ModelRunner(Runner):
         self._model = model
 
     def peak_gpu_bytes(self) -> int:
-        backend: Any = self._model._engine.backend
+        backend: Any = learner_of(self._model).engine.backend
         return int(backend.gpu.peak_bytes)
 
 

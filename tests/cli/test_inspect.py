@@ -92,7 +92,7 @@ def test_a_network_that_fits_is_one_launch(gpu):
 
     def launches(widths, rows):
         network = network_of(widths)
-        layout = Layout(network.parameters, arrange)
+        layout = Layout(network.parameters.values(), arrange)
         context = Context(trace_pass(network).graph, rows, layout, "float32", GPUS[gpu])
         return make_plan(context, choose_plan("auto", context).region).launches
 

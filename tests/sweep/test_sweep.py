@@ -2,10 +2,10 @@
 
 import pickle
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
+from grids import grid_on_the_reference  # noqa: F401
 from support import (
     assert_close,
     assert_same_bits,
@@ -19,9 +19,7 @@ from support import (
 
 import hotloop as hl
 from hotloop import nn, optim
-from hotloop._backends.interface import Program, Storage
 from hotloop._backends.reference import ReferenceBackend
-from hotloop._backends.reference.interpreter import Interpreter
 from hotloop._model import snapshot
 from hotloop._sweep import scoring
 from hotloop._sweep.splits import fold_rows
@@ -29,42 +27,6 @@ from hotloop._sweep.splits import fold_rows
 pytestmark = pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered", "cuda-fused")
 X, Y = blobs()
 CONFIG = {"epochs": 4, "batch_size": 16}
-
-
-class GridProgram(Program):
-    """Members side by side in one `Storage`, as in a GPU's resident plan."""
-
-    def __init__(self, backend, graph, capacity, storage):
-        super().__init__(backend, capacity, storage)
-        self.graph, self.interpreters = graph, []
-        buffers = storage.parameters, storage.gradients, storage.optimizer_state, storage.counters
-        histories = self.history.view((storage.members, 1024), self.history.dtype)
-        for index in range(storage.members):
-            own = (replace(each, address=each.address + index * each.nbytes) for each in buffers)
-            record = self.record.rows(index, index + 1)
-            self.interpreters.append(
-                Interpreter(Storage(storage.layout, 1, *own), record, histories.row(index))
-            )
-
-    def run(self, stage, steps):
-        with np.errstate(all="ignore"):
-            for interpreter, feed in zip(self.interpreters, self.feeds, strict=False):
-                for _ in range(steps):
-                    interpreter.run_batch(self.graph.stages[stage], feed)
-
-    def read(self, tensor, rows):
-        raise NotImplementedError
-
-
-@pytest.fixture(autouse=True)
-def grid_on_the_reference(monkeypatch):
-    """The CPU takes one member at a time, so this tests groups where there is no GPU."""
-
-    def sweep_workers(backend, graph, capacity, layout, members):
-        return [backend], min(members, 5)
-
-    monkeypatch.setattr(ReferenceBackend, "sweep_workers", sweep_workers)
-    monkeypatch.setattr(ReferenceBackend, "compile", lambda *arguments: GridProgram(*arguments))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +112,7 @@ def test_scores_are_those_of_evaluate(device, monkeypatch):
 
 def test_a_member_costs_few_copies(monkeypatch):
     """On a GPU each is a wait. Scoring takes the weights in and the predictions out."""
-    monkeypatch.setattr(ReferenceBackend, "lanes", lambda self, *sizes: ([self], sizes[-1]))
+    monkeypatch.setattr(ReferenceBackend, "sweep_workers", lambda self, *sizes: ([self], sizes[-1]))
     calls = Counter()
     for name in ("upload", "download", "place", "reserve"):
 

@@ -14,12 +14,10 @@ from hotloop._files import OVERWRITE, PathLike, accessing, remove_partial_files
 from hotloop._model import model_file
 from hotloop._model.checkpoint import data_digest, json_digest, mismatch, objective_digest
 from hotloop._model.overwriting import RESUME
-from hotloop._model.snapshot import describe_optimizer
-from hotloop._model.stored_network import describe_loss
+from hotloop._model.snapshot import identity
 from hotloop._sweep.members import Member, Outcome
 from hotloop._sweep.spec import SweepSpec
 from hotloop._terminal import warn
-from hotloop.nn._description import describe_tree
 
 _MEMBER = re.compile(r"member-[0-9]+\.safetensors")
 
@@ -28,20 +26,9 @@ def _recipe(spec: SweepSpec, backend: Backend) -> dict[str, int]:
     """What a resumed sweep must share. Files keep these digests, so their parts never change."""
     start, network, configs = spec.start, spec.start.network, [s.config for s in spec.splits]
     assert start.learned is not None
-    shapes, first = network.input_shapes, configs[0]
-    schedule, *other_schedules = map(vars, start.schedule_states)
-    model = {
-        "layers": describe_tree(network.tree),
-        "input_shape": shapes if network.has_several_inputs else shapes[0],
-        "loss": describe_loss(network.loss),
-        "optimizer": describe_optimizer(start.optimizer),
-        "precision": start.precision,
-        "seed": start.seed,
-        "clock": start.learned.counters,
-        "schedule": schedule,
-    }
+    first, weights = configs[0], start.learned.weights.values()
     parts: dict[str, Any] = {
-        "model": [model, [zlib.crc32(each.data) for each in start.learned.weights.values()]],
+        "model": [identity(start), [zlib.crc32(each.data) for each in weights]],
         "grid": spec.grid,
         "data": [
             data_digest(examples, backend)
@@ -58,9 +45,6 @@ def _recipe(spec: SweepSpec, backend: Backend) -> dict[str, int]:
         "objective": objective_digest(network, first.objective),
         "steps": None if first.objective.shapes else first.steps,
         "average": first.average,
-        "frozen": sorted(start.frozen) or None,
-        "missed_steps": start.missed_steps or None,
-        "schedules": other_schedules or None,
     }
     parts |= {name: part for name, part in where_they_apply.items() if part is not None}
     return {name: json_digest(part) for name, part in parts.items()}

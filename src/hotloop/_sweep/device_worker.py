@@ -146,6 +146,8 @@ def _observe(members: Mapping[int, Member], scores: Scores) -> None:
         state, loss = member.state, scores[index]["loss"]
         observed = tuple(
             method.lr._observe(each, loss) if isinstance(method.lr, optim.Plateau) else each
-            for (_, method), each in zip(state.optimizer._groups, state.schedule_states, strict=True)
+            for (_, method), each in zip(
+                state.optimizer._groups, state.schedule_states, strict=True
+            )
         )
         member.state = dataclasses.replace(state, schedule_states=observed)

@@ -70,19 +70,25 @@ def member_count(grid: Mapping[str, list[Any]], splits: Sequence[Split]) -> int:
     return count
 
 
+def common_start(model: Snapshot, grid: Mapping[str, list[Any]]) -> Snapshot:
+    """What every member starts from, but for its own setting and seed."""
+    groups = len(model.optimizer._groups)
+    if "seed" in grid:
+        new = (ScheduleState(),) * groups
+        return dataclasses.replace(model, learned=None, schedule_states=new, missed_steps=())
+    if "lr" in grid and model.learned:
+        new = (ScheduleState(model.learned.counters["step"]),) * groups
+        return dataclasses.replace(model, schedule_states=new)
+    return model
+
+
 def make_members(
     start: Snapshot, grid: Mapping[str, list[Any]], splits: Sequence[Split]
 ) -> list[Member]:
     """Setting by setting, then seed by seed, then fold by fold."""
-    values, groups = dict(grid), len(start.optimizer._groups)
+    values, start = dict(grid), common_start(start, grid)
     seeds = values.pop("seed", ())
     members: list[Member] = []
-    if seeds:
-        new = (ScheduleState(),) * groups
-        start = dataclasses.replace(start, learned=None, schedule_states=new, missed_steps=())
-    elif "lr" in values and start.learned:
-        new = (ScheduleState(start.learned.counters["step"]),) * groups
-        start = dataclasses.replace(start, schedule_states=new)
     for combination in itertools.product(*values.values()):
         setting = dict(zip(values, combination, strict=True))
         state = dataclasses.replace(start, optimizer=_optimizer(start.optimizer, setting))

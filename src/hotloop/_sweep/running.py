@@ -14,7 +14,7 @@ from hotloop._backends.interface import Backend
 from hotloop._backends.workers import workers
 from hotloop._model.arrays import Examples
 from hotloop._sweep.device_worker import DeviceWorker, PlacedSplit
-from hotloop._sweep.members import Member, grouped
+from hotloop._sweep.members import Member, grouped, member_count
 from hotloop._sweep.scoring import Sources
 from hotloop._sweep.spec import SweepSpec
 from hotloop._sweep.step import SharedStep
@@ -23,10 +23,10 @@ _REPORT_SECONDS = 0.1
 
 
 class Trainer:
-    """A sweep's data and programs on one device. They suit all `members`, whichever it trains."""
+    """A sweep's data and programs on one device. They suit all members, whichever it trains."""
 
-    def __init__(self, backend: Backend, spec: SweepSpec, members: Sequence[Member]) -> None:
-        step = SharedStep(spec, members[0].state)
+    def __init__(self, backend: Backend, spec: SweepSpec) -> None:
+        step = SharedStep(spec)
         splits = {
             split: PlacedSplit(
                 _place(backend, split.config.examples),
@@ -36,7 +36,7 @@ class Trainer:
         }
         layout = backend.layout(spec.start.network.parameters.values())
         backends, self._width = backend.sweep_workers(
-            step.graph, step.capacity, layout, len(members)
+            step.graph, step.capacity, layout, member_count(spec.grid, spec.splits)
         )
         self._workers = [DeviceWorker(each, spec, step, self._width, splits) for each in backends]
 

@@ -7,7 +7,7 @@ from hotloop._errors import InputError
 from hotloop._model import steps
 from hotloop._model.learner import Updating, settings_for
 from hotloop._model.snapshot import Snapshot
-from hotloop._sweep.members import Member
+from hotloop._sweep.members import Member, common_start
 from hotloop._sweep.spec import SweepSpec
 from hotloop.optim import _update
 from hotloop.optim._schedules import curve_of
@@ -15,9 +15,10 @@ from hotloop.optim._update import Average
 
 
 class SharedStep:
-    """`sample` is any member's state at its start. Only run-time values differ between them."""
+    """Only run-time values differ between members."""
 
-    def __init__(self, spec: SweepSpec, sample: Snapshot) -> None:
+    def __init__(self, spec: SweepSpec) -> None:
+        sample = common_start(spec.start, spec.grid)
         network, optimizer, config = sample.network, sample.optimizer, spec.splits[0].config
         gradients = steps.gradients(network, config.objective, config.variant, sample.frozen)
         if network.trained and not gradients.parameters:
@@ -27,7 +28,9 @@ class SharedStep:
         self._first_step = sample.learned.counters["step"] if sample.learned else 0
         self._missed = dict(sample.missed_steps)
         self._cohorts = _update.cohorts_of(optimizer, gradients.parameters, self._missed)
-        self._average = None if config.average is None else Average(config.average, self._first_step)
+        self._average = (
+            None if config.average is None else Average(config.average, self._first_step)
+        )
         updating = Updating(_update.structure_of(optimizer), self._cohorts)
         # It refuses more settings than a program has room for.
         settings_for(optimizer, updating, (), self._missed, range(1), self._average)

@@ -92,7 +92,9 @@ def sweep(
         network, data, held_out = prepared_data(learner, x, y, validation, objective)
     if not data.objective.shapes:
         if steps is None or (epochs, batch_size, folds) != (None, None, None):
-            raise InputError("without arrays, sweep takes steps=, and no epochs, batch_size or folds")
+            raise InputError(
+                "without arrays, sweep takes steps=, and no epochs, batch_size or folds"
+            )
     elif steps is not None or epochs is None or batch_size is None:
         raise InputError("with arrays, sweep takes epochs= and batch_size=, and not steps")
     elif (validation is None) == (folds is None):
@@ -106,7 +108,7 @@ def sweep(
         kept = (
             member_headers(checkpoint) if checked_resume(resume, checkpoint) and checkpoint else []
         )
-        as_format_1 = any(header.format_version == 1 for header in kept)
+        as_format_1 = any(header.as_format_1 for header in kept)
         parts = cross_validation(data, folds, split_seed, groups_copies=not as_format_1)
     setup = Setup(executor, checkpoint, resume, checks.flag("overwrite", overwrite))
     return sweep_folds(model, parts, grid, options, progress, setup, metric, maximize, network)
@@ -237,7 +239,7 @@ def _train(
     if not (left := [member for member in members if member.trained is None]):
         return
     train = (
-        Trainer(backend, spec, left).train
+        Trainer(backend, spec).train
         if executor is None
         else functools.partial(train_remotely, executor, spec)
     )

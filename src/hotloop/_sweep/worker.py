@@ -27,7 +27,7 @@ class _LoadedSweep:
         device, threads, plan = spec.where
         self._members = make_members(spec.start, spec.grid, spec.splits)
         backend = open_backend(own_device(device), spec.start.precision, threads, plan)
-        self.trainer = Trainer(backend, spec, self._members)
+        self.trainer = Trainer(backend, spec)
 
     def train(self, numbers: Sequence[int]) -> list[Outcome]:
         group = [dataclasses.replace(self._members[number]) for number in numbers]

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import xlogy
@@ -12,18 +12,19 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
 
 from hotloop._errors import DivergenceError, InputError
-from hotloop._model import arrays
+from hotloop._graph.values import Role
+from hotloop._model import examples
 from hotloop._model.arrays import Array
 from hotloop._model.fitting import Fitting
-from hotloop._model.model import Model
+from hotloop._model.model import borrowed, learner_of, real_of
+from hotloop._model.scores import History
+from hotloop._model.snapshot import Snapshot
 from hotloop._model.state import Arrays, Learned
-from hotloop._model.training import FitConfig, History
+from hotloop._model.training import FitConfig, steps_for
 from hotloop._sweep.splits import copy_groups, holdout_rows
 from hotloop._terminal import warn
-from hotloop.sklearn._objective import Scales
-
-if TYPE_CHECKING:
-    from hotloop.sklearn._perceptron import Perceptron
+from hotloop.sklearn._fitted import Fitted
+from hotloop.sklearn._objective import SGD, Adam, Scales
 
 _USUAL_BATCH = 200
 # Of learning_rate="adaptive".
@@ -44,8 +45,9 @@ class Rows(NamedTuple):
 class Descent:
     """It keeps the estimator's fitted attributes up to date."""
 
-    def __init__(self, owner: "Perceptron", rows: Rows, generator: Any, is_partial: bool) -> None:
+    def __init__(self, owner: Fitted, rows: Rows, generator: Any, is_partial: bool) -> None:
         self._owner, self._is_partial, self._model = owner, is_partial, owner._model()
+        self._learner = learner_of(self._model)
         self._held_out: Rows | None = None
         if owner.early_stopping:
             rows, self._held_out = self._split(rows, generator)
@@ -90,40 +92,43 @@ class Descent:
         )
 
     def _config_for(self, rows: Rows) -> FitConfig:
-        owner, model, count = self._owner, self._model, len(rows.x)
+        owner, count = self._owner, len(rows.x)
         y = rows.targets.argmax(axis=1) if owner.out_activation_ == "softmax" else rows.targets
-        examples = arrays.examples(rows.x, y, model._engine.network, model._real, rows.weights)
+        data = examples.supervised(self._learner.engine, rows.x, y, rows.weights)
         wanted = _USUAL_BATCH if owner.batch_size == "auto" else int(owner.batch_size)
         if wanted > count and owner.batch_size != "auto":
             warn(f"batch_size is clipped to the {count:,} rows")
         epochs = 1 if self._is_partial else int(owner.max_iter)
-        return FitConfig(examples, None, epochs, min(wanted, count), bool(owner.shuffle))
+        batch_size = min(wanted, count)
+        steps = steps_for(epochs, count, batch_size)
+        return FitConfig(*data, None, steps, batch_size, bool(owner.shuffle))
 
     def _new_state(self, generator: Any) -> dict[str, Any]:
-        trained, owner = self._model._engine.network.trained, self._owner
-        zeros = {each.name: np.zeros(each.shape, self._model._real) for each in trained}
+        trained, owner = self._learner.network.trained, self._owner
+        zeros = {each.name: np.zeros(each.shape, real_of(self._model)) for each in trained}
+        names = owner._optimizer()._state_names
         return {
             "solver": owner.solver,
             "seed": _seed_from(generator),
             "rate_factor": 1.0,
-            "moments": {name: list(zeros.values()) for name in self._model.optimizer._state_names},
+            "moments": {name: list(zeros.values()) for name in names},
             # A warm start goes on to new batches and masks.
             "clock": {"step": 0, "draws": owner.t_, "epoch": len(owner.loss_curve_)},
         }
 
     def run(self) -> None:
         owner, model, state = self._owner, self._model, self._state
-        engine, weights = model._engine, owner._weights_for(model)
-        with model._write_lock, model._lock:
+        weights = owner._weights_for(model)
+        with borrowed(model) as learner:
             optimizer_state = {
                 k: dict(zip(weights, v, strict=True)) for k, v in state["moments"].items()
             }
-            engine.seed = state["seed"]
-            engine.state.load(Learned(weights, optimizer_state, state["clock"]), engine.seed)
-            self._set_optimizer()
+            learned = Learned(weights, optimizer_state, state["clock"])
+            settings = self._optimizer(), learner.wanted_precision, state["seed"]
+            learner.take_up(Snapshot(learner.network, *settings, learned))
             self._squares, owner.n_iter_ = self._sum_of_squares(), 0
             try:
-                Fitting(model, self._config, [self._after_epoch], None, False).run(False)
+                Fitting(learner, self._config, self._after_epoch, None, False).run(False)
             except KeyboardInterrupt:
                 warn("training was interrupted; the weights so far stay")
             except DivergenceError as error:
@@ -131,7 +136,7 @@ class Descent:
                     f"the solver produced non-finite values in epoch {owner.n_iter_ + 1}; "
                     "lower learning_rate_init, or scale X and y to about 1"
                 ) from error
-            learned = engine.state.learned()
+            learned = learner.engine.state.learned()
         new_state = {name: list(each.values()) for name, each in learned.optimizer_state.items()}
         owner._solver_state = state | {"moments": new_state, "clock": learned.counters}
         owner._take_weights(self._best_weights or learned.weights)
@@ -139,7 +144,7 @@ class Descent:
             message = f"Stochastic Optimizer: Maximum iterations ({owner.max_iter}) reached"
             warn(f"{message} before convergence", ConvergenceWarning, stacklevel=4)
 
-    def _set_optimizer(self) -> None:
+    def _optimizer(self) -> Adam | SGD:
         """With weights, a batch counts as so many rows of the mean weight."""
         config, rows = self._config, self._config.examples.rows
         last_rows = rows - (config.steps_per_epoch - 1) * config.batch_size
@@ -149,22 +154,23 @@ class Descent:
             config.steps_per_epoch,
             *(count * self._weight_sum / rows for count in (config.batch_size, last_rows)),
         )
-        optimizer = self._owner._optimizer()
-        self._model._optimizer = dataclasses.replace(optimizer, lr=self._rate, scales=scales)
+        return dataclasses.replace(self._owner._optimizer(), lr=self._rate, scales=scales)
 
     @property
     def _rate(self) -> float:
         return float(self._owner.learning_rate_init * self._state["rate_factor"])
 
     def _sum_of_squares(self) -> float:
-        engine = self._model._engine
-        weights = engine.storage.parameters.rows(0, engine.storage.layout.first_bias)
-        values = engine.backend.download(weights)
+        engine = self._learner.engine
+        penalised = (each for each in engine.network.trained if each.role is Role.WEIGHT)
+        (span,) = engine.storage.layout.spans(penalised)
+        values = engine.backend.download(engine.storage.parameters.rows(span.start, span.stop))
         # Not by BLAS, whose threads would then spin beside ours.
         with np.errstate(over="ignore"):  # divergence has an error of its own
             return float(np.square(values, out=values).sum(dtype=np.float64))
 
-    def _after_epoch(self, model: Model, history: History) -> bool:
+    def _after_epoch(self, history: History) -> list[object]:
+        """Whether to stop, as the answers of a model's callbacks."""
         owner, batches = self._owner, self._config.steps_per_epoch
         # The mean penalty of the batches, as if the squares had grown evenly over the epoch.
         before, self._squares = self._squares, self._sum_of_squares()
@@ -177,7 +183,7 @@ class Descent:
         is_better = self._scores_better(self._held_out) if self._held_out else self._loses_less()
         owner._stale_epochs = 0 if is_better else owner._stale_epochs + 1
         self._follow_schedule()
-        return self._has_converged
+        return [self._has_converged]
 
     def _loses_less(self) -> bool:
         owner, best = self._owner, self._owner.best_loss_
@@ -212,7 +218,7 @@ class Descent:
                 f"No gain of tol={owner.tol:g} in {owner.n_iter_no_change} epochs: {outcome}."
             )
         if self._rate != before:
-            self._set_optimizer()
+            self._learner.optimizer = self._optimizer()
 
     def _say(self, line: str) -> None:
         if self._owner.verbose:

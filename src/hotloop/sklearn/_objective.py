@@ -1,30 +1,26 @@
 """scikit-learn's losses and update rules, where they differ from PyTorch's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from hotloop import losses, nn, optim
-from hotloop._graph.expr import Expr, exp, floor, where
-from hotloop.losses._pointwise import PointwiseLoss
-from hotloop.optim._optimizers import AdaptiveMoments
+import numpy as np
+
+from hotloop import losses, nn
+from hotloop._graph.expr import Expr, floor, where
+from hotloop.optim._optimizers import AdaptiveMoments, Method
 
 
-@dataclass(frozen=True)
-class Poisson(PointwiseLoss):
+def poisson(output: Any, y: Any) -> Any:
     """On the logarithm of the mean, and without the terms of the target alone."""
-
-    _name = "poisson"
-
-    def _loss_and_gradient(self, y: Expr, target: Expr) -> tuple[Expr, Expr]:
-        return exp(y) - target * y, exp(y) - target
+    return np.exp(output) - y * output
 
 
 class Head(NamedTuple):
     """The end of a network. scikit-learn's gradient and loss are ours times the two factors."""
 
     layers: list[nn.Layer]
-    loss: losses.Loss
+    loss: Callable[[Any, Any], Any]
     gradient_factor: float
     loss_factor: float
 
@@ -35,7 +31,7 @@ def head_for(out_activation: str, outputs: int) -> Head:
         "softmax": Head([nn.Softmax()], losses.CrossEntropy(), 1, 1),
         "logistic": Head([nn.Sigmoid()], losses.BinaryCrossEntropy(), outputs, outputs),
         "identity": Head([], losses.MSE(), outputs / 2, 1 / 2),
-        "exp": Head([], Poisson(), outputs, outputs),
+        "exp": Head([], poisson, outputs, outputs),
     }[out_activation]
 
 
@@ -88,7 +84,7 @@ class Adam(AdaptiveMoments):
 
 
 @dataclass(frozen=True)
-class SGD(optim.Optimizer):
+class SGD(Method):
     """The rate is inside the velocity, so a new rate takes effect gradually."""
 
     lr: float
@@ -96,6 +92,7 @@ class SGD(optim.Optimizer):
     nesterov: bool
     weight_decay: float
     decay_biases: bool = False
+    clip_norm: float | None = None
     scales: Scales = field(default_factory=Scales)
 
     @property

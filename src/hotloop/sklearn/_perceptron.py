@@ -1,53 +1,31 @@
-"""What the two estimators share: the fitted attributes, and the model behind them."""
+"""What the two estimators share: their checks of the data, `fit` and their pickles."""
 
 import copy
 import itertools
 import math
-import weakref
 from abc import abstractmethod
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
-from sklearn.utils import check_random_state, gen_batches
+from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from hotloop import nn
 from hotloop._backends.memory import require_host_memory
 from hotloop._errors import InputError
 from hotloop._files import require_known_version
 from hotloop._foreign_arrays import as_numpy, require_unmasked, resolved
 from hotloop._model import arrays
 from hotloop._model.arrays import Array
-from hotloop._model.model import Model
-from hotloop._model.state import Arrays
+from hotloop._model.model import borrowed
 from hotloop.sklearn._descent import Descent, Rows
-from hotloop.sklearn._objective import Head, head_for
-from hotloop.sklearn._parameters import ACTIVATIONS, Parameters
+from hotloop.sklearn._fitted import Fitted, as_dense
 
 FEATURES = {"accept_sparse": ["csr", "csc"], "dtype": (np.float64, np.float32)}
 _PICKLE_VERSION = 1
-_DENSE_VALUES_AT_ONCE = 1 << 24
 _CHANGED_IN_PLACE = "loss_curve_", "validation_scores_", "_solver_state"
-# Apart from the estimators, whose pickles therefore hold only plain arrays and no device.
-_models: weakref.WeakKeyDictionary[Any, tuple[object, Model]] = weakref.WeakKeyDictionary()
 
 
-class Perceptron(Parameters):
-    """`coefs_` and `intercepts_` are the weights that count, so a caller may change them."""
-
-    coefs_: list[Array]
-    intercepts_: list[Array]
-    loss_: float
-    loss_curve_: list[float]
-    best_loss_: float | None
-    validation_scores_: list[float] | None
-    best_validation_score_: float | None
-    n_iter_: int
-    t_: int
-    _stale_epochs: int
-    _solver_state: dict[str, Any]  # what `partial_fit` goes on from
-
+class Perceptron(Fitted):
     @abstractmethod
     def _examples(
         self, X: Any, y: Any, is_first: bool, is_partial: bool
@@ -56,9 +34,6 @@ class Perceptron(Parameters):
 
     @abstractmethod
     def _out_activation(self) -> str: ...
-
-    @abstractmethod
-    def _score_of(self, targets: Array, outputs: Array, weights: Array | None) -> float: ...
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -98,7 +73,7 @@ class Perceptron(Parameters):
         x, targets, by_class = self._examples(features, y, is_first, is_partial)
         generator = check_random_state(self.random_state)
         sizes = [x.shape[1], *self._hidden_sizes(), targets.shape[1]]
-        rows = Rows(_dense(x), targets, _row_weights(sample_weight, by_class, len(targets)))
+        rows = Rows(as_dense(x), targets, _row_weights(sample_weight, by_class, len(targets)))
         if is_first:
             self._begin(sizes, generator, x.dtype)
         elif sizes != self._sizes():
@@ -125,53 +100,14 @@ class Perceptron(Parameters):
         self.out_activation_ = self._out_activation()
         self.t_, self.loss_curve_, self._solver_state = 0, [], {}
 
-    def _sizes(self) -> list[int]:
-        return [len(self.coefs_[0]), *map(len, self.intercepts_)]
-
-    def _head(self) -> Head:
-        return head_for(self.out_activation_, self._sizes()[-1])
-
-    def _model(self) -> Model:
-        """With any weights."""
-        (inputs, *hidden, outputs), head = self._sizes(), self._head()
-        between = [*ACTIVATIONS[self.activation], nn.Dropout(self.dropout)]
-        layers = [layer for size in hidden for layer in (nn.Dense(size), *between)]
-        layers += [nn.Dense(outputs), *head.layers]
-        own = "float32" if np.asarray(self.coefs_[0]).dtype == np.float32 else "float64"
-        options: dict[str, Any] = {
-            "loss": head.loss,
-            "device": self.device,
-            "precision": own if self.precision == "auto" else self.precision,
-        }
-        key = layers, inputs, options, self.solver, self.nesterovs_momentum
-        if self not in _models or _models[self][0] != key:
-            _models[self] = key, Model(layers, inputs, optimizer=self._optimizer(), **options)
-        return _models[self][1]
-
-    def _weights_for(self, model: Model) -> Arrays:
-        pairs = zip(self.coefs_, self.intercepts_, strict=True)
-        values = [each for coefs, intercepts in pairs for each in (np.transpose(coefs), intercepts)]
-        network = model._engine.network
-        named = dict(zip((each.name for each in network.saved), values, strict=True))
-        return arrays.named_weights(named, network, model._real)
-
-    def _take_weights(self, weights: Arrays) -> None:
-        values = list(weights.values())
-        self.coefs_, self.intercepts_ = [each.T.copy() for each in values[::2]], values[1::2]
-
     def _outputs(self, features: Any) -> Array:
         """(rows, outputs), after the last activation."""
         check_is_fitted(self)
         x = validate_data(self, unmasked("X", features), reset=False, **FEATURES)
         model = self._model()
-        with model._write_lock, model._lock:
+        with borrowed(model):
             model.set_weights(self._weights_for(model))
             return self._outputs_of(model, x)
-
-    def _outputs_of(self, model: Model, x: Any) -> Array:
-        parts = gen_batches(x.shape[0], max(1, _DENSE_VALUES_AT_ONCE // x.shape[1]))
-        outputs = np.concatenate([model.predict(_dense(x[part])) for part in parts])
-        return np.exp(outputs) if self.out_activation_ == "exp" else outputs
 
 
 def unmasked(name: str, values: Any) -> Any:
@@ -180,13 +116,6 @@ def unmasked(name: str, values: Any) -> Any:
     if hasattr(values, "__array__") and not hasattr(values, "columns"):  # a frame has no mask
         as_numpy(name, values)
     return resolved(values)
-
-
-def _dense(x: Any) -> Any:
-    if not sparse.issparse(x):
-        return x
-    require_host_memory(math.prod(x.shape) * x.dtype.itemsize, "the sparse X as a dense array")
-    return x.toarray(order="C")
 
 
 def _row_weights(sample_weight: Any, by_class: Array | float, rows: int) -> Array | None:
