@@ -73,3 +73,32 @@ def test_learning_quaternions(device):
 def test_backpropagation_with_matrices(device):
     output = run_example("backpropagation.py", device, shortened=())
     assert f"Trained on {device}" in output and figure(output, "new digits") > 0.95
+
+
+def drawn(name, device, folder):
+    """What it prints, and its picture's pixels."""
+    output = run_example(name, device, "--out", folder / "picture.png", shortened=())
+    with Image.open(folder / "picture.png") as picture:
+        return output, np.asarray(picture, float)
+
+
+def test_generating_digits(device, tmp_path):
+    output, picture = drawn("generate_digits.py", device, tmp_path)
+    assert figure(output, "new digits") < 18 and 5 < figure(output, "KL divergence") < 12
+    real, decoded, new = np.hsplit(1 - picture / 255, 3)
+    assert np.corrcoef(real.ravel(), decoded.ravel())[0, 1] > 0.9
+    assert (new.mean(), new.std()) == pytest.approx((real.mean(), real.std()), rel=0.2)
+
+
+def test_predicting_quantiles(device, tmp_path):
+    output, picture = drawn("predict_quantiles.py", device, tmp_path)
+    assert figure(output, "new points") == pytest.approx(0.9, abs=0.015)
+    band = np.all(picture == [0xCF, 0xE0, 0xF5], axis=2)
+    assert band[:, -100:].sum() > 3 * band[:, :100].sum() > 0
+
+
+def test_recommending_films(device, tmp_path):
+    output, picture = drawn("recommend_films.py", device, tmp_path)
+    assert 0.49 < figure(output, "new ratings") < 0.53
+    for colour in ([0xD5, 0x5E, 0], [0, 0x72, 0xB2], [0, 0x9E, 0x73]):  # a genre lies together
+        assert np.argwhere(np.all(picture == colour, axis=2)).std(axis=0).max() < 40

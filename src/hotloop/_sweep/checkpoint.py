@@ -73,11 +73,12 @@ class SweepCheckpoint:
                 stored = (header.run or {}).get("sweep", {})
                 names = self._recipe | stored
                 changed = [name for name in names if stored.get(name) != self._recipe.get(name)]
+            difference = changed and f"{changed[0]:.40} was different"
             if changed and resume:
-                raise mismatch(self._folder, f"that sweep's {changed[0]:.40} was different")
+                raise mismatch(self._folder, f"that sweep's {difference}")
             if changed:
                 raise FileError(
-                    f"{self._folder} holds members of a sweep whose {changed[0]:.40} was different. "
+                    f"{self._folder} holds members of a sweep whose {difference}. "
                     f"Choose another folder, or add {OVERWRITE} to remove them"
                 )
         if resume:

@@ -35,7 +35,7 @@ class Ranking(NamedTuple):
         return cls(score, tuple(others), metric, checks.flag("maximize", maximize))
 
     def key(self, row: Mapping[str, Any]) -> tuple[float, ...]:
-        """The least is the best. A setting that sometimes diverges comes after all that never do."""
+        """The least is best. A setting that sometimes diverges comes after all that never do."""
         if row["score"] is None:
             return (2,)
         sign = -1 if self.maximize else 1
