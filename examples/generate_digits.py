@@ -36,7 +36,7 @@ class Autoencoder(nn.Module):
         return self.decoder(self.encoder(x)[:, :LATENTS])
 
 
-def negative_elbo(net: Autoencoder, x: hl.Tensor) -> dict[str, Any]:
+def negative_elbo(net: Any, x: Any) -> dict[str, Any]:
     """In nats for each image, up to a constant, if a pixel's noise has a deviation of 0.2."""
     mean, log_variance = np.split(net.encoder(x), 2, axis=1)
     code = mean + np.exp(log_variance / 2) * hl.random.normal_like(mean)

@@ -208,6 +208,11 @@ def test_resuming_and_pickling(device, kind, name, value, tmp_path):
     assert_same_result(pickle.loads(pickle.dumps(sweep(device))), expected)
 
 
+def test_an_average_that_is_too_long_is_a_warning():
+    with pytest.warns(match="lower average"):
+        hl.sweep(regressor("reference"), X, Y, grid={}, folds=2, average=0.99, **CONFIG)
+
+
 def test_ranking_by_a_metric():
     metrics = {"size": lambda o, y: abs(o), "undefined": lambda o, y: np.sqrt(-1 - o**2)}
     model = regressor("reference", metrics=metrics)

@@ -2,7 +2,6 @@
 
 import copyreg
 import pickle
-from collections import ChainMap
 from io import BytesIO
 from typing import IO, Any
 
@@ -16,8 +15,7 @@ def _reduce(network: Network) -> tuple[Any, ...]:
 
 def dump(value: object, file: IO[bytes]) -> None:
     pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
-    reducers: dict[type, Any] = {Network: _reduce}
-    pickler.dispatch_table = ChainMap(reducers, copyreg.dispatch_table)
+    pickler.dispatch_table = {**copyreg.dispatch_table, Network: _reduce}
     pickler.dump(value)
 
 

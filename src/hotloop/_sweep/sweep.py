@@ -13,6 +13,7 @@ from hotloop._errors import InputError
 from hotloop._files import PathLike
 from hotloop._graph.values import Role
 from hotloop._model.checkpoint import checked_resume
+from hotloop._model.fitting import warn_of_short_average
 from hotloop._model.inference import is_regression
 from hotloop._model.learner import Learner
 from hotloop._model.model import Model, borrowed, where_of
@@ -189,6 +190,8 @@ def sweep_folds(
     with borrowed(model) as learner:  # the members use its backend, which serves one thread
         spec = _spec(learner, network or learner.network, folds, checked_grid(grid), options)
         ranking = Ranking.of(spec, metric, maximize)
+        shortest = min((split.config for split in spec.splits), key=lambda config: config.steps)
+        warn_of_short_average(shortest.average, shortest.steps)
         members = make_members(spec.start, spec.grid, spec.splits)
         _train(learner.engine.backend, spec, members, is_wanted(progress), setup)
         return SweepResult._of(members, ranking, where_of(model))
