@@ -2,12 +2,17 @@
 
 from typing import Any
 
+from hotloop._exchange import to_onnx
 from hotloop._files import PathLike
+from hotloop._model.overwriting import check_onnx_target
 from hotloop._model.snapshot import Snapshot
 
 
 def write_onnx(path: PathLike, state: Snapshot, overwrite: bool) -> None:
-    raise NotImplementedError
+    check_onnx_target(path, overwrite)
+    network, learned = state.network, state.learned
+    assert learned is not None
+    to_onnx.file_of(network.forward[False], learned.weights, network.has_several_inputs).write(path)
 
 
 def torch_module(state: Snapshot) -> Any:

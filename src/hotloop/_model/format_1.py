@@ -50,7 +50,7 @@ def has_finished(run: Description, steps: int, patience: int | None) -> bool:
 def _model(model: Description, arrays: Arrays) -> Description:
     """It had only built-in layers, and no graph. The graph's constants are added to `arrays`."""
     checks.integer("the number of layers", len(model["layers"]), high=MOST_LAYERS)
-    layers = restore_tree(list(model["layers"]), {True: [], False: []})
+    layers = restore_tree(list(model["layers"]), {True: [], False: []}, {})
     network = traced_network(layers, model["input_shape"], restore_loss(model["loss"]))
     described, constants = describe_network(network)
     arrays.update(constants)

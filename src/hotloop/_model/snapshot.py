@@ -1,7 +1,6 @@
 """A model apart from its device, and as plain data. docs/file-format.md has the form."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,15 +14,25 @@ from hotloop._graph.traced import stored
 from hotloop._model.arrays import require_valid_weight
 from hotloop._model.network import Network
 from hotloop._model.state import Arrays, Learned, StateNames
-from hotloop._model.stored_network import describe_network, describe_outline, restore_network
+from hotloop._model.stored_network import (
+    describe_network,
+    describe_outline,
+    require_floats,
+    restore_network,
+    weight_shapes,
+)
 from hotloop.optim._schedules import Sampled, ScheduleState
 from hotloop.optim._update import state_names
 
 LARGEST_SEED = 2**64 - 1
 _MOST_STEPS = 2**48
-_OPTIMIZERS: dict[str, Any] = {name: getattr(optim, name) for name in optim.__all__} | {
-    "Sampled": Sampled
-}
+_OPTIMIZERS: dict[str, Any] = {
+    name: getattr(optim, name) for name in optim.__all__ if name not in ("Optimizer", "Schedule")
+} | {"Sampled": Sampled}
+_KEYS = (
+    *("layers", "input_shape", "loss", "weights", "graphs", "optimizer", "precision", "seed"),
+    *("clock", "schedules", "frozen", "missed_steps"),
+)
 
 
 @dataclass(frozen=True)
@@ -60,26 +69,21 @@ def describe(snapshot: Snapshot) -> tuple[dict[str, Any], Arrays]:
 
 
 def identity(snapshot: Snapshot) -> dict[str, Any]:
-    """JSON's values that tell it from any other model, apart from its arrays.
+    """JSON's values that tell it from any other model, apart from its arrays and its graphs.
 
-    Checkpoints hold a digest of them, so they never change: not with the format, and for a list
-    of built-in layers not with how those are traced. What is as usual is left out.
+    Checkpoints hold a digest of them, so they stay the same from release to release. For that,
+    what is as usual is left out.
     """
     network, learned = snapshot.network, snapshot.learned
     assert learned is not None
     first, *others = map(vars, _schedule_states(snapshot))
-    layers = describe_outline(network)
-    is_described = '"Traced"' not in json.dumps(layers) and not network.metrics
-    traced = () if is_described else network.usual_objective().functions.values()
     unusual = {
         "schedules": others,
         "frozen": sorted(snapshot.frozen),
         "missed_steps": sorted(snapshot.missed_steps),
-        "graphs": list(map(stored.digest, traced)),
-        "metrics": list(network.metrics),
     }
     return {
-        **layers,
+        **describe_outline(network),
         **_settings(snapshot, learned),
         "schedule": first,
         **{key: value for key, value in unusual.items() if value},
@@ -107,33 +111,34 @@ def joined_arrays(weights: Arrays, others: Arrays) -> Arrays:
 
 def restore(description: dict[str, Any], arrays: Arrays) -> Snapshot:
     """It takes what it uses out of `arrays`."""
-    network = restore_network(description, arrays)
-    optimizer = _restore_optimizer(description["optimizer"])
-    if not isinstance(optimizer, optim.Optimizer):
-        raise InputError("its optimizer is none")
+    stored.checked_object("the model", description, _KEYS)
+    shapes = weight_shapes(description["weights"])
 
     def take(prefix: str, name: str) -> Any:
-        array, shape = arrays.pop(prefix + name), network.weights[name].shape
-        if array.shape != shape or array.dtype.kind != "f":
-            raise InputError(
-                f"{prefix}{name} is {array.dtype} of shape {array.shape}, "
-                f"not floats of shape {shape}"
-            )
+        require_floats(prefix + name, array := arrays.pop(prefix + name), shapes[name])
         require_valid_weight(prefix + name, array)
         return array
 
-    weights = {name: take("", name) for name in network.weights}
+    weights = {name: take("", name) for name in shapes}  # before anything relies on their shapes
+    network = restore_network(description, arrays)
+    optimizer = _restore_optimizer(description["optimizer"])
+    if not isinstance(optimizer, optim.Optimizer):
+        raise InputError("its optimizer is a schedule")
     optimizer_state: dict[str, Arrays] = {}
     for name, kinds in state_names_for(network, optimizer).items():
         for kind in kinds:
             optimizer_state.setdefault(kind, {})[name] = take(f"optimizer.{kind}.", name)
-    clock = description["clock"]
+    clock = stored.checked_object("the clock", description["clock"], COUNTERS.names)
     counters = {
         name: checks.integer(name, clock[name], 0, _MOST_STEPS) for name in COUNTERS.names or ()
     }
-    if len(description["schedules"]) != len(optimizer._groups):
+    if len(stored.checked_list("schedules", description["schedules"])) != len(optimizer._groups):
         raise InputError("its schedules do not fit its optimizer")
-    missed = description["missed_steps"].items()
+    frozen = stored.checked_list("frozen", description["frozen"])
+    missed = stored.checked_object("missed_steps", description["missed_steps"])
+    for name in (*frozen, *missed):
+        if stored.checked_name(name) not in weights:
+            raise InputError(f"it has no weight {name}")
     return Snapshot(
         network,
         optimizer,
@@ -141,12 +146,10 @@ def restore(description: dict[str, Any], arrays: Arrays) -> Snapshot:
         checks.integer("seed", description["seed"], 0, LARGEST_SEED),
         Learned(weights, optimizer_state, counters),
         tuple(map(_schedule_state, description["schedules"])),
-        frozenset(
-            checks.choice("a frozen weight", name, weights) for name in description["frozen"]
-        ),
+        frozenset(frozen),
         tuple(
             (name, checks.integer("missed_steps", count, 0, counters["step"]))
-            for name, count in missed
+            for name, count in missed.items()
         ),
     )
 
@@ -177,16 +180,16 @@ def describe_optimizer(item: Any) -> Any:
     return {"type": type(item).__name__, **options}
 
 
-def _restore_optimizer(description: Mapping[str, Any], depth: int = 0) -> Any:
-    options = dict(description)
-    if (name := options.pop("type")) not in _OPTIMIZERS or depth > 2:
-        raise InputError(f"hotloop.optim has no {name!r}; a newer hotloop may have it")
+def _restore_optimizer(description: Any, depth: int = 0) -> Any:
+    options = dict(stored.checked_object("an optimizer", description))
+    if depth > 2:
+        raise InputError("its optimizers are nested too deeply")
     if isinstance(options.get("lr"), dict):
         options["lr"] = _restore_optimizer(options["lr"], depth + 1)
     if "groups" in options:
+        pairs = stored.checked_list("groups", options["groups"])
         options["groups"] = {
-            p: _restore_optimizer(each, depth + 1) for p, each in options["groups"]
+            stored.checked_name(pattern): _restore_optimizer(each, depth + 1)
+            for pattern, each in pairs
         }
-    if options.keys() & {"function", "tables"}:
-        raise InputError("a schedule has options that no file has")
-    return _OPTIMIZERS[name](**options)
+    return stored.constructed("hotloop.optim", _OPTIMIZERS, options)

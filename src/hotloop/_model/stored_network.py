@@ -8,21 +8,31 @@ from typing import Any
 import numpy as np
 
 from hotloop import _checks as checks
-from hotloop import losses
+from hotloop import losses, nn
 from hotloop._errors import InputError
 from hotloop._graph.traced import stored
 from hotloop._graph.traced.nodes import Call, Function
+from hotloop._graph.traced.stored import checked_list, checked_object
 from hotloop._graph.values import FrozenArray, Role
-from hotloop._model.arrays import require_finite
-from hotloop._model.comparison import LOSSES, Comparison, checked_score_name, squeezed
+from hotloop._model.arrays import Array, require_finite
+from hotloop._model.comparison import LOSSES, Comparison, checked_metrics, squeezed
 from hotloop._model.network import MOST_ARRAYS, Modes, Network, checked_input_shapes, layers_of
 from hotloop._model.state import Arrays
-from hotloop.nn._description import INITS, describe_init, describe_tree, restore_init, restore_tree
+from hotloop.nn._description import (
+    INITS,
+    describe_init,
+    describe_tree,
+    is_built_in,
+    restore_init,
+    restore_tree,
+)
 from hotloop.nn._scope import Initial, WeightSpec
 from hotloop.nn._tree import ModuleTree
 
-# In all of a file's graphs, so that it is refused before they are built.
-MOST_STORED_NODES = 400_000
+Constant = Callable[[str], FrozenArray]
+
+# In all of a file.
+_MOST_STORED_NODES, _MOST_GRAPHS = 400_000, 1000
 _ROLES = {"weight": Role.WEIGHT, "bias": Role.BIAS, "untrained": Role.RUNNING}
 _MODES = {"training": True, "evaluation": False}
 _BUILT_IN_LOSSES = {kind.__name__: kind for kind in LOSSES.values()}
@@ -52,7 +62,7 @@ def describe_network(network: Network) -> tuple[dict[str, Any], Arrays]:
             return describe_init(value) if type(value) in INITS.values() else None
         return value
 
-    description = {
+    description: dict[str, Any] = {
         **describe_outline(network),
         "weights": [
             {
@@ -70,6 +80,7 @@ def describe_network(network: Network) -> tuple[dict[str, Any], Arrays]:
             "metrics": {name: graphs(each) for name, each in network.metrics.items()},
         },
     }
+    _require_few_enough(_graphs_in(description["graphs"]))
     return description, constants.arrays
 
 
@@ -93,17 +104,31 @@ def describe_loss(loss: Comparison) -> dict[str, Any]:
     return {"type": type(loss.built_in).__name__, **options}
 
 
-def restore_loss(description: Mapping[str, Any]) -> losses.Loss:
-    options = dict(description)
-    if (name := options.pop("type")) not in _BUILT_IN_LOSSES:
-        raise InputError(f"hotloop.losses has no {name!r}; a newer hotloop may have it")
-    loss: losses.Loss = _BUILT_IN_LOSSES[name](**options)
+def restore_loss(description: Any) -> losses.Loss:
+    loss: losses.Loss = stored.constructed("hotloop.losses", _BUILT_IN_LOSSES, description)
     return loss
+
+
+def _graphs_in(graphs: Any) -> list[Any]:
+    checked_object("graphs", graphs, ("network", "others", "loss", "metrics"))
+    in_modes = [graphs["network"], *checked_list("others", graphs["others"], _MOST_GRAPHS)]
+    compared = [graphs["loss"], *checked_object("metrics", graphs["metrics"]).values()]
+    return [
+        *(graph for each in in_modes for graph in checked_object("a mode", each, _MODES).values()),
+        *(graph for each in compared for graph in checked_list("traces", each, _MOST_GRAPHS)),
+    ]
+
+
+def _require_few_enough(graphs: list[Any]) -> None:
+    """Before any is built."""
+    checks.integer("the number of graphs", len(graphs), high=_MOST_GRAPHS)
+    parts = (checked_object("a graph", each)[key] for each in graphs for key in ("nodes", "calls"))
+    if sum(len(checked_list("a graph", part)) for part in parts) > _MOST_STORED_NODES:
+        raise InputError(f"its graphs have more than {_MOST_STORED_NODES:,} nodes and calls")
 
 
 def restore_network(description: Mapping[str, Any], arrays: Arrays) -> Network:
     """It takes the graphs' constants out of `arrays`."""
-    graphs, budget = description["graphs"], MOST_STORED_NODES
 
     @cache
     def constant(name: str) -> FrozenArray:
@@ -111,15 +136,14 @@ def restore_network(description: Mapping[str, Any], arrays: Arrays) -> Network:
             raise InputError(f"{name} is not a constant in float64")
         return FrozenArray(arrays.pop(name), np.float64)
 
-    def function(graph: Any) -> Function:
-        nonlocal budget
-        if (budget := budget - len(graph["nodes"]) - len(graph["calls"])) < 0:
-            raise InputError(f"its graphs have more than {MOST_STORED_NODES:,} operations")
-        return stored.restore(graph, constant)
-
     def modes(given: Mapping[str, Any]) -> Modes:
-        return {mode: function(given[name]) for name, mode in _MODES.items() if name in given}
+        return {
+            m: stored.restore(given[name], constant) for name, m in _MODES.items() if name in given
+        }
 
+    graphs = description["graphs"]
+    _require_few_enough(_graphs_in(graphs))
+    weights = _weights(description["weights"], constant)
     forward, others = modes(graphs["network"]), tuple(map(modes, graphs["others"]))
     shapes, has_several_inputs = checked_input_shapes(description["input_shape"])
     if len(forward) < 2 or tuple(node.shape[1:] for node in forward[False].inputs) != shapes:
@@ -127,67 +151,102 @@ def restore_network(description: Mapping[str, Any], arrays: Arrays) -> Network:
     calls: dict[bool, list[Call]] = {mode: [] for mode in _MODES.values()}
     for mode, each in (item for some in (forward, *others) for item in some.items()):
         calls[mode] += each.calls
-    root = restore_tree(description["layers"], calls)
-
-    def comparison(title: str, name: Any, traces: Any) -> Comparison:
-        restored, outputs = (
-            Comparison(title, None, stored.checked_name(name)),
-            forward[False].outputs,
-        )
-        for graph in traces:
-            traced = function(graph)
-            given, targets = traced.inputs[: len(outputs)], traced.inputs[len(outputs) :]
-            is_several = checks.flag("several", graph["several"])
-            fits = [n.shape for n in given] == [n.shape for n in outputs] and all(
-                n.has_batch for n in targets
-            )
-            if not fits or not 1 <= len(targets) <= (MOST_ARRAYS if is_several else 1):
-                raise InputError(f"{title} does not fit the network's outputs")
-            if title != "the loss" and traced.packing is not None:
-                raise InputError(f"{title} has several outputs")
-            restored.traces[tuple(squeezed(node.sizes) for node in targets), is_several] = traced
-        return restored
-
-    if (loss := description["loss"])["type"] == "Traced":
-        loss = comparison("the loss", loss["name"], graphs["loss"])
-    else:
-        loss = Comparison("the loss", restore_loss(loss))
-    metrics = {
-        checked_score_name(name): comparison(f"the metric {name}", name, traces)
-        for name, traces in graphs["metrics"].items()
-    }
-    weights = {
-        stored.checked_name(each["name"]): _weight_spec(each, constant)
-        for each in description["weights"]
-    }
-    network = Network(
-        ModuleTree(root),
-        layers_of(root),
-        has_several_inputs,
-        forward,
-        weights,
-        loss,
-        metrics,
-        others,
-    )
+    root = restore_tree(description["layers"], calls, weights)
+    loss, metrics = _comparisons(description["loss"], graphs, forward[False], constant)
+    tree, layers = ModuleTree(root), layers_of(root)
+    network = Network(tree, layers, has_several_inputs, forward, weights, loss, metrics, others)
+    _check_layers(network, calls[False])
     network.check_loss()
     return network
 
 
-def _weight_spec(entry: Mapping[str, Any], constant: Callable[[str], FrozenArray]) -> WeightSpec:
-    shape = tuple(
-        checks.integer("a weight's size", size)
-        for size in stored.checked_shape("shape", entry["shape"])
-    )
-    initial = entry["init"]
-    if isinstance(initial, str):
-        require_finite(initial, (initial := constant(initial)).array)
-        if initial.array.shape != shape:
-            raise InputError("a weight's initial values have another shape")
-    elif isinstance(initial, dict):
-        initial = restore_init(initial)
-    elif initial is not None:
-        initial = checks.number("a weight's initial value", initial)
-    return WeightSpec(
-        shape, _ROLES[checks.choice("a weight's role", entry["role"], _ROLES)], initial
-    )
+def weight_shapes(entries: Any) -> dict[str, tuple[int, ...]]:
+    """From a description's `weights`."""
+    shapes = {}
+    for entry in checked_list("weights", entries):
+        checked_object("a weight", entry, ("name", "shape", "role", "init"))
+        if (name := stored.checked_name(entry["name"])) in shapes:
+            raise InputError(f"two weights have the name {name}")
+        sizes = stored.checked_shape("a weight's shape", entry["shape"])
+        shapes[name] = tuple(checks.integer("a weight's size", size) for size in sizes)
+    return shapes
+
+
+def _weights(entries: Any, constant: Constant) -> dict[str, WeightSpec]:
+    return {
+        name: WeightSpec(
+            shape,
+            _ROLES[stored.known("the table of roles", entry["role"], _ROLES)],
+            _initial(name, entry["init"], shape, constant),
+        )
+        for entry, (name, shape) in zip(entries, weight_shapes(entries).items(), strict=True)
+    }
+
+
+def require_floats(name: str, array: Array, shape: tuple[int, ...]) -> None:
+    if array.shape != shape or array.dtype.kind != "f":
+        raise InputError(
+            f"{name} is {array.dtype} of shape {array.shape}, not floats of shape {shape}"
+        )
+
+
+def _initial(name: str, value: Any, shape: tuple[int, ...], constant: Constant) -> Initial:
+    if isinstance(value, str):
+        require_floats(title := f"the init of {name}", constant(value).array, shape)
+        require_finite(title, constant(value).array)
+        return constant(value)
+    if isinstance(value, dict):
+        initial: Initial = restore_init(value)
+        return initial
+    return None if value is None else checks.number(f"the init of {name}", value)
+
+
+def _comparisons(
+    loss: Any, graphs: Any, forward: Function, constant: Constant
+) -> tuple[Comparison, dict[str, Comparison]]:
+    """The loss and the metrics."""
+
+    def traced(title: str, name: Any, traces: list[Any]) -> Comparison:
+        comparison = Comparison(title, None, stored.checked_name(name))
+        for graph in map(dict, traces):
+            is_several = checks.flag("several", graph.pop("several"))
+            function = stored.restore(graph, constant)
+            count = len(forward.outputs)
+            outputs, targets = function.inputs[:count], function.inputs[count:]
+            fits = [node.shape for node in outputs] == [node.shape for node in forward.outputs]
+            if not fits or not 1 <= len(targets) <= (MOST_ARRAYS if is_several else 1):
+                raise InputError(f"{title} does not fit the network's outputs")
+            if title != "the loss" and function.packing is not None:
+                raise InputError(f"{title} has several outputs")
+            comparison.traces[tuple(squeezed(node.sizes) for node in targets), is_several] = (
+                function
+            )
+        return comparison
+
+    checked_metrics(dict.fromkeys(graphs["metrics"], traced))  # their number and their names
+    metrics = {
+        name: traced(f"the metric {name}", name, traces)
+        for name, traces in graphs["metrics"].items()
+    }
+    if checked_object("the loss", loss)["type"] == "Traced":
+        checked_object("the loss", loss, ("type", "name"))
+        return traced("the loss", loss["name"], graphs["loss"]), metrics
+    if graphs["loss"]:
+        raise InputError("a built-in loss has no graph")
+    return Comparison("the loss", restore_loss(loss)), metrics
+
+
+def _check_layers(network: Network, calls: list[Call]) -> None:
+    """The built-in ones are called anew by an objective, and must then fit the graph's weights.
+
+    Only shapes are compared, since a later release may trace a layer in another way.
+    """
+    scope = network.scope(False)
+    for path, call in {call.path: call for call in calls if call.inputs}.items():
+        layer = network.tree.members.get(path)
+        if is_built_in(layer) and callable(layer) and not isinstance(layer, nn.Residual):
+            traced = scope.trace(f"layer {path}", layer, [node.shape for node in call.inputs])
+            fits = [node.shape for node in traced.outputs] == [node.shape for node in call.outputs]
+            if not fits or len(scope.weights) > len(network.weights):
+                raise InputError(f"layer {path} does not fit the graph")
+            scope.calls.clear()

@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from hotloop import nn
+from hotloop._data.pixel_format import WHITE
+from hotloop._exchange import to_onnx
 from hotloop._exchange.onnx_file import OnnxFile
 from hotloop._files import PathLike
-from hotloop._model.model import Model, learner_of
+from hotloop._model.comparison import RowShape
+from hotloop._model.snapshot import Snapshot
 from hotloop._pipeline.encoder import ArrayEncoder, exported_type
 from hotloop._pipeline.tables.column_codes import MEASURED, ColumnCode
 from hotloop._pipeline.tables.encoder import TableEncoder
@@ -34,33 +37,83 @@ _UNITS = {
 
 
 def write_onnx(
-    path: PathLike, model: Model, encoder: ArrayEncoder, table: TableEncoder | None
+    path: PathLike, state: Snapshot, encoder: ArrayEncoder, table: TableEncoder | None
 ) -> None:
-    file = OnnxFile(model.input_shape, encoder.exported_input_type)
-    format = encoder.pixels.format if encoder.pixels and len(model.input_shape) > 1 else None
+    network, scaling = state.network, encoder.target_scaling
+    assert state.learned is not None
+    (shape,), (outputs,) = network.input_shapes, network.output_shapes
+    file = OnnxFile(["prediction" if scaling else "probabilities"])
+    x = file.input("input", (None, *shape), encoder.exported_input_type)
+    x = _encoded(_InFloat64(file, shape), x, encoder, table)
+    (y,) = to_onnx.call(file, network.forward[False], state.learned.weights, [x])
+    if scaling:
+        y = _InFloat64(file, outputs).restored(y, scaling.mean, scaling.std)
+        y = file.cast(y, exported_type(scaling))
+    elif not network.gives_probabilities:
+        y = file.node("Softmax", y)
+    file.output(y, (None, *outputs), exported_type(scaling))
+    file.write(path, _metadata(shape, encoder, table))
+
+
+class _InFloat64:
+    """Steps with a number for each value of a row, in which a large offset costs no digits."""
+
+    def __init__(self, file: OnnxFile, shape: RowShape) -> None:
+        self.file, self.shape = file, shape
+
+    def _steps(self, x: str, *steps: tuple[str, ArrayLike]) -> str:
+        x = self.file.cast(x, np.float64)
+        for kind, values in steps:
+            x = self.file.node(kind, x, self._constant(values))
+        return x
+
+    def _constant(self, values: ArrayLike) -> str:
+        return self.file.constant(np.reshape(values, self.shape), np.float64)
+
+    def clipped(self, x: str, low: ArrayLike, high: ArrayLike) -> str:
+        return self._steps(x, ("Max", low), ("Min", high))
+
+    def standardised(self, x: str, mean: ArrayLike, std: ArrayLike) -> str:
+        return self._steps(x, ("Sub", mean), ("Div", std))
+
+    def restored(self, x: str, mean: ArrayLike, std: ArrayLike) -> str:
+        return self._steps(x, ("Mul", std), ("Add", mean))
+
+    def drawn_in(self, x: str, low: ArrayLike, high: ArrayLike, margin: ArrayLike) -> str:
+        """Beyond `low` and `high`, it goes on as margin * log1p(distance / margin)."""
+        node, usual, scale = self.file.node, self.clipped(x, low, high), self._constant(margin)
+        excess = node("Div", node("Sub", x, usual), scale)
+        size = node("Log", node("Add", node("Abs", excess), self.file.constant(1, np.float64)))
+        return node("Add", usual, node("Mul", node("Mul", node("Sign", excess), size), scale))
+
+
+def _encoded(steps: _InFloat64, x: str, encoder: ArrayEncoder, table: TableEncoder | None) -> str:
+    """The model's input."""
+    file = steps.file
+    if (pixels := encoder.pixels) and pixels.span:
+        repeats = math.prod(steps.shape) // len(pixels.span)
+        x = steps.standardised(x, *(np.repeat(v, repeats) for v in (pixels.median, pixels.span)))
+        x = file.node("Mul", file.node("Asinh", file.cast(x, np.float32)), file.constant(WHITE))
+    if table:
+        x = file.cast(steps.clipped(x, *np.transpose(_limits(table))), np.float32)
+    if not (scaling := encoder.input_scaling):
+        return x
+    if scaling.bounds:
+        x = steps.clipped(x, *scaling.limits)
+    if scaling.bounds and scaling.with_outliers:
+        low, high, _, _, margin = np.transpose(scaling.bounds)
+        x = steps.drawn_in(x, low, high, np.where(margin > 0, margin, 1))
+    return file.cast(steps.standardised(x, scaling.mean, scaling.std), np.float32)
+
+
+def _metadata(shape: RowShape, encoder: ArrayEncoder, table: TableEncoder | None) -> dict[str, str]:
+    format = encoder.pixels.format if encoder.pixels and len(shape) > 1 else None
     metadata = {"input": _TABLE if table else _PIXELS.format(format.white) if format else _ARRAYS}
-    if encoder.pixels:
-        encoder.pixels.export_stretch(file, model.input_shape)
     if table:
         features = [each for code in table.columns if code.width for each in _features(code)]
         features += [{"column": None, "value": "0"}] * (table.width - len(features))
         metadata |= {"features": json.dumps(features), "targets": json.dumps(table.target_names)}
-        file.clipped(*np.transpose(_limits(table)))
-    if scaling := encoder.input_scaling:
-        if scaling.bounds:
-            file.clipped(scaling.limits[0], scaling.limits[1], np.float64)
-        if scaling.bounds and scaling.with_outliers:
-            low, high, _, _, margin = np.transpose(scaling.bounds)
-            file.drawn_in(low, high, np.where(margin > 0, margin, 1))
-        file.standardised(scaling.mean, scaling.std)
-    file.through(model.layers, model.weights())
-    if scaling := encoder.target_scaling:
-        file.restored(scaling.mean, scaling.std, exported_type(scaling))
-        file.write(path, "prediction", metadata)
-        return
-    if not learner_of(model).network.gives_probabilities:
-        file.through([nn.Softmax()], {})
-    file.write(path, "probabilities", metadata | {"classes": json.dumps(encoder.classes)})
+    return metadata | ({"classes": json.dumps(encoder.classes)} if encoder.classes else {})
 
 
 def _limits(table: TableEncoder) -> list[tuple[float, float]]:

@@ -23,6 +23,7 @@ from hotloop._model.model_file import Contents
 from hotloop._model.overwriting import check_onnx_target
 from hotloop._model.scores import History
 from hotloop._pipeline.encoder import ArrayEncoder
+from hotloop._pipeline.export import write_onnx
 from hotloop._pipeline.image_inputs import arranged, decoded_for_model
 from hotloop._pipeline.raw_data import as_dataset, as_inputs, as_rows
 from hotloop._pipeline.tables.encoder import TableEncoder
@@ -182,9 +183,7 @@ class Pipeline:
         """Write an ONNX file from `encode`'s array to the probabilities, or to the target."""
         require_extra("onnx")
         check_onnx_target(path, overwrite)
-        from hotloop._pipeline.export import write_onnx
-
-        write_onnx(path, self.model, self._encoder, self._table)
+        write_onnx(path, snapshot_of(self.model), self._encoder, self._table)
 
     def encode(self, data: Any, **reading: Unpack[ReadingOptions]) -> Array:
         """The array that the file of `export_onnx` takes for this data."""

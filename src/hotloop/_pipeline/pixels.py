@@ -2,18 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from hotloop import _checks as checks
-from hotloop import nn
 from hotloop._data.pixel_format import WHITE, WHITE_16, PixelFormat
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
-
-if TYPE_CHECKING:
-    from hotloop._exchange.onnx_file import OnnxFile
 
 _FEWEST_FLAT_VALUES = 64  # an 8x8 image
 _SAMPLED_VALUES = 1 << 22
@@ -74,13 +70,6 @@ class Pixels:
         np.arcsinh(scaled, out=scaled)
         scaled *= WHITE
         return scaled.reshape(x.shape)
-
-    def export_stretch(self, file: "OnnxFile", shape: tuple[int, ...]) -> None:
-        """`shape` is the model's input shape."""
-        if self.span:
-            repeats = math.prod(shape) // len(self.span)
-            file.standardised(np.repeat(self.median, repeats), np.repeat(self.span, repeats))
-            file.asinh().through([nn.Normalize(0, 1 / WHITE)], {})
 
     def check(self, name: str, x: Array, are_files: bool = False) -> None:
         """Refuse images on another scale. An array does not say what its white is."""

@@ -4,15 +4,21 @@ The graph is the model. This only gives a loaded model its `layers`, and an obje
 """
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hotloop import _checks as checks
 from hotloop._errors import InputError
 from hotloop._graph.traced.building import in_shape, node_of
 from hotloop._graph.traced.inlining import substituted
 from hotloop._graph.traced.nodes import Call, Node, packed, text
-from hotloop._graph.traced.stored import MOST_NESTING, checked_name
+from hotloop._graph.traced.stored import (
+    MOST_NESTING,
+    checked_list,
+    checked_name,
+    checked_object,
+    constructed,
+)
 from hotloop._graph.traced.tensor import Tensor, unwrapped
 from hotloop.nn import (
     _activations,
@@ -24,8 +30,8 @@ from hotloop.nn import (
     _pooling,
     init,
 )
-from hotloop.nn._module import Layer, Module
-from hotloop.nn._scope import joined
+from hotloop.nn._module import Layer, Module, Parameter
+from hotloop.nn._scope import WeightSpec, joined
 from hotloop.nn._sequential import Residual, Sequential
 from hotloop.nn._tree import ModuleTree, holds_members
 
@@ -38,6 +44,17 @@ LAYERS: dict[str, type[Layer]] = {
     if isinstance(kind, type) and issubclass(kind, Layer) and kind not in _BASES
 } | {"Residual": Residual}
 INITS: dict[str, Any] = {name: getattr(init, name) for name in init.__all__}
+
+_WAY_OUT = "make the Model from your class, and call set_weights(loaded.weights())"
+MOST_ENTRIES = 20_000  # modules, parameters, functions and the lists and dicts round them
+# Of what is no built-in layer.
+_KEYS = {
+    "Dict": ("members",),
+    "Parameter": (),
+    "Sequential": ("layers",),
+    "Shared": ("path",),
+    "Traced": ("name", "members"),
+}
 
 # The calls of a network's graphs: in training, and in evaluation.
 Calls = Mapping[bool, Sequence[Call]]
@@ -59,8 +76,8 @@ class Traced(Module):
             return super().__getattr__(name)
         except AttributeError:
             raise AttributeError(
-                f"{vars(self).get('_name')} has no {name!r} once it is loaded, since a file holds no "
-                "code; make the Model from your class, and call set_weights(loaded.weights())"
+                f"{vars(self).get('_name')} has no {name!r} once it is loaded, since a file holds "
+                f"no code; {_WAY_OUT}"
             ) from None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -75,8 +92,7 @@ class Traced(Module):
         known = " or ".join(", ".join(text(node.shape) for node in call.inputs) for call in calls)
         raise InputError(
             f"a file holds no code, so the loaded {self._name} takes only what it was traced with: "
-            f"{known or 'nothing that can be repeated'}; make the Model from your class, and call "
-            "set_weights(loaded.weights())"
+            f"{known or 'nothing that can be repeated'}; {_WAY_OUT}"
         )
 
     def _members(self) -> Mapping[str, Any]:
@@ -84,6 +100,23 @@ class Traced(Module):
 
     def _replace_members(self, members: Mapping[str, Any]) -> None:
         self._inner = dict(members)
+
+
+class _StoredParameter(Parameter):
+    def __init__(self, spec: WeightSpec) -> None:
+        self._shape, self._stored = spec.shape, spec
+
+    def _spec(self, path: str) -> WeightSpec:
+        return self._stored
+
+
+class _StoredDict(dict[str, Any]):
+    """A file has its keys as texts."""
+
+    def __missing__(self, key: object) -> Any:
+        if isinstance(key, str):
+            raise KeyError(key)
+        return self[str(key)]
 
 
 def _row_sizes(node: Node) -> list[int | None]:
@@ -108,8 +141,11 @@ def is_built_in(layer: Any) -> bool:
 def describe_tree(tree: ModuleTree) -> Any:
     """A list, for a `Sequential`."""
     paths = {id(member): path for path, member in tree.members.items()}
+    entries = itertools.count(1)
 
     def described(value: Any, path: str) -> Any:
+        if next(entries) > MOST_ENTRIES:
+            raise InputError(f"its layers have more than {MOST_ENTRIES:,} entries")
         if paths.get(id(value), path) != path:
             return {"type": "Shared", "path": paths[id(value)]}
         if isinstance(value, list | tuple) or type(value) is Sequential:
@@ -121,6 +157,8 @@ def describe_tree(tree: ModuleTree) -> Any:
             )
         if isinstance(value, dict):
             return {"type": "Dict", "members": members_of(value, path)}
+        if isinstance(value, Parameter):
+            return {"type": "Parameter"}
         if is_built_in(value):
             options = {f.name: vars(value)[f.name] for f in dataclasses.fields(value)}
             if isinstance(value, Residual):
@@ -135,9 +173,9 @@ def describe_tree(tree: ModuleTree) -> Any:
 
     def members_of(members: Mapping[Any, Any], path: str) -> dict[str, Any]:
         return {
-            str(name): described(member, joined(path, name) if name != "" else path)
+            checked_name(str(name)): described(member, joined(path, name) if name != "" else path)
             for name, member in members.items()
-            if holds_members(member) and not isinstance(member, Tensor)
+            if holds_members(member)
         }
 
     return described(tree.root, "")
@@ -147,44 +185,69 @@ def describe_init(start: Any) -> dict[str, Any]:
     return {"type": type(start).__name__, **vars(start)}
 
 
-def restore_init(description: Mapping[str, Any]) -> Any:
-    options = dict(description)
-    return INITS[checks.choice("an init", options.pop("type"), INITS)](**options)
+def restore_init(description: Any) -> Any:
+    return constructed("hotloop.nn.init", INITS, description)
 
 
-def restore_tree(description: Any, calls: Calls) -> Module:
-    made: dict[str, Any] = {}
-
-    def restored(value: Any, path: str, depth: int) -> Any:
-        if depth > MOST_NESTING:
-            raise InputError(f"modules and their lists nest at most {MOST_NESTING} deep")
-        if isinstance(value, list):
-            return [restored(item, joined(path, i), depth + 1) for i, item in enumerate(value)]
-        options = dict(value)
-        kind = options.pop("type")
-        if kind == "Shared":  # with one that is still being made, it would be a cycle
-            return made.get(options["path"]) or Traced("module", options["path"], {}, calls)
-        if kind == "Sequential":
-            made[path] = Sequential(*restored(options["layers"], path, depth))
-        elif kind in ("Dict", "Traced"):
-            members = {
-                name: restored(member, joined(path, name) if name else path, depth + 1)
-                for name, member in options["members"].items()
-            }
-            if kind == "Dict":
-                return members
-            made[path] = Traced(checked_name(options["name"]), path, members, calls)
-        elif kind not in LAYERS:
-            raise InputError(f"hotloop.nn has no {kind!r}; a newer hotloop may have it")
-        else:
-            if kind == "Residual":
-                options = {k: restored(v, joined(path, k), depth + 1) for k, v in options.items()}
-            elif isinstance(options.get("init"), dict):
-                options["init"] = restore_init(options["init"])
-            made[path] = LAYERS[kind](**options)
-        return made[path]
-
-    root = restored(description, "", 0)
+def restore_tree(description: Any, calls: Calls, weights: Mapping[str, WeightSpec]) -> Module:
+    root = _TreeReader(calls, weights).restored(description, "", 0)
     if not isinstance(root, list | Module):
         raise InputError("its layers are neither a list nor a module")
     return Sequential(*root) if isinstance(root, list) else root
+
+
+class _TreeReader:
+    def __init__(self, calls: Calls, weights: Mapping[str, WeightSpec]) -> None:
+        self._calls, self._weights = calls, weights
+        self._made: dict[str, Any] = {}
+        self._listed: set[int] = set()
+        self._count = 0
+
+    def restored(self, value: Any, path: str, depth: int) -> Any:
+        if depth > MOST_NESTING:
+            raise InputError(f"modules and their lists nest at most {MOST_NESTING} deep")
+        self._count += 1
+        if self._count > MOST_ENTRIES:
+            raise InputError(f"its layers have more than {MOST_ENTRIES:,} entries")
+        if isinstance(value, list):
+            return self._items(value, path, depth)
+        kind = checked_name(checked_object("a layer", value)["type"])
+        if kind in _KEYS:
+            checked_object(kind, value, ("type", *_KEYS[kind]))
+        if kind == "Dict":
+            return _StoredDict(self._members(value, path, depth))
+        if kind == "Shared":  # with one that is still being made, it would be a cycle
+            other = checked_name(value["path"])
+            return self._made.get(other, Traced("module", other, {}, self._calls))
+        self._made[path] = self._member(kind, value, path, depth)
+        return self._made[path]
+
+    def _items(self, values: Any, path: str, depth: int) -> list[Any]:
+        given = enumerate(checked_list("layers", values))
+        items = [self.restored(item, joined(path, index), depth + 1) for index, item in given]
+        for item in (item for item in items if isinstance(item, Module | Parameter)):
+            if id(item) in self._listed:  # it would be copied, and so could its own lists
+                raise InputError("a layer has two places in lists")
+            self._listed.add(id(item))
+        return items
+
+    def _members(self, value: dict[str, Any], path: str, depth: int) -> dict[str, Any]:
+        return {
+            checked_name(name): self.restored(each, joined(path, name) if name else path, depth + 1)
+            for name, each in checked_object("members", value["members"]).items()
+        }
+
+    def _member(self, kind: str, value: dict[str, Any], path: str, depth: int) -> Any:
+        if kind == "Parameter":
+            return _StoredParameter(self._weights[path])
+        if kind == "Sequential":
+            return Sequential(*self._items(value["layers"], path, depth))
+        if kind == "Traced":
+            members = self._members(value, path, depth)
+            return Traced(checked_name(value["name"]), path, members, self._calls)
+        options = dict(value)
+        for name in ("body", "shortcut") if kind == "Residual" else ():
+            options[name] = self._items(value[name], joined(path, name), depth + 1)
+        if isinstance(value.get("init"), dict):
+            options["init"] = restore_init(value["init"])
+        return constructed("hotloop.nn", LAYERS, options)
