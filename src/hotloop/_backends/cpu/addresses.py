@@ -1,28 +1,28 @@
 """The address of each value for one partition, as the arguments of its kernels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from hotloop._backends.cpu.kernel import Arguments
 from hotloop._backends.cpu.machine import CACHE_LINE
-from hotloop._backends.cpu.plan import Plan, partial_sum_bytes
-from hotloop._backends.cpu.pointwise import Pointwise
+from hotloop._backends.cpu.plan import Plan, Rows, writes_own_copy
+from hotloop._backends.cpu.pointwise import InputKind, OutputKind, Pointwise
+from hotloop._backends.cpu.schedule import RowCount, rows_of
 from hotloop._backends.interface import Storage
 from hotloop._backends.memory import Buffer
 from hotloop._backends.records import RUN, field_offset
 from hotloop._graph import ops
 from hotloop._graph.values import (
+    Extent,
     Gradient,
-    Mask,
+    Operand,
     Parameter,
     PartialSums,
-    Source,
-    Statistic,
+    Role,
+    Sample,
     Tensor,
-    Value,
-    Vector,
+    is_vector,
 )
 
 
@@ -30,11 +30,12 @@ from hotloop._graph.values import (
 class Workspace:
     """One partition's view of a program's memory."""
 
-    slots: Sequence[Buffer]
+    slots: Mapping[RowCount, Sequence[Buffer]]
     reduction_buffer: Buffer
     scratch: Buffer
     coefficients: Buffer
-    private_gradients: Buffer  # [partitions, trained size], or empty
+    gradient_copies: Buffer  # [partitions, a copy's size]
+    constants: Buffer
     record: Buffer
 
 
@@ -45,27 +46,26 @@ class Addresses:
     workspace: Workspace
     partition: int
 
-    def of(self, value: Value) -> int:
+    def of(self, value: Operand | PartialSums) -> int:
         if isinstance(value, Parameter):
-            return self.element(self.storage.parameters, self.offset(value))
-        if isinstance(value, Gradient):
-            gradients = self.storage.gradients
-            if self.plan.private_gradient_bytes:
-                gradients = self.workspace.private_gradients.row(self.partition)
-            return self.element(gradients, self.offset(value.parameter))
-        if isinstance(value, Statistic | PartialSums):
-            partition = self.partition if isinstance(value, PartialSums) else 0
-            offset = self.plan.reduction_offsets[value] + partition * partial_sum_bytes(
-                value.width, self.plan.target
-            )
-            return self.workspace.reduction_buffer.address + offset
-        return self.workspace.slots[self.plan.buffers.slots[value]].address
+            is_constant = value.role is Role.CONSTANT
+            buffer = self.workspace.constants if is_constant else self.storage.parameters
+            return self.element(buffer, self.offset(value))
+        if isinstance(value, PartialSums):
+            return self.partial_sums(value)[self.partition]
+        slot = self.plan.rows[value.rows].buffers.slots[value]
+        return self.workspace.slots[value.rows][slot].address
 
-    def numbered(self, name: str, values: Sequence[Value]) -> Arguments:
+    def partial_sums(self, key: PartialSums | ops.Update) -> range:
+        """Each partition's."""
+        start, offsets = self.workspace.reduction_buffer.address, self.plan.partial_sums[key]
+        return range(start + offsets.start, start + offsets.stop, offsets.step)
+
+    def numbered(self, name: str, values: Sequence[Operand | PartialSums]) -> Arguments:
         return {f"{name}{index}": self.of(value) for index, value in enumerate(values)}
 
     def offset(self, parameter: Parameter) -> int:
-        return self.storage.layout.placements[parameter].offset
+        return self.plan.layout.placements[parameter].offset
 
     def element(self, buffer: Buffer, offset: int) -> int:
         return buffer.address + offset * self.plan.target.itemsize
@@ -73,10 +73,15 @@ class Addresses:
     def run_field(self, name: str) -> int:
         return self.workspace.record.address + field_offset(RUN, name)
 
-    def source(self, source: Source) -> Arguments:
-        return {"source": self.run_field("sources") + 8 * source.value}
+    def source(self, name: str) -> Arguments:
+        return {"source": self.run_field("sources") + 8 * self.plan.sources.index(name)}
 
-    def operands(self, like: Tensor | Mask, **operands: Value | None) -> Arguments:
+    def rows(self, op: ops.Op) -> Rows:
+        return self.plan.rows[rows_of(op)]
+
+    def operands(
+        self, like: Tensor | Sample | Extent, **operands: Operand | PartialSums | None
+    ) -> Arguments:
         """The addresses of operands, and the sizes of those that are `like` the first argument."""
         target = self.plan.target
         return {
@@ -85,6 +90,7 @@ class Addresses:
             "pixels": like.pixels,
             "pixel_stride": target.stride(like.width),
             "stride": target.row_stride(like),
+            "scalar_stride": target.row_stride(Extent(like.rows, like.pixels, 1)),
             **{name: self.of(value) for name, value in operands.items() if value},
         }
 
@@ -100,30 +106,43 @@ class Addresses:
     def weight(self, weight: Parameter) -> Arguments:
         return {
             "weight": self.of(weight),
-            "gradients": self.of(Gradient(weight)),
-            "weight_inputs": self.storage.layout.placements[weight].inputs,
+            "weight_inputs": self.plan.layout.placements[weight].inputs,
             "scratch": self.workspace.scratch.address,
         }
 
-    def totals(self, gradient: Gradient) -> Arguments:
-        """Nothing, unless the gradient is a long sum."""
-        if gradient not in self.plan.totals:
-            return {}
-        offset = self.plan.totals[gradient][0 if self.plan.holds_whole_batch else self.partition]
-        return {"totals": self.workspace.reduction_buffer.address + offset}
+    def gradient_address(self, parameter: Parameter, copy: int = 0) -> int:
+        if offsets := self.plan.gradients.offsets:
+            return self.element(self.workspace.gradient_copies.row(copy), offsets[parameter])
+        return self.element(self.storage.gradients, self.offset(parameter))
 
-    def pointwise(self, op: ops.Map, is_epilogue: bool) -> tuple[Pointwise, Arguments]:
-        inputs: list[Literal["produced", "tensor", "vector"]] = [
-            "vector" if isinstance(value, Vector) else "tensor" for value in op.inputs
-        ]
-        outputs: list[Literal["tensor", "sums", "moments"]] = [
+    def gradient(self, op: ops.Op, gradient: Gradient, suffix: str = "") -> Arguments:
+        """What `sums.write_or_add` needs."""
+        gradients = self.plan.gradients
+        copy = self.partition if writes_own_copy(op, self.plan.rows) else 0
+        arguments: Arguments = {
+            f"gradients{suffix}": self.gradient_address(gradient.parameter, copy),
+            f"adds{suffix}": int((op, gradient) not in gradients.starters[copy > 0]),
+        }
+        if self.is_long(gradient):
+            start = self.workspace.reduction_buffer.address
+            arguments[f"totals{suffix}"] = start + gradients.totals[gradient][copy]
+        return arguments
+
+    def is_long(self, gradient: Gradient) -> bool:
+        return gradient in self.plan.gradients.totals
+
+    def pointwise(
+        self, op: ops.Map | ops.PointwiseLoss, is_epilogue: bool = False
+    ) -> tuple[Pointwise, Arguments]:
+        inputs = [_input_kind(value, op.extent) for value in op.inputs]
+        outputs: list[OutputKind] = [
             "tensor" if isinstance(value, Tensor) else "moments" if value.has_moments else "sums"
             for value in op.outputs
         ]
         operands = {f"input{i}": value for i, value in enumerate(op.inputs) if i >= is_epilogue}
         if is_epilogue:
             inputs[0] = "produced"
-        arguments = self.operands(op.tensors[0], **operands) | self.numbered("output", op.outputs)
+        arguments = self.operands(op.extent, **operands) | self.numbered("output", op.outputs)
         return Pointwise(op.formula, tuple(inputs), tuple(outputs)), arguments
 
     @property
@@ -139,3 +158,14 @@ class Addresses:
             for partition in (self.partition, self.partition + 1)
         )
         return whole[start:stop]
+
+    def own_columns(self, count: int) -> Arguments:
+        """Every op on columns cuts them alike, so that it can follow another without a barrier."""
+        columns = self.own(range(count), self.cache_line)
+        return {"first": columns.start, "last": columns.stop}
+
+
+def _input_kind(operand: Operand, extent: Extent) -> InputKind:
+    if operand.width == extent.width:
+        return "vector" if is_vector(operand) else "tensor"
+    return "scalar" if is_vector(operand) else "column"

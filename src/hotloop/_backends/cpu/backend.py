@@ -1,7 +1,7 @@
 """The CPU backend, and its programs: tables of kernel calls for the thread pool."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,30 +9,31 @@ from numpy.typing import NDArray
 
 from hotloop._backends.cpu import jit, thread_pool
 from hotloop._backends.cpu.addresses import Addresses, Workspace
-from hotloop._backends.cpu.kernel import CHUNK
-from hotloop._backends.cpu.lowering import MOST_ROWS_AHEAD, Lowering
+from hotloop._backends.cpu.lowering import MOST_ROWS_AHEAD, Lowering, Shared
 from hotloop._backends.cpu.machine import Target, host_processor, usable_cores
-from hotloop._backends.cpu.plan import Plan, Stage, make_plan
+from hotloop._backends.cpu.matrix.operations import CpuOperations
+from hotloop._backends.cpu.plan import Plan, Rows, Stage, make_plan
+from hotloop._backends.cpu.records import CHUNK, JOB, PHASE, PhaseKind
+from hotloop._backends.cpu.schedule import Phase
 from hotloop._backends.host import HostBackend, as_array
 from hotloop._backends.interface import Backend, Explanation, Feed, Program, Storage
 from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.memory import Buffer
-from hotloop._backends.records import MOST_SETTINGS
 from hotloop._backends.tasks import Operations
 from hotloop._backends.view import View
+from hotloop._graph import ops
 from hotloop._graph.graph import Graph
-from hotloop._graph.ops import op_name
-from hotloop._graph.values import Parameter, Tensor
+from hotloop._graph.values import Form, Parameter, Tensor
 
 # Waking a helper takes about as long as this much work.
 _FLOPS_WORTH_A_HELPER = 10_000_000
 # A step above this takes long enough that Ctrl-C should not have to wait for its end.
 _FLOPS_OF_A_LONG_STEP = 5_000_000_000
 _PHASE_TITLES = {
-    thread_pool.PhaseKind.MEAN_WEIGHTS: "each thread, on its own rows",
-    thread_pool.PhaseKind.OWN_ROWS: "each thread, on its own rows",
-    thread_pool.PhaseKind.ALL_ROWS: "each thread, for its own weights, on all rows",
-    thread_pool.PhaseKind.ONCE: "each thread, for its own weights or columns",
+    PhaseKind.MEAN_WEIGHTS: "each thread, on its own rows",
+    PhaseKind.OWN_ROWS: "each thread, on its own rows",
+    PhaseKind.ALL_ROWS: "each thread, for its own weights, on all rows",
+    PhaseKind.ONCE: "each thread, for its own weights or columns",
 }
 
 
@@ -46,24 +47,24 @@ class CpuBackend(HostBackend):
         self.target = Target(host_processor(), self.real.itemsize)
 
     def arrange(self, parameter: Parameter) -> Arrangement:
-        outputs, target = parameter.shape[0], self.target
+        outputs, target = parameter.outputs, self.target
+        if parameter.form is Form.TABLE:
+            return outputs, parameter.size // outputs, 1, parameter.channels
         # The last tap's channels are padded, since the input gradient reads whole panels of them.
         inputs = (parameter.taps - 1) * parameter.channels + target.padded(parameter.channels)
-        inputs = inputs if len(parameter.shape) > 1 else 1
+        inputs = inputs if parameter.form is Form.MATRIX else 1
         return target.padded(outputs), inputs, target.panel(outputs), parameter.channels
 
     def plan(self, graph: Graph, capacity: int, layout: Layout) -> Plan:
         return make_plan(graph, capacity, layout, self.target, self._threads, self._chunk_rows)
 
     def operations(self) -> Operations:
-        from hotloop._backends.cpu.matrix.operations import CpuOperations
-
-        return CpuOperations(self)
+        return CpuOperations(self, self.target.processor, CpuBackend)
 
     def compile(self, graph: Graph, capacity: int, storage: Storage) -> Program:
         plan = self.plan(graph, capacity, storage.layout)
         self.require_memory(plan.nbytes, f"a batch of {capacity:,} rows")
-        return CpuProgram(self, capacity, storage, plan)
+        return CpuProgram(self, graph, capacity, storage, plan)
 
     def sweep_workers(
         self, graph: Graph, capacity: int, layout: Layout, members: int
@@ -76,26 +77,32 @@ class CpuBackend(HostBackend):
 
     def explain(self, graph: Graph, capacity: int, layout: Layout) -> Explanation:
         plan = self.plan(graph, capacity, layout)
-        gradients = "shared gradients" if plan.holds_whole_batch else "gradients of their own"
+        gradients = "gradients of their own" if plan.gradients.copy_size else "shared gradients"
+        chunk_rows = max(rows.chunk_rows for rows in plan.rows.values())
         lines = [
             f"Threads: {plan.threads}, with {self.target.processor.vectors.name}, "
-            f"chunks of up to {plan.chunk_rows} rows and {gradients}."
+            f"chunks of up to {chunk_rows} rows and {gradients}."
         ]
         for phase in (phase for stage in plan.stages.values() for phase in stage.phases):
-            lines += [
-                f"  {_PHASE_TITLES[phase.kind]}:",
-                *(f"    {op_name(op)}" for op in phase.ops),
-            ]
+            lines += [f"  {_title(phase)}:", *(f"    {ops.op_name(op)}" for op in phase.ops)]
         return Explanation("layered", "The CPU has no other.", lines, plan.nbytes)
 
 
+def _title(phase: Phase) -> str:
+    if phase.rows == 1 and phase.kind == PhaseKind.OWN_ROWS:
+        return "one thread, on a single row"
+    return _PHASE_TITLES[phase.kind] + (f" (of {phase.rows:,})" if phase.rows else "")
+
+
 class CpuProgram(Program):
-    def __init__(self, backend: CpuBackend, capacity: int, storage: Storage, plan: Plan) -> None:
-        super().__init__(backend, capacity, storage)
+    def __init__(
+        self, backend: CpuBackend, graph: Graph, capacity: int, storage: Storage, plan: Plan
+    ) -> None:
+        super().__init__(backend, graph, capacity, storage)
         self._plan = plan
         self._workspaces = self._make_workspaces()
         self._indices = [
-            backend.zeros((plan.chunk_rows + MOST_ROWS_AHEAD,), np.int64)
+            backend.zeros((plan.rows[None].chunk_rows + MOST_ROWS_AHEAD,), np.int64)
             for _ in range(plan.partitions)
         ]
         self._chunks = backend.zeros((plan.partitions,), CHUNK)
@@ -106,20 +113,21 @@ class CpuProgram(Program):
     def _make_workspaces(self) -> list[Workspace]:
         backend, plan = self.backend, self._plan
 
-        def slots() -> list[Buffer]:
-            return [backend.reserve(nbytes) for nbytes in plan.buffers.slot_bytes]
+        def slots(rows: Rows) -> list[Buffer]:
+            return [backend.reserve(nbytes) for nbytes in rows.buffers.slot_bytes]
 
-        shared = slots() if plan.holds_whole_batch else None
-        gradient_size = plan.private_gradient_bytes // backend.real.itemsize
-        gradients = backend.zeros((plan.partitions, gradient_size), backend.real)
-        reduction_buffer = backend.reserve(plan.reduction_bytes)
+        whole = {count: slots(rows) for count, rows in plan.rows.items() if rows.is_whole}
+        # Both hold gradients, whose padding only some of the writers clear.
+        copies = backend.zeros((plan.partitions, plan.gradients.copy_size), backend.real)
+        reduction_buffer = backend.zeros((plan.reduction_bytes,), np.uint8)
         return [
             Workspace(
-                shared or slots(),
+                whole | {count: slots(r) for count, r in plan.rows.items() if not r.is_whole},
                 reduction_buffer,
                 backend.reserve(plan.scratch_bytes),
-                backend.allocate((MOST_SETTINGS,), backend.real),
-                gradients,
+                backend.allocate((plan.coefficient_count,), backend.real),
+                copies,
+                self.constants,
                 self.record,
             )
             for _ in range(plan.partitions)
@@ -133,12 +141,12 @@ class CpuProgram(Program):
 
     def _link(self, stage: Stage) -> NDArray[Any]:
         """Compile a stage's kernels, and fill in the JOB record that calls them."""
-        plan = self._plan
-        call_lists = [
-            list(Lowering(Addresses(plan, self.storage, workspace, partition)).calls(phase))
-            for phase in stage.phases
+        plan, shared = self._plan, Shared()
+        lowerings = [
+            Lowering(Addresses(plan, self.storage, workspace, partition), shared)
             for partition, workspace in enumerate(self._workspaces)
         ]
+        call_lists = [list(each.calls(phase)) for phase in stage.phases for each in lowerings]
         calls = [
             (
                 jit.kernel_address(kernel, tuple(arguments), plan.target),
@@ -148,14 +156,20 @@ class CpuProgram(Program):
             )
             for kernel, arguments in itertools.chain.from_iterable(call_lists)
         ]
+        phases = [
+            (p.kind, p.rows or 0, plan.rows[p.rows].chunk_rows, plan.rows[p.rows].is_whole)
+            for p in stage.phases
+        ]
+        advance = stage.advance or ops.Advance()
         fields = {
             "partitions": plan.partitions,
-            "phases": len(stage.phases),
-            "chunk_rows": plan.chunk_rows,
-            "holds_whole_batch": plan.holds_whole_batch,
-            "counts_draws": stage.advance.draws,
-            "counts_steps": stage.advance.steps,
-            "kinds": self._table([phase.kind for phase in stage.phases]),
+            "phase_count": len(phases),
+            "total_count": self.total_count,
+            "training_slots": sum(1 << slot for slot in stage.training_slots) * advance.steps,
+            "advances": stage.advance is not None,
+            "counts_draws": advance.draws,
+            "counts_steps": advance.steps,
+            "phases": self._table(np.array(phases, PHASE)),
             "first_calls": self._table([0, *itertools.accumulate(map(len, call_lists))]),
             "calls": self._table(calls),
             "chunks": self._chunks.address,
@@ -163,7 +177,7 @@ class CpuProgram(Program):
             "counters": self.storage.counters.address,
             "history": self.history.address,
         }
-        settings = np.zeros(1, thread_pool.JOB)
+        settings = np.zeros(1, JOB)
         for name, value in fields.items():
             settings[name] = value
         return settings
@@ -175,29 +189,31 @@ class CpuProgram(Program):
             return
         if stage not in self._stages:
             self._stages[stage] = self._link(plan.stages[stage])
-        step_flops = min(feed.rows, feed.batch_size) * plan.flops_per_row + plan.update_flops
+        step_flops = min(feed.rows, feed.batch_size) * plan.flops_per_row + plan.other_flops
         threads = plan.threads if steps * step_flops > _FLOPS_WORTH_A_HELPER else 1
         thread_pool.run(
             self._stages[stage], threads, steps, caller_waits=step_flops > _FLOPS_OF_A_LONG_STEP
         )
 
-    def run_batch(self, stage: str, rows: int, addresses: Sequence[int], stream: int) -> None:
+    def run_batch(self, stage: str, rows: int, addresses: Mapping[str, int], stream: int) -> None:
         self.bind(Feed({}, rows, rows, seed=0))
-        as_array(self.record)["sources"] = addresses
+        sources = as_array(self.record)[0]["sources"]
+        sources[: len(self.sources)] = [addresses[name] for name in self.sources]
         self.run(stage, 1)
 
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
-        return tensor.from_matrix(np.asarray(self._view(tensor))[:rows])
+        return tensor.from_matrix(np.asarray(self._view(tensor))[: tensor.rows or rows])
 
     def expose(self, tensor: Tensor) -> View:
         self.backend.fill(self._slot(tensor), 0)
         return self._view(tensor)
 
     def _slot(self, tensor: Tensor) -> Buffer:
-        return self._workspaces[0].slots[self._plan.buffers.slots[tensor]]
+        slot = self._plan.rows[tensor.rows].buffers.slots[tensor]
+        return self._workspaces[0].slots[tensor.rows][slot]
 
     def _view(self, tensor: Tensor) -> View:
         slot, target = self._slot(tensor), self._plan.target
-        shape = (self.capacity, tensor.pixels, tensor.width)
+        shape = (tensor.rows or self.capacity, tensor.pixels, tensor.width)
         strides = (target.row_stride(tensor), target.stride(tensor.width), 1)
         return View(slot.address, shape, strides, self.backend.real, slot.owner)

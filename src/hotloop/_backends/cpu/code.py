@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from hotloop._backends.cpu.kernel import CHUNK
 from hotloop._backends.cpu.machine import Target
+from hotloop._backends.cpu.records import CHUNK
 from hotloop._backends.records import field_offset
 
-INT8, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+INT1, INT8, INT32, INT64 = map(ir.IntType, (1, 8, 32, 64))
 FLOAT32, FLOAT64 = ir.FloatType(), ir.DoubleType()
 _POINTER = ir.PointerType()
 # Contraction alone: other fast-math flags would lose NaN.
@@ -99,6 +99,10 @@ class Value:
     def is_nan(self) -> Value:
         return Value(self.code, self.code.builder.fcmp_unordered("uno", self.raw, self.raw))
 
+    def bit_length(self) -> Value:
+        """Of an int64."""
+        return 64 - self.code.call("llvm.ctlz.i64", INT64, [self.raw, INT1(0)])
+
     def cast(self, instruction: str, element: ir.Type) -> Value:
         """`instruction` is LLVM's: zext, sitofp, bitcast and so on."""
         kind = ir.VectorType(element, self.lanes) if self.lanes else element
@@ -142,6 +146,11 @@ class Value:
         return value
 
 
+def larger(a: Value, b: Value) -> Value:
+    """NaN wins."""
+    return a.code.where((b > a) | b.is_nan(), b, a)
+
+
 class Pointer:
     """Offsets count elements."""
 
@@ -178,13 +187,23 @@ class Pointer:
 
     def masked_vector(self, mask: Value, step: int = 1) -> Value:
         """Lanes outside `mask` are zero, and their memory is not touched."""
+        if step != 1:
+            return self.gathered(self._steps(step), mask)
+        return self._masked_load("load", self.raw, mask)
+
+    def gathered(self, offsets: Value, mask: Value) -> Value:
+        """As `masked_vector`, with an offset for each lane."""
+        return self._masked_load("gather", self._places(offsets), mask)
+
+    def _masked_load(self, name: str, places: ir.Value, mask: Value) -> Value:
         kind = ir.VectorType(self.element, self.code.lanes)
-        name, places = ("load", self.raw) if step == 1 else ("gather", self._places(step))
         arguments = [places, INT32(self._alignment), mask.raw, ir.Constant(kind, None)]
         return self._masked(name, kind, places, kind, arguments)
 
     def store_masked(self, value: Value, mask: Value, step: int = 1) -> None:
-        name, places = ("store", self.raw) if step == 1 else ("scatter", self._places(step))
+        name, places = "store", self.raw
+        if step != 1:
+            name, places = "scatter", self._places(self._steps(step))
         arguments = [value.raw, places, INT32(self._alignment), mask.raw]
         self._masked(name, value.raw.type, places, ir.VoidType(), arguments)
 
@@ -194,12 +213,14 @@ class Pointer:
         pointers = f"v{self.code.lanes}p0" if isinstance(places.type, ir.VectorType) else "p0"
         return self.code.call(f"llvm.masked.{name}.{_mangled(kind)}.{pointers}", result, arguments)
 
-    def _places(self, step: int) -> ir.Value:
+    def _steps(self, step: int) -> Value:
+        return self.code.columns(self.code.integer(0)).cast("zext", INT64) * step
+
+    def _places(self, offsets: Value) -> ir.Value:
         """Each lane's address."""
-        code = self.code
-        offsets = code.columns(code.integer(0)).cast("zext", INT64) * (step * code.itemsize)
+        code, itemsize = self.code, {FLOAT32: 4, FLOAT64: 8}[self.element]
         start = Value(code, code.builder.ptrtoint(self.raw, INT64))
-        return (offsets + start).cast("inttoptr", _POINTER).raw
+        return (offsets * itemsize + start).cast("inttoptr", _POINTER).raw
 
     def add_atomically(self, amount: Value) -> Value:
         """Returns the value before."""
@@ -261,6 +282,10 @@ class Code:
     def argument(self, name: str) -> Value:
         return self._arguments[name]
 
+    def number(self, name: str) -> Value:
+        """A float argument."""
+        return self.argument(name).cast("bitcast", FLOAT64)
+
     def pointer(self, address: str | Value, element: ir.Type | None = None) -> Pointer:
         """An argument, or a loaded address, as a pointer; by default to real numbers."""
         value = self.argument(address) if isinstance(address, str) else address
@@ -276,7 +301,7 @@ class Code:
         return start if pixel is None else start + pixel * self.argument("pixel_stride")
 
     def chunk(self, field: str) -> Pointer:
-        element = FLOAT64 if CHUNK[field] == np.float64 else INT64
+        element = FLOAT64 if CHUNK[field].base == np.float64 else INT64
         return Pointer(self, (self._chunk + field_offset(CHUNK, field)).raw, element)
 
     def stack(self, element: ir.Type, count: int) -> Pointer:
@@ -303,6 +328,11 @@ class Code:
     def inside(self, first: Value) -> Value:
         """Which lanes lie within the argument `width`."""
         return self.columns(first) < self.argument("width").cast("trunc", INT32)
+
+    def lane_mask(self, bits: Value) -> Value:
+        """Which lanes have their bit set in an integer."""
+        narrow = self.builder.trunc(bits.raw, ir.IntType(self.lanes))
+        return Value(self, self.builder.bitcast(narrow, ir.VectorType(INT1, self.lanes)))
 
     def alike(self, *operands: Any) -> list[Value]:
         values = [operand for operand in operands if isinstance(operand, Value)]

@@ -10,15 +10,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from hotloop._backends.cpu.code import INT64, Code, Pointer, Value, Variable
-from hotloop._backends.cpu.gemm import (
-    Operands,
-    Tile,
-    transpose_panel,
-    write_or_add,
-)
+from hotloop._backends.cpu.gemm import Operands, Tile, transpose_panel
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import CACHE_LINE
 from hotloop._backends.cpu.pointwise import Pointwise
+from hotloop._backends.cpu.sums import accumulates, write_or_add
 from hotloop._backends.cpu.windows import each_position, source_offset
 
 
@@ -143,7 +139,7 @@ class ConvolveWeightGradient(Kernel):
             code.loop(0, code.argument("y_outputs"), block_height) as first_y,
         ):
             rows = row, code.intrinsic("smin", row + block_rows, code.rows)
-            accumulates = (code.chunk("accumulates")[0] + row + first_y) > 0
+            adds = accumulates(code) | (row + first_y > 0)
             for output, channel, height, down, across in self._own_tiles(code):
                 tap = down * code.argument("x_kernel") + across
                 start = output * code.argument("weight_inputs")
@@ -164,7 +160,7 @@ class ConvolveWeightGradient(Kernel):
 
                 def store(row: Value, column: Value, total: Value) -> None:
                     offset = start + row * self.panel + column  # noqa: B023
-                    write_or_add(code, offset, total, accumulates, self.is_long)
+                    write_or_add(code, offset, total, adds, self.is_long)
 
                 tile.store(code.integer(0), store, is_looped=False)
 

@@ -12,7 +12,7 @@ from hotloop._backends.cpu.code import FLOAT64, Code, Pointer, Value, Variable
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import CACHE_LINE
 from hotloop._backends.cpu.pointwise import Pointwise
-from hotloop._backends.cpu.sums import MOST_TERMS
+from hotloop._backends.cpu.sums import MOST_TERMS, accumulates, write_or_add
 from hotloop._backends.cpu.update import Updater
 from hotloop._backends.memory import round_up
 from hotloop._graph.formula import Formula
@@ -300,7 +300,7 @@ class DenseWeightGradient(Kernel):
     is_long: bool
 
     def emit(self, code: Code) -> None:
-        updater = Updater(code, self.rule, is_bias=False) if self.rule else None
+        updater = Updater(code, self.rule) if self.rule else None
         outputs = code.argument("first_output"), code.argument("last_output")
         for output, width in self.column_tiles.each(code, *outputs):
             self._column_tile(code, output, width, updater)
@@ -310,7 +310,7 @@ class DenseWeightGradient(Kernel):
     def _column_tile(self, code: Code, output: Value, width: int, updater: Updater | None) -> None:
         first_input, inputs = code.argument("first_input"), code.argument("weight_inputs")
         left, grad = code.tensor("input", "input_stride") + first_input, code.tensor("grad")
-        accumulates = code.chunk("accumulates")[0] > 0
+        adds = accumulates(code)
         start = output * inputs + first_input * self.panel
 
         def place(row: Value, column: Value) -> Value:
@@ -321,7 +321,7 @@ class DenseWeightGradient(Kernel):
             if updater:
                 updater.apply(place(row, column), total)
             else:
-                write_or_add(code, place(row, column), total, accumulates, self.is_long)
+                write_or_add(code, place(row, column), total, adds, self.is_long)
 
         def prefetch(row: Value, height: int) -> None:
             columns = range(0, width, CACHE_LINE // code.itemsize)
@@ -345,7 +345,7 @@ class BiasGradient(Kernel):
     is_long: bool
 
     def emit(self, code: Code) -> None:
-        accumulates = code.chunk("accumulates")[0] > 0
+        adds = accumulates(code)
         parts = range(0, self.panel, code.lanes)
         with code.loop(
             code.argument("first_output"), code.argument("last_output"), self.panel
@@ -356,15 +356,4 @@ class BiasGradient(Kernel):
                 for part, total in sums.items():
                     total.value += grad.vector(part)
             for part, total in sums.items():
-                write_or_add(code, output + part, total.value, accumulates, self.is_long)
-
-
-def write_or_add(
-    code: Code, offset: Value, value: Value, accumulates: Value, is_long: bool
-) -> None:
-    """To the argument `gradients`. A long sum is kept in `totals`, in float64, and copied there."""
-    gradient = code.pointer("gradients") + offset
-    total = code.pointer("totals", FLOAT64) + offset if is_long else gradient
-    total[0] = value = value.to_float(total.element) + code.where(accumulates, total.vector(), 0)
-    if is_long:
-        gradient[0] = value.to_float(code.real)
+                write_or_add(code, output + part, total.value, adds, self.is_long)

@@ -16,7 +16,7 @@ from hotloop._graph import ops
 
 
 def gather(at: Addresses, op: ops.Gather, epilogue: Pointwise) -> Call:
-    across = op.output.shape[-1]
+    across = op.output.shape[-1] if op.augment else op.output.pixels
     sizes: Arguments = {"down": op.output.pixels // across, "across": across}
     kernel = images.GatherImages(op.dtype == "uint8", op.augment, epilogue)
     return kernel, at.source(op.source) | sizes
@@ -59,7 +59,7 @@ def convolve(
     """Forward, it reads what `pack` has left."""
     left, target = op.tensors[0], at.plan.target
     arguments, panel = at.input(left) | at.weight(op.weight), target.panel(op.output.width)
-    rows = min(at.plan.chunk_rows, math.ceil(at.plan.capacity / at.plan.partitions))
+    rows = min(at.rows(op).chunk_rows, math.ceil(at.rows(op).capacity / at.plan.partitions))
     common = panel, convolution.even_tiles(rows, panel // target.lanes)[0][0], epilogue
     if isinstance(op, ops.Dense | ops.Convolve):
         arguments |= geometry.forward()
@@ -80,7 +80,7 @@ def weight_gradient(at: Addresses, op: ops.WeightGradient, geometry: Geometry) -
         *convolution.even_tiles(geometry.depth, panel // target.lanes), strict=True
     )
     tiles = range(target.padded(op.grad.width) // panel * sum(counts) * geometry.taps)
-    if at.plan.holds_whole_batch:
+    if at.rows(op).is_whole:
         tiles = at.own(tiles, 1)
     arguments = at.operands(op.grad, grad=op.grad) | at.input(op.input)
     arguments |= at.weight(op.output.parameter) | geometry.weight_gradient(op.grad)
@@ -88,9 +88,7 @@ def weight_gradient(at: Addresses, op: ops.WeightGradient, geometry: Geometry) -
     arguments |= {"first_tile": tiles.start, "last_tile": tiles.stop}
     if tiles:
         yield from pack(at, geometry)
-        totals, has_long_pixel_rows = (
-            at.totals(op.output),
-            is_long(geometry.window.x.outputs, target),
-        )
-        options = geometry.is_packed, geometry.rows_are_innermost, has_long_pixel_rows, bool(totals)
-        yield convolution.ConvolveWeightGradient(panel, heights, *options), arguments | totals
+        has_long_pixel_rows = is_long(geometry.window.x.outputs, target)
+        options = geometry.is_packed, geometry.rows_are_innermost, has_long_pixel_rows
+        kernel = convolution.ConvolveWeightGradient(panel, heights, *options, at.is_long(op.output))
+        yield kernel, arguments | at.gradient(op, op.output)

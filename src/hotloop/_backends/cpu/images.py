@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from hotloop._backends.cpu.code import INT8, INT32, INT64, Code, Pointer, Value, Variable
 from hotloop._backends.cpu.kernel import Kernel
-from hotloop._backends.cpu.pointwise import Pointwise, draw
+from hotloop._backends.cpu.pointwise import Pointwise
+from hotloop._backends.cpu.randomness import draw
 from hotloop._graph import random
 
 

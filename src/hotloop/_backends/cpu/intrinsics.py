@@ -49,6 +49,14 @@ def table_at(typing_context: Any, address: Any) -> tuple[Any, Any]:
 
 
 @intrinsic
+def floats_at(typing_context: Any, address: Any) -> tuple[Any, Any]:
+    def body(builder: Any, address: Any) -> Any:
+        return builder.inttoptr(address, ir.DoubleType().as_pointer())
+
+    return _typed(types.CPointer(types.float64)(types.int64), body)
+
+
+@intrinsic
 def load_acquire(typing_context: Any, address: Any) -> tuple[Any, Any]:
     def body(builder: Any, address: Any) -> Any:
         return builder.load_atomic(_word(builder, address), "acquire", 8)

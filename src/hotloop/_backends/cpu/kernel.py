@@ -1,39 +1,16 @@
-"""What the thread pool and the vector kernels agree on."""
-
-from __future__ import annotations
+"""A kernel, and a call of it."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from hotloop._backends.cpu.code import Code
+from hotloop._backends.cpu.code import Code
 
 # A kernel gets an array's address.
 Arguments = dict[str, int | NDArray[Any]]
-
-# The rows that one partition is working on. The pool fills it in before each call.
-CHUNK = np.dtype(
-    [
-        ("rows", "i8"),  # may be 0
-        ("batch_row", "i8"),  # the first one's place in the batch
-        ("tensor_row", "i8"),  # and in the tensors
-        ("accumulates", "i8"),  # whether an earlier chunk has written the gradients
-        ("indices", "i8"),  # the address of the rows' numbers in the data set, as int64
-        ("seed", "u8"),
-        ("draws", "i8"),
-        ("step", "i8"),
-        ("inverse_weight_sum", "f8"),  # of the whole batch
-        ("loss", "f8"),  # these three are the partition's sums, which kernels add to
-        ("hits", "f8"),
-        ("weight_sum", "f8"),
-        ("claimed", "i8"),  # for `matrix.threads`, whose threads share one record
-        ("padding", "i8", (3,)),  # to two cache lines
-    ]
-)
 
 
 @dataclass(frozen=True)
@@ -49,3 +26,8 @@ class Kernel(ABC):
 
 
 Call = tuple[Kernel, Arguments]
+
+
+def float_argument(value: float) -> int:
+    """For `Code.number`."""
+    return int(np.float64(value).view(np.int64))

@@ -1,47 +1,80 @@
 """Turns a plan's ops into kernel calls, with one partition's addresses and sizes."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import singledispatchmethod
 
-from hotloop._backends.cpu import gemm, image_lowering, pointwise, reduction, rowwise, update
+from hotloop._backends.cpu import (
+    gradient_lowering,
+    image_lowering,
+    lookup,
+    pointwise,
+    randomness,
+    reduction,
+    rowwise,
+    schedule,
+    take,
+    take_tables,
+)
 from hotloop._backends.cpu.addresses import Addresses
+from hotloop._backends.cpu.gemm import ColumnTiles, Dense
 from hotloop._backends.cpu.geometry import geometry_of
-from hotloop._backends.cpu.kernel import Arguments, Call
-from hotloop._backends.cpu.plan import Phase, partial_sum_bytes
+from hotloop._backends.cpu.kernel import Arguments, Call, float_argument
 from hotloop._backends.cpu.sums import is_long
+from hotloop._backends.records import COUNTERS, field_offset
 from hotloop._graph import ops
-from hotloop._graph.formula import Formula
-from hotloop._graph.values import Mask, Parameter, PartialSums, Source, Tensor
+from hotloop._graph.pointwise import with_bias_in_epilogue
+from hotloop._graph.values import Gradient, PartialSums, Sample, Tensor
 
 # The gather asks for rows about this far ahead of their use, but at most MOST_ROWS_AHEAD rows.
 _PREFETCH_BYTES = 2048
 MOST_ROWS_AHEAD = 16
-_TILE_ROWS = 6
+
+
+@dataclass
+class Shared:
+    """What is the same for all partitions, and too slow or too large to make for each."""
+
+    with_bias: dict[ops.Fused, ops.Fused] = field(default_factory=dict)
+    tables: dict[ops.Take, take_tables.Table] = field(default_factory=dict)
 
 
 class Lowering:
-    def __init__(self, addresses: Addresses) -> None:
+    def __init__(self, addresses: Addresses, shared: Shared) -> None:
         self._at = addresses
+        self._shared = shared
         self._plan = addresses.plan
         self._target = addresses.plan.target
-        self._storage = addresses.storage
-        self._workspace = addresses.workspace
 
-    def calls(self, phase: Phase) -> Iterator[Call]:
-        if isinstance(phase.ops[-1], ops.Update):
-            return self._updates(phase.ops)
-        return (call for op in phase.ops for call in self._lower(op))
+    def calls(self, phase: schedule.Phase) -> Iterator[Call]:
+        if phase.ops and isinstance(phase.ops[-1], ops.Update):
+            yield from gradient_lowering.updates(self._at, phase)
+            return
+        users = ops.Gather | ops.Scatter | ops.SumWeights
+        if any(isinstance(ops.unfused(op), users) for op in phase.ops):
+            yield self._row_indices()
+        for op in phase.ops:
+            if isinstance(op, ops.GradientOp):
+                yield from gradient_lowering.gradient(self._at, op)
+            else:
+                yield from self._lower(op)
 
-    def _prepare(self, op: ops.Map) -> Iterator[Call]:
-        """Fills a map's masks, and clears its partial sums."""
+    def _row_indices(self) -> Call:
+        names = "position", "dataset_rows", "shuffle"
+        arguments: Arguments = {name: self._at.run_field(name) for name in names}
+        arguments["epoch"] = self._at.storage.counters.address + field_offset(COUNTERS, "epoch")
+        return randomness.RowIndices(), arguments
+
+    def _prepare(self, op: ops.Map | ops.PointwiseLoss) -> Iterator[Call]:
+        """Fills its samples, and clears its partial sums."""
         for value in (*op.inputs, *op.outputs):
-            if isinstance(value, Mask):
-                draw: Arguments = {"stream": value.stream, "threshold": value.threshold}
-                yield pointwise.FillMask(), self._at.operands(value, output=value) | draw
+            if isinstance(value, Sample):
+                draw: Arguments = {"stream": value.stream, "threshold": value.threshold or 0}
+                kernel = randomness.FillSample(is_uniform=value.threshold is None)
+                yield kernel, self._at.operands(value, output=value) | draw
             elif isinstance(value, PartialSums):
-                yield reduction.ClearPartialSums(), self._at.operands(op.tensors[0], partial=value)
+                yield reduction.ClearPartialSums(), self._at.operands(op.extent, partial=value)
 
     @singledispatchmethod
     def _lower(self, op: ops.Op) -> Iterator[Call]:
@@ -49,6 +82,9 @@ class Lowering:
 
     @_lower.register
     def _fused(self, op: ops.Fused) -> Iterator[Call]:
+        if op not in self._shared.with_bias:
+            self._shared.with_bias[op] = with_bias_in_epilogue(op)
+        op = self._shared.with_bias[op]
         yield from self._prepare(op.epilogue)
         epilogue, arguments = self._at.pointwise(op.epilogue, is_epilogue=True)
         geometry = geometry_of(op.producer, self._target)
@@ -58,200 +94,141 @@ class Lowering:
         yield kernel, arguments | own
 
     def _produce(self, op: ops.Producer, epilogue: pointwise.Pointwise) -> Call:
-        at, target, width = self._at, self._target, op.output.width
-        if isinstance(op, ops.Gather) and not op.is_plain:
-            return image_lowering.gather(at, op, epilogue)
+        at, target = self._at, self._target
         if isinstance(op, ops.Gather):
-            ahead = min(MOST_ROWS_AHEAD, math.ceil(_PREFETCH_BYTES / (width * target.itemsize)))
-            gather = pointwise.Gather(op.dtype == "uint8", epilogue)
-            return gather, at.source(op.source) | {"rows_ahead": ahead}
+            return self._gather(op, epilogue)
         if isinstance(op, ops.Reorder):
             return image_lowering.reorder(at, op, epilogue)
         if isinstance(op, ops.Pooling):
             return image_lowering.pool(at, op, epilogue)
+        if isinstance(op, ops.Take):
+            reader, arguments = self._take_reader(op)
+            return take.Take(reader, epilogue), arguments
+        if isinstance(op, ops.RowReduce):
+            is_long_sum = self._has_long_rows(op.input) and not op.is_max
+            kernel = rowwise.RowReduce(op.is_max, is_long_sum, epilogue)
+            return kernel, at.input(op.input) | {"depth": op.input.width}
+        if isinstance(op, ops.Lookup):
+            panel = self._plan.layout.placements[op.table].panel
+            arguments = at.input(op.ids) | at.weight(op.table) | {"table_rows": op.table.outputs}
+            return lookup.Lookup(panel, epilogue), arguments
         if geometry := geometry_of(op, target):
             return image_lowering.convolve(at, op, geometry, epilogue)
-        left = op.tensors[0]
+        return self._matmul(op, epilogue)
+
+    def _gather(self, op: ops.Gather, epilogue: pointwise.Pointwise) -> Call:
+        if op.output.pixels > 1 or op.augment:
+            return image_lowering.gather(self._at, op, epilogue)
+        row_bytes = op.output.width * self._target.itemsize
+        ahead = min(MOST_ROWS_AHEAD, math.ceil(_PREFETCH_BYTES / row_bytes))
+        gather = pointwise.Gather(op.dtype == "uint8", epilogue)
+        return gather, self._at.source(op.source) | {"rows_ahead": ahead}
+
+    def _matmul(self, op: ops.Matmul | ops.Convolution, epilogue: pointwise.Pointwise) -> Call:
+        target, left, width = self._target, op.tensors[0], op.output.width
         weight_panel = None if isinstance(op, ops.Dense) else target.panel(left.width)
-        arguments = at.input(left) | at.weight(op.weight) | {"depth": left.width}
+        arguments = self._at.input(left) | self._at.weight(op.weight) | {"depth": left.width}
         panel = target.panel(width)
-        column_tiles = gemm.ColumnTiles.of(
-            width, panel if weight_panel else target.tile_width, target.lanes
-        )
-        kernel = gemm.Dense(
-            panel, column_tiles, epilogue, is_long(left.width, target), weight_panel
-        )
-        return kernel, arguments
+        tiles = ColumnTiles.of(width, panel if weight_panel else target.tile_width, target.lanes)
+        return Dense(panel, tiles, epilogue, is_long(left.width, target), weight_panel), arguments
+
+    def _take_reader(self, op: ops.Take) -> tuple[take.Reader, Arguments]:
+        if op not in self._shared.tables:
+            self._shared.tables[op] = take_tables.table_of(op, self._plan.layout, self._target)
+        reader, arguments = self._shared.tables[op]
+        addresses = [self._at.of(value) for value in op.inputs]
+        return reader, arguments | {"inputs": take_tables.inputs_of(op, addresses, self._target)}
+
+    @_lower.register
+    def _take_gradient(self, op: ops.Take) -> Iterator[Call]:
+        assert isinstance(op.output, Gradient)
+        reader, arguments = self._take_reader(op)
+        arguments |= self._at.own_columns(self._plan.layout.placements[op.output.parameter].size)
+        kernel = take.TakeGradient(reader, self._at.is_long(op.output))
+        yield kernel, arguments | self._at.gradient(op, op.output)
 
     @_lower.register
     def _map(self, op: ops.Map) -> Iterator[Call]:
         yield from self._prepare(op)
-        formula, arguments = self._at.pointwise(op, is_epilogue=False)
+        formula, arguments = self._at.pointwise(op)
         yield pointwise.Map(formula), arguments
+
+    def _columns(self, width: int, *partials: PartialSums) -> Arguments:
+        """The arguments of a kernel that combines the partitions' partial sums."""
+        padded, addresses = self._target.padded(width), list(map(self._at.partial_sums, partials))
+        return self._at.own_columns(padded) | {
+            "width": width,
+            "padded": padded,
+            "fixed_rows": (partials[0].rows or 0) if partials else 0,
+            "pixels": partials[0].pixels if partials else 0,
+            "partitions": self._plan.partitions,
+            "partition_stride": addresses[0].step // 8 if partials else 0,
+            **{f"partial{index}": each.start for index, each in enumerate(addresses)},
+        }
 
     @_lower.register
     def _reduce(self, op: ops.Reduce) -> Iterator[Call]:
-        # Partial sums, and private gradients, are addressed from the first partition's.
-        first = replace(self._at, partition=0)
-        partials = [value for value in op.inputs if isinstance(value, PartialSums)]
-        columns = self._at.own(range(self._target.padded(op.width)), self._at.cache_line)
-        yield (
-            reduction.Reduce(op.formula, len(partials), op.has_moments),
-            {
-                "width": op.width,
-                "padded": self._target.padded(op.width),
-                "first": columns.start,
-                "last": columns.stop,
-                "pixels": partials[0].pixels if partials else 0,
-                "partitions": self._plan.partitions,
-                "partition_stride": partial_sum_bytes(op.width, self._target) // 8,
-                **first.numbered("partial", partials),
-                **first.numbered("vector", op.vectors),
-                **first.numbered("output", op.outputs),
-            },
-        )
+        at, partials = self._at, [value for value in op.inputs if isinstance(value, PartialSums)]
+        arguments = self._columns(op.width, *partials) | at.numbered("vector", op.vectors)
+        outputs: list[reduction.OutputKind] = []
+        for index, value in enumerate(op.outputs):
+            if isinstance(value, Gradient):
+                outputs.append("long gradient" if at.is_long(value) else "gradient")
+                arguments |= at.gradient(op, value, str(index))
+            else:
+                outputs.append("vector")
+                arguments[f"output{index}"] = at.of(value)
+        yield reduction.Reduce(op.formula, len(partials), op.has_moments, tuple(outputs)), arguments
+
+    @_lower.register
+    def _partial_maxima(self, op: schedule.PartialMaxima) -> Iterator[Call]:
+        arguments = self._at.operands(op.input, input=op.input, partial=op.output)
+        yield reduction.PartialMaxima(), arguments
+
+    @_lower.register
+    def _combine_maxima(self, op: schedule.CombineMaxima) -> Iterator[Call]:
+        arguments = self._columns(op.output.width, op.input) | {"output": self._at.of(op.output)}
+        yield reduction.CombineMaxima(), arguments
+
+    @_lower.register
+    def _squared_norms(self, op: schedule.SquaredNorms) -> Iterator[Call]:
+        yield from gradient_lowering.squared_norms(self._at, op.update)
 
     @_lower.register
     def _scatter(self, op: ops.Scatter) -> Iterator[Call]:
-        yield (
-            pointwise.Scatter(),
-            self._at.operands(op.input, input=op.input) | self._at.source(Source.RESULTS),
-        )
-
-    @_lower.register
-    def _vec4_map(self, op: ops.Vec4Map) -> Iterator[Call]:
-        inputs = {f"input{index}": tensor for index, tensor in enumerate(op.inputs)}
-        yield (
-            pointwise.Vec4Map(op.formula),
-            self._at.operands(op.output, output=op.output, **inputs),
-        )
+        arguments = self._at.operands(op.input, input=op.input) | self._at.source(op.source)
+        yield pointwise.Scatter(), arguments
 
     def _has_long_rows(self, tensor: Tensor) -> bool:
         """Each lane has a sum of its own."""
         return is_long(tensor.width // self._target.lanes, self._target)
 
     @_lower.register
-    def _softmax(self, op: ops.Softmax) -> Iterator[Call]:
-        kernel = rowwise.Softmax(self._has_long_rows(op.input))
-        yield kernel, self._at.operands(op.input, **_named_operands(op))
-
-    @_lower.register
-    def _softmax_gradient(self, op: ops.SoftmaxGradient) -> Iterator[Call]:
-        kernel = rowwise.SoftmaxGradient(self._has_long_rows(op.grad))
-        yield kernel, self._at.operands(op.grad, **_named_operands(op))
-
-    @_lower.register
     def _sum_weights(self, op: ops.SumWeights) -> Iterator[Call]:
-        yield rowwise.SumWeights(), self._at.source(Source.MEAN_WEIGHTS)
-
-    def _loss_operands(self, op: ops.CrossEntropy | ops.PointwiseLoss) -> Arguments:
-        operands = _named_operands(op)
-        return self._at.operands(op.prediction, **operands) | {
-            "scalar_stride": self._target.stride(1)
-        }
+        yield rowwise.SumWeights(), self._at.source(op.source)
 
     @_lower.register
     def _cross_entropy(self, op: ops.CrossEntropy) -> Iterator[Call]:
         options = bool(op.row_weights), bool(op.class_weights), bool(op.output), op.smoothing
-        kernel = rowwise.CrossEntropy(*options, self._has_long_rows(op.prediction))
-        yield kernel, self._loss_operands(op)
+        arguments = self._at.operands(
+            op.prediction,
+            prediction=op.prediction,
+            target=op.target,
+            row_weights=op.row_weights,
+            class_weights=op.class_weights,
+            output=op.output,
+        )
+        arguments |= {"slot": op.slot, "hits_slot": op.hits_slot, "scale": float_argument(op.scale)}
+        yield rowwise.CrossEntropy(*options, self._has_long_rows(op.prediction)), arguments
 
     @_lower.register
     def _pointwise_loss(self, op: ops.PointwiseLoss) -> Iterator[Call]:
-        kernel = rowwise.PointwiseLoss(op.formula, bool(op.row_weights), bool(op.output), op.mean)
-        yield kernel, self._loss_operands(op)
-
-    @_lower.register
-    def _weight_gradient(
-        self, op: ops.WeightGradient, rule: Formula | None = None
-    ) -> Iterator[Call]:
-        if geometry := geometry_of(op, self._target):
-            yield from image_lowering.weight_gradient(self._at, op, geometry)
-            return
-        weight, width = op.output.parameter, op.grad.width
-        panel, padded = self._target.panel(width), self._target.padded(width)
-        column_tiles = gemm.ColumnTiles.of(width, self._target.tile_width, self._target.lanes)
-        inputs, outputs = range(op.input.width), range(padded)
-        if (
-            self._plan.holds_whole_batch
-            and len(inputs) // _TILE_ROWS >= padded // column_tiles.width
-        ):
-            inputs = self._at.own(inputs, _TILE_ROWS)
-        elif self._plan.holds_whole_batch:
-            outputs = self._at.own(outputs, column_tiles.width)
-        arguments = self._at.operands(op.grad, grad=op.grad) | self._at.input(op.input)
-        arguments |= {"first_input": inputs.start, "inputs": len(inputs)}
-        arguments |= {"first_output": outputs.start, "last_output": outputs.stop}
-        arguments |= self._at.weight(weight)
-        arguments |= self._update_operands(self._at.offset(weight)) if rule else {}
-        totals = self._at.totals(op.output)
-        yield gemm.DenseWeightGradient(panel, column_tiles, rule, bool(totals)), arguments | totals
-
-    @_lower.register
-    def _bias_gradient(self, op: ops.BiasGradient) -> Iterator[Call]:
-        outputs, width = self._bias_outputs(op), op.grad.width
-        arguments = self._at.operands(op.grad, grad=op.grad, gradients=op.output)
-        arguments |= {"first_output": outputs.start, "last_output": outputs.stop}
-        totals = self._at.totals(op.output)
-        yield gemm.BiasGradient(self._target.panel(width), bool(totals)), arguments | totals
-
-    def _bias_outputs(self, op: ops.BiasGradient) -> range:
-        outputs = range(self._target.padded(op.grad.width))
-        if not self._plan.holds_whole_batch:
-            return outputs
-        return self._at.own(outputs, max(self._target.panel(op.grad.width), self._at.cache_line))
-
-    def _update_operands(self, offset: int) -> Arguments:
-        state = self._storage.optimizer_state
-        return {
-            "weights": self._at.element(self._storage.parameters, offset),
-            "coefficients": self._workspace.coefficients.address,
-            "overflowed": self._at.run_field("overflowed"),
-            **{f"state{i}": self._at.element(state.row(i), offset) for i in range(state.shape[0])},
+        yield from self._prepare(op)
+        formula, arguments = self._at.pointwise(op)
+        arguments |= self._at.operands(op.extent, row_weights=op.row_weights)
+        arguments |= {
+            "slot": op.slot,
+            "scale": float_argument(op.scale),
+            "is_mean": int(op.is_mean),
         }
-
-    def _updates(self, phase_ops: Sequence[ops.Op]) -> Iterator[Call]:
-        """The update, with any gradient ops that feed it directly."""
-        *gradient_ops, op = phase_ops
-        assert isinstance(op, ops.Update)
-        coefficients = self._workspace.coefficients.address
-        yield (
-            update.Coefficients(op.coefficients),
-            {"settings": self._at.run_field("settings"), "coefficients": coefficients},
-        )
-        for gradient_op in gradient_ops:
-            assert isinstance(gradient_op, ops.DenseWeightGradient | ops.BiasGradient)
-            if isinstance(gradient_op, ops.DenseWeightGradient):
-                yield from self._weight_gradient(gradient_op, op.rule)
-            else:
-                yield from self._bias_gradient(gradient_op)
-                outputs, offset = (
-                    self._bias_outputs(gradient_op),
-                    self._at.offset(gradient_op.output.parameter),
-                )
-                yield self._update(
-                    op, range(offset + outputs.start, offset + outputs.stop), is_bias=True
-                )
-        if not gradient_ops:
-            layout = self._storage.layout
-            yield self._update(
-                op, self._at.own(range(layout.first_bias), self._at.cache_line), is_bias=False
-            )
-            biases = range(layout.first_bias, layout.trained_size)
-            yield self._update(op, self._at.own(biases, self._at.cache_line), is_bias=True)
-
-    def _update(self, op: ops.Update, elements: range, is_bias: bool) -> Call:
-        is_private = bool(self._plan.private_gradient_bytes)
-        gradients = self._workspace.private_gradients if is_private else self._storage.gradients
-        return update.Update(op.rule, is_bias), self._update_operands(elements.start) | {
-            "count": len(elements),
-            "gradients": self._at.element(gradients, elements.start),
-            "parts": self._plan.partitions if is_private else 1,
-            "part_stride": self._storage.layout.trained_size,
-        }
-
-
-def _named_operands(op: ops.Op) -> dict[str, Tensor | Parameter]:
-    """An op's fields are named as its kernel's arguments."""
-    values = {field.name: getattr(op, field.name) for field in fields(op)}
-    return {name: value for name, value in values.items() if isinstance(value, Tensor | Parameter)}
+        yield rowwise.PointwiseLoss(formula, bool(op.row_weights)), arguments

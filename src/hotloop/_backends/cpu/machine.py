@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hotloop._backends import cgroups, forks
-from hotloop._graph.values import Sample, Tensor
+from hotloop._graph.values import Extent, Sample, Tensor
 
 CACHE_LINE = 64
 
@@ -101,6 +101,6 @@ class Target:
         line = CACHE_LINE // self.itemsize
         return (math.ceil(size / line) | 1) * line
 
-    def row_stride(self, value: Tensor | Sample) -> int:
+    def row_stride(self, value: Tensor | Sample | Extent) -> int:
         stride = self.stride(value.width)
         return stride if value.pixels == 1 else self.odd_cache_lines(value.pixels * stride)

@@ -1,29 +1,34 @@
 """Decides how a graph's work is split among threads, and where its tensors lie.
 
-There are two arrangements for training, and the one that moves less between cores is taken.
+Each of a graph's row counts has one of two arrangements: the one that moves less between cores.
 
 - By chunks: each partition takes chunks of rows forward and backward while they are in its cache,
-  into gradients of its own. The update sums those. This suits large batches.
-- Whole batch: each partition takes its rows forward and back through tensors that hold the whole
-  batch. Then each computes a block of the weight gradients from all rows. This suits large weights,
-  and it is the only way to keep tensors or gradients, or to wait for the batch's statistics.
+  into gradients of its own. The update sums those. This suits many rows.
+- Whole: each partition takes its rows forward and back through tensors that hold all the rows.
+  Then each computes a block of the weight gradients from all rows. This suits large weights, and
+  it is the only way to keep tensors or gradients, or to wait for sums over the rows.
 """
 
 import math
-from collections.abc import Hashable, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from hotloop._backends.cpu import schedule
 from hotloop._backends.cpu.geometry import geometry_of, scratch_size
 from hotloop._backends.cpu.machine import CACHE_LINE, Target, usable_cores
+from hotloop._backends.cpu.records import PhaseKind
 from hotloop._backends.cpu.reduction import PARTIAL_SUM_ARRAYS
+from hotloop._backends.cpu.schedule import Phase, RowCount, rows_of
 from hotloop._backends.cpu.sums import is_long
-from hotloop._backends.cpu.thread_pool import PhaseKind
 from hotloop._backends.layout import Layout
 from hotloop._backends.memory import round_up
 from hotloop._graph import ops
 from hotloop._graph.buffers import BufferPlan, plan_buffers
 from hotloop._graph.fusion import fuse
-from hotloop._graph.values import Gradient, Mask, PartialSums, Statistic, Tensor
+from hotloop._graph.graph import Graph, with_gradients
+from hotloop._graph.values import Gradient, Parameter, PartialSums, Sample, Tensor
+from hotloop._graph.verifier import verify_plan
 
 _CHUNK_ROWS = 128
 # Fewer images make a chunk, to stay in the cache: as many whole tiles as fit these bytes.
@@ -34,6 +39,7 @@ _SINGLE_PASS_ROWS = 256
 # Less than this is not worth synchronising two threads. An update costs about 40 a weight.
 _FLOPS_PER_PARTITION = 400_000
 _UPDATE_FLOPS = 40
+_FLOPS_PER_VALUE_MOVED = 8
 _FEWEST_ROWS_PER_PARTITION = 4
 # A large batch has several partitions per thread, so that a fast core can steal from a slow one.
 _BALANCING_PARTITIONS = 4
@@ -41,178 +47,312 @@ _BALANCING_ROWS = 1024
 
 
 @dataclass(frozen=True)
-class Phase:
-    kind: PhaseKind
-    ops: tuple[ops.Op, ...]
+class Stage:
+    phases: tuple[Phase, ...]
+    advance: ops.Advance | None
+
+    @property
+    def training_slots(self) -> set[int]:
+        losses = (op for op in self.ops if isinstance(op, ops.Loss))
+        return {op.slot for op in losses if isinstance(op, ops.CrossEntropy) or op.trains}
+
+    @property
+    def ops(self) -> list[ops.Op]:
+        return [op for phase in self.phases for op in phase.ops]
 
 
 @dataclass(frozen=True)
-class Stage:
-    phases: tuple[Phase, ...]
-    advance: ops.Advance
+class Rows:
+    """The arrangement of one row count."""
+
+    capacity: int
+    is_whole: bool
+    chunk_rows: int
+    buffers: BufferPlan  # for all partitions if it is whole, else for each
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """Where they are summed: in the model's storage, or in a copy for each partition.
+
+    With copies, an op that cuts a gradient among the partitions writes to the first copy.
+    """
+
+    offsets: Mapping[Parameter, int]  # in a copy; empty without copies
+    copy_size: int
+    # The writers that start a sum: in the first copy or the storage, and in the other copies.
+    starters: tuple[frozenset[tuple[ops.Op, Gradient]], frozenset[tuple[ops.Op, Gradient]]]
+    # The reduction buffer's offsets of the float64 totals of each long sum, for each copy.
+    totals: Mapping[Gradient, range]
 
 
 @dataclass(frozen=True)
 class Plan:
     target: Target
-    capacity: int
+    layout: Layout  # with the constants
+    sources: tuple[str, ...]
     threads: int
     partitions: int
-    chunk_rows: int
-    holds_whole_batch: bool
+    rows: Mapping[RowCount, Rows]
     stages: Mapping[str, Stage]
-    buffers: BufferPlan  # for all partitions if they hold the whole batch, else for each
-    # Offsets of statistics and partial sums in the reduction buffer, which all partitions read.
-    reduction_offsets: Mapping[Statistic | PartialSums, int]
-    # And the float64 totals of each gradient that is a long sum, per partition that computes it.
-    totals: Mapping[Gradient, range]
+    gradients: Gradients
+    # The offsets of each partition's sums in the reduction buffer, which all partitions read.
+    partial_sums: Mapping[PartialSums | ops.Update, range]  # an update's are its squared norms
     reduction_bytes: int
     scratch_bytes: int  # for each partition
-    private_gradient_bytes: int  # for each partition
+    coefficient_count: int  # with the squared norms
     flops_per_row: int
-    update_flops: int
+    other_flops: int  # of a step
 
     @property
     def nbytes(self) -> int:
-        tensors = self.buffers.nbytes * (1 if self.holds_whole_batch else self.partitions)
-        own = self.scratch_bytes + self.private_gradient_bytes
+        tensors = sum(
+            rows.buffers.nbytes * (1 if rows.is_whole else self.partitions)
+            for rows in self.rows.values()
+        )
+        own = self.scratch_bytes + self.gradients.copy_size * self.target.itemsize
         return tensors + self.reduction_bytes + self.partitions * own
 
 
-def partial_sum_bytes(width: int, target: Target) -> int:
-    """Of one partition."""
-    return round_up(8 * PARTIAL_SUM_ARRAYS * target.padded(width), 2 * CACHE_LINE)
+class _Space:
+    """Hands out the reduction buffer."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+
+    def take(self, float64s: int, copies: int) -> range:
+        start, step = self.nbytes, round_up(8 * float64s, 2 * CACHE_LINE)
+        self.nbytes += step * copies
+        return range(start, self.nbytes, step)
 
 
 def make_plan(
-    graph: ops.Graph,
+    graph: Graph,
     capacity: int,
     layout: Layout,
     target: Target,
     threads: int | None,
     most_chunk_rows: int | None = None,
 ) -> Plan:
-    graph = fuse(graph)
-    updates = any(isinstance(op, ops.Update) for op in graph.ops)
-    update_flops = _UPDATE_FLOPS * layout.trained_size * updates
-    moved = sum(v.size for op in graph.ops for v in op.writes if isinstance(v, Tensor))
-    flops_per_row = graph.flops_per_row + 8 * moved
-    worthwhile = (capacity * flops_per_row + update_flops) // _FLOPS_PER_PARTITION
-    if flops_per_row:
-        worthwhile = min(worthwhile, capacity // _FEWEST_ROWS_PER_PARTITION)
+    graph = fuse(graph).rewritten(schedule.with_halves)
+    layout = layout.including(graph.constants)
+    computing = {name: schedule.computing_phases(stage) for name, stage in graph.stages.items()}
+    row_ops: dict[RowCount, list[ops.Op]] = {None: [], 1: []}
+    for phase in (phase for phases in computing.values() for phase in phases):
+        row_ops.setdefault(phase.rows if phase.kind != PhaseKind.ONCE else 1, []).extend(phase.ops)
+    for tensor in graph.lasting:
+        assert isinstance(tensor, Tensor)
+        row_ops.setdefault(tensor.rows, [])
+
+    updates = [op for op in graph.ops if isinstance(op, ops.Update)]
+    row_flops = {count: _flops_per_row(some_ops, count) for count, some_ops in row_ops.items()}
+    other_flops = _UPDATE_FLOPS * _size(layout, (p for op in updates for p in op.rule_of))
+    other_flops += sum(count * flops for count, flops in row_flops.items() if count)
+    # The row count with the most work decides how many partitions there are.
+    main = max(row_flops, key=lambda count: (count != 1) * (count or capacity) * row_flops[count])
+    worthwhile = (capacity * row_flops[None] + other_flops) // _FLOPS_PER_PARTITION
+    if row_flops[main]:
+        worthwhile = min(worthwhile, (main or capacity) // _FEWEST_ROWS_PER_PARTITION)
     threads = threads or max(1, min(usable_cores(), worthwhile))
 
+    crossing = [
+        t for name, s in graph.stages.items() for t in schedule.crossing(s, computing[name])
+    ]
+    whole = {1, *(t.rows for t in (*crossing, *graph.lasting) if isinstance(t, Tensor))}
     gradient_ops = [op for op in graph.ops if isinstance(op, ops.GradientOp)]
-    saved = {value for op in gradient_ops for value in op.reads if isinstance(value, Tensor)}
-    saved_size = capacity * sum(tensor.size for tensor in saved)
-    weights_outweigh_batch = threads * layout.trained_size > saved_size
-    whole = (
-        bool(graph.lasting)
-        or any(map(_interrupts, graph.ops))
-        or (bool(gradient_ops) and (graph.keeps_gradients or weights_outweigh_batch))
-    )
-    partitions = threads
-    has_small_gradients = (
-        _BALANCING_PARTITIONS * threads * layout.trained_size <= saved_size or not saved
-    )
-    if threads > 1 and not whole and has_small_gradients:
-        partitions *= max(1, min(_BALANCING_PARTITIONS, capacity // (threads * _BALANCING_ROWS)))
-    chunk_rows = min(
-        most_chunk_rows or _CHUNK_ROWS, capacity if whole else math.ceil(capacity / partitions)
-    )
-    is_plain = all(op.is_plain for op in graph.ops)
-    if not whole and not is_plain:
-        fitting = _CHUNK_BYTES // (moved * target.itemsize)
-        chunk_rows = min(
-            chunk_rows, next((n for n in _IMAGE_CHUNKS if n <= fitting), _IMAGE_CHUNKS[-1])
-        )
-    gradient_phase = PhaseKind.OWN_ROWS
-    if whole:
-        is_direct = is_plain and capacity <= _SINGLE_PASS_ROWS and not graph.keeps_gradients
-        gradient_phase = PhaseKind.ONCE if is_direct else PhaseKind.ALL_ROWS
-    stages = {name: _split(stage, gradient_phase) for name, stage in graph.stages.items()}
+    saved = {tensor for op in gradient_ops for tensor in op.tensors if tensor.rows not in whole}
+    saved_size = sum((tensor.rows or capacity) * tensor.size for tensor in saved)
+    gradient_size = _size(layout, with_gradients(graph.ops))
+    if graph.keeps_gradients or threads * gradient_size > saved_size:
+        whole.update(map(rows_of, gradient_ops))
+    has_copies = any(rows_of(op) not in whole for op in gradient_ops)
 
-    ordered = [op for stage in stages.values() for phase in stage.phases for op in phase.ops]
-    timeline = [(*op.reads, *op.writes) for op in ordered]
-    row_count = capacity if whole else chunk_rows
-    sizes: dict[Hashable, int] = {
-        value: row_count * target.row_stride(value) * target.itemsize
-        for in_use in timeline
-        for value in in_use
-        if isinstance(value, Tensor | Mask)
-    }
-    # Partitions run at their own pace, so a slot is only reused with the same rows in each place.
-    buffers = plan_buffers(timeline, sizes, graph.lasting, equal_sizes_only=whole)
-    scratch = max((scratch_size(ops.unfused(op), target, chunk_rows) for op in ordered), default=0)
-    reduction_offsets, reduction_bytes = {}, 0
-    for value in (v for op in ordered for v in op.writes if isinstance(v, Statistic | PartialSums)):
-        reduction_offsets[value] = reduction_bytes
-        reduction_bytes += partial_sum_bytes(value.width, target) * (
-            partitions if isinstance(value, PartialSums) else 1
+    partitions = threads
+    has_small_gradients = _BALANCING_PARTITIONS * threads * gradient_size <= saved_size
+    if threads > 1 and main not in whole and (has_small_gradients or not has_copies):
+        balancing = (main or capacity) // (threads * _BALANCING_ROWS)
+        partitions *= max(1, min(_BALANCING_PARTITIONS, balancing))
+
+    stages = {}
+    for name, stage in graph.stages.items():
+        may_skip_memory = not (has_copies or graph.keeps_gradients)
+        direct = _direct_ops(stage, main, capacity, target) if may_skip_memory else []
+        phases = schedule.all_phases(stage, computing[name], whole, direct, target)
+        advances = (op for op in stage if isinstance(op, ops.Advance))
+        stages[name] = Stage(phases, next(advances, None))
+    _verify(graph, stages.values())
+
+    ordered = [op for stage in stages.values() for op in stage.ops]
+    rows = {}
+    for count, some_ops in row_ops.items():
+        is_whole, most = count in whole, count or capacity
+        chunk_rows = min(
+            most_chunk_rows or _CHUNK_ROWS,
+            most if is_whole else min(math.ceil(most / partitions), _fitting(some_ops, target)),
         )
-    totals = {}
-    chunks = math.ceil(capacity / (chunk_rows * (1 if whole else partitions)))
-    for op in gradient_ops:
-        geometry = geometry_of(op, target)
-        if is_long(chunks * (geometry.blocks(chunk_rows) if geometry else 1), target):
-            nbytes = round_up(8 * layout.placements[op.output.parameter].size, CACHE_LINE)
-            end = reduction_bytes + nbytes * (1 if whole else partitions)
-            totals[op.output], reduction_bytes = range(reduction_bytes, end, nbytes), end
-    private_gradients = layout.trained_size * target.itemsize if gradient_ops and not whole else 0
+        buffers = _buffers(
+            graph, ordered, count, most if is_whole else chunk_rows, is_whole, target
+        )
+        rows[count] = Rows(most, is_whole, chunk_rows, buffers)
+
+    space = _Space()
+    partial_sums: dict[PartialSums | ops.Update, range] = {
+        value: space.take(PARTIAL_SUM_ARRAYS * target.padded(value.width), partitions)
+        for op in ordered
+        for value in op.writes
+        if isinstance(value, PartialSums)
+    }
+    partial_sums |= {op: space.take(len(op.norms), partitions) for op in updates if op.norms}
+    gradients = _gradients(stages.values(), rows, partitions, layout, target, space)
+    scratch = max(
+        scratch_size(ops.unfused(op), target, rows[count].chunk_rows)
+        for count, some_ops in row_ops.items()
+        for op in (*some_ops, ops.Advance())
+    )
     return Plan(
         target,
-        capacity,
+        layout,
+        graph.sources,
         threads,
         partitions,
-        chunk_rows,
-        whole,
+        rows,
         stages,
-        buffers,
-        reduction_offsets,
-        totals,
-        reduction_bytes,
+        gradients,
+        partial_sums,
+        space.nbytes,
         round_up(scratch * target.itemsize, CACHE_LINE),
-        private_gradients,
-        flops_per_row,
-        update_flops,
+        max((len(op.norms) + len(op.coefficients.results) for op in updates), default=0),
+        row_flops[None],
+        other_flops,
     )
 
 
-def _computes_statistics(op: ops.Op) -> bool:
-    return any(isinstance(value, Statistic) for value in op.writes)
+def _size(layout: Layout, parameters: Iterable[Parameter]) -> int:
+    return sum(map(len, layout.spans(parameters)))
 
 
-def _interrupts(op: ops.Op) -> bool:
-    """Whether the ops after it must wait for all rows."""
-    return isinstance(op, ops.Reduce) and bool(op.inputs) and _computes_statistics(op)
+def _values_written(some_ops: Sequence[ops.Op]) -> int:
+    """For each row."""
+    return sum(value.size for op in some_ops for value in op.writes if isinstance(value, Tensor))
 
 
-def _split(stage: tuple[ops.Op, ...], gradient_phase: PhaseKind) -> Stage:
-    work = [op for op in stage if not isinstance(op, ops.Advance)]
-    advance = stage[-1] if isinstance(stage[-1], ops.Advance) else ops.Advance()
-    groups: list[list[ops.Op]] = [[] for _ in range(5)]
-    weight_sums, first, gradients, last, update = groups
-    path: list[tuple[PhaseKind, list[ops.Op]]] = [(PhaseKind.OWN_ROWS, [])]
-    for op in work:
-        if _interrupts(op):
-            path += [(PhaseKind.ONCE, [op]), (PhaseKind.OWN_ROWS, [])]
-        elif isinstance(op, ops.Reduce):
-            (first if _computes_statistics(op) else last).append(op)
-        elif isinstance(op, ops.SumWeights):
-            weight_sums.append(op)
-        elif isinstance(op, ops.Update):
-            update.append(op)
-        elif isinstance(op, ops.GradientOp) and gradient_phase != PhaseKind.OWN_ROWS:
-            (update if gradient_phase == PhaseKind.ONCE else gradients).append(op)
-        else:
-            path[-1][1].append(op)
-    # Running statistics change in `last`, once it is sure that the update follows.
-    phases = [
-        (PhaseKind.MEAN_WEIGHTS, weight_sums),
-        (PhaseKind.ONCE, first),
-        *path,
-        (PhaseKind.ALL_ROWS, gradients),
-        (PhaseKind.ONCE, last),
-        (PhaseKind.ONCE, update),
+def _flops_per_row(some_ops: Sequence[ops.Op], count: RowCount) -> int:
+    in_matmuls = Graph({"": tuple(some_ops)}).flops(1) // (count or 1)
+    return in_matmuls + _FLOPS_PER_VALUE_MOVED * _values_written(some_ops)
+
+
+def _fitting(some_ops: Sequence[ops.Op], target: Target) -> float:
+    """The most rows of a chunk that stays in the cache."""
+    if all(tensor.pixels == 1 for op in some_ops for tensor in ops.unfused(op).tensors):
+        return math.inf
+    fitting = _CHUNK_BYTES // (max(1, _values_written(some_ops)) * target.itemsize)
+    return next((rows for rows in _IMAGE_CHUNKS if rows <= fitting), _IMAGE_CHUNKS[-1])
+
+
+def _direct_ops(
+    stage: Sequence[ops.Op], count: RowCount, capacity: int, target: Target
+) -> list[ops.GradientOp]:
+    """The gradient ops on so many rows whose results can go straight into the update."""
+    updates = [op for op in stage if isinstance(op, ops.Update)]
+    if not updates or updates[0].norms or (count or capacity) > _SINGLE_PASS_ROWS:
+        return []
+    if any(geometry_of(op, target) for op in stage if isinstance(op, ops.WeightGradient)):
+        return []  # beside convolutions, the gain is not worth compiling more kernels
+    writers = Counter(value for op in stage for value in op.writes)
+    return [
+        op
+        for op in stage
+        if isinstance(op, ops.DenseWeightGradient | ops.BiasGradient)
+        and rows_of(op) == count
+        and writers[op.output] == 1
     ]
-    return Stage(tuple(Phase(kind, tuple(some)) for kind, some in phases if some), advance)
+
+
+def _verify(graph: Graph, stages: Iterable[Stage]) -> None:
+    planned: list[ops.Op] = []
+    updated: list[Parameter] = []
+    for stage in stages:
+        planned += [*stage.ops, *([stage.advance] if stage.advance else [])]
+        for phase in stage.phases:
+            if any(isinstance(op, ops.Update) for op in phase.ops):
+                updated += [*phase.stored, *with_gradients(phase.ops)]
+    verify_plan(graph, planned, updated)
+
+
+def _buffers(
+    graph: Graph,
+    ordered: Sequence[ops.Op],
+    count: RowCount,
+    rows_held: int,
+    is_whole: bool,
+    target: Target,
+) -> BufferPlan:
+    timeline = [(*op.reads, *op.writes) for op in ordered]
+    sizes: dict[Hashable, int] = {
+        value: rows_held * target.row_stride(value) * target.itemsize
+        for in_use in timeline
+        for value in in_use
+        if isinstance(value, Tensor | Sample) and value.rows == count
+    }
+    # Partitions run at their own pace. So a slot is only reused with the same rows in each place,
+    # and never if a partition reads rows that are not its own while others write.
+    lasting = {*graph.lasting, *(value for op in ordered for value in schedule.read_whole(op))}
+    return plan_buffers(
+        timeline, sizes, sizes if count == 1 else lasting, equal_sizes_only=is_whole
+    )
+
+
+def writes_own_copy(op: ops.Op, rows: Mapping[RowCount, Rows]) -> bool:
+    """Whether each partition computes all of a gradient, from its own rows."""
+    return isinstance(op, ops.GradientOp) and not rows[rows_of(op)].is_whole
+
+
+def _gradients(
+    stages: Iterable[Stage],
+    rows: Mapping[RowCount, Rows],
+    partitions: int,
+    layout: Layout,
+    target: Target,
+    space: _Space,
+) -> Gradients:
+    starters: tuple[set[tuple[ops.Op, Gradient]], ...] = set(), set()
+    copied: set[Gradient] = set()
+    most_terms = Counter[Gradient]()
+    for stage in stages:
+        terms, in_copies = Counter[Gradient](), set[Gradient]()
+        for op in stage.ops:
+            for gradient in (value for value in op.writes if isinstance(value, Gradient)):
+                if gradient not in terms:
+                    starters[0].add((op, gradient))
+                if writes_own_copy(op, rows) and gradient not in in_copies:
+                    starters[1].add((op, gradient))
+                    in_copies.add(gradient)
+                terms[gradient] += _terms(op, rows, partitions, target)
+        most_terms |= terms
+        copied |= in_copies
+    totals = {
+        gradient: space.take(
+            _size(layout, [gradient.parameter]), partitions if gradient in copied else 1
+        )
+        for gradient, count in most_terms.items()
+        if is_long(count, target)
+    }
+    offsets, size = {}, 0
+    if copied:  # in the storage's order, so that weights that adjoin there do so here
+        parameters = (gradient.parameter for gradient in most_terms)
+        for parameter in sorted(parameters, key=lambda each: layout.placements[each].offset):
+            offsets[parameter] = size
+            size += _size(layout, [parameter])
+    return Gradients(offsets, size, (frozenset(starters[0]), frozenset(starters[1])), totals)
+
+
+def _terms(op: ops.Op, rows: Mapping[RowCount, Rows], partitions: int, target: Target) -> int:
+    """How often it can add to one value of its gradient in memory."""
+    if not isinstance(op, ops.GradientOp):
+        return 1
+    own = rows[rows_of(op)]
+    count = own.capacity if own.is_whole else math.ceil(own.capacity / partitions)
+    if isinstance(op, ops.LookupGradient):
+        return count * op.ids.size
+    geometry = geometry_of(op, target)
+    return math.ceil(count / own.chunk_rows) * (geometry.blocks(own.chunk_rows) if geometry else 1)

@@ -1,28 +1,31 @@
-"""Kernels that treat each element alone: gather, map, random masks, scatter."""
+"""Kernels that treat each element alone: gather, map, scatter."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from hotloop._backends.cpu.code import INT8, INT32, INT64, Code, Value
+from hotloop._backends.cpu.code import INT8, INT64, Code, Value
 from hotloop._backends.cpu.emitter import emit, is_long
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import CACHE_LINE
 from hotloop._backends.cpu.reduction import add_to_partial_sums
-from hotloop._graph import random
 from hotloop._graph.formula import Formula
+
+InputKind = Literal["produced", "tensor", "vector", "column", "scalar"]
+OutputKind = Literal["tensor", "sums", "moments"]
 
 
 @dataclass(frozen=True)
 class Pointwise:
     """A `Map`, on the arguments `input0`, ... and `output0`, ...
 
-    An input is the value that the kernel has just "produced", a "tensor", or a "vector" by column.
+    An input is the value that the kernel has just "produced", or a "tensor". Or it is repeated: a
+    "vector" for each row, a "column" of width 1 for each column, a "scalar" for both.
     An output is a "tensor", or partial "sums" or "moments".
     """
 
     formula: Formula
-    inputs: tuple[Literal["produced", "tensor", "vector"], ...]
-    outputs: tuple[Literal["tensor", "sums", "moments"], ...]
+    inputs: tuple[InputKind, ...]
+    outputs: tuple[OutputKind, ...]
 
     @property
     def is_long(self) -> bool:
@@ -36,6 +39,25 @@ class Pointwise:
                 for column in range(0, columns, CACHE_LINE // code.itemsize):
                     (code.tensor(f"{name}{index}") + (start + column)).prefetch(name == "output")
 
+    def results(
+        self, code: Code, row: Value, column: Value, produced: Value | None, pixel: Value | None
+    ) -> list[Value]:
+        arguments = []
+        for index, kind in enumerate(self.inputs):
+            name = f"input{index}"
+            if kind == "tensor":
+                arguments.append(code.tensor(name).vector(code.pixel_offset(row, pixel) + column))
+            elif kind == "vector":
+                arguments.append(code.pointer(name).vector(column))
+            elif kind == "column":
+                arguments.append(row_scalar(code, name, row, pixel).spread(code.lanes))
+            elif kind == "scalar":
+                arguments.append(code.pointer(name)[0].spread(code.lanes))
+            else:
+                assert produced is not None
+                arguments.append(produced)
+        return emit(code, self.formula, arguments)
+
     def apply(
         self,
         code: Code,
@@ -45,21 +67,18 @@ class Pointwise:
         pixel: Value | None = None,
     ) -> None:
         offset = code.pixel_offset(row, pixel) + column
-        arguments = []
-        for index, kind in enumerate(self.inputs):
-            if kind == "tensor":
-                arguments.append(code.tensor(f"input{index}").vector(offset))
-            elif kind == "vector":
-                arguments.append(code.pointer(f"input{index}").vector(column))
-            else:
-                assert produced is not None
-                arguments.append(produced)
-        for index, result in enumerate(emit(code, self.formula, arguments)):
+        for index, result in enumerate(self.results(code, row, column, produced, pixel)):
             name, output = f"output{index}", self.outputs[index]
             if output == "tensor":
                 code.tensor(name)[offset] = code.where(code.inside(column), result, 0)
             else:
                 add_to_partial_sums(code, name, column, result, has_moments=output == "moments")
+
+
+def row_scalar(code: Code, name: str, row: Value, pixel: Value | None = None) -> Value:
+    """From a tensor of width 1, which has a vector for each pixel."""
+    offset = row * code.argument("scalar_stride")
+    return code.tensor(name, "scalar_stride")[offset + pixel * code.lanes if pixel else offset]
 
 
 @dataclass(frozen=True)
@@ -107,70 +126,3 @@ class Scatter(Kernel):
                 result[column] = values.vector(column)
             with code.loop(whole_vectors, width) as column:
                 result[column] = values[column]
-
-
-@dataclass(frozen=True)
-class Vec4Map(Kernel):
-    formula: Formula
-
-    def emit(self, code: Code) -> None:
-        inputs = [code.tensor(f"input{index}") for index in range(self.formula.arity // 4)]
-        output, width = code.tensor("output"), code.argument("width")
-        with code.loop(0, code.rows) as row:
-            start = row * code.argument("stride")
-            with code.loop(start, start + width, 4) as vec4:
-                arguments = [tensor[vec4 + index] for tensor in inputs for index in range(4)]
-                for index, result in enumerate(emit(code, self.formula, arguments)):
-                    output[vec4 + index] = result
-            with code.loop(start + width, start + code.argument("padded")) as offset:
-                output[offset] = code.constant(0, code.real)
-
-
-@dataclass(frozen=True)
-class FillMask(Kernel):
-    """`random.mask_values`. Each lane runs one counter, which serves four columns."""
-
-    def emit(self, code: Code) -> None:
-        padded, threshold = code.argument("padded"), code.argument("threshold")
-        with code.each_pixel() as (row, pixel), code.loop(0, padded, 4 * code.lanes) as first:
-            matrix_row = (code.chunk("batch_row")[0] + row) * code.argument("pixels") + pixel
-            drawn = draw(code, code.argument("stream"), matrix_row, code.columns(first // 4))
-            for index, words in enumerate(in_column_order(drawn)):
-                column = first + index * code.lanes
-                with code.when(column < padded):
-                    kept = (words.cast("zext", INT64) >= threshold).to_float(code.real)
-                    code.tensor("output")[code.pixel_offset(row, pixel) + column] = kept
-
-
-def in_column_order(words: list[Value]) -> list[Value]:
-    """From a vector for each word of the lanes' counters, to those counters' words in a row."""
-    a, b, c, d = words
-    pairs = zip(a.interleave(c), b.interleave(d), strict=True)
-    return [vector for even, odd in pairs for vector in even.interleave(odd)]
-
-
-def draw(code: Code, stream: Value, row: Value, vec4s: Value) -> list[Value]:
-    """Philox's four words for each lane of `vec4s`, in this forward pass."""
-    return philox(code.chunk("seed")[0], stream, code.chunk("draws")[0], row, vec4s)
-
-
-def philox(seed: Value, stream: Value, draws: Value, row: Value, vec4s: Value) -> list[Value]:
-    a, b, c, d, low_key, high_key = (
-        vec4s,
-        *(
-            value.cast("trunc", INT32).spread(vec4s.lanes)
-            for value in (row, draws, stream << 16 | draws >> 32, seed, seed >> 32)
-        ),
-    )
-    for _ in range(random.PHILOX_ROUNDS):
-        first = a.cast("zext", INT64) * random.PHILOX_MULTIPLIERS[0]
-        second = c.cast("zext", INT64) * random.PHILOX_MULTIPLIERS[1]
-        a, b, c, d = (
-            (second >> 32).cast("trunc", INT32) ^ b ^ low_key,
-            second.cast("trunc", INT32),
-            (first >> 32).cast("trunc", INT32) ^ d ^ high_key,
-            first.cast("trunc", INT32),
-        )
-        low_key = low_key + random.PHILOX_KEY_STEPS[0]
-        high_key = high_key + random.PHILOX_KEY_STEPS[1]
-    return [a, b, c, d]

@@ -1,15 +1,16 @@
-"""Kernels that look at a whole row: softmax and the losses."""
+"""Kernels that look at a whole row: its sum or maximum, and the losses."""
 
 import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hotloop._backends.cpu.code import FLOAT64, INT32, INT64, Code, Pointer, Value, Variable
-from hotloop._backends.cpu.emitter import emit
+from hotloop._backends.cpu.code import FLOAT64, INT32, INT64, Code, Pointer, Value, Variable, larger
 from hotloop._backends.cpu.kernel import Kernel
+from hotloop._backends.cpu.pointwise import Pointwise, row_scalar
+from hotloop._backends.cpu.sums import RunningSum
 from hotloop._backends.cpu.vector_math import exp, log1p
-from hotloop._graph.formula import Formula
+from hotloop._graph.ops import WEIGHT_SUM
 
 ByColumn = Callable[[Value], Value]
 
@@ -46,41 +47,37 @@ def _row(code: Code, name: str, row: Value) -> Pointer:
     return code.tensor(name) + row * code.argument("stride")
 
 
-def _row_scalar(code: Code, name: str, row: Value) -> Value:
-    """From a tensor of width 1."""
-    return code.tensor(name, "scalar_stride")[row * code.argument("scalar_stride")]
-
-
-def _add_to_chunk(code: Code, field: str, value: Value) -> None:
-    code.chunk(field)[0] = code.chunk(field)[0] + value.to_float(FLOAT64)
+def _add_to_total(code: Code, slot: Value | int, value: Value) -> None:
+    code.chunk("totals")[slot] = code.chunk("totals")[slot] + value.to_float(FLOAT64)
 
 
 @dataclass(frozen=True)
-class Softmax(Kernel):
+class RowReduce(Kernel):
+    """Over the `depth` columns of each pixel of `input`."""
+
+    is_max: bool
     is_long: bool
+    epilogue: Pointwise
 
     def emit(self, code: Code) -> None:
-        with code.loop(0, code.rows) as row:
-            logits, output = _row(code, "input", row), _row(code, "output", row)
-            largest = _largest(code, logits)
-            _store_row(code, output, lambda column: exp(logits.vector(column) - largest))
-            total = _sum_row(code, output.vector, self.is_long)
-            _store_row(code, output, lambda column: output.vector(column) / total)
+        with code.each_pixel() as (row, pixel):
+            values = code.tensor("input", "input_stride") + row * code.argument("input_stride")
+            result = self._reduced(code, values + pixel * code.argument("input_pixel_stride"))
+            self.epilogue.apply(code, row, code.integer(0), result, pixel)
 
-
-@dataclass(frozen=True)
-class SoftmaxGradient(Kernel):
-    is_long: bool
-
-    def emit(self, code: Code) -> None:
-        with code.loop(0, code.rows) as row:
-            probabilities, grad = _row(code, "probabilities", row), _row(code, "grad", row)
-            mean = _sum_row(code, lambda c: probabilities.vector(c) * grad.vector(c), self.is_long)
-            _store_row(
-                code,
-                _row(code, "output", row),
-                lambda column: probabilities.vector(column) * (grad.vector(column) - mean),
-            )
+    def _reduced(self, code: Code, values: Pointer) -> Value:
+        depth = code.argument("depth")
+        if not self.is_max:
+            total = RunningSum(code, self.is_long)
+            with code.loop(0, depth, code.lanes) as column:
+                total.add(values.vector(column))  # the padding is zeros
+            return total.value.reduce(operator.add)
+        largest = Variable(code, code.real_vector(-math.inf))
+        with code.loop(0, depth, code.lanes) as column:
+            is_inside = code.columns(column) < depth.cast("trunc", INT32)
+            term = code.where(is_inside, values.vector(column), -math.inf)
+            largest.value = larger(largest.value, term)
+        return largest.value.reduce(larger)
 
 
 @dataclass(frozen=True)
@@ -89,7 +86,7 @@ class SumWeights(Kernel):
         mean_weights = code.pointer(code.pointer("source", INT64)[0])
         indices = code.pointer(code.chunk("indices")[0], INT64)
         with code.loop(0, code.rows) as row:
-            _add_to_chunk(code, "weight_sum", mean_weights[indices[row]])
+            _add_to_total(code, WEIGHT_SUM, mean_weights[indices[row]])
 
 
 @dataclass(frozen=True)
@@ -101,11 +98,13 @@ class CrossEntropy(Kernel):
     is_long: bool
 
     def emit(self, code: Code) -> None:
-        inverse_weight_sum = code.chunk("inverse_weight_sum")[0].to_float(code.real)
+        factor = (code.chunk("inverse_weight_sum")[0] * code.number("scale")).to_float(code.real)
         floor = self.smoothing / code.argument("width").to_float(code.real)
         with code.loop(0, code.rows) as row:
             logits = _row(code, "prediction", row)
-            label = _row_scalar(code, "target", row).cast("fptosi", INT32)
+            target = row_scalar(code, "target", row)
+            # Another op reports a bad label. Converting one would be undefined.
+            label = code.where(abs(target) < 2**30, target, -1).cast("fptosi", INT32)
 
             def wanted(column: Value) -> Value:
                 value = code.where(
@@ -114,16 +113,19 @@ class CrossEntropy(Kernel):
                 if self.has_class_weights:
                     value = value * code.pointer("class_weights").vector(column)
                 return (
-                    value * _row_scalar(code, "row_weights", row) if self.has_row_weights else value
+                    value * row_scalar(code, "row_weights", row) if self.has_row_weights else value
                 )
 
             largest = _largest(code, logits)
             total = _sum_row(code, lambda c: exp(logits.vector(c) - largest), self.is_long)
             log_total = log1p(total - 1)
-            loss = _sum_row(
-                code, lambda c: wanted(c) * (log_total + (largest - logits.vector(c))), self.is_long
-            )
-            _add_to_chunk(code, "loss", loss.lane(0))
+
+            def loss(column: Value) -> Value:
+                """A class that is not wanted may have a logit of minus infinity."""
+                weight, surprise = wanted(column), log_total + (largest - logits.vector(column))
+                return code.where(weight.equals(0), 0, weight * surprise)
+
+            _add_to_total(code, code.argument("slot"), _sum_row(code, loss, self.is_long).lane(0))
 
             none = code.constant(2**31 - 1, INT32, code.lanes)
             first_largest = _fold_row(
@@ -132,44 +134,37 @@ class CrossEntropy(Kernel):
                 none,
                 lambda a, b: code.where(b < a, b, a),
             )
-            _add_to_chunk(code, "hits", first_largest.lane(0).equals(label))
+            _add_to_total(code, code.argument("hits_slot"), first_largest.lane(0).equals(label))
 
             if self.has_output:
                 scale = _sum_row(code, wanted, self.is_long) / total
                 _store_row(
                     code,
                     _row(code, "output", row),
-                    lambda c: (
-                        (exp(logits.vector(c) - largest) * scale - wanted(c)) * inverse_weight_sum
-                    ),
+                    lambda c: (exp(logits.vector(c) - largest) * scale - wanted(c)) * factor,
                 )
 
 
 @dataclass(frozen=True)
 class PointwiseLoss(Kernel):
-    formula: Formula
+    pointwise: Pointwise
     has_row_weights: bool
-    has_output: bool
-    mean: bool
 
     def emit(self, code: Code) -> None:
-        scale = code.constant(1, FLOAT64)
-        if self.mean:
-            scale = code.chunk("inverse_weight_sum")[0] / code.argument("width").to_float(FLOAT64)
-        sums = {
-            name: Variable(code, code.constant(0, FLOAT64, code.lanes)) for name in ("loss", "hits")
-        }
+        of_mean = code.where(code.argument("is_mean") > 0, code.chunk("inverse_weight_sum")[0], 1)
+        scale = (code.number("scale") * of_mean).to_float(code.real)
+        total = Variable(code, code.constant(0, FLOAT64, code.lanes))
         with code.loop(0, code.rows) as row, code.each_vector() as column:
-            operands = [_row(code, name, row).vector(column) for name in ("prediction", "target")]
-            loss, gradient, hit = emit(code, self.formula, operands)
+            results, inside = (
+                self.pointwise.results(code, row, column, None, None),
+                code.inside(column),
+            )
             if self.has_row_weights:
-                weight = _row_scalar(code, "row_weights", row)
-                loss, gradient = loss * weight, gradient * weight
-            inside = code.inside(column)
-            for name, term in (("loss", loss), ("hits", hit)):
-                sums[name].value += code.where(inside, term, 0).to_float(FLOAT64)
-            if self.has_output:
-                scaled = gradient * scale.to_float(code.real)
-                _row(code, "output", row)[column] = code.where(inside, scaled, 0)
-        for name, total in sums.items():
-            _add_to_chunk(code, name, total.value.reduce(operator.add).lane(0))
+                results = [result * row_scalar(code, "row_weights", row) for result in results]
+            loss, *derivatives = results
+            total.value += code.where(inside, loss, 0).to_float(FLOAT64)
+            for index, derivative in enumerate(derivatives):
+                _row(code, f"output{index}", row)[column] = code.where(
+                    inside, derivative * scale, 0
+                )
+        _add_to_total(code, code.argument("slot"), total.value.reduce(operator.add).lane(0))

@@ -27,3 +27,19 @@ class RunningSum:
     @property
     def value(self) -> Value:
         return self._total.value.to_float(self._real)
+
+
+def accumulates(code: Code, suffix: str = "") -> Value:
+    """Whether an earlier chunk, or another op, has started the sum in the argument `gradients`."""
+    return (code.chunk("accumulates")[0] + code.argument(f"adds{suffix}")) > 0
+
+
+def write_or_add(
+    code: Code, offset: Value, value: Value, adds: Value, is_long: bool, suffix: str = ""
+) -> None:
+    """To the argument `gradients`. A long sum is kept in `totals`, in float64, and copied there."""
+    gradient = code.pointer(f"gradients{suffix}") + offset
+    total = code.pointer(f"totals{suffix}", FLOAT64) + offset if is_long else gradient
+    total[0] = value = value.to_float(total.element) + code.where(adds, total.vector(), 0)
+    if is_long:
+        gradient[0] = value.to_float(code.real)

@@ -6,32 +6,27 @@ of partitions. Whoever finishes a phase's last partition closes the phase and op
 """
 
 import math
-from typing import Any
 
 import numba
 from numba import uint64
 
 from hotloop._backends.cpu import intrinsics as cpu
-from hotloop._backends.cpu.kernel import CHUNK
-from hotloop._backends.cpu.thread_pool import CLAIM_STRIDE, JOB, STOPPED, PhaseKind
-from hotloop._backends.records import COUNTERS, HISTORY_LENGTH, RUN, TOTALS, field_offset
-from hotloop._graph import random
+from hotloop._backends.cpu.records import CHUNK, CLAIM_STRIDE, JOB, PHASE, STOPPED, PhaseKind
+from hotloop._backends.records import COUNTERS, HISTORY_LENGTH, RUN, field_offset
+from hotloop._graph.ops import WEIGHT_SUM
 
 _compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-_job_at, _chunk_at, _run_at, _counters_at, _totals_at = map(
-    cpu.record_reader, (JOB, CHUNK, RUN, COUNTERS, TOTALS)
+_job_at, _phase_at, _chunk_at, _run_at, _counters_at = map(
+    cpu.record_reader, (JOB, PHASE, CHUNK, RUN, COUNTERS)
 )
 _PHASE, _FINISHED, _CANCELLED = (
     field_offset(JOB, name) for name in ("phase", "finished_partitions", "cancelled")
 )
-_CHUNK_BYTES, _TOTALS_BYTES = CHUNK.itemsize, TOTALS.itemsize
+_JOB_TOTALS, _CHUNK_TOTALS, _RUN_TOTALS = (field_offset(r, "totals") for r in (JOB, CHUNK, RUN))
+_CHUNK_BYTES, _PHASE_BYTES = CHUNK.itemsize, PHASE.itemsize
 _MEAN_WEIGHTS, _OWN_ROWS, _ALL_ROWS, _ONCE = map(int, PhaseKind)
 # A few microseconds. After that a waiting thread looks for work, and gives its core away.
 _SPINS_BEFORE_STEALING = 200
-
-_WORD, _ONE, _HALF = uint64(random.WORD), uint64(1), uint64(32)
-_FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(uint64, random.PHILOX_MULTIPLIERS)
-_LOW_KEY_STEP, _HIGH_KEY_STEP = map(uint64, random.PHILOX_KEY_STEPS)
 
 
 def thread_main_ir() -> tuple[str, str]:
@@ -70,7 +65,7 @@ def _try_partitions(address: int, phase: int, partition: int, step: int) -> bool
         claim = job.claims + 8 * CLAIM_STRIDE * partition
         if cpu.load_acquire(claim) == phase and cpu.increment_from(claim, phase):
             did_any = True
-            _do_partition(address, phase % job.phases, partition)
+            _do_partition(address, phase % job.phase_count, partition)
             if cpu.increment(address + _FINISHED) == (phase + 1) * job.partitions:
                 goes_on = _close_phase(address, phase)
                 cpu.store_release(address + _PHASE, phase + 1 if goes_on else STOPPED)
@@ -79,32 +74,29 @@ def _try_partitions(address: int, phase: int, partition: int, step: int) -> bool
 
 
 @_compiled
-def _do_partition(address: int, phase: int, partition: int) -> None:
+def _do_partition(address: int, number: int, partition: int) -> None:
     job = _job_at(address)
     run, counters = _run_at(job.run), _counters_at(job.counters)
-    kind = cpu.table_at(job.kinds)[phase]
+    phase = _phase_at(job.phases + number * _PHASE_BYTES)
     chunk_address = job.chunks + partition * _CHUNK_BYTES
     chunk = _chunk_at(chunk_address)
     chunk.seed, chunk.draws, chunk.step = run.seed, counters.draws, counters.step
-    chunk.loss = chunk.hits = chunk.weight_sum = 0.0
-    weight_sum = job.weight_sum if cpu.table_at(job.kinds)[0] == _MEAN_WEIGHTS else float(run.rows)
-    chunk.inverse_weight_sum = 1 / weight_sum if weight_sum > 0 else 0.0
 
-    takes_own_rows = kind <= _OWN_ROWS
-    first = run.rows * partition // job.partitions if takes_own_rows else 0
-    last = run.rows * (partition + 1) // job.partitions if takes_own_rows else run.rows
+    first, last = 0, phase.rows if phase.rows else run.rows
+    if phase.kind <= _OWN_ROWS:
+        first, last = last * partition // job.partitions, last * (partition + 1) // job.partitions
+        weight_sum = _weight_sum(address)
+        chunk.inverse_weight_sum = 1 / weight_sum if weight_sum > 0 else 0.0
+        for slot in range(job.total_count):
+            cpu.floats_at(chunk_address + _CHUNK_TOTALS)[slot] = 0.0
     first_calls, calls = cpu.table_at(job.first_calls), cpu.table_at(job.calls)
-    entry = phase * job.partitions + partition
+    entry = number * job.partitions + partition
     chunk.accumulates = 0
     # A partition without rows still makes its calls once, to clear its gradients.
     while True:
-        chunk.rows = last - first if kind == _ONCE else min(job.chunk_rows, last - first)
+        chunk.rows = last - first if phase.kind == _ONCE else min(phase.chunk_rows, last - first)
         chunk.batch_row = first
-        chunk.tensor_row = first if job.holds_whole_batch else 0
-        if takes_own_rows:
-            _compute_row_indices(
-                run, counters.epoch, run.position + first, chunk.rows, chunk.indices
-            )
+        chunk.tensor_row = first if phase.is_whole else 0
         index = first_calls[entry]
         while index < first_calls[entry + 1]:
             cpu.call(calls[2 * index], calls[2 * index + 1], chunk_address)
@@ -116,106 +108,56 @@ def _do_partition(address: int, phase: int, partition: int) -> None:
 
 
 @_compiled
-def _close_phase(address: int, phase: int) -> bool:
-    """The work between phases, which one thread does. Returns whether to go on."""
+def _weight_sum(address: int) -> float:
     job = _job_at(address)
-    run = _run_at(job.run)
-    kind = cpu.table_at(job.kinds)[phase % job.phases]
-    if kind != _ONCE and cpu.load_acquire(address + _CANCELLED):
-        return False  # before the update, so the step has changed nothing
-    if kind <= _OWN_ROWS:
-        loss = hits = weight_sum = 0.0
-        for partition in range(job.partitions):
-            chunk = _chunk_at(job.chunks + partition * _CHUNK_BYTES)
-            loss, hits, weight_sum = (
-                loss + chunk.loss,
-                hits + chunk.hits,
-                weight_sum + chunk.weight_sum,
-            )
-        if kind == _MEAN_WEIGHTS:
-            job.weight_sum = weight_sum
-        job.loss, job.hits = job.loss + loss, job.hits + hits
-        if job.counts_steps and not math.isfinite(loss):
-            run.diverged = 1
-            return False
-    if (phase + 1) % job.phases:
-        return True
-    _advance(job, run)
-    return bool(phase + 1 < job.steps * job.phases and not run.overflowed)
+    if _phase_at(job.phases).kind == _MEAN_WEIGHTS:
+        return float(cpu.floats_at(address + _JOB_TOTALS)[WEIGHT_SUM])
+    return float(_run_at(job.run).rows)
 
 
 @_compiled
-def _advance(job: Any, run: Any) -> None:
-    counters = _counters_at(job.counters)
+def _close_phase(address: int, phase: int) -> bool:
+    """The work between phases, which one thread does. Returns whether to go on."""
+    job = _job_at(address)
+    run, totals = _run_at(job.run), cpu.floats_at(address + _JOB_TOTALS)
+    kind = _phase_at(job.phases + phase % job.phase_count * _PHASE_BYTES).kind
+    if kind != _ONCE and cpu.load_acquire(address + _CANCELLED):
+        return False  # before the update, so the step has changed nothing
+    if kind <= _OWN_ROWS:
+        for slot in range(job.total_count):
+            total = totals[slot]
+            for partition in range(job.partitions):
+                total += cpu.floats_at(job.chunks + partition * _CHUNK_BYTES + _CHUNK_TOTALS)[slot]
+            totals[slot] = total
+            if job.training_slots >> uint64(slot) & uint64(1) and not math.isfinite(total):
+                run.diverged = 1
+                return False
+    if (phase + 1) % job.phase_count:
+        return True
+    if job.advances:
+        _advance(address)
+    for slot in range(job.total_count):
+        totals[slot] = 0.0
+    return bool(phase + 1 < job.steps * job.phase_count and not run.overflowed)
+
+
+@_compiled
+def _advance(address: int) -> None:
+    job = _job_at(address)
+    run, counters = _run_at(job.run), _counters_at(job.counters)
     counters.step += job.counts_steps
     counters.draws += job.counts_draws
     run.steps += 1
-    run.loss += job.loss
-    run.hits += job.hits
-    job.loss = job.hits = 0.0
-    run.weight_sum += job.weight_sum if cpu.table_at(job.kinds)[0] == _MEAN_WEIGHTS else run.rows
+    of_step, of_pass = cpu.floats_at(address + _JOB_TOTALS), cpu.floats_at(job.run + _RUN_TOTALS)
+    of_step[WEIGHT_SUM] = _weight_sum(address)
+    for slot in range(job.total_count):
+        of_pass[slot] += of_step[slot]
     run.position += run.rows
     if run.position == run.dataset_rows:
-        totals = _totals_at(job.history + run.passes % HISTORY_LENGTH * _TOTALS_BYTES)
-        totals.loss, totals.weight_sum, totals.hits = run.loss, run.weight_sum, run.hits
-        run.loss = run.weight_sum = run.hits = 0.0
+        row = cpu.floats_at(job.history + run.passes % HISTORY_LENGTH * job.total_count * 8)
+        for slot in range(job.total_count):
+            row[slot], of_pass[slot] = of_pass[slot], 0.0
         run.position = 0
         run.passes += 1
         counters.epoch += run.shuffle
     run.rows = min(run.batch_size, run.dataset_rows - run.position)
-
-
-@_compiled
-def _compute_row_indices(run: Any, epoch: int, position: int, count: int, address: int) -> None:
-    """`random.shuffled`."""
-    indices = cpu.table_at(address)
-    if not run.shuffle:
-        for row in range(count):
-            indices[row] = position + row
-        return
-    keys = _shuffle_keys(run.seed, uint64(epoch))
-    bits = 0
-    while (run.dataset_rows - 1) >> bits:
-        bits += 1
-    low_bits = uint64(max(1, bits // 2))
-    highs = (uint64(run.dataset_rows - 1) >> low_bits) + _ONE
-    # The first loop has no branch, so that it runs in vectors.
-    for row in range(count):
-        indices[row] = _permute(uint64(position + row), low_bits, highs, keys)
-    for row in range(count):
-        while indices[row] >= run.dataset_rows:
-            indices[row] = _permute(uint64(indices[row]), low_bits, highs, keys)
-
-
-@_compiled
-def _shuffle_keys(seed: Any, epoch: Any) -> Any:
-    a, b, c, d = (
-        uint64(0),
-        uint64(0),
-        epoch & _WORD,
-        uint64(random.SHUFFLE_STREAM << 16) | epoch >> _HALF,
-    )
-    low_key, high_key = seed & _WORD, seed >> _HALF
-    for _ in range(random.PHILOX_ROUNDS):
-        first, second = a * _FIRST_MULTIPLIER, c * _SECOND_MULTIPLIER
-        a, b = (second >> _HALF) ^ b ^ low_key, second & _WORD
-        c, d = (first >> _HALF) ^ d ^ high_key, first & _WORD
-        low_key, high_key = (low_key + _LOW_KEY_STEP) & _WORD, (high_key + _HIGH_KEY_STEP) & _WORD
-    return a, b, c, d
-
-
-@_compiled
-def _permute(position: Any, low_bits: Any, highs: Any, keys: Any) -> Any:
-    lows = _ONE << low_bits
-    high, low = position >> low_bits, position & (lows - _ONE)
-    for key in keys:
-        low = (low + (_scramble(high, key) << low_bits >> _HALF)) & (lows - _ONE)
-        high += _scramble(low, key ^ _WORD) * (highs & _WORD) >> _HALF
-        high = high - highs if high >= highs else high
-    return high << low_bits | low
-
-
-@_compiled
-def _scramble(value: Any, key: Any) -> Any:
-    mixed = ((value + key) & _WORD) * _FIRST_MULTIPLIER & _WORD
-    return (mixed ^ (mixed >> uint64(15))) * _SECOND_MULTIPLIER & _WORD

@@ -5,7 +5,6 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -13,49 +12,9 @@ from numpy.typing import NDArray
 
 from hotloop._backends.cpu import jit
 from hotloop._backends.cpu.machine import host_processor
+from hotloop._backends.cpu.records import CLAIM_STRIDE, JOB
 from hotloop._backends.workers import workers
 
-
-class PhaseKind(IntEnum):
-    """What a partition does in a phase. There is a barrier between phases."""
-
-    MEAN_WEIGHTS = 0  # its calls on each chunk of its own rows, to compute the batch's weight sum
-    OWN_ROWS = 1  # likewise, to compute the loss
-    ALL_ROWS = 2  # its calls on each chunk of the whole batch
-    ONCE = 3  # its calls on the whole batch at once
-
-
-# One call of `run`. Addresses are of int64 tables, unless they name a record.
-JOB = np.dtype(
-    [
-        ("phase", "i8"),  # the phase now open, counted over all steps; STOPPED at the end
-        ("finished_partitions", "i8"),  # counted over all phases
-        ("cancelled", "i8"),
-        ("weight_sum", "f8"),  # the batch's
-        ("loss", "f8"),
-        ("hits", "f8"),
-        ("padding", "i8", (10,)),  # keeps the fields that change apart from those that do not
-        ("steps", "i8"),
-        ("threads", "i8"),
-        ("partitions", "i8"),
-        ("phases", "i8"),
-        ("chunk_rows", "i8"),
-        ("holds_whole_batch", "i8"),  # or else the tensors hold one chunk for each partition
-        ("counts_draws", "i8"),
-        ("counts_steps", "i8"),
-        ("kinds", "i8"),  # [phase]
-        ("first_calls", "i8"),  # [phase * partitions + partition], and the end
-        ("calls", "i8"),  # [call][kernel's address, arguments' address]
-        ("claims", "i8"),  # [partition * CLAIM_STRIDE]: the next phase that nobody has started
-        ("chunks", "i8"),  # CHUNK[partition]
-        ("run", "i8"),
-        ("counters", "i8"),
-        ("history", "i8"),
-        ("yield_processor", "i8"),  # a C function
-    ]
-)
-CLAIM_STRIDE = 16
-STOPPED = 2**62
 _CORES = os.cpu_count() or 1
 
 

@@ -14,8 +14,8 @@ from hotloop._backends.cpu.matrix.runs import (
     suits_streaming,
     transpose_block,
 )
-from hotloop._backends.cpu.matrix.threads import Work, each_item, number, smaller
-from hotloop._backends.cpu.pointwise import in_column_order, philox
+from hotloop._backends.cpu.matrix.threads import Work, each_item, smaller
+from hotloop._backends.cpu.randomness import in_column_order, philox
 from hotloop._backends.view import CopyAxis, Shape, View
 from hotloop._graph import random
 from hotloop._graph.formula import Formula
@@ -41,7 +41,7 @@ class MapElements(Kernel):
         numbers = {
             index: code.pointer(f"input{index}")[0]
             if kind == "single"
-            else number(code, f"input{index}").to_float(code.real)
+            else code.number(f"input{index}").to_float(code.real)
             for index, kind in enumerate(self.inputs)
             if kind != "array"
         }
@@ -82,7 +82,7 @@ class DrawElements(Kernel):
         size, time = code.argument("size"), code.integer(0)
         if self.has_time:
             time = code.pointer("time", FLOAT64)[0].cast("fptosi", INT64)
-        numbers = [number(code, f"number{index}") for index in range(self.formula.arity - 1)]
+        numbers = [code.number(f"number{index}") for index in range(self.formula.arity - 1)]
         key = code.argument("seed"), code.integer(random.MATRIX_STREAM), time
         with (
             each_item(code) as item,

@@ -1,5 +1,6 @@
 """Turns each task into calls of kernels."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop._backends import tasks
-from hotloop._backends.cpu.backend import CpuBackend
-from hotloop._backends.cpu.machine import Target, usable_cores
+from hotloop._backends.cpu.machine import Processor, Target, usable_cores
 from hotloop._backends.cpu.matrix import columns, elements, matmul
 from hotloop._backends.cpu.matrix.threads import Call, Work
+from hotloop._backends.cpu.plan import make_plan
 from hotloop._backends.cpu.sums import MOST_TERMS, is_long
 from hotloop._backends.host import HostOperations, HostStep, numpy_step
-from hotloop._backends.interface import Program
+from hotloop._backends.interface import Backend, Program
 from hotloop._backends.view import View, copy_axes
 from hotloop._graph.formula import IDENTITY
 from hotloop._graph.graph import Graph
@@ -42,10 +43,15 @@ def _powers_of_two(most: int) -> list[int]:
 
 
 class CpuOperations(HostOperations):
-    def __init__(self, backend: CpuBackend) -> None:
+    """`make_backend` takes a precision, a number of threads and a chunk's rows."""
+
+    def __init__(
+        self, backend: Backend, processor: Processor, make_backend: Callable[..., Backend]
+    ) -> None:
         self.backend = backend
+        self._make_backend = make_backend
         self._cores = usable_cores()
-        self._targets = {size: Target(backend.target.processor, size) for size in (4, 8)}
+        self._targets = {size: Target(processor, size) for size in (4, 8)}
 
     def prepare(
         self, task: tasks.Task, scratch: tasks.Scratch, setting: tasks.Setting | None
@@ -92,8 +98,8 @@ class CpuOperations(HostOperations):
                     return elements.map_work(tasks.Map(IDENTITY, (source,), out))
         return None
 
-    def compiling_backend(self, dtype: np.dtype[Any], setting: tasks.Setting | None) -> CpuBackend:
-        return CpuBackend(dtype.name, *(setting or (None, None)))
+    def compiling_backend(self, dtype: np.dtype[Any], setting: tasks.Setting | None) -> Backend:
+        return self._make_backend(dtype.name, *(setting or (None, None)))
 
     def variants(self, task: tasks.Task) -> tasks.Variants:
         work = self._work(task)
@@ -106,12 +112,12 @@ class CpuOperations(HostOperations):
         return tasks.Variants(("threads", "chunk"), values, default)
 
     def graph_variants(self, graph: Graph, program: Program) -> tasks.Variants:
-        plan = self.compiling_backend(program.backend.real, None).plan(
-            graph, program.capacity, program.storage.layout
-        )
-        chunks = {plan.chunk_rows, *(n for n in (1, 4, 6, 12, 24, 48) if n < program.capacity)}
+        target = self._targets[program.backend.real.itemsize]
+        plan = make_plan(graph, program.capacity, program.storage.layout, target, threads=None)
+        chunk_rows = plan.rows[None].chunk_rows
+        chunks = {chunk_rows, *(n for n in (1, 4, 6, 12, 24, 48) if n < program.capacity)}
         values = _powers_of_two(self._cores), sorted(chunks)
-        return tasks.Variants(("threads", "chunk"), values, (plan.threads, plan.chunk_rows))
+        return tasks.Variants(("threads", "chunk"), values, (plan.threads, chunk_rows))
 
     def peak_flops(self, dtype: np.dtype[Any]) -> float:
         target = self._targets[dtype.itemsize]

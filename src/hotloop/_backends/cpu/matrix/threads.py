@@ -17,9 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop._backends.cpu import jit
-from hotloop._backends.cpu.code import FLOAT64, Code, Value, Variable
-from hotloop._backends.cpu.kernel import CHUNK, Kernel
+from hotloop._backends.cpu.code import Code, Value, Variable
+from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import Target
+from hotloop._backends.cpu.records import CHUNK
 from hotloop._backends.workers import workers
 
 _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)
@@ -83,11 +84,6 @@ def each_item(code: Code) -> Iterator[Value]:
         with code.loop(first.value, smaller(first.value + chunk, items)) as item:
             yield item
         first.value = code.chunk("claimed").add_atomically(chunk)
-
-
-def number(code: Code, name: str) -> Value:
-    """A float argument."""
-    return code.argument(name).cast("bitcast", FLOAT64)
 
 
 def smaller(a: Value, b: Value | int) -> Value:

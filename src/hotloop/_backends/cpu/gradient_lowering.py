@@ -1,0 +1,144 @@
+"""The kernel calls that compute the gradients of weights, and that update the weights."""
+
+from collections.abc import Iterable, Iterator
+
+from hotloop._backends.cpu import gemm, image_lowering, lookup, update
+from hotloop._backends.cpu.addresses import Addresses
+from hotloop._backends.cpu.geometry import geometry_of
+from hotloop._backends.cpu.kernel import Arguments, Call
+from hotloop._backends.cpu.schedule import Phase
+from hotloop._graph import ops
+from hotloop._graph.values import Parameter
+
+_TILE_ROWS = 6
+
+
+def gradient(at: Addresses, op: ops.GradientOp) -> Iterator[Call]:
+    if isinstance(op, ops.BiasGradient):
+        yield _bias_gradient(at, op)
+    elif isinstance(op, ops.LookupGradient):
+        yield _lookup_gradient(at, op)
+    elif geometry := geometry_of(op, at.plan.target):
+        yield from image_lowering.weight_gradient(at, op, geometry)
+    else:
+        yield _dense_weight_gradient(at, op)
+
+
+def _dense_weight_gradient(
+    at: Addresses, op: ops.WeightGradient, rule: ops.Rule | None = None
+) -> Call:
+    target, weight, width = at.plan.target, op.output.parameter, op.grad.width
+    panel, padded = target.panel(width), target.padded(width)
+    tiles = gemm.ColumnTiles.of(width, target.tile_width, target.lanes)
+    inputs, outputs = range(op.input.width), range(padded)
+    if at.rows(op).is_whole and len(inputs) // _TILE_ROWS >= padded // tiles.width:
+        inputs = at.own(inputs, _TILE_ROWS)
+    elif at.rows(op).is_whole:
+        outputs = at.own(outputs, tiles.width)
+    arguments = at.operands(op.grad, grad=op.grad) | at.input(op.input)
+    arguments |= {"first_input": inputs.start, "inputs": len(inputs)}
+    arguments |= {"first_output": outputs.start, "last_output": outputs.stop}
+    arguments |= at.weight(weight) | at.gradient(op, op.output)
+    arguments |= _rule_operands(at, rule, at.offset(weight)) if rule else {}
+    compact = update.compacted(rule.formula)[0] if rule else None
+    return gemm.DenseWeightGradient(panel, tiles, compact, at.is_long(op.output)), arguments
+
+
+def _bias_outputs(at: Addresses, op: ops.BiasGradient) -> range:
+    target, width = at.plan.target, op.grad.width
+    outputs = range(target.padded(width))
+    unit = max(target.panel(width), at.cache_line)
+    return at.own(outputs, unit) if at.rows(op).is_whole else outputs
+
+
+def _bias_gradient(at: Addresses, op: ops.BiasGradient) -> Call:
+    outputs, panel = _bias_outputs(at, op), at.plan.target.panel(op.grad.width)
+    arguments = at.operands(op.grad, grad=op.grad) | at.gradient(op, op.output)
+    arguments |= {"first_output": outputs.start, "last_output": outputs.stop}
+    return gemm.BiasGradient(panel, at.is_long(op.output)), arguments
+
+
+def _lookup_gradient(at: Addresses, op: ops.LookupGradient) -> Call:
+    table = op.output.parameter
+    placement = at.plan.layout.placements[table]
+    rows = range(placement.outputs)
+    if at.rows(op).is_whole:
+        rows = at.own(rows, max(placement.panel, at.cache_line))
+    arguments = at.operands(op.grad, grad=op.grad) | at.input(op.ids) | at.weight(table)
+    arguments |= {"table_rows": table.outputs, "first_row": rows.start, "last_row": rows.stop}
+    kernel = lookup.LookupGradient(placement.panel, at.is_long(op.output))
+    return kernel, arguments | at.gradient(op, op.output)
+
+
+def _own_spans(at: Addresses, parameters: Iterable[Parameter]) -> Iterator[tuple[range, Arguments]]:
+    """This partition's ranges of their storage, and where the gradients of each lie."""
+    by_offset = {at.offset(parameter): parameter for parameter in parameters}
+    for span in at.plan.layout.spans(by_offset.values()):
+        own = at.own(span, at.cache_line)
+        yield own, _stored_gradients(at, by_offset[span.start], own)
+
+
+def _stored_gradients(at: Addresses, parameter: Parameter, elements: range) -> Arguments:
+    """Of `elements` of the storage, which start in or after the parameter."""
+    copy_size, skipped = at.plan.gradients.copy_size, elements.start - at.offset(parameter)
+    return {
+        "count": len(elements),
+        "gradients": at.gradient_address(parameter) + skipped * at.plan.target.itemsize,
+        "parts": at.plan.partitions if copy_size else 1,
+        "part_stride": copy_size,
+    }
+
+
+def squared_norms(at: Addresses, op: ops.Update) -> Iterator[Call]:
+    for index, parameters in enumerate(op.norms):
+        total = at.partial_sums(op)[at.partition] + 8 * index
+        for number, (_, gradients) in enumerate(_own_spans(at, parameters)):
+            yield update.SumSquares(), gradients | {"total": total, "adds": number}
+
+
+def _rule_operands(at: Addresses, rule: ops.Rule, offset: int) -> Arguments:
+    state, (_, used) = at.storage.optimizer_state, update.compacted(rule.formula)
+    return {
+        "weights": at.element(at.storage.parameters, offset),
+        "overflowed": at.run_field("overflowed"),
+        **{f"state{i}": at.element(state.row(i), offset) for i in range(rule.state_size)},
+        **{f"shared{i}": at.element(at.workspace.coefficients, n) for i, n in enumerate(used)},
+    }
+
+
+def _update(at: Addresses, rule: ops.Rule, elements: range, gradients: Arguments) -> Call:
+    kernel = update.Update(update.compacted(rule.formula)[0])
+    return kernel, _rule_operands(at, rule, elements.start) | gradients
+
+
+def _coefficients(at: Addresses, op: ops.Update) -> Call:
+    names = "settings", "rates", "rate_origin", "rate_shift", "rate_rows"
+    arguments: Arguments = {name: at.run_field(name) for name in names}
+    arguments["coefficients"] = at.workspace.coefficients.address
+    if op.norms:
+        sums = at.partial_sums(op)
+        arguments |= {"partial": sums.start, "partitions": len(sums)}
+        arguments |= {"partition_stride": sums.step // 8}
+    return update.Coefficients(op.coefficients, op.rate_count, len(op.norms)), arguments
+
+
+def updates(at: Addresses, phase: Phase) -> Iterator[Call]:
+    """The update, with any gradient ops that feed it directly."""
+    *gradient_ops, op = phase.ops
+    assert isinstance(op, ops.Update)
+    if op.rules:
+        yield _coefficients(at, op)
+    for each in gradient_ops:
+        assert isinstance(each, ops.DenseWeightGradient | ops.BiasGradient)
+        parameter = each.output.parameter
+        if isinstance(each, ops.DenseWeightGradient):
+            yield _dense_weight_gradient(at, each, op.rule_of[parameter])
+            continue
+        yield _bias_gradient(at, each)
+        outputs, offset = _bias_outputs(at, each), at.offset(parameter)
+        own = range(offset + outputs.start, offset + outputs.stop)
+        yield _update(at, op.rule_of[parameter], own, _stored_gradients(at, parameter, own))
+    stored = set(phase.stored)
+    for rule in op.rules:
+        for own, gradients in _own_spans(at, stored.intersection(rule.parameters)):
+            yield _update(at, rule, own, gradients)
