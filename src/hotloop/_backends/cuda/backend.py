@@ -11,11 +11,12 @@ from hotloop._backends.cuda import dlpack
 from hotloop._backends.cuda.choice import Choice, planned
 from hotloop._backends.cuda.driver import Gpu, PageLocked
 from hotloop._backends.cuda.limits import resolve_precision
-from hotloop._backends.cuda.lowering.context import Context, arrange
+from hotloop._backends.cuda.lowering.context import Context, make_context
 from hotloop._backends.cuda.plan import Plan
 from hotloop._backends.cuda.program import CudaProgram
 from hotloop._backends.cuda.resident.plan import ResidentPlan
 from hotloop._backends.cuda.resident.program import ResidentProgram
+from hotloop._backends.cuda.rows import arrange
 from hotloop._backends.host import as_array
 from hotloop._backends.interface import Backend, Explanation, Program, Storage
 from hotloop._backends.layout import Arrangement, Layout
@@ -93,7 +94,8 @@ class CudaBackend(Backend):
         self.gpu.synchronize()
 
     def _context(self, graph: Graph, capacity: int, layout: Layout) -> Context:
-        return Context(graph, capacity, layout, self.precision, self.gpu.limits, self._wanted_tile)
+        limits = self.gpu.limits
+        return make_context(graph, capacity, layout, self.precision, limits, self._wanted_tile)
 
     def sweep_workers(
         self, graph: Graph, capacity: int, layout: Layout, members: int
@@ -110,9 +112,9 @@ class CudaBackend(Backend):
     def compile(self, graph: Graph, capacity: int, storage: Storage) -> Program:
         _, plan = self._plan(graph, capacity, storage.layout, storage.members)
         if isinstance(plan, ResidentPlan):
-            return ResidentProgram(self, self.gpu, capacity, storage, plan)
+            return ResidentProgram(self, self.gpu, graph, capacity, storage, plan)
         self.require_memory(plan.buffers.nbytes, f"a batch of {capacity:,} rows")
-        return CudaProgram(self, self.gpu, capacity, storage, plan)
+        return CudaProgram(self, self.gpu, graph, capacity, storage, plan)
 
     def explain(self, graph: Graph, capacity: int, layout: Layout) -> Explanation:
         choice, plan = self._plan(graph, capacity, layout, members=1)

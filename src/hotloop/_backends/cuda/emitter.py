@@ -1,14 +1,15 @@
 """Formulas and records as CUDA C++. Only numbers and fixed names ever reach the source."""
 
+import functools
 import math
-import textwrap
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hotloop._backends.cuda.limits import Limits
-from hotloop._backends.records import COUNTERS, HISTORY_LENGTH, RUN, TOTALS
+from hotloop._backends.records import COUNTERS, HISTORY_LENGTH, RUN
+from hotloop._graph import random
 from hotloop._graph.formula import Formula
 
 _PATTERNS = {
@@ -20,17 +21,35 @@ _PATTERNS = {
     "absolute": "fabs({})",
     "less": "{} < {}",
     "less_equal": "{} <= {}",
+    "equal": "{} == {}",
     "where": "{} ? {} : {}",
-    **{name: name + "({})" for name in ("sqrt", "exp", "log1p", "tanh", "erf", "cos", "floor")},
+    "copysign": "copysign({}, {})",
+    "fmod": "fmod({}, {})",
+    "power": "pow({}, {})",
+    "arctan2": "atan2({}, {})",
+    **{name: name + "({})" for name in ("floor", "rint", "sqrt", "tanh", "erf", "sin", "cos")},
+    **{name: name + "({})" for name in ("exp", "expm1", "log", "log1p")},
 }
 _APPROXIMATE_PATTERNS = {"divide": "divide_approx({}, {})", "sqrt": "sqrt_approx({})"}
 _TYPES = {"int64": "long long", "uint64": "unsigned long long", "float64": "double"}
+_RANDOM_CONSTANTS = {
+    "kPhiloxRounds": random.PHILOX_ROUNDS,
+    "kFirstMultiplier": random.PHILOX_MULTIPLIERS[0],
+    "kSecondMultiplier": random.PHILOX_MULTIPLIERS[1],
+    "kLowKeyStep": random.PHILOX_KEY_STEPS[0],
+    "kHighKeyStep": random.PHILOX_KEY_STEPS[1],
+    "kShuffleStream": random.SHUFFLE_STREAM,
+    "kAugmentStream": random.AUGMENT_STREAM,
+    "kMatrixStream": random.MATRIX_STREAM,
+}
 
 
 def literal(value: float, kind: str = "Real") -> str:
+    if math.isnan(value):
+        return f"not_a_number<{kind}>()"
     if math.isinf(value):
         return f"({'-' if value < 0 else ''}infinity<{kind}>())"
-    return f"{kind}({value!r})"
+    return f"{kind}({float(value)!r})"
 
 
 def statements(
@@ -68,33 +87,51 @@ def function(parameters: str, lines: Sequence[str]) -> str:
 
 
 def braced(head: str, lines: Sequence[str]) -> str:
-    return "\n".join([f"{head} {{", *(textwrap.indent(line, "  ") for line in lines), "}"])
+    body = "".join(f"\n{line}" for line in lines).replace("\n", "\n  ")
+    return f"{head} {{{body}\n}}"
 
 
+class StepSizes(NamedTuple):
+    """What the kernels know of their graph's totals and update."""
+
+    totals: int = 1
+    trains: bool = False
+    rules: int = 0
+    coefficients: int = 0  # the most that a rule has
+    rates: int = 0
+
+
+@functools.lru_cache(maxsize=64)
 def preamble(
-    precision: str, limits: Limits, threads: int, coefficients: int, admits_next: bool
+    precision: str, limits: Limits, threads: int, admits_next: bool, step: StepSizes
 ) -> str:
-    """`coefficients` counts the update's, and is 0 without one."""
+    assert RUN.names and COUNTERS.names
+    # Kernels copy a `RunState`, which leaves out the long arrays at the record's end.
+    arrays = RUN.names.index("totals")
     return "\n".join(
         [
             f"#define CAPABILITY {limits.capability}",  # less than the target's, in an emulation
             f"using Real = {'double' if precision == 'float64' else 'float'};",
             f"constexpr int kThreads = {threads};",
             f"constexpr int kHistoryLength = {HISTORY_LENGTH};",
-            f"constexpr int kCoefficients = {max(1, coefficients)};",
+            f"constexpr int kTotals = {step.totals};",
+            f"constexpr int kRules = {max(1, step.rules)};",
+            f"constexpr int kCoefficients = {max(1, step.coefficients)};",
+            f"constexpr int kRates = {step.rates};",
             f"constexpr bool kAdmitsNextKernel = {str(admits_next).lower()};",
-            f"constexpr bool kTrains = {str(coefficients > 0).lower()};",
+            f"constexpr bool kTrains = {str(step.trains).lower()};",
             f"constexpr bool kHasWarpgroups = {str(limits.has_warpgroups).lower()};",
-            _struct("Run", RUN),
-            _struct("Counters", COUNTERS),
-            _struct("Totals", TOTALS),
+            *(f"constexpr unsigned {name} = {n:#x};" for name, n in _RANDOM_CONSTANTS.items()),
+            _struct("RunState", RUN, RUN.names[:arrays]),
+            _struct("Run : RunState", RUN, RUN.names[arrays:]),
+            _struct("Counters", COUNTERS, COUNTERS.names),
         ]
     )
 
 
-def _struct(name: str, record: np.dtype[Any]) -> str:
+def _struct(head: str, record: np.dtype[Any], names: Sequence[str]) -> str:
     fields = []
-    for field in record.names or ():
+    for field in names:
         lengths = "".join(f"[{length}]" for length in record[field].shape)
-        fields.append(f"  {_TYPES[record[field].base.name]} {field}{lengths};")
-    return "\n".join([f"struct {name} {{", *fields, "};"])
+        fields.append(f"{_TYPES[record[field].base.name]} {field}{lengths};")
+    return braced(f"struct {head}", fields) + ";"

@@ -3,25 +3,30 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.limits import THREADS
-from hotloop._graph.values import Parameter
+from hotloop._backends.cuda.tiling import Tiling
+from hotloop._graph import ops
+from hotloop._graph.values import Gradient, Parameter, PartialSums
 
 # Enough for `sum_block` and `sum_down`.
 _LEAST_SHARED_BYTES = 8192
-# Keep a kernel's arguments under CUDA's 4 KB, and the time to compile it short.
+# Keeps a kernel's arguments under CUDA's 4 KB.
 MOST_ARGUMENTS = 500
-_MOST_KINDS_OF_JOB = 10
 SMALL_JOBS = 4  # the blocks on a multiprocessor of a job that needs few registers
+# Stands for run->diverged among a job's reads and writes: an update waits for every loss.
+DIVERGED = "diverged"
 
 
 @dataclass(frozen=True)
 class Stored:
-    """An address in the model's storage or the program's records; `offset` counts elements."""
+    """An address in the model's storage or a program's own; `offset` counts elements."""
 
-    buffer: Literal["parameters", "gradients", "optimizer_state", "counters", "record", "history"]
+    buffer: Literal[
+        "parameters", "gradients", "optimizer_state", "counters", "record", "history", "constants"
+    ]
     offset: int = 0
 
 
@@ -34,16 +39,35 @@ class Scratch:
 
 @dataclass(frozen=True)
 class Argument:
-    """`value` is an integer, a `Stored`, or a tensor or `Scratch` with an offset in bytes."""
+    """An integer, a `Stored`, a `FrozenArray`, or a tensor or `Scratch` with an offset in bytes."""
 
     kind: str
     value: Hashable
     offset: int = 0
 
 
+class GradientParts(NamedTuple):
+    """Arrays of a parameter's stored size, which are to be added to its gradient."""
+
+    gradient: Gradient
+    scratch: Scratch
+    length: int
+
+
+class LossSums(NamedTuple):
+    """A (loss, hits) from each warp."""
+
+    op: ops.Loss
+    by_warp: Scratch
+    warps: int
+
+
 @dataclass(eq=False)
 class Job:
-    """One call of a function in `header`, on `blocks` blocks. `reads` and `writes` order jobs."""
+    """One call of a function in `header`, on `blocks` blocks. `reads` and `writes` order jobs.
+
+    It is all that a lowering makes: the plan learns from it what later jobs have to finish.
+    """
 
     title: str
     header: str
@@ -62,17 +86,21 @@ class Job:
     # As soon as its inputs are ready; in the last launch so far; or in a new one, after all.
     placement: Literal["early", "late", "last"] = "early"
     runs_alone: bool = False
+    takes_any_threads: bool = False  # so it can run beside a job that has its own count
     block_cycles: float = 0  # roughly, where they may be many
+    covers: Sequence[ops.Op] = ()  # the graph's ops that it runs, or finishes
+    tiling: Tiling | None = None
+    gradient_parts: list[GradientParts] = field(default_factory=list)
+    partial_sums: dict[PartialSums, Scratch] = field(default_factory=dict)
+    loss_sums: list[LossSums] = field(default_factory=list)
 
     def argument(self, kind: str, value: Hashable, offset: int = 0) -> str:
         """Add a run-time argument, and return its name in the source."""
         self.arguments.append(Argument(kind, value, offset))
         return f"a{len(self.arguments) - 1}"
 
-    def reading(self, kind: str, scratch: Scratch | None) -> str:
-        """An argument for what an earlier job wrote, if there was such a job."""
-        if scratch is None:
-            return "nullptr"
+    def reading(self, kind: str, scratch: Scratch) -> str:
+        """An argument for what another job writes."""
         self.reads.append(scratch)
         return self.argument(kind, scratch)
 
@@ -81,43 +109,13 @@ class Job:
         return self
 
 
-def schedule(jobs: Sequence[Job]) -> list[list[Job]]:
-    """Sets of jobs that do not depend on each other, in the order in which they must run."""
-    sets: list[list[Job]] = []
-    written_in: dict[Hashable, int] = {}
-    for job in jobs:
-        if job.placement == "last":
-            continue
-        index = max((written_in.get(value, -1) + 1 for value in job.reads), default=0)
-        if job.placement == "late":
-            index = max(index, len(sets) - 1)
-        while index < len(sets) and not _fit_together([*sets[index], job]):
-            index += 1
-        if index == len(sets):
-            sets.append([])
-        assert all(set(job.writes).isdisjoint(other.reads) for other in sets[index])
-        sets[index].append(job)
-        written_in.update(dict.fromkeys(job.writes, index))
-    sets.append([job for job in jobs if job.placement == "last"])
-    return [sorted(some, key=_start_order) for some in sets if some]
-
-
-def _start_order(job: Job) -> tuple[bool, int]:
-    """Blocks start in order, so the long ones go first: a job's only one, and then large tiles."""
-    return job.blocks > 1, -job.shared_bytes
+def job_for(op: ops.Op, header: str, blocks: int = 1) -> Job:
+    reads: list[Hashable] = list(op.reads)
+    return Job(ops.op_name(op), header, blocks, reads=reads, writes=list(op.writes), covers=[op])
 
 
 def threads_of(jobs: Sequence[Job]) -> int:
-    """A job with its own count runs alone, or is a fused region, whose neighbours take any."""
     return next((job.threads for job in jobs if job.threads != THREADS), THREADS)
-
-
-def _fit_together(jobs: Sequence[Job]) -> bool:
-    return (
-        not any(job.runs_alone for job in jobs)
-        and sum(1 + len(job.arguments) for job in jobs) <= MOST_ARGUMENTS
-        and len({job.call for job in jobs}) <= _MOST_KINDS_OF_JOB
-    )
 
 
 @dataclass(frozen=True)

@@ -5,20 +5,24 @@ Planning needs no GPU, only its `Limits`.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from hotloop._backends.cuda.fused.job import lower_region
-from hotloop._backends.cuda.fused.layout import FusedRegion
-from hotloop._backends.cuda.job import Job, Launch, Scratch, Stored, schedule, threads_of
+from hotloop._backends.cuda.job import Job, Launch, Scratch, Stored, threads_of
 from hotloop._backends.cuda.limits import Limits
-from hotloop._backends.cuda.lowering import lower_op
-from hotloop._backends.cuda.lowering.ahead import gather_ahead
+from hotloop._backends.cuda.lowering.ahead import gather_ahead, gather_next_batch
 from hotloop._backends.cuda.lowering.context import Context
-from hotloop._backends.cuda.lowering.step import round_weights
+from hotloop._backends.cuda.lowering.dispatch import lower_op
+from hotloop._backends.cuda.lowering.gradients import with_sums
+from hotloop._backends.cuda.lowering.pointwise import gather
+from hotloop._backends.cuda.lowering.step import advance
+from hotloop._backends.cuda.lowering.update import round_weights
+from hotloop._backends.cuda.schedule import can_join, schedule
 from hotloop._backends.cuda.tiling import Tiling
 from hotloop._graph import ops
 from hotloop._graph.buffers import BufferPlan, plan_buffers
-from hotloop._graph.values import Statistic, Tensor
+from hotloop._graph.fusion import from_weights_alone
+from hotloop._graph.values import Parameter, Tensor
+from hotloop._graph.verifier import verify_plan
 
 _LONG_CYCLES = 2000
 _VERY_LONG_CYCLES = 5000
@@ -44,32 +48,39 @@ class Plan:
         return list(dict.fromkeys(launch.source for launch in self.launches))
 
 
-def make_plan(context: Context, region: FusedRegion | None = None) -> Plan:
-    stages, first_jobs = {}, []
+def make_plan(context: Context, regions: Sequence[Job] = ()) -> Plan:
+    """`regions` are the jobs of fused regions. The ops that none covers run layered."""
+    context = replace(context, fused_ops=frozenset(op for job in regions for op in job.covers))
+    context, ahead = gather_ahead(context)
+    stages, all_jobs = {}, []
     for name, stage in context.graph.stages.items():
-        stage, before, ahead = gather_ahead(context, stage, region.ops if region else ())
-        *jobs, last = _lower(context, stage, region)
-        last.reads += [value for job in ahead for value in job.writes]  # with any, it advances
-        sets = schedule([*jobs, *ahead, last])
-        for job in ahead:
+        jobs = _lower(context, stage, regions, ahead)
+        sets = schedule(jobs)
+        for job in (job for job in jobs if ahead in job.covers):
             _move_to_idle_launch(sets, job, context.limits.multiprocessors)
         stages[name] = _launches(context, sets)
-        first_jobs += before
-    if context.rounded_weights:
-        first_jobs.append(round_weights(context))
+        all_jobs += jobs
+    written = (value for job in all_jobs for value in job.writes if isinstance(value, Parameter))
+    updated = [parameter for parameter in written if parameter.is_trained]
+    verify_plan(context.graph, [op for job in all_jobs for op in job.covers], updated)
+
+    first_jobs = [gather(context, ahead)] if ahead else []
+    copies = dict.fromkeys(copy for copy, _ in context.rounded_weights.values())
+    first_jobs += [round_weights(context, copy) for copy in copies]
     prologue = _launches(context, [first_jobs] if first_jobs else [])
 
     launches = [*prologue, *(launch for stage in stages.values() for launch in stage)]
     timeline = [[argument.value for argument in launch.arguments] for launch in launches]
     sizes: dict[Hashable, int] = {
-        value: context.nbytes(value) if not isinstance(value, Scratch) else value.nbytes
+        value: context.nbytes(value)
         for in_use in timeline
         for value in in_use
-        if isinstance(value, Tensor | Statistic | Scratch)
+        if isinstance(value, Tensor | Scratch)
     }
     lasting = {*context.graph.lasting, *(a.value for job in first_jobs for a in job.arguments)}
     buffers = plan_buffers(timeline, sizes, lasting)
-    return Plan(stages, prologue, buffers, frozenset(context.rounded_tensors), context.tilings)
+    tilings = [job.tiling for job in all_jobs if job.tiling]
+    return Plan(stages, prologue, buffers, context.rounded_tensors, tilings)
 
 
 def _move_to_idle_launch(sets: list[list[Job]], job: Job, multiprocessors: int) -> None:
@@ -80,6 +91,7 @@ def _move_to_idle_launch(sets: list[list[Job]], job: Job, multiprocessors: int) 
         jobs
         for jobs in sets[first:-1]
         if job.blocks + sum(other.blocks for other in jobs) <= multiprocessors
+        and can_join(jobs, job)
     )
     next(fitting, sets[first]).append(job)
 
@@ -94,7 +106,7 @@ def _launches(context: Context, sets: Sequence[Sequence[Job]]) -> list[Launch]:
         admits_next = not (context.update if is_last else _would_crowd(sets[index + 1], limits))
         preamble = context.preamble(threads_of(jobs), admits_next)
         is_prepared = context.updates_directly and is_last and index > 0
-        record = context.prepared if is_prepared else Stored("record")
+        record = context.rules.prepared if is_prepared else Stored("record")
         written = frozenset(value for job in sets[index - 1] for value in job.writes)
         least_bytes = _bytes_to_spread(jobs, limits)
         launches.append(Launch(preamble, jobs, record, index > is_prepared, written, least_bytes))
@@ -124,32 +136,39 @@ def _blocks_over(cycles: int, jobs: Sequence[Job]) -> int:
     return sum(job.blocks for job in jobs if job.block_cycles > cycles)
 
 
-def _lower(context: Context, stage: Sequence[ops.Op], region: FusedRegion | None) -> list[Job]:
-    """Each job comes after all that it must wait for."""
-    fused_ops = set(region.all_ops if region else ())
+def _lower(
+    context: Context, stage: Sequence[ops.Op], regions: Sequence[Job], ahead: ops.Fused | None
+) -> list[Job]:
+    """In the order in which they get their places in the launches."""
+    from_weights = set(from_weights_alone(stage))
 
     def rank(op: ops.Op) -> int:
-        if ops.needs_only_parameters(op):  # even a gather's epilogue may read its result
+        if isinstance(op, ops.Update):  # so that the first launch prepares it
+            return -2
+        if op in from_weights:
             return -1
-        if isinstance(op, ops.ConvolveWeightGradient):
+        if op in context.fused_ops or isinstance(op, ops.ConvolveWeightGradient):
             return 1
-        if isinstance(ops.unfused(op), ops.Gather | ops.SumWeights):  # a region may need them
-            return int(op in fused_ops)
-        if isinstance(op, ops.Update):  # prepares the updates that gradients go straight into
-            return 0 if context.updates_directly else 3
-        if isinstance(op, ops.GradientOp):  # such an update waits for the input gradient
-            return 2
-        return 3 if isinstance(op, ops.Advance) else 1
+        if op is ahead:
+            return 3
+        if isinstance(ops.unfused(op), ops.Gather | ops.SumWeights):
+            return 0
+        return 2 if isinstance(op, ops.GradientOp) else 1
 
-    context.weight_sums = context.loss_sums = None
-    jobs = []
     # A convolution's weight gradient directly follows its input gradient, which frees `grad`.
     places = {
         op: i + 1.5 * isinstance(op, ops.ConvolveWeightGradient) for i, op in enumerate(stage)
     }
+    by_first_op = {job.covers[0]: job for job in regions}
+    partial_sums = {sums: parts for job in regions for sums, parts in job.partial_sums.items()}
+    jobs: list[Job] = []
     for op in sorted(stage, key=lambda op: (rank(op), places[op])):
-        if region and op == region.ops[0]:
-            jobs += lower_region(context, region)
-        elif op not in fused_ops:
-            jobs += lower_op(context, op)
-    return jobs
+        if op in context.fused_ops:
+            jobs += [by_first_op[op]] if op in by_first_op else []
+        elif ahead and op is ahead:
+            jobs.append(gather_next_batch(context, ahead))
+        elif not isinstance(op, ops.Advance):
+            jobs += (new := lower_op(context, op, partial_sums))
+            partial_sums.update(each for job in new for each in job.partial_sums.items())
+    jobs = with_sums(context, jobs)
+    return jobs + [advance(context, op, jobs) for op in stage if isinstance(op, ops.Advance)]

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,35 +12,41 @@ from hotloop._backends.cuda import compiler
 from hotloop._backends.cuda.driver import Gpu, is_capturing
 from hotloop._backends.cuda.job import Argument, Launch, Stored
 from hotloop._backends.cuda.limits import WARP
-from hotloop._backends.cuda.lowering.context import stride
 from hotloop._backends.cuda.matrix.call import Specialisation
 from hotloop._backends.cuda.plan import Plan
+from hotloop._backends.cuda.rows import stride
 from hotloop._backends.interface import Backend, Program, Storage
 from hotloop._backends.view import View
-from hotloop._graph.values import Source, Tensor
+from hotloop._graph.graph import Graph
+from hotloop._graph.values import FrozenArray, Tensor
 
 # Steps are replayed in graphs of about this many kernels, and the rest in shorter ones: launching
 # a graph takes the host about as long as a small step takes the GPU.
 _KERNELS_A_GRAPH = 256
 _STEPS_A_SHORT_GRAPH = 4
 _INTEGERS = {"int": ctypes.c_int32, "uint32": ctypes.c_uint32, "int64": ctypes.c_int64}
-BEGIN_BATCH = Specialisation(
-    "step.cuh", "begin_batch", (), np.dtype(np.float32), ("int64",) * (2 + len(Source)), WARP, 1
-)
+_OWN_BUFFERS = ("record", "history", "constants")
+
+
+def begin_batch(sources: int) -> Specialisation:
+    kinds = ("int64",) * (2 + sources)
+    return Specialisation("step.cuh", "begin_batch", (), np.dtype(np.float32), kinds, WARP, 1)
 
 
 class CudaProgram(Program):
     def __init__(
-        self, backend: Backend, gpu: Gpu, capacity: int, storage: Storage, plan: Plan
+        self, backend: Backend, gpu: Gpu, graph: Graph, capacity: int, storage: Storage, plan: Plan
     ) -> None:
         # Started first, so that it overlaps the upload of the data, and other programs' compiling.
         self._cubins = {
             source: compiler.compile_soon(source, gpu.capability) for source in plan.sources
         }
-        super().__init__(backend, capacity, storage)
+        super().__init__(backend, graph, capacity, storage)
         self._gpu = gpu
         self.plan = plan
         self._slots = [backend.reserve(nbytes) for nbytes in plan.buffers.slot_bytes]
+        values = {argument.value for launch in plan.launches for argument in launch.arguments}
+        self._tables = {v: backend.place(v.array) for v in values if isinstance(v, FrozenArray)}
         self._kernels: dict[str, Any] = {}
         self._graphs: dict[tuple[str, int], Any] = {}  # by stage and steps; 0 for `run_batch`
 
@@ -69,10 +75,10 @@ class CudaProgram(Program):
         """One step, kernel by kernel, so that it can be part of another graph."""
         self._launch(stream, [*self.plan.prologue, *self.plan.stages[stage]])
 
-    def run_batch(self, stage: str, rows: int, addresses: Sequence[int], stream: int) -> None:
-        gpu = self._gpu
+    def run_batch(self, stage: str, rows: int, addresses: Mapping[str, int], stream: int) -> None:
+        gpu, sources = self._gpu, (addresses.get(source, 0) for source in self.sources)
         with gpu.current():
-            foreign, arguments = gpu.foreign_stream(stream), (self.record.address, rows, *addresses)
+            foreign, arguments = gpu.foreign_stream(stream), (self.record.address, rows, *sources)
             gpu.launch(foreign, self._begin_batch, 1, WARP, 0, arguments)
             if is_capturing(foreign):  # a capture takes kernels, but no graph's launch
                 self.enqueue(stage, foreign)
@@ -83,9 +89,10 @@ class CudaProgram(Program):
 
     @functools.cached_property
     def _begin_batch(self) -> Any:
-        source = BEGIN_BATCH.source(self._gpu.limits)
+        kernel = begin_batch(len(self.sources))
+        source = kernel.source(self._gpu.limits)
         cubin = compiler.compile_soon(source, self._gpu.capability).result()
-        return self._gpu.load_kernel(cubin, BEGIN_BATCH.name, 0)
+        return self._gpu.load_kernel(cubin, kernel.name, 0)
 
     def _launch(self, stream: Any, launches: Sequence[Launch]) -> None:
         arguments: dict[int, list[Any]] = {}
@@ -106,11 +113,11 @@ class CudaProgram(Program):
     def _resolve(self, argument: Argument) -> Any:
         value = argument.value
         if isinstance(value, int):
-            return _INTEGERS[argument.kind](value)
+            return _INTEGERS.get(argument.kind, ctypes.c_uint64)(value)  # or a null pointer
+        if isinstance(value, FrozenArray):
+            return ctypes.c_uint64(self._tables[value].address)
         if isinstance(value, Stored):
-            buffer = getattr(
-                self if value.buffer in ("record", "history") else self.storage, value.buffer
-            )
+            buffer = getattr(self if value.buffer in _OWN_BUFFERS else self.storage, value.buffer)
             return ctypes.c_uint64(buffer.address + value.offset * buffer.dtype.itemsize)
         return ctypes.c_uint64(
             self._slots[self.plan.buffers.slots[value]].address + argument.offset
@@ -121,7 +128,7 @@ class CudaProgram(Program):
         slot, pixel_stride = self._slots[self.plan.buffers.slots[tensor]], stride(tensor.width)
         self.backend.fill(slot, 0)
         shape, strides = (
-            (self.capacity, tensor.pixels, tensor.width),
+            (tensor.rows or self.capacity, tensor.pixels, tensor.width),
             (tensor.pixels * pixel_stride, pixel_stride, 1),
         )
         return View(slot.address, shape, strides, self.backend.real, slot.owner)
@@ -129,7 +136,7 @@ class CudaProgram(Program):
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
         is_rounded = tensor in self.plan.rounded_tensors
         slot = self._slots[self.plan.buffers.slots[tensor]]
-        shape = (rows, tensor.pixels, stride(tensor.width))
+        shape = (tensor.rows or rows, tensor.pixels, stride(tensor.width))
         matrix = self.backend.download(
             slot.view(shape, np.uint16 if is_rounded else self.backend.real)
         )

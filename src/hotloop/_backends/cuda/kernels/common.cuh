@@ -1,5 +1,5 @@
 // What every kernel uses. The generated preamble has already defined `Real`, `kThreads` and the
-// records `Run`, `Counters` and `Totals`.
+// records `Run` and `Counters`.
 //
 // A kernel is one or more independent jobs, each on its own range of blocks. A job gets its
 // `Block` in that range, and never reads blockIdx.
@@ -55,6 +55,17 @@ INLINE T infinity() {
   return static_cast<T>(__int_as_float(0x7f800000));
 }
 
+template <class T>
+INLINE T not_a_number() {
+  return static_cast<T>(__int_as_float(0x7fc00000));
+}
+
+// NaN wins.
+template <class T>
+INLINE T larger(T a, T b) {
+  return a > b || a != a ? a : b;
+}
+
 // In one float32 running sum, as in limits.py.
 constexpr int kMostTerms = 4096;
 
@@ -90,6 +101,10 @@ struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Vec4 {
 template <class Function>
 INLINE Vec4<Real> make_vec4(Function function) {
   return {{function(0), function(1), function(2), function(3)}};
+}
+
+INLINE Vec4<Real> repeated(Real value) {
+  return {{value, value, value, value}};
 }
 
 template <class T>
@@ -133,7 +148,8 @@ INLINE void store_pair(Real* destination, Real first, Real second) {
   *reinterpret_cast<Piece<2>*>(destination) = {{first, second}};
 }
 
-INLINE Real widened(Real value) {
+template <class T>
+INLINE Real widened(T value) {
   return value;
 }
 
@@ -180,7 +196,7 @@ struct Rows {
   INLINE T* at(int row, int column) const { return data + int64{row} * kStride + column; }
   INLINE Vec4<Real> load(int row, int column) const { return load_vec4(at(row, column)); }
   INLINE Real value(int row, int column) const { return widened(*at(row, column)); }
-  INLINE Real first(int row) const { return *at(row, 0); }
+  INLINE Real first(int row) const { return value(row, 0); }
   INLINE void store(int row, int column, const Vec4<Real>& vec4) const {
     store_vec4(at(row, column), padded<kWidth>(column, vec4));
   }
@@ -222,6 +238,18 @@ INLINE T combine_lanes(T value, Combine combine) {
 template <int kLanes, class T>
 INLINE T sum_lanes(T value) {
   return combine_lanes<kLanes>(value, [](T a, T b) { return a + b; });
+}
+
+// Of the results that an earlier job's blocks have left. Each warp goes through them all itself,
+// which is faster than another launch.
+template <class T, class Combine>
+INLINE T combine_parts(const T* parts, int count, T neutral, Combine combine) {
+  T total = neutral;
+#pragma unroll 4
+  for (int index = threadIdx.x % kWarp; index < count; index += kWarp) {
+    total = combine(total, parts[index]);
+  }
+  return combine_lanes<kWarp>(total, combine);
 }
 
 // Sums two values over the block, in a fixed order. Thread 0 gets the result.

@@ -3,20 +3,11 @@
 // A sum over a long batch is cut into parts of `part_rows` rows, each with its own blocks and its
 // own copy of the result. `sum_parts` then adds the copies in a fixed order, so no atomics are
 // used.
-//
-// A gradient goes to a sink, in three calls so that loads start early: sink(offset)()(vec4).
-// The first may come before the previous kernel has ended, the second before the sum is ready.
 #pragma once
 
 #include "common.cuh"
-#include "step.cuh"
 #include "tile_matmul.cuh"
-
-INLINE auto storing_sink(Real* gradient) {
-  return [=](int64 offset) {
-    return [=] { return [=](const Vec4<Real>& vec4) { store_vec4(gradient + offset, vec4); }; };
-  };
-}
+#include "update.cuh"
 
 // Forward, epilogue(left * weight^T); or else the input gradient, epilogue(left * weight).
 template <class T, bool kStartsEarly, bool kForward, int kOutputs, class Left, class Weight,

@@ -17,6 +17,17 @@ struct Sums {
   INLINE Sums closed() const { return *this; }
 };
 
+struct Maxima {
+  Vec4<Real> maxima = repeated(-infinity<Real>());
+
+  INLINE void add(const Vec4<Real>& vec4) {
+    maxima = make_vec4([&](int i) { return larger(maxima[i], vec4[i]); });
+  }
+
+  INLINE void merge(const Maxima& other) { add(other.maxima); }
+  INLINE Maxima closed() const { return *this; }
+};
+
 // Merged as Chan, Golub and LeVeque do, so that the variance does not cancel.
 struct Moments {
   Vec4<Real> means{};

@@ -21,7 +21,7 @@ INLINE void for_each_vec4(Block block, int rows, Visit visit) {
 }
 
 template <class T>
-INLINE T* source_array(const Run* run, int source) {
+INLINE T* source_array(const RunState* run, int source) {
   T* array = reinterpret_cast<T*>(run->sources[source]);
   __builtin_assume(__isGlobal(array));
   return array;
@@ -34,7 +34,7 @@ struct Gathered {
 
   const T* data;
 
-  INLINE Gathered(const Run* run, int source) : data(source_array<const T>(run, source)) {}
+  INLINE Gathered(const RunState* run, int source) : data(source_array<const T>(run, source)) {}
 
   INLINE const T* row(uint32 index) const { return data + uint64{index} * kWidth; }
 
@@ -57,7 +57,7 @@ INLINE void gather(Block block, int rows, Source source, BatchOrder order, Epilo
 }
 
 template <int kWidth>
-INLINE Real* batch_results(const Run* run, int source) {
+INLINE Real* batch_results(const RunState* run, int source) {
   return source_array<Real>(run, source) + run->position * kWidth;
 }
 

@@ -1,13 +1,8 @@
-// The masks and the shuffle, bit for bit as hotloop/_graph/random.py defines them.
+// The samples and the shuffle, bit for bit as hotloop/_graph/random.py defines them. The preamble
+// has their constants from there.
 #pragma once
 
 #include "common.cuh"
-
-constexpr uint32 kFirstMultiplier = 0xD2511F53;
-constexpr uint32 kSecondMultiplier = 0xCD9E8D57;
-constexpr uint32 kShuffleStream = 0xFFFF;
-constexpr uint32 kAugmentStream = 0xFFFE;
-constexpr uint32 kMatrixStream = 0xFFFD;
 
 // Philox4x32-10.
 INLINE Vec4<uint32> draw(uint64 seed, uint32 stream, int64 time, uint32 row, uint32 vec4) {
@@ -16,26 +11,48 @@ INLINE Vec4<uint32> draw(uint64 seed, uint32 stream, int64 time, uint32 row, uin
   uint32 low_key = seed;
   uint32 high_key = seed >> 32;
 #pragma unroll
-  for (int round = 0; round < 10; ++round) {
+  for (int round = 0; round < kPhiloxRounds; ++round) {
     words = {
         {__umulhi(words[2], kSecondMultiplier) ^ words[1] ^ low_key, words[2] * kSecondMultiplier,
          __umulhi(words[0], kFirstMultiplier) ^ words[3] ^ high_key, words[0] * kFirstMultiplier}};
-    low_key += 0x9E3779B9;
-    high_key += 0xBB67AE85;
+    low_key += kLowKeyStep;
+    high_key += kHighKeyStep;
   }
   return words;
 }
 
-struct Mask {
+struct SampleWords {
   uint64 seed;
   int64 draws;
   uint32 stream;
+
+  INLINE Vec4<uint32> at(int row, int column) const {
+    return draw(seed, stream, draws, row, column / 4);
+  }
+};
+
+// These two are read as a `Rows` is.
+struct Bernoulli {
+  SampleWords words;
   uint32 threshold;
 
   INLINE Vec4<Real> load(int row, int column) const {
-    const Vec4<uint32> words = draw(seed, stream, draws, row, column / 4);
-    return make_vec4([&](int i) { return static_cast<Real>(words[i] >= threshold); });
+    const Vec4<uint32> drawn = words.at(row, column);
+    return make_vec4([&](int i) { return static_cast<Real>(drawn[i] >= threshold); });
   }
+
+  INLINE Real first(int row) const { return load(row, 0)[0]; }
+};
+
+struct Uniform {
+  SampleWords words;
+
+  INLINE Vec4<Real> load(int row, int column) const {
+    const Vec4<uint32> drawn = words.at(row, column);
+    return make_vec4([&](int i) { return (Real(drawn[i] >> 9) + Real(0.5)) * Real(0x1p-23); });
+  }
+
+  INLINE Real first(int row) const { return load(row, 0)[0]; }
 };
 
 // Which row of the data set each row of the current batch is.
@@ -43,7 +60,7 @@ class BatchOrder {
  public:
   BatchOrder() = default;  // for a job that gathers nothing
 
-  INLINE BatchOrder(const Run* run, const Counters* counters)
+  INLINE BatchOrder(const RunState* run, const Counters* counters)
       : position_(run->position),
         rows_(run->dataset_rows),
         shuffles_(kTrains && run->shuffle),  // other kernels are spared the code

@@ -81,9 +81,28 @@ INLINE auto producing(Value value) {
   };
 }
 
-template <class Input>
-INLINE auto loading(Input input) {
-  return producing([=](int row, int column) { return input.load(row, column); });
+// For a map, which loads all its inputs itself.
+INLINE auto nothing() {
+  return producing([](int, int) { return Vec4<Real>{}; });
+}
+
+template <int kTogether, class Place, class Input>
+INLINE void partial_maxima(Block block, int rows, Input input, Maxima* parts) {
+  const Place place(block);
+  Maxima own;
+  loop_over_rows<kTogether>(
+      block, place, rows, producing([=](int row, int column) { return input.load(row, column); }),
+      [&](int) { return [&](int) { return [&](const Vec4<Real>& vec4) { own.add(vec4); }; }; });
+  place.publish(own, parts);
+}
+
+template <class Place, class Output>
+INLINE void merge_maxima(Block block, const Maxima* parts, int count, Output output) {
+  const Place place(block);
+  const Maxima all = merge_down<typename Place::Grid>(collect(place, parts, count));
+  if (Place::Grid::down() == 0 && place.has_column()) {
+    output.store(0, place.column(), all.maxima);
+  }
 }
 
 template <int kPixels, class Flat>

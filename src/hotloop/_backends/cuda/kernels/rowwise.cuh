@@ -1,4 +1,4 @@
-// Jobs that look at whole rows: softmax and the losses.
+// Jobs that look at whole rows: their sums and maxima, and the losses.
 //
 // A loss returns its thread's (loss, hits). `report_loss` leaves one such pair for each warp, which
 // `advance` sums. It sets run->diverged itself, so that the update need not wait for that sum.
@@ -61,6 +61,16 @@ struct SharedRow {
     return fold(-infinity<Real>(), terms, [](Real a, Real b) { return fmax(a, b); });
   }
 
+  // Unlike in `largest`, NaN wins a maximum.
+  template <bool kIsMax, class Terms>
+  INLINE Real reduce(Terms terms) const {
+    if constexpr (kIsMax) {
+      return fold(-infinity<Real>(), terms, [](Real a, Real b) { return larger(a, b); });
+    } else {
+      return sum(terms);
+    }
+  }
+
   template <class Output, class Terms>
   INLINE void store(Output& output, Terms terms) const {
     if (is_real) {
@@ -88,35 +98,41 @@ INLINE auto shifted_powers(Logits logits, Real largest) {
   };
 }
 
-template <int kLanes, class Worker, class Input, class Output>
-INLINE void softmax(Worker worker, int rows, const Input& input, Output&& output) {
+// The epilogue's output has width 1.
+template <int kLanes, bool kIsMax, class Worker, class Input, class Epilogue>
+INLINE void row_reduce(Worker worker, int rows, const Input& input, Epilogue epilogue) {
   for_each_row<Input::kWidth, kLanes>(worker, rows, [&](auto row) {
-    const auto logits = [&](auto column) { return input.load(row.index, column); };
-    const auto powers = shifted_powers(logits, row.largest(logits));
-    const Real total = row.sum(powers);
-    row.store(output, [&](auto column) {
-      const Vec4<Real> vec4 = powers(column);
-      return make_vec4([&](int i) { return vec4[i] / total; });
-    });
+    const Real result =
+        row.template reduce<kIsMax>([&](auto column) { return input.load(row.index, column); });
+    if (row.is_real) {
+      for_own_columns<1, kLanes>(
+          row.index, [&](auto column) { epilogue(row.index, column)(repeated(result)); });
+    }
   });
 }
 
-template <int kLanes, class Worker, class Probabilities, class Grad, class Output>
-INLINE void softmax_gradient(Worker worker, int rows, const Probabilities& probabilities,
-                             const Grad& grad, Output&& output) {
-  for_each_row<Grad::kWidth, kLanes>(worker, rows, [&](auto row) {
-    const auto weighted_grad = [&](auto column, Real offset) {
-      const Vec4<Real> p = probabilities.load(row.index, column);
-      const Vec4<Real> dy = grad.load(row.index, column);
-      return make_vec4([&](int i) { return p[i] * (dy[i] - offset); });
-    };
-    const Real mean = row.sum([&](auto column) { return weighted_grad(column, 0); });
-    row.store(output, [&](auto column) { return weighted_grad(column, mean); });
-  });
+// A warp reduces each `kColumns` columns of a wide row, to one column of `parts`.
+template <int kColumns, bool kIsMax, class Input, class Parts>
+INLINE void reduce_row_parts(Block block, int rows, Input input, Parts parts) {
+  const Real neutral = kIsMax ? -infinity<Real>() : 0;
+#pragma unroll 1
+  for (int64 task = block.thread() / kWarp; task < int64{rows} * Parts::kWidth;
+       task += block.threads() / kWarp) {
+    const int row = task / Parts::kWidth;
+    const int part = task % Parts::kWidth;
+    const Real result = SharedRow<kColumns, kWarp>{row, true}.template reduce<kIsMax>([&](int own) {
+      const int column = part * kColumns + own;
+      const Vec4<Real> vec4 = input.load(row, min(column, Input::kStride - 4));
+      return make_vec4([&](int i) { return column + i < Input::kWidth ? vec4[i] : neutral; });
+    });
+    if (threadIdx.x % kWarp == 0) {
+      *parts.at(row, part) = result;
+    }
+  }
 }
 
 template <class Order>
-INLINE double partial_weight_sum(const Run* run, Order order, int source, int64 first_row,
+INLINE double partial_weight_sum(const RunState* run, Order order, int source, int64 first_row,
                                  int64 stride) {
   const Real* mean_weights = source_array<const Real>(run, source);
   double total = 0;
@@ -127,7 +143,8 @@ INLINE double partial_weight_sum(const Run* run, Order order, int source, int64 
 }
 
 // Runs on kWarp blocks, so that a warp can later add their sums in one step.
-INLINE void sum_weights(Block block, const Run* run, BatchOrder order, int source, double* sums) {
+INLINE void sum_weights(Block block, const RunState* run, BatchOrder order, int source,
+                        double* sums) {
   const double total =
       sum_block({partial_weight_sum(run, order, source, block.thread(), block.threads()), 0}).x;
   if (threadIdx.x == 0) {
@@ -154,19 +171,20 @@ INLINE double store_warp_loss(double2 loss_and_hits, double2* warps_own) {
   return total.x;
 }
 
-INLINE void report_loss(Block block, Run* run, double2 loss_and_hits, double2* by_warp) {
+template <bool kStopsUpdate>
+INLINE void report_loss(Block block, RunState* run, double2 loss_and_hits, double2* by_warp) {
   const double loss = store_warp_loss(loss_and_hits, by_warp + block.thread() / kWarp);
-  if (kTrains && threadIdx.x % kWarp == 0 && !isfinite(loss)) {
+  if (kTrains && kStopsUpdate && threadIdx.x % kWarp == 0 && !isfinite(loss)) {
     run->diverged = 1;
   }
 }
 
+// `scale` multiplies the gradient.
 template <int kLanes, class Worker, class Logits, class Labels, class RowWeights,
           class ClassWeights, class Output>
-INLINE double2 cross_entropy(Worker worker, int rows, double weight_sum, const Logits& prediction,
+INLINE double2 cross_entropy(Worker worker, int rows, Real scale, const Logits& prediction,
                              const Labels& labels, const RowWeights& row_weights,
                              ClassWeights class_weights, Output&& gradient, Real smoothing) {
-  const Real scale = inverse_weight_sum(weight_sum);
   double2 loss_and_hits{};
   for_each_row<Logits::kWidth, kLanes>(worker, rows, [&](auto row) {
     const int label = labels.first(row.index);
@@ -187,7 +205,9 @@ INLINE double2 cross_entropy(Worker worker, int rows, double weight_sum, const L
     const Real loss = row.sum([&](auto column) {
       const Vec4<Real> z = logits(column);
       const Vec4<Real> t = wanted(column);
-      return make_vec4([&](int i) { return t[i] * (log_total + (largest - z[i])); });
+      // A class that is masked by a logit of minus infinity adds nothing.
+      return make_vec4(
+          [&](int i) { return t[i] == 0 ? 0 : t[i] * (log_total + (largest - z[i])); });
     });
     // Negated, so that the first of several equal logits wins.
     const Real choice = row.largest([&](auto column) {
@@ -208,36 +228,20 @@ INLINE double2 cross_entropy(Worker worker, int rows, double weight_sum, const L
   return loss_and_hits;
 }
 
-// formula(prediction, target, loss&, gradient&, hit&)
-template <bool kMean, class Worker, class Prediction, class Target, class RowWeights, class Output,
-          class Formula>
-INLINE double2 pointwise_loss(Worker worker, int rows, double weight_sum,
-                              const Prediction& prediction, const Target& target,
-                              const RowWeights& row_weights, Output&& gradient, Formula formula) {
-  constexpr int kWidth = Prediction::kWidth;
-  const Real scale = kMean ? inverse_weight_sum(weight_sum * kWidth) : 1;
-  double2 loss_and_hits{};
+// formula(row, column, weighted) stores weighted(derivatives), and returns the vec4 of losses.
+template <int kWidth, class Worker, class RowWeights, class Formula>
+INLINE double2 pointwise_loss(Worker worker, int rows, Real scale, const RowWeights& row_weights,
+                              Formula formula) {
+  double total = 0;
   for_each_vec4<kWidth>(worker, rows, [&](auto row, auto column) {
-    const Vec4<Real> y = prediction.load(row, column);
-    const Vec4<Real> t = target.load(row, column);
     const Real row_weight = row_weights.first(row);
-    Vec4<Real> slopes;
-    Real losses = 0;
-    Real hits = 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      Real loss;
-      Real slope;
-      Real hit;
-      formula(y[i], t[i], loss, slope, hit);
-      const bool is_real = row < rows && column + i < kWidth;
-      slopes[i] = is_real ? slope * (row_weight * scale) : 0;
-      losses += is_real ? loss * row_weight : 0;
-      hits += is_real ? hit : 0;
-    }
-    loss_and_hits.x += losses;
-    loss_and_hits.y += hits;
-    gradient.store(row, column, slopes);
+    const auto times = [&](Real factor, const Vec4<Real>& vec4) {
+      return make_vec4(
+          [&](int i) { return row < rows && column + i < kWidth ? vec4[i] * factor : 0; });
+    };
+    const auto weighted = [&](const Vec4<Real>& vec4) { return times(row_weight * scale, vec4); };
+    const Vec4<Real> losses = times(row_weight, formula(row, column, weighted));
+    total += losses[0] + losses[1] + losses[2] + losses[3];
   });
-  return loss_and_hits;
+  return {total, 0};
 }

@@ -1,7 +1,4 @@
-// The end of a step: the optimizer's update, and the move to the next batch.
-//
-// The two may share a launch, so neither writes what the other reads: an overflow is noted in
-// run->overflowed, and only the next step's `prepare_update` turns it into run->diverged.
+// The start and the end of a step: binding a batch, counting its totals, and moving to the next.
 #pragma once
 
 #include "common.cuh"
@@ -22,7 +19,7 @@ INLINE void begin_batch(int64 record, int64 rows, Addresses... sources) {
 
 // Moves copies of the two records to the next batch.
 template <bool kCountsDraws>
-INLINE void move_on(Run& run, Counters& counters) {
+INLINE void move_on(RunState& run, Counters& counters) {
   counters.step += kTrains;
   counters.draws += kCountsDraws;
   run.position += run.rows;
@@ -35,145 +32,89 @@ INLINE void move_on(Run& run, Counters& counters) {
 
 // Calls work(run, counters, rows) with the records as they will be in the next training step.
 template <class Work>
-INLINE void for_next_batch(const Run* run, const Counters* counters, Work work) {
-  Run next_run = *run;
+INLINE void for_next_batch(const RunState* run, const Counters* counters, Work work) {
+  RunState next_run = *run;
   Counters next_counters = *counters;
   move_on<true>(next_run, next_counters);
   work(&next_run, &next_counters, static_cast<int>(next_run.rows));
 }
 
-// What is the same for all weights in one update.
-struct alignas(16) Coefficients {
-  Real values[kCoefficients];
-};
-
-// What the jobs of a step's last launch read instead of the record, which `advance` is changing.
-struct Prepared {
-  int64 rows;  // first, as in `Run`
-  Coefficients coefficients;
-};
-
-// formula(step, settings, coefficients) works in float64.
-template <class Formula>
-INLINE void prepare_update(Run* run, const Counters* counters, Prepared* prepared,
-                           Formula formula) {
-  if (threadIdx.x == 0) {
-    prepared->rows = run->rows;
-    formula(static_cast<double>(counters->step), run->settings, prepared->coefficients.values);
-    if (run->overflowed) {
-      run->diverged = 1;
-    }
-  }
-}
-
-INLINE void store_rounded(decltype(nullptr), int64, const Vec4<Real>&) {}
-
-template <class Rounded>
-INLINE void store_rounded(Rounded* rounded, int64 offset, const Vec4<Real>& vec4) {
-  store_vec4(rounded + offset, vec4);
-}
-
-// A sink (see dense.cuh) that updates the weights. `rounded` is their bfloat16 copy, or nullptr.
-// rule(weight&, gradient, is_bias, state&, coefficients) returns whether it overflowed.
-template <int kStateSize, class Rounded, class Rule>
-INLINE auto updating_sink(Run* run, const Prepared* prepared, Real* weights, Real* optimizer_state,
-                          int64 state_stride, Rounded rounded, int64 first_bias, Rule rule) {
-  return [=](int64 offset) {
-    const Vec4<Real> old_weight = load_fresh_vec4(weights + offset);
-    Vec4<Real> old_state[kStateSize + 1];  // one more, since an array cannot be empty
-#pragma unroll
-    for (int m = 0; m < kStateSize; ++m) {
-      old_state[m] = load_fresh_vec4(optimizer_state + m * state_stride + offset);
-    }
-    return [=] {
-      const int64 diverged = run->diverged;  // tested only later, so that nothing waits for it
-      const Coefficients coefficients = prepared->coefficients;
-      return [=](const Vec4<Real>& gradient) {
-        if (diverged) {
-          return;
-        }
-        Vec4<Real> weight = old_weight;
-        Real state[4][kStateSize + 1];
-        bool overflowed = false;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-#pragma unroll
-          for (int m = 0; m < kStateSize; ++m) {
-            state[i][m] = old_state[m][i];
-          }
-          overflowed |=
-              rule(weight[i], gradient[i], offset >= first_bias, state[i], coefficients.values);
-        }
-        if (overflowed) {
-          run->overflowed = 1;
-        }
-        store_vec4(weights + offset, weight);
-        store_rounded(rounded, offset, weight);
-#pragma unroll
-        for (int m = 0; m < kStateSize; ++m) {
-          store_vec4(optimizer_state + m * state_stride + offset,
-                     make_vec4([&](int i) { return state[i][m]; }));
-        }
-      };
-    };
-  };
-}
-
-// All trained parameters as one array of `size`.
-template <class Sink>
-INLINE void update(Block block, const Real* gradients, int64 size, Sink sink) {
-#pragma unroll 1
-  for (int64 offset = 4 * block.thread(); offset < size; offset += 4 * block.threads()) {
-    const auto finish = sink(offset)();
-    finish(load_vec4(gradients + offset));
-  }
-}
-
-template <class Rounded>
-INLINE void round_weights(Block block, const Real* weights, Rounded* rounded, int64 size) {
-  for (int64 offset = 4 * block.thread(); offset < size; offset += 4 * block.threads()) {
-    store_vec4(rounded + offset, load_vec4(weights + offset));
-  }
-}
-
-// One thread's work, as is the next. `now` and `time` are copies of the two records.
-template <bool kCountsDraws>
-INLINE void store_next_position(Run* run, Counters* counters, Run& now, Counters time) {
-  move_on<kCountsDraws>(now, time);
+// One thread's work. `now` and `time` are copies of the two records, which have moved on.
+INLINE void store_position(RunState* run, Counters* counters, const RunState& now, Counters time) {
   run->steps = now.steps + 1;
   run->position = now.position;
   run->rows = now.rows;
+  run->passes = now.passes + (now.position == 0);
   *counters = time;
 }
 
-// `now` has moved on.
-INLINE void count_batch(Run* run, Totals* history, const Run& now, Totals batch) {
-  Totals totals{now.loss + batch.loss, now.weight_sum + batch.weight_sum, now.hits + batch.hits};
+// `total` includes the batch that `now` has moved on from. `now.passes` does not count it yet.
+INLINE void store_total(double* totals, double* history, const RunState& now, int slot,
+                        double total) {
   if (now.position == 0) {
-    history[now.passes % kHistoryLength] = totals;
-    totals = {};
-    run->passes = now.passes + 1;
+    history[now.passes % kHistoryLength * kTotals + slot] = total;
   }
-  run->loss = totals.loss;
-  run->weight_sum = totals.weight_sum;
-  run->hits = totals.hits;
+  totals[slot] = now.position == 0 ? 0 : total;
 }
 
-template <bool kCountsDraws>
-INLINE void advance(Run* run, Counters* counters, Totals* history, const double2* losses,
-                    int loss_warps, const double* weight_sums) {
-  // Read before the sums, so that all the loads are in flight together.
-  Run now = *run;
-  const Counters time = *counters;
-  double2 batch{};
+constexpr int kWeightSumSlot = 0;
+constexpr int kNoSlot = -1;
+
+// What `report_loss` has left.
+template <int kSlot, int kHitsSlot>
+struct LossSums {
+  const double2* by_warp;
+  int warps;
+
+  static constexpr bool has(int slot) { return slot == kSlot || slot == kHitsSlot; }
+
+  // To sums[slot][this warp].
+  INLINE void collect(double* sums) const {
+    double2 own{};
 #pragma unroll 8
-  for (int index = threadIdx.x; index < loss_warps; index += kThreads) {
-    batch = {batch.x + losses[index].x, batch.y + losses[index].y};
+    for (int index = threadIdx.x; index < warps; index += kThreads) {
+      own = {own.x + by_warp[index].x, own.y + by_warp[index].y};
+    }
+    const auto store = [&](int slot, double value) {
+      const double total = sum_lanes<kWarp>(value);
+      if (threadIdx.x % kWarp == 0) {
+        sums[slot * kWarps + own_warp()] = total;
+      }
+    };
+    store(kSlot, own.x);
+    if constexpr (kHitsSlot != kNoSlot) {
+      store(kHitsSlot, own.y);
+    }
   }
+};
+
+// A thread keeps each total. It may share its launch with updates, so it never writes
+// run->diverged, which those read.
+template <bool kCountsDraws, class... Losses>
+INLINE void advance(Run* run, Counters* counters, double* history, const double* weight_sums,
+                    Losses... losses) {
+  static_assert(kTotals <= kThreads);
+  const int slot = threadIdx.x;
+  // Read before the sums, so that all the loads are in flight together.
+  RunState now = *run;
+  Counters time = *counters;
+  const double earlier = run->totals[min(slot, kTotals - 1)];
+  double* sums = on_chip<double>(0);
+  (losses.collect(sums), ...);
   const double weight_sum = batch_weight_sum(now.rows, weight_sums);
-  batch = sum_block(batch);
-  if (threadIdx.x == 0 && !now.diverged) {
-    store_next_position<kCountsDraws>(run, counters, now, time);
-    count_batch(run, history, now, {batch.x, weight_sum, batch.y});
+  __syncthreads();
+  if (slot < kTotals && !now.diverged) {
+    double batch = slot == kWeightSumSlot ? weight_sum : 0;
+    if ((Losses::has(slot) || ...)) {
+#pragma unroll
+      for (int warp = 0; warp < kWarps; ++warp) {
+        batch += sums[slot * kWarps + warp];
+      }
+    }
+    move_on<kCountsDraws>(now, time);
+    store_total(run->totals, history, now, slot, earlier + batch);
+    if (slot == 0) {
+      store_position(run, counters, now, time);
+    }
   }
 }

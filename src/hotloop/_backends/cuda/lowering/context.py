@@ -1,190 +1,178 @@
-"""What all lowerings share: sizes, storage types, and how a value is named in CUDA."""
+"""What every lowering reads, and none changes: a graph, and the target that it is planned for."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
 from hotloop._backends.cuda import emitter, tiling
-from hotloop._backends.cuda.job import Job, Scratch, Stored
+from hotloop._backends.cuda.job import Scratch
 from hotloop._backends.cuda.limits import THREADS, Limits
-from hotloop._backends.layout import Arrangement, Layout
-from hotloop._backends.memory import round_up
+from hotloop._backends.cuda.lowering import rewrites, rounding, writers
+from hotloop._backends.cuda.lowering.rules import Rules
+from hotloop._backends.cuda.rows import stride
+from hotloop._backends.layout import Layout
 from hotloop._backends.tasks import Setting
 from hotloop._errors import InputError
 from hotloop._graph import ops
-from hotloop._graph.fusion import fuse
-from hotloop._graph.pooling import average_by_axes
-from hotloop._graph.values import Gradient, Mask, Operand, Parameter, PartialSums, Statistic, Tensor
+from hotloop._graph.graph import Graph, with_gradients
+from hotloop._graph.values import Gradient, Parameter, Tensor
 
 # Pixel indices are 32-bit in the kernels, and have small offsets added to them.
-_MOST_BATCH_PIXELS = 2**30
+_MOST_PIXELS = 2**30
 _MOST_BLOCKS_A_MULTIPROCESSOR = 8
 # Without gradients, tiles are chosen for this many rows whatever the batch. So a new size
 # compiles nothing, and a row's result does not depend on how many rows come with it.
 _INFERENCE_ROWS = 8192
 _INFERENCE_IMAGES = 64
 _MOST_BYTE_CHOICES = 256
-_LARGE_WINDOW_TAPS = 100
 
 
-# Gives an expression with `load(row, column)`, and for a tensor `store`.
-Namer = Callable[[Operand | None], str]
-
-
-def stride(width: int) -> int:
-    """`Rows::kStride`."""
-    return round_up(width, 8)
-
-
-def flat_width(tensor: Tensor) -> int:
-    return tensor.width if tensor.pixels == 1 else tensor.pixels * stride(tensor.width)
-
-
-def arrange(parameter: Parameter) -> Arrangement:
-    """As a `Rows`: a weight has a row for each output, and a vector is one row."""
-    if len(parameter.shape) == 1:
-        return stride(parameter.size), 1, 1, 1
-    channels = stride(parameter.channels)
-    if len(parameter.shape) == 4 and parameter.channels <= 4:  # see `Windows` in convolution.cuh
-        channels = round_up(parameter.channels, 2)
-    return parameter.shape[0], stride(parameter.taps * channels), 1, channels
-
-
+@dataclass(frozen=True, eq=False)
 class Context:
-    def __init__(
-        self,
-        graph: ops.Graph,
-        capacity: int,
-        layout: Layout,
-        precision: str,
-        limits: Limits,
-        tile: Setting | None = None,
-    ) -> None:
-        pixels = max((tensor.pixels for op in graph.ops for tensor in op.tensors), default=1)
-        if capacity > (most_rows := _MOST_BATCH_PIXELS // pixels):
-            raise InputError(f"on a GPU, a batch of this model has at most {most_rows:,} rows")
-        graph = fuse(average_by_axes(graph, _LARGE_WINDOW_TAPS))
-        has_gradients = any(isinstance(value, Gradient) for op in graph.ops for value in op.writes)
-        self.graph = graph
-        self.users: dict[Tensor, list[ops.Op]] = {}  # that read it or write it
-        for op in graph.ops:
+    """Made by `make_context`. A row count of None is the batch's, as in a `Tensor`."""
+
+    graph: Graph  # after fusion
+    capacity: int  # the most rows of a batch
+    layout: Layout  # with the graph's constants
+    precision: str
+    limits: Limits
+    exact_tensors: frozenset[Tensor]  # that nothing may round, and no matmul reads
+    rounded_tensors: frozenset[Tensor]  # that are stored in bfloat16
+    wanted_tile: Setting | None = None
+    fused_ops: frozenset[ops.Op] = frozenset()  # that fused regions run, once those are chosen
+
+    @cached_property
+    def unit(self) -> tiling.Unit:
+        return tiling.unit_for(self.precision, self.limits)
+
+    @cached_property
+    def users(self) -> Mapping[Tensor, list[ops.Op]]:
+        """The ops that read or write each tensor."""
+        users: dict[Tensor, list[ops.Op]] = {}
+        for op in self.graph.ops:
             for tensor in op.tensors:
-                self.users.setdefault(tensor, []).append(op)
-        self.precision = precision
-        self.update = next((op for op in graph.ops if isinstance(op, ops.Update)), None)
-        # Whether each gradient goes straight into its parameter's update.
-        self.updates_directly = self.update is not None and not graph.keeps_gradients
-        self.has_gradients = has_gradients
-        # Whether the caller looks inside a pass, at its tensors or at gradients beside an update.
-        self.is_watched = graph.keeps_gradients and bool(self.update or graph.lasting)
-        self.capacity = capacity  # what grids cover
-        self.tiled_rows = capacity if has_gradients else _INFERENCE_ROWS  # what tiles suit
-        self._tiled_images = capacity if has_gradients else _INFERENCE_IMAGES
-        self.layout = layout
-        self.limits = limits
-        self.unit = tiling.unit_for(precision, limits)
-        self._wanted_tile = tile
-        self.tilings: list[tiling.Tiling] = []  # as they are chosen
-        self._coefficients = len(self.update.coefficients.results) if self.update else 0
-        # The sizes of step.cuh's `Coefficients` and `Prepared`.
-        self.coefficient_bytes = round_up(self._coefficients * self.unit.sum_itemsize, 16)
-        self.prepared = Scratch(16 + self.coefficient_bytes)
-        # The current stage's partial sums, once an op has made them.
-        self.weight_sums: Scratch | None = None
-        self.loss_sums: Scratch | None = None
-        self.partial_sums: dict[PartialSums, Scratch] = {}
-        self._choice_kinds = {
+                users.setdefault(tensor, []).append(op)
+        return users
+
+    @cached_property
+    def update(self) -> ops.Update | None:
+        return next((op for op in self.graph.ops if isinstance(op, ops.Update)), None)
+
+    @cached_property
+    def rules(self) -> Rules:
+        assert self.update is not None
+        return Rules(self.update, self.unit.sum_itemsize)
+
+    @property
+    def updates_directly(self) -> bool:
+        """Whether each gradient goes straight into its parameter's update."""
+        return not (self.update is None or self.graph.keeps_gradients or self.update.norms)
+
+    @cached_property
+    def has_gradients(self) -> bool:
+        return bool(with_gradients(self.graph.ops))
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether the caller looks inside a pass: at its tensors, or its update's gradients."""
+        return self.graph.keeps_gradients and bool(self.update or self.graph.lasting)
+
+    @cached_property
+    def finished_gradients(self) -> frozenset[tuple[ops.Op, Gradient]]:
+        """Those that their op may store, or update with. A job of its own sums any other."""
+        stages = self.graph.stages.values()
+        return frozenset(
+            each for stage in stages for each in writers.finished(stage, self.updates_directly)
+        )
+
+    @cached_property
+    def weighted_ops(self) -> frozenset[ops.Op]:
+        """Those of the stages that have a `SumWeights`."""
+        stages = self.graph.stages.values()
+        weighted = (s for s in stages if any(isinstance(op, ops.SumWeights) for op in s))
+        return frozenset(op for stage in weighted for op in stage)
+
+    @cached_property
+    def rounded_weights(self) -> Mapping[Parameter, tuple[rounding.RoundedCopy, int]]:
+        """The bfloat16 copy that the layered matmuls read each weight from, and its offset."""
+        layered = [op for op in self.graph.ops if op not in self.fused_ops]
+        return rounding.weight_copies(layered, self.layout) if self.precision == "bfloat16" else {}
+
+    @cached_property
+    def choose_tile(self) -> Callable[[tiling.MatmulShape], tuple[tiling.Tiling, int]]:
+        """Gives the tiling, and the depth of each part. A deep network repeats its shapes."""
+        return functools.cache(
+            lambda shape: tiling.choose(shape, self.unit, self.limits, self.wanted_tile)
+        )
+
+    @property
+    def tiled_rows(self) -> int:
+        """The size of the batch that tiles suit."""
+        return self.capacity if self.has_gradients else _INFERENCE_ROWS
+
+    def tiled_matrix_rows(self, rows: int | None, pixels: int) -> int:
+        """`tiled_rows`, for the stored matrix of a tensor."""
+        if rows or self.has_gradients:
+            return self.matrix_rows(rows, pixels)
+        return max(_INFERENCE_ROWS, _INFERENCE_IMAGES * pixels)
+
+    def matrix_rows(self, rows: int | None, pixels: int = 1) -> int:
+        """The most that a stored matrix has, which grids cover."""
+        return (rows or self.capacity) * pixels
+
+    @cached_property
+    def _choice_kinds(self) -> Mapping[Tensor, str]:
+        return {
             op.output_choices: "uint8" if op.window.taps <= _MOST_BYTE_CHOICES else "int"
-            for op in map(ops.unfused, graph.ops)
+            for op in map(ops.unfused, self.graph.ops)
             if isinstance(op, ops.MaxPool) and op.output_choices
         }
-        self.rounded_tensors = self._rounded() if precision == "bfloat16" else set()
-        self.rounded_weights: Scratch | None = None  # once a job reads them
 
-    def _rounded(self) -> set[Tensor]:
-        """What the matmuls read; and images, unless they are the caller's data or results."""
-        multiplied, exact = set(), {*self.graph.kept, *self._choice_kinds}
-        for op in self.graph.ops:
-            producer = ops.unfused(op)
-            if isinstance(producer, ops.Matmul | ops.Convolution | ops.WeightGradient):
-                multiplied |= {value for value in producer.reads if isinstance(value, Tensor)}
-            elif isinstance(producer, ops.Reorder):
-                exact.add(producer.input)
-            elif isinstance(producer, ops.Gather):
-                exact.update(op.tensors)
-        return multiplied | {tensor for tensor in self.users if tensor.pixels > 1} - exact
+    def kind(self, tensor: Tensor) -> str:
+        """The type of its elements in memory."""
+        kind = "Bfloat16" if tensor in self.rounded_tensors else "Real"
+        return self._choice_kinds.get(tensor, kind)
 
-    def choose_tile(self, matmul: tiling.MatmulShape) -> tuple[tiling.Tiling, int]:
-        tile, part_depth = tiling.choose(matmul, self.unit, self.limits, self._wanted_tile)
-        self.tilings.append(tile)
-        return tile, part_depth
-
-    def tiled_matrix_rows(self, pixels: int) -> int:
-        """`tiled_rows`, for the stored matrix of a tensor of so many pixels."""
-        return max(self.tiled_rows, self._tiled_images * pixels)
-
-    def _kind(self, tensor: Tensor) -> str:
-        return self._choice_kinds.get(
-            tensor, "Bfloat16" if tensor in self.rounded_tensors else "Real"
-        )
-
-    def preamble(self, threads: int = THREADS, admits_next: bool = False) -> str:
-        return emitter.preamble(
-            self.precision, self.limits, threads, self._coefficients, admits_next
-        )
-
-    def nbytes(self, value: Tensor | Statistic) -> int:
-        if isinstance(value, Statistic):
-            return stride(value.width) * self.unit.sum_itemsize
+    def nbytes(self, value: Tensor | Scratch) -> int:
+        if isinstance(value, Scratch):
+            return value.nbytes
         itemsizes = {"uint8": 1, "Bfloat16": 2, "int": 4, "Real": self.unit.sum_itemsize}
-        return self.capacity * value.pixels * stride(value.width) * itemsizes[self._kind(value)]
+        elements = self.matrix_rows(value.rows, value.pixels) * stride(value.width)
+        return elements * itemsizes[self.kind(value)]
 
     def blocks_for(self, threads: int) -> int:
         """For a job whose threads loop until the work is done."""
         most = _MOST_BLOCKS_A_MULTIPROCESSOR * self.limits.multiprocessors
         return max(1, min(math.ceil(threads / THREADS), most))
 
-    def blocks_for_vec4s(self, width: int) -> int:
-        return self.blocks_for(self.capacity * stride(width) // 4)
-
-    def operand(self, job: Job, value: Operand | None) -> str:
-        """With `job` bound, the `Namer` for values in memory."""
-        if value is None:
-            return "Absent{}"
-        if isinstance(value, Mask):
-            stream, threshold = (job.argument("uint32", n) for n in (value.stream, value.threshold))
-            return f"Mask{{run->seed, counters->draws, {stream}, {threshold}}}"
-        if isinstance(value, Parameter):
-            stored = Stored("parameters", self.layout.placements[value].offset)
-            return f"Rows<Real, {self._width(value)}>{{{job.argument('Real*', stored)}}}"
-        kind = self._kind(value) if isinstance(value, Tensor) else "Real"
-        return f"Rows<{kind}, {value.width}>{{{job.argument(f'{kind}*', value)}}}"
-
-    def flattened(self, job: Job, tensor: Tensor) -> str:
-        """With a row's pixels side by side, as a dense layer sees them."""
-        kind = self._kind(tensor)
-        return f"Rows<{kind}, {flat_width(tensor)}>{{{job.argument(f'{kind}*', tensor)}}}"
-
-    def _width(self, parameter: Parameter) -> int:
-        is_plain = len(parameter.shape) <= 2 and parameter.taps == 1
-        return parameter.shape[-1] if is_plain else self.layout.placements[parameter].inputs
-
-    def operands(self, job: Job, *values: Operand | None) -> list[str]:
-        return [self.operand(job, value) for value in values]
-
-    def weight(self, job: Job, weight: Parameter) -> str:
-        """A weight as the matmuls read it."""
-        if self.precision != "bfloat16":
-            return self.operand(job, weight)
-        self.rounded_weights = self.rounded_weights or Scratch(2 * self.layout.trained_size)
-        offset = 2 * self.layout.placements[weight].offset
-        pointer = job.argument("Bfloat16*", self.rounded_weights, offset)
-        return f"Rows<Bfloat16, {self._width(weight)}>{{{pointer}}}"
+    def preamble(self, threads: int = THREADS, admits_next: bool = False) -> str:
+        step = emitter.StepSizes(self.graph.total_count)
+        if self.update:
+            step = step._replace(
+                trains=True,
+                rules=len(self.update.rules),
+                coefficients=self.rules.most_coefficients,
+                rates=self.update.rate_count,
+            )
+        return emitter.preamble(self.precision, self.limits, threads, admits_next, step)
 
 
-def done_with(weight: Parameter) -> tuple[str, Parameter]:
-    """Orders a weight's update after the input gradient, which needs its old values."""
-    return "done with", weight
-
-
-def job_for(op: ops.Op, header: str, blocks: int = 1) -> Job:
-    return Job(ops.op_name(op), header, blocks, reads=list(op.reads), writes=list(op.writes))
+def make_context(
+    graph: Graph,
+    capacity: int,
+    layout: Layout,
+    precision: str,
+    limits: Limits,
+    tile: Setting | None = None,
+) -> Context:
+    """`graph` is not fused yet, and `layout` is the model's."""
+    for tensor in (tensor for op in graph.ops for tensor in op.tensors):
+        if (tensor.rows or capacity) > (most_rows := _MOST_PIXELS // tensor.pixels):
+            what = "an array" if tensor.rows else "a batch"
+            raise InputError(f"on a GPU, {what} of this model has at most {most_rows:,} rows")
+    layout = layout.including(graph.constants)
+    graph, exact = rewrites.for_kernels(graph, precision)
+    rounded = rounding.rounded_tensors(graph, exact) if precision == "bfloat16" else frozenset()
+    return Context(graph, capacity, layout, precision, limits, exact, rounded, tile)

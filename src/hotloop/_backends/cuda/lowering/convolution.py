@@ -4,11 +4,14 @@ import math
 from dataclasses import replace
 
 from hotloop._backends.cuda import halos, tiling
-from hotloop._backends.cuda.job import Job
+from hotloop._backends.cuda.job import Job, job_for
 from hotloop._backends.cuda.limits import most_terms
-from hotloop._backends.cuda.lowering.context import Context, done_with, job_for, stride
-from hotloop._backends.cuda.lowering.dense import in_parts, sum_parts, tile_place, tiled_job
+from hotloop._backends.cuda.lowering.context import Context
+from hotloop._backends.cuda.lowering.dense import tile_place, tiled_job
+from hotloop._backends.cuda.lowering.gradients import gradient_parts, gradient_sink
+from hotloop._backends.cuda.lowering.operands import InMemory, row_count
 from hotloop._backends.cuda.lowering.row_loop import Place, call_with_epilogue, walk_type
+from hotloop._backends.cuda.rows import stride
 from hotloop._graph import ops
 from hotloop._graph.values import Parameter
 from hotloop._graph.window import Window
@@ -49,7 +52,7 @@ def _halo_job(op: ops.Op, header: str, plan: halos.HaloPlan) -> tuple[Job, str]:
     )
 
 
-def convolve(context: Context, op: ops.Fused) -> list[Job]:
+def convolve(context: Context, op: ops.Fused) -> Job:
     producer = op.producer
     assert isinstance(producer, ops.Convolution)
     is_forward, weight, window = (
@@ -62,7 +65,8 @@ def convolve(context: Context, op: ops.Fused) -> list[Job]:
     phases, positions = (1, result.pixels) if is_forward else _phases(window)
     taps = window.taps / phases  # on average
     depth = stride(math.ceil(taps * (channels if is_forward else stride(source.width))))
-    pixels = context.tiled_matrix_rows(result.pixels)
+    pixels = context.tiled_matrix_rows(result.rows, result.pixels)
+    most_rows = context.matrix_rows(result.rows)
     is_whole = _has_whole_pieces(context, weight)
     shape = tiling.MatmulShape(
         pixels, columns, depth, (True, is_forward), has_whole_pieces=is_whole
@@ -77,24 +81,25 @@ def convolve(context: Context, op: ops.Fused) -> list[Job]:
     template: list[object]
     if plan and plan.beats(tiling.cycles(tile, part_depth, shape, context.limits)):
         job, spatial_tiles = _halo_job(op, "halo.cuh", plan)
-        parts = math.ceil(plan.spatial_tiles.groups(context.capacity) / 2)
+        parts = math.ceil(plan.spatial_tiles.groups(most_rows) / 2)
         place = Place(halos.TILE_CHANNELS // 4, columns // 4, parts)
+        job.tiling = tile  # which `tune` starts from
         function, template = "convolve_halos", [spatial_tiles, plan.stages, is_forward]
     else:
         job = tiled_job(op, _HEADER, tile, shape, part_depth)
-        place = tile_place(tile, context.capacity * positions, columns)
+        place = tile_place(tile, most_rows * positions, columns)
         place = replace(place, parts=phases * place.parts)
         function = "convolve" if is_forward else "convolve_input_gradient"
         template = [tile, walk_type(window, not is_forward)]
-    if not is_forward:
-        job.writes.append(done_with(weight))
-    template += [weight.shape[0], channels]
-    arguments = "place", "rows", context.operand(job, source), context.weight(job, weight)
-    return [call_with_epilogue(context, job, place, op.epilogue, function, template, *arguments)]
+    template += [weight.outputs, channels]
+    name = InMemory(context, job)
+    arguments = "place", row_count(result.rows), name(source), name.weight(weight)
+    return call_with_epilogue(context, job, place, op.epilogue, function, template, *arguments)
 
 
-def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> list[Job]:
-    weight, pixels = op.output.parameter, context.capacity * op.grad.pixels
+def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> Job:
+    weight, rows = op.output.parameter, context.matrix_rows(op.grad.rows)
+    pixels = rows * op.grad.pixels
     placement = context.layout.placements[weight]
     shape = tiling.MatmulShape(
         op.grad.width,
@@ -107,26 +112,24 @@ def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> list[Jo
     tile, part_pixels = context.choose_tile(shape)
     if _may_use_halos(context, weight):
         sizes = op.input.width, op.grad.width, context.precision
-        plan = halos.plan_weight_gradient(op.window, context.capacity, *sizes, context.limits)
+        plan = halos.plan_weight_gradient(op.window, rows, *sizes, context.limits)
         if plan and plan.beats(tiling.cycles(tile, part_pixels, shape, context.limits)):
-            return _halo_weight_gradient(context, op, plan)
+            return replace(_halo_weight_gradient(context, op, plan), tiling=tile)
     job, parts = tiled_job(op, _HEADER, tile, shape, part_pixels), math.ceil(pixels / part_pixels)
     job.blocks = parts * tile.tiles(shape)
-    sink, summing = in_parts(context, job, op.output, parts)
+    sink, name = gradient_sink(context, job, op, op.output, parts), InMemory(context, job)
     template = [tile, walk_type(op.window, is_gradient=False), placement.channels]
-    arguments = [job.argument("int", part_pixels), *context.operands(job, op.input, op.grad), sink]
-    return [
-        job.calling("convolve_weight_gradient", template, "block", "rows", *arguments),
-        *summing,
-    ]
+    sizes = row_count(op.grad.rows), job.argument("int", part_pixels)
+    arguments = "block", *sizes, name(op.input), name(op.grad), sink
+    return job.calling("convolve_weight_gradient", template, *arguments)
 
 
 def _halo_weight_gradient(
     context: Context, op: ops.ConvolveWeightGradient, plan: halos.HaloPlan
-) -> list[Job]:
+) -> Job:
     job, spatial_tiles = _halo_job(op, "halo_gradient.cuh", plan)
     job.blocks = plan.parts * halos.tiles_of(op.input.width) * halos.tiles_of(op.grad.width)
     job.threads, job.blocks_a_multiprocessor, job.runs_alone = 3 * halos.WARPGROUP, 1, True
-    copies, total = sum_parts(context, job, op.output, plan.parts)
-    arguments = "block", "rows", *context.operands(job, op.input, op.grad), copies
-    return [job.calling("halo_weight_gradient", [spatial_tiles, plan.stages], *arguments), total]
+    parts, name = gradient_parts(context, job, op.output, plan.parts), InMemory(context, job)
+    arguments = "block", row_count(op.grad.rows), name(op.input), name(op.grad), parts
+    return job.calling("halo_weight_gradient", [spatial_tiles, plan.stages], *arguments)

@@ -1,31 +1,23 @@
 """The jobs of pointwise.cuh, and the epilogue that a `Map` becomes."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 
 from hotloop._backends.cuda import emitter
-from hotloop._backends.cuda.job import Job
-from hotloop._backends.cuda.lowering.context import Context, Namer, job_for
+from hotloop._backends.cuda.job import Job, job_for
+from hotloop._backends.cuda.lowering.context import Context
+from hotloop._backends.cuda.lowering.operands import InMemory, Namer, loaded, row_count
+from hotloop._backends.cuda.rows import stride
 from hotloop._graph import ops
 from hotloop._graph.formula import Formula
-from hotloop._graph.values import Source, Tensor, Vector
+from hotloop._graph.values import Extent, Operand, Tensor
 
 _HEADER = "pointwise.cuh"
-_PLACE = "auto row, auto column"
+PLACE = "auto row, auto column"
 
 
-def _map_parts(name: Namer, op: ops.Map, first_input: int) -> tuple[list[str], list[str]]:
-    """The lines that load the inputs from `first_input` on, and those that do the rest."""
-    loads = []
-    for index, value in list(enumerate(op.inputs))[first_input:]:
-        row = "0" if isinstance(value, Vector) else "row"
-        loads.append(f"const Vec4<Real> x{index} = {name(value)}.load({row}, column);")
-    stores = [
-        f"{name(y)}.store(row, column, y{index});"
-        for index, y in enumerate(op.outputs)
-        if isinstance(y, Tensor)
-    ]
-    return loads, vec4_statements(op.formula) + stores
+def load_inputs(name: Namer, inputs: Iterable[tuple[int, Operand]], extent: Extent) -> list[str]:
+    """Into the vec4s x0, x1, ..."""
+    return [f"const Vec4<Real> x{n} = {loaded(name, value, extent)};" for n, value in inputs]
 
 
 def vec4_statements(formula: Formula, first_arguments: Sequence[str] = ()) -> list[str]:
@@ -43,63 +35,70 @@ def vec4_statements(formula: Formula, first_arguments: Sequence[str] = ()) -> li
     ]
 
 
+def _map_parts(name: Namer, op: ops.Map, first_input: int) -> tuple[list[str], list[str]]:
+    """The lines that load the inputs from `first_input` on, and those that do the rest."""
+    loads = load_inputs(name, list(enumerate(op.inputs))[first_input:], op.extent)
+    stores = []
+    for index, output in enumerate(op.outputs):
+        assert isinstance(output, Tensor), "only row_loop.cuh keeps partial sums"
+        stores.append(f"{name(output)}.store(row, column, y{index});")
+    return loads, vec4_statements(op.formula) + stores
+
+
 def epilogue_function(name: Namer, op: ops.Map) -> str:
     loads, rest = _map_parts(name, op, first_input=1)
     copied = "".join(f", x{index}" for index in range(1, len(op.inputs)))
     finish = emitter.braced(f"return [&, row, column{copied}](const Vec4<Real>& x0)", rest)
-    return emitter.function(_PLACE, [*loads, f"{finish};"])
+    return emitter.function(PLACE, [*loads, f"{finish};"])
 
 
-def _vec4_function(name: Namer, op: ops.Vec4Map) -> str:
-    arguments = [f"x{index}[{i}]" for index in range(len(op.inputs)) for i in range(4)]
-    lines = [
-        f"const Vec4<Real> x{index} = {name(tensor)}.load(row, column);"
-        for index, tensor in enumerate(op.inputs)
-    ]
-    lines += [
-        "Vec4<Real> y;",
-        *emitter.statements(op.formula, arguments, [f"y[{i}]" for i in range(4)]),
-        f"{name(op.output)}.store(row, column, y);",
-    ]
-    return emitter.function(_PLACE, lines)
+def map_call(name: Namer, op: ops.Map, worker: str, rows: str) -> str:
+    loads, rest = _map_parts(name, op, first_input=0)
+    function = emitter.function(PLACE, loads + rest)
+    return emitter.call("for_each_vec4", [op.extent.width], worker, rows, function)
 
 
-Pointwise = ops.Map | ops.Vec4Map | ops.Scatter
+def declare_results(context: Context, op: ops.Scatter) -> str:
+    source = context.graph.sources.index(op.source)
+    return f"Real* results{source} = batch_results<{op.input.width}>(run, {source});"
 
 
-def pointwise_call(name: Namer, op: Pointwise, worker: str) -> str:
-    """A scatter needs `results`, from `declare_results`."""
-    if isinstance(op, ops.Scatter):
-        return emitter.call("scatter", [], worker, "rows", "results", name(op.input))
+def scatter_call(context: Context, name: Namer, op: ops.Scatter, worker: str) -> str:
+    """It follows `declare_results`."""
+    results = f"results{context.graph.sources.index(op.source)}"
+    return emitter.call("scatter", [], worker, "rows", results, name(op.input))
+
+
+def gathered(context: Context, op: ops.Gather, run: str) -> str:
+    kind, source = (
+        "uint8" if op.dtype == "uint8" else "Real",
+        context.graph.sources.index(op.source),
+    )
+    return emitter.call("Gathered", [kind, op.output.size, op.is_aligned], run, source)
+
+
+def vec4_job(context: Context, op: ops.Op, header: str, extent: Extent) -> Job:
+    """With a thread for each vec4, as far as they fit."""
+    vec4s = context.matrix_rows(extent.rows, extent.pixels) * stride(extent.width) // 4
+    return job_for(op, header, context.blocks_for(vec4s))
+
+
+def pointwise(context: Context, op: ops.Map | ops.Scatter) -> Job:
+    extent = op.extent if isinstance(op, ops.Map) else op.input.extent
+    job = vec4_job(context, op, _HEADER, extent)
+    job.takes_any_threads, name = True, InMemory(context, job)
     if isinstance(op, ops.Map):
-        loads, rest = _map_parts(name, op, first_input=0)
-        function = emitter.function(_PLACE, loads + rest)
+        job.function, job.call = "map", map_call(name, op, "block", row_count(*extent[:2]))
     else:
-        function = _vec4_function(name, op)
-    return emitter.call("for_each_vec4", [op.tensors[0].width], worker, "rows", function)
+        lines = declare_results(context, op), scatter_call(context, name, op, "block")
+        job.function, job.call = "scatter", "\n".join(lines)
+    return job
 
 
-def pointwise(context: Context, op: Pointwise) -> list[Job]:
-    job = job_for(op, _HEADER, context.blocks_for_vec4s(op.tensors[0].width))
-    job.function, job.call = "map", pointwise_call(partial(context.operand, job), op, "block")
-    if isinstance(op, ops.Scatter):
-        job.function, job.call = "scatter", f"{declare_results(op)}\n{job.call}"
-    return [job]
-
-
-def gathered(op: ops.Gather, run: str) -> str:
-    kind = "uint8" if op.dtype == "uint8" else "Real"
-    return emitter.call("Gathered", [kind, op.output.size, op.is_aligned], run, op.source.value)
-
-
-def declare_results(op: ops.Scatter) -> str:
-    return f"Real* results = batch_results<{op.input.width}>(run, {Source.RESULTS.value});"
-
-
-def gather(context: Context, op: ops.Fused) -> list[Job]:
-    producer, width = op.producer, op.producer.output.width
-    assert isinstance(producer, ops.Gather)
-    job = job_for(op, _HEADER, context.blocks_for_vec4s(width))
-    epilogue = epilogue_function(partial(context.operand, job), op.epilogue)
-    arguments = [gathered(producer, "run"), "BatchOrder(run, counters)", epilogue]
-    return [job.calling("gather", [], "block", "rows", *arguments)]
+def gather(context: Context, op: ops.Fused) -> Job:
+    assert isinstance(op.producer, ops.Gather)
+    job = vec4_job(context, op, _HEADER, op.epilogue.extent)
+    job.takes_any_threads = True
+    epilogue = epilogue_function(InMemory(context, job), op.epilogue)
+    arguments = [gathered(context, op.producer, "run"), "BatchOrder(run, counters)", epilogue]
+    return job.calling("gather", [], "block", "rows", *arguments)

@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hotloop._backends.cuda import emitter
-from hotloop._backends.cuda.job import SMALL_JOBS, Job, Scratch
+from hotloop._backends.cuda.job import SMALL_JOBS, Job, Scratch, job_for
 from hotloop._backends.cuda.limits import THREADS, enough_parts
-from hotloop._backends.cuda.lowering.context import Context, job_for, stride
-from hotloop._backends.cuda.lowering.pointwise import gathered, vec4_statements
+from hotloop._backends.cuda.lowering.context import Context
+from hotloop._backends.cuda.lowering.operands import InMemory, row_count
+from hotloop._backends.cuda.lowering.pointwise import gathered, load_inputs, vec4_statements
+from hotloop._backends.cuda.rows import stride
 from hotloop._graph import ops, random
-from hotloop._graph.formula import Formula
-from hotloop._graph.pointwise import compose
-from hotloop._graph.values import Operand, PartialSums, Vector
+from hotloop._graph.formula import new_arguments, record
+from hotloop._graph.values import Extent, PartialSums, Tensor, is_vector
 from hotloop._graph.window import Window
 
 _MOST_VEC4S_ACROSS = 64
 _LOADS_IN_FLIGHT = 8  # of a thread
+_MOST_UNROLLED_COST = 600  # of a formula's copies, which only add to the time to compile
 # If a thread's first value is an outlier, its variance cancels by as much as it has terms. So for
 # moments it takes this many times fewer: 64.
 _CANCELLATION = 64
@@ -35,8 +37,22 @@ class Place:
         return self.parts * math.ceil(self.vec4s / self.across)
 
     @property
+    def type(self) -> str:
+        return f"PartialSumsPlace<{self.across}, {self.vec4s}>"
+
+    @property
     def declaration(self) -> str:
-        return f"const PartialSumsPlace<{self.across}, {self.vec4s}> place(block);"
+        return f"const {self.type} place(block);"
+
+
+def is_by_rows(epilogue: ops.Map) -> bool:
+    """Whether it is on images, or has partial sums or statistics for a thread to keep."""
+    has_statistics = any(isinstance(v, Tensor) and is_vector(v) for v in epilogue.inputs)
+    return (
+        epilogue.extent.pixels > 1
+        or any(isinstance(value, PartialSums) for value in epilogue.outputs)
+        or (has_statistics and epilogue.extent.rows != 1)
+    )
 
 
 def part_type(sums: PartialSums) -> str:
@@ -56,14 +72,6 @@ def walk_type(window: Window, is_gradient: bool) -> str:
     return f"Walk<{', '.join(axes)}, {str(is_gradient).lower()}>"
 
 
-def load_inputs(context: Context, job: Job, inputs: Iterable[tuple[int, Operand]]) -> list[str]:
-    return [
-        f"const Vec4<Real> x{index} = "
-        f"{context.operand(job, value)}.load({0 if isinstance(value, Vector) else 'row'}, column);"
-        for index, value in inputs
-    ]
-
-
 def _returning(parameter: str, copied: Iterable[str], lines: Sequence[str]) -> str:
     return emitter.braced(f"return [{', '.join(['&', *copied])}]({parameter})", lines) + ";"
 
@@ -79,14 +87,15 @@ def call_with_epilogue(
 ) -> Job:
     """Has the job call `function`, with the epilogue last, and then publish the partial sums."""
     before, stores, after = [place.declaration], [], []
+    name, extent = InMemory(context, job), epilogue.extent
     results = zip(epilogue.formula.results, epilogue.outputs, strict=True)
     rounded = {result for result, value in results if value in context.rounded_tensors}
     for index, value in enumerate(epilogue.outputs):
         if not isinstance(value, PartialSums):
-            stores.append(f"{context.operand(job, value)}.store(row, column, y{index});")
+            stores.append(f"{name(value)}.store(row, column, y{index});")
             continue
         size = part_bytes(context, value)
-        parts = context.partial_sums[value] = Scratch(place.parts * place.vec4s * size)
+        parts = job.partial_sums[value] = Scratch(place.parts * place.vec4s * size)
         job.shared_bytes = max(job.shared_bytes, THREADS * size)
         before.append(f"{'OpenMoments' if value.has_moments else 'Sums'} partial{index};")
         # Values are normalised as they are stored, so their moments must be of those.
@@ -96,7 +105,7 @@ def call_with_epilogue(
             f"place.publish(partial{index}, {job.argument(f'{part_type(value)}*', parts)});"
         )
     inputs = list(enumerate(epilogue.inputs))[1:]
-    vectors = [(index, value) for index, value in inputs if isinstance(value, Vector)]
+    vectors = [(index, value) for index, value in inputs if is_vector(value)]
     others = [each for each in inputs if each not in vectors]
     finish = [*vec4_statements(epilogue.formula), *stores]
     # Each stage copies all that it has, since the one before is gone by the time it runs.
@@ -106,76 +115,99 @@ def call_with_epilogue(
     begin = _returning(
         "int row",
         ["column", *(f"x{i}" for i, _ in vectors)],
-        load_inputs(context, job, others) + finish,
+        load_inputs(name, others, extent) + finish,
     )
-    staged = emitter.function("int column", [*load_inputs(context, job, vectors), begin])
+    staged = emitter.function("int column", [*load_inputs(name, vectors, extent), begin])
     job.blocks = place.blocks
     job.calling(function, template, *arguments, staged)
     job.call = "\n".join([*before, f"{job.call};", *after]).removesuffix(";")
     return job
 
 
-def by_rows(context: Context, op: ops.Fused | ops.Map) -> list[Job]:
-    epilogue = op.epilogue if isinstance(op, ops.Fused) else op
-    job, like = job_for(op, "pooling.cuh"), epilogue.tensors[0]
-    if isinstance(op, ops.Fused):
-        producer, loads = _producer(context, job, op.producer)
-    else:
-        epilogue = compose([op], op.outputs, produced=[like])
-        producer, loads = f"loading({context.operand(job, like)})", 1
-    loads += sum(not isinstance(value, Vector) for value in epilogue.inputs[1:])
-    job.blocks_a_multiprocessor = SMALL_JOBS * 4 // context.unit.sum_itemsize
-    at_once = job.blocks_a_multiprocessor * context.limits.multiprocessors
-    vec4s = stride(like.width) // 4
-    blocks_across = math.ceil(vec4s / _MOST_VEC4S_ACROSS)
+def _blocks_a_multiprocessor(context: Context) -> int:
+    return SMALL_JOBS * 4 // context.unit.sum_itemsize
+
+
+def loop_place(context: Context, extent: Extent, together: int) -> Place:
+    """With as many blocks as the device runs at once, unless there are too few rows for that."""
+    at_once = _blocks_a_multiprocessor(context) * context.limits.multiprocessors
+    vec4s, rows = stride(extent.width) // 4, context.matrix_rows(extent.rows, extent.pixels)
+    most_across = max(_MOST_VEC4S_ACROSS, THREADS // rows if extent.rows else 0)
+    blocks_across = math.ceil(vec4s / most_across)
     across = math.ceil(vec4s / blocks_across)
-    iterations = context.tiled_matrix_rows(like.pixels) * vec4s // (at_once * THREADS)
-    together = max(1, min(4, _LOADS_IN_FLIGHT // loads, iterations + 1))
-    parts = math.ceil(context.capacity * like.pixels / (THREADS // across * together))
-    parts = max(1, min(parts, at_once // blocks_across))
+    parts = math.ceil(rows / (THREADS // across * together))
+    return Place(across, vec4s, max(1, min(parts, at_once // blocks_across)))
+
+
+def loop_over_rows(
+    context: Context, job: Job, epilogue: ops.Map, function: str, producer: str, loads: int
+) -> Job:
+    """`producer` makes so many `loads` for each vec4."""
+    rows, pixels, width = extent = epilogue.extent
+    loads += sum(not is_vector(value) for value in epilogue.inputs[1:])
+    job.blocks_a_multiprocessor = _blocks_a_multiprocessor(context)
+    threads = job.blocks_a_multiprocessor * context.limits.multiprocessors * THREADS
+    iterations = context.tiled_matrix_rows(rows, pixels) * (stride(width) // 4) // threads
+    most = min(
+        _LOADS_IN_FLIGHT // max(1, loads), _MOST_UNROLLED_COST // (1 + epilogue.formula.cost)
+    )
+    together = max(1, min(4, most, iterations + 1))
+    place = loop_place(context, extent, together)
     if all_sums := [value for value in epilogue.outputs if isinstance(value, PartialSums)]:
-        terms = math.ceil(context.capacity * like.pixels / (THREADS // across))
-        cancels = any(sums.has_moments for sums in all_sums)
-        parts = enough_parts(parts, terms * (_CANCELLATION if cancels else 1), "float32")
-    place = Place(across, vec4s, parts)
-    arguments = "block", "place", f"rows * {like.pixels}", producer
+        terms = math.ceil(context.matrix_rows(rows, pixels) / (THREADS // place.across))
+        terms *= _CANCELLATION if any(sums.has_moments for sums in all_sums) else 1
+        place = replace(place, parts=enough_parts(place.parts, terms, "float32"))
+    arguments = "block", "place", row_count(rows, pixels), producer
     call_with_epilogue(context, job, place, epilogue, "loop_over_rows", [together], *arguments)
-    job.function = producer.partition("<")[0] if isinstance(op, ops.Fused) else "map"
-    return [job]
+    job.function = function
+    return job
 
 
-def _producer(context: Context, job: Job, op: ops.Producer) -> tuple[str, int]:
+def map_by_rows(context: Context, op: ops.Map) -> Job:
+    """As the epilogue of a producer that it ignores."""
+    ignored, *arguments = new_arguments(1 + len(op.inputs))
+    formula = record([ignored, *arguments], op.formula(*arguments))
+    epilogue = ops.Map(formula, (op.extent.new_tensor(), *op.inputs), op.outputs)
+    return loop_over_rows(context, job_for(op, "row_loop.cuh"), epilogue, "map", "nothing()", 0)
+
+
+def image_job(context: Context, op: ops.Fused) -> Job:
+    """For a gather, a reorder or a pooling."""
+    job = job_for(op, "pooling.cuh")
+    producer, loads = _producer(InMemory(context, job), op.producer)
+    return loop_over_rows(context, job, op.epilogue, producer.partition("<")[0], producer, loads)
+
+
+def _producer(name: InMemory, op: ops.Producer) -> tuple[str, int]:
     """The expression, and its loads for each vec4."""
     if isinstance(op, ops.Gather):
         across = op.output.shape[-1] if op.output.pixels > 1 else 1
         margin = random.CROP_MARGIN * ("crop" in op.augment)
         view = [op.output.pixels // across, across, "flip" in op.augment, margin]
-        return emitter.call("gather_images", view, "run", "counters", gathered(op, "run")), 8
-    source = context.operand(job, op.tensors[0])
+        source = gathered(name.context, op, "run")
+        return emitter.call("gather_images", view, "run", "counters", source), 8
+    source = name(op.tensors[0])
     if isinstance(op, ops.Reorder):
-        name = "image_to_flat" if op.output.pixels == 1 else "flat_to_image"
-        return emitter.call(name, [op.input.pixels * op.output.pixels], source), 4
+        function = "image_to_flat" if op.output.pixels == 1 else "flat_to_image"
+        assert 1 in (op.input.pixels, op.output.pixels)
+        return emitter.call(function, [op.input.pixels * op.output.pixels], source), 4
     assert isinstance(op, ops.Pooling)
     is_gradient = isinstance(op, ops.MaxPoolGradient | ops.AveragePoolGradient)
     walk, taps = walk_type(op.window, is_gradient), op.window.taps
     covers = math.prod(math.ceil(a.kernel / a.stride) for a in (op.window.y, op.window.x))
     if isinstance(op, ops.MaxPoolGradient):
-        choices = context.operand(job, op.choices)
-        return emitter.call("max_pool_gradient", [walk], source, choices), covers
+        return emitter.call("max_pool_gradient", [walk], source, name(op.choices)), covers
     if isinstance(op, ops.AveragePoolGradient):
         return emitter.call("average_pool_gradient", [walk, op.counts_padding], source), covers
-    formula = _column_function(context, job, op.formula, op.vectors)
+    formula = _column_function(name, op)
     if isinstance(op, ops.AveragePool):
         return emitter.call("average_pool", [walk, op.counts_padding], source, formula), taps
-    choices = context.operand(job, op.output_choices) if op.output_choices else "nullptr"
+    choices = name(op.output_choices) if op.output_choices else "nullptr"
     return emitter.call("max_pool", [walk], source, choices, formula), taps
 
 
-def _column_function(
-    context: Context, job: Job, formula: Formula, vectors: Sequence[Vector]
-) -> str:
-    copied = [f"x{index}" for index in range(1, formula.arity)]
-    apply = _returning("const Vec4<Real>& x0", copied, [*vec4_statements(formula), "return y0;"])
-    return emitter.function(
-        "int column", [*load_inputs(context, job, enumerate(vectors, 1)), apply]
-    )
+def _column_function(name: InMemory, op: ops.MaxPool | ops.AveragePool) -> str:
+    copied = [f"x{index}" for index in range(1, op.formula.arity)]
+    apply = _returning("const Vec4<Real>& x0", copied, [*vec4_statements(op.formula), "return y0;"])
+    loads = load_inputs(name, enumerate(op.vectors, 1), op.input.extent)
+    return emitter.function("int column", [*loads, apply])

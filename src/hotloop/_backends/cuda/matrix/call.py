@@ -69,7 +69,7 @@ class Specialisation(NamedTuple):
             "follow_previous_kernel();",
             f"{emitter.call(self.function, self.template, *arguments)};",
         ]
-        preamble = emitter.preamble(self.real.name, limits, THREADS, 0, admits_next=True)
+        preamble = emitter.preamble(self.real.name, limits, THREADS, True, emitter.StepSizes())
         return "\n".join([preamble, f'#include "{self.header}"', emitter.braced(head, body), ""])
 
 

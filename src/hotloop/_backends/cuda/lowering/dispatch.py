@@ -1,0 +1,70 @@
+"""Which lowering each op has."""
+
+from collections.abc import Mapping
+
+from hotloop._backends.cuda.job import Job, Scratch
+from hotloop._backends.cuda.lowering import (
+    convolution,
+    dense,
+    lookup,
+    pointwise,
+    reduction,
+    row_loop,
+    rowwise,
+    take,
+    update,
+)
+from hotloop._backends.cuda.lowering.context import Context
+from hotloop._graph import ops
+from hotloop._graph.values import PartialSums
+
+
+def lower_op(
+    context: Context, op: ops.Op, partial_sums: Mapping[PartialSums, Scratch]
+) -> list[Job]:
+    """`partial_sums` are those that earlier jobs make. An `Advance` is lowered with its stage."""
+    match op:
+        case ops.Fused():
+            return _lower_fused(context, op)
+        case ops.Map() if row_loop.is_by_rows(op):
+            return [row_loop.map_by_rows(context, op)]
+        case ops.Map() | ops.Scatter():
+            return [pointwise.pointwise(context, op)]
+        case ops.DenseWeightGradient():
+            return [dense.weight_gradient(context, op)]
+        case ops.BiasGradient():
+            return [dense.bias_gradient(context, op)]
+        case ops.ConvolveWeightGradient():
+            return [convolution.weight_gradient(context, op)]
+        case ops.LookupGradient():
+            return lookup.lookup_gradient(context, op)
+        case ops.Take():
+            return [take.take_gradient(context, op)]
+        case ops.Reduce():
+            return [reduction.reduce(context, op, partial_sums)]
+        case ops.ColumnMax():
+            return reduction.column_max(context, op)
+        case ops.SumWeights():
+            return [rowwise.sum_weights(context, op)]
+        case ops.CrossEntropy() | ops.PointwiseLoss():
+            return [rowwise.loss(context, op)]
+        case ops.Update():
+            return update.update(context, op)
+    raise NotImplementedError(ops.op_name(op))
+
+
+def _lower_fused(context: Context, op: ops.Fused) -> list[Job]:
+    match op.producer:
+        case ops.Dense() | ops.DenseInputGradient():
+            return [dense.matmul(context, op)]
+        case ops.Convolve() | ops.ConvolveInputGradient():
+            return [convolution.convolve(context, op)]
+        case ops.RowReduce():
+            return rowwise.row_reduce(context, op)
+        case ops.Take():
+            return [take.take(context, op)]
+        case ops.Lookup():
+            return [lookup.lookup(context, op)]
+        case ops.Gather(augment=()) if not row_loop.is_by_rows(op.epilogue):
+            return [pointwise.gather(context, op)]
+    return [row_loop.image_job(context, op)]

@@ -1,0 +1,58 @@
+"""Rewrites a graph into the ops that the kernels are written for."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from hotloop._backends.cuda.lowering import rounding
+from hotloop._graph import ops
+from hotloop._graph.formula import IDENTITY
+from hotloop._graph.fusion import fuse
+from hotloop._graph.graph import Graph
+from hotloop._graph.pooling import average_by_axes
+from hotloop._graph.takes import table
+from hotloop._graph.values import Extent, PartialSums, Tensor
+
+_LARGE_WINDOW_TAPS = 100
+_MOST_TAKEN_TERMS = 128  # that one thread goes through
+
+
+def for_kernels(graph: Graph, precision: str) -> tuple[Graph, frozenset[Tensor]]:
+    """The fused graph, and the tensors that must stay exact."""
+    graph = average_by_axes(graph, _LARGE_WINDOW_TAPS)
+    graph = graph.rewritten(lambda stage: [part for op in stage for part in _short_takes(op)])
+    exact = rounding.exact_tensors(graph)
+    if exact and precision in ("tf32", "bfloat16"):
+        graph = rounding.multiplying_copies(graph, exact)
+    return fuse(graph).rewritten(_sums_apart_from_row_reductions), exact
+
+
+def _short_takes(op: ops.Op) -> list[ops.Op]:
+    """A long sum goes in two steps, so that more threads share it and it cannot drift."""
+    if not isinstance(op, ops.Take) or len(op.indices.array) <= _MOST_TAKEN_TERMS:
+        return [op]
+    terms, size = op.indices.array.shape
+    parts = math.isqrt(terms)
+    padded = np.pad(op.indices.array, ((0, -terms % parts), (0, 0)), constant_values=-1)
+    rows, pixels, _ = op.tensors[0].extent if op.unit != "all" else (1, 1, 1)
+    between = Extent(rows, pixels if op.unit == "pixel" else 1, parts * size).new_tensor()
+    first = replace(op, indices=table(padded.reshape(-1, parts * size)), output=between)
+    then = replace(op, inputs=(between,), indices=table(np.arange(parts * size).reshape(parts, -1)))
+    return [*_short_takes(first), *_short_takes(then)]
+
+
+def _sums_apart_from_row_reductions(stage: Sequence[ops.Op]) -> list[ops.Op]:
+    """Threads that share a row cannot also keep a column's partial sums."""
+    rewritten: list[ops.Op] = []
+    for op in stage:
+        has_sums = any(isinstance(value, PartialSums) for value in op.writes)
+        if not (isinstance(op, ops.Fused) and isinstance(op.producer, ops.RowReduce) and has_sums):
+            rewritten.append(op)
+            continue
+        reduced = op.producer.output.like()
+        stored = ops.Map(IDENTITY, (reduced,), (reduced,))
+        rewritten.append(ops.Fused(replace(op.producer, output=reduced), stored))
+        rewritten.append(replace(op.epilogue, inputs=(reduced, *op.epilogue.inputs[1:])))
+    return rewritten

@@ -1,0 +1,103 @@
+"""What is rounded for the tensor cores, and what must not be."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
+
+from hotloop._backends.cuda.job import Scratch
+from hotloop._backends.layout import Layout
+from hotloop._graph import ops
+from hotloop._graph.formula import IDENTITY, Step
+from hotloop._graph.graph import Graph
+from hotloop._graph.values import Parameter, Role, Tensor, Value
+
+_Multiplying = ops.Matmul | ops.Convolution | ops.WeightGradient
+_Moving = ops.Map | ops.Take | ops.Reorder | ops.RowReduce | ops.ColumnMax
+_ZERO = Step("constant", (), 0.0)
+
+
+@dataclass(frozen=True, eq=False)
+class RoundedCopy(Scratch):
+    """In bfloat16, of a span of the model's parameters or of the graph's constants."""
+
+    buffer: Literal["parameters", "constants"]
+    span: range
+
+
+def exact_tensors(graph: Graph) -> frozenset[Tensor]:
+    """Before fusion: ids, labels and what is tested for equality, with all that they come from.
+
+    A matmul ends the trail, since its results are only as exact as its operands.
+    """
+    exact: set[Value] = set()
+    for op in reversed(graph.ops):
+        exact.update(_read_exactly(op))
+        if isinstance(op, _Moving) and not exact.isdisjoint(op.writes):
+            exact.update(op.reads)
+    return frozenset(value for value in exact if isinstance(value, Tensor))
+
+
+def _read_exactly(op: ops.Op) -> Iterator[Value]:
+    if isinstance(op, ops.Lookup | ops.LookupGradient):
+        yield op.ids
+    elif isinstance(op, ops.CrossEntropy):
+        yield op.target
+    elif isinstance(op, ops.Map | ops.PointwiseLoss):
+        # As a one-hot row, an id's check and the gradient of a maximum do. Zero survives rounding.
+        steps, arity = op.formula.steps, op.formula.arity
+        for step in (step for step in steps if step.operation in ("equal", "floor")):
+            if not any(index >= arity and steps[index - arity] == _ZERO for index in step.operands):
+                yield from (op.inputs[index] for index in step.operands if index < arity)
+
+
+def multiplying_copies(graph: Graph, exact: Collection[Tensor]) -> Graph:
+    """Before fusion. A matmul reads a copy of an exact tensor, so that only that is rounded."""
+
+    def rewrite(stage: Sequence[ops.Op]) -> Iterator[ops.Op]:
+        copies: dict[Tensor, Tensor] = {}
+        for op in stage:
+            changes: dict[str, Any] = {}
+            for field in fields(op) if isinstance(op, _Multiplying) else ():
+                value = getattr(op, field.name)
+                if field.name != "output" and value in exact:
+                    if value not in copies:
+                        copies[value] = value.like()
+                        yield ops.Map(IDENTITY, (value,), (copies[value],))
+                    changes[field.name] = copies[value]
+            yield replace(op, **changes) if changes else op
+
+    return graph.rewritten(lambda stage: list(rewrite(stage)))
+
+
+def rounded_tensors(graph: Graph, exact: Collection[Tensor]) -> frozenset[Tensor]:
+    """After fusion: what the matmuls read; and images, unless they are the caller's."""
+    multiplied, spared = set(), {*graph.kept, *exact}
+    for op in graph.ops:
+        producer = ops.unfused(op)
+        if isinstance(producer, _Multiplying):
+            multiplied |= {value for value in producer.reads if isinstance(value, Tensor)}
+        elif isinstance(producer, ops.Reorder):
+            spared.add(producer.input)
+        elif isinstance(producer, ops.Gather):
+            spared.update(op.tensors)
+        elif isinstance(producer, ops.MaxPool) and producer.output_choices:
+            spared.add(producer.output_choices)
+    # A statistic of each pixel, such as a norm, is small, and much else is computed from it.
+    images = {t for op in graph.ops for t in op.tensors if t.pixels > 1 and t.width > 1}
+    return frozenset(multiplied | (images - spared))
+
+
+def weight_copies(
+    some_ops: Sequence[ops.Op], layout: Layout
+) -> dict[Parameter, tuple[RoundedCopy, int]]:
+    """For each weight that they multiply: its copy, and its offset there in bytes."""
+    producers = map(ops.unfused, some_ops)
+    weights = {op.weight for op in producers if isinstance(op, ops.Matmul | ops.Convolution)}
+    copies = {}
+    for is_constant in (False, True):
+        some = [weight for weight in weights if (weight.role is Role.CONSTANT) == is_constant]
+        if spans := layout.spans(some):
+            span = range(spans[0].start, spans[-1].stop)
+            copy = RoundedCopy(2 * len(span), "constants" if is_constant else "parameters", span)
+            copies |= {w: (copy, 2 * (layout.placements[w].offset - span.start)) for w in some}
+    return copies
