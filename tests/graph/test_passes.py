@@ -148,12 +148,25 @@ class Derivatives:
         return compiled.program.read(result, rows).reshape(rows, -1)
 
 
+def layer_norm(x, _, weight, bias, eps):
+    variance, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
+    return (x - mean) / (variance + eps).sqrt() * weight + bias
+
+
+def batch_norm(x, _mean, _variance, weight, bias, _training, _momentum, eps):
+    x = x.movedim(1, -1)
+    variance, mean = torch.var_mean(x, tuple(range(x.dim() - 1)), correction=0)
+    return ((x - mean) / (variance + eps).sqrt() * weight + bias).movedim(-1, 1)
+
+
 @pytest.mark.parametrize("order", ["jvp jvp", "jvp vjp", "vjp jvp", "vjp vjp"])
 @pytest.mark.parametrize("seed", range(25))
-def test_jvp_and_vjp_compose(seed, order):
+def test_jvp_and_vjp_compose(seed, order, monkeypatch):
+    # The tangents below take a third derivative, which PyTorch's own normalisations get wrong.
+    monkeypatch.setattr(torch.nn.functional, "layer_norm", layer_norm)
+    monkeypatch.setattr(torch.nn.functional, "batch_norm", batch_norm)
     drawn, rng = draw(seed), np.random.default_rng(seed)
     ours, twin, rows = Derivatives(drawn), Twin(drawn), slice(drawn.batch_size)
-    twin.frozen = set()
     x, *others = (tensor(each[rows]).requires_grad_() for each in drawn.x)
     expected, result = twin.outputs([x, *others], training=True)[0], ours.y
 
@@ -171,5 +184,5 @@ def test_jvp_and_vjp_compose(seed, order):
         else:
             expected = gradient(expected, x, tensor(given))
             result = result and ours.reverse(result, given)
-    expected = expected.detach().flatten(1).numpy()
+    expected = expected.detach().flatten(1).numpy(force=True)
     assert_close(ours.values(result) + 0 * expected, expected, "float64", floor=1e-9)

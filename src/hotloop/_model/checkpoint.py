@@ -16,6 +16,7 @@ from hotloop._backends.memory import Buffer
 from hotloop._errors import FileError, InputError
 from hotloop._files import OVERWRITE, PathLike, accessing, is_vacant, writable_target
 from hotloop._graph.ops import MOST_TOTALS
+from hotloop._graph.traced.stored import digest as graph_digest
 from hotloop._model import format_1, model_file
 from hotloop._model.arrays import Array, Examples, require_valid_weight
 from hotloop._model.learner import Learner
@@ -26,7 +27,7 @@ from hotloop._model.overwriting import FileStatus, identify, refusal, unfinished
 from hotloop._model.scores import History
 from hotloop._model.snapshot import Snapshot, describe_optimizer
 from hotloop._model.state import Arrays
-from hotloop._model.stored_network import describe_loss
+from hotloop._model.stored_network import describe_outline
 from hotloop._model.training import ENDLESS_PATIENCE, FitConfig, TrainState
 from hotloop._terminal import warn
 from hotloop.nn._description import describe_tree
@@ -208,18 +209,16 @@ class Checkpoint:
 
 
 def network_digest(network: Network) -> int:
-    shapes = network.input_shapes if network.has_several_inputs else network.input_shapes[0]
-    return json_digest([describe_tree(network.tree), shapes, describe_loss(network.loss)])
+    return json_digest(list(describe_outline(network).values()))
 
 
 def objective_digest(network: Network, objective: Objective) -> int | None:
     """None where `network_digest` says it all, so that a later release may trace it otherwise."""
     is_described = '"Traced"' not in json.dumps(describe_tree(network.tree))
-    return (
-        None
-        if is_described and objective.built_in_loss and not network.metrics
-        else json_digest(objective.digest)
-    )
+    if is_described and objective.built_in_loss and not network.metrics:
+        return None
+    graphs = [graph_digest(objective.functions[mode]) for mode in (True, False)]
+    return json_digest([graphs, objective.term_names, objective.metric_names])
 
 
 def require_usable(path: PathLike, existing: FileStatus, resume: bool) -> None:
