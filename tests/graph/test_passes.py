@@ -184,5 +184,6 @@ def test_jvp_and_vjp_compose(seed, order, monkeypatch):
         else:
             expected = gradient(expected, x, tensor(given))
             result = result and ours.reverse(result, given)
-    expected = expected.detach().flatten(1).numpy(force=True)
+    # A sum, since PyTorch may have made a tensor of zeros without memory.
+    expected = (torch.zeros(expected.shape) + expected.detach()).flatten(1).numpy()
     assert_close(ours.values(result) + 0 * expected, expected, "float64", floor=1e-9)
