@@ -160,6 +160,8 @@ class ConvolveWeightGradient(Kernel):
 
                 def store(row: Value, column: Value, total: Value) -> None:
                     offset = start + row * self.panel + column  # noqa: B023
+                    # Another writer of this gradient may not clear a NaN from the padding.
+                    total = code.where(code.inside(output + column), total, 0)  # noqa: B023
                     write_or_add(code, offset, total, adds, self.is_long)
 
                 tile.store(code.integer(0), store, is_looped=False)

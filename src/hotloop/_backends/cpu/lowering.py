@@ -223,6 +223,7 @@ class Lowering:
 
     @_lower.register
     def _pointwise_loss(self, op: ops.PointwiseLoss) -> Iterator[Call]:
+        assert op.extent.pixels == 1
         yield from self._prepare(op)
         formula, arguments = self._at.pointwise(op)
         arguments |= self._at.operands(op.extent, row_weights=op.row_weights)

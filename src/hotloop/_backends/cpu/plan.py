@@ -9,6 +9,7 @@ Each of a graph's row counts has one of two arrangements: the one that moves les
   it is the only way to keep tensors or gradients, or to wait for sums over the rows.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -126,6 +127,57 @@ class _Space:
         return range(start, self.nbytes, step)
 
 
+class _Workload:
+    """A fused graph's work, by row count."""
+
+    def __init__(self, graph: Graph, capacity: int, layout: Layout) -> None:
+        self.graph, self.capacity = graph, capacity
+        self.phases = {name: schedule.computing_phases(s) for name, s in graph.stages.items()}
+        self.row_ops: dict[RowCount, list[ops.Op]] = {None: [], 1: []}
+        for phase in itertools.chain.from_iterable(self.phases.values()):
+            count = 1 if phase.kind == PhaseKind.ONCE else phase.rows
+            self.row_ops.setdefault(count, []).extend(phase.ops)
+        self.updates = [op for op in graph.ops if isinstance(op, ops.Update)]
+        self.gradient_size = _size(layout, with_gradients(graph.ops))
+        self.row_flops = {n: _flops_per_row(some_ops, n) for n, some_ops in self.row_ops.items()}
+        updated = (parameter for op in self.updates for parameter in op.rule_of)
+        self.other_flops = _UPDATE_FLOPS * _size(layout, updated)
+        self.other_flops += sum(count * flops for count, flops in self.row_flops.items() if count)
+        # The one with the most work that partitions can share.
+        self.main = max(self.row_ops, key=lambda n: (n != 1) * (n or capacity) * self.row_flops[n])
+
+    def worthwhile_threads(self) -> int:
+        most = (self.capacity * self.row_flops[None] + self.other_flops) // _FLOPS_PER_PARTITION
+        if self.row_flops[self.main]:
+            most = min(most, (self.main or self.capacity) // _FEWEST_ROWS_PER_PARTITION)
+        return max(1, min(usable_cores(), most))
+
+    def arrangement(self, threads: int) -> tuple[set[RowCount], int]:
+        """The row counts that are held whole, and the number of partitions."""
+        graph, whole = self.graph, set[RowCount]([1])
+        whole.update(tensor.rows for tensor in graph.lasting if isinstance(tensor, Tensor))
+        for name, stage in graph.stages.items():
+            whole.update(tensor.rows for tensor in schedule.crossing(stage, self.phases[name]))
+        gradient_ops = [op for op in graph.ops if isinstance(op, ops.GradientOp)]
+        saved = {tensor for op in gradient_ops for tensor in op.tensors if tensor.rows not in whole}
+        saved_size = sum((tensor.rows or self.capacity) * tensor.size for tensor in saved)
+        copies_size = threads * self.gradient_size * bool(saved)
+        if graph.keeps_gradients or copies_size > saved_size:
+            whole.update(map(rows_of, gradient_ops))
+        if threads == 1 or self.main in whole or _BALANCING_PARTITIONS * copies_size > saved_size:
+            return whole, threads
+        balancing = (self.main or self.capacity) // (threads * _BALANCING_ROWS)
+        return whole, threads * max(1, min(_BALANCING_PARTITIONS, balancing))
+
+    def stage(self, name: str, whole: set[RowCount], target: Target) -> Stage:
+        stage, direct = self.graph.stages[name], []
+        has_copies = any(rows_of(op) not in whole for op in stage if isinstance(op, ops.GradientOp))
+        if not (has_copies or self.graph.keeps_gradients):
+            direct = _direct_ops(stage, self.main, self.capacity, target)
+        phases = schedule.all_phases(stage, self.phases[name], whole, direct, target)
+        return Stage(phases, next((op for op in stage if isinstance(op, ops.Advance)), None))
+
+
 def make_plan(
     graph: Graph,
     capacity: int,
@@ -136,64 +188,24 @@ def make_plan(
 ) -> Plan:
     graph = fuse(graph).rewritten(schedule.with_halves)
     layout = layout.including(graph.constants)
-    computing = {name: schedule.computing_phases(stage) for name, stage in graph.stages.items()}
-    row_ops: dict[RowCount, list[ops.Op]] = {None: [], 1: []}
-    for phase in (phase for phases in computing.values() for phase in phases):
-        row_ops.setdefault(phase.rows if phase.kind != PhaseKind.ONCE else 1, []).extend(phase.ops)
-    for tensor in graph.lasting:
-        assert isinstance(tensor, Tensor)
-        row_ops.setdefault(tensor.rows, [])
-
-    updates = [op for op in graph.ops if isinstance(op, ops.Update)]
-    row_flops = {count: _flops_per_row(some_ops, count) for count, some_ops in row_ops.items()}
-    other_flops = _UPDATE_FLOPS * _size(layout, (p for op in updates for p in op.rule_of))
-    other_flops += sum(count * flops for count, flops in row_flops.items() if count)
-    # The row count with the most work decides how many partitions there are.
-    main = max(row_flops, key=lambda count: (count != 1) * (count or capacity) * row_flops[count])
-    worthwhile = (capacity * row_flops[None] + other_flops) // _FLOPS_PER_PARTITION
-    if row_flops[main]:
-        worthwhile = min(worthwhile, (main or capacity) // _FEWEST_ROWS_PER_PARTITION)
-    threads = threads or max(1, min(usable_cores(), worthwhile))
-
-    crossing = [
-        t for name, s in graph.stages.items() for t in schedule.crossing(s, computing[name])
-    ]
-    whole = {1, *(t.rows for t in (*crossing, *graph.lasting) if isinstance(t, Tensor))}
-    gradient_ops = [op for op in graph.ops if isinstance(op, ops.GradientOp)]
-    saved = {tensor for op in gradient_ops for tensor in op.tensors if tensor.rows not in whole}
-    saved_size = sum((tensor.rows or capacity) * tensor.size for tensor in saved)
-    gradient_size = _size(layout, with_gradients(graph.ops))
-    if graph.keeps_gradients or threads * gradient_size > saved_size:
-        whole.update(map(rows_of, gradient_ops))
-    has_copies = any(rows_of(op) not in whole for op in gradient_ops)
-
-    partitions = threads
-    has_small_gradients = _BALANCING_PARTITIONS * threads * gradient_size <= saved_size
-    if threads > 1 and main not in whole and (has_small_gradients or not has_copies):
-        balancing = (main or capacity) // (threads * _BALANCING_ROWS)
-        partitions *= max(1, min(_BALANCING_PARTITIONS, balancing))
-
-    stages = {}
-    for name, stage in graph.stages.items():
-        may_skip_memory = not (has_copies or graph.keeps_gradients)
-        direct = _direct_ops(stage, main, capacity, target) if may_skip_memory else []
-        phases = schedule.all_phases(stage, computing[name], whole, direct, target)
-        advances = (op for op in stage if isinstance(op, ops.Advance))
-        stages[name] = Stage(phases, next(advances, None))
+    work = _Workload(graph, capacity, layout)
+    threads = threads or work.worthwhile_threads()
+    whole, partitions = work.arrangement(threads)
+    stages = {name: work.stage(name, whole, target) for name in graph.stages}
     _verify(graph, stages.values())
 
     ordered = [op for stage in stages.values() for op in stage.ops]
-    rows = {}
-    for count, some_ops in row_ops.items():
-        is_whole, most = count in whole, count or capacity
-        chunk_rows = min(
-            most_chunk_rows or _CHUNK_ROWS,
-            most if is_whole else min(math.ceil(most / partitions), _fitting(some_ops, target)),
+    rows, scratch = {}, 0
+    for count, some_ops in work.row_ops.items():
+        held, chunk_rows = count or capacity, most_chunk_rows or _CHUNK_ROWS
+        if count not in whole:
+            held = _fitting(some_ops, min(chunk_rows, math.ceil(held / partitions)), target)
+        chunk_rows = min(chunk_rows, held)
+        buffers = _buffers(graph, ordered, count, held, count in whole, target)
+        rows[count] = Rows(count or capacity, count in whole, chunk_rows, buffers)
+        scratch = max(
+            [scratch, *(scratch_size(ops.unfused(o), target, chunk_rows) for o in some_ops)]
         )
-        buffers = _buffers(
-            graph, ordered, count, most if is_whole else chunk_rows, is_whole, target
-        )
-        rows[count] = Rows(most, is_whole, chunk_rows, buffers)
 
     space = _Space()
     partial_sums: dict[PartialSums | ops.Update, range] = {
@@ -202,13 +214,8 @@ def make_plan(
         for value in op.writes
         if isinstance(value, PartialSums)
     }
-    partial_sums |= {op: space.take(len(op.norms), partitions) for op in updates if op.norms}
+    partial_sums |= {op: space.take(len(op.norms), partitions) for op in work.updates if op.norms}
     gradients = _gradients(stages.values(), rows, partitions, layout, target, space)
-    scratch = max(
-        scratch_size(ops.unfused(op), target, rows[count].chunk_rows)
-        for count, some_ops in row_ops.items()
-        for op in (*some_ops, ops.Advance())
-    )
     return Plan(
         target,
         layout,
@@ -221,9 +228,9 @@ def make_plan(
         partial_sums,
         space.nbytes,
         round_up(scratch * target.itemsize, CACHE_LINE),
-        max((len(op.norms) + len(op.coefficients.results) for op in updates), default=0),
-        row_flops[None],
-        other_flops,
+        max((len(op.norms) + len(op.coefficients.results) for op in work.updates), default=0),
+        work.row_flops[None],
+        work.other_flops,
     )
 
 
@@ -241,12 +248,12 @@ def _flops_per_row(some_ops: Sequence[ops.Op], count: RowCount) -> int:
     return in_matmuls + _FLOPS_PER_VALUE_MOVED * _values_written(some_ops)
 
 
-def _fitting(some_ops: Sequence[ops.Op], target: Target) -> float:
-    """The most rows of a chunk that stays in the cache."""
+def _fitting(some_ops: Sequence[ops.Op], most: int, target: Target) -> int:
+    """The rows of a chunk that stays in the cache."""
     if all(tensor.pixels == 1 for op in some_ops for tensor in ops.unfused(op).tensors):
-        return math.inf
+        return most
     fitting = _CHUNK_BYTES // (max(1, _values_written(some_ops)) * target.itemsize)
-    return next((rows for rows in _IMAGE_CHUNKS if rows <= fitting), _IMAGE_CHUNKS[-1])
+    return min(most, next((n for n in _IMAGE_CHUNKS if n <= fitting), _IMAGE_CHUNKS[-1]))
 
 
 def _direct_ops(

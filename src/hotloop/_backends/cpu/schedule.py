@@ -168,16 +168,15 @@ def all_phases(
         return tuple(op for op in stage if isinstance(op, kind))
 
     late = [op for op in stage if isinstance(op, ops.GradientOp) and rows_of(op) in whole]
-    moved, is_direct = set[ops.Op](late), set(direct).__contains__
+    moved, in_registers = set[ops.Op](late), {op.output.parameter for op in direct}
     phases = [
         Phase(PhaseKind.MEAN_WEIGHTS, None, those(ops.SumWeights)),
         *(replace(p, ops=tuple(op for op in p.ops if op not in moved)) for p in computing),
-        *_gradient_phases([op for op in late if not is_direct(op)], target),
+        *_gradient_phases([op for op in late if op.output.parameter not in in_registers], target),
         Phase(PhaseKind.ONCE, None, tuple(filter(_is_closing, stage))),
         Phase(PhaseKind.ONCE, None, those(SquaredNorms)),
     ]
     for update in (op for op in stage if isinstance(op, ops.Update)):
-        in_registers = {op.output.parameter for op in direct}
         stored = tuple(parameter for parameter in update.rule_of if parameter not in in_registers)
         rows = rows_of(direct[0]) if direct else None
         phases.append(Phase(PhaseKind.ONCE, rows, (*direct, update), stored))
@@ -191,7 +190,7 @@ def _gradient_phases(gradient_ops: Sequence[ops.GradientOp], target: Target) -> 
     groups: dict[tuple[RowCount, int], list[ops.Op]] = defaultdict(list)
     for op in gradient_ops:
         geometry = geometry_of(op, target)
-        cut = type(op), geometry and (geometry.depth, geometry.taps, geometry.window.x.kernel)
+        cut = type(op), geometry and (geometry.depth, geometry.taps)
         if cut not in cuts[op.output]:
             cuts[op.output].append(cut)
         groups[rows_of(op), cuts[op.output].index(cut)].append(op)
