@@ -119,8 +119,7 @@ class CudaBackend(Backend):
     def explain(self, graph: Graph, capacity: int, layout: Layout) -> Explanation:
         choice, plan = self._plan(graph, capacity, layout, members=1)
         if isinstance(plan, ResidentPlan):
-            assert choice.region
-            lines = ["Kernels: one block runs many steps a launch.", f"  1. {choice.region}"]
+            lines = ["Kernels: one block runs many steps a launch.", f"  1. {choice.resident}"]
             return Explanation(choice.plan, choice.reason, lines, plan.shared_bytes)
         launches = [launch for stage in plan.stages.values() for launch in stage]
         lines = [f"Kernels: {len(launches)} a step, replayed from a CUDA graph."]

@@ -1,18 +1,20 @@
 """Which plan runs a graph, and why."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hotloop._backends.cuda import cost
+from hotloop._backends.cuda.cost import Costs
+from hotloop._backends.cuda.fused.job import lower_region
 from hotloop._backends.cuda.fused.layout import FusedRegion
-from hotloop._backends.cuda.fused.search import find_region, find_whole_pass
+from hotloop._backends.cuda.fused.search import find_regions, find_whole_pass
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.plan import Plan, make_plan
+from hotloop._backends.cuda.resident.layout import ResidentStep
 from hotloop._backends.cuda.resident.plan import (
     ResidentPlan,
-    find_resident_region,
+    find_resident_step,
     make_resident_plan,
-    resident_needs,
 )
 from hotloop._errors import InputError
 
@@ -20,6 +22,7 @@ from hotloop._errors import InputError
 # The longer wait is for a plan that was asked for by name, and for a sweep's grid of members.
 _QUICK_TO_COMPILE = 4000
 _SLOW_TO_COMPILE = 15_000
+_ASKED_FOR = "It was asked for."
 _REASONS = {
     "resident": "The weights and the optimizer's state fit in one block.",
     "fused": "A warp can take its rows through these layers without leaving the chip.",
@@ -30,53 +33,60 @@ _REASONS = {
 class Choice:
     plan: str
     reason: str
-    region: FusedRegion | None = None
+    regions: Sequence[FusedRegion] = ()  # of the fused plan
+    resident: ResidentStep | None = None
 
 
 def planned(wanted: str, context: Context, members: int = 1) -> tuple[Choice, Plan | ResidentPlan]:
     choice = choose_plan(wanted, context, members)
-    if choice.region and choice.plan == "resident":
-        return choice, make_resident_plan(context, choice.region, members)
-    return choice, make_plan(context, choice.region)
+    if choice.resident:
+        return choice, make_resident_plan(choice.resident, members)
+    return choice, make_plan(context, [lower_region(context, each) for each in choice.regions])
 
 
 def choose_plan(wanted: str, context: Context, members: int = 1) -> Choice:
     """`members` of a sweep train at once in the resident plan, and else one after another."""
     if context.is_watched:
         if wanted != "layered" and (whole := find_whole_pass(context, _SLOW_TO_COMPILE)):
-            return Choice("fused", "The whole pass fits in one block.", whole)
+            return Choice("fused", "The whole pass fits in one block.", [whole])
         return Choice("layered", "Only this plan keeps a step's gradients and tensors.")
     if wanted == "layered":
-        return Choice("layered", "It was asked for.")
-    trains = context.update is not None
-    if wanted != "auto" and trains:
-        find = find_region if wanted == "fused" else find_resident_region
-        region = find(context, _SLOW_TO_COMPILE)
-        if isinstance(region, str):
-            raise InputError(f'the {wanted} plan does not fit: {region}. Use plan="auto".')
-        return Choice(wanted, "It was asked for.", region)
+        return Choice("layered", _ASKED_FOR)
+    if wanted == "auto" or context.update is None:
+        return _fastest(context, members, prefers_fused=wanted == "fused")
+    if wanted == "fused":
+        found = find_regions(context, Costs(context), _SLOW_TO_COMPILE)
+        if not isinstance(found, str):
+            return Choice(wanted, _ASKED_FOR, found)
+    elif not isinstance(step := find_resident_step(context, _SLOW_TO_COMPILE), str):
+        return Choice(wanted, _ASKED_FOR, resident=step)
+    else:
+        found = step
+    raise InputError(f'the {wanted} plan does not fit: {found}. Use plan="auto".')
 
-    most_instructions = _SLOW_TO_COMPILE if members > 1 else _QUICK_TO_COMPILE
-    candidates = {"resident": find_resident_region(context, most_instructions)} if trains else {}
-    candidates["fused"] = find_region(context, _QUICK_TO_COMPILE)
-    regions = {
-        plan: region for plan, region in candidates.items() if isinstance(region, FusedRegion)
-    }
-    layered = cost.layered(context, context.graph.ops)
-    cycles = {}
-    if not (wanted == "fused" and "fused" in regions):  # which also holds for its inference
-        cycles["layered"] = members * layered
-    if "fused" in regions:
-        cycles["fused"] = members * (layered + cost.fused(context, regions["fused"]))
-    if "resident" in regions:
+
+def _fastest(context: Context, members: int, prefers_fused: bool) -> Choice:
+    costs = Costs(context)
+    layered = costs.layered(context.graph.ops)
+    cycles = {"layered": math.inf if prefers_fused else members * layered}
+    verdicts = {}
+    if context.update:
+        step = find_resident_step(context, _SLOW_TO_COMPILE if members > 1 else _QUICK_TO_COMPILE)
+        verdicts["resident"] = _verdict(step)
+    regions = find_regions(context, costs, _QUICK_TO_COMPILE)
+    verdicts["fused"] = _verdict(regions)
+    if not isinstance(regions, str):
+        cycles["fused"] = members * (layered + sum(map(costs.fused, regions)))
+    if context.update and not isinstance(step, str):
         waves = math.ceil(members / context.limits.multiprocessors)
-        registers = resident_needs(context, regions["resident"]).registers
-        cycles["resident"] = waves * cost.resident(context, regions["resident"], registers)
-    best = min(cycles, key=cycles.__getitem__)
-    reasons = [_REASONS[best]] if best in _REASONS else []
-    for plan, region in candidates.items():
-        if plan == best:
-            break
-        verdict = f"does not fit: {region}" if isinstance(region, str) else "would be slower"
-        reasons.append(f"The {plan} plan {verdict}.")
-    return Choice(best, " ".join(reasons), regions.get(best))
+        if waves * costs.resident(step) < min(cycles.values()):
+            return Choice("resident", _REASONS["resident"], resident=step)
+    reasons = {plan: f"The {plan} plan {verdict}." for plan, verdict in verdicts.items()}
+    if isinstance(regions, str) or cycles["layered"] <= cycles["fused"]:
+        return Choice("layered", " ".join(reasons.values()))
+    del reasons["fused"]
+    return Choice("fused", " ".join([_REASONS["fused"], *reasons.values()]), regions)
+
+
+def _verdict(found: object) -> str:
+    return f"does not fit: {found}" if isinstance(found, str) else "would be slower"

@@ -4,15 +4,19 @@ They follow from the shapes and the device's limits alone, so a choice is the sa
 constants were fitted to about a hundred timings of twenty networks, and are typically 15% off.
 """
 
+import functools
 import math
 from collections.abc import Iterable
 
+from hotloop._backends.cuda.fused.dataflow import FRAGMENT, fragments, weight_fragments
 from hotloop._backends.cuda.fused.job import spread
-from hotloop._backends.cuda.fused.layout import FRAGMENT, FusedRegion, fragments, weight_fragments
-from hotloop._backends.cuda.lowering.ahead import can_gather_ahead
-from hotloop._backends.cuda.lowering.context import Context, stride
+from hotloop._backends.cuda.fused.layout import FusedRegion
+from hotloop._backends.cuda.lowering.ahead import find_first_layer
+from hotloop._backends.cuda.lowering.context import Context
+from hotloop._backends.cuda.resident.layout import ResidentStep
+from hotloop._backends.cuda.rows import stride
 from hotloop._graph import ops
-from hotloop._graph.values import Source, Tensor
+from hotloop._graph.values import Tensor
 
 # Of the layered plan's jobs.
 _LAUNCH = 2700
@@ -38,67 +42,83 @@ _BUSY_IN_STEP = 0.85  # the warps of one block all want the same unit at the sam
 _RESIDENT_STEP = 860
 _UPDATE_A_FRAGMENT = 680
 _SPILLED_REGISTER = 76
+_A_BARRIER = 100  # this and the next are estimates, and were not fitted
+_A_VECTOR_OP = 150
 
 
-def layered(context: Context, stage: Iterable[ops.Op]) -> float:
-    return sum(_layered_op(context, op) for op in stage)
+class Costs:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._multiprocessors = context.limits.multiprocessors
+        self._layered_op = functools.cache(self._compute_layered_op)
+        # Small gathers run beside the step's first matmul, whose own runs in the step before.
+        first = find_first_layer(context)
+        gathers = (op for op in context.graph.ops if isinstance(ops.unfused(op), ops.Gather))
+        self._waited_gather = None if first else next(gathers, None)
 
+    def layered(self, some_ops: Iterable[ops.Op]) -> float:
+        return sum(map(self._layered_op, some_ops))
 
-def _layered_op(context: Context, op: ops.Op) -> float:
-    producer, multiprocessors = ops.unfused(op), context.limits.multiprocessors
-    rows = context.tiled_rows / multiprocessors
-    waiting: float = _LAUNCH * _has_own_launch(context, producer)
-    moving = rows * _row_bytes(context, op.tensors) / _MEMORY_BYTES_A_CYCLE
-    multiplying = 0.0
-    if isinstance(producer, ops.Matmul | ops.DenseWeightGradient):
-        weights = math.prod(stride(tensor.width) for tensor in producer.tensors)
-        multiplying = rows * weights / context.unit.fmas_per_cycle
-        moving += weights * _A_WEIGHT / multiprocessors / 2
-    if isinstance(producer, ops.Matmul):
-        waiting += _A_DEPTH * producer.tensors[0].width
-    elif isinstance(producer, ops.DenseWeightGradient):
-        waiting += _A_GRADIENT + _CUT_GRADIENT * (context.tiled_rows >= _CUT_ROWS)
-    elif isinstance(producer, ops.Gather):
-        moving += rows * 4 * producer.output.width / _MEMORY_BYTES_A_CYCLE
-    return waiting + max(multiplying, moving) + min(multiplying, moving) / 2
+    def _compute_layered_op(self, op: ops.Op) -> float:
+        context, producer = self._context, ops.unfused(op)
+        waiting: float = _LAUNCH * self._has_own_launch(op)
+        moving, multiplying = self._moving(op.tensors), 0.0
+        if isinstance(producer, ops.Matmul | ops.DenseWeightGradient):
+            weights = math.prod(stride(tensor.width) for tensor in producer.tensors)
+            rows = self._rows(producer.tensors[0].rows)
+            multiplying = rows / self._multiprocessors * weights / context.unit.fmas_per_cycle
+            moving += weights * _A_WEIGHT / self._multiprocessors / 2
+            if isinstance(producer, ops.Matmul):
+                waiting += _A_DEPTH * producer.tensors[0].width
+            else:
+                waiting += _A_GRADIENT + _CUT_GRADIENT * (rows >= _CUT_ROWS)
+        elif isinstance(producer, ops.Gather):
+            nbytes = context.tiled_rows * 4 * producer.output.width
+            moving += nbytes / self._multiprocessors / _MEMORY_BYTES_A_CYCLE
+        return waiting + max(multiplying, moving) + min(multiplying, moving) / 2
 
+    def _has_own_launch(self, op: ops.Op) -> bool:
+        if isinstance(ops.unfused(op), ops.Gather):
+            return op is self._waited_gather
+        return not isinstance(op, ops.GradientOp | ops.SumWeights | ops.Update)
 
-def _has_own_launch(context: Context, op: ops.Op) -> bool:
-    if isinstance(op, ops.Gather):
-        return op.source == Source.INPUTS and not can_gather_ahead(context, op.output)
-    return not isinstance(op, ops.GradientOp | ops.SumWeights | ops.Update)
+    def _rows(self, rows: int | None) -> int:
+        return rows or self._context.tiled_rows
 
+    def _moving(self, tensors: Iterable[Tensor]) -> float:
+        context = self._context
+        nbytes = sum(
+            context.nbytes(tensor) / context.matrix_rows(tensor.rows) * self._rows(tensor.rows)
+            for tensor in tensors
+        )
+        return nbytes / self._multiprocessors / _MEMORY_BYTES_A_CYCLE
 
-def _row_bytes(context: Context, tensors: Iterable[Tensor]) -> float:
-    return sum(map(context.nbytes, tensors)) / context.capacity
+    def fused(self, region: FusedRegion) -> float:
+        """What the region adds to the layered plan's time: less than zero if it pays."""
+        context, multiprocessors = self._context, self._multiprocessors
+        limits, real_size = context.limits, context.unit.sum_itemsize
+        iterations, blocks = spread(region, self._rows(region.flow.rows), context.precision, limits)
+        most_blocks = math.ceil(blocks / multiprocessors)  # that one multiprocessor gets
+        together = min(
+            most_blocks, region.needs.blocks_a_multiprocessor(region.block_shape, limits)
+        )
+        moving = self._moving(region.in_memory)
+        working = most_blocks / together * iterations * _iteration(region, together)
+        weights = FRAGMENT * FRAGMENT * sum(map(weight_fragments, region.flow.weights))
+        loading = _FETCHING_AN_INSTRUCTION * region.needs.instructions
+        loading += most_blocks * weights * real_size / _CACHE_BYTES_A_CYCLE
+        gradients = sum(math.prod(each.sum.shape) for each in region.sums)
+        copies = most_blocks + blocks / multiprocessors  # written, and then read
+        summing = copies * gradients * real_size / _SUMMED_BYTES_A_CYCLE
+        running = max(working, moving) + min(working, moving) / 3
+        return _LAUNCH + loading + running + summing - self.layered(region.ops)
 
-
-def fused(context: Context, region: FusedRegion) -> float:
-    """What the region adds to the layered plan's time: less than zero if it pays."""
-    multiprocessors, real_size = context.limits.multiprocessors, context.unit.sum_itemsize
-    iterations, blocks = spread(region, context.tiled_rows, context.precision, context.limits)
-    most_blocks = math.ceil(blocks / multiprocessors)  # that one multiprocessor gets
-    together = min(
-        most_blocks, region.needs.blocks_a_multiprocessor(region.block_shape, context.limits)
-    )
-    rows = context.tiled_rows / multiprocessors
-    moving = rows * _row_bytes(context, region.in_memory) / _MEMORY_BYTES_A_CYCLE
-    working = most_blocks / together * iterations * _iteration(region, together)
-    weights = FRAGMENT * FRAGMENT * sum(map(weight_fragments, region.weights))
-    loading = _FETCHING_AN_INSTRUCTION * region.needs.instructions
-    loading += most_blocks * weights * real_size / _CACHE_BYTES_A_CYCLE
-    gradients = sum(each.layer.weight.output.parameter.size for each in region.gradients)
-    copies = most_blocks + blocks / multiprocessors  # written, and then read
-    summing = copies * gradients * real_size / _SUMMED_BYTES_A_CYCLE
-    running = max(working, moving) + min(working, moving) / 3
-    return _LAUNCH + loading + running + summing - layered(context, region.all_ops)
-
-
-def resident(context: Context, region: FusedRegion, registers: int) -> float:
-    iterations = math.ceil(context.capacity / region.block_shape.rows)
-    updating = _UPDATE_A_FRAGMENT * sum(each.down * each.across for each in region.gradients)
-    updating += _SPILLED_REGISTER * max(0, registers - region.block_shape.most_registers)
-    return _RESIDENT_STEP + iterations * _iteration(region, 1) + updating
+    def resident(self, step: ResidentStep) -> float:
+        region = step.region
+        spilled = max(0, step.needs.registers - region.block_shape.most_registers)
+        updating = _UPDATE_A_FRAGMENT * region.sum_fragments + _SPILLED_REGISTER * spilled
+        updating += _A_BARRIER * len(step.update.norms) + _A_VECTOR_OP * len(step.vector_ops)
+        return _RESIDENT_STEP + step.iterations * _iteration(region, 1) + updating
 
 
 def _iteration(region: FusedRegion, blocks_together: int) -> float:
@@ -107,19 +127,19 @@ def _iteration(region: FusedRegion, blocks_together: int) -> float:
         return max(1, busy * blocks_together * warps / _SCHEDULERS)
 
     def is_from_memory(tensor: Tensor) -> bool:
-        return tensor not in region.offsets and tensor.width > FRAGMENT  # a narrow one comes early
+        return tensor not in region.stashed and tensor.width > FRAGMENT  # a narrow one comes early
 
     waits = sum(
         _WAIT_A_NODE + _A_RELOAD_FROM_MEMORY * any(map(is_from_memory, node.reloaded))
-        for node in region.nodes
+        for node in region.flow.nodes
     )
-    working = region.fragment_matmuls * region.unit.cycles
+    working = region.flow.fragment_matmuls * region.unit.cycles
     working += region.other_instructions * _AN_INSTRUCTION
     moved = sum(fragments(tensor.width) for tensor in region.in_memory)
     waits += moved * region.block_shape.row_tiles * blocks_together * _A_MOVED_FRAGMENT
     summing = sum(
-        _WAIT_A_NODE + region.block_shape.row_tiles * each.down * each.across * each.unit.cycles
-        for each in region.gradients
+        each.terms * (_WAIT_A_NODE + region.block_shape.row_tiles * each.grid.cycles)
+        for each in region.sums
     )
     return (
         waits

@@ -3,42 +3,92 @@
 import math
 
 from hotloop._backends.cuda import emitter
-from hotloop._backends.cuda.fused.layout import NARROW_INPUTS, FusedRegion, weight_fragments
-from hotloop._backends.cuda.fused.source import RegionWriter
-from hotloop._backends.cuda.job import Job, Stored
+from hotloop._backends.cuda.fused.layout import NARROW_INPUTS, FusedRegion
+from hotloop._backends.cuda.fused.source import RegionWriter, fetch, loss_sums
+from hotloop._backends.cuda.job import Job, Scratch, Stored
 from hotloop._backends.cuda.limits import WARP, Limits, enough_parts
-from hotloop._backends.cuda.lowering.context import Context, done_with
-from hotloop._backends.cuda.lowering.dense import sum_parts
+from hotloop._backends.cuda.lowering import rowwise
+from hotloop._backends.cuda.lowering.context import Context
+from hotloop._backends.cuda.lowering.gradients import gradient_parts
+from hotloop._backends.cuda.lowering.operands import InMemory, row_count
 from hotloop._backends.cuda.lowering.pointwise import declare_results
-from hotloop._backends.cuda.lowering.rowwise import Loss, declare_weight_sum, report_loss
+from hotloop._backends.cuda.rows import stride
 from hotloop._graph import ops
-from hotloop._graph.values import Parameter, Role
-
-# As many as the registers of the smallest kernels have room for.
-_FRAGMENTS_IN_FLIGHT = 10
+from hotloop._graph.values import Gradient, Parameter, PartialSums, Tensor, is_vector
 
 
 def spread(region: FusedRegion, rows: int, precision: str, limits: Limits) -> tuple[int, int]:
     """The fewest iterations that a block can have, and the fewest blocks that then suffice."""
     at_once = region.needs.blocks_a_multiprocessor(region.block_shape, limits)
     all_iterations = math.ceil(rows / region.block_shape.rows)
+    # A weight that is used twice has two terms for each row.
+    terms = rows * max((each.terms for each in region.sums), default=1)
     iterations = math.ceil(
-        all_iterations / enough_parts(at_once * limits.multiprocessors, rows, precision)
+        all_iterations / enough_parts(at_once * limits.multiprocessors, terms, precision)
     )
     return iterations, math.ceil(all_iterations / iterations)
 
 
-def lower_region(context: Context, region: FusedRegion) -> list[Job]:
-    """The region's job, and those that sum the blocks' copies of each gradient."""
-    written = [value for op in region.ops for value in op.writes]
-    is_alone = context.is_watched  # see `find_whole_pass`
-    blocks = (
-        1 if is_alone else spread(region, context.capacity, context.precision, context.limits)[1]
-    )
-    together = region.needs.blocks_a_multiprocessor(region.block_shape, context.limits)
+def lower_region(context: Context, region: FusedRegion) -> Job:
+    flow, shape = region.flow, region.block_shape
+    job = _new_job(context, region)
+    writer = RegionWriter(context, region, job)
+    sources = writer.sources("run")
+    losses = [op for op in flow.ops if isinstance(op, ops.Loss)]
+    lines = [declare_results(context, op) for op in flow.ops if isinstance(op, ops.Scatter)]
+    if mean := next(filter(rowwise.needs_weight_sum, losses), None):
+        lines.append(rowwise.declare_weight_sum(context, job, mean))
+    lines += [f"double2 {loss_sums(op)}{{}};" for op in losses]
+
+    memory, slots = InMemory(context, job), region.offsets.items()
+    parameters = [(slot, offset) for slot, offset in slots if isinstance(slot.value, Parameter)]
+    vectors = [
+        (s, offset) for s, offset in slots if isinstance(s.value, Tensor) and is_vector(s.value)
+    ]
+    loads = fetch(memory, parameters, shape.warps)
+    if _has_settled_parameters(context, job):
+        job.prelude, loads = "\n".join(loads), []
+    loads += fetch(memory, vectors, shape.warps)
+    if sources:
+        lines += [f"const auto {name} = {value};" for name, value in sources.items()]
+        lines.append(writer.declare_ahead())
+        is_narrow = flow.gathers[0].output.width <= NARROW_INPUTS
+        loads.insert(0 if is_narrow else len(loads), writer.gather_ahead("index"))
+
+    head = "" if shape.row_tiles == shape.warps else f"if (own_warp() < {shape.row_tiles})"
+    body = [emitter.braced(head, writer.iteration(bool(sources), next_index="next_index"))]
+    if region.sums:
+        barrier = emitter.call("block_barrier", [region.uses_warpgroups]) + ";"
+        body += [barrier, *writer.accumulate(), "__syncthreads();"]
+    arguments = [
+        *("block", row_count(flow.rows), f"BatchOrder({'run, counters' * bool(sources)})"),
+        emitter.function("uint32 index", loads),
+        emitter.function("WarpRows warp, uint32 index, uint32 next_index", body),
+    ]
+    lines += writer.declare_sums()
+    template = shape.row_tiles, region.uses_warpgroups
+    lines.append(emitter.call("for_each_iteration", template, *arguments) + ";")
+    for index, (each, _, _) in enumerate(region.sums):
+        if each.products:
+            copies = _copies(context, job, each.products[0].output)
+            lines.append(f"sum{index}.write_weight(block, {copies});")
+        if each.vector:
+            lines.append(f"sum{index}.write_vector(block, {_copies(context, job, each.vector)});")
+    lines += [rowwise.report_loss(job, op, loss_sums(op)) + ";" for op in losses]
+    job.call = "\n".join(lines)
+    return job
+
+
+def _new_job(context: Context, region: FusedRegion) -> Job:
+    flow, limits, blocks = region.flow, context.limits, 1
+    if not context.is_watched:  # or else it is a whole pass in one block
+        blocks = spread(region, context.matrix_rows(flow.rows), context.precision, limits)[1]
+    together = region.needs.blocks_a_multiprocessor(region.block_shape, limits)
     if context.has_gradients:  # a kernel for inference serves any number of blocks
-        together = min(together, math.ceil(blocks / context.limits.multiprocessors))
-    job = Job(
+        together = min(together, math.ceil(blocks / limits.multiprocessors))
+    written = dict.fromkeys(value for op in region.ops for value in op.writes)
+    read = dict.fromkeys(value for op in region.ops for value in op.reads)
+    return Job(
         str(region),
         "fused.cuh",
         blocks,
@@ -46,72 +96,28 @@ def lower_region(context: Context, region: FusedRegion) -> list[Job]:
         WARP * region.block_shape.warps,
         together,
         "fused",
-        reads=[value for op in region.ops for value in op.reads if value not in written],
-        writes=[*written, *map(done_with, region.weights)],
+        reads=[value for value in read if value not in written],
+        writes=[*written],
+        covers=region.ops,
     )
-    writer = RegionWriter(context, region, job)
-    has_loss = any(isinstance(op, Loss) for op in region.ops)
-    lines = [declare_results(op) for op in region.ops if isinstance(op, ops.Scatter)]
-    if has_loss:
-        lines += [declare_weight_sum(context, job), "double2 losses{};"]
-    loads = _load_parameters(context, region, writer, job)
-    # Only a training step's last launch writes them, and only a whole region follows that.
-    if context.update is None or not writer.sources:
-        job.prelude, loads = "\n".join(loads), []
-    if writer.sources:
-        lines += [*writer.declare_sources("run"), writer.declare_ahead()]
-        is_narrow = region.ops[0].tensors[0].width <= NARROW_INPUTS
-        loads.insert(0 if is_narrow else len(loads), writer.gather_ahead("index"))
-    body = [writer.iteration(gathers_ahead=True, next_index="next_index")]
-    if region.gradients:
-        body += [*writer.accumulate(), "__syncthreads();"]
-    arguments = [
-        *("block", "rows", "BatchOrder(run, counters)" if writer.sources else "BatchOrder()"),
-        emitter.function("uint32 index", loads),
-        emitter.function("WarpRows warp, uint32 index, uint32 next_index", body),
-    ]
-    lines += writer.declare_gradients()
-    template = region.block_shape.row_tiles, region.uses_warpgroups
-    lines.append(emitter.call("for_each_iteration", template, *arguments) + ";")
-    totals = []
-    for index, gradient in enumerate(region.gradients):
-        for op in gradient.layer.gradient_ops:
-            if is_alone:
-                offset = context.layout.placements[op.output.parameter].offset
-                copies = job.argument("Real*", Stored("gradients", offset))
-            else:
-                copies, total = sum_parts(context, job, op.output, job.blocks)
-                totals.append(total)
-            method = "write_biases" if isinstance(op, ops.BiasGradient) else "write_weights"
-            lines.append(f"gradient{index}.{method}(block, {copies});")
-    if has_loss:
-        lines.append(report_loss(context, job, "losses"))
-    job.call = "\n".join(lines)
-    return [job, *totals]
 
 
-def _load_parameters(
-    context: Context, region: FusedRegion, writer: RegionWriter, job: Job
-) -> list[str]:
-    fetches: list[str] = []
-    puts: list[str] = []
-    lines, in_flight = [], 0
+def _has_settled_parameters(context: Context, job: Job) -> bool:
+    """Whether the launch before cannot write them. Only a step's first launch follows its last."""
+    written = {value for op in context.graph.ops for value in op.writes}
+    if any(isinstance(value, Tensor) and value in written for value in job.reads):
+        return True
+    return context.update is None and written.isdisjoint(job.reads)
 
-    def fetch(kind: str, parameter: Parameter) -> None:
-        name = f"fetched{len(fetches)}"
-        fetches.append(f"const {kind} {name}({context.operand(job, parameter)});")
-        puts.append(f"{name}.put({writer.on_chip(parameter)});")
 
-    for value in region.offsets:
-        if isinstance(value, Parameter) and value.role == Role.BIAS:
-            fetch(f"FetchedBias<{value.size}>", value)
-    for weight in region.weights:
-        first, end = 0, math.ceil(weight_fragments(weight) / region.block_shape.warps)
-        while first < end:
-            if in_flight == _FRAGMENTS_IN_FLIGHT:
-                lines.append(emitter.braced("", fetches + puts))
-                fetches, puts, in_flight = [], [], 0
-            count = min(end - first, _FRAGMENTS_IN_FLIGHT - in_flight)
-            fetch(f"FetchedWeight<{weight.shape[0]}, {weight.shape[1]}, {first}, {count}>", weight)
-            first, in_flight = first + count, in_flight + count
-    return [*lines, emitter.braced("", fetches + puts)]
+def _copies(context: Context, job: Job, total: Gradient | PartialSums) -> str:
+    """Where the blocks leave their parts of it."""
+    if isinstance(total, PartialSums):
+        job.partial_sums[total] = Scratch(
+            job.blocks * stride(total.width) * context.unit.sum_itemsize
+        )
+        return job.argument("Real*", job.partial_sums[total])
+    if context.is_watched:
+        offset = context.layout.placements[total.parameter].offset
+        return job.argument("Real*", Stored("gradients", offset))
+    return gradient_parts(context, job, total, job.blocks)

@@ -1,49 +1,49 @@
 """Where a fused region keeps each value, and how much of a multiprocessor that takes."""
 
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-from hotloop._backends.cuda.fused.shortcuts import shorten
+from hotloop._backends.cuda.fused.dataflow import (
+    FRAGMENT,
+    Dataflow,
+    Node,
+    RowSum,
+    Tile,
+    fragments,
+    weight_fragments,
+)
+from hotloop._backends.cuda.fused.structure import row_tensors
 from hotloop._backends.cuda.limits import WARP, Limits
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.memory import round_up
 from hotloop._graph import ops
-from hotloop._graph.formula import Formula
-from hotloop._graph.ops import Op
-from hotloop._graph.values import Mask, Parameter, Role, Tensor
+from hotloop._graph.values import Parameter, Tensor
 
-FRAGMENT = 16
 NARROW_INPUTS = 2 * FRAGMENT  # so few can wait in the registers during other work
+BANK_BYTES = 128
+VECTOR = "ChipVector"
 _MOST_REGISTERS = 255
 _WARPGROUP = 4
-_BANK_BYTES = 128
 _LOOP_REGISTERS = 36
 _REGISTER_FILE = 1 << 16
 _MOST_WARPS = 16  # on a multiprocessor; more would each get too few registers
-_INSTRUCTIONS = {"divide": 9, "sqrt": 9, "exp": 8, "log1p": 25, "tanh": 16, "erf": 22}
 
 
-def fragments(size: int) -> int:
-    return math.ceil(size / FRAGMENT)
-
-
-def weight_fragments(weight: Parameter) -> int:
-    return math.prod(map(fragments, weight.shape))
-
-
-@dataclass(frozen=True)
-class FragmentUnit:
+class FragmentUnit(NamedTuple):
     """An arithmetic unit of fragment_matmul.cuh, and a warp's cost to multiply two fragments."""
 
     name: str
     element: str
     cycles: int
     instructions: int
+    bias: str = VECTOR
 
 
-_WARPGROUPS = FragmentUnit("WarpgroupFragments", "Bfloat16", 23, 1)
+_WARPGROUPS = FragmentUnit("WarpgroupFragments", "Bfloat16", 23, 1, "WarpgroupFragments::Bias")
 _UNITS = {
     "bfloat16": FragmentUnit("TensorFragments", "Bfloat16", 25, 3),
     "tf32": FragmentUnit("TensorFragments", "ExactTf32", 76, 15),
@@ -52,10 +52,9 @@ _UNITS = {
 }
 
 
-def _unit(context: Context, warps_together: int) -> FragmentUnit:
-    has_warpgroups = context.limits.has_warpgroups and warps_together % _WARPGROUP == 0
-    is_bfloat16 = context.precision == "bfloat16"
-    return _WARPGROUPS if has_warpgroups and is_bfloat16 else _UNITS[context.precision]
+def _unit(precision: str, limits: Limits, warps_together: int) -> FragmentUnit:
+    has_warpgroups = limits.has_warpgroups and warps_together % _WARPGROUP == 0
+    return _WARPGROUPS if has_warpgroups and precision == "bfloat16" else _UNITS[precision]
 
 
 @dataclass(frozen=True)
@@ -92,249 +91,267 @@ class Needs:
         )
 
 
-@dataclass(frozen=True)
-class GradientOps:
-    """The ops that compute a dense layer's gradients."""
+class WarpGrid(NamedTuple):
+    """The warps that divide a sum among them, and each one's fragments `down` and `across`."""
 
-    weight: ops.DenseWeightGradient
-    bias: ops.BiasGradient | None
-
-    @property
-    def gradient_ops(self) -> list[ops.GradientOp]:
-        return [self.weight, *([self.bias] if self.bias else [])]
-
-
-def layers_of(stage: Sequence[ops.Op]) -> list[GradientOps]:
-    """A `Residual` gives two layers the same `grad`, so a bias goes by its layer's name too."""
-
-    def key(op: ops.GradientOp) -> tuple[str, Tensor]:
-        return op.output.parameter.name.rpartition(".")[0], op.grad
-
-    biases = {key(op): op for op in stage if isinstance(op, ops.BiasGradient)}
-    weights = (op for op in stage if isinstance(op, ops.DenseWeightGradient))
-    return [GradientOps(op, biases.get(key(op))) for op in weights]
-
-
-@dataclass(frozen=True)
-class LayerGradient:
-    """The template arguments of the kernels' `LayerGradient`, and a warp's fragments each way."""
-
-    layer: GradientOps
     unit: FragmentUnit
     warps_down: int
     warps_across: int
-    first_warp: int
     down: int
     across: int
 
-    def __str__(self) -> str:
-        shape = self.layer.weight.output.parameter.shape
-        sizes = (*shape, self.warps_down, self.warps_across, self.first_warp)
-        return f"LayerGradient<{self.unit.name}, {', '.join(map(str, sizes))}>"
+    @property
+    def sums(self) -> int:
+        """In each lane."""
+        return self.down * (8 * self.across + 2)
+
+    @property
+    def cycles(self) -> int:
+        """For a row tile's part of a matmul."""
+        return self.down * self.across * self.unit.cycles
 
 
-def _divide(
-    context: Context, layer: GradientOps, block_shape: BlockShape, first_warp: int
-) -> LayerGradient:
+@functools.lru_cache(maxsize=1024)
+def _divide(outputs: int, inputs: int, warps: int, precision: str, limits: Limits) -> WarpGrid:
     """The fewest fragments a warp, on the fewest warps."""
-    outputs, inputs = map(fragments, layer.weight.output.parameter.shape)
+    if not inputs:
+        down = math.ceil(outputs / warps)
+        return WarpGrid(_UNITS[precision], math.ceil(outputs / down), 1, down, 0)
     options = []
-    for warps_down in (count for count in (8, 4, 2, 1) if count <= block_shape.warps):
-        across = math.ceil(inputs / (block_shape.warps // warps_down))
-        unit = _unit(context, warps_down)
-        first = first_warp - first_warp % (_WARPGROUP if unit == _WARPGROUPS else 1)
-        down, warps_across = math.ceil(outputs / warps_down), math.ceil(inputs / across)
-        options.append(LayerGradient(layer, unit, warps_down, warps_across, first, down, across))
+    for warps_down in (count for count in (8, 4, 2, 1) if count <= warps):
+        down, across = math.ceil(outputs / warps_down), math.ceil(inputs / (warps // warps_down))
+        unit = _unit(precision, limits, warps_down)
+        options.append(WarpGrid(unit, warps_down, math.ceil(inputs / across), down, across))
     return min(options, key=lambda g: (g.down * g.across, g.warps_down * g.warps_across, g.down))
 
 
-@dataclass(frozen=True)
-class Node:
-    """An op, and the tensors that it reads and that are no longer in the registers."""
+class Accumulator(NamedTuple):
+    """A sum in the registers of some of a block's warps. As a string, it is its type in CUDA."""
 
-    op: ops.Op
-    reloaded: tuple[Tensor, ...]
-
-    @property
-    def matmul(self) -> ops.Matmul | None:
-        producer = ops.unfused(self.op)
-        return producer if isinstance(producer, ops.Matmul) else None
-
-
-def _nodes(fused_ops: Sequence[ops.Op]) -> Iterator[Node]:
-    """A tensor stays in the registers until the next matmul."""
-    held: set[object] = set()
-    for op in fused_ops:
-        node = Node(op, tuple(v for v in op.reads if isinstance(v, Tensor) and v not in held))
-        held = {*op.writes} if node.matmul else {*held, *node.reloaded, *op.writes}
-        yield node
-
-
-@dataclass(frozen=True)
-class FusedRegion:
-    """Consecutive ops that one kernel runs in registers: a fused MLP."""
-
-    nodes: tuple[Node, ...]
-    gradients: tuple[LayerGradient, ...]  # those that are computed on chip
-    block_shape: BlockShape
-    unit: FragmentUnit
-    offsets: Mapping[Tensor | Parameter, int]  # of the parameters and the stash, in shared memory
-    in_memory: frozenset[Tensor]
-    shared_bytes: int
-    working_registers: int
-    gradient_registers: int
-    # The next iteration's inputs are loaded during the region, or else during the gradients.
-    keeps_inputs_ahead: bool
+    sum: RowSum
+    grid: WarpGrid
+    first_warp: int
 
     def __str__(self) -> str:
-        text = f"a fused region of {', '.join(map(ops.op_name, self.ops))}"
-        if names := [each.layer.weight.output.parameter.name for each in self.gradients]:
+        (outputs, inputs), grid = self.sum.shape, self.grid
+        warps = f"{grid.warps_down}, {grid.warps_across}, {self.first_warp}"
+        if not inputs:
+            return f"VectorGradient<{outputs}, {warps}>"
+        return f"LayerGradient<{grid.unit.name}, {outputs}, {inputs}, {warps}>"
+
+    @property
+    def terms(self) -> int:
+        return len(self.sum.products or self.sum.vector_terms)
+
+
+class Slot(NamedTuple):
+    """A value in shared memory. `kind` is a matrix's element, or a vector's type."""
+
+    value: Tile | Parameter
+    kind: str
+
+
+class Elements:
+    """The types in which a region's tiles are held, multiplied and stashed."""
+
+    def __init__(self, context: Context, flow: Dataflow) -> None:
+        self._flow, self._rounded = flow, context.rounded_tensors
+        self._element = _UNITS[context.precision].element
+        self._multiplied = {op.tensors[0] for op in flow.matmuls}
+        self.for_matmuls = functools.cache(self._for_matmuls)
+
+    def _for_matmuls(self, tile: Tile) -> str:
+        """A derivative such as y * (1 - y) needs all of y. Rounding it for good is quicker."""
+        if not isinstance(tile, Tensor):
+            return "Real"
+        is_tf32 = self._element == "ExactTf32"
+        return "Tf32" if is_tf32 and not self._flow.needs_digits(tile) else self._element
+
+    def in_registers(self, tile: Tile) -> str:
+        is_bfloat16 = self._element == "Bfloat16"
+        is_rounded = tile in (self._rounded if is_bfloat16 else self._multiplied)
+        return self.for_matmuls(tile) if is_rounded else "Real"
+
+    def for_reloading(self, tensor: Tensor) -> str:
+        is_exact = self._element == "Bfloat16" and tensor not in self._flow.rounded_in_stash
+        return "Real" if is_exact else self.for_matmuls(tensor)
+
+
+@dataclass(frozen=True, eq=False)
+class FusedRegion:
+    """Ops that one kernel runs in registers: a fused MLP."""
+
+    flow: Dataflow
+    elements: Elements
+    sums: tuple[Accumulator, ...]  # those that are computed on chip
+    block_shape: BlockShape
+    unit: FragmentUnit
+    offsets: Mapping[Slot, int]  # of the parameters and the stash
+    stashed: frozenset[Tensor]  # for reloading
+    shared_bytes: int
+    working_registers: int
+    sum_registers: int
+    # The next iteration's inputs are loaded during the region, or else during the sums.
+    keeps_inputs_ahead: bool
+    kept: frozenset[Tensor]  # the graph's
+
+    def __str__(self) -> str:
+        text = f"a fused region of {', '.join(map(ops.op_name, self.flow.ops))}"
+        firsts = [each.sum.ops[0] for each in self.sums if each.sum.ops]
+        if names := [op.output.parameter.name for op in firsts]:
             text += f", with the gradients of {', '.join(names)}"
         return f"{text}, {self.block_shape.rows} rows at a time"
 
-    @property
-    def ops(self) -> tuple[Op, ...]:
-        return tuple(node.op for node in self.nodes)
+    @cached_property
+    def ops(self) -> tuple[ops.Op, ...]:
+        return *self.flow.ops, *(op for each in self.sums for op in each.sum.ops)
+
+    @cached_property
+    def in_memory(self) -> frozenset[Tensor]:
+        flow, inside = self.flow, set(self.ops)
+        return frozenset(
+            tensor
+            for tensor, users in flow.outside_users.items()
+            if not inside.issuperset(users)
+            or tensor in self.kept
+            or (tensor in flow.reloads and tensor not in self.stashed)
+        )
 
     @property
-    def all_ops(self) -> tuple[Op, ...]:
-        return *self.ops, *(op for each in self.gradients for op in each.layer.gradient_ops)
+    def sum_fragments(self) -> int:
+        """Of the weights' gradients, that a warp has at most."""
+        return sum(each.grid.down * each.grid.across for each in self.sums)
 
     @property
     def uses_warpgroups(self) -> bool:
-        return _WARPGROUPS in (self.unit, *(each.unit for each in self.gradients))
-
-    @property
-    def weights(self) -> list[Parameter]:
-        return [v for v in self.offsets if isinstance(v, Parameter) and v.role == Role.WEIGHT]
-
-    @cached_property
-    def fragment_matmuls(self) -> int:
-        """How many there are on a warp's way through the region."""
-        return sum(weight_fragments(node.matmul.weight) for node in self.nodes if node.matmul)
+        return _WARPGROUPS in (self.unit, *(each.grid.unit for each in self.sums))
 
     @cached_property
     def other_instructions(self) -> int:
-        """On that way: the formulas, and moving fragments to and from memory and the stash."""
-        moved = [v for op in self.ops for v in op.writes if isinstance(v, Tensor)]
-        moved += [tensor for node in self.nodes for tensor in node.reloaded]
-        moving = sum(
-            fragments(tensor.width)
-            * (4 * (tensor in self.offsets) + 12 * (tensor in self.in_memory))
-            for tensor in moved
+        """On a warp's way: the formulas, and moving fragments to and from memory and the stash."""
+        flow, on_chip, in_memory = self.flow, {slot.value for slot in self.offsets}, self.in_memory
+        return flow.pointwise_instructions + sum(
+            fragments(tile.width) * (4 * (tile in on_chip) + 12 * (tile in in_memory))
+            for tile in (*flow.writers, *flow.reloads.elements())
         )
-        return moving + sum(map(_pointwise_instructions, self.ops))
 
     @cached_property
     def needs(self) -> Needs:
         """In the fused plan."""
-        loading = 40 * sum(map(weight_fragments, self.weights)) // self.block_shape.warps
-        summing = sum(
-            g.down
-            * (self.block_shape.row_tiles * (g.across * g.unit.instructions + 12) + 20 * g.across)
-            for g in self.gradients
-        )
-        passing = self.fragment_matmuls * self.unit.instructions + self.other_instructions
-        registers = self.working_registers + self.gradient_registers
+        flow, shape = self.flow, self.block_shape
+        loading = 40 * sum(map(weight_fragments, flow.weights)) // shape.warps
+        summing = 0
+        for each in self.sums:
+            grid = each.grid
+            adding = each.terms * shape.row_tiles * (grid.across * grid.unit.instructions + 12)
+            summing += grid.down * (adding + 20 * grid.across)
+        passing = flow.fragment_matmuls * self.unit.instructions + self.other_instructions
+        registers = self.working_registers + self.sum_registers
         return Needs(self.shared_bytes, loading + passing + summing, registers)
 
 
-def _pointwise_instructions(op: ops.Op) -> int:
-    """A rough count. A lane has 8 values of each fragment."""
-    mapped = shorten(op.epilogue).epilogue if isinstance(op, ops.Fused) else op
-    formula = getattr(mapped, "formula", None)
-    each = 50  # a softmax or a cross-entropy
-    if isinstance(formula, Formula):
-        operations = (step.operation for step in formula.steps if step.operands)
-        each = sum(_INSTRUCTIONS.get(operation, 1) for operation in operations)
-        each = each // 4 if isinstance(op, ops.Vec4Map) else each
-    each += 12 * sum(isinstance(value, Mask) for value in op.reads) + len(mapped.tensors) // 2
-    return 8 * fragments(mapped.tensors[0].width) * each
+class Layouts:
+    """The ways to lay out one region."""
 
+    def __init__(self, context: Context, flow: Dataflow) -> None:
+        self.flow, self._context = flow, context
+        self._elements = Elements(context, flow)
+        self._real_size = context.unit.sum_itemsize
+        self._registers = list(map(self._node_registers, flow.nodes, flow.bystanders))
 
-def lay_out(
-    context: Context,
-    fused_ops: Sequence[ops.Op],
-    on_chip: Sequence[GradientOps],
-    block_shape: BlockShape,
-    spare_bytes: float,
-) -> FusedRegion:
-    """`on_chip` are the layers whose gradients it computes.
+    def lay_out(
+        self, gradients: Sequence[RowSum], block_shape: BlockShape, spare_bytes: float
+    ) -> FusedRegion:
+        """With these gradients on chip.
 
-    What only the region itself reads again is stashed too, while the total is within `spare_bytes`.
-    """
-    itemsize, real_size = context.unit.itemsize, context.unit.sum_itemsize
-    nodes, unit = tuple(_nodes(fused_ops)), _unit(context, block_shape.row_tiles)
-    offsets: dict[Tensor | Parameter, int] = {}
-    shared_bytes = 0
+        What only the region reads again is stashed too, while the total is within `spare_bytes`.
+        """
+        context, flow, elements = self._context, self.flow, self._elements
+        unit = _unit(context.precision, context.limits, block_shape.row_tiles)
+        offsets: dict[Slot, int] = {}
+        shared_bytes = 0
 
-    def place(value: Tensor | Parameter, limit: float = math.inf) -> None:
-        nonlocal shared_bytes
-        if isinstance(value, Tensor):
-            nbytes = block_shape.rows * FRAGMENT * fragments(value.width) * itemsize
-        elif value.role == Role.WEIGHT:
-            nbytes = FRAGMENT * FRAGMENT * weight_fragments(value) * itemsize
-        else:
-            nbytes = FRAGMENT * fragments(value.size) * (16 if unit == _WARPGROUPS else real_size)
-        if value not in offsets and shared_bytes + nbytes <= limit:
-            offsets[value] = shared_bytes
-            shared_bytes += round_up(nbytes, _BANK_BYTES)
+        def place(slot: Slot, count: int, limit: float = math.inf) -> bool:
+            nonlocal shared_bytes
+            itemsize = {"Bfloat16": 2, _WARPGROUPS.bias: 16}.get(slot.kind, self._real_size)
+            if slot not in offsets and shared_bytes + count * itemsize <= limit:
+                offsets[slot] = shared_bytes
+                shared_bytes += round_up(count * itemsize, BANK_BYTES)
+            return slot in offsets
 
-    # Biases go first, since compute-sanitizer takes a warpgroup to read twice a bias's bytes.
-    parameters = [value for op in fused_ops for value in op.reads if isinstance(value, Parameter)]
-    for role in (Role.BIAS, Role.WEIGHT):
-        for parameter in (parameter for parameter in parameters if parameter.role == role):
-            place(parameter)
-    gradients, first_warp = [], 0
-    for layer in on_chip:
-        place(layer.weight.input)
-        place(layer.weight.grad)
-        gradients.append(gradient := _divide(context, layer, block_shape, first_warp))
-        first_warp = (
-            gradient.first_warp + gradient.warps_down * gradient.warps_across
-        ) % block_shape.warps
-    written = {value for op in fused_ops for value in op.writes}
-    reloaded = [tensor for node in nodes for tensor in node.reloaded]
-    for tensor in reloaded:
-        if tensor in written or reloaded.count(tensor) > 1:
-            place(tensor, spare_bytes)
+        def stash(tile: Tile, element: str, limit: float = math.inf) -> bool:
+            count = block_shape.rows * round_up(tile.width, FRAGMENT)
+            return place(Slot(tile, element), count, limit)
 
-    inside = {*map(id, fused_ops), *(id(op) for layer in on_chip for op in layer.gradient_ops)}
-    tensors = {tensor for op in fused_ops for tensor in op.tensors}
-    in_memory = {t for t in tensors if not inside.issuperset(map(id, context.users[t]))}
-    in_memory |= {tensor for tensor in reloaded if tensor not in offsets}
-    in_memory |= tensors & context.graph.kept
-    working = max(_registers(context, node, offsets) for node in nodes)
-    first = ops.unfused(fused_ops[0])
-    ahead = 0
-    if isinstance(first, ops.Gather) and not on_chip and first.output.width <= NARROW_INPUTS:
-        ahead = 2 * fragments(first.output.width) * real_size
-    return FusedRegion(
-        nodes,
-        tuple(gradients),
-        block_shape,
-        unit,
-        offsets,
-        frozenset(in_memory),
-        shared_bytes,
-        _LOOP_REGISTERS + working + ahead,
-        sum(g.down * (8 * g.across + 2) for g in gradients) * real_size // 4,
-        ahead > 0,
-    )
+        # Biases go first, since compute-sanitizer takes a warpgroup to read twice a bias's bytes.
+        for bias in flow.biases:
+            place(Slot(bias, unit.bias), round_up(bias.size, FRAGMENT))
+        for vector in flow.vectors:
+            place(Slot(vector, VECTOR), round_up(vector.width, FRAGMENT))
+        for weight in flow.weights:
+            place(Slot(weight, unit.element), FRAGMENT * FRAGMENT * weight_fragments(weight))
+        sums = self._accumulators([*gradients, *flow.partial_sums], block_shape.warps)
+        for tile in (tile for each in sums for term in each.sum.terms for tile in term):
+            stash(tile, elements.for_matmuls(tile))
+        stashed = set()
+        for tensor, count in flow.reloads.items():
+            limit = spare_bytes if tensor in flow.writers or count > 1 else 0
+            if stash(tensor, elements.for_reloading(tensor), limit):
+                stashed.add(tensor)
 
+        # From memory an epilogue's operands are read before the matmul, and from the stash after.
+        working = max(
+            least + sum(count for tensor, count in early if tensor not in stashed)
+            for least, early in self._registers
+        )
+        ahead = 0
+        if flow.gathers and not sums and (width := flow.gathers[0].output.width) <= NARROW_INPUTS:
+            ahead = 2 * fragments(width) * self._real_size
+        return FusedRegion(
+            flow,
+            elements,
+            sums,
+            block_shape,
+            unit,
+            offsets,
+            frozenset(stashed),
+            shared_bytes,
+            _LOOP_REGISTERS + working + ahead,
+            sum(each.grid.sums for each in sums) * self._real_size // 4,
+            ahead > 0,
+            context.graph.kept,
+        )
 
-def _registers(context: Context, node: Node, stashed: Mapping[Tensor | Parameter, int]) -> int:
-    """A rough count. An op's results take the place of what it has read."""
+    def _accumulators(self, sums: Sequence[RowSum], warps: int) -> tuple[Accumulator, ...]:
+        """Each starts at the warp after the last one's, so that small sums run side by side."""
+        context, accumulators, first = self._context, [], 0
+        for each in sums:
+            grid = _divide(*map(fragments, each.shape), warps, context.precision, context.limits)
+            first -= first % (_WARPGROUP if grid.unit == _WARPGROUPS else 1)
+            accumulators.append(Accumulator(each, grid, first))
+            first = (first + grid.warps_down * grid.warps_across) % warps
+        return tuple(accumulators)
 
-    def size(tensor: Tensor, is_rounded: bool = False) -> int:
-        itemsize = context.unit.itemsize if is_rounded else context.unit.sum_itemsize
-        return 2 * fragments(tensor.width) * itemsize
+    def _node_registers(
+        self, node: Node, bystanders: Sequence[Tensor]
+    ) -> tuple[int, list[tuple[Tensor, int]]]:
+        """A rough count, in which an op's results take the place of what it has read.
 
-    if node.matmul is None:
-        read = [value for value in node.op.reads if isinstance(value, Tensor)]
-        return sum(map(size, read or node.op.tensors[:1]))
-    left, result = node.matmul.tensors
-    others = [tensor for tensor in node.reloaded if tensor != left]
-    # From memory they are read before the matmul, and from the stash after it.
-    early = sum(size(t, t in context.rounded_tensors) for t in others if t not in stashed)
-    return size(result) + early + size(left, is_rounded=True)
+        And what each operand of a matmul's epilogue adds, if it comes from memory.
+        """
+        context = self._context
+
+        def size(tensor: Tensor, is_rounded: bool = False) -> int:
+            itemsize = context.unit.itemsize if is_rounded else self._real_size
+            return 2 * fragments(tensor.width) * itemsize
+
+        def held(tensor: Tensor) -> int:
+            return size(tensor, tensor in context.rounded_tensors)
+
+        waiting = sum(held(t) // (4 if t.width == 1 else 1) for t in bystanders)
+        if node.matmul is None:
+            sides = row_tensors(node.op.reads), row_tensors(node.op.writes)
+            return waiting + max(sum(map(size, side)) for side in sides), []
+        left, result = node.matmul.tensors
+        early = [(tensor, held(tensor)) for tensor in node.reloaded if tensor is not left]
+        return waiting + size(result) + size(left, is_rounded=True), early

@@ -1,17 +1,19 @@
-"""Finds the fused plan's region: its layers, its block shape and its on-chip gradients."""
+"""Finds the fused plan's regions: their layers, their block shapes and their on-chip gradients."""
 
+import bisect
+import functools
+import math
 from collections.abc import Iterator, Sequence
-from itertools import islice
 
-from hotloop._backends.cuda import cost
-from hotloop._backends.cuda.fused.layout import (
-    BlockShape,
-    FusedRegion,
-    GradientOps,
-    Needs,
-    lay_out,
-    layers_of,
-    weight_fragments,
+from hotloop._backends.cuda.cost import Costs
+from hotloop._backends.cuda.fused.dataflow import Dataflow, RowSum, fragments
+from hotloop._backends.cuda.fused.layout import BlockShape, FusedRegion, Layouts, Needs
+from hotloop._backends.cuda.fused.structure import (
+    RowOp,
+    extent_of,
+    growing_parts,
+    is_worth_a_kernel,
+    largest_regions,
 )
 from hotloop._backends.cuda.job import MOST_ARGUMENTS
 from hotloop._backends.cuda.lowering.context import Context
@@ -27,15 +29,7 @@ _BLOCK_SHAPES = (
 )
 # Without gradients, the block shape is the same for any number of rows: the first that fits.
 _INFERENCE_BLOCK_SHAPES = (BlockShape(16, 16), BlockShape(8, 8))
-_MOST_LAYERS = 16
 _MOST_ROWS_ALONE = 1024
-NOT_PLAIN = "it is for dense layers, apart from images and BatchNorm"
-
-
-def fusable(stage: Sequence[ops.Op]) -> list[ops.Op]:
-    """The ops that treat each row by itself."""
-    others = ops.GradientOp | ops.SumWeights | ops.Update | ops.Advance
-    return [op for op in stage if not isinstance(op, others)]
 
 
 def obstacle(
@@ -49,80 +43,85 @@ def obstacle(
         )
     if needs.registers - needs.spillable > region.block_shape.most_registers:
         return "would need more registers than a block has"
-    if 2 * sum(len(op.reads) + len(op.writes) for op in region.all_ops) > MOST_ARGUMENTS:
+    if 2 * region.flow.operand_count + 6 * len(region.sums) > MOST_ARGUMENTS:
         return "would have too many operands for one kernel"
     if needs.instructions > most_instructions:
         return "would take too long to compile"
     return None
 
 
-def find_region(context: Context, most_instructions: int) -> FusedRegion | str:
-    """The fastest by `cost`, or why there is none."""
-    stage = context.graph.ops
-    all_layers = layers_of(stage)
+def find_regions(context: Context, costs: Costs, most_instructions: int) -> list[FusedRegion] | str:
+    """Those that save time, or else the one that loses least; or why there is none."""
+    found, reason = [], "it is for dense layers on flat rows, apart from images and BatchNorm"
+    largest = list(filter(is_worth_a_kernel, largest_regions(context.graph.ops)))
+    # They share the time to compile, so those with the most work go first.
+    largest.sort(key=lambda each: -len(each) * (extent_of(each[0]).rows or context.tiled_rows))
+    for index, each in enumerate(largest):
+        best = _best_part(context, costs, each, most_instructions)
+        if isinstance(best, FusedRegion):
+            found.append(best)
+            most_instructions -= best.needs.instructions * (costs.fused(best) < 0)
+        elif index == 0:
+            reason = best
+    if not found:
+        return reason
+    return [region for region in found if costs.fused(region) < 0] or [min(found, key=costs.fused)]
+
+
+def _best_part(
+    context: Context, costs: Costs, largest: Sequence[RowOp], most_instructions: int
+) -> FusedRegion | str:
     candidates: list[FusedRegion] = []
-    reason = "the network has no dense layer"
-    for fused_ops in _tails(fusable(stage)):
-        if not all(op.is_plain for op in fused_ops):
-            reason = NOT_PLAIN
-            break
-        bare = lay_out(context, fused_ops, [], _INFERENCE_BLOCK_SHAPES[-1], 0)
+    problem = None
+    for part in growing_parts(largest):
+        layouts = Layouts(context, Dataflow(context, part))
+        has_sums = bool(layouts.flow.gradients or layouts.flow.partial_sums)
+        bare = layouts.lay_out([], _INFERENCE_BLOCK_SHAPES[-1], 0)
         if problem := obstacle(context, bare, bare.needs, most_instructions):
-            reason = f"even its last layer {problem}"
             break
-        layers = [layer for layer in all_layers if layer.weight.output.parameter in bare.offsets]
-        block_shapes = _BLOCK_SHAPES if layers else _INFERENCE_BLOCK_SHAPES
         fitting = [
-            each
-            for block_shape in block_shapes
-            for each in _forms(context, fused_ops, layers, block_shape, most_instructions)
+            region
+            for block_shape in (_BLOCK_SHAPES if has_sums else _INFERENCE_BLOCK_SHAPES)
+            for region in _forms(context, layouts, block_shape, most_instructions)
         ]
-        candidates += fitting if layers else fitting[:1]
-    return min(candidates, key=lambda region: cost.fused(context, region)) if candidates else reason
+        candidates += fitting if has_sums else fitting[:1]
+    if not candidates:
+        return f"even its last layer {problem or 'would not fit a block'}"
+    return min(candidates, key=costs.fused)
+
+
+def _forms(
+    context: Context, layouts: Layouts, block_shape: BlockShape, most_instructions: int
+) -> Iterator[FusedRegion]:
+    """With no gradient on chip, and with as many as fit: first those that take least room."""
+    ranked = sorted(layouts.flow.gradients, key=_fragments_of)
+    # Two small blocks share a multiprocessor.
+    spare_bytes = context.limits.room_for_each_of(max(1, 8 // block_shape.warps))
+
+    @functools.cache
+    def with_first(count: int) -> FusedRegion | None:
+        region = layouts.lay_out(ranked[:count], block_shape, spare_bytes)
+        return None if obstacle(context, region, region.needs, most_instructions) else region
+
+    if not with_first(most := len(ranked)):
+        most = bisect.bisect(range(1, most), False, key=lambda count: not with_first(count))
+    yield from filter(None, map(with_first, dict.fromkeys((0, most))))
+
+
+def _fragments_of(gradient: RowSum) -> int:
+    return math.prod(map(fragments, gradient.shape))
 
 
 def find_whole_pass(context: Context, most_instructions: int) -> FusedRegion | None:
     """For one block, which then has the whole of each gradient and needs no other launch."""
     stage = context.graph.ops
-    is_lone_pass = not any(isinstance(op, ops.Advance) for op in stage)
-    if not (is_lone_pass and context.capacity <= _MOST_ROWS_ALONE):
+    is_lone_pass = len(context.graph.stages) == 1 and not isinstance(stage[-1], ops.Advance)
+    if not is_lone_pass or len(largest := largest_regions(stage)) != 1:
         return None
+    flow = Dataflow(context, largest[0])
     room = context.limits.shared_bytes
-    region = lay_out(context, fusable(stage), layers_of(stage), _BLOCK_SHAPES[-1], room)
+    region = Layouts(context, flow).lay_out(flow.gradients, _BLOCK_SHAPES[-1], room)
+    rows = flow.rows or context.capacity
+    if rows > _MOST_ROWS_ALONE or len(region.ops) < len(stage):
+        return None
     return None if obstacle(context, region, region.needs, most_instructions) else region
-
-
-def _tails(path: Sequence[ops.Op]) -> Iterator[Sequence[ops.Op]]:
-    """From the last dense layer's matmul to its input gradient, then from each earlier one's."""
-    producers = [ops.unfused(op) for op in path]
-    forward = [(i, op.weight) for i, op in enumerate(producers) if isinstance(op, ops.Dense)]
-    ends = {
-        op.weight: i for i, op in enumerate(producers) if isinstance(op, ops.DenseInputGradient)
-    }
-    for start, weight in reversed(forward[-_MOST_LAYERS:]):
-        if start == forward[0][0] and all(op.is_plain for op in path):
-            yield path
-        else:  # the targets are gathered beside an earlier layer, off the step's path
-            tail = path[start : ends.get(weight, len(path)) + 1]
-            yield [op for op in tail if not isinstance(ops.unfused(op), ops.Gather)]
-
-
-def _forms(
-    context: Context,
-    fused_ops: Sequence[ops.Op],
-    layers: Sequence[GradientOps],
-    block_shape: BlockShape,
-    most_instructions: int,
-) -> Iterator[FusedRegion]:
-    """With no gradient on chip, and with as many as fit: first those that take least room."""
-    ranked = sorted(layers, key=lambda layer: weight_fragments(layer.weight.output.parameter))
-    # Two small blocks share a multiprocessor.
-    spare_bytes = context.limits.room_for_each_of(max(1, 8 // block_shape.warps))
-    for counts in ([0], range(len(ranked), 0, -1)):
-        regions = (
-            lay_out(context, fused_ops, ranked[:count], block_shape, spare_bytes)
-            for count in counts
-        )
-        yield from islice(
-            (c for c in regions if not obstacle(context, c, c.needs, most_instructions)), 1
-        )

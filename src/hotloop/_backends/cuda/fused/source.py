@@ -1,216 +1,295 @@
 """Writes the statements of a fused region, for the fused plan's job and for the resident kernel."""
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
 
 from hotloop._backends.cuda import emitter
-from hotloop._backends.cuda.fused.layout import FRAGMENT, FusedRegion, Node
-from hotloop._backends.cuda.fused.shortcuts import shorten
+from hotloop._backends.cuda.fused import padding, shuffles
+from hotloop._backends.cuda.fused.dataflow import FRAGMENT, Node, Tile, weight_fragments
+from hotloop._backends.cuda.fused.layout import VECTOR, FusedRegion, Slot
+from hotloop._backends.cuda.fused.shortcuts import without_last_relus
+from hotloop._backends.cuda.fused.structure import RowOp, extent_of, is_gather
 from hotloop._backends.cuda.job import Job
+from hotloop._backends.cuda.lowering import pointwise, rowwise
 from hotloop._backends.cuda.lowering.context import Context
-from hotloop._backends.cuda.lowering.pointwise import (
-    Pointwise,
-    epilogue_function,
-    gathered,
-    pointwise_call,
-)
-from hotloop._backends.cuda.lowering.rowwise import Loss, Rowwise, rowwise_call
+from hotloop._backends.cuda.lowering.lookup import lookup_call
+from hotloop._backends.cuda.lowering.operands import InMemory, row_count
 from hotloop._graph import ops
-from hotloop._graph.values import Operand, Parameter, Role, Tensor
+from hotloop._graph.values import Form, Operand, Parameter, Sample, Tensor, is_vector
 
 _LANES_A_ROW = 4
+# As many as the registers of the smallest kernels have room for.
+_FRAGMENTS_IN_FLIGHT = 10
+
+
+def on_chip(slot: Slot, offset: int) -> str:
+    value, kind = slot
+    if isinstance(value, Parameter) and value.form is Form.MATRIX:
+        return f"ChipMatrix<{kind}, {value.shape[1]}>({offset})"
+    if value.extent.rows == 1:
+        return f"{kind}({offset})"
+    return f"ChipMatrix<{kind}, {value.width}>({offset})"
+
+
+def fetch(memory: InMemory, slots: Iterable[tuple[Slot, int]], warps: int) -> list[str]:
+    """Copies vectors and weights to their offsets in shared memory."""
+    batches: list[list[tuple[str, str, str]]] = [[]]
+    in_flight = 0
+    for slot, offset in slots:
+        value = cast(Tensor | Parameter, slot.value)
+        places = memory(value), on_chip(slot, offset)
+        if not isinstance(value, Parameter) or value.form is Form.VECTOR:
+            batches[-1].append((f"FetchedVector<{value.width}>", *places))
+            continue
+        first, end = 0, math.ceil(weight_fragments(value) / warps)
+        while first < end:
+            if in_flight == _FRAGMENTS_IN_FLIGHT:
+                batches.append([])
+                in_flight = 0
+            count = min(end - first, _FRAGMENTS_IN_FLIGHT - in_flight)
+            sizes = ", ".join(map(str, (*value.shape, first, count)))
+            batches[-1].append((f"FetchedWeight<{sizes}>", *places))
+            first, in_flight = first + count, in_flight + count
+    return [
+        emitter.braced(
+            "",
+            [f"const {kind} fetched{n}({source});" for n, (kind, source, _) in enumerate(batch)]
+            + [f"fetched{n}.put({chip});" for n, (_, _, chip) in enumerate(batch)],
+        )
+        for batch in batches
+        if batch
+    ]
 
 
 class RegionWriter:
-    """The statements need `run`, `counters`, `rows`, `warp` and `index`.
+    """The statements need `run`, `counters`, `rows`, `warp`, `index` and the `sources`.
 
-    A loss also needs `weight_sum` and `losses`. `job` gets their run-time arguments.
+    They add to the variables sum0, sum1, ... and to one `loss_sums` for each loss, which may need
+    `weight_sum`. `job` gets their run-time arguments.
     """
 
     def __init__(self, context: Context, region: FusedRegion, job: Job) -> None:
-        self._context = context
-        self._region = region
-        self._job = job
-        self._row_tiles: dict[Tensor, str] = {}
-        self._produced: dict[ops.Op, str] = {}
-        self._count = 0
-        self._stashed: set[Tensor] = set()
-        self._multiplied = {node.matmul.tensors[0] for node in region.nodes if node.matmul}
-        self._narrow_inputs = [
-            tensor
-            for node in region.nodes
-            for tensor in node.reloaded
-            if isinstance(node.op, Loss) and tensor.width <= FRAGMENT
-        ]
-        self._gathers = [op for op in map(ops.unfused, region.ops) if isinstance(op, ops.Gather)]
+        self._context, self._region, self._flow = context, region, region.flow
+        self._memory = InMemory(context, job)
+        self._rows = row_count(region.flow.rows)
+        self._numbers = itertools.count()
+        self._row_tiles: dict[object, str] = {}  # of tiles, and of what a gather produces
+        self._stashed: set[Slot] = set()
+        self._gathers = region.flow.gathers
 
-    @property
-    def sources(self) -> list[str]:
-        return list(map(_source, self._gathers))
+    def sources(self, run: str) -> dict[str, str]:
+        """Each one's variable, and its value."""
+        gathered = (pointwise.gathered(self._context, op, run) for op in self._gathers)
+        return {f"source{index}": each for index, each in enumerate(gathered)}
 
-    def declare_sources(self, run: str) -> list[str]:
-        return [f"const auto {_source(op)} = {gathered(op, run)};" for op in self._gathers]
-
-    def on_chip(self, value: Tensor | Parameter) -> str:
-        offset = self._region.offsets[value]
-        if isinstance(value, Parameter) and value.role == Role.BIAS:
-            return f"{self._region.unit.name}::Bias({offset})"
-        width = value.width if isinstance(value, Tensor) else value.shape[1]
-        return f"ChipMatrix<{self._element(value)}, {width}>({offset})"
-
-    def declare_gradients(self) -> list[str]:
-        return [f"{kind} gradient{index};" for index, kind in enumerate(self._region.gradients)]
+    def declare_sums(self) -> list[str]:
+        return [f"{kind} sum{index};" for index, kind in enumerate(self._region.sums)]
 
     def declare_ahead(self) -> str:
-        return f"decltype(gather_row_tile({self.sources[0]}, 0)) ahead;"
+        return f"RowTile<Real, {self._gathers[0].output.width}> ahead;"
 
     def gather_ahead(self, index: str) -> str:
-        return f"ahead = gather_row_tile({self.sources[0]}, {index});"
+        return f"ahead = gather_row_tile(source0, {index});"
 
-    def with_rows(self, lines: list[str]) -> str:
-        """For those of the block's warps that have any."""
-        block_shape = self._region.block_shape
-        head = (
-            ""
-            if block_shape.row_tiles == block_shape.warps
-            else f"if (own_warp() < {block_shape.row_tiles})"
-        )
-        return emitter.braced(head, lines)
+    def iteration(self, gathers_ahead: bool, next_index: str = "") -> list[str]:
+        """Takes a warp's rows through the region, and leaves in the stash what the sums need.
 
-    def iteration(self, gathers_ahead: bool, next_index: str = "") -> str:
-        """Takes the block's rows through the region, and leaves what the gradients need.
-
-        With `gathers_ahead`, its inputs are in `ahead`. It leaves those of any `next_index` there.
+        With `gathers_ahead`, its first gather is in `ahead`, and then that of any `next_index`.
         """
-        nodes, carried = self._region.nodes, self._gathers[:1] if gathers_ahead else []
-        self._produced.update(dict.fromkeys(carried, "ahead"))
+        nodes = self._flow.nodes
+        if gathers_ahead:
+            self._row_tiles[self._gathers[0]] = "ahead"
         # A narrow target is asked for at once, so that it has arrived when the loss needs it.
-        lines = [self._gather(op) for op in self._gathers if op.output.width <= FRAGMENT]
-        lines += map(self._read, self._narrow_inputs)
-        refilling = nodes[0 if self._region.keeps_inputs_ahead else -1]
+        lines = [line for op in self._gathers if _is_narrow(op.output) for line in self._gather(op)]
+        losses = (node for node in nodes if isinstance(node.op, ops.Loss))
+        early = {
+            tensor: None
+            for node in losses
+            for tensor in node.reloaded
+            if _is_narrow(tensor) and self._flow.reloads[tensor] == 1
+            if tensor not in self._flow.writers
+        }
+        lines += [line for tensor in early for line in self._read(tensor)]
+        refilling = nodes[-1]
+        if self._region.keeps_inputs_ahead:
+            refilling = next(node for node in nodes if is_gather(node.op))
         for node in nodes:
-            lines += self._emit_node(node)
-            if carried and next_index and node is refilling:
+            lines += self._node(node, [tensor for tensor in node.reloaded if tensor not in early])
+            if gathers_ahead and next_index and node is refilling:
                 lines.append(self.gather_ahead(next_index))
-        return self.with_rows(lines)
-
-    def barrier(self) -> str:
-        return emitter.call("block_barrier", [self._region.uses_warpgroups]) + ";"
+        return lines + self._clear_rows_past()
 
     def accumulate(self) -> list[str]:
-        lines = [self.barrier()]
-        for index, gradient in enumerate(self._region.gradients):
-            op, row_tiles = gradient.layer.weight, self._region.block_shape.row_tiles
-            operands = self.on_chip(op.grad), self.on_chip(op.input)
-            lines.append(f"gradient{index}.{emitter.call('accumulate', [row_tiles], *operands)};")
+        """Follows a barrier."""
+        lines, row_tiles = [], self._region.block_shape.row_tiles
+        for index, (each, _, _) in enumerate(self._region.sums):
+            pending = Counter(each.vector_terms)
+            for op in each.products:
+                operands = map(self._for_sums, (op.grad, op.input))
+                call = emitter.call("accumulate", [row_tiles, pending[op.grad] > 0], *operands)
+                lines.append(f"sum{index}.{call};")
+                pending[op.grad] -= 1
+            for tile in (+pending).elements():
+                lines.append(f"sum{index}.accumulate<{row_tiles}>({self._for_sums(tile)});")
         return lines
 
+    def _clear_rows_past(self) -> list[str]:
+        region = self._region
+        terms = [term for each in region.sums for term in each.sum.terms]
+        reread = self._flow.reloads.keys() - region.stashed
+        cleared = padding.to_clear(self._flow.ops, reread, terms)
+        tiles = dict.fromkeys(tile for term in terms for tile in term if tile in cleared)
+        lines = [f"clear_rows_past(warp, {self._rows}, {self._for_sums(tile)});" for tile in tiles]
+        head = f"if (warp.first + kFragmentSize > {self._rows})"
+        return [emitter.braced(head, lines)] if lines else []
+
+    def _on_chip(self, value: Tile | Parameter, kind: str) -> str:
+        return on_chip(slot := Slot(value, kind), self._region.offsets[slot])
+
+    def _for_sums(self, tile: Tile) -> str:
+        return self._on_chip(tile, self._region.elements.for_matmuls(tile))
+
+    def _new(self, key: object, name: str = "row_tile") -> str:
+        self._row_tiles[key] = f"{name}{next(self._numbers)}"
+        return self._row_tiles[key]
+
+    def _node(self, node: Node, reloaded: Sequence[Tensor]) -> Iterator[str]:
+        op, region, elements = node.op, self._region, self._region.elements
+        slots = [Slot(tensor, elements.for_reloading(tensor)) for tensor in reloaded]
+        stashed = [slot for slot in slots if slot in self._stashed]
+        for tensor, slot in zip(reloaded, slots, strict=True):
+            if slot not in stashed:
+                yield from self._read(tensor)
+        # The stash is near, so an epilogue's operands need not take registers during the matmul.
+        late = [s for s in stashed if node.matmul and s.value is not node.matmul.tensors[0]]
+        yield from (self._unstash(slot) for slot in stashed if slot not in late)
+        yield from self._produce(ops.unfused(op))
+        yield from map(self._unstash, late)
+        outputs = [value for value in op.writes if isinstance(value, Tile)]
+        for tile in outputs:
+            kind = f"RowTile<{elements.in_registers(tile)}, {tile.width}>"
+            yield f"auto {self._new(tile)} = {kind}::zeros();"
+        yield from self._compute(op)
+        for tile in outputs:
+            yield from self._stash(tile)
+            if isinstance(tile, Tensor) and tile in region.in_memory:
+                arguments = "warp", self._rows, self._memory(tile), self._row_tiles[tile]
+                yield emitter.call("write_row_tile", [], *arguments) + ";"
+
+    def _gather(self, op: ops.Gather) -> Iterator[str]:
+        if op not in self._row_tiles:
+            source = f"source{self._gathers.index(op)}"
+            yield f"const auto {self._new(op, 'gathered')} = gather_row_tile({source}, index);"
+
+    def _read(self, tensor: Tensor) -> Iterator[str]:
+        template = self._region.elements.in_registers(tensor), tensor in self._flow.writers
+        call = emitter.call("read_row_tile", template, "warp", self._rows, self._memory(tensor))
+        yield f"const auto {self._new(tensor)} = {call};"
+        yield from self._stash(tensor)
+
+    def _stash(self, tile: Tile) -> Iterator[str]:
+        elements = self._region.elements
+        kinds = [elements.for_matmuls(tile)]
+        kinds += [elements.for_reloading(tile)] if isinstance(tile, Tensor) else []
+        for slot in (Slot(tile, kind) for kind in kinds):
+            if slot in self._region.offsets and slot not in self._stashed:
+                self._stashed.add(slot)
+                yield f"stash({self._on_chip(*slot)}, {self._row_tiles[tile]});"
+
+    def _unstash(self, slot: Slot) -> str:
+        return f"const auto {self._new(slot.value)} = unstash({self._on_chip(*slot)});"
+
+    def _produce(self, op: ops.Op) -> Iterator[str]:
+        """Defines the row tile that goes into an epilogue, if there is one."""
+        if isinstance(op, ops.Gather):
+            yield from self._gather(op)
+        elif isinstance(op, ops.Take):
+            yield from self._take(op)
+        elif isinstance(op, ops.Matmul):
+            unit, bias = self._region.unit, op.bias if isinstance(op, ops.Dense) else None
+            start = self._on_chip(bias, unit.bias) if bias else "Zeros{}"
+            operands = start, self._row_tiles[op.tensors[0]], self._on_chip(op.weight, unit.element)
+            template = [unit.name, isinstance(op, ops.Dense), op.output.width]
+            matmul = emitter.call("fused_matmul", template, *operands)
+            yield f"const auto {self._new(op, 'matmul')} = {matmul};"
+
+    def _take(self, op: ops.Take) -> Iterator[str]:
+        taken, pulled = self._new(op, "taken"), dict[shuffles.Pull, str]()
+        yield f"Taken<{str(op.is_max).lower()}, {op.tensors[-1].width}> {taken};"
+        lines = []
+        for move in shuffles.moves(op):
+            if move.pull not in pulled:
+                position, fragment, element, lanes = move.pull
+                source = self._row_tiles[op.inputs[position]]
+                pulled[move.pull] = f"pulled{len(pulled)}"
+                call = emitter.call("pull", [hex(lanes)], source, fragment, element)
+                lines.append(f"const auto {pulled[move.pull]} = {call};")
+            arguments = move.fragment, move.element, pulled[move.pull]
+            call = emitter.call("put", [hex(move.mask), move.is_first], *arguments)
+            lines.append(f"{taken}.{call};")
+        yield emitter.braced("", lines)
+
     def _name(self, value: Operand | None) -> str:
-        if isinstance(value, Tensor):
-            return self._row_tiles[value]
-        assert value not in self._region.offsets, "a bias starts its matmul's sums"
-        return self._context.operand(self._job, value)
+        if value is None or (isinstance(value, Parameter) and value.form is not Form.VECTOR):
+            return self._memory(value)
+        if isinstance(value, Sample):
+            return f"repeating_last_row({self._memory(value)}, {self._rows})"
+        return self._on_chip(value, VECTOR) if is_vector(value) else self._row_tiles[value]
 
-    def _new(self, tensor: Tensor) -> str:
-        self._count += 1
-        self._row_tiles[tensor] = f"row_tile{self._count}"
-        return self._row_tiles[tensor]
+    def _compute(self, op: RowOp) -> Iterator[str]:
+        own: dict[Operand | None, str] = {}
 
-    def _define(self, tensor: Tensor, expression: str) -> str:
-        return f"const auto {self._new(tensor)} = {expression};"
+        def name(value: Operand | None) -> str:
+            return own.get(value) or self._name(value)
 
-    def _kind(self, tensor: Tensor) -> str:
-        is_rounded = tensor in self._multiplied or tensor in self._context.rounded_tensors
-        return self._element(tensor) if is_rounded else "Real"
+        if extent_of(op).width > 1 and not isinstance(op, ops.CrossEntropy):
+            for value in self._single_columns(op):
+                variable = f"column{next(self._numbers)}"
+                yield f"const OneColumn {variable}(warp, {name(value)});"
+                own[value] = variable
+        if isinstance(op, ops.Scatter):
+            yield pointwise.scatter_call(self._context, name, op, "warp") + ";"
+        elif isinstance(op, ops.Loss):
+            call = rowwise.loss_call(name, op, _LANES_A_ROW, "warp", self._rows)
+            yield f"add_to({loss_sums(op)}, {call});"
+        elif isinstance(op, ops.Map):
+            yield pointwise.map_call(name, self._shortened(op, own), "warp", self._rows) + ";"
+        else:
+            fused = ops.Fused(op.producer, self._shortened(op.epilogue, own))
+            if isinstance(op.producer, ops.RowReduce):
+                call = rowwise.row_reduce_call(name, fused, _LANES_A_ROW, "warp", "kAllRows")
+            elif isinstance(op.producer, ops.Lookup):
+                call = lookup_call(name, fused, "warp", self._rows)
+            else:
+                epilogue = pointwise.epilogue_function(name, fused.epilogue)
+                call = emitter.call("finish", [], "warp", self._row_tiles[op.producer], epilogue)
+            yield f"{call};"
 
-    def _element(self, value: Tensor | Parameter) -> str:
-        """A derivative such as y * (1 - y) needs all of y. Rounding it for good is quicker."""
-        element = self._region.unit.element
-        if element != "ExactTf32" or isinstance(value, Parameter):
-            return element
-        is_exact = any(_needs_digits(op, value) for op in self._context.users[value])
-        return element if is_exact else "Tf32"
+    def _single_columns(self, op: RowOp) -> list[Operand]:
+        """Its operands that have one value a row."""
+        reads = op.reads
+        if isinstance(op, ops.Fused) and not isinstance(op.producer, ops.Lookup):
+            reads = op.epilogue.inputs[1:]
+        operands = (value for value in dict.fromkeys(reads) if isinstance(value, Tensor | Sample))
+        return [value for value in operands if value.width == 1 and not is_vector(value)]
 
-    def _gather(self, op: ops.Gather) -> str:
-        if op in self._produced:
-            return ""
-        self._produced[op] = op.source.name.lower()
-        return f"const auto {self._produced[op]} = gather_row_tile({_source(op)}, index);"
-
-    def _emit_node(self, node: Node) -> Iterator[str]:
-        op, region = node.op, self._region
-        stashed = [tensor for tensor in node.reloaded if tensor in self._stashed]
-        for tensor in node.reloaded:
-            if tensor not in stashed and tensor not in self._narrow_inputs:
-                yield self._read(tensor)
-                yield from self._stash(tensor)
-        if isinstance(op, ops.Fused):
-            yield self._produce(op)
-        for tensor in stashed:
-            yield self._define(tensor, f"unstash({self.on_chip(tensor)})")
-        outputs = [value for value in op.writes if isinstance(value, Tensor)]
-        for tensor in outputs:
-            kind = f"RowTile<{self._kind(tensor)}, {tensor.width}>"
-            yield f"auto {self._new(tensor)} = {kind}::zeros();"
-        yield f"{self._compute(op)};"
-        for tensor in outputs:
-            yield from self._stash(tensor)
-            if tensor in region.in_memory:
-                destination = self._context.operand(self._job, tensor)
-                yield f"write_row_tile(warp, rows, {destination}, {self._row_tiles[tensor]});"
-
-    def _read(self, tensor: Tensor) -> str:
-        source = self._context.operand(self._job, tensor)
-        reading = emitter.call("read_row_tile", [self._kind(tensor)], "warp", "rows", source)
-        return self._define(tensor, reading)
-
-    def _stash(self, tensor: Tensor) -> Iterator[str]:
-        if tensor in self._region.offsets:
-            self._stashed.add(tensor)
-            yield f"stash({self.on_chip(tensor)}, {self._row_tiles[tensor]});"
-
-    def _produce(self, op: ops.Fused) -> str:
-        """Defines what goes into the epilogue."""
-        producer, unit = op.producer, self._region.unit.name
-        if isinstance(producer, ops.Gather):
-            return self._gather(producer)
-        assert isinstance(producer, ops.Matmul)
-        bias = shorten(op.epilogue).bias
-        start = self.on_chip(bias) if bias else "Zeros{}"
-        operands = start, self._row_tiles[producer.tensors[0]], self.on_chip(producer.weight)
-        template = [unit, isinstance(producer, ops.Dense), producer.output.width]
-        self._count += 1
-        self._produced[producer] = f"matmul{self._count}"
-        matmul = emitter.call("fused_matmul", template, *operands)
-        return f"const auto {self._produced[producer]} = {matmul};"
-
-    def _compute(self, op: ops.Op) -> str:
-        if isinstance(op, ops.Fused):
-            short = shorten(op.epilogue)
-
-            def name(value: Operand | None) -> str:
-                plain = self._name(value)
-                is_rectified = value in short.rectified
-                return f"Rectifying<decltype({plain})>{{{plain}}}" if is_rectified else plain
-
-            epilogue = epilogue_function(name, short.epilogue)
-            return emitter.call("finish", [], "warp", self._produced[op.producer], epilogue)
-        if isinstance(op, Pointwise):
-            return pointwise_call(self._name, op, "warp")
-        assert isinstance(op, Rowwise)
-        call = rowwise_call(self._name, op, _LANES_A_ROW, "warp")
-        return f"add_to(losses, {call})" if isinstance(op, Loss) else call
+    def _shortened(self, op: ops.Map, names: dict[Operand | None, str]) -> ops.Map:
+        """With outputs that stand for its row tiles, whose `names` apply any last ReLU."""
+        formula, are_relus = without_last_relus(op.formula)
+        outputs = tuple(op.extent.new_tensor() for _ in op.outputs)
+        for output, tile, is_relu in zip(outputs, op.outputs, are_relus, strict=True):
+            plain = self._row_tiles[tile]
+            names[output] = f"Rectifying<decltype({plain})>{{{plain}}}" if is_relu else plain
+        return ops.Map(formula, op.inputs, outputs)
 
 
-def _source(op: ops.Gather) -> str:
-    return f"all_{op.source.name.lower()}"
+def loss_sums(op: ops.Loss) -> str:
+    """The variable that holds a thread's (loss, hits)."""
+    return f"losses{op.slot}"
 
 
-def _needs_digits(op: ops.Op, tensor: Tensor) -> bool:
-    """Whether the op does more with the tensor than multiply it or test its sign."""
-    if tensor not in op.reads or isinstance(op, ops.GradientOp):
-        return False
-    mapped = op.epilogue if isinstance(op, ops.Fused) else op
-    if not isinstance(mapped, ops.Map):
-        return True
-    formula, inputs = mapped.formula, mapped.inputs
-    return tensor in inputs and not formula.tests_only_sign(inputs.index(tensor))
+def _is_narrow(tensor: Tensor) -> bool:
+    return tensor.width <= FRAGMENT

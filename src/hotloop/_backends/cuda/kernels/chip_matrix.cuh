@@ -1,7 +1,26 @@
-// A matrix of fragments in shared memory, which can be read as it is or transposed.
+// Vectors in shared memory, and matrices of fragments, which can be read as they are or transposed.
 #pragma once
 
 #include "fragment.cuh"
+
+// Padded with zeros to whole fragments. To a map, it is the same in every row.
+struct ChipVector {
+  Real* values;
+
+  INLINE explicit ChipVector(int offset) : values(on_chip<Real>(offset)) {}
+
+  INLINE Real get(int column) const { return values[column]; }
+  INLINE void set(int column, Real value) const { values[column] = value; }
+  INLINE Real first(int /* row */) const { return values[0]; }
+  INLINE Vec4<Real> load(int /* row */, int column) const { return load_vec4(values + column); }
+
+  // As a bias, it starts a matmul's sums.
+  INLINE void begin(Fragment<Real>& sums, int across) const {
+    const Vec4<Real> vec4 = load(0, own_column(across));
+    sums.store(0, vec4);
+    sums.store(1, vec4);
+  }
+};
 
 // A fragment is 8 by 8 squares of 2 by 2 values. A lane has two of them either way, and the
 // exclusive or spreads those of any eight lanes over all the banks.

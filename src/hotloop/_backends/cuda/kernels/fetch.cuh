@@ -37,17 +37,18 @@ class FetchedWeight {
   Fragment<Real> fragments_[kCount];
 };
 
-// As `FetchedWeight`. The model's storage pads a bias with zeros to more than a whole fragment.
 template <int kWidth>
-class FetchedBias {
+class FetchedVector {
  public:
-  INLINE explicit FetchedBias(Rows<Real, kWidth> bias) {
-    for_own([&](int i, int output) { values_[i] = __ldcg(bias.at(0, output)); });
+  INLINE explicit FetchedVector(Rows<Real, kWidth> vector) {
+    for_own([&](int i, int column) {
+      values_[i] = column < kWidth ? __ldcg(vector.at(0, column)) : 0;
+    });
   }
 
-  template <class Bias>
-  INLINE void put(Bias chip) const {
-    for_own([&](int i, int output) { chip.set(output, values_[i]); });
+  template <class Vector>
+  INLINE void put(Vector chip) const {
+    for_own([&](int i, int column) { chip.set(column, values_[i]); });
   }
 
  private:
@@ -57,8 +58,8 @@ class FetchedBias {
   static INLINE void for_own(Visit visit) {
 #pragma unroll
     for (int i = 0; i < divide_up(kPadded, kThreads); ++i) {
-      if (const int output = i * kThreads + threadIdx.x; output < kPadded) {
-        visit(i, output);
+      if (const int column = i * kThreads + threadIdx.x; column < kPadded) {
+        visit(i, column);
       }
     }
   }

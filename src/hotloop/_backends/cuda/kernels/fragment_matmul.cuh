@@ -2,7 +2,8 @@
 //
 // Each has the same `multiply`: sums[n] = start + the sum over k < kDepth of
 // left(k) * right(n, k)^T, where `right` is a `ChipMatrix` from its fragment `first` on, read as it
-// is or transposed. `start` is `Zeros`, `OldSums`, or the unit's kind of `Bias` in shared memory.
+// is or transposed. `start` is `Zeros`, `OldSums` or a bias: a `ChipVector`, unless the unit has
+// its own kind of `Bias`.
 #pragma once
 
 #include "chip_matrix.cuh"
@@ -17,21 +18,6 @@ struct OldSums {
   INLINE void begin(Fragment<Real>&, int /* across */) const {}
 };
 
-struct PlainBias {
-  Real* values;
-
-  INLINE explicit PlainBias(int offset) : values(on_chip<Real>(offset)) {}
-
-  INLINE Real get(int output) const { return values[output]; }
-  INLINE void set(int output, Real value) const { values[output] = value; }
-
-  INLINE void begin(Fragment<Real>& sums, int across) const {
-    const Vec4<Real> vec4 = load_vec4(values + own_column(across));
-    sums.store(0, vec4);
-    sums.store(1, vec4);
-  }
-};
-
 template <int kCount, class Start>
 INLINE void begin_sums(Fragment<Real> (&sums)[kCount], Start start) {
 #pragma unroll
@@ -42,8 +28,6 @@ INLINE void begin_sums(Fragment<Real> (&sums)[kCount], Start start) {
 
 // Plain fused multiply-adds: true float32 and float64 on any GPU.
 struct PlainFragments {
-  using Bias = PlainBias;
-
   template <int kDepth, bool kTransposed, int kCount, class Start, class Left, class Right>
   static INLINE void multiply(Fragment<Real> (&sums)[kCount], Start start, Left left, Right right,
                               int first) {
@@ -100,8 +84,6 @@ INLINE void add_rows(float (&sums)[2], const Fragment<Bfloat16>& fragment) {
 
 // `mma.sync`, on tf32 or bfloat16.
 struct TensorFragments {
-  using Bias = PlainBias;
-
   template <int kDepth, bool kTransposed, int kCount, class Start, class Left, class Right>
   static INLINE void multiply(Fragment<Real> (&sums)[kCount], Start start, Left left, Right right,
                               int first) {

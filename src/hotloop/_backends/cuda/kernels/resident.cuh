@@ -1,16 +1,77 @@
-// The resident plan's helpers: one block trains a whole network as a fused region, many steps a
-// launch. A sweep is a grid of such blocks.
+// The resident plan: one block trains a whole network as a fused region, many steps a launch. A
+// sweep is a grid of such blocks.
 //
-// The weights and the records live in shared memory. The optimizer's state lives in the registers
-// of the thread that computes the weight's gradient, so a gradient is never stored.
+// `train_member` runs the steps of a generated `Network`, which has:
+//   kRows, kHasFixedRows   the most rows of its region, and whether they are not the batch's
+//   kRowTiles              the warps that have rows
+//   kUsesWarpgroups, kGathers, kGathersAhead, kNorms
+//   kWeightSource          the array of the rows' weights in a mean, or `kUnweighted`
+//   coefficients()         the formula for `compute_coefficients`
+//   load(), save()         what its members' constructors do not load; and all that is trained
+//   prefetch(index), gather_ahead(index)   for a row of the data set
+//   begin_step()           clears its sums, and computes what follows from the parameters alone
+//   pass(...), accumulate()    take a warp's rows through the region, and add the block's to the
+//   sums finish_sums(rows)      computes what follows from those report_losses(report)  calls
+//   report(slot, this thread's part of that total) add_squares(squares)   adds this thread's part
+//   of each squared norm update(by_rule, norms) returns whether a weight overflowed
 #pragma once
 
 #include "fused.cuh"
+#include "resident_parameter.cuh"
 #include "step.cuh"
 
-template <class Record>
-INLINE void copy_record(Record* destination, const Record* source) {
-  if (threadIdx.x < sizeof(Record) / sizeof(int64)) {
+constexpr int kUnweighted = -1;
+// An update's coefficients take one thread microseconds, so this many compute those of coming
+// steps.
+constexpr int kPreparedSteps = 32;
+
+// One model's buffers.
+struct Member {
+  Run* run;
+  Counters* counters;
+  double* history;
+  Real* parameters;
+  Real* optimizer_state;
+  Real* constants;
+};
+
+// What the loop keeps in shared memory, after the network's values.
+template <class Network>
+struct ChipRecords {
+  Coefficients table[kPreparedSteps][kRules];
+  RunState run;
+  Counters counters;
+  double totals[kTotals];
+  double by_warp[kTotals][Network::kRowTiles];  // the batch's
+  double squares[Network::kNorms + 1][kWarps];
+  uint32 orders[2][Network::kGathers ? Network::kRows : 1];  // this batch's and the next one's
+};
+
+// The `Worker` (see pointwise.cuh) for ops on vectors: the block's first warp.
+struct VectorWarp {};
+
+template <int kWidth, class Visit>
+INLINE void for_each_vec4(VectorWarp, int /* rows */, Visit visit) {
+  for_own_columns<kWidth, kWarp>(0, [&](int column) { visit(0, column); });
+}
+
+template <int kWidth, int kLanes, class Visit>
+INLINE void for_each_row(VectorWarp, int /* rows */, Visit visit) {
+  visit(SharedRow<kWidth, kLanes>{0, true});
+}
+
+// The whole block sees their results afterwards.
+template <class... Ops>
+INLINE void run_vector_ops(Ops... ops) {
+  if (own_warp() == 0) {
+    ((ops(), __syncwarp()), ...);
+  }
+  __syncthreads();
+}
+
+template <class Value>
+INLINE void copy_record(Value* destination, const Value* source, int count = 1) {
+  if (threadIdx.x < count * sizeof(Value) / sizeof(int64)) {
     reinterpret_cast<int64*>(destination)[threadIdx.x] =
         reinterpret_cast<const int64*>(source)[threadIdx.x];
   }
@@ -33,216 +94,186 @@ INLINE void prefetch_row(Source source, uint32 index) {
 }
 
 // Computes a batch's row indices, and prefetches the rows. Any past a short batch repeat its last.
-template <int kCapacity, class... Sources>
-INLINE void compute_row_indices(const Run* run, const Counters* counters, uint32* order,
-                                Sources... sources) {
+template <class Network>
+INLINE void compute_row_indices(const Network& network, const RunState* run,
+                                const Counters* counters, uint32* order) {
 #pragma unroll 1
-  for (int row = thread_from_end(); row < kCapacity; row += kThreads) {
-    const uint32 index = order[row] = BatchOrder(run, counters)[min(row, int(run->rows) - 1)];
-    (prefetch_row(sources, index), ...);
+  for (int row = thread_from_end(); Network::kGathers && row < Network::kRows; row += kThreads) {
+    order[row] = BatchOrder(run, counters)[min(row, int(run->rows) - 1)];
+    network.prefetch(order[row]);
   }
 }
 
-template <int kCapacity, class... Sources>
-INLINE void compute_next_row_indices(const Run* run, const Counters* counters, uint32* order,
-                                     Sources... sources) {
-  if (thread_from_end() < kCapacity) {
-    for_next_batch(run, counters, [&](const Run* next_run, const Counters* next_counters, int) {
-      compute_row_indices<kCapacity>(next_run, next_counters, order, sources...);
-    });
+template <class Network>
+INLINE uint32 index_to_gather(const uint32* order, WarpRows warp) {
+  return Network::kGathers ? order[row_to_gather(warp, Network::kRows)] : 0;
+}
+
+template <class Network>
+INLINE void gather_first_rows(Network& network, const uint32* order) {
+  if (Network::kGathersAhead && own_warp() < Network::kRowTiles) {
+    network.gather_ahead(index_to_gather<Network>(order, {kFragmentSize * own_warp()}));
   }
 }
 
-// Each warp computes the whole weight sum, which is faster than a barrier.
-INLINE double warp_weight_sum(const Run* run, const uint32* order, int source) {
-  return sum_lanes<kWarp>(partial_weight_sum(run, order, source, threadIdx.x % kWarp, kWarp));
+// Each warp computes the whole of it, which is faster than a barrier.
+template <class Network>
+INLINE double chip_weight_sum(const RunState* run, const uint32* order) {
+  if constexpr (Network::kWeightSource == kUnweighted) {
+    return int(run->rows);
+  } else {
+    const int lane = threadIdx.x % kWarp;
+    return sum_lanes<kWarp>(partial_weight_sum(run, order, Network::kWeightSource, lane, kWarp));
+  }
+}
+
+INLINE void require_finite(RunState* run, double2 loss_and_hits) {
+  if (!isfinite(loss_and_hits.x)) {
+    run->diverged = 1;
+  }
 }
 
 // Volatile, or else the load would take in neighbouring fields, which other threads write.
-INLINE bool has_diverged(const volatile Run* run) {
+INLINE bool has_diverged(const volatile RunState* run) {
   return run->diverged;
 }
 
-INLINE void chip_advance(Run* run, Counters* counters) {
-  if (thread_from_end() == 0) {
-    Run now = *run;
-    store_next_position<true>(run, counters, now, *counters);
-  }
-}
-
-// After a step's last barrier, since the next step needs none of it.
-template <int kRowTiles>
-INLINE void chip_count(Run* run, Totals* history, const double2* by_warp, double weight_sum,
-                       bool overflowed) {
-  if (thread_from_end() == 0) {
-    Totals batch{0, weight_sum, 0};
-#pragma unroll
-    for (int warp = 0; warp < kRowTiles; ++warp) {
-      batch.loss += by_warp[warp].x;
-      batch.hits += by_warp[warp].y;
+// Forward and back. It passes a barrier after the last loss.
+template <class Network>
+INLINE void sum_gradients(Network& network, int rows, const uint32* order, double weight_sum) {
+  constexpr int kBlockRows = kFragmentSize * Network::kRowTiles;
+  network.begin_step();
+#pragma unroll 1
+  for (int first = 0;; first += kBlockRows) {
+    const WarpRows warp{first + kFragmentSize * own_warp()};
+    const uint32 index = index_to_gather<Network>(order, warp);
+    if (Network::kRowTiles == kWarps || own_warp() < Network::kRowTiles) {
+      network.pass(warp, rows, index, weight_sum);
     }
-    count_batch(run, history, *run, batch);
-    run->overflowed = overflowed;
+    block_barrier<Network::kUsesWarpgroups>();
+    network.accumulate();
+    if (Network::kRows <= kBlockRows || first + kBlockRows >= rows) {
+      break;
+    }
+    __syncthreads();
   }
+  network.finish_sums(rows);
 }
 
-// An update's coefficients take one thread microseconds, so each of `kSteps` threads computes those
-// of one coming step. They are ready after the next barrier.
-template <int kSteps, class Formula>
-INLINE void prepare_updates(int step, const Run* run, const Counters* counters, Coefficients* table,
-                            Formula formula) {
-  if (step % kSteps == 0 && thread_from_end() < kSteps) {
-    formula(static_cast<double>(counters->step + thread_from_end()), run->settings,
-            table[thread_from_end()].values);
-  }
-}
-
-// A parameter's place in the model's storage.
-struct ParameterStorage {
-  Real* weights;
-  Real* optimizer_state;
-  int64 state_stride;
-};
-
-// A weight's exact values, from the matmuls' copy or else from the registers.
-template <class T>
-INLINE Fragment<Real> exact_weight(const Fragment<T>& weight, const Fragment<Real>& /* kept */) {
-  return converted<Real>(weight);
-}
-
-#if CAPABILITY >= 80
-INLINE Fragment<Real> exact_weight(const Fragment<Bfloat16>&, const Fragment<Real>& kept) {
-  return kept;
-}
-#endif
-
-// `converted`, without its test for NaN.
-template <class T>
-INLINE Fragment<T> from_finite(const Fragment<Real>& weight) {
-  return converted<T>(weight);
-}
-
-template <>
-INLINE Fragment<ExactTf32> from_finite(const Fragment<Real>& weight) {
-  Fragment<ExactTf32> fragment;
+// Every thread gets each squared norm, summed in a fixed order.
+template <class Network>
+INLINE void sum_norms(const Network& network, ChipRecords<Network>& chip, Real* norms) {
+  double squares[Network::kNorms + 1] = {};
+  network.add_squares(squares);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    fragment.at(i / 4, i % 4) = ExactTf32::raised(weight.at(i / 4, i % 4));
+  for (int norm = 0; norm < Network::kNorms; ++norm) {
+    const double total = sum_lanes<kWarp>(squares[norm]);
+    if (threadIdx.x % kWarp == 0) {
+      chip.squares[norm][own_warp()] = total;
+    }
   }
-  return fragment;
+  __syncthreads();
+#pragma unroll
+  for (int norm = 0; norm < Network::kNorms; ++norm) {
+    norms[norm] = sum_lanes<kWarps>(chip.squares[norm][threadIdx.x % kWarps]);
+  }
 }
 
-// The optimizer's state for a warp's part of a weight, which `Gradient` (a `LayerGradient`) says.
-// State arrays have one more element, since an array cannot be empty.
-template <class Gradient, class T, int kStateSize>
-class ResidentWeight {
- public:
-  INLINE ResidentWeight(ChipMatrix<T, Gradient::kInputs> chip, ParameterStorage storage)
-      : chip_(chip) {
-    Gradient::for_own_fragments([&](int m, int n, int down, int across) {
-      const auto read = [&](Real* data) {
-        return read_fragment<Real>(Matrix{data}, Gradient::kOutputs, {kFragmentSize * down},
-                                   across);
-      };
-      kept_[m][n] = read(storage.weights);
-      chip_.store(down, across, converted<T>(kept_[m][n]));
+// After a step's last barrier, since the next step needs none of it. A thread keeps each total.
+template <class Network>
+INLINE void count_batch(ChipRecords<Network>& chip, double* history, double weight_sum) {
+  if (const int slot = thread_from_end(); slot < kTotals) {
+    double batch = slot == kWeightSumSlot ? weight_sum : 0;
 #pragma unroll
-      for (int slot = 0; slot < kStateSize; ++slot) {
-        state_[m][n][slot] = read(storage.optimizer_state + slot * storage.state_stride);
+    for (int warp = 0; warp < Network::kRowTiles; ++warp) {
+      batch += chip.by_warp[slot][warp];
+    }
+    RunState now = chip.run;
+    now.passes -= now.position == 0;
+    store_total(chip.totals, history, now, slot, chip.totals[slot] + batch);
+  }
+}
+
+// Returns whether another step may follow.
+template <class Network>
+INLINE bool train_step(Network& network, ChipRecords<Network>& chip, Member member, int step) {
+  const int rows = Network::kHasFixedRows ? Network::kRows : chip.run.rows;
+  const uint32* order = chip.orders[step % 2];
+  uint32* next_order = chip.orders[(step + 1) % 2];
+  const double weight_sum = chip_weight_sum<Network>(&chip.run, order);
+  if (step % kPreparedSteps == 0 && thread_from_end() < kPreparedSteps) {
+    compute_coefficients(member.run, chip.counters.step + thread_from_end(),
+                         chip.table[thread_from_end()], network.coefficients());
+  }
+  if (thread_from_end() < Network::kRows) {
+    for_next_batch(&chip.run, &chip.counters, [&](auto run, auto counters, int) {
+      compute_row_indices(network, run, counters, next_order);
+    });
+  }
+  sum_gradients(network, rows, order, weight_sum);
+  if (has_diverged(&chip.run)) {
+    return false;
+  }
+
+  if (thread_from_end() == 0) {
+    RunState now = chip.run;
+    Counters time = chip.counters;
+    move_on<true>(now, time);
+    store_position(&chip.run, &chip.counters, now, time);
+  }
+  if (own_warp() < Network::kRowTiles) {
+    network.report_losses([&](int slot, double own) {
+      const double total = sum_lanes<kWarp>(own);
+      if (threadIdx.x % kWarp == 0) {
+        chip.by_warp[slot][own_warp()] = total;
       }
     });
   }
-
-  INLINE void save(ParameterStorage storage) const {
-    Gradient::for_own_fragments([&](int m, int n, int down, int across) {
-      const auto write = [&](const Fragment<Real>& fragment, Real* data) {
-        write_fragment(fragment, Matrix{data}, Gradient::kOutputs, {kFragmentSize * down}, across);
-      };
-      write(exact_weight(chip_.template load<false>(down, across), kept_[m][n]), storage.weights);
-#pragma unroll
-      for (int slot = 0; slot < kStateSize; ++slot) {
-        write(state_[m][n][slot], storage.optimizer_state + slot * storage.state_stride);
-      }
-    });
+  gather_first_rows(network, next_order);
+  Real norms[Network::kNorms + 1];
+  if constexpr (Network::kNorms > 0) {
+    sum_norms(network, chip, norms);
   }
-
-  // Applies `rule`, as `updating_sink` does. Returns whether any weight overflowed.
-  template <class Rule>
-  INLINE bool update(const Gradient& gradient, const Coefficients& coefficients, Rule rule) {
-    bool overflowed = false;
-    Gradient::for_own_fragments([&](int m, int n, int down, int across) {
-      Fragment<Real> weight = exact_weight(chip_.template load<false>(down, across), kept_[m][n]);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int row = i / 4;
-        const int column = i % 4;
-        // A constant, which spares a narrow weight some work.
-        if (row < Gradient::kOutputs && column < Gradient::kInputs) {
-          Real state[kStateSize + 1];
-#pragma unroll
-          for (int slot = 0; slot < kStateSize; ++slot) {
-            state[slot] = state_[m][n][slot].at(row, column);
-          }
-          overflowed |= rule(weight.at(row, column), gradient.sums[m][n].at(row, column), 0, state,
-                             coefficients.values);
-#pragma unroll
-          for (int slot = 0; slot < kStateSize; ++slot) {
-            state_[m][n][slot].at(row, column) = state[slot];
-          }
-        }
-      }
-      kept_[m][n] = weight;
-      chip_.store(down, across, from_finite<T>(weight));
-    });
-    return overflowed;
+  bool overflowed = network.update(chip.table[step % kPreparedSteps], norms);
+  if constexpr (Network::kUsesWarpgroups) {
+    publish_to_warpgroups();
   }
-
- private:
-  using Matrix = Rows<Real, Gradient::kInputs>;
-
-  ChipMatrix<T, Gradient::kInputs> chip_;
-  Fragment<Real> kept_[Gradient::kDown][Gradient::kAcross] = {};  // only bfloat16 ever reads it
-  Fragment<Real> state_[Gradient::kDown][Gradient::kAcross][kStateSize + 1] = {};
-};
-
-// The same for a bias. The model's storage pads it with zeros to more than a whole fragment.
-template <class Gradient, class Bias, int kStateSize>
-class ResidentBias {
- public:
-  INLINE ResidentBias(Bias chip, ParameterStorage storage) : chip_(chip) {
-    Gradient::for_own_biases([&](int m, int output) {
-      chip_.set(output, storage.weights[output]);
-#pragma unroll
-      for (int slot = 0; slot < kStateSize; ++slot) {
-        state_[m][slot] = storage.optimizer_state[slot * storage.state_stride + output];
-      }
-    });
+  overflowed = __syncthreads_or(overflowed);
+  count_batch(chip, member.history, weight_sum);
+  if (overflowed && thread_from_end() == 0) {
+    chip.run.overflowed = 1;
   }
+  return !overflowed;
+}
 
-  INLINE void save(ParameterStorage storage) const {
-    Gradient::for_own_biases([&](int m, int output) {
-      storage.weights[output] = chip_.get(output);
-#pragma unroll
-      for (int slot = 0; slot < kStateSize; ++slot) {
-        storage.optimizer_state[slot * storage.state_stride + output] = state_[m][slot];
-      }
-    });
+// The records lie at `kOffset` of shared memory, which ends at `kEnd`.
+template <class Network, int kOffset, int kEnd>
+INLINE void train_member(Member member, int steps) {
+  static_assert(kOffset + sizeof(ChipRecords<Network>) <= kEnd);
+  if (member.run->diverged || member.run->overflowed) {
+    return;
   }
-
-  template <class Rule>
-  INLINE bool update(const Gradient& gradient, const Coefficients& coefficients, Rule rule) {
-    bool overflowed = false;
-    Real totals[Gradient::kDown];
-    gradient.total_biases(totals);
-    Gradient::for_own_biases([&](int m, int output) {
-      Real value = chip_.get(output);
-      overflowed |= rule(value, totals[m], 1, state_[m], coefficients.values);
-      chip_.set(output, value);
-    });
-    return overflowed;
+  auto& chip = *on_chip<ChipRecords<Network>>(kOffset);
+  copy_record<RunState>(&chip.run, member.run);
+  copy_record(&chip.counters, member.counters);
+  copy_record(chip.totals, member.run->totals, kTotals);
+  for (int index = threadIdx.x; index < kTotals * Network::kRowTiles; index += kThreads) {
+    chip.by_warp[index / Network::kRowTiles][index % Network::kRowTiles] = 0;
   }
-
- private:
-  Bias chip_;
-  Real state_[Gradient::kDown][kStateSize + 1] = {};
-};
+  Network network{member, &chip.run, &chip.counters};
+  compute_row_indices(network, member.run, member.counters, chip.orders[0]);
+  network.load();
+  block_barrier<Network::kUsesWarpgroups>();
+  gather_first_rows(network, chip.orders[0]);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    if (!train_step(network, chip, member, step)) {
+      break;
+    }
+  }
+  __syncthreads();
+  copy_record<RunState>(member.run, &chip.run);
+  copy_record(member.counters, &chip.counters);
+  copy_record(member.run->totals, chip.totals, kTotals);
+  network.save();
+}

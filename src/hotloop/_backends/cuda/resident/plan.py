@@ -1,31 +1,17 @@
-"""Whether a whole training step fits on chip, and the kernel that then runs it."""
+"""Chooses the resident kernel's blocks."""
 
 import math
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, replace
 
-from hotloop._backends.cuda.fused.layout import (
-    NARROW_INPUTS,
-    BlockShape,
-    FusedRegion,
-    Needs,
-    fragments,
-    lay_out,
-    layers_of,
-)
-from hotloop._backends.cuda.fused.search import NOT_PLAIN, fusable, obstacle
-from hotloop._backends.cuda.limits import THREADS, WARP
+from hotloop._backends.cuda.fused.dataflow import fragments
+from hotloop._backends.cuda.fused.layout import NARROW_INPUTS, BlockShape, Layouts
+from hotloop._backends.cuda.fused.search import obstacle
+from hotloop._backends.cuda.limits import WARP
 from hotloop._backends.cuda.lowering.context import Context
-from hotloop._backends.cuda.lowering.rowwise import LOSS_BYTES_A_WARP
-from hotloop._backends.cuda.resident.source import PREPARED_STEPS, resident_source
-from hotloop._backends.memory import round_up
-from hotloop._backends.records import COUNTERS, RUN
+from hotloop._backends.cuda.resident.layout import WARPS, ResidentStep, resident_parts
+from hotloop._backends.cuda.resident.source import resident_source
 
-_WARPS = THREADS // WARP
-# One multiprocessor is no match for all of them long before this.
-_MOST_ROWS = 4096
 _AHEAD_REGISTERS = 32
-_UPDATE_INSTRUCTIONS = 340  # for a fragment, with loading and saving its state
 
 
 @dataclass(frozen=True)
@@ -39,86 +25,48 @@ class ResidentPlan:
         return [self.source]
 
 
-def find_resident_region(context: Context, most_instructions: int) -> FusedRegion | str:
+def find_resident_step(context: Context, most_instructions: int) -> ResidentStep | str:
     """With as many rows at a time as fit; or why there is none."""
-    stage = context.graph.ops
-    if not all(op.is_plain for op in stage):
-        return NOT_PLAIN
-    if not (layers := layers_of(stage)):
-        return "the network has no dense layer"
-    if context.capacity > _MOST_ROWS:
-        return f"a batch has at most {_MOST_ROWS:,} rows there, not {context.capacity:,}"
-    all_row_tiles = fragments(context.capacity)
+    if isinstance(parts := resident_parts(context), str):
+        return parts
+    layouts, vector_ops = parts
+    all_row_tiles = fragments(context.matrix_rows(layouts.flow.rows))
     even_splits = {
         math.ceil(all_row_tiles / iterations) for iterations in range(1, all_row_tiles + 1)
     }
-    for row_tiles in sorted((count for count in even_splits if count <= _WARPS), reverse=True):
-        region = lay_out(context, fusable(stage), layers, BlockShape(_WARPS, row_tiles), math.inf)
-        problem = obstacle(context, region, resident_needs(context, region), most_instructions)
-        if problem is None:
-            return region
+    for row_tiles in sorted((count for count in even_splits if count <= WARPS), reverse=True):
+        region = layouts.lay_out(layouts.flow.gradients, BlockShape(WARPS, row_tiles), math.inf)
+        step = ResidentStep(context, region, vector_ops)
+        if (problem := obstacle(context, region, step.needs, most_instructions)) is None:
+            return step
     return f"the network {problem}"
 
 
-def make_resident_plan(context: Context, region: FusedRegion, members: int) -> ResidentPlan:
+def make_resident_plan(step: ResidentStep, members: int) -> ResidentPlan:
     blocks = 1
-    if members > context.limits.multiprocessors:
-        region, blocks = _sharing_multiprocessors(context, region)
-    offsets, shared_bytes = _offsets(context, region)
-    gathers_ahead = blocks == 1 and _can_gather_ahead(context, region)
-    source = resident_source(context, region, offsets, blocks, gathers_ahead)
-    return ResidentPlan(source, WARP * region.block_shape.warps, shared_bytes)
+    if members > step.context.limits.multiprocessors:
+        step, blocks = _sharing_multiprocessors(step)
+    source = resident_source(step, blocks, gathers_ahead=blocks == 1 and _can_gather_ahead(step))
+    return ResidentPlan(source, WARP * step.region.block_shape.warps, step.needs.shared_bytes)
 
 
-def _sharing_multiprocessors(context: Context, region: FusedRegion) -> tuple[FusedRegion, int]:
+def _sharing_multiprocessors(step: ResidentStep) -> tuple[ResidentStep, int]:
     """Members fill each other's waits. Half the warps give the same bits, in fewer registers."""
-    blocks = resident_needs(context, region).blocks_a_multiprocessor(
-        region.block_shape, context.limits
-    )
-    if blocks == 1 and region.block_shape.row_tiles <= _WARPS // 2:
-        block_shape, layers = (
-            BlockShape(_WARPS // 2, region.block_shape.row_tiles),
-            layers_of(context.graph.ops),
-        )
-        half = lay_out(context, region.ops, layers, block_shape, math.inf)
-        needs = resident_needs(context, half)
-        fitting = needs.blocks_a_multiprocessor(block_shape, context.limits)
-        has_same_units = [g.unit for g in half.gradients] == [g.unit for g in region.gradients]
-        if fitting > 1 and has_same_units and needs.registers <= block_shape.most_registers:
+    context, region = step.context, step.region
+    blocks = step.needs.blocks_a_multiprocessor(region.block_shape, context.limits)
+    # They would add up a norm in another order.
+    if blocks == 1 and region.block_shape.row_tiles <= WARPS // 2 and not step.update.norms:
+        shape, flow = BlockShape(WARPS // 2, region.block_shape.row_tiles), region.flow
+        half = replace(step, region=Layouts(context, flow).lay_out(flow.gradients, shape, math.inf))
+        fitting = half.needs.blocks_a_multiprocessor(shape, context.limits)
+        units, half_units = ([s.grid.unit for s in each.region.sums] for each in (step, half))
+        if fitting > 1 and units == half_units and half.needs.registers <= shape.most_registers:
             return half, fitting
-    return region, blocks
+    return step, blocks
 
 
-def _can_gather_ahead(context: Context, region: FusedRegion) -> bool:
-    width = region.ops[0].tensors[0].width
-    registers = resident_needs(context, region).registers + _AHEAD_REGISTERS
-    has_room = width <= NARROW_INPUTS and registers <= region.block_shape.most_registers
-    return has_room and context.capacity <= region.block_shape.rows
-
-
-def resident_needs(context: Context, region: FusedRegion) -> Needs:
-    assert context.update is not None
-    copies = context.update.state_size + (context.precision == "bfloat16")  # of the exact weights
-    state = copies * region.gradient_registers
-    # With one iteration a step, the gradients are computed once the region's registers are free.
-    has_one_iteration = context.capacity <= region.block_shape.rows
-    working = region.working_registers if has_one_iteration else region.needs.registers
-    updating = _UPDATE_INSTRUCTIONS * sum(each.down * each.across for each in region.gradients)
-    # The optimizer's state is used only once a step, so the compiler may spill it.
-    return Needs(
-        _offsets(context, region)[1], region.needs.instructions + updating, working + state, state
-    )
-
-
-def _offsets(context: Context, region: FusedRegion) -> tuple[dict[str, int], int]:
-    """Of what the kernel keeps in shared memory after the region's values, and their end."""
-    sizes = {
-        "run": RUN.itemsize,
-        "counters": COUNTERS.itemsize,
-        "table": PREPARED_STEPS * context.coefficient_bytes,
-        "by_warp": _WARPS * LOSS_BYTES_A_WARP,
-        "orders": 2 * 4 * context.capacity,
-    }
-    padded = (round_up(size, 16) for size in sizes.values())
-    *starts, end = accumulate(padded, initial=region.shared_bytes)
-    return dict(zip(sizes, starts, strict=True)), end
+def _can_gather_ahead(step: ResidentStep) -> bool:
+    gathers, shape = step.region.flow.gathers, step.region.block_shape
+    has_room = step.needs.registers + _AHEAD_REGISTERS <= shape.most_registers
+    is_narrow = bool(gathers) and gathers[0].output.width <= NARROW_INPUTS
+    return has_room and is_narrow and step.iterations == 1

@@ -1,4 +1,5 @@
 import ctypes
+import math
 from typing import Any
 
 from numpy.typing import NDArray
@@ -8,6 +9,7 @@ from hotloop._backends.cuda.driver import Gpu
 from hotloop._backends.cuda.resident.plan import ResidentPlan
 from hotloop._backends.cuda.resident.source import NAME
 from hotloop._backends.interface import Backend, Program, Storage
+from hotloop._graph.graph import Graph
 from hotloop._graph.values import Tensor
 
 
@@ -15,10 +17,16 @@ class ResidentProgram(Program):
     """One launch a call. The caller's pacing keeps it short enough for a desktop's watchdog."""
 
     def __init__(
-        self, backend: Backend, gpu: Gpu, capacity: int, storage: Storage, plan: ResidentPlan
+        self,
+        backend: Backend,
+        gpu: Gpu,
+        graph: Graph,
+        capacity: int,
+        storage: Storage,
+        plan: ResidentPlan,
     ) -> None:
         self._cubin = compiler.compile_soon(plan.source, gpu.capability)
-        super().__init__(backend, capacity, storage)
+        super().__init__(backend, graph, capacity, storage)
         self._gpu = gpu
         self._plan = plan
         self._kernel: Any = None
@@ -33,11 +41,16 @@ class ResidentProgram(Program):
             self.history,
             storage.parameters,
             storage.optimizer_state,
+            self.constants,
         )
         addresses = [ctypes.c_uint64(buffer.address) for buffer in buffers]
         sizes, arguments = (
             (len(self.feeds), self._plan.threads, shared_bytes),
-            [*addresses, ctypes.c_int32(steps)],
+            [
+                *addresses,
+                ctypes.c_int64(math.prod(storage.optimizer_state.shape)),
+                ctypes.c_int32(steps),
+            ],
         )
         with self._gpu.current():
             self._gpu.launch(self._gpu.stream, self._kernel, *sizes, arguments, follows=False)

@@ -1,151 +1,207 @@
-"""Writes the resident kernel."""
+"""Writes the resident kernel: the `Network` that resident.cuh trains."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from hotloop._backends.cuda import emitter
-from hotloop._backends.cuda.fused.layout import FusedRegion
-from hotloop._backends.cuda.fused.source import RegionWriter
-from hotloop._backends.cuda.job import Job, Stored
+from hotloop._backends.cuda.fused.dataflow import fragments
+from hotloop._backends.cuda.fused.layout import VECTOR
+from hotloop._backends.cuda.fused.source import RegionWriter, fetch, loss_sums, on_chip
+from hotloop._backends.cuda.job import Argument, Job, Stored
 from hotloop._backends.cuda.limits import WARP
-from hotloop._backends.cuda.lowering import step
 from hotloop._backends.cuda.lowering.context import Context
+from hotloop._backends.cuda.lowering.operands import InMemory
+from hotloop._backends.cuda.lowering.writers import stops_update
+from hotloop._backends.cuda.resident import vectors
+from hotloop._backends.cuda.resident.layout import LoopOp, ResidentStep
 from hotloop._graph import ops
-from hotloop._graph.values import Role, Source
+from hotloop._graph.values import Form, Parameter, PartialSums
+from hotloop._graph.verifier import verify_plan
 
 NAME = "hotloop_resident"
-PREPARED_STEPS = 32
-_KINDS = {
-    "run": "Run",
-    "counters": "Counters",
-    "table": "Coefficients",
-    "by_warp": "double2",
-    "orders": "uint32",
-}
 
 
-def resident_source(
-    context: Context,
-    region: FusedRegion,
-    offsets: Mapping[str, int],
-    blocks: int,
-    gathers_ahead: bool,
-) -> str:
+class _Trained(NamedTuple):
+    """A parameter's `ResidentWeight` or `ResidentVector`."""
+
+    parameter: Parameter
+    name: str
+    declaration: str
+    storage: str
+    gradient: str  # the last arguments of its methods
+
+
+def resident_source(step: ResidentStep, blocks: int, gathers_ahead: bool) -> str:
     """`blocks` share a multiprocessor. `gathers_ahead` loads a batch during the last update."""
-    update, layout, job = context.update, context.layout, Job("", "")
-    assert update is not None
-    writer = RegionWriter(context, region, job)
-    loads: list[str] = []
-    updates, saves = [], []
-    for index, gradient in enumerate(region.gradients):
-        for parameter in (op.output.parameter for op in gradient.layer.gradient_ops):
-            name, offset = f"parameter{len(loads)}", layout.placements[parameter].offset
-            storage = (
-                f"{{parameters + {offset}, optimizer_state + {offset}, {layout.trained_size}}}"
-            )
-            kind = f"ResidentBias<{gradient}, {region.unit.name}::Bias, {update.state_size}>"
-            if parameter.role == Role.WEIGHT:
-                kind = f"ResidentWeight<{gradient}, {region.unit.element}, {update.state_size}>"
-            loads.append(f"{kind} {name}({writer.on_chip(parameter)}, {storage});")
-            updates.append(f"overflowed |= {name}.update(gradient{index}, now, rule);")
-            saves.append(f"{name}.save({storage});")
-    first_batch = []
-    if gathers_ahead:
-        first_batch = [writer.declare_ahead(), _gather_ahead(context, writer, "orders")]
-        updates.insert(0, _gather_ahead(context, writer, "next_order"))
-    one_step = _one_step(context, region, writer, update, writer.iteration(gathers_ahead), updates)
-    sources = ", ".join(writer.sources)
+    context = step.context
+    member = [
+        "runs + index",
+        "counters + index",
+        "history + index * kHistoryLength * kTotals",
+        f"parameters + index * {context.layout.size}",
+        "optimizer_state + index * state_size",
+        "constants",
+    ]
+    template = "Network", step.records_offset, step.needs.shared_bytes
     body = [
-        "const int64 member = blockIdx.x;",
-        "stored_run += member;",
-        "stored_counters += member;",
-        "history += member * kHistoryLength;",
-        f"parameters += member * {layout.size};",
-        f"optimizer_state += member * {update.state_size * layout.trained_size};",
-        "if (stored_run->diverged || stored_run->overflowed) return;",
-        *(f"{kind}* {name} = on_chip<{kind}>({offsets[name]});" for name, kind in _KINDS.items()),
-        *(f"{a.kind} a{index} = {_constant(a.value)};" for index, a in enumerate(job.arguments)),
-        f"const auto rule = {step.rule_function(update)};",
-        "copy_record(run, stored_run);",
-        "copy_record(counters, stored_counters);",
-        *writer.declare_sources("stored_run"),
-        f"compute_row_indices<{context.capacity}>(stored_run, stored_counters, orders, {sources});",
-        *loads,
-        writer.barrier(),
-        *first_batch,
-        "#pragma unroll 1",
-        emitter.braced("for (int step = 0; step < steps; ++step)", one_step),
-        "__syncthreads();",
-        "copy_record(stored_run, run);",
-        "copy_record(stored_counters, counters);",
-        *saves,
+        "const int64 index = blockIdx.x;",
+        emitter.call("train_member", template, f"{{{', '.join(member)}}}", "steps") + ";",
     ]
     head = (
         f'\nextern "C" __global__ __launch_bounds__(kThreads, {blocks})\n'
-        f"void {NAME}(Run* stored_run, Counters* stored_counters, Totals* history,\n"
-        "    Real* parameters, Real* optimizer_state, int steps)"
+        f"void {NAME}(Run* runs, Counters* counters, double* history, Real* parameters,\n"
+        "    Real* optimizer_state, Real* constants, int64 state_size, int steps)"
     )
-    preamble = context.preamble(WARP * region.block_shape.warps)
-    return "\n".join([preamble, '#include "resident.cuh"', emitter.braced(head, body), ""])
+    parts = [
+        context.preamble(WARP * step.region.block_shape.warps),
+        '#include "resident.cuh"',
+        emitter.braced("\nstruct Network", _network(step, gathers_ahead)) + ";",
+        emitter.braced(head, body),
+    ]
+    return "\n".join([*parts, ""])
 
 
-def _gather_ahead(context: Context, writer: RegionWriter, order: str) -> str:
-    row = f"row_to_gather(WarpRows{{kFragmentSize * own_warp()}}, {context.capacity})"
-    return writer.with_rows([writer.gather_ahead(f"{order}[{row}]")])
+def _network(step: ResidentStep, gathers_ahead: bool) -> list[str]:
+    context, region, job = step.context, step.region, Job("", "")
+    writer, trained = RegionWriter(context, region, job), list(_trained(step))
+    loop_ops = [op for op in context.graph.ops if isinstance(op, LoopOp)]
+    planned = [*region.ops, *step.vector_ops, *loop_ops]
+    verify_plan(context.graph, planned, [each.parameter for each in trained])
 
-
-def _one_step(
-    context: Context,
-    region: FusedRegion,
-    writer: RegionWriter,
-    update: ops.Update,
-    through_region: str,
-    updates: list[str],
-) -> list[str]:
-    capacity, block_rows = context.capacity, region.block_shape.rows
-    row_tiles, sources = region.block_shape.row_tiles, ", ".join(writer.sources)
-    is_weighted = any(isinstance(op, ops.SumWeights) for op in context.graph.ops)
-    weight_sum = (
-        f"warp_weight_sum(run, order, {Source.MEAN_WEIGHTS.value})" if is_weighted else "rows"
-    )
-    preparing = emitter.call(
-        "prepare_updates",
-        [PREPARED_STEPS],
-        *("step", "run", "counters", "table", step.coefficient_function(update)),
-    )
-    is_last = "true" if capacity <= block_rows else f"first + {block_rows} >= rows"
-    body = [
-        f"const bool is_last = {is_last};",
-        "const WarpRows warp{first + kFragmentSize * own_warp()};",
-        f"const uint32 index = order[row_to_gather(warp, {capacity})];",
-        through_region,
-        "if (!isfinite(losses.x)) run->diverged = 1;",
-        *writer.accumulate(),
-        "if (is_last) break;",
-        "__syncthreads();",
+    sources = writer.sources("member.run")
+    losses = [op for op in planned if isinstance(op, ops.Loss)]
+    sums = [f"sum{index}" for index in range(len(region.sums))] + list(map(loss_sums, losses))
+    before, after = vectors.split(step.vector_ops)
+    frozen = [
+        each for each in step.parameter_slots.items() if each[0].value not in step.update.rule_of
+    ]
+    stopping = [op for op in losses if stops_update(op) and op in region.ops]
+    methods = {
+        "auto coefficients() const": [f"return {context.rules.coefficient_function};"],
+        "void load()": fetch(InMemory(context, job), frozen, region.block_shape.warps),
+        "void save() const": [f"{each.name}.save({each.storage});" for each in trained],
+        "void prefetch(uint32 index) const": [f"prefetch_row({name}, index);" for name in sources],
+        "void gather_ahead(uint32 index)": [writer.gather_ahead("index")] * gathers_ahead,
+        "void begin_step()": [
+            *(f"{name} = {{}};" for name in sums),
+            *vectors.run_vector_ops(before, step.vector_offsets),
+        ],
+        "void pass(WarpRows warp, int rows, uint32 index, double weight_sum)": [
+            *writer.iteration(gathers_ahead),
+            *(f"require_finite(run, {loss_sums(op)});" for op in stopping),
+        ],
+        "void accumulate()": writer.accumulate(),
+        "void finish_sums(int rows)": _finish_sums(step, after),
+        "void add_squares(double* squares) const": list(_add_squares(step.update, trained)),
+        "bool update(const Coefficients* by_rule, const Real* norms)": _update(step, trained),
+    }
+    reports = [f"report({op.slot}, {loss_sums(op)}.x);" for op in losses]
+    reports += [
+        f"report({op.hits_slot}, {loss_sums(op)}.y);"
+        for op in losses
+        if isinstance(op, ops.CrossEntropy)
     ]
     return [
-        "const int rows = run->rows;",
-        f"const uint32* order = orders + step % 2 * {capacity};",
-        f"const double weight_sum = {weight_sum};",
-        f"{preparing};",
-        f"uint32* next_order = orders + (step + 1) % 2 * {capacity};",
-        f"compute_next_row_indices<{capacity}>(run, counters, next_order, {sources});",
-        "double2 losses{};",
-        *writer.declare_gradients(),
-        "#pragma unroll 1",
-        emitter.braced(f"for (int first = 0;; first += {block_rows})", body),
-        "if (has_diverged(run)) break;",
-        "chip_advance(run, counters);",
-        writer.with_rows(["store_warp_loss(losses, by_warp + own_warp());"]),
-        f"const Coefficients now = table[step % {PREPARED_STEPS}];",
-        "bool overflowed = false;",
-        *updates,
-        *["publish_to_warpgroups();"] * region.uses_warpgroups,
-        "overflowed = __syncthreads_or(overflowed);",
-        f"chip_count<{row_tiles}>(run, history, by_warp, weight_sum, overflowed);",
-        "if (overflowed) break;",
+        *_constants(step, gathers_ahead),
+        "const Member member;",
+        "RunState* const run;",
+        "const Counters* const counters;",
+        *(f"{a.kind} const a{index} = {_value(a)};" for index, a in enumerate(job.arguments)),
+        *(f"const decltype({value}) {name} = {value};" for name, value in sources.items()),
+        *(each.declaration for each in trained),
+        *writer.declare_sums(),
+        *(f"double2 {loss_sums(op)};" for op in losses),
+        *([writer.declare_ahead()] if gathers_ahead else []),
+        *(emitter.braced(f"INLINE {head}", lines) for head, lines in methods.items()),
+        "template <class Report>",
+        emitter.braced("INLINE void report_losses(Report report) const", reports),
     ]
 
 
-def _constant(value: object) -> str:
-    return f"{value.buffer} + {value.offset}" if isinstance(value, Stored) else str(value)
+def _constants(step: ResidentStep, gathers_ahead: bool) -> list[str]:
+    region, graph = step.region, step.context.graph
+    weights = [graph.sources.index(op.source) for op in graph.ops if isinstance(op, ops.SumWeights)]
+    assert region.flow.gathers or not weights, "a mean's weights come with those of its rows"
+    constants = {
+        "int kRows": step.rows,
+        "bool kHasFixedRows": region.flow.rows is not None,
+        "int kRowTiles": region.block_shape.row_tiles,
+        "bool kUsesWarpgroups": region.uses_warpgroups,
+        "bool kGathers": bool(region.flow.gathers),
+        "bool kGathersAhead": gathers_ahead,
+        "int kNorms": len(step.update.norms),
+    }
+    lines = [
+        f"static constexpr {name} = {str(value).lower()};" for name, value in constants.items()
+    ]
+    return [*lines, f"static constexpr int kWeightSource = {[*weights, 'kUnweighted'][0]};"]
+
+
+def _value(argument: Argument) -> str:
+    if isinstance(argument.value, Stored):
+        return f"member.{argument.value.buffer} + {argument.value.offset}"
+    assert isinstance(argument.value, int), "nothing passes through memory"
+    return str(argument.value)
+
+
+def _trained(step: ResidentStep) -> Iterator[_Trained]:
+    """Each parameter that has a gradient on chip."""
+    context, warps = step.context, step.region.block_shape.warps
+    # A gradient's type and its value.
+    gradients: dict[Parameter, list[str]] = {}
+    for index, accumulator in enumerate(step.region.sums):
+        for op in accumulator.sum.ops:
+            gradients[op.output.parameter] = [str(accumulator), f"sum{index}"]
+    for term, offset in step.vector_offsets.items():
+        if isinstance(term, vectors.GradientTerm):
+            zeros = f"VectorGradient<{term.width}, {min(warps, fragments(term.width))}, 1, 0>"
+            gradients.setdefault(term.parameter, [zeros, "{}"]).append(f"{VECTOR}({offset})")
+    for index, (parameter, (gradient, *values)) in enumerate(gradients.items()):
+        slots = [each for each in step.parameter_slots.items() if each[0].value == parameter]
+        chip, *others = (
+            on_chip(*each) for each in sorted(slots, key=lambda s: s[0].kind == VECTOR)
+        )
+        if others:
+            chip = f"BiasAndVector<{step.region.unit.bias}>{{{chip}, {others[0]}}}"
+        kind = "ResidentVector" if parameter.form is Form.VECTOR else "ResidentWeight"
+        kind += f"<{gradient}, {context.rules[parameter].state_size}, decltype({chip})>"
+        name, storage = f"parameter{index}", _storage(context, parameter)
+        declaration = f"{kind} {name}{{{storage}, {chip}}};"
+        yield _Trained(parameter, name, declaration, storage, ", ".join(values))
+
+
+def _storage(context: Context, parameter: Parameter) -> str:
+    offset, stride = context.layout.placements[parameter].offset, context.layout.trained_size
+    return f"{{member.parameters + {offset}, member.optimizer_state + {offset}, {stride}}}"
+
+
+def _finish_sums(step: ResidentStep, after: Sequence[vectors.VectorOp]) -> list[str]:
+    lines = [
+        f"sum{index}.store_vector({VECTOR}({step.vector_offsets[each.vector]}));"
+        for index, (each, _, _) in enumerate(step.region.sums)
+        if isinstance(each.vector, PartialSums)
+    ]
+    barrier = ["__syncthreads();"] * bool(lines)
+    return [*lines, *barrier, *vectors.run_vector_ops(after, step.vector_offsets)]
+
+
+def _add_squares(update: ops.Update, trained: Sequence[_Trained]) -> Iterator[str]:
+    for each in trained:
+        if norms := [index for index, norm in enumerate(update.norms) if each.parameter in norm]:
+            lines = [f"const Real own = {each.name}.squares({each.gradient});"]
+            yield emitter.braced("", lines + [f"squares[{index}] += own;" for index in norms])
+
+
+def _update(step: ResidentStep, trained: Sequence[_Trained]) -> list[str]:
+    blocks = []
+    for rule in step.update.rules:
+        code = step.context.rules[rule.parameters[0]]
+        lines = [f"const Real norm{own} = norms[{index}];" for own, index in enumerate(code.norms)]
+        lines.append(f"const auto rule = {code.function};")
+        lines += [
+            f"overflowed |= {each.name}.update(rule, by_rule[{code.index}], {each.gradient});"
+            for each in trained
+            if each.parameter in rule.parameters
+        ]
+        blocks.append(emitter.braced("", lines))
+    return ["bool overflowed = false;", *blocks, "return overflowed;"]

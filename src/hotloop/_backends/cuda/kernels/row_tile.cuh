@@ -1,0 +1,186 @@
+// What a warp of a fused region does to its 16 rows, beside formulas. All its lanes take part.
+//
+// Rows past the batch repeat its last, so their values are as finite as that one's.
+#pragma once
+
+#include "fragment_matmul.cuh"
+
+// As a count of rows, it lets those past the batch be computed too.
+constexpr int kAllRows = 0x7fffffff;
+
+// The row of the batch whose index this lane gives.
+INLINE int row_to_gather(WarpRows warp, int rows) {
+  return min(warp.first + static_cast<int>(threadIdx.x % kFragmentSize), rows - 1);
+}
+
+// Lane r gives the number in the data set of the warp's row r.
+template <class Source>
+INLINE RowTile<Real, Source::kWidth> gather_row_tile(Source source, uint32 index) {
+  const uint32 indices[2] = {__shfl_sync(kAllLanes, index, 2 * lane_row()),
+                             __shfl_sync(kAllLanes, index, 2 * lane_row() + 1)};
+  RowTile<Real, Source::kWidth> row_tile;
+  for_each_vec4<Source::kWidth>(WarpRows{}, 0, [&](Own row, Own column) {
+    row_tile.fragments[column.slot].store(row.slot, source.load(indices[row.slot], column));
+  });
+  return row_tile;
+}
+
+// Random values, which repeat past the batch too.
+template <class Sample>
+struct RepeatingLastRow {
+  Sample sample;
+  int rows;
+
+  INLINE Vec4<Real> load(int row, int column) const {
+    return sample.load(min(row, rows - 1), column);
+  }
+
+  INLINE Real first(int row) const { return load(row, 0)[0]; }
+};
+
+template <class Sample>
+INLINE RepeatingLastRow<Sample> repeating_last_row(Sample sample, int rows) {
+  return {sample, rows};
+}
+
+// Stands in for an operand of width 1 that is read for many columns, so that it is fetched once.
+class OneColumn {
+ public:
+  template <class Operand>
+  INLINE OneColumn(WarpRows warp, const Operand& operand)
+      : values_{operand.first(warp.row(0)), operand.first(warp.row(1))} {}
+
+  INLINE Real first(Own row) const { return values_[row.slot]; }
+
+ private:
+  Real values_[2];
+};
+
+// Forward, start + left * weight^T; or else the input gradient, left * weight.
+template <class Unit, bool kForward, int kWidth, class Start, class Left, class Weight>
+INLINE RowTile<Real, kWidth> fused_matmul(Start start, const Left& left, Weight weight) {
+  RowTile<Real, kWidth> result;
+  Unit::template multiply<Left::kFragments, !kForward>(
+      result.fragments, start, [&](int k) { return left.fragments[k]; }, weight, 0);
+  return result;
+}
+
+template <int kWidth, class Epilogue>
+INLINE void finish(WarpRows warp, const RowTile<Real, kWidth>& produced, Epilogue epilogue) {
+  for_each_vec4<kWidth>(
+      warp, 0, [&](Own row, Own column) { epilogue(row, column)(produced.load(row, column)); });
+}
+
+// One register of each of a lane's rows. Each of a row's four lanes reads it from the lane that its
+// hexadecimal digit of `kLanes` names.
+template <uint32 kLanes, class Held>
+INLINE Piece<2> pull(const Held& input, int fragment, int element) {
+  Piece<2> pulled;
+#pragma unroll
+  for (int slot = 0; slot < 2; ++slot) {
+    const Real own = input.fragments[fragment].load(slot)[element];
+    pulled.values[slot] =
+        kLanes == 0x3210 ? own : __shfl_sync(kAllLanes, own, kLanes >> 4 * lane_column() & 3, 4);
+  }
+  return pulled;
+}
+
+// The result of a `Take`, to which pulled registers go in the lanes that have a bit in `kMask`.
+template <bool kIsMax, int kWidth>
+struct Taken : RowTile<Real, kWidth> {
+  INLINE Taken() {
+    for_each_vec4<kWidth>(WarpRows{}, 0, [&](Own row, Own column) {
+      this->store(row, column, repeated(kIsMax ? -infinity<Real>() : 0));
+    });
+  }
+
+  template <uint32 kMask, bool kIsFirst>
+  INLINE void put(int fragment, int element, const Piece<2>& pulled) {
+#pragma unroll
+    for (int slot = 0; slot < 2; ++slot) {
+      Real& own = this->fragments[fragment].at(slot, element);
+      const Real term = pulled.values[slot];
+      if (kMask == 0xF || (kMask >> lane_column() & 1)) {
+        own = kIsFirst ? term : kIsMax ? larger(own, term) : own + term;
+      }
+    }
+  }
+};
+
+template <class Matrix>
+INLINE bool is_within_stride(Own column) {
+  return column.slot < Matrix::kStride / kFragmentSize || column < Matrix::kStride;
+}
+
+// Stands in for a row tile, and stores max(value, 0) in it.
+template <class Held>
+struct Rectifying {
+  Held& row_tile;
+
+  INLINE void store(Own row, Own column, const Vec4<Real>& vec4) const {
+    row_tile.fragments[column.slot].store_rectified(row.slot, Held::padded_at(column, vec4));
+  }
+};
+
+template <class T, class Held, int kWidth>
+INLINE void stash(ChipMatrix<T, kWidth> chip, const RowTile<Held, kWidth>& row_tile) {
+#pragma unroll
+  for (int across = 0; across < fragments_for(kWidth); ++across) {
+    chip.store(own_warp(), across, converted<T>(row_tile.fragments[across]));
+  }
+}
+
+template <class T, int kWidth>
+INLINE RowTile<T, kWidth> unstash(ChipMatrix<T, kWidth> chip) {
+  RowTile<T, kWidth> row_tile;
+  __syncwarp();
+#pragma unroll
+  for (int across = 0; across < fragments_for(kWidth); ++across) {
+    row_tile.fragments[across] = chip.template load<false>(own_warp(), across);
+  }
+  return row_tile;
+}
+
+template <class T, int kWidth>
+INLINE void clear_rows_past(WarpRows warp, int rows, ChipMatrix<T, kWidth> chip) {
+#pragma unroll 1
+  for (int across = 0; across < fragments_for(kWidth); ++across) {
+    __syncwarp();
+    Fragment<T> fragment = chip.template load<false>(own_warp(), across);
+#pragma unroll
+    for (int slot = 0; slot < 2; ++slot) {
+      if (warp.row(slot) >= rows) {
+        fragment.store(slot, {});
+      }
+    }
+    __syncwarp();
+    chip.store(own_warp(), across, fragment);
+  }
+}
+
+template <class Matrix, class Held>
+INLINE void write_row_tile(WarpRows warp, int rows, Matrix matrix, const Held& row_tile) {
+#pragma unroll
+  for (int slot = 0; slot < 2; ++slot) {
+    if (const Own row = warp.row(slot); row < rows) {
+      auto* first = matrix.at(row, own_column(0));
+      for_own_columns<Held::kWidth, 4>(row, [&](Own column) {
+        if (is_within_stride<Matrix>(column)) {
+          write_vec4(row_tile.fragments[column.slot], slot, first + kFragmentSize * column.slot);
+        }
+      });
+    }
+  }
+}
+
+// If this job has written it, the last row may not be there yet, and those past it read as zeros.
+template <class T, bool kIsOwn, class Matrix>
+INLINE RowTile<T, Matrix::kWidth> read_row_tile(WarpRows warp, int rows, Matrix matrix) {
+  RowTile<T, Matrix::kWidth> row_tile;
+  for_each_vec4<Matrix::kWidth>(warp, rows, [&](Own row, Own column) {
+    const auto* first = matrix.at(kIsOwn ? row.value : min(row.value, rows - 1), own_column(0));
+    read_vec4(row_tile.fragments[column.slot], row.slot, first + kFragmentSize * column.slot,
+              (!kIsOwn || row < rows) && is_within_stride<Matrix>(column));
+  });
+  return row_tile;
+}
