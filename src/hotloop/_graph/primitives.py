@@ -2,6 +2,12 @@
 
 A basic primitive has a line in each emitter. Any other is defined by a formula, and has a row for
 the sake of its derivative or its name. All are NumPy's functions of the same names, if it has them.
+
+Each is right to a few units in the last place over its whole domain, and has NumPy's results
+outside it. For speed, these are right only in absolute terms, as in PyTorch: gelu below 0, silu
+below -87, logaddexp from -1 to 1, and the derivatives of tanh, sigmoid, expm1 and the others
+that level off, where they do. Gelu and silu of -inf are NaN, as binary_cross_entropy is where an
+infinite logit is right.
 """
 
 import math
@@ -34,6 +40,8 @@ Derivative = Callable[..., Sequence[Scalar | None]]
 
 # Above this, x * x + 1 is x * x in float64, and x * x is still finite in float32.
 _LARGE = 1e9
+# Above this, 1 / (x * x) is finite in float32.
+_SMALL = 1e-18
 
 
 @dataclass(frozen=True)
@@ -62,15 +70,25 @@ def _defined(definition: Callable[..., Scalar], derivative: Derivative = _flat) 
     return Primitive(definition.__code__.co_argcount, derivative, definition=definition)
 
 
+def _quotient_or_zero(a: Expr, b: Expr) -> Expr:
+    """Zero where b is. The inner `where` keeps NaN out of higher derivatives."""
+    return where(equal(b, 0), 0, a / where(equal(b, 0), 1, b))
+
+
 def _power_derivative(y: Expr, dy: Expr, a: Expr, b: Expr) -> list[Expr]:
-    by_exponent = where(equal(a, 0) * (b >= 0), 0, y * log(a))
-    return [dy * where(equal(b, 0), 0, b * power(a, b - 1)), dy * by_exponent]
+    """Where a term would be 0 * inf, a base of 1 makes it 0."""
+    by_base = b * power(where(equal(b, 0) * (abs(a) < _SMALL), 1, a), b - 1)
+    by_exponent = y * log(where(equal(a, 0) * (b >= 0), 1, a))
+    return [dy * by_base, dy * by_exponent]
 
 
 def _arctan2_derivative(y: Expr, dy: Expr, a: Expr, b: Expr) -> list[Expr]:
-    square = a * a + b * b
-    scaled = where(square > 0, dy / square, square)
+    scaled = _quotient_or_zero(dy, a * a + b * b)
     return [scaled * b, -(scaled * a)]
+
+
+def _hypot_derivative(y: Expr, dy: Expr, a: Expr, b: Expr) -> list[Expr]:
+    return [dy * _quotient_or_zero(a, y), dy * _quotient_or_zero(b, y)]
 
 
 def _to_winner(a: Expr, b: Expr, dy: Expr) -> Expr:
@@ -94,7 +112,19 @@ def _remainder(a: Expr, b: Expr) -> Expr:
 def _floor_divide(a: Expr, b: Expr) -> Expr:
     rest = fmod(a, b)
     is_short = (1 - equal(rest, 0)) * (1 - equal(rest < 0, b < 0))
-    return where(equal(b, 0), a / b, apply("rint", (a - rest) / b) - is_short)
+    return where(equal(b, 0), a / b, copysign(apply("rint", (a - rest) / b) - is_short, a / b))
+
+
+def _logarithm(base: float) -> Primitive:
+    """It is exact for whole powers of the base, so that its floor is right for them."""
+
+    def definition(x: Expr) -> Expr:
+        rounded = log(x) * (1 / math.log(base))
+        whole = apply("rint", rounded)
+        is_whole = equal(power(base, whole), x) * (abs(rounded - whole) < 1e-4)
+        return where(is_whole, whole, rounded)
+
+    return _defined(definition, lambda y, dy, x: [dy / x * (1 / math.log(base))])
 
 
 def _half_exp(x: Expr) -> Expr:
@@ -218,9 +248,11 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
     "clip": _defined(_clip, _clip_derivative),
     # The root in a norm, whose gradient at zero is zero.
-    "norm_sqrt": _defined(lambda x: sqrt(x), lambda y, dy, x: [where(y <= 0, 0, dy / (2 * y))]),
+    "norm_sqrt": _defined(lambda x: sqrt(x), lambda y, dy, x: [_quotient_or_zero(dy, 2 * y)]),
     "cbrt": _defined(_cbrt, lambda y, dy, x: [dy / (3 * y * y)]),
-    "hypot": _defined(_hypot, lambda y, dy, a, b: [dy * (a / y), dy * (b / y)]),
+    "hypot": _defined(_hypot, _hypot_derivative),
+    "log2": _logarithm(2),
+    "log10": _logarithm(10),
     "logaddexp": _defined(
         _logaddexp, lambda y, dy, a, b: [dy * sigmoid(a - b), dy * sigmoid(b - a)]
     ),
