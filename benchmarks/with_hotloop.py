@@ -10,7 +10,8 @@ from benchmarks.runner import Runner, UnfitError
 from benchmarks.workloads import SWEEP_RATES, SWEEP_SEEDS, Workload
 from hotloop._backends.cuda.choice import planned
 from hotloop._backends.cuda.limits import Limits, resolve_precision
-from hotloop._backends.cuda.lowering.context import Context, arrange
+from hotloop._backends.cuda.lowering.context import make_context
+from hotloop._backends.cuda.rows import arrange
 from hotloop._backends.layout import Layout
 from hotloop._model.model import learner_of
 from hotloop._model.steps import plain_variant
@@ -70,7 +71,7 @@ def compile_ahead(limits: Limits, capability: int, workload: Workload) -> None:
         resolve_precision(workload.precision, limits),
         Layout(network.parameters.values(), arrange),
     )
-    _, plan = planned("auto", Context(graph, workload.batch_size, layout, precision, limits))
+    _, plan = planned("auto", make_context(graph, workload.batch_size, layout, precision, limits))
     for source in plan.sources:
         compile_now(source, capability, keeps_denormals=False)
 
