@@ -9,6 +9,7 @@ import sys
 
 import cases
 import image_cases
+import layered_cases
 import numpy as np
 import pytest
 import tiles
@@ -43,6 +44,8 @@ def layered(precision):
         model = case.model("cuda", precision, plan="layered")
         train(model, case.x, case.y, batch_size)
         model.train_step(case.x[:77], case.y[:77])
+    for run in layered_cases.CASES.values():
+        run(device="cuda", precision=precision, plan="layered")
 
 
 def fused(precision):

@@ -11,10 +11,11 @@ from hotloop._backends import tasks
 from hotloop._backends.cpu import jit
 from hotloop._backends.cpu.matrix import threads
 from hotloop._backends.cuda import tiling
-from hotloop._backends.cuda.lowering.context import Context, arrange
+from hotloop._backends.cuda.lowering.context import make_context
 from hotloop._backends.cuda.matrix import matmul
 from hotloop._backends.cuda.matrix.lowering import calls_for
 from hotloop._backends.cuda.plan import make_plan
+from hotloop._backends.cuda.rows import arrange
 from hotloop._backends.layout import Layout
 from hotloop._backends.view import View, c_strides
 from hotloop._matrix.layer_programs import trace_layer
@@ -89,7 +90,7 @@ def test_every_kernel_family_compiles(gpu, dtype, monkeypatch):
     for layer, is_backward in ((hl.nn.Conv2d(5, 3), True), (hl.nn.MaxPool2d(2), False)):
         traced = trace_layer(layer, (2, 9, 9, 3), is_backward)
         plan = make_plan(
-            Context(traced.graph, 2, Layout(traced.parameters, arrange), dtype, limits)
+            make_context(traced.graph, 2, Layout(traced.parameters, arrange), dtype, limits)
         )
         sources += [launch.source for launch in plan.launches]
     for cubin in [compiler.compile_soon(source, limits.capability) for source in sources]:

@@ -1,0 +1,77 @@
+"""Plans for GPUs that are not there, of networks whose weights are never allocated."""
+
+from collections import Counter
+
+import pytest
+from conftest import GPUS
+
+from hotloop import optim
+from hotloop._backends.cuda.choice import planned
+from hotloop._backends.cuda.job import DIVERGED, Stored
+from hotloop._backends.cuda.limits import resolve_precision
+from hotloop._backends.cuda.lowering.context import make_context
+from hotloop._backends.cuda.rows import arrange
+from hotloop._backends.layout import Layout
+from hotloop._graph.lowering.lowering import Source
+from hotloop._graph.values import Parameter
+from hotloop._model import steps
+from hotloop.optim._update import cohorts_of, update_op
+
+PRECISIONS = ["float64", "float32", "tf32", "bfloat16"]
+DISTINCT = [(gpu, p) for gpu in GPUS for p in PRECISIONS if resolve_precision(p, GPUS[gpu]) == p]
+
+
+def adam_update(parameters):
+    return update_op(optim.Adam(), cohorts_of(optim.Adam(), parameters, {}), averages=False)
+
+
+def training_graph(network, dtype="real", weighted=False, augment=()):
+    objective = network.objective()
+    first, *others = objective.shapes
+    variant = steps.Variant((Source(first, dtype, augment=augment), *map(Source, others)), weighted)
+    gradients = steps.gradients(network, objective, variant, frozen=())
+    return gradients.step(adam_update(gradients.parameters), keeps_gradients=False).graph
+
+
+def prediction_graph(network):
+    return steps.prediction(network, network.forward[False], steps.plain_variant(["x0"])).graph
+
+
+def context_for(network, graph, batch_size, precision, limits):
+    layout = Layout(network.parameters.values(), arrange)
+    return make_context(graph, batch_size, layout, precision, limits)
+
+
+def plan(network, batch_size, precision, limits, wanted="layered", graph=None, members=1):
+    graph = graph or training_graph(network, "uint8", weighted=True)
+    return planned(wanted, context_for(network, graph, batch_size, precision, limits), members)[1]
+
+
+def assert_compile(sources, limits):
+    compiler = pytest.importorskip("hotloop._backends.cuda.compiler", reason="needs the GPU extra")
+    for cubin in [compiler.compile_soon(source, limits.capability) for source in set(sources)]:
+        assert cubin.result().startswith(b"\x7fELF")
+
+
+def assert_in_order(made, trained):
+    """Of a training step."""
+    written = set()
+    for launch in made.launches:
+        buffers = {a.value for a in launch.arguments if a.value in made.buffers.slots}
+        assert len({made.buffers.slots[value] for value in buffers}) == len(buffers)
+        assert {value for job in launch.jobs for value in job.reads} & buffers <= written
+        written |= {value for job in launch.jobs for value in job.writes}
+
+    # An update overwrites weights, and the last launch the records, so no other job may read them.
+    launches = made.stages["step"]
+    for job in launches[-1].jobs:
+        assert job.title == "Advance" or any(isinstance(v, Parameter) for v in job.writes)
+        assert launches[-1].record != Stored("record") or job.title in ("Advance", "Update")
+    updated = Counter()
+    for launch in launches:
+        for job in launch.jobs:
+            beside = [v for other in launch.jobs if other is not job for v in other.writes]
+            assert not {*updated, *beside}.intersection(trained).intersection(job.reads)
+        updated.update(value for job in launch.jobs for value in job.writes if value in trained)
+        assert not (updated and any(DIVERGED in job.writes for job in launch.jobs))
+    assert updated == Counter(trained)
