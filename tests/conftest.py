@@ -58,7 +58,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def augments_any_network(monkeypatch):
     """For tests of the kernels, whose random targets mean nothing."""
-    monkeypatch.setattr(augmentation, "_has_positions", lambda *_: False)
+    monkeypatch.setattr(augmentation, "_left_behind", lambda *_: [])
 
 
 def force_vectors(monkeypatch, name):

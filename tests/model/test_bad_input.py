@@ -98,8 +98,8 @@ DEFINITIONS = {
     "eps must be at least": lambda: optim.Adam(eps=0),
     "nesterov needs a momentum": lambda: optim.SGD(nesterov=True),
     "steps must be between 11": lambda: optim.Cosine(1, steps=5, warmup=10),
-    r"layer 1, Dense, does not fit its input of shape \(3, 4\).*Flatten": lambda: build(
-        [nn.ReLU(), nn.Dense(2)], (3, 4)
+    r"layer 1, Dense, does not fit its input of shape \(2, 3, 4\).*Flatten": lambda: build(
+        [nn.ReLU(), nn.Dense(2)], (2, 3, 4)
     ),
     "multiple of 4 features": lambda: build([nn.QuatNorm()]),
     "mean has 2 values": lambda: build([nn.Normalize([1, 2], 1)]),

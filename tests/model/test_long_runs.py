@@ -17,7 +17,8 @@ from table_cases import as_text, houses, write
 
 import hotloop as hl
 from hotloop import nn, optim
-from hotloop._model import checkpoint, pacing, snapshot, streaming
+from hotloop._model import checkpoint, model_file, pacing, streaming
+from hotloop._model.model import snapshot_of
 
 X, Y = blobs(203)
 OPTIONS = {"epochs": 6, "batch_size": 16, "validation": blobs(50, seed=1)}
@@ -36,7 +37,7 @@ def new_model(device, rate="cosine", **options):
 def assert_same_run(model, history, expected_model, expected_history):
     assert_same_bits(model.weights(), expected_model.weights())
     assert history == expected_history
-    assert model._snapshot().learned.counters == expected_model._snapshot().learned.counters
+    assert snapshot_of(model).learned.counters == snapshot_of(expected_model).learned.counters
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ def interrupt_after(monkeypatch):
     original, left = pacing.Pacer.run_some, []
 
     def run_some(pacer, most):
-        if not left or not pacer._program.feeds[0].settings:
+        if not left or not pacer._program.feeds[0].settings.values:
             return original(pacer, most)
         left[0] -= (steps := original(pacer, min(most, left[0])))
         if not left[0]:
@@ -153,7 +154,7 @@ def test_a_damaged_checkpoint_resumes_or_is_refused(tmp_path_factory, data):
     names = [name for name in sorted(part) if part is not arrays or name.startswith("run.")]
     part[data.draw(st.sampled_from(names))] = data.draw(st.sampled_from(values))
     metadata["run"] = json.dumps(run)
-    save_file(arrays, path, metadata | {"checksum": snapshot.checksum(metadata, arrays)})
+    save_file(arrays, path, metadata | {"checksum": model_file.checksum(metadata, arrays)})
     try:
         assert len(new_model("reference").fit(X, Y, epochs=3, resume=True, **options).loss) == 3
     except hl.InputError as error:

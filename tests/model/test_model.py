@@ -12,13 +12,14 @@ from support import assert_close, assert_same_bits, blobs, classifier, joined, r
 import hotloop as hl
 from hotloop import nn, optim
 from hotloop._model import inference
+from hotloop._model.scores import series_of
 
 
 @pytest.mark.variants("reference", "cpu", "cuda", "cuda-layered", "cuda-fused")
 def test_fit_learns_and_reports(device):
     model, held_out = classifier(device, optimizer=optim.Adam(1e-2)), blobs(50, seed=1)
     history = model.fit(*blobs(), epochs=12, batch_size=16, validation=held_out)
-    assert [len(values) for values in vars(history).values()] == [12] * 4
+    assert [len(values) for values in vars(history).values()] == [12] * 4 + [0] * 2
     assert history.loss[-1] < history.loss[0] / 3 and history.val_accuracy[-1] > 0.9
     assert model.evaluate(*held_out) == {
         "loss": history.val_loss[-1],
@@ -64,7 +65,7 @@ def test_more_epochs_than_the_device_records(device, validation):
     options = {"batch_size": 4, "validation": validation}
     whole, model = classifier(device).fit(x, y, epochs=2100, **options), classifier(device)
     parts = [model.fit(x, y, epochs=700, **options) for _ in range(3)]
-    for name, values in vars(whole).items():
+    for name, values in series_of(whole).items():
         assert values == [value for part in parts for value in getattr(part, name)]
 
 
@@ -255,7 +256,7 @@ def test_summary_and_explain(device):
     model = classifier(device)
     assert model.summary().splitlines()[2].split() == ["0", "Dense(24)", "(24,)", "144"]
     assert model.summary().split()[-2:] == ["total", "219"]
-    for part in ("Plan: ", model.device, model.precision, "Dense(3.weight)", "Memory:"):
+    for part in ("Plan: ", model.device, model.precision, "Dense(3.weight, 3.bias)", "Memory:"):
         assert part in model.explain()
 
 

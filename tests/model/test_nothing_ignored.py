@@ -1,6 +1,7 @@
 """Subclasses, hooks, masks and PyTorch's lazy bits are honoured or refused."""
 
 import gc
+import pickle
 from collections import deque
 
 import numpy as np
@@ -21,22 +22,28 @@ def linear(device="reference"):
     return hl.Model([nn.Dense(1)], 2, device=device)
 
 
-@pytest.mark.parametrize(
-    "base",
-    [
-        kind
-        for module in (nn, losses, optim)
-        for kind in map(vars(module).get, module.__all__)
-        if isinstance(kind, type)
-    ],
-)
-def test_a_subclass_is_refused(base):
+@pytest.mark.parametrize("base", [getattr(optim, name) for name in optim.__all__])
+def test_a_subclass_of_what_is_not_traced_is_refused(base):
     class Mine(base):
         def forward(self, x):
             return x
 
     with pytest.raises(hl.InputError, match=f"Mine is a subclass of hotloop's {base.__name__},"):
         Mine()
+
+
+@pytest.mark.parametrize(
+    ("base", "arguments"), [(nn.Layer, ()), (nn.Tanh, ()), (nn.Dense, (2,)), (nn.Sequential, ())]
+)
+def test_a_subclass_of_a_layer_runs_its_own_forward(base, arguments):
+    class Sine(base):
+        def forward(self, x):
+            return np.sin(x)
+
+    model = hl.Model([Sine(*arguments)], 2, device="reference")
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        np.testing.assert_array_equal(each.predict(X), np.sin(X))
+        np.testing.assert_array_equal(each.apply(lambda net, x: net(x), X), np.sin(X))
 
 
 class Backwards(torch.nn.Sequential):

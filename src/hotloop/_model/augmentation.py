@@ -42,27 +42,26 @@ def _require_movable(objective: Objective) -> None:
             "augment is for images of shape (channels, height, width), "
             f"and the model's input has shape {shapes.get('x0')}"
         )
-    image = shapes[moved[0]]
-    others = [shape for name, shape in shapes.items() if name not in moved]
-    spatial = [
-        shape
-        for shape in others
-        if len(squeezed(shape)) > 1 and squeezed(shape)[-2:] == squeezed(image[1:])
-    ]
-    if not objective.takes_class_labels:
-        outputs = objective.outputs(False).of_network
-        spatial += [node.sizes for node in outputs if _has_positions(node, image)]
-    spatial += [
-        shape
-        for name, shape in shapes.items()
-        if name[0] == "x" and name not in moved and len(shape) == 3
-    ]
-    if spatial:
+    if spatial := _left_behind(objective, moved):
         raise InputError(
             "augment moves the images but not their targets, and the model's output of shape "
             f"{spatial[-1]} has values for each position in an image; leave augment "
             "out, and add flipped or cropped copies to both x and y"
         )
+
+
+def _left_behind(objective: Objective, moved: list[str]) -> list[tuple[int, ...]]:
+    """The shapes of the other arrays and of the outputs that have values by position."""
+    image = objective.shapes[moved[0]]
+    others = {name: shape for name, shape in objective.shapes.items() if name not in moved}
+    spatial = [
+        shape
+        for name, shape in others.items()
+        if (len(squeezed(shape)) > 1 and squeezed(shape)[-2:] == squeezed(image[1:]))
+        or (name[0] == "x" and len(shape) == 3)
+    ]
+    outputs = () if objective.takes_class_labels else objective.outputs(False).of_network
+    return spatial + [node.sizes for node in outputs if _has_positions(node, image)]
 
 
 def _has_positions(output: Node, image: tuple[int, ...]) -> bool:
