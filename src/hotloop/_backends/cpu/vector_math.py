@@ -107,13 +107,13 @@ def _in_float64_call(name: str) -> Callable[[Function], Function]:
     return decorator
 
 
-def _unless_rare(usual: Value, is_rare: Value, name: str, *operands: Value) -> Value:
-    """Rare lanes take the C library's result. No lane's result depends on its neighbours."""
+def _unless_rare(usual: Value, is_rare: Value, rare: Callable[[], Value]) -> Value:
+    """`rare` runs only if some lane needs it. No lane's result depends on its neighbours."""
     code = usual.code
     mask = Value(code, code.builder.bitcast(is_rare.raw, ir.IntType(usual.lanes or 1)))
     result = Variable(code, usual)
-    with code.when(mask.cast("zext", INT64) > 0):
-        result.value = code.where(is_rare, _from_library(name, *operands), usual)
+    with code.builder.if_then((mask.cast("zext", INT64) > 0).raw, likely=False):
+        result.value = code.where(is_rare, rare(), usual)
     return result.value
 
 
@@ -199,7 +199,10 @@ def log1p(x: Value) -> Value:
     normalizer = _normalizer(whole)
     # x and 1 are scaled apart, so that no digit of x is lost. The 4 keeps a tiny scale normal.
     shortfall = 1 - 0.25 * _scaled(_constant(4, x), normalizer)
-    return _log_at_limits(whole, _log_from_parts(_scaled(x, normalizer) - shortfall, normalizer))
+    usual = _log_from_parts(_scaled(x, normalizer) - shortfall, normalizer)
+    # On the bits, LLVM makes one comparison of the two.
+    is_rare = (_bits(whole) <= 0) | (_bits(whole) >= _bits(_constant(math.inf, x)))
+    return _unless_rare(usual, is_rare, lambda: _log_at_limits(whole.opaque(), usual))
 
 
 @_in_float64_call("pow")
@@ -221,7 +224,8 @@ def fmod(a: Value, b: Value) -> Value:
     quotient = code.intrinsic("floor", wide_a / wide_b)
     rest = _copysign((wide_a - quotient * wide_b).to_float(FLOAT32), a)
     is_rare = (quotient >= _LARGEST_QUOTIENT) & (quotient < math.inf)
-    return _unless_rare(code.where(abs(a) < abs(b), a, rest), is_rare, "fmod", a, b)
+    usual = code.where(abs(a) < abs(b), a, rest)
+    return _unless_rare(usual, is_rare, lambda: _from_library("fmod", a, b))
 
 
 @_in_float64_call("tanh")
@@ -249,7 +253,8 @@ def _shifted_sin(x: Value, is_cos: bool) -> Value:
     square = rest * rest
     result = _clamp(rest * (1 + square * _sin_tail(square)), -1, 1)
     signed = (_bits(result) ^ (nearest_bits.cast("trunc", INT32) << 31)).cast("bitcast", FLOAT32)
-    return _unless_rare(signed, abs(x) > _LARGEST_ANGLE, "cos" if is_cos else "sin", x)
+    name = "cos" if is_cos else "sin"
+    return _unless_rare(signed, abs(x) > _LARGEST_ANGLE, lambda: _from_library(name, x))
 
 
 @_in_float64_call("sin")
