@@ -22,8 +22,8 @@ def test_against_the_reference_and_twice_the_same(name, precision):
 
 
 def table_gradient(ids, dy, precision):
-    model = hl.Model([nn.Embedding(4, dy.shape[1])], (), device="cuda", precision=precision)
-    model.forward(ids, training=True)
+    model = hl.Model([nn.Embedding(4, dy.shape[1])], [()], device="cuda", precision=precision)
+    model.forward((ids,), training=True)
     model.backward(grad=dy)
     return model.gradients()["0.weight"]
 
@@ -49,20 +49,20 @@ def test_a_tables_gradient_keeps_its_digits_beside_larger_ones(precision, size, 
 def test_a_tables_gradient_shows_where_a_term_was_not_finite(precision):
     model = hl.Model(
         [nn.Embedding(4, 2)],
-        (),
+        [()],
         loss=lambda output, y: np.sqrt(output * y),
         optimizer=optim.SGD(1),
         device="cuda",
         precision=precision,
     )
     model.set_weights({"0.weight": [[1, 0], [1, 1], [0, 1], [1, 1]]})
-    model.forward([0, 0, 2, 1], training=True)
+    model.forward((np.array([0, 0, 2, 1]),), training=True)
     model.backward(np.ones((4, 2)))
     gradient = model.gradients()["0.weight"]
     np.testing.assert_array_equal(~np.isfinite(gradient), [[0, 1], [0, 0], [1, 0], [0, 0]])
     np.testing.assert_array_equal(gradient[np.isfinite(gradient)] * 16, [2, 1, 1, 1, 0, 0])
     with pytest.raises(hl.DivergenceError):
-        model.fit(np.arange(4), np.ones((4, 2)), epochs=2, batch_size=4)
+        model.fit((np.arange(4),), np.ones((4, 2)), epochs=2, batch_size=4)
 
 
 @every_precision
@@ -74,4 +74,4 @@ def test_nan_wins_every_maximum(precision):
     x = -np.random.default_rng(0).integers(1, 200, (300, 9000)).astype(np.float32)
     x[7, 8999] = x[8, 4] = x[299, 1] = np.nan
     model = hl.Model([maxima], 9000, device="cuda", precision=precision, plan="layered")
-    np.testing.assert_array_equal(model.forward(x), maxima(x))
+    np.testing.assert_array_equal(model.forward(x, training=False), maxima(x))
