@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hotloop._backends.memory import require_host_memory
 from hotloop._errors import InputError
 from hotloop._graph.traced import operations as op
 from hotloop._graph.traced.evaluation import are_bad_indices, evaluate, follows_from_data
 from hotloop._graph.traced.nodes import Function, Node, reachable
 
 _BLOCK_VALUES = 1 << 20
+_UNCHECKED_VALUES = 1 << 24
 
 
 class IdChecks(NamedTuple):
@@ -32,13 +34,28 @@ def id_checks(
     for node in reachable(roots):
         if isinstance(node.operation, op.Index) and node not in exempt:
             (checks.on_host if follows_from_data(node) else checks.on_device).append(node)
+    _check_constants(checks.on_host)  # of a loaded graph too, which loading does not compute
     return checks
 
 
 def check_constant_ids(function: Function) -> None:
-    for node in function.nodes:
-        if isinstance(node.operation, op.Index) and not node.has_batch and follows_from_data(node):
+    """So that the error comes as soon as it is traced."""
+    indices = (n for n in function.nodes if isinstance(n.operation, op.Index) and not n.has_batch)
+    _check_constants(filter(follows_from_data, indices))
+
+
+def _check_constants(indices: Iterable[Node]) -> None:
+    for node in indices:
+        if not node.has_batch:
+            _require_memory(reachable([node]), 1)
             _check(node, evaluate(node, {}), "a constant", None)
+
+
+def _require_memory(nodes: Sequence[Node], rows: int) -> None:
+    """`evaluate` keeps every value, in float64."""
+    count = sum(node.size * (rows if node.has_batch else 1) for node in nodes)
+    if count > _UNCHECKED_VALUES:
+        require_host_memory(8 * count, "checking the ids")
 
 
 def check_ids(checks: IdChecks, arrays: dict[int, tuple[str, NDArray[Any]]]) -> None:
@@ -48,7 +65,8 @@ def check_ids(checks: IdChecks, arrays: dict[int, tuple[str, NDArray[Any]]]) -> 
         used = {each: arrays[index] for index, each in enumerate(checks.inputs) if each in nodes}
         name = " with ".join(name for name, _ in used.values()) or "a constant"
         rows = max((len(array) for _, array in used.values()), default=0)
-        length = max(1, _BLOCK_VALUES // max(each.size for each in nodes if each.has_batch))
+        length = max(1, _BLOCK_VALUES // sum(each.size for each in nodes if each.has_batch))
+        _require_memory(nodes, length)
         for first in range(0, rows, length):
             block = {
                 each: array[first : first + length].reshape(-1, *each.sizes).astype(np.float64)

@@ -240,7 +240,8 @@ def is_regression(engine: Engine, data: Data) -> bool:
 def regression_scores(predictions: Array, targets: Array) -> dict[str, float]:
     """r2 is the mean over the outputs. A constant output scores 1 if it is met exactly, else 0."""
     targets = rounding.exact(targets.reshape(len(targets), -1))
-    squared_errors = np.square(predictions.reshape(targets.shape) - targets).mean(axis=0)
+    with np.errstate(over="ignore", invalid="ignore"):
+        squared_errors = np.square(predictions.reshape(targets.shape) - targets).mean(axis=0)
     varies = targets.min(axis=0) < targets.max(axis=0)
     variances = (targets - targets[0]).var(axis=0)  # far from zero, a plain sum would drift
     unexplained = np.divide(squared_errors, variances, out=np.sign(squared_errors), where=varies)

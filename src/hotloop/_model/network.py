@@ -55,7 +55,6 @@ class Network:
                 raise InputError(
                     f"the network returns {shapes}, but its first axis must be the batch"
                 )
-            check_constant_ids(function)
         train, infer = (
             ([n.shape for n in (*f.inputs, *f.outputs)], len(f.inputs), f.packing)
             for f in self.forward.values()
@@ -214,6 +213,7 @@ def traced_network(layers: Any, input_shape: Any, loss: Any, metrics: Any = None
             "the network", tree.root, [(None, *s) for s in shapes]
         )
         weights = scope.weights
+        check_constant_ids(forward[training])
     weights |= {name: spec for name, spec in tree.parameters.items() if name not in weights}
     network = Network(
         tree,

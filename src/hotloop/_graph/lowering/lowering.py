@@ -93,7 +93,10 @@ class Lowering(Placement):
                 return lower_move(self, node)
             case op.Reduce():
                 return lower_reduce(self, node, operation)
+            case op.CrossEntropy() if self.is_dry:  # its steps have an array of all the classes
+                return Placed(Layout(rows_of(node)).new_tensor(node))
             case op.Softmax() | op.CrossEntropy():
+                self.spend(node.operands[0].sizes[-1])
                 self.lower([steps := in_steps(node)])
                 return self[steps]
             case op.Sample():
