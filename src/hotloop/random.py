@@ -29,17 +29,17 @@ def normal(shape: Any, mean: Any = 0, std: Any = 1) -> Tensor:
     return _scaled(_box_muller(_sample(shape), _sample(shape)), mean, std)
 
 
-def uniform_like(x: Tensor) -> Tensor:
+def uniform_like(x: Any) -> Tensor:
     """Between 0 and 1, and neither of them."""
     return _sample_like(x)
 
 
-def normal_like(x: Tensor) -> Tensor:
+def normal_like(x: Any) -> Tensor:
     """With mean 0 and deviation 1."""
     return _box_muller(_sample_like(x), _sample_like(x))
 
 
-def bernoulli_like(x: Tensor, p: float) -> Tensor:
+def bernoulli_like(x: Any, p: float) -> Tensor:
     """1 with probability `p`, and else 0."""
     return _sample_like(x, zero_probability=1 - checks.number("p", p, 0, 1))
 
@@ -51,7 +51,7 @@ def _sample(shape: Any) -> Tensor:
     return Tensor(Node(Sample(sizes)))
 
 
-def _sample_like(x: Tensor, zero_probability: float | None = None) -> Tensor:
+def _sample_like(x: Any, zero_probability: float | None = None) -> Tensor:
     like = unwrapped(x)
     if not isinstance(like, Node):
         return Tensor(Node(Sample(np.shape(x), zero_probability)))

@@ -54,6 +54,11 @@ def test_batch_norm_takes_one_reduction_each_way_and_stores_no_activation_for_it
     assert activation not in through_relu.reads
 
 
+def test_a_pools_gradient_waits_for_the_sums_that_the_map_after_it_needs():
+    layers = [nn.Conv2d(8, 3, bias=False), nn.BatchNorm(), nn.ReLU(), nn.MaxPool2d(2)]
+    assert ops.Map not in kinds(fuse(step_of(layers, (3, 8, 8))))
+
+
 def test_nothing_is_computed_for_a_frozen_weight_alone():
     layers = [nn.Dense(8), nn.Tanh(), nn.Dense(8), nn.Tanh(), nn.Dense(2)]
     step = step_of(layers, 4, frozen=["0.weight", "0.bias", "2.weight", "4.bias"])

@@ -342,6 +342,8 @@ def test_functions_and_losses_compute_on_plain_arrays():
     for name in ("relu", "sigmoid", "gelu", "silu", "softplus"):
         assert_close(getattr(nn, name)(x), getattr(functional, name)(theirs), "float64", name)
     assert_close(nn.log_softmax(x), theirs.log_softmax(1), "float64")
+    assert_close(nn.logsumexp(1000 * x), (1000 * theirs).logsumexp(1), "float64")
+    assert nn.logsumexp([-np.inf, -np.inf]) == -np.inf
     np.testing.assert_array_equal(nn.one_hot(labels, 3), np.eye(3)[labels])
     loss = hl.losses.CrossEntropy(class_weights=weights, label_smoothing=0.1)(x, labels).mean()
     options = {"weight": torch.tensor(weights).double(), "label_smoothing": 0.1}

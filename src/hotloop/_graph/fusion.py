@@ -4,6 +4,7 @@ After it, every producer is a `Fused` that stores only what is read outside it. 
 `Moments` and most of what works on their results are `Reduce` ops, which read partial sums.
 """
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -74,6 +75,7 @@ class _Runs:
                 self._place(ops.Map(IDENTITY, (tensor,), (partial,)))
                 op = replace(op, inputs=(partial,))
             self._place(op)
+        self._postpone_producers()
 
     def _place(self, op: ops.Op) -> None:
         index = max((self._writers.get(value, -1) for value in op.reads), default=-1)
@@ -88,6 +90,20 @@ class _Runs:
             self.runs.append([])
         self.runs[index].append(op)
         self._writers.update((v, index) for v in op.writes if not isinstance(v, Gradient))
+
+    def _postpone_producers(self) -> None:
+        """Maps that had to wait for sums take along a producer that only they read."""
+        readers = Counter(v for run in self.runs for v in {v for op in run for v in op.reads})
+        for maps in (run for run in self.runs if run and isinstance(run[0], ops.Map)):
+            for value in (value for op in maps for value in op.reads if readers[value] == 1):
+                run = self.runs[self._writers[value]] if value in self._writers else []
+                is_lone = [op.writes for op in run] == [(value,)] and isinstance(
+                    run[0], ops.Producer
+                )
+                if is_lone and all(_can_join(run + maps[:i], op) for i, op in enumerate(maps)):
+                    maps.insert(0, run.pop())
+                    break
+        self.runs = [run for run in self.runs if run]
 
 
 def _as_reduce(op: ops.Op) -> ops.Op:

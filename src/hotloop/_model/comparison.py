@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from hotloop import losses
@@ -19,6 +20,7 @@ LOSSES: dict[str, Any] = {
     kind._name: kind for name in losses.__all__ if hasattr(kind := getattr(losses, name), "_name")
 }
 _MOST_METRICS = 30
+_MOST_MIXED = 3  # outputs, of which each is tried with either kind of targets
 
 
 def squeezed(shape: Sequence[int]) -> RowShape:
@@ -52,12 +54,13 @@ class Comparison:
 
     def trace_likely_targets(self, forward: Function, scope: Callable[[bool], Scope]) -> None:
         """Like the outputs, or one value a row. A wrong shape shows only when `y` is known."""
-        shapes, is_several = like = _like_outputs(forward)
-        for targets in (
-            () if self.built_in or not self.function else (like, (((),) * len(shapes), is_several))
-        ):
+        if self.built_in or not self.function:
+            return
+        shapes, is_several = _like_outputs(forward)
+        mixed = product(*((shape, ()) for shape in shapes)) if len(shapes) <= _MOST_MIXED else ()
+        for targets in dict.fromkeys((shapes, *mixed, ((),) * len(shapes))):
             with suppress(ShapeError):
-                self.traced(forward, *targets, scope)
+                self.traced(forward, targets, is_several, scope)
 
     def traced(
         self,

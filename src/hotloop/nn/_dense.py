@@ -42,7 +42,9 @@ class Linear(Layer):
         weight = self.parameter("weight", shape, init)
         if not vars(self)["bias"]:
             return weight, None
-        return weight, self.parameter("bias", shape[:1], init if self.init == "uniform" else 0)
+        # These zeros have signs, which count in the digest of a stored sweep's first weights.
+        start = init if self.init == "uniform" else Uniform(0)
+        return weight, self.parameter("bias", shape[:1], start)
 
 
 @dataclass(frozen=True)

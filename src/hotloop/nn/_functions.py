@@ -111,6 +111,18 @@ def log_softmax(x: Node, axis: int = -1) -> Node:
 
 
 @_on_tensors
+def logsumexp(x: Node, axis: Any = -1, *, keepdims: bool = False) -> Node:
+    """log(sum(exp(x))) along `axis`, which does not overflow."""
+    largest = build.mapped("stop_gradient", build.reduce("max", x, axis, keepdims=True))
+    is_finite = build.mapped("less", build.mapped("absolute", largest), np.inf)
+    shift = build.mapped("where", is_finite, largest, 0)
+    total = build.reduce(
+        "sum", build.mapped("exp", build.mapped("subtract", x, shift)), axis, keepdims
+    )
+    return build.mapped("add", build.mapped("log", total), build.in_shape(shift, total.shape))
+
+
+@_on_tensors
 def one_hot(labels: Node, count: int) -> Node:
     """A new last axis of `count` values, of which the label's is 1 and the others are 0."""
     count = checks.integer("one_hot's count", count, high=op.MOST_FEATURES)

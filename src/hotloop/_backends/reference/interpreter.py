@@ -138,7 +138,7 @@ class Interpreter:
             parts.append(stored.reshape(-1, unit_size(value, op.unit)))
         nothing = np.full((len(parts[0]), 1), -np.inf if op.is_max else 0.0)
         terms = np.hstack([*parts, nothing])[:, op.indices.array]
-        result = terms.max(axis=1) if op.is_max else terms.sum(axis=1)
+        result = terms.max(axis=1) if op.is_max else terms.sum(axis=1, initial=-0.0)
         if isinstance(op.output, Tensor):
             return [result.reshape(-1, op.output.width)]
         parameter, stored = op.output.parameter, np.empty_like(self._get(op.output, batch))

@@ -65,7 +65,8 @@ def lower_reduce(at: Placement, node: Node, reduction: op.Reduce) -> Placed:
             return np.moveaxis(numbers[0], reduction.axes, first).reshape(count, -1)
 
         layout = layout if reduced <= columns else Layout(layout.rows)
-        result = at.take(node, [x], layout, move, reduced, kind == "max")
+        source = at.in_layout(x, at[x].layout) if kind == "max" else x  # a gradient compares it
+        result = at.take(node, [source], layout, move, reduced, kind == "max")
     return Placed(_scaled(at, result, 1 / count) if kind == "mean" else result, layout.is_planar)
 
 
