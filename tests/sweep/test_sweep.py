@@ -20,7 +20,7 @@ from support import (
 import hotloop as hl
 from hotloop import nn, optim
 from hotloop._backends.reference import ReferenceBackend
-from hotloop._model import snapshot
+from hotloop._model import model_file
 from hotloop._sweep import scoring
 from hotloop._sweep.splits import fold_rows
 
@@ -219,8 +219,8 @@ def test_a_sweep_stored_in_format_1_resumes_in_its_own_folds(tmp_path, monkeypat
     x, y = np.tile(X, (2, 1)), np.tile(Y, 2)
     options = {"grid": {}, "folds": 3, "checkpoint": tmp_path, **CONFIG}
     with monkeypatch.context() as patch:
-        patch.setattr(snapshot, "FORMAT_VERSION", 1)
-        patch.setattr("hotloop._sweep.sweep.copy_groups", lambda *arrays: None)
+        patch.setattr(model_file, "FORMAT_VERSION", 1)
+        patch.setattr("hotloop._sweep.folds.copy_groups", lambda *arrays: None)
         expected = hl.sweep(classifier("cpu"), x, y, **options)
     (tmp_path / "member-1.safetensors").unlink()
     assert hl.sweep(classifier("cpu"), x, y, resume=True, **options).members == expected.members

@@ -153,7 +153,7 @@ def test_an_objective_without_arrays_is_scored_by_its_last_epoch(device, steps):
 
 SWEEPS = {
     "module": lambda device, **options: hl.sweep(
-        two_heads(device), *TWO_HEADS, grid=GRID, folds=2, **{"average": 0.5, **CONFIG, **options}
+        two_heads(device), *TWO_HEADS, grid=GRID, folds=2, **{"average": 0.4, **CONFIG, **options}
     ),
     "objective": lambda device, objective=WITH_ARRAYS, **options: hl.sweep(
         autoencoder(device), (X, IDS), objective=objective, grid=GRID, folds=2, **CONFIG, **options
@@ -193,7 +193,7 @@ def test_a_worker_has_a_functions_rates_for_folds_of_many_lengths():
 @pytest.mark.parametrize(
     ("kind", "name", "value"),
     [
-        ("module", "average", 0.6),
+        ("module", "average", 0.3),
         ("objective", "objective", lambda net, x, s: WITH_ARRAYS(net, x, 2 * s)),
         ("no arrays", "steps", 111),
     ],
@@ -287,7 +287,9 @@ def test_folds_do_not_start_from_a_trained_vector():
 
 
 def test_a_loaded_model_lacks_a_function_as_init():
-    loaded = pickle.loads(pickle.dumps(two_heads("reference", lr=0.01)))
+    model = two_heads("reference", lr=0.01)
+    model.evaluate(*TWO_HEADS)  # so that its loss is traced for such targets
+    loaded = pickle.loads(pickle.dumps(model))
     options = {"validation": TWO_HEADS_HELD_OUT, **CONFIG}
     assert not hl.sweep(loaded, *TWO_HEADS, grid={}, **options).table[0]["diverged"]
     with pytest.raises(hl.InputError, match=r"table\.weight was first drawn by a function"):
