@@ -226,6 +226,27 @@ def test_a_sweep_stored_in_format_1_resumes_in_its_own_folds(tmp_path, monkeypat
     assert hl.sweep(classifier("cpu"), x, y, resume=True, **options).members == expected.members
 
 
+def test_a_recipe_has_the_digests_of_format_1(tmp_path):
+    """Or else a sweep that was stored in it could not be resumed."""
+    layers = [nn.Normalize(100, 50), nn.Conv2d(4, 3), nn.BatchNorm(), nn.ReLU()]
+    layers += [nn.Residual([nn.Conv2d(4, 1, init="he")]), nn.MaxPool2d(2), nn.Flatten()]
+    loss = hl.losses.CrossEntropy(class_weights=[1, 2, 3])
+    options = {"loss": loss, "optimizer": optim.AdamW(optim.Plateau(0.01)), "device": "reference"}
+    model = hl.Model([*layers, nn.Dropout(0.1), nn.Dense(3)], (1, 6, 6), **options)
+    x, y = np.arange(30 * 36).astype(np.uint8).reshape(30, 1, 6, 6), np.arange(30) % 3
+    options = {"epochs": 2, "batch_size": 8, "augment": ["flip"], "checkpoint": tmp_path}
+    hl.sweep(model, x, y, grid={"lr": [0.01, 0.1]}, folds=2, **options)
+    assert model_file.read_header(tmp_path / "member-0.safetensors").run["sweep"] == {
+        "model": 2659827038,
+        "grid": 3178254608,
+        "data": 741807407,
+        "epochs": 644455727,
+        "batch_size": 2520149252,
+        "shuffle": 905643050,
+        "augment": 1612010855,
+    }
+
+
 @pytest.mark.parametrize("origin", ["fit", "load", "set_weights"])
 def test_folds_do_not_start_from_weights_that_may_have_seen_them(origin, tmp_path):
     model, x, y = coin_flips()

@@ -6,6 +6,8 @@ A copy to or from a GPU is a wait, so each reaches the whole group.
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from hotloop._backends.interface import Backend
 from hotloop._backends.memory import Buffer
 from hotloop._model.arrays import Array
@@ -14,17 +16,17 @@ from hotloop._model.state import Packed, State
 from hotloop._sweep.members import Member
 from hotloop._sweep.spec import SweepSpec
 
+# Of initial weights, since each seed comes again with every setting and fold.
+_KEPT_BYTES = 32 << 20
+
 
 class GroupStorage:
     def __init__(self, backend: Backend, spec: SweepSpec, width: int) -> None:
         network, averages = spec.start.network, spec.splits[0].config.average is not None
-        if spec.drawn:  # `load` fills these in
-            given = next(iter(spec.drawn.values()))
-            blank = {name: network.weights[name]._replace(initial=0.0) for name in given}
-            network = replace(network, weights={**network.weights, **blank})
         names = state_names_for(network, spec.start.optimizer)
         self._states = State.allocate(network, backend, names, width, averages)
         self._backend, self._drawn, self.storage = backend, spec.drawn, self._states[0].storage
+        self._initial: dict[int, Array] = {}  # by seed
         # Where each average lies: in the array after its optimizer's state.
         self._averages = [
             (len(names[each.name]), slice(span.start, span.stop))
@@ -34,21 +36,30 @@ class GroupStorage:
         ]
 
     def load(self, group: Sequence[Member]) -> None:
-        first, count = self._states[0], len(group)
-        first.load(group[0].state.learned, *(member.state.seed for member in group))
-        if not (self._drawn or self._averages):
-            return
-        rows = first.parameter_rows(count)
-        if self._drawn:
-            for member, row in zip(group, rows, strict=True):
-                self.storage.layout.pack(self._drawn[member.state.seed], row)
-            self._backend.upload(_of_members(self.storage.parameters, count), rows)
+        backend, storage, count = self._backend, self.storage, len(group)
+        seeds = [member.state.seed for member in group]
+        optimizer_state = _of_members(storage.optimizer_state, count)
+        if learned := group[0].state.learned:
+            self._states[0].load(learned, *seeds)
+        else:
+            rows = np.stack(list(map(self._initial_parameters, seeds)))
+            backend.upload(_of_members(storage.parameters, count), rows)
+            backend.fill(optimizer_state, 0)
+            backend.fill(_of_members(storage.counters, count), 0)
         if self._averages:
-            buffer = _of_members(self.storage.optimizer_state, count)
-            optimizer_state = self._backend.download(buffer)
+            rows, arrays = self._states[0].parameter_rows(count), backend.download(optimizer_state)
             for index, span in self._averages:
-                optimizer_state[:, index, span] = rows[:, span]
-            self._backend.upload(buffer, optimizer_state)
+                arrays[:, index, span] = rows[:, span]
+            backend.upload(optimizer_state, arrays)
+
+    def _initial_parameters(self, seed: int) -> Array:
+        if (row := self._initial.get(seed)) is None:
+            state, drawn = self._states[0], self._drawn.get(seed, {})
+            others = state.network.initial_weights(seed, state.network.weights.keys() - drawn)
+            row = state.packed_weights(others | drawn)
+            if (len(self._initial) + 1) * row.nbytes <= _KEPT_BYTES:
+                self._initial[seed] = row
+        return row
 
     def final_parameters(self, count: int) -> Sequence[Array] | Array:
         """Those that the first so many members would end with now."""

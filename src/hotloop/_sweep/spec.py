@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hotloop._model.arrays import Array, Real, contiguous, require_finite
+from hotloop._model.arrays import Array
 from hotloop._model.learner import Where
 from hotloop._model.network import Network
 from hotloop._model.snapshot import Snapshot
@@ -33,17 +33,14 @@ def rate_tables(start: Snapshot, splits: Sequence[Split]) -> dict[int, tuple[Arr
     return {steps: rate_table(start.optimizer, steps) for steps in {s.config.steps for s in splits}}
 
 
-def drawn_weights(network: Network, seeds: Sequence[int], real: Real) -> dict[int, Arrays]:
+def drawn_weights(network: Network, seeds: Sequence[int]) -> dict[int, Arrays]:
     names = [
         name
         for name, (_, _, initial) in network.weights.items()
         if initial is None or (callable(initial) and type(initial) not in INITS.values())
     ]
-    drawn: dict[int, Arrays] = {}
-    for seed in seeds if names else ():
-        # Copies, since a function may return the same array each time.
-        initial = network.initial_weights(seed, names)
-        drawn[seed] = {name: contiguous(each, real).copy() for name, each in initial.items()}
-        for name, values in drawn[seed].items():
-            require_finite(name, values)
-    return drawn
+    # Copies, since a function may return the same array each time.
+    return {
+        seed: {name: each.copy() for name, each in network.initial_weights(seed, names).items()}
+        for seed in (seeds if names else ())
+    }

@@ -226,7 +226,7 @@ def _spec(
         tuple(dict.fromkeys([*own, *objective.term_names, *objective.metric_names])),
         predicts,
         rate_tables(start, splits),
-        drawn_weights(network, grid.get("seed", ()), engine.backend.real),
+        drawn_weights(network, grid.get("seed", ())),
     )
 
 
