@@ -219,10 +219,10 @@ def test_a_sweep_stored_in_format_1_resumes_in_its_own_folds(tmp_path, monkeypat
     x, y = np.tile(X, (2, 1)), np.tile(Y, 2)
     options = {"grid": {}, "folds": 3, "checkpoint": tmp_path, **CONFIG}
     with monkeypatch.context() as patch:
-        patch.setattr(model_file, "FORMAT_VERSION", 1)
         patch.setattr("hotloop._sweep.folds.copy_groups", lambda *arrays: None)
         expected = hl.sweep(classifier("cpu"), x, y, **options)
     (tmp_path / "member-1.safetensors").unlink()
+    monkeypatch.setattr(model_file.Header, "as_format_1", True)
     assert hl.sweep(classifier("cpu"), x, y, resume=True, **options).members == expected.members
 
 
