@@ -19,7 +19,7 @@ from PIL import Image
 import hotloop as hl
 from hotloop import nn, optim
 
-SIDE, LATENTS = 8, 8
+SIDE, LATENTS = 8, 4
 GRID = 6  # digits on each side of a panel
 TRAINING_ROWS = 1500
 
