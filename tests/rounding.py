@@ -17,6 +17,7 @@ import numpy as np
 from hotloop._backends import reference
 from hotloop._backends.reference.interpreter import Interpreter
 from hotloop._graph import numpy_emitter, ops
+from hotloop._graph.emission import is_max
 from hotloop._graph.values import Parameter, Tensor
 
 
@@ -68,15 +69,19 @@ class CoarseInterpreter(Interpreter):
         self._scales = defaultdict(lambda: self._generator.uniform(1, 2))
         # Values that are equal in theory may differ on a device, if it sums them in another order.
         self._breaks_ties = run % 4 == 3
-        self._multiplies, self._ids = False, set()
+        self._maxima = set()
+        self._multiplies, self._of_ids = False, set()
 
     def run_batch(self, stage, feed):
         """No device rounds what ids are made of, though a matmul that reads that does."""
         for op in reversed(stage):
             if isinstance(op, ops.Lookup):
-                self._ids.add(op.ids)
-            elif isinstance(op, ops.Map | ops.Take) and self._ids.intersection(op.writes):
-                self._ids.update(op.reads)
+                self._of_ids.add(op.ids)
+            elif isinstance(op, ops.Map | ops.Take) and self._of_ids.intersection(op.writes):
+                self._of_ids.update(op.reads)
+        for op in stage:  # a maximum is one of its values, which its gradient tests by equality
+            if is_max(op) or (isinstance(op, ops.Take) and self._maxima.issuperset(op.reads)):
+                self._maxima.update(op.writes)
         super().run_batch(stage, feed)
 
     def _round(self, key, values, bits):
@@ -96,11 +101,11 @@ class CoarseInterpreter(Interpreter):
         self._multiplies = isinstance(op, ops.Matmul | ops.Convolution)
         # GELU's tail is 1 + erf, which cancels inside one formula.
         erf = {"erf": lambda x: self._round("erf", exact_erf(x), bits.weights)}
-        reads_ids = isinstance(op, ops.Matmul | ops.WeightGradient) and self._ids
+        reads_ids = isinstance(op, ops.Matmul | ops.WeightGradient) and self._of_ids
         operands = {
             value: self._round(value, self.values[value], bits.tensors)
             for value in op.reads
-            if reads_ids and value in self._ids
+            if reads_ids and value in self._of_ids
         }
         with (
             mock.patch.dict(numpy_emitter._OPERATIONS, erf),
@@ -111,7 +116,7 @@ class CoarseInterpreter(Interpreter):
             self._parameters[:] = self._round(op, self._parameters, bits.weights)
         return [
             result
-            if is_exact(op, value) or value in self._ids
+            if is_exact(op, value) or value in self._maxima or value in self._of_ids
             else self._round(value, result, bits.tensors if is_activation(op, value) else bits.sums)
             for value, result in zip(op.writes, results, strict=False)
         ]
