@@ -71,14 +71,7 @@ AXES = lines("""
 """)
 
 # After "::" stands PyTorch's spelling, where it has another.
-CASES = [
-    *(f"np.{name}({each})" for name in UNARY for each in ("x", "ties")),
-    *(f"np.{name}({pair})" for name in BINARY for pair in ("x, y", "ties, ties[:, ::-1]")),
-    *(f"np.{name}({axes})" for name in REDUCTIONS for axes in AXES),
-    *(f"x {sign} b, 1.5 {sign} x, c {sign} seq" for sign in words("+ - * / < <= > >= == !=")),
-    *(f"x ** {n}, ties ** {n}" for n in (0, 1, 2, 3, 7, 16, 17, -1, -2, -5, 0.5, -0.5, 1.5)),
-    *(f"np.linalg.norm(ties, {n}, 1)" for n in (None, 0, 0.5, 1, 2, 3, "np.inf", "-np.inf")),
-    *lines("""
+MIXED_CASES = lines("""
     -x, +x, abs(x), 2 ** x, abs(x) ** b, np.arccosh(1 + abs(x)), np.any(ties, 1), np.all(ties, 0)
     x % b, 1.5 % x, c % seq :: x % b, torch.full_like(x, 1.5) % x, c % seq
     x // b, 1.5 // x, np.floor_divide(ties, 2) :: 0 * x, 0 * x, 0 * ties
@@ -218,7 +211,15 @@ CASES = [
         np.einsum("b...,b->b...", img, v)
     np.einsum("ij,jk", w, sq), np.einsum("bchw,ochw->bo", img, ker), np.einsum(",b i->b i", s, x)
     np.einsum("bi,bi->bi", x, col), np.einsum("bi,oi->b", x, w), np.einsum("bi,oi->boi", x, w)
-    """),
+""")
+CASES = [
+    *(f"np.{name}({each})" for name in UNARY for each in ("x", "ties")),
+    *(f"np.{name}({pair})" for name in BINARY for pair in ("x, y", "ties, ties[:, ::-1]")),
+    *(f"np.{name}({axes})" for name in REDUCTIONS for axes in AXES),
+    *(f"x {sign} b, 1.5 {sign} x, c {sign} seq" for sign in words("+ - * / < <= > >= == !=")),
+    *(f"x ** {n}, ties ** {n}" for n in (0, 1, 2, 3, 7, 16, 17, -1, -2, -5, 0.5, -0.5, 1.5)),
+    *(f"np.linalg.norm(ties, {n}, 1)" for n in (None, 0, 0.5, 1, 2, 3, "np.inf", "-np.inf")),
+    *MIXED_CASES,
 ]
 
 

@@ -11,7 +11,17 @@ import numpy as np
 import pytest
 import torch
 import torch._numpy as torch_numpy
-from numpy_cases import ARRAYS, BATCHES, CASES, CONSTANTS, REFUSED, ROWS, VALUES_ONLY, WEIGHTS
+from numpy_cases import (
+    ARRAYS,
+    BATCHES,
+    CASES,
+    CONSTANTS,
+    MIXED_CASES,
+    REFUSED,
+    ROWS,
+    VALUES_ONLY,
+    WEIGHTS,
+)
 from scipy import special
 
 import hotloop as hl
@@ -43,13 +53,13 @@ def results(expression, names):
     return flat(eval(code, {"np": np, "special": special, "__name__": "case"} | names))
 
 
-def model_of(expression, forward):
+def model_of(expression, forward, device):
     network = type("Case", (Network,), {"forward": forward})(expression)
-    return hl.Model(network, list(BATCHES.values()), device="reference", precision="float64")
+    return hl.Model(network, list(BATCHES.values()), device=device, precision="float64")
 
 
-def applied(expression):
-    model = model_of(expression, lambda self, *batches: batches[0] * self.s)
+def applied(expression, device="reference"):
+    model = model_of(expression, lambda self, *batches: batches[0] * self.s, device)
     return model.apply(Network.results, *(ARRAYS[name] for name in BATCHES))
 
 
@@ -58,8 +68,8 @@ def in_numpy(expression):
         return [np.asarray(each, float) for each in results(expression, ARRAYS)]
 
 
-def assert_numpys(expression):
-    pairs = zip(applied(expression), in_numpy(expression), strict=True)
+def assert_numpys(expression, device="reference"):
+    pairs = zip(applied(expression, device), in_numpy(expression), strict=True)
     for index, (actual, wanted) in enumerate(pairs):
         np.testing.assert_allclose(actual, wanted, 1e-12, 1e-13, err_msg=f"#{index}", strict=True)
 
@@ -79,10 +89,9 @@ def pytorch_gradients(expression, spelling, factors):
     return {name: each.numpy(force=True) for name, each in zip(tensors, gradients, strict=True)}
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_it_gives_numpys_result_and_pytorchs_gradient(case):
+def assert_numpys_and_pytorchs(case, device):
     expression, _, spelling = case.partition(" :: ")
-    assert_numpys(expression)
+    assert_numpys(expression, device)
 
     rng = np.random.default_rng(1)
     factors = [rng.normal(size=each.shape) for each in in_numpy(expression)]
@@ -94,7 +103,7 @@ def test_it_gives_numpys_result_and_pytorchs_gradient(case):
         zeros = 0 * batches[0] * self.s
         return tuple(1.0 * x if has_rows else (x * f).sum() + zeros for x, f, has_rows in pairs)
 
-    model = model_of(expression, forward)
+    model = model_of(expression, forward, device)
     model.forward(tuple(ARRAYS[name] for name in BATCHES), training=True)
     seeds = (
         f if rows else np.full(ROWS, 1 / ROWS) for f, rows in zip(factors, is_batch, strict=True)
@@ -107,6 +116,25 @@ def test_it_gives_numpys_result_and_pytorchs_gradient(case):
             assert counts.mean() > 0.1
             gradient = np.where(counts, actual.get(name, 0), wanted)
             np.testing.assert_allclose(gradient, wanted, 1e-9, 1e-12, err_msg=name)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_gives_numpys_result_and_pytorchs_gradient(case):
+    assert_numpys_and_pytorchs(case, "reference")
+
+
+@pytest.mark.variants("cpu", "cuda")
+@pytest.mark.parametrize(
+    "case",
+    [
+        *MIXED_CASES[::4],  # since each compiles its own kernels
+        # Fusion changes the order in which these read their constants.
+        "np.triu(img, 1), x @ np.triu(sq)",
+        "np.tanh(w) @ sq, w @ np.tanh(sq)",
+    ],
+)
+def test_it_does_so_in_compiled_kernels(case, device):
+    assert_numpys_and_pytorchs(case, device)
 
 
 @pytest.mark.parametrize("expression", VALUES_ONLY)
