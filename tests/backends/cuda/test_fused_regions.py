@@ -1,32 +1,36 @@
 """The fused and the resident plan, against the reference backend."""
 
 import dataclasses
+import functools
 import math
 
 import cases
+import fused_cases
+import layered_cases
 import numpy as np
 import pytest
+from rounding import assert_within_rounding
 from support import GRADIENT_TOLERANCES, assert_close, assert_same_bits, blobs, classifier, joined
 
 import hotloop as hl
 from hotloop import nn, optim
-from hotloop._backends.cuda import cost, limits
+from hotloop._backends.cuda import limits
+from hotloop._backends.cuda.cost import Costs
 from hotloop._backends.cuda.fused import search
+from hotloop._model.model import learner_of
 
 pytestmark = pytest.mark.variants("cuda")
 PRECISIONS = ["float64", "float32", "tf32", "bfloat16"]
 # Each stands in for the planner's costs, so that it takes a fused region of another form.
 FORMS = {
-    "whole": lambda region: (-len(region.nodes), -len(region.gradients)),
-    "gradients_outside": lambda region: (-len(region.nodes), len(region.gradients)),
-    "last_layer": lambda region: (len(region.nodes), -len(region.gradients)),
+    "whole": lambda region: (-len(region.flow.ops), -len(region.sums)),
+    "gradients_outside": lambda region: (-len(region.flow.ops), len(region.sums)),
+    "last_layer": lambda region: (len(region.flow.ops), -len(region.sums)),
 }
 
 
 def prefer(monkeypatch, form, block_shape=None):
-    monkeypatch.setattr(
-        cost, "fused", lambda context, region: np.dot(FORMS[form](region), (100, 1))
-    )
+    monkeypatch.setattr(Costs, "fused", lambda _, region: np.dot(FORMS[form](region), (100, 1)) - 1e6)
     if block_shape:
         monkeypatch.setattr(search, "_BLOCK_SHAPES", (block_shape,))
 
@@ -76,6 +80,51 @@ def test_random_fused_networks(device, precision, seed, monkeypatch):
     )
     case = cases.draw(seed, widest={"float64": 33, "float32": 64}.get(precision, 100))
     check_training(device, precision, case, "fused", rows=1031)
+
+
+def check_case(train, device, precision, plan):
+    actual = train(device=device, precision=precision, plan=plan)
+    assert_within_rounding(actual, lambda: train(device="reference"), precision)
+
+
+@pytest.mark.parametrize("name", fused_cases.CASES)
+@pytest.mark.parametrize("precision", ["float64", "tf32", "bfloat16"])
+@pytest.mark.parametrize("plan", ["fused", "resident"])
+def test_users_networks(device, plan, precision, name, monkeypatch):
+    prefer(monkeypatch, "whole")
+    check_case(fused_cases.CASES[name], device, precision, plan)
+
+
+@pytest.mark.parametrize(
+    "name", ["mixed ids", "maxima and sums", "clipped groups", "points and a penalty"]
+)
+@pytest.mark.parametrize(("precision", "form"), list(zip(PRECISIONS[1:], FORMS, strict=True)))
+def test_regions_among_layered_ops(device, precision, form, name, monkeypatch):
+    prefer(monkeypatch, form)
+    check_case(layered_cases.CASES[name], device, precision, "fused")
+
+
+class Fractions(nn.Module):
+    """A row of zeros, after the mean over the batch, gives 0 / 0."""
+
+    def __init__(self):
+        self.first, self.second, self.last = nn.Dense(20), nn.Dense(20, bias=False), nn.Dense(2)
+
+    def forward(self, x):
+        h = np.tanh(self.first(x))
+        h = self.second(h - h.mean(axis=0)) ** 2
+        return self.last(h / h.sum(axis=1, keepdims=True))
+
+
+@pytest.mark.parametrize("has_stash", [True, False])
+@pytest.mark.parametrize("form", FORMS)
+def test_rows_past_the_batch_reach_no_gradient(device, form, has_stash, monkeypatch):
+    prefer(monkeypatch, form)
+    if not has_stash:
+        monkeypatch.setattr(limits.Limits, "room_for_each_of", lambda *_: 0)
+    x, y = (layered_cases.normal(layered_cases.ROWS, width, seed=width) for width in (6, 2))
+    train = functools.partial(layered_cases.fitted, Fractions(), x, y)
+    check_case(train, device, "float64", "fused")
 
 
 @pytest.mark.parametrize("plan", ["fused", "resident"])
@@ -207,7 +256,7 @@ def test_members_that_share_a_multiprocessor_compute_the_same_bits(device, preci
 
     x = np.random.default_rng(0).normal(size=(150, 16))
     y, config = x[:, 0] * x[:, 1], {"epochs": 3, "batch_size": 64}
-    last = build()._engine.backend.gpu.limits.multiprocessors
+    last = learner_of(build()).engine.backend.gpu.limits.multiprocessors
     swept = hl.sweep(build(), x, y, grid={"seed": range(last + 1)}, validation=(x, y), **config)
     alone = build(last)
     alone.fit(x, y, **config)

@@ -185,7 +185,9 @@ class RegionWriter:
             yield f"const auto {self._new(op, 'gathered')} = gather_row_tile({source}, index);"
 
     def _read(self, tensor: Tensor) -> Iterator[str]:
-        template = self._region.elements.in_registers(tensor), tensor in self._flow.writers
+        # Only sums care about the rows past the batch. Another warp may not have written the last.
+        repeats_last = bool(self._region.sums) and tensor not in self._flow.writers
+        template = self._region.elements.in_registers(tensor), repeats_last
         call = emitter.call("read_row_tile", template, "warp", self._rows, self._memory(tensor))
         yield f"const auto {self._new(tensor)} = {call};"
         yield from self._stash(tensor)

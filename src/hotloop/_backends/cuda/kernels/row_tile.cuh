@@ -173,14 +173,14 @@ INLINE void write_row_tile(WarpRows warp, int rows, Matrix matrix, const Held& r
   }
 }
 
-// If this job has written it, the last row may not be there yet, and those past it read as zeros.
-template <class T, bool kIsOwn, class Matrix>
+// Rows past the batch read as its last, or else as zeros.
+template <class T, bool kRepeatsLast, class Matrix>
 INLINE RowTile<T, Matrix::kWidth> read_row_tile(WarpRows warp, int rows, Matrix matrix) {
   RowTile<T, Matrix::kWidth> row_tile;
   for_each_vec4<Matrix::kWidth>(warp, rows, [&](Own row, Own column) {
-    const auto* first = matrix.at(kIsOwn ? row.value : min(row.value, rows - 1), own_column(0));
+    const auto* first = matrix.at(kRepeatsLast ? min(row.value, rows - 1) : row.value, own_column(0));
     read_vec4(row_tile.fragments[column.slot], row.slot, first + kFragmentSize * column.slot,
-              (!kIsOwn || row < rows) && is_within_stride<Matrix>(column));
+              (kRepeatsLast || row < rows) && is_within_stride<Matrix>(column));
   });
   return row_tile;
 }
