@@ -185,7 +185,7 @@ def test_each_set_of_points_has_a_region(monkeypatch):
     ("layers", "shape", "reason"),
     [
         ([nn.Dense(8), nn.BatchNorm(), nn.Dense(1)], 8, r"cannot run Dense\(0.weight.*PartialSums"),
-        ([nn.Embedding(9, 4), nn.Dense(1)], (), r"cannot run LookupGradient\(0.weight\)"),
+        ([nn.Embedding(9, 4), nn.Dense(1)], [()], r"cannot run LookupGradient\(0.weight\)"),
         ([nn.Dense(8), lambda h: h - h.mean(axis=0), nn.Dense(1)], 8, "one set of rows"),
     ],
 )

@@ -220,7 +220,7 @@ class RegionWriter:
 
     def _take(self, op: ops.Take) -> Iterator[str]:
         taken, pulled = self._new(op, "taken"), dict[shuffles.Pull, str]()
-        yield f"Taken<{str(op.is_max).lower()}, {op.tensors[-1].width}> {taken};"
+        yield f"TakenRowTile<{str(op.is_max).lower()}, {op.tensors[-1].width}> {taken};"
         lines = []
         for move in shuffles.moves(op):
             if move.pull not in pulled:

@@ -87,8 +87,8 @@ INLINE Piece<2> pull(const Held& input, int fragment, int element) {
 
 // The result of a `Take`, to which pulled registers go in the lanes that have a bit in `kMask`.
 template <bool kIsMax, int kWidth>
-struct Taken : RowTile<Real, kWidth> {
-  INLINE Taken() {
+struct TakenRowTile : RowTile<Real, kWidth> {
+  INLINE TakenRowTile() {
     for_each_vec4<kWidth>(WarpRows{}, 0, [&](Own row, Own column) {
       this->store(row, column, repeated(kIsMax ? -infinity<Real>() : 0));
     });
