@@ -52,7 +52,7 @@ class Autoencoder(nn.Module):
         self.decoder = nn.Sequential(nn.Dense(12), np.tanh, nn.Dense(5))
 
     def forward(self, x):
-        return self.encoder(x)
+        return self.decoder(self.encoder(x)[:, :3])
 
 
 @case

@@ -30,7 +30,9 @@ FORMS = {
 
 
 def prefer(monkeypatch, form, block_shape=None):
-    monkeypatch.setattr(Costs, "fused", lambda _, region: np.dot(FORMS[form](region), (100, 1)) - 1e6)
+    monkeypatch.setattr(
+        Costs, "fused", lambda _, region: np.dot(FORMS[form](region), (100, 1)) - 1e6
+    )
     if block_shape:
         monkeypatch.setattr(search, "_BLOCK_SHAPES", (block_shape,))
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from hotloop._backends.cuda.cost import Costs
 from hotloop._backends.cuda.fused.job import lower_region
@@ -22,11 +23,12 @@ from hotloop._errors import InputError
 # The longer wait is for a plan that was asked for by name, and for a sweep's grid of members.
 _QUICK_TO_COMPILE = 4000
 _SLOW_TO_COMPILE = 15_000
+_SPILLS_IF_ASKED_FOR = 128  # registers
 _ASKED_FOR = "It was asked for."
-_REASONS = {
-    "resident": "The weights and the optimizer's state fit in one block.",
-    "fused": "A warp can take its rows through these layers without leaving the chip.",
-}
+_RESIDENT = "The weights and the optimizer's state fit in one block."
+_FUSED = "A warp can take its rows through these layers without leaving the chip."
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -55,38 +57,39 @@ def choose_plan(wanted: str, context: Context, members: int = 1) -> Choice:
     if wanted == "auto" or context.update is None:
         return _fastest(context, members, prefers_fused=wanted == "fused")
     if wanted == "fused":
-        found = find_regions(context, Costs(context), _SLOW_TO_COMPILE)
-        if not isinstance(found, str):
-            return Choice(wanted, _ASKED_FOR, found)
-    elif not isinstance(step := find_resident_step(context, _SLOW_TO_COMPILE), str):
-        return Choice(wanted, _ASKED_FOR, resident=step)
-    else:
-        found = step
-    raise InputError(f'the {wanted} plan does not fit: {found}. Use plan="auto".')
+        regions = find_regions(context, Costs(context), _SLOW_TO_COMPILE)
+        return Choice(wanted, _ASKED_FOR, _required(wanted, regions))
+    step = find_resident_step(context, _SLOW_TO_COMPILE, _SPILLS_IF_ASKED_FOR)
+    return Choice(wanted, _ASKED_FOR, resident=_required(wanted, step))
+
+
+def _required(plan: str, found: T | str) -> T:
+    if isinstance(found, str):
+        raise InputError(f'the {plan} plan does not fit: {found}. Use plan="auto".')
+    return found
 
 
 def _fastest(context: Context, members: int, prefers_fused: bool) -> Choice:
     costs = Costs(context)
     layered = costs.layered(context.graph.ops)
     cycles = {"layered": math.inf if prefers_fused else members * layered}
-    verdicts = {}
+    choices: dict[str, Choice | str] = {}
     if context.update:
         step = find_resident_step(context, _SLOW_TO_COMPILE if members > 1 else _QUICK_TO_COMPILE)
-        verdicts["resident"] = _verdict(step)
+        choices["resident"] = (
+            step if isinstance(step, str) else Choice("resident", _RESIDENT, (), step)
+        )
+        if not isinstance(step, str):
+            waves = math.ceil(members / context.limits.multiprocessors)
+            cycles["resident"] = waves * costs.resident(step)
     regions = find_regions(context, costs, _QUICK_TO_COMPILE)
-    verdicts["fused"] = _verdict(regions)
+    choices["fused"] = regions if isinstance(regions, str) else Choice("fused", _FUSED, regions)
     if not isinstance(regions, str):
         cycles["fused"] = members * (layered + sum(map(costs.fused, regions)))
-    if context.update and not isinstance(step, str):
-        waves = math.ceil(members / context.limits.multiprocessors)
-        if waves * costs.resident(step) < min(cycles.values()):
-            return Choice("resident", _REASONS["resident"], resident=step)
-    reasons = {plan: f"The {plan} plan {verdict}." for plan, verdict in verdicts.items()}
-    if isinstance(regions, str) or cycles["layered"] <= cycles["fused"]:
-        return Choice("layered", " ".join(reasons.values()))
-    del reasons["fused"]
-    return Choice("fused", " ".join([_REASONS["fused"], *reasons.values()]), regions)
-
-
-def _verdict(found: object) -> str:
-    return f"does not fit: {found}" if isinstance(found, str) else "would be slower"
+    best, reasons = min(cycles, key=cycles.__getitem__), []
+    for plan, choice in choices.items():
+        if plan == best and isinstance(choice, Choice):
+            return replace(choice, reason=" ".join([choice.reason, *reasons]))
+        verdict = f"does not fit: {choice}" if isinstance(choice, str) else "would be slower"
+        reasons.append(f"The {plan} plan {verdict}.")
+    return Choice("layered", " ".join(reasons))

@@ -99,8 +99,8 @@ INLINE void compute_row_indices(const Network& network, const RunState* run,
                                 const Counters* counters, uint32* order) {
 #pragma unroll 1
   for (int row = thread_from_end(); Network::kGathers && row < Network::kRows; row += kThreads) {
-    order[row] = BatchOrder(run, counters)[min(row, int(run->rows) - 1)];
-    network.prefetch(order[row]);
+    const uint32 index = order[row] = BatchOrder(run, counters)[min(row, int(run->rows) - 1)];
+    network.prefetch(index);
   }
 }
 

@@ -25,8 +25,13 @@ class ResidentPlan:
         return [self.source]
 
 
-def find_resident_step(context: Context, most_instructions: int) -> ResidentStep | str:
-    """With as many rows at a time as fit; or why there is none."""
+def find_resident_step(
+    context: Context, most_instructions: int, spills: int = 0
+) -> ResidentStep | str:
+    """With as many rows at a time as fit; or why there is none.
+
+    So many more of a thread's registers than the optimizer's state may wait in the L1 cache.
+    """
     if isinstance(parts := resident_parts(context), str):
         return parts
     layouts, vector_ops = parts
@@ -37,7 +42,8 @@ def find_resident_step(context: Context, most_instructions: int) -> ResidentStep
     for row_tiles in sorted((count for count in even_splits if count <= WARPS), reverse=True):
         region = layouts.lay_out(layouts.flow.gradients, BlockShape(WARPS, row_tiles), math.inf)
         step = ResidentStep(context, region, vector_ops)
-        if (problem := obstacle(context, region, step.needs, most_instructions)) is None:
+        needs = replace(step.needs, spillable=step.needs.spillable + spills)
+        if (problem := obstacle(context, region, needs, most_instructions)) is None:
             return step
     return f"the network {problem}"
 
