@@ -170,6 +170,37 @@ def test_cross_entropy(device):
     check(5 * model.input_gradient()[:, 1] + 0.5 / LONG, np.exp(-VALUES) / totals)
 
 
+@pytest.mark.parametrize("axis", [1, 2])
+def test_a_sum_within_a_row(device, axis):
+    x = np.moveaxis(along(2, 2, WIDE, 5), 1, axis) / 3
+    model = model_of([lambda x: x.sum(axis)], x.shape[1:], device)
+    check(model.predict(x), WIDE * VALUES / 3)
+
+
+def test_a_sum_of_all_columns(device):
+    model = model_of([lambda x: x.sum(1, keepdims=True)], LONG, device)
+    check(model.predict(along(0, 5, LONG) / 3).ravel(), LONG * VALUES / 3)
+
+
+@pytest.mark.parametrize("by_fit", [False, True])
+def test_an_id_that_every_row_has(device, by_fit):
+    options = {"loss": "sum_of_squares", "optimizer": optim.SGD(1), "threads": 2}
+    model = model_of([nn.Embedding(3, 5)], [()], device, **options)
+    ids, y = (np.ones(LONG, int),), along(1, LONG, 5) / 3
+    if by_fit:
+        model.fit(ids, y, epochs=1, batch_size=LONG)
+    else:
+        model.train_step(ids, y)
+    check(model.weights()["0.weight"], np.outer([0, 1, 0], 2 * LONG * VALUES / 3))
+
+
+def test_a_gradients_norm(device):
+    optimizer = optim.SGD(1, clip_norm=1)
+    model = model_of([nn.Dense(1, bias=False)], LONG, device, optimizer=optimizer)
+    model.train_step(filled(0.1, 1, LONG), filled(1, 1, 1))
+    check(model.weights()["0.weight"], LONG**-0.5)
+
+
 def test_an_epochs_loss(device):
     model = model_of([nn.Dense(1)], 1, device, optimizer=optim.SGD(0))
     x = filled(0.3, 200_000, 1)

@@ -14,6 +14,7 @@ from support import blobs, classifier, joined, python_command, run_python, secon
 import hotloop as hl
 from hotloop import nn
 from hotloop._backends.workers import Workers
+from hotloop._model.model import learner_of
 
 pytestmark = [
     pytest.mark.variants("cpu", "cuda", "cuda-layered", "cuda-fused"),
@@ -70,7 +71,7 @@ def resident_bytes():
 
 def test_memory_is_flat_over_100_000_steps(device):
     model, (x, y) = classifier(device, threads=2), blobs(4000)
-    gpu, seen = getattr(model._engine.backend, "gpu", None), []
+    gpu, seen = getattr(learner_of(model).engine.backend, "gpu", None), []
 
     def note(model, history):
         seen.append((resident_bytes(), gpu and gpu.allocated_bytes))
@@ -98,7 +99,7 @@ def test_memory_comes_back_when_a_model_is_dropped(device):
         model.update()
         model.predict(x)
         gpu, before = (
-            getattr(model._engine.backend, "gpu", None),
+            getattr(learner_of(model).engine.backend, "gpu", None),
             tracemalloc.get_traced_memory()[0],
         )
         del model

@@ -6,11 +6,12 @@ import re
 import cases
 import numpy as np
 import pytest
+from conftest import force_vectors
 from support import assert_close, assert_same_bits, blobs, classifier, joined
 
 import hotloop as hl
 from hotloop import nn
-from hotloop._backends.cpu import backend, jit, machine, thread_loop
+from hotloop._backends.cpu import backend, jit, machine, take, thread_loop
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
@@ -40,6 +41,14 @@ def test_kernels_compile_for_other_processors(processor, instruction, monkeypatc
     case = cases.draw(2)
     case.model("cpu", "float32", threads=1).train_step(case.x, case.y)
     assert any(re.search(instruction, listing) for listing in listings)
+    matmuls = len(listings)
+    moves = [
+        nn.Embedding(9, 20),
+        lambda x: x[:, ::-1] * x[:, np.arange(20) // 16],
+        lambda x: x[:, 1:],
+    ]
+    hl.Model(moves, [()], device="cpu", threads=1).train_step(([1],), np.ones((1, 19)))
+    assert len(listings) > matmuls
 
 
 def test_the_thread_loop_needs_nothing_from_numba_at_run_time():
@@ -83,6 +92,36 @@ def test_bits_do_not_depend_on_which_threads_take_part(monkeypatch):
     monkeypatch.setattr(backend, "_FLOPS_WORTH_A_HELPER", 10**18)
     alone.fit(x, y, epochs=30, batch_size=50)
     assert_same_bits(together.weights(), alone.weights())
+
+
+@pytest.mark.parametrize(
+    ("vectors", "precision"), [("avx512", "float32"), ("avx2", "float64"), ("generic", "float32")]
+)
+@pytest.mark.parametrize(
+    ("move", "access"),
+    [
+        (lambda x: x[:, 3:70], "run"),
+        (lambda x: np.concatenate([x[:, 5:], -x, x], axis=1), "run"),
+        (lambda x: np.pad(x, ((0, 0), (3, 30))), "run"),
+        (lambda x: x[:, np.arange(150) // 50], "repeat"),
+        (lambda x: x[:, ::-1], "gather"),
+        (lambda x: np.concatenate([x, -x], axis=1)[:, np.arange(150) * 7 % 150], "gather"),
+    ],
+)
+def test_each_way_to_take(vectors, precision, move, access, monkeypatch):
+    force_vectors(monkeypatch, vectors)
+    kernels = []
+
+    def kernel_address(kernel, *arguments, original=jit.kernel_address):
+        kernels.append(kernel)
+        return original(kernel, *arguments)
+
+    monkeypatch.setattr(jit, "kernel_address", kernel_address)
+    x = np.random.default_rng(0).normal(size=(9, 75)).astype(precision)
+    model = hl.Model([move], 75, device="cpu", precision=precision, threads=2)
+    np.testing.assert_array_equal(model.predict(x), move(x))
+    accesses = {kernel.reader.access for kernel in kernels if isinstance(kernel, take.Take)}
+    assert accesses == {access}
 
 
 def test_the_callers_denormals_survive():
