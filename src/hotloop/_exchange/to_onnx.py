@@ -1,6 +1,7 @@
 """A traced function as ONNX nodes, in float32 and for any number of rows."""
 
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -119,7 +120,9 @@ class _Writer:
     def _sample(self, operation: op.Sample) -> str:
         file, probability = self._file, operation.zero_probability
         zeros = file.node("ConstantOfShape", self._shape(operation.shape))
-        uniform = file.node("RandomUniformLike", zeros, **_SAMPLE_RANGE)
+        # ONNX Runtime's own seeds are so close together that two samples would be correlated.
+        seed = float(1 + zlib.crc32(zeros.encode()) % 2**24)
+        uniform = file.node("RandomUniformLike", zeros, seed=seed, **_SAMPLE_RANGE)
         if probability is None:
             return uniform
         return self._emitter.computed(lambda value: value >= probability, uniform)
