@@ -15,20 +15,15 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import every_operation
 import numpy as np
+from every_operation import numbers
 from PIL import Image
 from support import joined
 
 import hotloop as hl
 from hotloop import losses, nn, optim
 from hotloop._model.pacing import Pacer
-
-
-def numbers(*shape):
-    """Exact in every float type, and the same with any NumPy: checkpoints hold the data's CRC."""
-    count = np.arange(np.prod(shape)).reshape(shape)
-    return ((7 * count**2 + 37 * count) % 101 - 50) / 32
-
 
 IMAGES, ROWS, LABELS = numbers(16, 2, 6, 6), numbers(16, 3), np.arange(16) % 3
 EVERY_LAYER = [
@@ -185,7 +180,12 @@ def _fit(path, device, resume):
         checkpoint=path,
         resume=resume,
     )
-    return model.precision, {"weights": joined(model.weights()), **vars(history)}
+    return model.precision, {"weights": joined(model.weights()), **_lists_of(history)}
+
+
+def _lists_of(history):
+    lists = {name: each for name, each in vars(history).items() if isinstance(each, list)}
+    return lists | history.terms | history.metrics
 
 
 def write_checkpoint(path):
@@ -258,8 +258,71 @@ def use_estimator(path, device):
     return "float64", actual | {"loss": estimator.loss_curve_, "later weights": estimator.coefs_[0]}
 
 
+def write_module(path):
+    every_operation.trained("cpu").save(path)
+
+
+def use_module(path, device):
+    model, x, y = hl.load(path, device), every_operation.X, every_operation.Y
+    actual = {f"output {name}": each[:3] for name, each in model.predict(x).items()}
+    actual |= {f"score {name}": each for name, each in model.evaluate(x, y).items()}
+    actual["decoded"] = model.apply(lambda net, x: net.decoder(net.encoder(x)), x[0][:2])
+    actual |= _lists_of(model.fit(x, y, epochs=2, batch_size=5))
+    return "float64", actual | {"frozen": model.frozen, "later weights": joined(model.weights())}
+
+
+class Autoencoder(nn.Module):
+    def __init__(self):
+        self.encoder, self.decoder = nn.Dense(2), nn.Dense(3)
+
+    def forward(self, x):
+        return self.encoder(x)
+
+
+def _minimize(path, device, resume):
+    model = hl.Model(
+        Autoencoder(), 3, optimizer=optim.Adam(0.1), device=device, precision="float64"
+    )
+    options = {"validation": ROWS[:5], "average": 0.5, "patience": 9, "monitor": "error"}
+    options |= {"epochs": 5, "batch_size": 6, "checkpoint": path, "resume": resume}
+    history = model.minimize(every_operation.autoencoder, ROWS, **options)
+    return "float64", {"weights": joined(model.weights()), **_lists_of(history)}
+
+
+def write_minimize_checkpoint(path):
+    with interrupted_after(7):
+        _minimize(path, "cpu", resume=False)
+
+
+def use_minimize_checkpoint(path, device):
+    return _minimize(path, device, resume=True)
+
+
+def write_pickled_model(path):
+    model = hl.Model([nn.Dense(2), np.sin], 3, device="cpu", precision="float64")
+    model.fit(ROWS, ROWS[:, :2], epochs=1, batch_size=6)
+    path.write_bytes(pickle.dumps(model))
+
+
+def use_pickled_model(path, device):
+    model = pickle.loads(path.read_bytes()).to(device)
+    actual = {"outputs": model.predict(ROWS[:4])}
+    return "float64", actual | {"loss": model.fit(ROWS, ROWS[:, :2], epochs=2, batch_size=6).loss}
+
+
+def write_pickled_pipeline(path):
+    options = TRAINING | {"epochs": 2, "validation": 0.25, "precision": "float64"}
+    path.write_bytes(pickle.dumps(hl.train((ROWS, TARGETS["classifier"]), device="cpu", **options)))
+
+
+def use_pickled_pipeline(path, device):
+    pipeline = pickle.loads(path.read_bytes()).to(device)
+    precision, actual = _use_classifier(pipeline, ROWS[:4])
+    return precision, actual | _lists_of(pipeline.history) | {"score": pipeline.validation["loss"]}
+
+
 # Each file's writer, and its user, which gives the precision and the answers.
-FILES = {
+IN_FORMAT_1 = {
     **{f"{name}.safetensors": (write_model, use_model) for name in MODELS},
     "table-pipeline.safetensors": (write_table_pipeline, use_table_pipeline),
     "image-pipeline.safetensors": (write_image_pipeline, use_image_pipeline),
@@ -268,6 +331,12 @@ FILES = {
     "pipeline.checkpoint": (write_pipeline_checkpoint, use_pipeline_checkpoint),
     "sweep.checkpoint": (write_sweep, use_sweep),
     **{f"{name}.pickle": (write_estimator, use_estimator) for name in TARGETS},
+}
+FILES = IN_FORMAT_1 | {
+    "module.safetensors": (write_module, use_module),
+    "minimize.checkpoint": (write_minimize_checkpoint, use_minimize_checkpoint),
+    "model.pickle": (write_pickled_model, use_pickled_model),
+    "pipeline.pickle": (write_pickled_pipeline, use_pickled_pipeline),
 }
 
 

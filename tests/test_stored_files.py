@@ -1,5 +1,6 @@
-"""Every release opens the files of format version 1, and answers as the one that wrote them did."""
+"""Every release opens the files of every format version, and answers as their writer did."""
 
+import dataclasses
 import json
 import pickle
 import re
@@ -9,11 +10,13 @@ import format_1_rules
 import numpy as np
 import pytest
 from safetensors import safe_open
-from stored_cases import FILES, MODELS, answers, interrupted_after
+from stored_cases import FILES, IN_FORMAT_1, MODELS, answers, interrupted_after
 from support import ROOT, assert_close
 
 import hotloop as hl
 from hotloop import losses, nn, optim
+from hotloop._graph.primitives import PRIMITIVES
+from hotloop._graph.traced.operations import OPERATIONS
 from hotloop._model.model_file import FORMAT_VERSION
 from hotloop.sklearn import _perceptron
 
@@ -21,19 +24,21 @@ from hotloop.sklearn import _perceptron
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 FOLDER = ROOT / "tests" / "format_1"
 NEWEST = ROOT / "tests" / f"format_{FORMAT_VERSION}"
-RECORDED = json.loads((FOLDER / "answers.json").read_text())
+STORED = [*((1, name) for name in IN_FORMAT_1), *((2, name) for name in FILES)]
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_a_file_gives_its_recorded_answers(device, name):
-    precision, actual = answers(FOLDER / name, device)
-    assert [f"{name}: {key}" for key in actual] == [k for k in RECORDED if k.startswith(f"{name}:")]
+@pytest.mark.parametrize(("version", "name"), STORED)
+def test_a_file_gives_its_recorded_answers(device, version, name):
+    folder = ROOT / "tests" / f"format_{version}"
+    recorded = json.loads((folder / "answers.json").read_text())
+    precision, actual = answers(folder / name, device)
+    assert [f"{name}: {key}" for key in actual] == [k for k in recorded if k.startswith(f"{name}:")]
     for key, values in actual.items():
         if np.asarray(values).dtype.kind == "f":
             coarsest = "float32" if key == "inputs" else precision
-            assert_close(values, RECORDED[f"{name}: {key}"], coarsest, key)
+            assert_close(values, recorded[f"{name}: {key}"], coarsest, key)
         else:
-            assert np.asarray(values).tolist() == RECORDED[f"{name}: {key}"], key
+            assert np.asarray(values).tolist() == recorded[f"{name}: {key}"], key
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -68,10 +73,17 @@ def entries(value, place=()):
 
 
 def layout(path):
+    """Without the graphs, since a later release may trace the same layers in another way."""
     if path.suffix == ".pickle":
-        return {place for place, _ in entries(pickle.loads(path.read_bytes()).__getstate__())}
-    actual = map(contents, model_files(path))
-    return [({place for place, _ in entries(metadata)}, arrays) for metadata, arrays in actual]
+        state = pickle.loads(path.read_bytes()).__getstate__()
+        return {place for place, _ in entries(state)}
+    return [
+        (
+            {place for place, _ in entries(metadata) if place[:2] != ("model", "graphs")},
+            {name: each for name, each in arrays.items() if not name.startswith("constant.")},
+        )
+        for metadata, arrays in map(contents, model_files(path))
+    ]
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -82,21 +94,37 @@ def test_what_is_written_changes_only_with_the_version(name, tmp_path):
 
 def test_the_files_have_every_kind_of_part():
     actual = [entry for file in model_files(NEWEST) for entry in entries(contents(file)[0])]
-    parts = {*nn.__all__, *losses.__all__, *optim.__all__, "arrays", "table"}
-    bases = {"Layer", "Loss", "Optimizer", "Schedule"}
-    assert {value for place, value in actual if place[-1] == "type"} == parts - bases
+
+    def values_of(key):
+        return {value for place, value in actual if place[-1] == key}
+
+    modules = nn, nn.init, losses, optim
+    classes = {name for module in modules for name in module.__all__ if name[0].isupper()}
+    others = {"Dict", "Sampled", "Shared", "Traced", "arrays", "table"}
+    bases = {"Layer", "Loss", "Module", "Optimizer", "Schedule"}
+    assert values_of("type") == classes - bases | others
+    assert values_of("op") == set(OPERATIONS) and values_of("primitive") == set(PRIMITIVES)
     kinds = {"number", "date", "time", "duration", "category", "target", "unused"}
-    assert {value for place, value in actual if place[-1] == "kind"} == kinds
+    assert values_of("kind") == kinds | {"sum", "mean", "max"}
     assert {value for place, value in actual if place == ("format_version",)} == {NEWEST.name[7:]}
 
 
-def test_the_docs_name_every_key():
-    """Those of layers, losses and optimizers are their arguments."""
+def test_the_docs_name_every_key_operation_and_primitive():
+    """The keys of layers, losses and optimizers are their arguments, and some are users' names."""
     named = set(re.findall(r"`([^`]+)`", (ROOT / "docs" / "file-format.md").read_text()))
+    free = {"layers", "loss", "optimizer", "init", "missed_steps", "metrics"}
     for file in model_files(NEWEST):
         for place, _ in entries(contents(file)[0]):
-            if not {"layers", "loss", "optimizer"} & set(place[:-1]):
+            if not free & set(place[:-1]):
                 assert {key for key in place if isinstance(key, str)} <= named
+    fields = {field.name for kind in OPERATIONS.values() for field in dataclasses.fields(kind)}
+    assert {*OPERATIONS, *fields, *PRIMITIVES} <= named
+
+
+@pytest.mark.parametrize("name", ["model.pickle", "pipeline.pickle"])
+def test_a_pickle_names_nothing_private(name):
+    stored = pickle.dumps(pickle.loads((NEWEST / name).read_bytes()))
+    assert b"hotloop._" not in stored and b"numpy" not in stored
 
 
 @pytest.mark.parametrize("name", ["classifier.pickle", "regressor.pickle"])

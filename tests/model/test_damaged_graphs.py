@@ -4,6 +4,8 @@ import contextlib
 import copy
 import json
 import random
+import time
+import tracemalloc
 from functools import cache
 
 import drawn_networks
@@ -15,6 +17,8 @@ import safetensors.numpy
 from stored_cases import MODELS
 
 import hotloop as hl
+from hotloop import nn, optim
+from hotloop._backends.cpu import jit
 from hotloop._graph.primitives import PRIMITIVES
 from hotloop._model import model_file
 from hotloop._model.model import snapshot_of
@@ -115,15 +119,18 @@ class Damage:
         def node(op, *operands, **fields):
             return {"op": op, "operands": list(operands), **fields}
 
-        back = node("Broadcast", number, shape=shape)
+        back, flat = node("Broadcast", number, shape=shape), node("Reshape", number, shape=shape)
+        shifted = node("Slice", number, axis=axis, indices=[*range(1, size + 1)])
+        order = sorted(range(len(shape)), key=lambda axis: (axis > 0, -axis))
+        probability = pick([None, 0, 1])
         added = pick([
             [node("Map", *[x, other, x][: PRIMITIVES[name].arity], primitive=name)],
             [node("Reduce", x, kind=pick(["sum", "mean", "max"]), axes=axes), back],
             [node("Slice", x, axis=axis, indices=[pick(range(size)) for _ in range(size)])],
             [node("Slice", x, axis=axis, indices=[0]), back],
-            [node("Concat", x, other, axis=axis), node("Slice", number, axis=axis, indices=[*range(1, size + 1)])],
-            [node("Transpose", x, axes=sorted(range(len(shape)), key=lambda a: a and -a)), node("Reshape", number, shape=shape)],
-            [node("Sample", *[x][: pick([0, 1])], shape=shape, zero_probability=pick([None, 0, 1]))],
+            [node("Concat", x, other, axis=axis), shifted],
+            [node("Transpose", x, axes=order), flat],
+            [node("Sample", *pick([[], [x]]), shape=shape, zero_probability=probability)],
             [node("Softmax", x)],
             [node("Index", x, count=3)],
             [node("Constant", values=pick([0, 2.5, 1e300])), back],
@@ -246,3 +253,137 @@ def test_a_damaged_graph_is_refused_or_valid(backend, seeds, tmp_path, request):
             error.add_note(f"with --draws={seed}:{seed + 1}")
             raise
     assert len(seeds) < 40 or 0.2 < valid / len(seeds) < 0.8
+
+
+def with_nodes(*added):
+    """The last call's output is the last of these. An operand of -1 is the node before."""
+
+    def change(description, arrays):
+        for graph in description["graphs"]["network"].values():
+            nodes = graph["nodes"]
+            for op, operands, fields in added:
+                nodes.append({"op": op, "operands": [len(nodes) + n for n in operands], **fields})
+            graph["calls"][-1]["outputs"] = [len(nodes) - 1]
+
+    return change
+
+
+def with_layers(layers):
+    return lambda description, arrays: description.update(layers=layers)
+
+
+def traced(members):
+    return {"type": "Traced", "name": "net", "members": members}
+
+
+def nested(value, wrap, times):
+    for _ in range(times):
+        value = wrap(value)
+    return value
+
+
+def doubling(count):
+    """Each module is a list of the one before, twice."""
+    shared = [{"type": "Shared", "path": f"m{n}"} for n in range(count)]
+    members = {f"m{n + 1}": traced({"both": [each, each]}) for n, each in enumerate(shared)}
+    return traced({"m0": traced({}), **members})
+
+
+def with_others(graph, count):
+    def change(description, arrays):
+        graphs = description["graphs"]
+        graphs["others"] = [{"training": graphs["network"]["training"] | graph}] * count
+
+    return change
+
+
+ONE, BATCH_SIZE = ("Constant", [], {"values": 1}), {"op": "BatchSize", "operands": []}
+LABELS = "Sample", [], {"shape": [None]}
+LOSS_OF_MANY_CLASSES = [
+    ("Sample", [], {"shape": [None, 2**24]}),
+    ("CrossEntropy", [-1, -2], {"smoothing": 0}),
+]
+# What a file says, and the refusal; or None if it loads.
+CLAIMS = {
+    "large ids": (
+        with_nodes(
+            ONE,
+            ("Broadcast", [-1], {"shape": [2**27]}),
+            *[("Map", [-1], {"primitive": "erf"})] * 1000,
+            ("Index", [-1], {"count": 2}),
+        ),
+        None,
+    ),
+    "many ids": (with_nodes(ONE, *[("Index", [-1], {"count": 2})] * 3000), None),
+    "many classes": (with_nodes(LABELS, *LOSS_OF_MANY_CLASSES * 100), None),
+    "many values": (with_nodes(("Sample", [], {"shape": [2**14, 2**14]})), "134,217,728 values"),
+    "many axes": (with_nodes(("Sample", [], {"shape": [1] * 13})), "the limit is 12"),
+    "a cycle": (with_nodes(("Softmax", [0], {})), "a node's number must be between"),
+    "many nodes": (with_others({"nodes": [BATCH_SIZE] * 50_001}, 1), "the limit is 50,000"),
+    "many in all": (with_others({"nodes": [0] * 50_000}, 9), "more than 400,000 nodes"),
+    "many graphs": (with_others({"nodes": [], "calls": []}, 999), "number of graphs .* 1,000"),
+    "many layers": (with_layers([[]] * 20_000), "more than 20,000 entries"),
+    "deep layers": (with_layers(nested(traced({}), lambda m: traced({"a": m}), 70)), "at most 64"),
+    "deep lists": (with_layers(nested([], lambda each: [each], 300)), "at most 64 deep"),
+    "long paths": (with_layers(traced({"a" * 999: [[]] * 999})), "at most 1,000 letters"),
+    "doubling layers": (with_layers(doubling(40)), "two places in lists"),
+    "a new operation": (with_nodes(("Sort", [-1], {})), "newer hotloop.* has no 'Sort'"),
+    "a new field": (with_nodes(("Softmax", [-1], {"axis": 0})), "newer hotloop.* no 'axis'"),
+    "a new primitive": (with_nodes(("Map", [-1], {"primitive": "j0"})), "newer hotloop.* no 'j0'"),
+    "a new key": (lambda description, _: description.update(scale=2), "newer hotloop.* 'scale'"),
+}
+
+
+@pytest.mark.parametrize("name", CLAIMS)
+def test_what_a_file_claims_takes_no_memory_and_no_time(name, tmp_path):
+    layers = [nn.Conv2d(1, 1), lambda x: x.reshape(-1, 4), nn.Dense(2), np.sin]
+    hl.Model(layers, (1, 2, 2), device="reference").save(path := tmp_path / "model")
+    change, refusal = CLAIMS[name]
+    rewritten(path.read_bytes(), path, change)
+    tracemalloc.start()
+    try:
+        began = time.process_time()
+        with pytest.raises(hl.FileError, match=refusal) if refusal else contextlib.nullcontext():
+            hl.load(path, "reference")
+        assert tracemalloc.get_traced_memory()[1] < 50e6 and time.process_time() - began < 5
+    finally:
+        tracemalloc.stop()
+
+
+class Named(nn.Module):
+    def __init__(self, text):
+        self.text, self.parts = text, {text: [nn.Embedding(3, 4), nn.BatchNorm(), nn.Dense(2)]}
+
+    def forward(self, x):
+        table, norm, dense = self.parts[self.text]
+        return {self.text: dense(norm(table(x[:, 0]))) * np.arange(2)}
+
+
+def named_model(text):
+    def loss(output, y):
+        return {text: (output[text] - y[0]) ** 2}
+
+    loss.__name__ = text
+    options = {"optimizer": optim.Groups({f"*{text[:3]}*": optim.Adam()})}
+    options["metrics"] = {f"{text}!": lambda output, y: abs(output[text])}
+    return hl.Model(Named(text), 1, loss=loss, device="reference", **options)
+
+
+def test_no_text_of_a_file_reaches_the_cpus_code(tmp_path, monkeypatch):
+    def code_for(text):
+        def load(key, processor, write):
+            sources.add(write()[0])
+            return original_load(key, processor, write)
+
+        sources, x = set(), np.arange(6)[:, None] % 3
+        monkeypatch.setattr(jit, "load", load)
+        jit.kernel_address.cache_clear()
+        named_model(text).save(tmp_path / "model")
+        model = hl.load(tmp_path / "model", "cpu")
+        model.fit(x, (np.ones((6, 2)),), epochs=1, batch_size=3)
+        model.predict(x)
+        return sources
+
+    original_load = jit.load
+    plain = code_for("plain")
+    assert len(plain) > 3 and code_for(TEXT) == plain

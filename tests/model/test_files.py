@@ -1,20 +1,24 @@
 """The model file."""
 
+import copy
 import json
 import os
+import pickle
 import tracemalloc
 
 import cases
+import drawn_networks
+import every_operation
 import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, assert_close, assert_same_bits, blobs, classifier
+from support import ROOT, assert_close, assert_same_bits, blobs, classifier, run_python
 
 import hotloop as hl
-from hotloop import optim
+from hotloop import nn, optim
 from hotloop._model import model_file
 
 
@@ -47,6 +51,90 @@ def test_a_file_predicts_the_same_on_every_device(device, other, tmp_path):
     np.testing.assert_allclose(
         hl.load(tmp_path / "model", other).predict(x), model.predict(x), 0, 2e-6
     )
+
+
+WITHOUT_THE_CODE = """
+import sys
+import numpy as np
+import hotloop as hl
+
+model, data = hl.load("model", sys.argv[1]), np.load("data.npz")
+x, y = (tuple(data[name] for name in data if name[0] == letter) for letter in "xy")
+actual = model.predict(x) | {"code": model.apply(lambda net, x: net.encoder(x), x[0])}
+actual["scaled"] = model.apply(
+    lambda net, x: net.decoder(x) * net.scales[1] @ net.same_mix + net.heads[0].bias[:2], x[0]
+)
+model.export_onnx("loaded.onnx")
+history = model.fit(x, y, epochs=2, batch_size=5)
+np.savez("answers.npz", **actual, **history.terms, **history.metrics, **model.weights())
+assert not {"every_operation", "torch"} & set(sys.modules)
+"""
+
+
+def test_a_model_goes_on_to_the_same_bits_in_a_process_without_the_users_code(device, tmp_path):
+    model, x, y = every_operation.trained(device), every_operation.X, every_operation.Y
+    model.save(tmp_path / "model")
+    model.export_onnx(tmp_path / "original.onnx")
+    arrays = {f"{k}{n}": each for k, some in (("x", x), ("y", y)) for n, each in enumerate(some)}
+    np.savez(tmp_path / "data.npz", **arrays)
+    run_python("-c", WITHOUT_THE_CODE, device, cwd=tmp_path)
+    expected = model.predict(x) | {"code": model.apply(lambda net, x: net.encoder(x), x[0])}
+    expected["scaled"] = model.apply(
+        lambda net, x: net.decoder(x) * net.scales[1] @ net.mix + net.heads[0].bias[:2], x[0]
+    )
+    history = model.fit(x, y, epochs=2, batch_size=5)
+    expected |= history.terms | history.metrics | model.weights()
+    assert_same_bits(dict(np.load(tmp_path / "answers.npz")), expected)
+    assert (tmp_path / "loaded.onnx").read_bytes() == (tmp_path / "original.onnx").read_bytes()
+
+
+def test_a_loaded_model_is_saved_as_it_was(tmp_path):
+    def description():
+        with safetensors.safe_open(tmp_path / "model", "numpy") as file:
+            return file.metadata()
+
+    every_operation.trained("reference").save(tmp_path / "model")
+    first = description()
+    hl.load(tmp_path / "model", "reference").save(tmp_path / "model")
+    assert description() == first
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_a_drawn_network_comes_back(seed, tmp_path):
+    drawn = drawn_networks.draw(seed)
+    model = drawn.model("reference")
+    model.evaluate(x := drawn.given(drawn.x), y := drawn.given(drawn.y))
+    model.save(tmp_path / "model")
+    loaded = hl.load(tmp_path / "model", "reference")
+    assert loaded.summary() == model.summary()
+    for each in (model, loaded):
+        each.lr = 0.01  # a function of the progress would be interpolated
+        each.fit(x, y, epochs=1, batch_size=drawn.batch_size)
+    assert_same_bits(loaded.weights(), model.weights())
+
+
+class Crowded(nn.Module):
+    def __init__(self):
+        self.constant = [nn.Parameter([1, 2]), nn.Parameter([3, 4])]
+
+    def forward(self, x):
+        return x[:, :: 2**70] * self.constant[0] + self.constant[1] * np.array([5, 6])
+
+
+def test_a_weight_may_be_named_like_a_constant_and_a_step_be_of_any_size():
+    model = pickle.loads(pickle.dumps(hl.Model(Crowded(), 2, device="reference")))
+    assert model.predict([[1, 9]]).tolist() == [[16, 26]]
+
+
+def test_copies_of_a_pipeline():
+    pipeline, x = hl.train(blobs(), model="mlp:4", epochs=2, device="reference"), blobs()[0]
+    pipeline.note = "mine"
+    assert copy.copy(pipeline).model is pipeline.model
+    for other in (copy.deepcopy(pipeline), pickle.loads(pickle.dumps(pipeline))):
+        assert other.model is not pipeline.model and other.history is not pipeline.history
+        for name in ("history", "validation", "classes", "note"):
+            assert getattr(other, name) == getattr(pipeline, name)
+        np.testing.assert_array_equal(other.predict_proba(x), pipeline.predict_proba(x))
 
 
 def test_plateau_remembers(tmp_path):
@@ -109,7 +197,11 @@ EDITS = {
     "'1.bias' is missing": lambda metadata, arrays: arrays.pop("1.bias"),
     "extra belongs to no layer": lambda metadata, arrays: arrays.update(extra=np.ones(1)),
     "1.bias has NaN": lambda metadata, arrays: arrays["1.bias"].fill(np.nan),
-    r"not floats of shape \(9999999, 5\)": replacing("model", '"units": 4', '"units": 9999999'),
+    r"not floats of shape \(9999999, 5\)": replacing("model", "[4, 5]", "[9999999, 5]"),
+    r"would need shape \(9999999, 5\)": replacing("model", '"units": 4', '"units": 9999999'),
+    "its loss is not cross_entropy": replacing(
+        "model", '"CrossEntropy", "label_smoothing": 0.0, "class_weights": null', '"MSE"'
+    ),
     "has no 'Attention'": replacing("model", "ReLU", "Attention"),
     "is damaged": lambda metadata, arrays: metadata.update(model="[" * 100_000),
     "classes do not fit": replacing("encoder", "[0, 1, 2]", "[0, 1]"),
@@ -166,7 +258,11 @@ def test_any_value_in_the_description_loads_or_is_refused(saved, data):
         key = data.draw(st.sampled_from(["model", "encoder"]))
         root = {key: json.loads(metadata[key])}
         parent, place = root, key
-        while isinstance(parent[place], dict | list) and data.draw(st.integers(0, 4)):
+        while (
+            isinstance(parent[place], dict | list)
+            and parent[place]
+            and data.draw(st.integers(0, 4))
+        ):
             parent = parent[place]
             place = data.draw(
                 st.sampled_from(list(parent) if isinstance(parent, dict) else range(len(parent)))

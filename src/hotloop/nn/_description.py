@@ -144,6 +144,7 @@ def describe_tree(tree: ModuleTree) -> Any:
     entries = itertools.count(1)
 
     def described(value: Any, path: str) -> Any:
+        checked_name(path)
         if next(entries) > MOST_ENTRIES:
             raise InputError(f"its layers have more than {MOST_ENTRIES:,} entries")
         if paths.get(id(value), path) != path:
@@ -204,7 +205,8 @@ class _TreeReader:
         self._count = 0
 
     def restored(self, value: Any, path: str, depth: int) -> Any:
-        if depth > MOST_NESTING:
+        checked_name(path)
+        if depth > 2 * MOST_NESTING:  # `ModuleTree` has the exact rule
             raise InputError(f"modules and their lists nest at most {MOST_NESTING} deep")
         self._count += 1
         if self._count > MOST_ENTRIES:

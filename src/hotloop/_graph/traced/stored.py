@@ -42,9 +42,6 @@ LONGEST_NAME = 1000
 class UnknownPartError(InputError):
     """A file names something that this release lacks."""
 
-    def __init__(self, owner: str, name: object) -> None:
-        super().__init__(f"{owner} has no {name!r:.60}")
-
 
 class Constants:
     """The arrays of a file's graphs, by names that are not `taken`. Equal ones are stored once."""
@@ -88,8 +85,10 @@ def describe(function: Function, constants: Constants) -> dict[str, Any]:
         return {"op": kind.__name__, "operands": numbered(node.operands), **fields}
 
     calls = [
-        call._asdict() | {"inputs": numbered(call.inputs), "outputs": numbered(call.outputs)}
-        for call in function.calls
+        call._asdict()
+        | {"path": checked_name(call.path)}
+        | {"inputs": numbered(call.inputs), "outputs": numbered(call.outputs)}
+        for call in checked_list("calls", function.calls)
     ]
     return {
         "nodes": list(map(entry, function.nodes)),
@@ -174,7 +173,7 @@ def _operation(entry: Any, constant: Callable[[str], FrozenArray]) -> Operation:
 
 def known(owner: str, name: Any, names: Collection[str]) -> str:
     if checked_name(name) not in names:
-        raise UnknownPartError(owner, name)
+        raise UnknownPartError(f"{owner} has no {name!r:.60}")
     return str(name)
 
 
