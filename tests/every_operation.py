@@ -17,6 +17,7 @@ Y = np.arange(12) % 3, numbers(12, 2) ** 2
 
 _OF_ONE = (
     *(np.negative, abs, np.square, np.exp, np.expm1, np.log, np.log1p, np.sqrt, np.cbrt),
+    *(np.log2, np.log10),
     *(np.sin, np.cos, np.tan, np.arcsin, np.arccos, np.arctan, np.sinh, np.cosh, np.tanh),
     *(np.arcsinh, np.arctanh, np.floor, np.rint, np.trunc, np.sign),
     *(nn.relu, nn.leaky_relu, nn.sigmoid, nn.softplus, nn.gelu, nn.silu, nn.erf, nn.stop_gradient),

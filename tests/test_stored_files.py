@@ -10,7 +10,7 @@ import format_1_rules
 import numpy as np
 import pytest
 from safetensors import safe_open
-from stored_cases import FILES, IN_FORMAT_1, MODELS, answers, interrupted_after
+from stored_cases import FILES, IMAGES, IN_FORMAT_1, MODELS, answers, interrupted_after
 from support import ROOT, assert_close
 
 import hotloop as hl
@@ -141,6 +141,15 @@ def test_an_estimators_pickle_has_a_version_and_nothing_of_scikit_learns(name, m
 def test_a_pickle_of_pytorchs_modules_names_nothing_private():
     stored = pickle.dumps(hl.load(FOLDER / "every-layer.safetensors", "reference").to_torch())
     assert b"hotloop._" not in stored and len(pickle.loads(stored)) == 16
+
+
+def test_pytorchs_modules_that_version_1_pickled_give_its_answers():
+    torch = pytest.importorskip("torch")
+    sequential = pickle.loads((FOLDER / "torch-modules.pickle").read_bytes())
+    expected = json.loads((FOLDER / "answers.json").read_text())["every-layer.safetensors: outputs"]
+    assert_close(sequential(torch.tensor(IMAGES[:4])).detach(), expected, "float64")
+    model = hl.from_torch(sequential, IMAGES.shape[1:], device="reference")
+    assert_close(model.predict(IMAGES[:4]), expected, "float64")
 
 
 RULES = json.loads((FOLDER / "rules" / "answers.json").read_text())

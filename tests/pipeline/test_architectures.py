@@ -12,18 +12,18 @@ from support import ROOT, blobs
 
 import hotloop as hl
 from hotloop import nn
-from hotloop._model.network import Network
+from hotloop._model.network import traced_network
 from hotloop._pipeline.network_file import read_architecture
 from hotloop._pipeline.presets import preset
 
 
 def network(architecture, shape, outputs):
-    return Network(architecture.layers(shape, outputs), shape, "cross_entropy")
+    return traced_network(architecture.layers(shape, outputs), shape, "cross_entropy")
 
 
 def pooled_shapes(net):
-    pairs = zip(net.layers, net.shapes, strict=True)
-    return [shape for layer, shape in pairs if isinstance(layer, nn.MaxPool2d)]
+    calls, layers = net.forward[False].calls, net.tree.members
+    return [call.outputs[0].sizes for call in calls if isinstance(layers[call.path], nn.MaxPool2d)]
 
 
 def weights(taps, *widths, extra=1):
@@ -67,7 +67,7 @@ def test_a_preset_has_its_shapes_and_parameters(name):
 )
 def test_a_preset_takes_any_size_down_to_its_smallest(name, smallest):
     for shape in ((1, smallest, smallest), (3, 28, 28), (4, 45, 97), (3, 224, 224)):
-        assert network(preset(name), shape, 7).output_shape == (7,)
+        assert network(preset(name), shape, 7).output_shapes == ((7,),)
     with pytest.raises(hl.InputError, match=f"{name} pools images smaller than {smallest}x"):
         network(preset(name), (3, 64, smallest - 1), 7)
 
@@ -97,7 +97,7 @@ def test_an_example_has_its_shapes_and_parameters(name):
         assert tracemalloc.get_traced_memory()[1] < 20e6
     finally:
         tracemalloc.stop()
-    assert net.input_shape == (3, 256, 256)
+    assert net.input_shapes == ((3, 256, 256),)
     assert (pooled_shapes(net), net.parameter_count) == EXAMPLES[name]
 
 
@@ -170,6 +170,25 @@ def test_a_stated_shape_folds_flat_rows(tmp_path):
 LAST = '{ type = "Dense", units = "outputs" }'
 
 
+def test_a_file_with_an_embedding_gets_its_ids_unscaled(tmp_path):
+    init = '{ type = "Normal", std = 0.5 }'
+    table = f'{{ type = "Embedding", count = 7, width = 4, init = {init} }}'
+    norms = '{ type = "LayerNorm" }, { type = "Flatten" }, { type = "RMSNorm", eps = 0.01 }'
+    (path := tmp_path / "net.toml").write_text(f"layers = [{table}, {norms}, {LAST}]")
+    x = np.random.default_rng(0).integers(7, size=(200, 2), dtype=np.uint8)
+    options = {"model": path, "epochs": 8, "lr": 0.05, "device": "reference"}
+    hl.train((x, y := x[:, 0] % 2), **options).save(tmp_path / "model")
+    loaded = hl.load(tmp_path / "model", "reference")
+    assert loaded.model.layers[0] == nn.Embedding(7, 4, init=nn.init.Normal(0.5))
+    assert loaded.evaluate(x, y)["accuracy"] == 1
+    with pytest.raises(hl.InputError, match="from 0 to 6, but x gives 7 in row 0"):
+        loaded.predict([[7, 0]])
+    write_classes(tmp_path / "images", 5)
+    for data in ({"id": x[:, 0], "y": y}, tmp_path / "images"):
+        with pytest.raises(hl.InputError, match="has an Embedding, which takes ids"):
+            hl.train(data, **options)
+
+
 def test_a_file_of_dense_layers_is_the_same_as_the_preset(tmp_path):
     hidden = '{ type = "Flatten" }, { type = "Dense", units = 8 }, { type = "ReLU" }'
     (tmp_path / "net.toml").write_text(f"layers = [{hidden}, {LAST}]")
@@ -237,6 +256,6 @@ def test_any_value_in_a_file_builds_or_is_refused(tmp_path_factory, data):
     (path := tmp_path_factory.mktemp("networks") / "net.toml").write_text("\n".join(lines))
     try:
         architecture = read_architecture(path)
-        assert network(architecture, architecture.input_shape, 2).output_shape == (2,)
+        assert network(architecture, architecture.input_shape, 2).output_shapes == ((2,),)
     except hl.FileError as error:
         assert "net.toml" in str(error)
