@@ -4,6 +4,7 @@ import copy
 import io
 
 import cases
+import drawn_networks
 import image_cases
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import torch
 from support import GRADIENT_TOLERANCES, assert_close, blobs, classifier, regressor
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
+from torch_cases import as_list, draws
 
 import hotloop as hl
 from hotloop import nn
@@ -68,6 +70,77 @@ def test_image_networks(device, seed):
     assert_agrees(
         case.model(device, "float64" if seed % 2 else "float32"), case.x, seed != 3, device
     )
+
+
+@pytest.mark.variants("cpu", "cuda-layered", "cuda-fused")
+@pytest.mark.parametrize("seed", range(10))
+def test_networks_with_branches_and_frozen_weights(device, seed):
+    drawn = drawn_networks.draw(seed)
+    model = drawn.model("reference")
+    training = not draws(model)
+    results = []
+    for module in (Module(model.to(device)), model.to_torch().to(device)):
+        inputs = [torch.tensor(x[:19], device=device).double().requires_grad_() for x in drawn.x]
+        outputs = as_list(module.train(training)(*inputs))
+        sum(y.sin().sum() for y in outputs).backward()
+        found = {f"y{index}": y.detach() for index, y in enumerate(outputs)}
+        for name, each in (*enumerate(inputs), *module.named_parameters()):
+            found[f"by {name}"] = torch.zeros_like(each) if each.grad is None else each.grad
+        results.append(found | module.state_dict())
+    assert results[0].keys() == results[1].keys()
+    for name, expected in results[1].items():
+        assert_close(results[0][name].cpu(), expected.cpu(), "float64", name, floor=1e-10)
+
+
+class Towers(nn.Module):
+    def __init__(self):
+        self.table, self.dense, self.gain = nn.Embedding(5, 3), nn.Dense(3), nn.Parameter(2.0)
+        self.unused = nn.Parameter(np.ones(2))
+
+    def forward(self, ids, x, _):
+        h = self.dense(x)
+        noise = hl.random.normal_like(h)
+        return {"score": (self.table(ids) * h).sum(axis=1) * self.gain, "noisy": h * noise, "x": x}
+
+
+def test_several_inputs_and_outputs(device):
+    model = hl.Model(
+        Towers(), [(), (4,), (2,)], loss=lambda out, y: out["score"] - y, device=device
+    )
+    module = Module(model.freeze("table.*")).eval()
+    ids = torch.randint(5, (2, 6), device=device)
+    x, other = (torch.randn(2, 6, size, device=device, requires_grad=True) for size in (4, 2))
+    outputs = module(ids, x, other)
+    assert outputs["score"].shape == (2, 6) and torch.equal(outputs["x"], x)
+    outputs["noisy"].sum().backward()
+    weights = dict(module.named_parameters())
+    assert other.grad is None and weights["table.weight"].grad is None is weights["unused"].grad
+    noise = outputs["noisy"] / torch.nn.functional.linear(x, *module.dense.parameters())
+    assert torch.allclose(weights["dense.bias"].grad, noise.sum((0, 1)), rtol=0.05, atol=0.05)
+    stored = io.BytesIO()
+    torch.save(module, stored)
+    stored.seek(0)
+    loaded = torch.load(stored, weights_only=False).requires_grad_()
+    (score := loaded((ids, x, other))["score"]).sum().backward()
+    assert torch.equal(score, outputs["score"]) and loaded.table.weight.grad.any()
+    assert module.to_model(device).frozen == ["table.weight"] and not loaded.to_model(device).frozen
+    with pytest.raises(hl.InputError, match="takes 3 inputs, not 2"):
+        module(ids, x)
+    with pytest.raises(hl.InputError, match="do not have the same rows"):
+        module(ids[0], x, other)
+
+
+@pytest.mark.variants("cpu")  # on a GPU, a failed assertion ends PyTorch's work for good
+@pytest.mark.parametrize("bad", [-1, 1.5, 5, np.nan])
+@pytest.mark.parametrize("layer", [nn.Embedding(5, 5), lambda x: nn.one_hot(x, 5)])
+def test_a_bad_id_is_an_error_and_changes_nothing(device, layer, bad):
+    module = Module(hl.Model([layer, nn.Flatten(), nn.BatchNorm()], 2, device=device))
+    module(x := torch.tensor([[0.0, 4], [1, 2], [3, 3]]))
+    before = copy.deepcopy(module.state_dict())
+    x[2, 1] = bad
+    with pytest.raises(hl.InputError, match="from 0 to 4, but one in row 2 is not"):
+        module(x)
+    assert all(torch.equal(each, before[name]) for name, each in module.state_dict().items())
 
 
 @pytest.mark.variants("cuda", "cuda-sm75", "cuda-sm89")

@@ -67,12 +67,10 @@ def replace_weight(network, weight):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda net: net.append(Backwards(torch.nn.ReLU(), torch.nn.Tanh())), "__iter__"),
         (lambda net: net.append(Doubling(torch.nn.ReLU())), "of its own"),
         (lambda net: setattr(net[0], "_conv_forward", lambda x, *_: x), "of its own"),
         (lambda net: net[0].weight.register_hook(torch.zeros_like), "weight has hooks"),
         (lambda net: net[0].bias.register_post_accumulate_grad_hook(print), "bias has hooks"),
-        (lambda net: net[0].requires_grad_(False), "0.weight is frozen and 1.weight is not"),
         (lambda net: replace_weight(net, Quantized(net[0].weight.data)), "subclass of Tensor"),
         (lambda net: replace_weight(net, torch.nn.Parameter(net[0].weight.to_sparse())), "sparse"),
     ],
@@ -84,12 +82,17 @@ def test_from_torch_refuses_what_it_would_ignore(change, message):
         hl.from_torch(network, (1, 2, 2), device="reference")
 
 
+def test_from_torch_follows_a_sequentials_own_order():
+    network = Backwards(torch.nn.ReLU(), torch.nn.Sigmoid())
+    assert 0 < hl.from_torch(network, 1, device="reference").predict([[-5]]).item() < 0.01
+
+
 def test_from_torch_refuses_global_hooks_and_takes_a_wholly_frozen_network():
     network = torch.nn.Sequential(torch.nn.Linear(2, 1)).requires_grad_(False)
     hook = torch.nn.modules.module.register_module_forward_hook(lambda module, x, y: 2 * y)
     with hook, pytest.raises(hl.InputError, match="hooks for all modules"):
         hl.from_torch(network, 2, device="reference")
-    assert hl.from_torch(network, 2, device="reference").output_shape == (1,)
+    assert hl.from_torch(network, 2, device="reference").frozen == ["0.weight", "0.bias"]
 
 
 def masked(array):

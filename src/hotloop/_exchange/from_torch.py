@@ -1,221 +1,248 @@
-"""A `torch.nn.Sequential` as layers and their weights."""
+"""A PyTorch module as one of ours, with its weights.
 
-import itertools
-from collections.abc import Iterator
+One that is only lists of modules that have a built-in layer is read at once. Any other is captured
+by `torch.export`, whose first use takes seconds, and stand-ins repeat its modules' graphs.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 
 from hotloop import nn
 from hotloop._errors import InputError
 from hotloop._exchange import torch_layers
+from hotloop._exchange.aten_graph import function_of
+from hotloop._exchange.torch_built_ins import BATCH_NORMS, RowShape, layer_like
+from hotloop._exchange.torch_capture import captured, refusal
 from hotloop._exchange.torch_changes import (
     has_global_hooks,
-    has_gradient_hooks,
     has_hooks,
     has_own_call,
+    with_own_modes,
 )
-from hotloop._graph.window import pair
-from hotloop.nn._layer import MOST_LAYERS, Shape, shape_after
+from hotloop._exchange.torch_weights import Weights
+from hotloop._graph.traced.inlining import substituted
+from hotloop._graph.traced.nodes import Call, Function, packed
+from hotloop._graph.traced.stored import MOST_NESTING
+from hotloop._graph.traced.tensor import Tensor, unwrapped
+from hotloop.nn._description import Traced
+from hotloop.nn._scope import Scope, WeightSpec, current_scope, joined
 
-_GLOBAL_AVERAGE = [torch.nn.AdaptiveAvgPool2d, torch.nn.Flatten]
-_DEEPEST = 100
-_PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 _PASSING_THEIR_INPUT_ON = torch.nn.Dropout, torch.nn.Flatten, torch.nn.Identity
-# The modules, each with the options that it shares with its layer.
-_POOLING = ("kernel_size", "stride", "padding", "ceil_mode")
-_ALIKE: dict[type, tuple[type[nn.Layer], tuple[str, ...]]] = {
-    torch.nn.MaxPool2d: (nn.MaxPool2d, _POOLING),
-    torch.nn.AvgPool2d: (nn.AvgPool2d, (*_POOLING, "count_include_pad")),
-    torch.nn.BatchNorm1d: (nn.BatchNorm, ("eps", "momentum")),
-    torch.nn.BatchNorm2d: (nn.BatchNorm, ("eps", "momentum")),
-    torch.nn.BatchNorm3d: (nn.BatchNorm, ("eps", "momentum")),
-    torch.nn.Dropout: (nn.Dropout, ("p",)),
-    torch_layers.QuatNorm: (nn.QuatNorm, ()),
-    **{
-        getattr(torch.nn, name): (getattr(nn, name), ())
-        for name in ("Flatten", "GELU", "ReLU", "SiLU", "Sigmoid", "Softmax", "Tanh")
-    },
-}
-# Options that the layers lack, with the values at which they change nothing.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "affine": (True,),
-    "approximate": ("none",),
-    "dim": (None, 1, -1),
-    "divisor_override": (None,),
-    "groups": (1,),
-    "padding_mode": ("zeros",),
-    "return_indices": (False,),
-    "start_dim": (1,),
-    "track_running_stats": (True,),
-}
+Fitted = tuple[nn.Module, RowShape]  # with the shape of its output's rows
 
 
-def layers_of(sequential: Any, shape: Shape) -> tuple[list[nn.Layer], dict[str, NDArray[Any]]]:
-    """A `Sequential` inside another is spliced into it, which renumbers the layers."""
-    if not _is_sequential(sequential):
-        raise InputError(
-            f"from_torch takes a torch.nn.Sequential, not {type(sequential).__name__}; "
-            "put its modules into one, in the order of its forward"
-        )
+def network_of(module: Any, shapes: Sequence[RowShape]) -> tuple[nn.Module, Weights]:
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
+    _require_plain(module)
+    weights = Weights(module)
+    built_ins = _BuiltIns(weights, with_own_modes(module))
+    if len(shapes) == 1 and (fitted := built_ins.lists(module, "", shapes[0])):
+        return fitted[0], weights
+    tensors = (*module.parameters(), *module.buffers(), torch.zeros(()))
+    like = next(each.detach() for each in tensors if each.is_floating_point())
+    kind = type(module).__name__
+    functions = {
+        mode: function_of(captured(module, shapes, like, mode), weights.names, weights.frozen, kind)
+        for mode in (True, False)
+    }
+    members = _StandIns(built_ins, functions).members(module, "")
+    return _Captured(kind, members, functions, weights.specs), weights
+
+
+def _require_plain(root: torch.nn.Module) -> None:
     if has_global_hooks():
-        raise _refusal("", sequential, "PyTorch has hooks for all modules; remove them first")
-    for name, module in sequential.named_modules():
-        _require_shallow(name)
+        problem = "PyTorch has hooks for all modules; remove them first"
+        raise refusal("", type(root).__name__, problem)
+    for path, module in root.named_modules():
+        if path.count(".") >= MOST_NESTING // 2:
+            raise InputError(f"modules nest at most {MOST_NESTING // 2} deep")
         if has_hooks(module):
             problem = "it has hooks, as pruning and weight_norm leave; remove them first"
-            raise _refusal(name, module, problem)
-        if has_own_call(module):
-            raise _refusal(name, module, "it has a forward or a __call__ of its own")
-        if _is_sequential(module) and type(module).__iter__ is not torch.nn.Sequential.__iter__:
-            raise _refusal(name, module, "it has an __iter__ of its own, which forward follows")
-    reader = _Reader()
-    layers = reader.layers(sequential, shape, "", "")
-    if reader.frozen and reader.trained:
-        raise InputError(
-            f"{reader.frozen[0]} is frozen and {reader.trained[0]} is not, but hotloop trains "
-            "every weight. To accept that, call requires_grad_() on the Sequential first; to keep "
-            "it frozen, convert only the part that is to train"
-        )
-    return layers, reader.weights
-
-
-def _refusal(name: str, module: torch.nn.Module, problem: object) -> InputError:
-    title = f"module {name}, {type(module).__name__}," if name else "the Sequential"
-    return InputError(f"{title} cannot be converted: {problem}")
+        elif isinstance(module, torch.jit.ScriptModule):
+            problem = "it is TorchScript; convert the module that it was made from"
+        elif has_own_call(module):
+            problem = "it has a forward or a __call__ of its own"
+        elif type(module) in BATCH_NORMS.values() and module.momentum is None:
+            problem = "hotloop has no momentum=None"
+        else:
+            continue
+        raise refusal(path, type(module).__name__, problem)
 
 
 def _is_sequential(module: Any) -> bool:
-    """A subclass with a `forward` of its own may do anything."""
-    return getattr(type(module), "forward", None) is torch.nn.Sequential.forward
+    """A subclass with a `forward` or an `__iter__` of its own may do anything."""
+    kind, plain = type(module), torch.nn.Sequential
+    return kind.forward is plain.forward and kind.__iter__ is plain.__iter__
 
 
-def _require_shallow(name: str) -> None:
-    if name.count(".") > _DEEPEST:
-        raise InputError(f"modules nest at most {_DEEPEST} deep")
+def _is_numbered(members: Mapping[str, Any]) -> bool:
+    return list(members) == list(map(str, range(len(members))))
 
 
-def _spliced(module: torch.nn.Module, name: str) -> Iterator[tuple[str, torch.nn.Module]]:
-    _require_shallow(name)
-    if not _is_sequential(module) or (name and list(map(type, module)) == _GLOBAL_AVERAGE):
-        yield name, module
-        return
-    for key, child in module._modules.items():  # `named_children` leaves out repeated ones
-        yield from _spliced(child, f"{name}.{key}".lstrip("."))
+class _NamedLayers(nn.Module):
+    """A `Sequential` whose layers have names."""
+
+    def __init__(self, layers: Mapping[str, nn.Module]) -> None:
+        self._layers = dict(layers)
+
+    def __getattr__(self, name: str) -> Any:
+        layers = vars(self).get("_layers", {})
+        return layers[name] if name in layers else super().__getattr__(name)
+
+    def forward(self, x: Tensor) -> Any:
+        for layer in self._layers.values():
+            x = layer(x)
+        return x
+
+    def _members(self) -> Mapping[str, Any]:
+        return self._layers
+
+    def _replace_members(self, members: Mapping[str, Any]) -> None:
+        self._layers = dict(members)
 
 
-def _require_input_kept(branch: torch.nn.Module, name: str) -> None:
-    for own_name, module in _spliced(branch, name):
+class _BuiltIns:
+    """Finds the built-in layers that compute just what some modules do, with the same weights."""
+
+    def __init__(self, weights: Weights, with_own_modes: set[torch.nn.Module]) -> None:
+        self._weights, self._with_own_modes = weights, with_own_modes
+
+    def layer(self, module: Any, path: str, shape: RowShape | None) -> nn.Layer | None:
+        if module in self._with_own_modes or self._has_others_weights(module, path):
+            return None
+        return layer_like(module, shape)
+
+    def _has_others_weights(self, module: Any, path: str) -> bool:
+        tensors = (module._parameters | module._buffers).items()
+        names = ((key, self._weights.names.get(id(tensor))) for key, tensor in tensors)
+        return any(name not in (None, joined(path, key)) for key, name in names)
+
+    def fitted(self, module: Any, path: str, shape: RowShape) -> Fitted | None:
+        if (layer := self.layer(module, path, shape)) is None:
+            return None
+        scope = Scope({id(layer): path}, {}, training=False)
+        try:
+            (output,) = scope.trace("a layer", layer, [(None, *shape)]).outputs
+        except InputError:
+            return None
+        ours = {name: spec[:2] for name, spec in scope.weights.items()}
+        theirs = {name: self._weights.specs[name][:2] for name in self._own_weights(module)}
+        return (layer, output.sizes) if ours == theirs else None
+
+    def _own_weights(self, module: Any) -> list[str]:
+        names, tensors = self._weights.names, (module._parameters | module._buffers).values()
+        return [names[id(each)] for each in tensors if id(each) in names]
+
+    def lists(self, module: Any, path: str, shape: RowShape) -> Fitted | None:
+        if fitted := self.fitted(module, path, shape):
+            return fitted
+        if self._own_weights(module):
+            return None
+        if type(module) is torch_layers.Residual:
+            return self._residual(module, path, shape)
+        if not _is_sequential(module):
+            return None
+        layers = {}
+        for key, child in module._modules.items():  # `named_children` leaves out repeated ones
+            if child is None or not (fitted := self.lists(child, joined(path, key), shape)):
+                return None
+            layers[key], shape = fitted
+        is_list = _is_numbered(layers)
+        return nn.Sequential(*layers.values()) if is_list else _NamedLayers(layers), shape
+
+    def _residual(self, module: Any, path: str, shape: RowShape) -> Fitted | None:
+        branches, shapes = [], set()
+        for name in ("body", "shortcut"):
+            branch = getattr(module, name)
+            fitted = self.lists(branch, joined(path, name), shape)
+            if not fitted or _writes_its_input(branch):
+                return None
+            if isinstance(fitted[0], nn.Sequential):
+                branches.append(list(fitted[0]))
+            elif not list(branch.parameters()):  # which a position in a list would rename
+                branches.append([fitted[0]])
+            shapes.add(fitted[1])
+        if len(branches) < 2 or not branches[0] or len(shapes) > 1:
+            return None
+        return nn.Residual(*branches), shapes.pop()
+
+
+def _writes_its_input(branch: torch.nn.Module) -> bool:
+    for _, module in branch.named_modules(remove_duplicate=False):
         if getattr(module, "inplace", False):
-            raise _refusal(own_name, module, "inplace=True overwrites the other branch's input")
-        if type(module) not in _PASSING_THEIR_INPUT_ON:
-            return
+            return True
+        if type(module) not in _PASSING_THEIR_INPUT_ON and not _is_sequential(module):
+            return False
+    return False
 
 
-class _Reader:
-    def __init__(self) -> None:
-        self.weights: dict[str, NDArray[Any]] = {}
-        self.frozen: list[str] = []
-        self.trained: list[str] = []
-        self._owners: dict[tuple[torch.device, int], str] = {}
+class _StandIns:
+    """They give the model its `layers`, and an objective its `net.encoder`."""
 
-    def layers(
-        self, module: torch.nn.Module, shape: Shape, name: str, prefix: str
-    ) -> list[nn.Layer]:
-        """`name` is the module's in PyTorch, and `prefix` begins the names of our weights."""
-        layers: list[nn.Layer] = []
-        for own_name, each in itertools.islice(_spliced(module, name), MOST_LAYERS + 1):
-            scope = f"{prefix}{len(layers)}."
-            if type(each) is torch_layers.Residual:
-                for part in ("body", "shortcut"):
-                    _require_input_kept(getattr(each, part), f"{own_name}.{part}")
-                body, shortcut = (
-                    self.layers(getattr(each, part), shape, f"{own_name}.{part}", f"{scope}{part}.")
-                    for part in ("body", "shortcut")
-                )
-                layers.append(nn.Residual(body, shortcut))
-            try:
-                if type(each) is not torch_layers.Residual:
-                    layers.append(_layer(each, shape))
-                    self._take_weights(each, own_name, scope)
-                shape = shape_after(layers[-1], shape)
-            except InputError as error:
-                raise _refusal(own_name, each, error) from None
-        return layers
+    def __init__(self, built_ins: _BuiltIns, functions: Mapping[bool, Function]) -> None:
+        self._built_ins = built_ins
+        self._calls = {mode: function.calls for mode, function in functions.items()}
+        self._plain_calls: dict[str, list[Call]] = {}
+        for call in (call for calls in self._calls.values() for call in calls if call.inputs):
+            self._plain_calls.setdefault(call.path, []).append(call)
+        self._first_paths: dict[torch.nn.Module, str] = {}
 
-    def _take_weights(self, module: torch.nn.Module, name: str, scope: str) -> None:
-        for key in ("weight", "bias", "running_mean", "running_var"):
-            if (tensor := getattr(module, key, None)) is not None:
-                if tensor.is_meta or tensor.is_complex():
-                    raise InputError(f"its {key} has no real values")
-                if type(tensor) not in _PLAIN_TENSORS or tensor.layout != torch.strided:
-                    raise InputError(f"its {key} is sparse or of a subclass of Tensor")
-                if has_gradient_hooks(tensor):
-                    raise InputError(f"its {key} has hooks; remove them first")
-                if key in ("weight", "bias"):
-                    (self.trained if tensor.requires_grad else self.frozen).append(f"{name}.{key}")
-                place = tensor.device, tensor.data_ptr()
-                if (owner := self._owners.setdefault(place, name)) != name:
-                    raise InputError(f"it shares its {key} with module {owner}")
-                real = torch.promote_types(tensor.dtype, torch.float32)
-                self.weights[scope + key] = tensor.detach().to("cpu", real).numpy(force=True)
+    def members(self, module: torch.nn.Module, path: str) -> dict[str, Any]:
+        children = ((key, child) for key, child in module._modules.items() if child is not None)
+        return {key: self._stand_in(child, joined(path, key)) for key, child in children}
+
+    def _stand_in(self, module: torch.nn.Module, path: str) -> Any:
+        first = self._first_paths.setdefault(module, path)
+        calls = self._plain_calls.get(first, [])
+        shapes = {call.inputs[0].sizes for call in calls}
+        if all(self._built_ins.fitted(module, path, shape) for shape in shapes):
+            shape = next(iter(shapes)) if len(shapes) == 1 else None
+            if layer := self._built_ins.layer(module, path, shape):
+                return layer
+        members = self.members(module, path) if first == path else {}
+        if type(module) is torch.nn.ModuleDict and first == path:
+            return members
+        if members and _is_numbered(members):
+            if type(module) is torch.nn.ModuleList:
+                return list(members.values())
+            if _is_sequential(module) and all(self._is_layer(path, *m) for m in members.items()):
+                return nn.Sequential(*members.values())
+        return Traced(type(module).__name__, first, members, self._calls)
+
+    def _is_layer(self, path: str, key: str, member: Any) -> bool:
+        calls = self._plain_calls.get(joined(path, key))
+        is_built_in = isinstance(member, nn.Layer | nn.Sequential)
+        return is_built_in or bool(calls and all(call.packing is None for call in calls))
 
 
-def _layer(module: torch.nn.Module, shape: Shape) -> nn.Layer:
-    layer = _nearest_layer(module, shape)
-    neutral = _NEUTRAL | {"end_dim": (-1, len(shape))}
-    if isinstance(layer, nn.MaxPool2d):
-        neutral["dilation"] = 1, (1, 1), [1, 1]
-    for option, values in neutral.items():
-        if (value := getattr(module, option, values[0])) not in values:
-            raise InputError(f"hotloop has no {option}={value!r}")
-    weight = getattr(module, "weight", None)
-    if weight is not None and (inputs := weight.shape[min(1, weight.dim() - 1)]) != shape[0]:
-        raise InputError(f"it takes {inputs} features or channels, and gets rows of shape {shape}")
-    return layer
+class _Captured(Traced):
+    """The whole module. It declares the weights, and notes the calls inside it for a file."""
 
+    def __init__(
+        self,
+        name: str,
+        members: dict[str, Any],
+        functions: Mapping[bool, Function],
+        specs: Mapping[str, WeightSpec],
+    ) -> None:
+        wholes = {m: [Call("", 0, f.inputs, f.outputs, f.packing)] for m, f in functions.items()}
+        super().__init__(name, "", members, wholes)
+        self._functions, self._specs = functions, specs
 
-def _nearest_layer(module: Any, shape: Shape) -> nn.Layer:
-    """By its exact type, since a subclass may compute something else."""
-    kind = type(module)
-    if kind in _ALIKE:
-        layer, options = _ALIKE[kind]
-        return layer(**{option: getattr(module, option) for option in options})
-    if kind is torch.nn.Linear:
-        return nn.Dense(module.out_features, bias=module.bias is not None)
-    if kind is torch.nn.Conv2d:
-        sizes = {name: getattr(module, name) for name in ("stride", "padding", "dilation")}
-        has_bias = module.bias is not None
-        return nn.Conv2d(module.out_channels, module.kernel_size, bias=has_bias, **sizes)
-    if kind is torch.nn.LeakyReLU:
-        return nn.LeakyReLU(module.negative_slope)
-    if kind is torch.nn.Identity:
-        return nn.Dropout(0)  # which keeps the numbers of the layers after it
-    if kind is torch_layers.Normalize:
-        return nn.Normalize(module.mean.flatten().tolist(), module.std.flatten().tolist())
-    if kind is torch.nn.AdaptiveAvgPool2d:
-        return _adaptive_average(module, shape)
-    if _is_sequential(module):
-        if _output_sides(module[0], shape) != (1, 1):
-            raise InputError("put its two modules into the outer Sequential")
-        _layer(module[1], shape)
-        return nn.GlobalAvgPool2d()
-    if kind is torch.nn.LogSoftmax:
-        raise InputError('leave it out, and use loss="cross_entropy"')
-    raise InputError("hotloop has no such layer")
-
-
-def _output_sides(pooling: Any, shape: Shape) -> tuple[int, int]:
-    if len(shape) != 3:
-        raise InputError(f"it takes images, and gets rows of shape {shape}")
-    if isinstance(sides := pooling.output_size, tuple | list) and len(sides) == 2:
-        sides = [own if side is None else side for side, own in zip(sides, shape[1:], strict=True)]
-    return pair("output_size", sides)
-
-
-def _adaptive_average(module: Any, shape: Shape) -> nn.Layer:
-    outputs = _output_sides(module, shape)
-    if shape[1] % outputs[0] or shape[2] % outputs[1]:
-        raise InputError(f"its output_size {outputs} must divide the sides of its input, {shape}")
-    return nn.AvgPool2d((shape[1] // outputs[0], shape[2] // outputs[1]))
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        scope, function = current_scope(), self._functions[self.training]
+        assert scope
+        for name, spec in self._specs.items():
+            scope.weight(name, spec)
+        given = unwrapped(args)
+        if kwargs or [getattr(x, "shape", 0) for x in given] != [x.shape for x in function.inputs]:
+            return super().forward(*args, **kwargs)
+        copies = substituted(function.nodes, dict(zip(function.inputs, given, strict=True)))
+        for path, depth, inputs, outputs, packing in function.calls:
+            if depth:
+                first, last = (tuple(copies[node] for node in nodes) for nodes in (inputs, outputs))
+                scope.calls.append(Call(path, scope.depth + depth - 1, first, last, packing))
+        return packed([Tensor(copies[node]) for node in function.outputs], function.packing)

@@ -1,5 +1,7 @@
 """The ways in which a PyTorch module can come to compute something else than its type says."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,9 +36,31 @@ def has_own_call(module: torch.nn.Module) -> bool:
     kind = type(module)
     return (
         not vars(module).keys().isdisjoint(_CALLED_METHODS)
-        or kind.__call__ is not torch.nn.Module.__call__
+        # A `GraphModule`'s only adds to its errors.
+        or not (kind.__call__ is torch.nn.Module.__call__ or issubclass(kind, torch.fx.GraphModule))
         or kind._call_impl is not torch.nn.Module._call_impl
     )
+
+
+@contextmanager
+def in_mode(module: torch.nn.Module, training: bool) -> Iterator[None]:
+    before = [(each, each.training) for each in module.modules()]
+    try:
+        module.train(training)
+        yield
+    finally:
+        module.train(before[0][1])
+        for each, was_training in before:
+            each.training = was_training
+
+
+def with_own_modes(module: torch.nn.Module) -> set[torch.nn.Module]:
+    """Those inside it that a `train` method of the user's keeps from following its mode."""
+    found = set()
+    for training in (True, False):
+        with in_mode(module, training):
+            found |= {each for each in module.modules() if each.training != training}
+    return found
 
 
 class Watch:

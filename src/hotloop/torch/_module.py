@@ -1,21 +1,31 @@
-"""`Module`: a model's layers inside PyTorch's autograd."""
+"""`Module`: a model's network inside PyTorch's autograd."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from hotloop._backends.records import COUNTERS
 from hotloop._errors import InputError
 from hotloop._exchange.torch_changes import Watch
-from hotloop._model.model import Model
-from hotloop.optim._schedules import ScheduleState
+from hotloop._exchange.torch_traced import Traced, checked_inputs, has_two_graphs, tensor_of
+from hotloop._graph.traced.nodes import packed
+from hotloop._model import exporting
+from hotloop._model.arrays import named_weights
+from hotloop._model.learner import Where
+from hotloop._model.model import Model, model_of, snapshot_of, where_of
+from hotloop._model.snapshot import Snapshot, state_names_for
+from hotloop._model.state import Arrays, Learned
+from hotloop._model.stored_network import describe_network, restore_network
 from hotloop.torch._passes import Passes, Saved, precision_for
 
-_MODAL = (torch.nn.Dropout, torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
+_BATCH_NORMS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d
 
 
 class Module(torch.nn.Module):
-    """The layers of `model`, with a copy of its weights, for any PyTorch loss and optimizer.
+    """The network of `model`, with a copy of its weights, for any PyTorch loss and optimizer.
 
     It starts on the model's device and in training mode, and computes in the model's precision.
     Its `state_dict` is that of `model.to_torch()`.
@@ -25,15 +35,23 @@ class Module(torch.nn.Module):
         if not isinstance(model, Model):
             raise InputError(f"Module takes a hotloop.Model, not {type(model).__name__}")
         super().__init__()
+        state = snapshot_of(model)
         # The children only hold the weights. They are never called.
-        for name, child in model.to_torch().named_children():
-            self.add_module(name, child)
-        self._start = dataclasses.replace(
-            model._snapshot(), learned=None, schedule_state=ScheduleState()
+        twin = exporting.torch_module(state)
+        self._modules.update(twin._modules)
+        self._parameters.update(twin._parameters)
+        hidden = twin._non_persistent_buffers_set
+        self._buffers.update(
+            {key: each for key, each in twin._buffers.items() if key not in hidden}
         )
-        self._threads, self._plan = model._threads, model._plan
-        self._places = [each.name.split(".") for each in self._start.network.saved]
-        self._modal = [each for each in self.modules() if isinstance(each, _MODAL)]
+        self._start = Snapshot(
+            state.network, state.optimizer, state.precision, state.seed, frozen=state.frozen
+        )
+        _, self._threads, self._plan = where_of(model)
+        names = (name.split(".") for name in state.network.weights)
+        self._places = [(path, key) for *path, key in names]
+        self._norms = [each for each in self.modules() if isinstance(each, _BATCH_NORMS)]
+        self._modal = self._norms + [each for each in self.modules() if _has_modes(each)]
         self._watch = Watch(self)
         self._passes: dict[tuple[torch.device, torch.dtype], Passes] = {}
         self.train()
@@ -41,52 +59,60 @@ class Module(torch.nn.Module):
             self.to(model.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_passes": {}}
+        """With its network as a model file has it, which needs none of the user's code."""
+        description, constants = describe_network(self._start.network)
+        start = {**vars(self._start), "network": (description, constants)}
+        return {**super().__getstate__(), "_passes": {}, "_start": start}
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """From (..., *input_shape) to (..., *output_shape)."""
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        description, constants = state["_start"]["network"]
+        network = restore_network(description, dict(constants))
+        super().__setstate__(
+            {**state, "_start": Snapshot(**state["_start"] | {"network": network})}
+        )
+
+    def forward(self, x: torch.Tensor, *others: torch.Tensor) -> Any:
+        """From (..., *input_shape) to (..., *output_shape), and so for several of either."""
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._forward)(x)
-        return self._forward(x)
+            return torch.compiler.disable(self._forward)(x, *others)
+        return self._forward(x, *others)
 
-    def _forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not isinstance(x, torch.Tensor):
-            raise InputError(f"x must be a torch.Tensor, not {type(x).__name__}")
+    def _forward(self, *given: Any) -> Any:
+        network = self._start.network
+        inputs = checked_inputs(given, len(network.input_shapes))
         if torch.jit.is_tracing():
             raise InputError("a Module cannot be traced; trace its to_model().to_torch() instead")
-        network, weights = self._start.network, self._weights()
-        leading = x.dim() - len(network.input_shape)
-        if leading < 0 or x.shape[leading:] != network.input_shape:
-            raise InputError(
-                f"x has shape {tuple(x.shape)}, but the module takes rows of {network.input_shape}"
-            )
+        weights, leading = self._weights(), _leading_axes(inputs, network.input_shapes)
         if any(each.training != self.training for each in self._modal):
             raise InputError("a Module trains or evaluates as a whole; call train or eval on it")
-        passes = self._passes_for(x, weights)
-        x = x if x.dtype == passes.dtype else x.to(passes.dtype)
-        for each in self._modal if self.training else ():
-            if not isinstance(each, torch.nn.Dropout):
-                each.num_batches_tracked.add_(1)
-        return _Pass.apply(passes, self.training, x, *weights)
+        passes = self._passes_for(inputs, weights)
+        inputs = [x if x.dtype == passes.dtype else x.to(passes.dtype) for x in inputs]
+        outputs = _Call.apply((passes, self.training, leading, len(inputs)), *inputs, *weights)
+        for each in self._norms if self.training else ():
+            each.num_batches_tracked.add_(1)
+        return packed(outputs, network.packing)
 
     def _weights(self) -> list[torch.Tensor]:
         """Looked up at each call, since PyTorch has many ways to replace a parameter."""
         if change := self._watch.change():
             raise InputError(f"only a Module's weights can change, but {change}")
         weights = []
-        for *path, name in self._places:
+        for path, key in self._places:
             owner = self
             for step in path:
                 owner = owner._modules[step]
-            found = owner._parameters.get(name)  # several times quicker than `getattr`
-            weights.append(getattr(owner, name) if found is None else found)
+            found = owner._parameters.get(key)  # several times quicker than `getattr`
+            weights.append(tensor_of(owner, key) if found is None else found)
         return weights
 
-    def _passes_for(self, x: torch.Tensor, weights: list[torch.Tensor]) -> Passes:
-        dtype = weights[0].dtype if weights else torch.promote_types(x.dtype, torch.float32)
-        if weights and weights[0].device != x.device:
-            raise InputError(f"x is on {x.device}, and the module on {weights[0].device}")
-        if (key := (x.device, dtype)) not in self._passes:
+    def _passes_for(self, inputs: Sequence[torch.Tensor], weights: list[torch.Tensor]) -> Passes:
+        first = (weights or inputs)[0]
+        dtype = first.dtype if weights else torch.promote_types(first.dtype, torch.float32)
+        device = first.device
+        for x in inputs:
+            if x.device != device:
+                raise InputError(f"x is on {x.device}, and the module on {device}")
+        if (key := (device, dtype)) not in self._passes:
             with torch.inference_mode(False):  # its tensors also serve later calls
                 self._passes.setdefault(key, Passes(self._start, *key, self._threads, self._plan))
         return self._passes[key]
@@ -97,31 +123,60 @@ class Module(torch.nn.Module):
         if weights:
             precision = precision_for(weights[0].dtype, start.precision)
             start = dataclasses.replace(start, precision=precision)
-        model = Model._restore(start, device, self._threads)
-        names = map(".".join, self._places)
-        arrays = (weight.detach().to("cpu", torch.float64).numpy(force=True) for weight in weights)
-        model.set_weights(dict(zip(names, arrays, strict=True)))
-        return model
+        given = (weight.detach().to("cpu", torch.float64).numpy(force=True) for weight in weights)
+        network, real = start.network, np.dtype(np.float64)
+        named = zip(network.weights, weights, strict=True)
+        frozen = start.frozen - {name for name, weight in named if weight.requires_grad}
+        arrays = named_weights(dict(zip(network.weights, given, strict=True)), network, real)
+        # Not `set_weights` on a new one: a loaded network may not know how to draw its weights.
+        zeros: dict[str, Arrays] = {}
+        for name, kinds in state_names_for(network, start.optimizer).items():
+            for kind in kinds:
+                zeros.setdefault(kind, {})[name] = np.zeros(arrays[name].shape)
+        learned = Learned(arrays, zeros, dict.fromkeys(COUNTERS.names or (), 0))
+        return model_of(
+            dataclasses.replace(start, learned=learned, frozen=frozen), Where(device, self._threads)
+        )
 
 
-class _Pass(torch.autograd.Function):
+def _has_modes(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.Dropout) or (
+        isinstance(module, Traced) and has_two_graphs(module)
+    )
+
+
+def _leading_axes(inputs: Sequence[torch.Tensor], shapes: Sequence[tuple[int, ...]]) -> torch.Size:
+    leading = None
+    for x, shape in zip(inputs, shapes, strict=True):
+        count = x.dim() - len(shape)
+        if count < 0 or x.shape[count:] != shape:
+            raise InputError(f"x has shape {tuple(x.shape)}, but the module takes rows of {shape}")
+        if leading is None:
+            leading = x.shape[:count]
+        elif x.shape[:count] != leading:
+            listed = " and ".join(str(tuple(each.shape)) for each in inputs)
+            raise InputError(f"inputs of shapes {listed} do not have the same rows")
+    return leading
+
+
+class _Call(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, passes: Passes, training: bool, x: torch.Tensor, *weights: torch.Tensor
-    ) -> torch.Tensor:
-        output, saved = passes.forward(x, weights, training)
-        context.save_for_backward(x, saved.weights, saved.draws)
-        context.passes, context.training, context.call = passes, training, saved.call
-        return output
+        context: Any, options: tuple[Passes, bool, torch.Size, int], *tensors: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        """The tensors are so many inputs, and then the weights."""
+        passes, training, leading, count = options
+        inputs = tensors[:count]
+        outputs, saved = passes.forward(inputs, tensors[count:], leading, training)
+        context.save_for_backward(saved.weights, saved.draws, *inputs)
+        context.passes, context.call = passes, (training, saved.call, saved.rows)
+        return tuple(outputs)
 
     @staticmethod
-    def backward(context: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(context: Any, *grad_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise InputError("a Module has no second derivatives, which create_graph=True is for")
-        x, weights, draws = context.saved_tensors
-        saved = Saved(context.training, context.call, weights, draws)
-        return (
-            None,
-            None,
-            *context.passes.backward(x, grad_output, saved, context.needs_input_grad[2]),
-        )
+        weights, draws, *inputs = context.saved_tensors
+        training, call, rows = context.call
+        saved, wanted = Saved(training, call, rows, weights, draws), context.needs_input_grad[1:]
+        return None, *context.passes.backward(inputs, grad_outputs, saved, wanted)

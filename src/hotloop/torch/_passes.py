@@ -6,8 +6,7 @@ A small network's pass takes the GPU less time than it takes Python, so each cal
 """
 
 import itertools
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,23 +18,40 @@ from hotloop._backends.memory import Buffer
 from hotloop._backends.records import COUNTERS
 from hotloop._backends.selection import open_backend
 from hotloop._errors import InputError
+from hotloop._graph.graph import Graph, with_gradients
 from hotloop._graph.ops import ALIGNMENT
-from hotloop._graph.values import Mask, Parameter, Source
+from hotloop._graph.traced.nodes import Node
+from hotloop._graph.values import Parameter
 from hotloop._model.engine import shared_capacity
+from hotloop._model.ids import bad_id
+from hotloop._model.objective import widest_row
 from hotloop._model.snapshot import Snapshot
+from hotloop._model.steps import STAGE, has_samples
+from hotloop.torch._graphs import BAD_IDS, backward_graph, forward_graph, ids_of
 
 _MOST_DRAWS = 2**47
 _COUNTER_NAMES = COUNTERS.names or ()
-_INPUTS, _TARGETS, _RESULTS = Source.INPUTS.value, Source.TARGETS.value, Source.RESULTS.value
 
 
 class Saved(NamedTuple):
-    """With its input, all that a call's backward pass depends on."""
+    """With its inputs, all that a call's backward pass depends on."""
 
     training: bool
     call: int
+    rows: int
     weights: torch.Tensor  # one after another
-    draws: torch.Tensor | None  # which picks the dropout masks
+    draws: torch.Tensor | None  # which picks the samples, such as dropout's masks
+
+
+class _Pass(NamedTuple):
+    """A graph, and the weights that it gives something for: new statistics, or gradients."""
+
+    graph: Graph
+    draws: bool
+    weights: list[tuple[int, tuple[int, ...] | None]]  # each one's place, and shape unless flat
+    sizes: list[int]
+    stored_at: torch.Tensor
+    programs: dict[int, Program]  # by capacity
 
 
 def precision_for(dtype: torch.dtype, wanted: str) -> str:
@@ -63,8 +79,9 @@ class Passes:
             threads,
             plan if device.type == "cuda" else "auto",
         )
-        network = self._network
-        self._layout = layout = self._backend.layout(network.parameters)
+        network, self._frozen = self._network, start.frozen
+        self._weights = list(network.parameters.values())
+        self._layout = layout = self._backend.layout(self._weights)
         self._parameters, self._gradients = (
             torch.zeros(size, dtype=dtype, device=device)
             for size in (layout.size, layout.trained_size)
@@ -77,16 +94,19 @@ class Passes:
             self._buffer(counters, (1,), COUNTERS),
         )
         self._storage = Storage(layout, 1, flats[0], flats[1], optimizer_state, counter_rows)
-        self._fixed, self._to_layout = self._packing()
-        self._joined_size = len(self._fixed) + sum(each.size for each in network.saved)
-        self._row_size = math.prod(network.input_shape)
-        self._trained_sizes = [each.size for each in network.trained]
-        self._running = [index for index, each in enumerate(network.saved) if not each.is_trained]
-        running = [network.saved[index] for index in self._running]
-        self._from_gradients, self._from_running = map(self._unpacking, (network.trained, running))
-        training_ops = network.lone_forward(training=True).ops
-        self._has_masks = any(isinstance(value, Mask) for op in training_ops for value in op.reads)
-        self._programs: dict[tuple[bool, bool | None, int], Program] = {}
+        self._zero, self._to_layout = self._parameters.new_zeros(1), self._packing()
+        self._joined_size = 1 + sum(each.size for each in self._weights)
+        self._inputs, self._outputs, self._input_grads, self._output_grads = (
+            [f"{name}{index}" for index in range(len(shapes))]
+            for prefix in ("", "d")
+            for name, shapes in (
+                (f"{prefix}x", network.input_shapes),
+                (f"{prefix}y", network.output_shapes),
+            )
+        )
+        self._ids = {mode: ids_of(function) for mode, function in network.forward.items()}
+        # By mode, and for a backward pass by which inputs and weights need gradients.
+        self._passes: dict[tuple[bool, tuple[bool, ...] | None], _Pass] = {}
         self._lock = Lock()
         self._calls = itertools.count()
         self._packed_call = -1  # whose weights the storage holds
@@ -95,16 +115,13 @@ class Passes:
             self._stream = torch.accelerator.current_stream(device.index)
             self._handle = torch.cuda.current_stream(device).cuda_stream
 
-    def _packing(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """What goes before the weights; and for each stored value, its place among all those."""
-        constants = self._network.constants()
-        sizes = {name: each.size for name, each in constants.items()}
-        sizes |= {each.name: each.size for each in self._network.saved}
-        ends = np.cumsum([1, *sizes.values()])  # the first value is the zero for all padding
+    def _packing(self) -> torch.Tensor:
+        """For each stored value, its place among the weights, which follow a zero for padding."""
+        ends = np.cumsum([1, *(each.size for each in self._weights)])
+        numbers = map(np.arange, ends, ends[1:])
         places = np.zeros(self._layout.size, np.int64)
-        self._layout.pack(dict(zip(sizes, map(np.arange, ends, ends[1:]), strict=False)), places)
-        fixed = np.concatenate([[0.0], *constants.values()])
-        return torch.tensor(fixed, dtype=self.dtype, device=self._device), self._indices(places)
+        self._layout.pack(dict(zip(self._network.parameters, numbers, strict=True)), places)
+        return self._indices(places)
 
     def _unpacking(self, parameters: Sequence[Parameter]) -> torch.Tensor:
         places = self._layout.unpack(np.arange(self._layout.size), parameters).values()
@@ -121,67 +138,95 @@ class Passes:
         return Buffer(tensor.data_ptr(), shape or (tensor.numel(),), dtype, tensor)
 
     def forward(
-        self, x: torch.Tensor, weights: Sequence[torch.Tensor], training: bool
-    ) -> tuple[torch.Tensor, Saved]:
+        self,
+        inputs: Sequence[torch.Tensor],
+        weights: Sequence[torch.Tensor],
+        leading: torch.Size,
+        training: bool,
+    ) -> tuple[list[torch.Tensor], Saved]:
         """In training, it also moves the running statistics among `weights`."""
-        network, draws = self._network, None
-        output = x.new_empty((*x.shape[: -len(network.input_shape)], *network.output_shape))
-        if training and self._has_masks:
-            draws = torch.randint(_MOST_DRAWS, (), device=self._device)
-        joined = torch.cat([self._fixed, *map(torch.flatten, weights)])
+        own = self._passes.get((training, None)) or self._new_pass(training, None)
+        new_empty, rows = inputs[0].new_empty, leading.numel()
+        outputs = [new_empty((*leading, *shape)) for shape in self._network.output_shapes]
+        draws = torch.randint(_MOST_DRAWS, (), device=self._device) if own.draws else None
+        joined = torch.cat([self._zero, *map(torch.flatten, weights)])
         if joined.numel() != self._joined_size:
             raise InputError("a Module's weights cannot change their shapes; make a new Module")
-        saved = Saved(training, next(self._calls), joined, draws)
+        saved = Saved(training, next(self._calls), rows, joined, draws)
+        arrays = dict(zip(self._outputs, outputs, strict=True))
+        arrays.update(zip(self._inputs, map(_plain, inputs), strict=True))
+        if ids := self._ids[training]:
+            arrays[BAD_IDS] = new_empty((rows, len(ids)))
         with self._lock:
-            self._run(saved, None, x, None, output)
-            if training and self._running:
-                moved = self._parameters.index_select(0, self._from_running)
-                parts = moved.split_with_sizes([len(weights[index]) for index in self._running])
-                for index, part in zip(self._running, parts, strict=True):
+            self._run(own, saved, arrays)
+            if ids:
+                _check_ids(ids, arrays[BAD_IDS])
+            if own.weights:
+                moved = self._parameters.index_select(0, own.stored_at).split_with_sizes(own.sizes)
+                for (index, _), part in zip(own.weights, moved, strict=True):
                     weights[index].copy_(part)
-        return output, saved
+        return outputs, saved
 
     def backward(
-        self, x: torch.Tensor, grad_output: torch.Tensor, saved: Saved, reaches_inputs: bool
-    ) -> list[torch.Tensor | None]:
-        """The gradients by `x`, and by each of `forward`'s weights."""
-        by_inputs = x.new_empty(x.shape) if reaches_inputs else None
-        with self._lock:
-            self._run(saved, reaches_inputs, x, grad_output, by_inputs)
-            joined = self._gradients.index_select(0, self._from_gradients)
-        parts = (joined if x.numel() else joined.zero_()).split_with_sizes(self._trained_sizes)
-        gradients: list[torch.Tensor | None] = [
-            part if len(each.shape) == 1 else part.view(each.shape)
-            for part, each in zip(parts, self._network.trained, strict=True)
-        ]
-        for index in self._running:
-            gradients.insert(index, None)
-        return [by_inputs, *gradients]
-
-    def _run(
         self,
+        inputs: Sequence[torch.Tensor],
+        grad_outputs: Sequence[torch.Tensor],
         saved: Saved,
-        reaches_inputs: bool | None,
-        x: torch.Tensor,
-        grad_output: torch.Tensor | None,
-        results: torch.Tensor | None,
-    ) -> None:
-        """`reaches_inputs` is None for the forward pass."""
+        wanted: tuple[bool, ...],
+    ) -> list[torch.Tensor | None]:
+        """The gradients by those that are `wanted` of the inputs, and then of the weights."""
+        own = self._passes.get((saved.training, wanted)) or self._new_pass(saved.training, wanted)
+        gradients: list[torch.Tensor | None] = [None] * len(wanted)
+        arrays = dict(zip(self._output_grads, map(_plain, grad_outputs), strict=True))
+        for index, x in enumerate(inputs):
+            arrays[self._inputs[index]] = _plain(x)
+            if (name := self._input_grads[index]) in own.graph.sources:
+                gradients[index] = arrays[name] = x.new_empty(x.shape)
+        with self._lock:
+            self._run(own, saved, arrays)
+            joined = self._gradients.index_select(0, own.stored_at)
+        parts = (joined if saved.rows else joined.zero_()).split_with_sizes(own.sizes)
+        first = len(inputs)
+        for (index, shape), part in zip(own.weights, parts, strict=True):
+            gradients[first + index] = part if shape is None else part.view(shape)
+        return gradients
+
+    def _new_pass(self, training: bool, wanted: tuple[bool, ...] | None) -> _Pass:
+        if wanted is None:
+            graph = forward_graph(self._network, training, self._frozen)
+            given = {value for op in graph.ops for value in op.writes}
+        else:
+            count = len(self._inputs)
+            inputs = list(itertools.compress(range(count), wanted))
+            weights = list(itertools.compress(self._weights, wanted[count:]))
+            if untrained := [each.name for each in weights if not each.is_trained]:
+                raise InputError(f"{untrained[0]} is not trainable, so it can have no gradient")
+            graph = backward_graph(self._network, training, self._frozen, inputs, weights)
+            given = set(with_gradients(graph.ops))
+        places = {each: index for index, each in enumerate(self._weights) if each in given}
+        with torch.inference_mode(False):  # its tensor also serves later calls
+            new = _Pass(
+                graph,
+                has_samples(graph.ops),
+                [(i, None if len(each.shape) == 1 else each.shape) for each, i in places.items()],
+                [each.size for each in places],
+                self._unpacking(list(places)),
+                {},
+            )
+        return self._passes.setdefault((training, wanted), new)
+
+    def _run(self, own: _Pass, saved: Saved, arrays: Mapping[str, torch.Tensor]) -> None:
         stream = self._follow_stream()
         if self._packed_call != saved.call:
             torch.index_select(saved.weights, 0, self._to_layout, out=self._parameters)
             self._packed_call = saved.call
         if saved.draws is not None:
             self._draws.copy_(saved.draws)
-        if not (rows := x.numel() // self._row_size):
-            return
-        x, grad_output = _plain(x), None if grad_output is None else _plain(grad_output)
-        addresses = [0] * len(Source)
-        for source, tensor in ((_INPUTS, x), (_TARGETS, grad_output), (_RESULTS, results)):
-            addresses[source] = 0 if tensor is None else tensor.data_ptr()
-        key = saved.training, reaches_inputs, 1 << (rows - 1).bit_length()
-        program = self._programs.get(key) or self._compile(*key)
-        program.run_batch("step", rows, addresses, stream)
+        if (rows := saved.rows) and own.graph.ops:
+            rounded = 1 << (rows - 1).bit_length()
+            program = own.programs.get(rounded) or self._compile(own, rounded)
+            addresses = {name: tensor.data_ptr() for name, tensor in arrays.items()}
+            program.run_batch(STAGE, rows, addresses, stream)
 
     def _follow_stream(self) -> int:
         """PyTorch's current one. Calls share their memory, so a new stream waits for the last."""
@@ -194,19 +239,24 @@ class Passes:
             self._stream, self._handle = stream, torch.cuda.current_stream(self._device).cuda_stream
         return int(self._handle)
 
-    def _compile(self, training: bool, reaches_inputs: bool | None, rows: int) -> Program:
+    def _compile(self, own: _Pass, rows: int) -> Program:
         """No program is ever dropped, since a CUDA graph of the caller's may use it."""
-        network, backend = self._network, self._backend
-        capacity = shared_capacity(network, backend.real, rows)
-        if (key := (training, reaches_inputs, capacity)) not in self._programs:
-            graph = (
-                network.lone_forward(training)
-                if reaches_inputs is None
-                else network.lone_backward(training, reaches_inputs)
-            )
-            self._programs[key] = backend.compile(graph, capacity, self._storage)
+        backend, widest = self._backend, max(map(widest_row, self._network.forward.values()))
+        if (capacity := shared_capacity(widest, backend.real, rows)) not in own.programs:
+            own.programs[capacity] = backend.compile(own.graph, capacity, self._storage)
             backend.synchronize()  # its buffers are cleared on a stream of our own
-        return self._programs.setdefault((training, reaches_inputs, rows), self._programs[key])
+        return own.programs.setdefault(rows, own.programs[capacity])
+
+
+def _check_ids(ids: Sequence[Node], are_bad: torch.Tensor) -> None:
+    """A GPU is not waited for. It fails an assertion, as it does for PyTorch's own look-ups."""
+    if are_bad.is_cuda:
+        torch._assert_async(~are_bad.any(), "an id or a label is no whole number in its range")
+    elif are_bad.any():
+        row, index = are_bad.nonzero()[0].tolist()
+        raise bad_id(
+            ids[index], f"one in row {row} is not" if ids[index].has_batch else "one is not"
+        )
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
