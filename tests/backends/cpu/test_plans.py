@@ -139,3 +139,17 @@ def test_a_maximum_over_the_batch(threads, rows):
     model = hl.Model([largest], 20, device="cpu", precision="float64", threads=threads)
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(model.forward(x, training=True), largest(x), 1e-14)
+
+
+def test_constants_keep_their_places_when_fusion_reorders_their_readers():
+    x, first, second = normal(3, 4), np.arange(4.0), np.linspace(5, 6, 4)
+
+    class Network(nn.Module):
+        def __init__(self):
+            self.weight = nn.Parameter(np.ones(4))
+
+        def forward(self, x):
+            return x * first + self.weight * second
+
+    model = hl.Model(Network(), 4, device="cpu", precision="float64")
+    np.testing.assert_allclose(model.predict(x), x * first + second)

@@ -186,8 +186,8 @@ def make_plan(
     threads: int | None,
     most_chunk_rows: int | None = None,
 ) -> Plan:
+    layout = layout.including(graph.constants)  # as the program's: fusion may reorder them
     graph = fuse(graph).rewritten(schedule.with_halves)
-    layout = layout.including(graph.constants)
     work = _Workload(graph, capacity, layout)
     threads = threads or work.worthwhile_threads()
     whole, partitions = work.arrangement(threads)
