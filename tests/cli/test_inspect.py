@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from support import assert_close, refusal, run_python
 
 import hotloop as hl
-from hotloop._backends.cuda.choice import choose_plan
-from hotloop._backends.cuda.lowering.context import Context, arrange
-from hotloop._backends.cuda.plan import make_plan
+from hotloop._backends.cuda.choice import planned
+from hotloop._backends.cuda.lowering.context import make_context
+from hotloop._backends.cuda.rows import arrange
 from hotloop._backends.layout import Layout
 from hotloop._inspection import network_json
 from hotloop._inspection.network_json import read_network
@@ -93,8 +93,8 @@ def test_a_network_that_fits_is_one_launch(gpu):
     def launches(widths, rows):
         network = network_of(widths)
         layout = Layout(network.parameters.values(), arrange)
-        context = Context(trace_pass(network).graph, rows, layout, "float32", GPUS[gpu])
-        return make_plan(context, choose_plan("auto", context).region).launches
+        context = make_context(trace_pass(network).graph, rows, layout, "float32", GPUS[gpu])
+        return planned("auto", context)[1].launches
 
     (launch,) = launches([5, 4, 3], 2)
     assert (
