@@ -21,6 +21,13 @@ class Graph:
     stages: Mapping[str, tuple[Op, ...]]
     kept: frozenset[Tensor] = frozenset()
     keeps_gradients: bool = True
+    # A rewrite keeps them in order, so that a plan and its program lay them out alike.
+    constants: tuple[Parameter, ...] = ()
+
+    def __post_init__(self) -> None:
+        read = (value for op in self.ops for value in op.reads if isinstance(value, Parameter))
+        found = (each for each in read if each.role is Role.CONSTANT)
+        object.__setattr__(self, "constants", tuple(dict.fromkeys((*self.constants, *found))))
 
     @cached_property
     def ops(self) -> list[Op]:
@@ -42,11 +49,6 @@ class Graph:
         users = map(ops.unfused, self.ops)
         kinds = ops.Gather | ops.Scatter | ops.SumWeights
         return tuple(sorted({op.source for op in users if isinstance(op, kinds)}))
-
-    @cached_property
-    def constants(self) -> tuple[Parameter, ...]:
-        read = (value for op in self.ops for value in op.reads if isinstance(value, Parameter))
-        return tuple(dict.fromkeys(each for each in read if each.role is Role.CONSTANT))
 
     @cached_property
     def total_count(self) -> int:
