@@ -171,7 +171,7 @@ def check_order(network, batch_size, wanted):
 @pytest.mark.parametrize(
     ("widths", "batch_size", "title", "together"),
     [
-        ((512, 1024, 1024, 100), 512, "Dense(2.weight)", 1),  # 128 long blocks, and short ones
+        ((512, 1024, 1024, 100), 512, "Dense(2.weight,", 1),  # 128 long blocks, and short ones
         ((784, 128, 128, 1), 2048, "DenseWeightGradient(2.weight)", 2),  # deep, but in short parts
     ],
 )

@@ -12,6 +12,7 @@ from hotloop._backends.cuda.choice import Choice, planned
 from hotloop._backends.cuda.driver import Gpu, PageLocked
 from hotloop._backends.cuda.limits import resolve_precision
 from hotloop._backends.cuda.lowering.context import Context, make_context
+from hotloop._backends.cuda.matrix.operations import CudaOperations
 from hotloop._backends.cuda.plan import Plan
 from hotloop._backends.cuda.program import CudaProgram
 from hotloop._backends.cuda.resident.plan import ResidentPlan
@@ -86,9 +87,10 @@ class CudaBackend(Backend):
             raise InputError(f"the model cannot use {name}: {error}") from error
 
     def operations(self) -> Operations:
-        from hotloop._backends.cuda.matrix.operations import CudaOperations
+        def layered(precision: str, tile: Setting | None) -> Backend:
+            return CudaBackend(self.gpu, precision, "layered", tile)
 
-        return CudaOperations(self)
+        return CudaOperations(self, self.gpu, layered)
 
     def synchronize(self) -> None:
         self.gpu.synchronize()

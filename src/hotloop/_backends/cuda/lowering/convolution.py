@@ -119,8 +119,8 @@ def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> Job:
     job.blocks = parts * tile.tiles(shape)
     sink, name = gradient_sink(context, job, op, op.output, parts), InMemory(context, job)
     template = [tile, walk_type(op.window, is_gradient=False), placement.channels]
-    sizes = row_count(op.grad.rows), job.argument("int", part_pixels)
-    arguments = "block", *sizes, name(op.input), name(op.grad), sink
+    counts = row_count(op.grad.rows), job.argument("int", part_pixels)
+    arguments = "block", *counts, name(op.input), name(op.grad), sink
     return job.calling("convolve_weight_gradient", template, *arguments)
 
 

@@ -93,7 +93,7 @@ def weight_copies(
     """For each weight that they multiply: its copy, and its offset there in bytes."""
     producers = map(ops.unfused, some_ops)
     weights = {op.weight for op in producers if isinstance(op, ops.Matmul | ops.Convolution)}
-    copies = {}
+    copies: dict[Parameter, tuple[RoundedCopy, int]] = {}
     for is_constant in (False, True):
         some = [weight for weight in weights if (weight.role is Role.CONSTANT) == is_constant]
         if spans := layout.spans(some):

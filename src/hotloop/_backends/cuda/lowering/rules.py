@@ -1,7 +1,7 @@
 """An update's formulas as the functions that step.cuh calls."""
 
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.job import Scratch
@@ -13,7 +13,8 @@ from hotloop._graph.values import Parameter
 _PREPARED_HEAD_BYTES = 16
 
 
-class RuleCode(NamedTuple):
+@dataclass(frozen=True)
+class RuleCode:
     """Each rule has its own `Coefficients`, so rules that differ only in those share their code."""
 
     index: int

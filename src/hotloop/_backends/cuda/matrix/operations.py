@@ -8,14 +8,13 @@ import numpy as np
 
 from hotloop._backends import tasks
 from hotloop._backends.cuda import compiler, dlpack, tiling
-from hotloop._backends.cuda.backend import CudaBackend
 from hotloop._backends.cuda.driver import Gpu
 from hotloop._backends.cuda.limits import THREADS
 from hotloop._backends.cuda.matrix import columns, matmul
 from hotloop._backends.cuda.matrix.call import MOST_BLOCKS, Call, Specialisation
 from hotloop._backends.cuda.matrix.lowering import calls_for
 from hotloop._backends.cuda.program import CudaProgram
-from hotloop._backends.interface import Program
+from hotloop._backends.interface import Backend, Program
 from hotloop._backends.view import View
 from hotloop._graph.graph import Graph
 
@@ -41,10 +40,11 @@ class Step(NamedTuple):
 
 
 class CudaOperations(tasks.Operations):
-    backend: CudaBackend
-
-    def __init__(self, backend: CudaBackend) -> None:
-        self.backend, self._gpu = backend, backend.gpu
+    def __init__(
+        self, backend: Backend, gpu: Gpu, layered: Callable[[str, tasks.Setting | None], Backend]
+    ) -> None:
+        """`layered` gives a backend on the same GPU, from a precision and a tile."""
+        self.backend, self._gpu, self._layered = backend, gpu, layered
         self.dlpack_device = (tasks.DLPACK_CUDA, self._gpu.index)
         self.spare_bytes = self._gpu.total_bytes() // _SPARE_DIVISOR
         self._kernels: dict[Specialisation, Kernel] = {}
@@ -89,8 +89,8 @@ class CudaOperations(tasks.Operations):
 
         return replay if steps else lambda: None
 
-    def compiling_backend(self, dtype: np.dtype[Any], setting: tasks.Setting | None) -> CudaBackend:
-        return CudaBackend(self._gpu, dtype.name, "layered", setting)
+    def compiling_backend(self, dtype: np.dtype[Any], setting: tasks.Setting | None) -> Backend:
+        return self._layered(dtype.name, setting)
 
     def borrow(self, array: Any) -> View:
         return dlpack.borrow(self._gpu, array)
