@@ -120,6 +120,9 @@ class Parameter:
     taps: int = 1
     values: FrozenArray | None = None  # a constant's
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # quick, since every call of a model hashes them all
+
     @property
     def outputs(self) -> int:
         """A vector is stored as a weight with one input."""

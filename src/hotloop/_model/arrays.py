@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from hotloop._errors import InputError
 from hotloop._foreign_arrays import as_numpy
 from hotloop._graph.lowering.lowering import Source
 from hotloop._graph.ops import ALIGNMENT
-from hotloop._graph.traced.operations import Input
 from hotloop._model import rounding
 from hotloop._model.comparison import RowShape, squeezed
 from hotloop._model.ids import IdChecks, check_ids
@@ -47,7 +47,7 @@ class Examples:
     def sources(self) -> dict[str, Array | Buffer]:
         return {**self.placed, **self.arrays}
 
-    @property
+    @cached_property
     def variant(self) -> Variant:
         sources = self.sources
         names = sorted((n for n in sources if n[0] in "xy"), key=lambda n: (n[0], int(n[1:])))
@@ -177,25 +177,14 @@ def check_input_shape(name: str, shape: tuple[int, ...], wanted: RowShape) -> No
 
 
 def inputs(
-    name: str, x: ArrayLike, shape: RowShape, real: Real, scaling: Normalize | None = None
+    name: str, array: Array, shape: RowShape, real: Real, scaling: Normalize | None = None
 ) -> Array:
     """(rows, features), as uint8 if it was that, else as `real`."""
-    array = numeric(name, x)
     check_input_shape(name, array.shape, shape)
     if scaling:
         rounding.check_inputs(name, array, scaling.mean, scaling.std, real)
     array = contiguous(array, np.uint8 if array.dtype in (np.uint8, np.bool_) else real)
     return array.reshape(len(array), math.prod(shape))
-
-
-def first_scaling(network: Network, index: int) -> Normalize | None:
-    """A `Normalize` layer that takes this input as it comes."""
-    for call in network.forward[False].calls:
-        if call.inputs and isinstance(source := call.inputs[0].operation, Input):
-            layer = network.tree.members.get(call.path)
-            if source.index == index and type(layer) is Normalize:
-                return layer
-    return None
 
 
 def common_rows(named: Sequence[tuple[str, Array | Buffer]]) -> int:

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 
 from hotloop._backends.memory import Buffer
 from hotloop._errors import InputError
+from hotloop._graph.traced.nodes import Function
 from hotloop._model import arrays, device_arrays
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.comparison import RowShape
 from hotloop._model.engine import Engine
+from hotloop._model.needs import needs_of
 from hotloop._model.network import MOST_ARRAYS, checked_shape
 from hotloop._model.objective import Objective
+from hotloop.nn import Normalize
 
 Named = list[tuple[str, Any]]  # arrays, each with what an error calls it
 
@@ -24,15 +27,12 @@ class Data(NamedTuple):
 
 
 def checked_inputs(
-    engine: Engine,
-    named: Named,
-    shapes: Sequence[RowShape] | None = None,
-    is_for_training: bool = False,
+    engine: Engine, named: Named, function: Function | None = None, is_for_training: bool = False
 ) -> Named:
-    """Of these shapes, or else the network's. Training needs rows, and finite values."""
+    """For `function`, or else for the network. Training needs rows, and finite values."""
     network, checked = engine.network, []
-    for index, (name, x) in enumerate(named):
-        shape = (network.input_shapes if shapes is None else shapes)[index]
+    needs = needs_of(function or network.forward[False])
+    for (name, x), shape, paths in zip(named, needs.shapes, needs.first_layers, strict=True):
         placed = device_arrays.inputs(engine, name, x, shape)
         array = placed or arrays.numeric(name, x)
         if is_for_training:
@@ -42,7 +42,8 @@ def checked_inputs(
                 device_arrays.require_finite(engine, name, array)
         else:
             given = array.shape
-            scaling = arrays.first_scaling(network, index) if shapes is None else None
+            layers = map(network.tree.members.get, paths)
+            scaling = next((layer for layer in layers if type(layer) is Normalize), None)
             array = arrays.inputs(name, array, shape, engine.backend.real, scaling)
             if is_for_training:
                 arrays.require_finite(name, array.reshape(given))
@@ -142,5 +143,5 @@ def for_objective(
         raise InputError(
             f"validation needs {len(shapes)} arrays, as training has, not {len(named)}"
         )
-    inputs = checked_inputs(engine, named, shapes, is_for_training=True)
+    inputs = checked_inputs(engine, named, objective.functions[False], is_for_training=True)
     return _completed(engine, objective, inputs, [], {}, sample_weight)

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,16 +13,14 @@ from hotloop._backends.interface import Feed, Program
 from hotloop._backends.memory import Buffer, require_host_memory
 from hotloop._backends.tasks import DLPACK_CPU
 from hotloop._errors import InputError
-from hotloop._graph.traced.evaluation import mixes_rows
-from hotloop._graph.traced.nodes import Function, packed, reachable
+from hotloop._graph.traced.nodes import Function, packed
 from hotloop._model import arrays, device_arrays, examples, rounding, steps
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.comparison import squeezed
 from hotloop._model.engine import Compiled, Engine, bound
 from hotloop._model.examples import Data, Named
-from hotloop._model.ids import IdChecks, id_checks
+from hotloop._model.needs import needs_of
 from hotloop._model.network import MOST_ARRAYS
-from hotloop._model.objective import widest_row
 from hotloop._model.pacing import Pacer
 from hotloop._model.scores import Scores
 
@@ -31,18 +28,6 @@ from hotloop._model.scores import Scores
 _PART_BYTES = 256 << 20
 # Within this, `evaluate` keeps the device's loss, which is `fit`'s validation loss to the bit.
 _LOSS_TOLERANCE = 1e-5
-
-
-class _Needs(NamedTuple):
-    widest: int
-    mixes_rows: bool
-    ids: IdChecks
-
-
-@lru_cache(maxsize=16)
-def _needs_of(function: Function) -> _Needs:
-    is_mixing = any(map(mixes_rows, reachable(function.outputs)))
-    return _Needs(widest_row(function), is_mixing, id_checks(function.inputs, function.outputs))
 
 
 def predict(engine: Engine, x: Any, out: Any) -> Any:
@@ -64,7 +49,7 @@ def apply(engine: Engine, function: Any, given: Sequence[Any]) -> Any:
             "called that layer, so it would be untrained"
         )
     checks.integer("the number of outputs", len(functions[False].outputs), high=MOST_ARRAYS)
-    inputs = examples.checked_inputs(engine, named, shapes)
+    inputs = examples.checked_inputs(engine, named, functions[False])
     if network.parameters != engine.network.parameters:  # it needs a weight in another layout
         engine = Engine(network, engine.backend, engine.seed, {}, engine.state.learned())
     return outputs_of(engine, functions[False], inputs)
@@ -72,16 +57,17 @@ def apply(engine: Engine, function: Any, given: Sequence[Any]) -> Any:
 
 def outputs_of(engine: Engine, function: Function, inputs: Named, outs: Sequence[Any] = ()) -> Any:
     """As `function` packs them: new arrays, or `outs`."""
-    needs, real = _needs_of(function), engine.backend.real
+    needs, real = needs_of(function), engine.backend.real
     data = examples.examples_of(inputs) if inputs else Examples(1, {})
     arrays.check_ids_in(needs.ids, inputs, engine.backend.download)
     shapes = [tuple(data.rows if n is None else n for n in node.shape) for node in function.outputs]
-    if not outs:
+    if outs:
+        results = [device_arrays.results(engine, out) or _host_results(out) for out in outs]
+        for index, (each, shape) in enumerate(zip(results, shapes, strict=True)):
+            _check_results(each, [*data.sources.values(), *results[:index]], shape, real)
+    else:
         require_host_memory(sum(map(math.prod, shapes)) * real.itemsize, "the predictions")
-        outs = [np.empty(shape, real) for shape in shapes]
-    results = [device_arrays.results(engine, out) or _host_results(out) for out in outs]
-    for index, (each, shape) in enumerate(zip(results, shapes, strict=True)):
-        _check_results(each, [*data.sources.values(), *results[:index]], shape, real)
+        outs = results = [np.empty(shape, real) for shape in shapes]
     if data.rows:
         variant = data.variant
         compiled = engine.compiled(

@@ -216,17 +216,17 @@ class Learner:
         return self._updating._replace(averages=self.average is not None)
 
     def settings(self, updating: Updating, lr: float | None = None) -> Settings:
+        """`lr` replaces the rate for one step."""
         optimizer = self.optimizer
         if lr is not None:
             optimizer = optimizer._with_lr(checks.number("lr", lr, low=0))
-        settings = settings_for(
-            optimizer, updating, self.schedule_states, self._missed, self.fit_steps, self.average
-        )
-        if (lr is not None) and (
-            count := sum(isinstance(m.lr, Sampled) for _, m in self.optimizer._groups)
-        ):
-            return settings._replace(rates=Rates(np.ones((1, count)), 0, 0))
-        return settings
+        states, missed = self.schedule_states, self._missed
+        settings = settings_for(optimizer, updating, states, missed, self.fit_steps, self.average)
+        if lr is None:
+            return settings
+        # The update still multiplies by each function's column of rates.
+        columns = sum(isinstance(method.lr, Sampled) for _, method in self.optimizer._groups)
+        return settings._replace(rates=Rates(np.ones((1, columns)), 0, 0) if columns else None)
 
     def update_op(self, updating: Updating) -> Update:
         return _update.update_op(self.optimizer, updating.cohorts, updating.averages)

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from hotloop._graph.graph import with_gradients
 from hotloop._graph.lowering.lowering import Source
 from hotloop._graph.traced.nodes import Node
 from hotloop._graph.values import Parameter, Tensor
@@ -69,11 +68,13 @@ class Pass:
         """From the targets, or from gradients by the outputs. Returns the loss, if there is one."""
         step, stage = self._compiled.step, "from_gradient" if is_gradient else "from_targets"
         read = {
-            name: array for name, array in given.arrays.items() if name in step.sources_of(stage)
+            name: array
+            for name, array in given.arrays.items()
+            if name in step.sources_by_stage[stage]
         }
         self._grads = None
         self._engine.run_once(self._compiled, stage, Examples(given.rows, read, given.placed))
-        reached = set(with_gradients(step.graph.stages[stage]))
+        reached = step.gradients_by_stage[stage]
         self.with_gradients = tuple(
             each for each in self._engine.network.trained if each in reached
         )

@@ -13,8 +13,8 @@ from hotloop._model import arrays, device_arrays, examples, steps
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.divergence import FailedStep, NotFiniteError, batch_on_host, check_finite
 from hotloop._model.examples import Data, Named
-from hotloop._model.ids import id_checks
 from hotloop._model.learner import Learner
+from hotloop._model.needs import needs_of
 from hotloop._model.passes import Pass
 from hotloop._model.state import Arrays
 from hotloop._model.step_owner import StepOwner
@@ -98,9 +98,7 @@ class Stepper:
         ]
         inputs, function = examples.checked_inputs(engine, named), network.forward[training]
         batch = examples.examples_of(inputs)
-        arrays.check_ids_in(
-            id_checks(function.inputs, function.outputs), inputs, engine.backend.download
-        )
+        arrays.check_ids_in(needs_of(function).ids, inputs, engine.backend.download)
         self._forward = None
         self._owner.take()
         if not batch.rows:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from hotloop._graph import ops
@@ -50,12 +51,17 @@ class Step:
     grads: dict[str, dict[Tensor, Tensor]] = field(default_factory=dict)  # by stage, of those
     function: Function | None = None  # that those nodes are of
 
-    @property
+    @cached_property
     def draws(self) -> bool:
         return has_samples(self.graph.ops)
 
-    def sources_of(self, stage: str) -> tuple[str, ...]:
-        return Graph({stage: self.graph.stages[stage]}).sources
+    @cached_property
+    def sources_by_stage(self) -> dict[str, tuple[str, ...]]:
+        return {name: Graph({name: stage}).sources for name, stage in self.graph.stages.items()}
+
+    @cached_property
+    def gradients_by_stage(self) -> dict[str, frozenset[Parameter]]:
+        return {name: frozenset(with_gradients(stage)) for name, stage in self.graph.stages.items()}
 
 
 def has_samples(some_ops: Iterable[ops.Op]) -> bool:
