@@ -117,9 +117,8 @@ class CpuProgram(Program):
             return [backend.reserve(nbytes) for nbytes in rows.buffers.slot_bytes]
 
         whole = {count: slots(rows) for count, rows in plan.rows.items() if rows.is_whole}
-        # Both hold gradients, whose padding only some of the writers clear.
         copies = backend.zeros((plan.partitions, plan.gradients.copy_size), backend.real)
-        reduction_buffer = backend.zeros((plan.reduction_bytes,), np.uint8)
+        reduction_buffer = backend.reserve(plan.reduction_bytes)
         return [
             Workspace(
                 whole | {count: slots(r) for count, r in plan.rows.items() if not r.is_whole},

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from hotloop._backends.cpu.code import FLOAT64, INT64, Code, Value
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.pointwise import Pointwise
-from hotloop._backends.cpu.sums import accumulates
+from hotloop._backends.cpu.sums import accumulates, sum_so_far
 
 
 def _table_row(code: Code, row: Value, pixel: Value) -> tuple[Value, Value]:
@@ -51,13 +51,11 @@ class LookupGradient(Kernel):
     def emit(self, code: Code) -> None:
         first, last = code.argument("first_row"), code.argument("last_row")
         gradients, inputs = code.pointer("gradients"), code.argument("weight_inputs")
-        totals = code.pointer("totals", FLOAT64) if self.is_long else gradients
         with (
             code.when(accumulates(code) ^ 1),
             code.loop(first * inputs, last * inputs, code.lanes) as offset,
         ):
-            for array in dict.fromkeys((gradients, totals)):
-                array[offset] = code.constant(0, array.element, code.lanes)
+            gradients[offset] = code.real_vector(0)
         with code.each_pixel() as (row, pixel):
             index, is_good = _table_row(code, row, pixel)
             grad = code.tensor("grad") + code.pixel_offset(row, pixel)
@@ -65,8 +63,16 @@ class LookupGradient(Kernel):
                 code.when(is_good & (index >= first) & (index < last)),
                 code.loop(0, code.argument("width"), code.lanes) as column,
             ):
-                offset, inside = _offset(code, index, column, self.panel), code.inside(column)
-                total = (totals + offset).masked_vector(inside, self.panel)
-                total += grad.vector(column).to_float(totals.element)
-                for array in dict.fromkeys((gradients, totals)):
-                    (array + offset).store_masked(total.to_float(array.element), inside, self.panel)
+                offset = _offset(code, index, column, self.panel)
+                self._add(code, offset, grad.vector(column), code.inside(column))
+
+    def _add(self, code: Code, offset: Value, term: Value, inside: Value) -> None:
+        gradient = code.pointer("gradients") + offset
+        value = gradient.masked_vector(inside, self.panel)
+        if self.is_long:
+            total = code.pointer("totals", FLOAT64) + offset
+            value = sum_so_far(value, total.masked_vector(inside, self.panel))
+            total.store_masked(value := value + term.to_float(FLOAT64), inside, self.panel)
+        else:
+            value += term
+        gradient.store_masked(value.to_float(code.real), inside, self.panel)

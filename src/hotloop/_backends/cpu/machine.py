@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hotloop._backends import cgroups, forks
+from hotloop._backends.memory import round_up
 from hotloop._graph.values import Extent, Sample, Tensor
 
 CACHE_LINE = 64
@@ -64,6 +65,14 @@ def describe_processor() -> str:
     )
 
 
+@functools.lru_cache(maxsize=4096)
+def _panel(width: int, lanes: int, widest: int) -> int:
+    panel = widest
+    while round_up(width, panel) > 1.15 * round_up(width, lanes):
+        panel //= 2
+    return panel
+
+
 @dataclass(frozen=True)
 class Target:
     """What kernels are compiled for, and the padding that follows from it."""
@@ -71,26 +80,22 @@ class Target:
     processor: Processor
     itemsize: int
 
-    @property
+    @functools.cached_property
     def lanes(self) -> int:
         return self.processor.vectors.nbytes // self.itemsize
 
-    @property
+    @functools.cached_property
     def tile_width(self) -> int:
         """The columns of the widest tile."""
         return self.lanes * self.processor.vectors.widest_tile
 
     def panel(self, width: int) -> int:
         """The columns that a weight stores together: the most that waste little on padding."""
-        panel = self.tile_width
-        least = math.ceil(width / self.lanes) * self.lanes
-        while math.ceil(width / panel) * panel > 1.15 * least:
-            panel //= 2
-        return panel
+        return _panel(width, self.lanes, self.tile_width)
 
     def padded(self, width: int) -> int:
         """The columns that kernels write. Those past `width` hold zero."""
-        return math.ceil(width / self.panel(width)) * self.panel(width)
+        return round_up(width, self.panel(width))
 
     def stride(self, width: int) -> int:
         """An odd number of cache lines, so that a walk down a column uses all the cache's sets."""

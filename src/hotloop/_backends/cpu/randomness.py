@@ -1,11 +1,12 @@
 """The definitions of `_graph/random.py`, as kernels: samples, and the order of the shuffle."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hotloop._backends.cpu.code import INT32, INT64, Code, Value
+from hotloop._backends.cpu.code import INT32, INT64, Code, Pointer, Value, Variable
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._graph import random
+
+_FEISTEL_ROUNDS = 4  # one for each word of a draw
 
 
 def philox(seed: Value, stream: Value, draws: Value, row: Value, vec4s: Value) -> list[Value]:
@@ -81,7 +82,10 @@ class RowIndices(Kernel):
             indices[row] = first + row
         with code.when(shuffles > 0):
             stream, zero = code.integer(random.SHUFFLE_STREAM), code.integer(0)
-            keys = philox(code.chunk("seed")[0], stream, epoch, zero, code.constant(0, INT32))
+            words = philox(code.chunk("seed")[0], stream, epoch, zero, code.constant(0, INT32))
+            keys = code.stack(INT32, _FEISTEL_ROUNDS)
+            for index, word in enumerate(words):
+                keys[index] = word
             low_bits = code.intrinsic("smax", (rows - 1).bit_length() >> 1, 1)
             grid = low_bits, ((rows - 1) >> low_bits) + 1
             with code.loop(0, code.rows, code.lanes) as row:
@@ -90,15 +94,16 @@ class RowIndices(Kernel):
                 indices[row] = _permute(indices[row], *grid, keys)
 
 
-def _permute(position: Value, low_bits: Value, highs: Value, keys: Sequence[Value]) -> Value:
+def _permute(position: Value, low_bits: Value, highs: Value, keys: Pointer) -> Value:
     code = position.code
     low_mask = (code.integer(1) << low_bits) - 1
-    high, low = position >> low_bits, position & low_mask
-    for key in keys:
-        low = (low + (_scramble(high, key) << low_bits >> 32)) & low_mask
-        high += _scramble(low, key ^ random.WORD) * (highs & random.WORD) >> 32
-        high = code.where(high >= highs, high - highs, high)
-    return high << low_bits | low
+    high, low = Variable(code, position >> low_bits), Variable(code, position & low_mask)
+    with code.loop(0, _FEISTEL_ROUNDS) as index:
+        key = keys[index]
+        low.value = (low.value + (_scramble(high.value, key) << low_bits >> 32)) & low_mask
+        moved = high.value + (_scramble(low.value, key ^ random.WORD) * (highs & random.WORD) >> 32)
+        high.value = code.where(moved >= highs, moved - highs, moved)
+    return high.value << low_bits | low.value
 
 
 def _scramble(value: Value, key: Value) -> Value:

@@ -39,7 +39,15 @@ def write_or_add(
 ) -> None:
     """To the argument `gradients`. A long sum is kept in `totals`, in float64, and copied there."""
     gradient = code.pointer(f"gradients{suffix}") + offset
-    total = code.pointer(f"totals{suffix}", FLOAT64) + offset if is_long else gradient
-    total[0] = value = value.to_float(total.element) + code.where(adds, total.vector(), 0)
-    if is_long:
-        gradient[0] = value.to_float(code.real)
+    if not is_long:
+        gradient[0] = value.to_float(code.real) + code.where(adds, gradient.vector(), 0)
+        return
+    total = code.pointer(f"totals{suffix}", FLOAT64) + offset
+    before = sum_so_far(gradient.vector(), total.vector())
+    total[0] = value = value.to_float(FLOAT64) + code.where(adds, before, 0)
+    gradient[0] = value.to_float(code.real)
+
+
+def sum_so_far(gradient: Value, total: Value) -> Value:
+    """Of a long sum. Clearing the gradient starts it anew, so its totals need no clearing."""
+    return gradient.code.where(gradient.equals(0), 0, total)
