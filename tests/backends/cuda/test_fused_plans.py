@@ -76,6 +76,24 @@ def test_the_regions_compile(gpu, precision):
     assert_compile([source for each in plans for source in each.sources], limits)
 
 
+@pytest.mark.parametrize(
+    ("gpu", "precision"), [("sm75", "float32"), ("sm89", "tf32"), ("sm90", "bfloat16")]
+)
+def test_a_lone_pass_is_one_region(gpu, precision):
+    program = pytest.importorskip("hotloop._backends.cuda.program", reason="needs the GPU extra")
+    graphs = pytest.importorskip("hotloop.torch._graphs", reason="needs PyTorch")
+    network, limits = mlp(32, 32, 32, 3), GPUS[gpu]
+    sources = [program.begin_batch(2).source(limits)]
+    for graph, launches in (
+        (graphs.forward_graph(network, True, ()), 1),
+        (graphs.backward_graph(network, True, (), [0], network.trained), 2),
+    ):
+        made = plan(network, 1 << 18, precision, limits, "fused", graph)
+        assert len(made.launches) == launches
+        sources += made.sources
+    assert_compile(sources, limits)
+
+
 @pytest.mark.parametrize("name", fused_cases.CASES)
 def test_users_networks_fit_wholly_on_chip(name, monkeypatch):
     context = context_of(fused_cases.CASES[name], monkeypatch, "bfloat16")

@@ -18,7 +18,6 @@ from hotloop._backends.cuda.fused.structure import (
 from hotloop._backends.cuda.job import MOST_ARGUMENTS
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.memory import format_bytes
-from hotloop._graph import ops
 
 _BLOCK_SHAPES = (
     BlockShape(8, 8),
@@ -53,7 +52,10 @@ def obstacle(
 def find_regions(context: Context, costs: Costs, most_instructions: int) -> list[FusedRegion] | str:
     """Those that save time, or else the one that loses least; or why there is none."""
     found, reason = [], "it is for dense layers on flat rows, apart from images and BatchNorm"
-    largest = list(filter(is_worth_a_kernel, largest_regions(context.graph.ops)))
+    stages = context.graph.stages.values()
+    largest = [
+        each for stage in stages for each in largest_regions(stage) if is_worth_a_kernel(each)
+    ]
     # They share the time to compile, so those with the most work go first.
     largest.sort(key=lambda each: -len(each) * (extent_of(each[0]).rows or context.tiled_rows))
     for index, each in enumerate(largest):
@@ -115,13 +117,12 @@ def _fragments_of(gradient: RowSum) -> int:
 def find_whole_pass(context: Context, most_instructions: int) -> FusedRegion | None:
     """For one block, which then has the whole of each gradient and needs no other launch."""
     stage = context.graph.ops
-    is_lone_pass = len(context.graph.stages) == 1 and not isinstance(stage[-1], ops.Advance)
-    if not is_lone_pass or len(largest := largest_regions(stage)) != 1:
+    if len(context.graph.stages) > 1 or len(largest := largest_regions(stage)) != 1:
         return None
     flow = Dataflow(context, largest[0])
+    op_count = len(flow.ops) + sum(len(gradient.ops) for gradient in flow.gradients)
+    if op_count < len(stage) or context.matrix_rows(flow.rows) > _MOST_ROWS_ALONE:
+        return None
     room = context.limits.shared_bytes
     region = Layouts(context, flow).lay_out(flow.gradients, _BLOCK_SHAPES[-1], room)
-    rows = flow.rows or context.capacity
-    if rows > _MOST_ROWS_ALONE or len(region.ops) < len(stage):
-        return None
     return None if obstacle(context, region, region.needs, most_instructions) else region
