@@ -15,6 +15,7 @@ from cuda_planning import (
     prediction_graph,
     training_graph,
 )
+from drawn_networks import draw
 
 import hotloop as hl
 from hotloop import nn
@@ -171,16 +172,27 @@ class AroundTheBatch(nn.Module):
         return fifth(np.tanh(third(h - h.mean(axis=0)) + fourth(h)))
 
 
-def test_no_op_outside_a_region_both_follows_from_it_and_feeds_it():
-    stage = training_context(traced_network(AroundTheBatch(), 8, "mse"), 5000).graph.ops
+def assert_convex_parts(stage):
     producers, largest = structure.producers_in(stage), structure.largest_regions(stage)
-    assert len(largest) == 3
     for part in (part for region in largest for part in structure.growing_parts(region)):
         following = set()
         for op in (op for op in stage if op not in part):
             if any(each in part or each in following for each in producers[op]):
                 following.add(op)
         assert not any(following.intersection(producers[op]) for op in part)
+
+
+def test_a_sum_over_the_batch_parts_regions():
+    stage = training_context(traced_network(AroundTheBatch(), 8, "mse"), 5000).graph.ops
+    assert len(structure.largest_regions(stage)) == 3
+    assert_convex_parts(stage)
+
+
+@pytest.mark.parametrize("seed", [*range(20), 64])  # in the last, a gather reads the prediction
+def test_no_op_outside_a_region_both_follows_from_it_and_feeds_it(seed, monkeypatch):
+    drawn = draw(seed)
+    context = context_of(lambda device: drawn.train(drawn.model(device)), monkeypatch)
+    assert_convex_parts(context.graph.ops)
 
 
 def test_each_set_of_points_has_a_region(monkeypatch):

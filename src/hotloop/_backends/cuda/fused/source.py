@@ -11,7 +11,7 @@ from hotloop._backends.cuda.fused import padding, shuffles
 from hotloop._backends.cuda.fused.dataflow import FRAGMENT, Node, Tile, weight_fragments
 from hotloop._backends.cuda.fused.layout import VECTOR, FusedRegion, Slot
 from hotloop._backends.cuda.fused.shortcuts import without_last_relus
-from hotloop._backends.cuda.fused.structure import RowOp, extent_of, is_gather
+from hotloop._backends.cuda.fused.structure import RowOp, extent_of
 from hotloop._backends.cuda.job import Job
 from hotloop._backends.cuda.lowering import pointwise, rowwise
 from hotloop._backends.cuda.lowering.context import Context
@@ -115,7 +115,7 @@ class RegionWriter:
         lines += [line for tensor in early for line in self._read(tensor)]
         refilling = nodes[-1]
         if self._region.keeps_inputs_ahead:
-            refilling = next(node for node in nodes if is_gather(node.op))
+            refilling = next(node for node in nodes if ops.unfused(node.op) is self._gathers[0])
         for node in nodes:
             lines += self._node(node, [tensor for tensor in node.reloaded if tensor not in early])
             if gathers_ahead and next_index and node is refilling:

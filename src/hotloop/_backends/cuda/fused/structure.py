@@ -47,8 +47,9 @@ def matmul_of(op: Op) -> ops.Matmul | None:
     return producer if isinstance(producer, ops.Matmul) else None
 
 
-def is_gather(op: Op) -> bool:
-    return isinstance(ops.unfused(op), ops.Gather)
+def _only_gathers(op: Op) -> bool:
+    """Whether it is a gather whose epilogue needs no other rows, so that it can run first."""
+    return isinstance(ops.unfused(op), ops.Gather) and not row_tensors(op.reads)
 
 
 def row_tensors(values: Iterable[Value]) -> list[Tensor]:
@@ -85,7 +86,7 @@ def is_worth_a_kernel(region: Sequence[RowOp]) -> bool:
     matmuls = sum(matmul_of(op) is not None for op in region)
     if not any(isinstance(op, ops.Loss | ops.Scatter) for op in region):
         return matmuls > 1
-    return matmuls > 0 or sum(not is_gather(op) for op in region) >= _LEAST_OPS
+    return matmuls > 0 or sum(not _only_gathers(op) for op in region) >= _LEAST_OPS
 
 
 def growing_parts(region: Sequence[RowOp]) -> Iterator[list[RowOp]]:
@@ -96,7 +97,7 @@ def growing_parts(region: Sequence[RowOp]) -> Iterator[list[RowOp]]:
     producers = producers_in(region)
     distances = _distances(region, producers)
     layers = max((n + 1 for op, n in distances.items() if matmul_of(op)), default=0)
-    computed = [op for op in region if not is_gather(op)]
+    computed = [op for op in region if not _only_gathers(op)]
     for count in range(1, min(layers, _MOST_LAYERS) + 1):
         near = {op for op in computed if distances.get(op, count) < count}
         part = _convex(computed, producers, near, optional=set(computed) - distances.keys())
