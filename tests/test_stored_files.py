@@ -111,7 +111,7 @@ def test_the_files_have_every_kind_of_part():
 
 def test_the_docs_name_every_key_operation_and_primitive():
     """The keys of layers, losses and optimizers are their arguments, and some are users' names."""
-    named = set(re.findall(r"`([^`]+)`", (ROOT / "docs" / "file-format.md").read_text()))
+    named = set(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / "file-format.md").read_text()))
     free = {"layers", "loss", "optimizer", "init", "missed_steps", "metrics"}
     for file in model_files(NEWEST):
         for place, _ in entries(contents(file)[0]):

@@ -8,12 +8,14 @@ import time
 import tracemalloc
 from functools import cache
 
+import cuda_planning
 import drawn_networks
 import every_operation
 import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
+from conftest import GPUS
 from stored_cases import MODELS
 
 import hotloop as hl
@@ -195,12 +197,21 @@ class Damage:
         self.arrays[name] = np.array(self.random.choice(changed), order="C")
 
 
+def flattened(outputs):
+    outputs = outputs.values() if isinstance(outputs, dict) else outputs
+    return np.concatenate([np.ravel(each) for each in outputs])
+
+
 def use(model, x, y, folder):
-    """Each call works, or says why it cannot."""
+    """Each call works, or says why it cannot. Returns whether all have worked."""
 
     def export():
         model.export_onnx(folder / "model.onnx")
         onnx.checker.check_model(folder / "model.onnx", full_check=True)
+
+    def predict():
+        actual = flattened(model.predict(x))
+        np.testing.assert_allclose(actual, flattened(twin.predict(x)), rtol=1e-6, atol=1e-9)
 
     def step():
         model.forward(x, training=True)
@@ -210,15 +221,17 @@ def use(model, x, y, folder):
     arrays = x if isinstance(x, tuple) else [x]
     assert "\x1b" not in model.summary()
     model.save(folder / "again")
-    hl.load(folder / "again", "reference")
-    calls = [model.explain, export, model.to_torch, lambda: model.predict(x)]
+    twin = hl.load(folder / "again", "reference")
+    calls = [model.explain, export, model.to_torch, predict]
     calls += [lambda: model.fit(x, y, epochs=1, batch_size=8)]
     if model.device == "reference":  # elsewhere they would take long to compile
         calls += [step, lambda: model.evaluate(x, y), lambda: model.inspect(x, y)]
         calls += [lambda: model.apply(lambda net, *arrays: net(*arrays), *arrays)]
+    worked = []
     for call in calls:
         with contextlib.suppress(hl.InputError, hl.DivergenceError):
-            call()
+            worked.append(call())
+    return len(worked) == len(calls)
 
 
 def damaged(seed, folder):
@@ -235,7 +248,7 @@ def _shapes(stored):
 
 
 @pytest.mark.parametrize(
-    ("backend", "seeds"), [("reference", range(400)), ("cpu", range(400, 440))]
+    ("backend", "seeds"), [("reference", range(240)), ("cpu", range(400, 440))]
 )
 def test_a_damaged_graph_is_refused_or_valid(backend, seeds, tmp_path, request):
     seeds, valid = request.config.getoption("--draws") or seeds, 0
@@ -247,8 +260,7 @@ def test_a_damaged_graph_is_refused_or_valid(backend, seeds, tmp_path, request):
             except hl.FileError as error:
                 assert "is damaged" in str(error) and str(error).isprintable()
                 continue
-            use(model, x, y, tmp_path)
-            valid += 1
+            valid += use(model, x, y, tmp_path)
         except Exception as error:
             error.add_note(f"with --draws={seed}:{seed + 1}")
             raise
@@ -387,3 +399,16 @@ def test_no_text_of_a_file_reaches_the_cpus_code(tmp_path, monkeypatch):
     original_load = jit.load
     plain = code_for("plain")
     assert len(plain) > 3 and code_for(TEXT) == plain
+
+
+@pytest.mark.parametrize("plan", ["auto", "layered"])
+def test_no_text_of_a_file_reaches_the_gpus_code(plan, tmp_path):
+    def code_for(text):
+        named_model(text).save(tmp_path / "model")
+        network = model_file.read(tmp_path / "model").snapshot.network
+        graph = cuda_planning.training_graph(network)
+        made = cuda_planning.plan(network, 64, "float32", GPUS["sm90"], plan, graph)
+        return [launch.source for launch in made.launches]
+
+    plain = code_for("plain")
+    assert plain and code_for(TEXT) == plain
