@@ -154,7 +154,7 @@ def interrupted_after(steps):
     counter = itertools.count(1)
 
     def run_some(pacer, most, original=Pacer.run_some):
-        if pacer._program.feeds[0].settings and next(counter) == steps:
+        if pacer._program.feeds[0].settings.values and next(counter) == steps:
             signal.raise_signal(signal.SIGINT)
         return original(pacer, 1)
 

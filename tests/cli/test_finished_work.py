@@ -76,7 +76,7 @@ def stall():
         time.sleep(0.01)
 
 def run_some(pacer, most, original=pacing.Pacer.run_some, calls=itertools.count()):
-    if pacer._program.feeds[0].settings and next(calls) == 10:
+    if pacer._program.feeds[0].settings.values and next(calls) == 10:
         stall()
     return original(pacer, 1)
 
@@ -136,7 +136,7 @@ def after_steps(steps, action, monkeypatch):
     left = [steps]
 
     def run_some(pacer, most, original=pacing.Pacer.run_some):
-        if pacer._program.feeds[0].settings:
+        if pacer._program.feeds[0].settings.values:
             left[0] -= 1
             if not left[0]:
                 action()
