@@ -182,7 +182,8 @@ class Vae(T.Module):
 
     def forward(self, x):
         mean, log_variance = self.encoder(x).chunk(2, dim=1)
-        noise = torch.randn_like(mean) if self.training else torch.zeros_like(mean)
+        standard = torch.distributions.Normal(0 * mean, 1)
+        noise = (torch.randn_like(mean) + standard.rsample()) * self.training / math.sqrt(2)
         kept = F.dropout(torch.ones_like(x), 0.25, self.training)
         y = self.decoder(mean + noise * (log_variance / 2).exp())
         return {"y": y, "noise": noise, "kept": kept}
@@ -208,14 +209,14 @@ def test_two_towers_of_which_one_is_frozen():
     def forward(self, user, item, features):
         a = F.normalize(self.users(user) + self.dense(features), dim=-1)
         b = self.items(item.long()).mean(1)
-        return (a * b).sum(1) * self.scale.exp() + self.bias[user].squeeze(1)
+        return (a * b).sum(1) * self.scales[0].exp() + self.bias[user].squeeze(1)
 
     module = Custom(
         forward,
         users=T.Embedding(7, 4),
         dense=T.Linear(3, 4),
         items=T.Sequential(T.Embedding(9, 4), T.Tanh()).requires_grad_(False),
-        scale=T.Parameter(torch.tensor(0.3)),
+        scales=T.ParameterList([torch.tensor(0.3)]),
         bias=T.Parameter(torch.zeros(7, 1)),
     )
     ids = np.random.default_rng(0).integers(7, size=(8, 3))
@@ -470,3 +471,59 @@ def test_only_a_plain_module_is_taken():
         hl.from_torch(torch.relu, 2)
     with pytest.raises(hl.InputError, match="the Sequential cannot be converted: it has hooks"):
         hl.from_torch(hooked(T.Sequential(T.Linear(2, 2))), 2)
+
+
+class Backwards(T.Sequential):
+    def __iter__(self):
+        return reversed(self._modules.values())
+
+
+class Doubling(T.Sequential):
+    def _call_impl(self, x):
+        return 2 * super()._call_impl(x)
+
+
+class Quantized(T.Parameter):
+    pass
+
+
+def replace_weight(network, weight):
+    network[0].weight = weight
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda net: net.append(Doubling(T.ReLU())), "of its own"),
+        (lambda net: setattr(net[0], "_conv_forward", lambda x, *_: x), "of its own"),
+        (lambda net: net[0].weight.register_hook(torch.zeros_like), "weight has hooks"),
+        (lambda net: net[0].bias.register_post_accumulate_grad_hook(print), "bias has hooks"),
+        (lambda net: replace_weight(net, Quantized(net[0].weight.data)), "subclass of Tensor"),
+        (lambda net: replace_weight(net, T.Parameter(net[0].weight.to_sparse())), "sparse"),
+    ],
+)
+def test_it_refuses_what_it_would_ignore(change, message):
+    network = T.Sequential(T.Conv2d(1, 1, 1), T.Conv2d(1, 1, 1))
+    change(network)
+    with pytest.raises(hl.InputError, match=message):
+        hl.from_torch(network, (1, 2, 2), device="reference")
+
+
+def test_it_follows_a_sequentials_own_order():
+    network = Backwards(T.ReLU(), T.Sigmoid())
+    assert 0 < hl.from_torch(network, 1, device="reference").predict([[-5]]).item() < 0.01
+
+
+def test_it_refuses_global_hooks_and_takes_a_wholly_frozen_network():
+    network = T.Sequential(T.Linear(2, 1)).requires_grad_(False)
+    hook = T.modules.module.register_module_forward_hook(lambda module, x, y: 2 * y)
+    with hook, pytest.raises(hl.InputError, match="hooks for all modules"):
+        hl.from_torch(network, 2, device="reference")
+    assert hl.from_torch(network, 2, device="reference").frozen == ["0.weight", "0.bias"]
+
+
+def test_the_negative_bit_is_honoured():
+    network, values = T.Linear(2, 1), torch.tensor([[1.0, 2.0]])
+    network.weight = T.Parameter(torch.complex(values, -values).conj().imag)
+    assert network.weight.is_neg()
+    assert hl.from_torch(network, 2, device="reference").weights()["weight"].tolist() == [[1, 2]]

@@ -46,55 +46,6 @@ def test_a_subclass_of_a_layer_runs_its_own_forward(base, arguments):
         np.testing.assert_array_equal(each.apply(lambda net, x: net(x), X), np.sin(X))
 
 
-class Backwards(torch.nn.Sequential):
-    def __iter__(self):
-        return reversed(self._modules.values())
-
-
-class Doubling(torch.nn.Sequential):
-    def _call_impl(self, x):
-        return 2 * super()._call_impl(x)
-
-
-class Quantized(torch.nn.Parameter):
-    pass
-
-
-def replace_weight(network, weight):
-    network[0].weight = weight
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda net: net.append(Doubling(torch.nn.ReLU())), "of its own"),
-        (lambda net: setattr(net[0], "_conv_forward", lambda x, *_: x), "of its own"),
-        (lambda net: net[0].weight.register_hook(torch.zeros_like), "weight has hooks"),
-        (lambda net: net[0].bias.register_post_accumulate_grad_hook(print), "bias has hooks"),
-        (lambda net: replace_weight(net, Quantized(net[0].weight.data)), "subclass of Tensor"),
-        (lambda net: replace_weight(net, torch.nn.Parameter(net[0].weight.to_sparse())), "sparse"),
-    ],
-)
-def test_from_torch_refuses_what_it_would_ignore(change, message):
-    network = torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1), torch.nn.Conv2d(1, 1, 1))
-    change(network)
-    with pytest.raises(hl.InputError, match=message):
-        hl.from_torch(network, (1, 2, 2), device="reference")
-
-
-def test_from_torch_follows_a_sequentials_own_order():
-    network = Backwards(torch.nn.ReLU(), torch.nn.Sigmoid())
-    assert 0 < hl.from_torch(network, 1, device="reference").predict([[-5]]).item() < 0.01
-
-
-def test_from_torch_refuses_global_hooks_and_takes_a_wholly_frozen_network():
-    network = torch.nn.Sequential(torch.nn.Linear(2, 1)).requires_grad_(False)
-    hook = torch.nn.modules.module.register_module_forward_hook(lambda module, x, y: 2 * y)
-    with hook, pytest.raises(hl.InputError, match="hooks for all modules"):
-        hl.from_torch(network, 2, device="reference")
-    assert hl.from_torch(network, 2, device="reference").frozen == ["0.weight", "0.bias"]
-
-
 def masked(array):
     result = np.ma.array(array, copy=True)
     result[(0,) * array.ndim] = np.ma.masked
@@ -195,12 +146,6 @@ def test_the_negative_bit_is_honoured(device):
             share()
     with pytest.raises(hl.InputError, match="real numbers"):
         hl.Matrix(torch.complex(x, x).conj(), device)
-
-
-def test_from_torch_honours_the_negative_bit():
-    network = torch.nn.Sequential(torch.nn.Linear(2, 1))
-    replace_weight(network, torch.nn.Parameter(with_negative_bit(torch.tensor([[1.0, 2.0]]))))
-    assert hl.from_torch(network, 2, device="reference").weights()["0.weight"].tolist() == [[1, 2]]
 
 
 @pytest.mark.variants("cpu", "cuda")

@@ -35,7 +35,7 @@ _RESHAPES = {
 }
 _TRANSPOSES = {"t", "numpy_T", "mT", "transpose", "permute", "swapaxes", "movedim", "moveaxis"}
 _CASTS = {"to", "to_copy", "type_as", "clone", "contiguous", "alias", "lift_fresh_copy", "ids"}
-_CHECKS = {"assert_tensor_metadata", "assert_async"}
+_CHECKS = {"assert_tensor_metadata", "assert_async", "assert_scalar"}
 # They may return their operand itself, although their schemas do not say so.
 _MAY_ALIAS = {"type_as", "unsafe_view", "einsum"}
 _RENAMED = {"self": "x", "input": "x", "from": "low"}

@@ -30,6 +30,7 @@ from hotloop.nn._description import Traced
 from hotloop.nn._scope import Scope, WeightSpec, current_scope, joined
 
 _PASSING_THEIR_INPUT_ON = torch.nn.Dropout, torch.nn.Flatten, torch.nn.Identity
+_NEVER_CALLED = torch.nn.ParameterList, torch.nn.ParameterDict
 Fitted = tuple[nn.Module, RowShape]  # with the shape of its output's rows
 
 
@@ -63,7 +64,7 @@ def _require_plain(root: torch.nn.Module) -> None:
             problem = "it has hooks, as pruning and weight_norm leave; remove them first"
         elif isinstance(module, torch.jit.ScriptModule):
             problem = "it is TorchScript; convert the module that it was made from"
-        elif has_own_call(module):
+        elif has_own_call(module) and type(module) not in _NEVER_CALLED:
             problem = "it has a forward or a __call__ of its own"
         elif type(module) in BATCH_NORMS.values() and module.momentum is None:
             problem = "hotloop has no momentum=None"

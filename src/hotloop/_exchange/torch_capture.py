@@ -147,11 +147,11 @@ class _Observer(torch.overrides.TorchFunctionMode):
         self.replaced: list[str] = []  # tensors that are plain attributes
         self._first: torch.Tensor | None = None
         # The graph's own stack traces have only the methods that are named "forward".
-        self._line = self._callers_line = users_line()
+        self._line = self._callers_line = ""
 
     def run(self, module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
         attributes, generators = _attributes(module), _states_of_generators()
-        self._first = inputs[0]
+        self._first, self._callers_line = inputs[0], users_line()
         with contextlib.ExitStack() as hooks:
             for path, each in module.named_modules():
                 enter, leave = (partial(f, path) for f in (self._enter, self._leave))
@@ -181,6 +181,8 @@ class _Observer(torch.overrides.TorchFunctionMode):
             return args[0].detach()
         if function == torch.Tensor.data.__set__:
             raise InputError("it writes to a tensor's data")
+        if function is torch._is_all_true:  # a distribution checks its arguments
+            return True
         if function is checked_ids:
             return _checked_ids(args[0].detach(), args[1])
         ids = args[place] if (place := _TAKING_IDS.get(function, len(args))) < len(args) else None

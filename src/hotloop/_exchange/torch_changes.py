@@ -2,20 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any
 
 import torch
 
 _CALLED_METHODS = ("forward", "_call_impl", "_conv_forward")
+_HOOKS = itemgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
+    return any(_HOOKS(vars(module)))
 
 
 def has_global_hooks() -> bool:
@@ -70,19 +69,23 @@ class Watch:
         # Not `root` itself, which would then keep its memory until a garbage collection.
         self._children, self._first_children = root._modules, dict(root._modules)
         self._modules = [
-            (name, each, dict(each._modules), _options(each)) for name, each in root.named_modules()
+            (name, each, type(each), dict(each._modules), _options(each))
+            for name, each in root.named_modules()
         ][1:]
 
     def change(self) -> str | None:
+        """It runs at each call, so it reads the modules' dicts: their attributes are far slower."""
         if self._children != self._first_children:
             return "its layers were replaced"
-        for name, module, children, options in self._modules:
-            if module._modules != children:
+        for name, module, kind, children, options in self._modules:
+            now = vars(module)
+            if now["_modules"] != children:
                 return f"the layers in {name} were replaced"
-            if has_hooks(module) or has_own_call(module):
+            is_plain = type(module) is kind and now.keys().isdisjoint(_CALLED_METHODS)
+            if any(_HOOKS(now)) or (not is_plain and has_own_call(module)):
                 return f"layer {name} has a hook or a forward of its own"
             for option, value in options:
-                if module.__dict__[option] != value:
+                if now[option] != value:
                     return f"layer {name} has a new {option}"
         return None
 

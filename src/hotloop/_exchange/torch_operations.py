@@ -11,7 +11,7 @@ from hotloop._graph.traced.building import number_in
 from hotloop._graph.traced.nodes import Node, Shape
 
 # They leave integers as they are, so that ids stay exact in a module of a narrow type.
-_MOVES = op.Broadcast | op.Reshape | op.Transpose | op.Slice | op.Index | op.Lookup
+_MOVES = op.Broadcast, op.Reshape, op.Transpose, op.Slice, op.Index, op.Lookup
 _SMALLEST_SAMPLE = 2.0**-24
 _REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
 

@@ -115,7 +115,7 @@ def has_two_graphs(module: Traced) -> bool:
 
 
 def checked_inputs(inputs: Sequence[Any], count: int) -> Sequence[torch.Tensor]:
-    if len(inputs) == 1 and isinstance(inputs[0], tuple | list):
+    if len(inputs) == 1 and isinstance(inputs[0], (tuple, list)):
         inputs = inputs[0]
     if len(inputs) != count:
         raise InputError(f"the module takes {count} input{'s' * (count > 1)}, not {len(inputs)}")

@@ -79,14 +79,16 @@ class Module(torch.nn.Module):
 
     def _forward(self, *given: Any) -> Any:
         network = self._start.network
-        inputs = checked_inputs(given, len(network.input_shapes))
+        shapes = network.input_shapes
+        inputs = checked_inputs(given, len(shapes))
         if torch.jit.is_tracing():
             raise InputError("a Module cannot be traced; trace its to_model().to_torch() instead")
-        weights, leading = self._weights(), _leading_axes(inputs, network.input_shapes)
-        if any(each.training != self.training for each in self._modal):
+        weights, leading = self._weights(), _leading_axes(inputs, shapes)
+        if self._modal and any(each.training != self.training for each in self._modal):
             raise InputError("a Module trains or evaluates as a whole; call train or eval on it")
         passes = self._passes_for(inputs, weights)
-        inputs = [x if x.dtype == passes.dtype else x.to(passes.dtype) for x in inputs]
+        dtype = passes.dtype
+        inputs = [x if x.dtype is dtype else x.to(dtype) for x in inputs]
         outputs = _Call.apply((passes, self.training, leading, len(inputs)), *inputs, *weights)
         for each in self._norms if self.training else ():
             each.num_batches_tracked.add_(1)

@@ -96,14 +96,10 @@ class Passes:
         self._storage = Storage(layout, 1, flats[0], flats[1], optimizer_state, counter_rows)
         self._zero, self._to_layout = self._parameters.new_zeros(1), self._packing()
         self._joined_size = 1 + sum(each.size for each in self._weights)
-        self._inputs, self._outputs, self._input_grads, self._output_grads = (
-            [f"{name}{index}" for index in range(len(shapes))]
-            for prefix in ("", "d")
-            for name, shapes in (
-                (f"{prefix}x", network.input_shapes),
-                (f"{prefix}y", network.output_shapes),
-            )
-        )
+        self._inputs = [f"x{index}" for index in range(len(network.input_shapes))]
+        self._outputs = [(f"y{index}", shape) for index, shape in enumerate(network.output_shapes)]
+        self._input_grads = [f"d{name}" for name in self._inputs]
+        self._output_grads = [f"d{name}" for name, _ in self._outputs]
         self._ids = {mode: ids_of(function) for mode, function in network.forward.items()}
         # By mode, and for a backward pass by which inputs and weights need gradients.
         self._passes: dict[tuple[bool, tuple[bool, ...] | None], _Pass] = {}
@@ -147,14 +143,17 @@ class Passes:
         """In training, it also moves the running statistics among `weights`."""
         own = self._passes.get((training, None)) or self._new_pass(training, None)
         new_empty, rows = inputs[0].new_empty, leading.numel()
-        outputs = [new_empty((*leading, *shape)) for shape in self._network.output_shapes]
         draws = torch.randint(_MOST_DRAWS, (), device=self._device) if own.draws else None
         joined = torch.cat([self._zero, *map(torch.flatten, weights)])
         if joined.numel() != self._joined_size:
             raise InputError("a Module's weights cannot change their shapes; make a new Module")
         saved = Saved(training, next(self._calls), rows, joined, draws)
-        arrays = dict(zip(self._outputs, outputs, strict=True))
-        arrays.update(zip(self._inputs, map(_plain, inputs), strict=True))
+        outputs, arrays = [], {}
+        for name, shape in self._outputs:
+            arrays[name] = y = new_empty((*leading, *shape))
+            outputs.append(y)
+        for index, name in enumerate(self._inputs):
+            arrays[name] = _plain(inputs[index])
         if ids := self._ids[training]:
             arrays[BAD_IDS] = new_empty((rows, len(ids)))
         with self._lock:
@@ -177,7 +176,9 @@ class Passes:
         """The gradients by those that are `wanted` of the inputs, and then of the weights."""
         own = self._passes.get((saved.training, wanted)) or self._new_pass(saved.training, wanted)
         gradients: list[torch.Tensor | None] = [None] * len(wanted)
-        arrays = dict(zip(self._output_grads, map(_plain, grad_outputs), strict=True))
+        arrays = {}
+        for index, name in enumerate(self._output_grads):
+            arrays[name] = _plain(grad_outputs[index])
         for index, x in enumerate(inputs):
             arrays[self._inputs[index]] = _plain(x)
             if (name := self._input_grads[index]) in own.graph.sources:
