@@ -1,17 +1,20 @@
 """What is particular to the CPU backend."""
 
+import ctypes
+import dataclasses
 import os
 import re
 
 import cases
 import numpy as np
 import pytest
-from conftest import force_vectors
+from conftest import VECTORS, force_vectors
 from support import assert_close, assert_same_bits, blobs, classifier, joined
 
 import hotloop as hl
 from hotloop import nn
-from hotloop._backends.cpu import backend, jit, machine, take, thread_loop
+from hotloop._backends.cpu import backend, jit, machine, randomness, records, take, thread_loop
+from hotloop._graph import random
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
@@ -122,6 +125,23 @@ def test_each_way_to_take(vectors, precision, move, access, monkeypatch):
     np.testing.assert_array_equal(model.predict(x), move(x))
     accesses = {kernel.reader.access for kernel in kernels if isinstance(kernel, take.Take)}
     assert accesses == {access}
+
+
+@pytest.mark.parametrize("vectors", VECTORS)
+def test_the_shuffle_of_any_number_of_rows(vectors):
+    processor = dataclasses.replace(machine.host_processor(), vectors=VECTORS[vectors])
+    names, seed, epoch = ("position", "dataset_rows", "shuffle", "epoch"), 2**64 - 5, 2**33 + 1
+    address = jit.kernel_address(randomness.RowIndices(), names, machine.Target(processor, 4))
+    kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address)
+    for rows in (*range(1, 70), 1023, 1025, 2**31 + 3, 2**40 - 1):
+        count = min(rows, 37)
+        indices, chunk = np.zeros(count + 16, np.int64), np.zeros(1, records.CHUNK)
+        chunk["rows"], chunk["indices"], chunk["seed"] = count, indices.ctypes.data, seed
+        values = np.array([rows - count, rows, 1, epoch])
+        arguments = values.ctypes.data + 8 * np.arange(len(values))
+        kernel(arguments.ctypes.data, chunk.ctypes.data)
+        expected = random.shuffled(range(rows - count, rows), rows, seed, epoch)
+        np.testing.assert_array_equal(indices[:count], expected)
 
 
 def test_the_callers_denormals_survive():
