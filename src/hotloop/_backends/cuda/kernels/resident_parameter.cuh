@@ -90,7 +90,7 @@ class ResidentWeight {
 
   // Returns whether any weight overflowed.
   template <class Rule>
-  INLINE bool update(Rule rule, Coefficients coefficients, const Gradient& gradient) {
+  INLINE bool update(Rule rule, const Coefficients& coefficients, const Gradient& gradient) {
     bool overflowed = false;
     Gradient::for_own_fragments([&](int m, int n, int down, int across) {
       Fragment<Real> weight = exact_weight(chip_.template load<false>(down, across), kept_[m][n]);
@@ -175,7 +175,7 @@ class ResidentVector {
   }
 
   template <class Rule, class... Others>
-  INLINE bool update(Rule rule, Coefficients coefficients, const Gradient& gradient,
+  INLINE bool update(Rule rule, const Coefficients& coefficients, const Gradient& gradient,
                      Others... others) {
     bool overflowed = false;
     gradient.for_own_totals([&](int m, int output, Real own) {

@@ -177,10 +177,11 @@ INLINE void write_row_tile(WarpRows warp, int rows, Matrix matrix, const Held& r
 template <class T, bool kRepeatsLast, class Matrix>
 INLINE RowTile<T, Matrix::kWidth> read_row_tile(WarpRows warp, int rows, Matrix matrix) {
   RowTile<T, Matrix::kWidth> row_tile;
-  for_each_vec4<Matrix::kWidth>(warp, rows, [&](Own row, Own column) {
-    const auto* first = matrix.at(kRepeatsLast ? min(row.value, rows - 1) : row.value, own_column(0));
-    read_vec4(row_tile.fragments[column.slot], row.slot, first + kFragmentSize * column.slot,
-              (kRepeatsLast || row < rows) && is_within_stride<Matrix>(column));
+  for_each_vec4<Matrix::kWidth>(warp, rows, [&](Own own, Own column) {
+    const int row = kRepeatsLast ? min(own.value, rows - 1) : own.value;
+    read_vec4(row_tile.fragments[column.slot], own.slot,
+              matrix.at(row, own_column(0)) + kFragmentSize * column.slot,
+              row < rows && is_within_stride<Matrix>(column));
   });
   return row_tile;
 }

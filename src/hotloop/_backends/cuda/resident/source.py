@@ -197,9 +197,10 @@ def _update(step: ResidentStep, trained: Sequence[_Trained]) -> list[str]:
     for rule in step.update.rules:
         code = step.context.rules[rule.parameters[0]]
         lines = [f"const Real norm{own} = norms[{index}];" for own, index in enumerate(code.norms)]
+        lines.append(f"const Coefficients now = by_rule[{code.index}];")
         lines.append(f"const auto rule = {code.function};")
         lines += [
-            f"overflowed |= {each.name}.update(rule, by_rule[{code.index}], {each.gradient});"
+            f"overflowed |= {each.name}.update(rule, now, {each.gradient});"
             for each in trained
             if each.parameter in rule.parameters
         ]
