@@ -32,8 +32,11 @@ MODULES = [
     ),
 ]
 # Python's, pickle's and scikit-learn's business, unlike an operator.
-HOOKS = re.compile(r"__(new|init|post_init|repr|reduce|[gs]etstate|sklearn_\w+)__")
+HOOKS = re.compile(
+    r"__(new|init|post_init|repr|reduce|[gs]etstate|getattr\w*|(deep)?copy|sklearn_\w+)__"
+)
 GIVEN = [hl.Pipeline, hl.Recording, hl.SweepResult]  # and never built by a user
+LISTED_ONCE = [hl.Tensor, hl.nn.Module]  # and not again with each subclass
 PACKAGE = Path(hl.__file__).parent
 
 
@@ -93,9 +96,11 @@ def attributes(kind):
 
 def class_lines(title, kind):
     own = [base for base in reversed(kind.__mro__) if base.__module__.startswith("hotloop")]
+    init = next((base.__init__ for base in own[::-1] if "__init__" in vars(base)), lambda: None)
+    is_given = issubclass(kind, Exception) or kind in (*GIVEN, hl.Tensor)
+    yield f"class {title}" + signature(init) * (not (inspect.isabstract(kind) or is_given))
+    own = [base for base in own if base is kind or base not in LISTED_ONCE]
     members = {name: value for base in own for name, value in vars(base).items()}
-    is_built = not (inspect.isabstract(kind) or issubclass(kind, Exception) or kind in GIVEN)
-    yield f"class {title}" + signature(members.get("__init__", lambda: None)) * is_built
     exported = [value for module in MODULES for value in vars(module).values()]
     if bases := [b for b in kind.__mro__[1:-1] if b in exported or b.__module__ == "builtins"]:
         yield f"    extends {', '.join(base.__name__ for base in bases)}"
@@ -107,7 +112,7 @@ def class_lines(title, kind):
             continue
         elif isinstance(value, property) and value.fset:
             data.add(f"{name} (settable)")
-        elif callable(getattr(kind, name)):
+        elif callable(getattr(kind, name)) and name not in data:
             methods.append(f"    {name}{signature(getattr(kind, name))}")
         else:
             data.add(name)

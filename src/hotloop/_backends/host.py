@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotloop._backends.interface import Backend
 from hotloop._backends.memory import Buffer, require_host_memory
-from hotloop._backends.tasks import DLPACK_CPU, Operations
+from hotloop._backends.tasks import DLPACK_CPU, Operations, TaskBackend
 from hotloop._backends.view import View
 from hotloop._errors import InputError
 from hotloop._foreign_arrays import is_tensor, require_shareable
@@ -27,7 +26,7 @@ def as_array(buffer: Buffer) -> NDArray[Any]:
     return np.asarray(exporter).view(buffer.dtype).reshape(buffer.shape)
 
 
-class HostBackend(Backend):
+class HostBackend(TaskBackend):
     def require_memory(self, nbytes: int, what: str) -> None:
         require_host_memory(nbytes, what)
 

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -16,9 +16,6 @@ from hotloop._backends.view import View
 from hotloop._errors import InputError
 from hotloop._graph.graph import Graph
 from hotloop._graph.values import Parameter, Tensor
-
-if TYPE_CHECKING:
-    from hotloop._backends.tasks import Operations
 
 
 @dataclass(frozen=True)
@@ -124,10 +121,6 @@ class Backend(ABC):
     @abstractmethod
     def explain(self, graph: Graph, capacity: int, layout: Layout) -> Explanation:
         """What `compile` would run."""
-
-    @abstractmethod
-    def operations(self) -> "Operations":
-        """For single operations, outside any graph."""
 
     def sweep_workers(
         self, graph: Graph, capacity: int, layout: Layout, members: int

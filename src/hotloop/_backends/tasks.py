@@ -159,6 +159,18 @@ class Operations(ABC):
         """A second, measured on multiply-adds that never leave the registers."""
 
 
+class TaskBackend(Backend):
+    """A backend that also runs single operations, as all that can be opened do."""
+
+    @abstractmethod
+    def operations(self) -> Operations: ...
+
+
+def operations_of(backend: Backend) -> Operations:
+    assert isinstance(backend, TaskBackend)
+    return backend.operations()
+
+
 def sum_in_parts(
     task: Sum, scratch: Scratch, part_length: Callable[[Shape], int]
 ) -> list[tuple[Sum, int]]:

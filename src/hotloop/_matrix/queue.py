@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from hotloop._backends import tasks
 from hotloop._backends.memory import Buffer, Programs, release_spare_memory, require_host_memory
 from hotloop._backends.selection import full_name, open_backend
+from hotloop._backends.tasks import operations_of
 from hotloop._backends.view import Shape, View, c_strides
 from hotloop._errors import InputError
 from hotloop._matrix.pool import Block, Pool, mark_as_lent
@@ -88,7 +89,7 @@ class Queue:
     def __init__(self, name: str) -> None:
         self.name = name
         self.backend = backend = open_backend(name, "float64", None, "auto")
-        self.operations = operations = backend.operations()
+        self.operations = operations = operations_of(backend)
         self.is_host = operations.dlpack_device[0] == tasks.DLPACK_CPU
         self._of_thread = _ProgramsOfThread()
 

@@ -12,7 +12,7 @@ import numpy as np
 from hotloop._backends.interface import NO_SETTINGS, Backend, Feed, Program, Settings
 from hotloop._backends.memory import Buffer, Programs, frees_on_failure
 from hotloop._backends.records import COUNTERS
-from hotloop._backends.tasks import Operations
+from hotloop._backends.tasks import Operations, operations_of
 from hotloop._model.arrays import Examples
 from hotloop._model.network import Network
 from hotloop._model.objective import widest_row
@@ -81,7 +81,7 @@ class Engine:
 
     @functools.cached_property
     def operations(self) -> Operations:
-        return self.backend.operations()
+        return operations_of(self.backend)
 
     def batch_capacity(self, rows: int, widest: int = 1) -> int:
         """`widest` counts a row's values, where they may be more than in the network."""

@@ -22,7 +22,7 @@ from hotloop._backends.host import as_array
 from hotloop._backends.interface import Backend, Explanation, Program, Storage
 from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.memory import CHECKED_BYTES, Buffer, release_spare_memory, require_free
-from hotloop._backends.tasks import DLPACK_CUDA, Operations, Setting
+from hotloop._backends.tasks import DLPACK_CUDA, Operations, Setting, TaskBackend
 from hotloop._backends.view import View
 from hotloop._errors import InputError
 from hotloop._graph.graph import Graph
@@ -32,7 +32,7 @@ _MEMBERS_A_MULTIPROCESSOR = 4
 _RESERVE_BYTES = 512 << 20  # that a data set leaves for kernels, graphs and a later program
 
 
-class CudaBackend(Backend):
+class CudaBackend(TaskBackend):
     def __init__(self, gpu: Gpu, precision: str, plan: str, tile: Setting | None = None) -> None:
         self._wanted_plan, self._wanted_tile = plan, tile
         self.name = f"cuda:{gpu.index}"

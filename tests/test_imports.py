@@ -1,0 +1,11 @@
+"""The shape of the import graph, which counts imports inside functions and for annotations too."""
+
+import graphlib
+
+import grimp
+
+
+def test_there_is_no_import_cycle():
+    graph = grimp.build_graph("hotloop", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports) > 300
