@@ -378,6 +378,7 @@ OUTSIDE = torch.ones(4, requires_grad=True)
         (Custom(lambda _, x: x * x.sum().item()), "makes a number of a tensor"),
         (Custom(lambda _, x: x[x[:, 0] > 0]), "shape depends on a tensor's values"),
         (Custom(lambda _, x: x if x.shape[0] > 8 else -x), "the batch's size"),
+        (Custom(lambda _, x: x if x.shape[0] > 1 else -x), "a single row apart"),
         (Custom(lambda _, x: x @ x.T @ x), "mixes the batch's rows"),
         (Custom(lambda _, x: x.T.softmax(1).T), "mixes the batch's rows"),
         (Custom(lambda _, x: x.T.reshape(-1, 4)), "mixes the batch's rows|some batch sizes"),

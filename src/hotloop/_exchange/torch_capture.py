@@ -92,12 +92,34 @@ def captured(
         except Exception as error:
             path, kind = observer.running[-1] if observer.running else whole
             raise refusal(path, kind, _problem(error), users_line_of(error)) from error
+        if _functions_for_one_row(module, inputs) not in (None, observer.functions):
+            raise refusal(*whole, "it decides by the batch's size, and treats a single row apart")
     for name in observer.replaced:
         if f"module.{name}" in program.constants:
             raise refusal(*whole, f"it keeps {name} from one call for the next")
     named = module.named_parameters, module.named_buffers
     tensors = {name: tensor for each in named for name, tensor in each(remove_duplicate=False)}
     return Capture(program, tensors, observer.marks, observer.packing)
+
+
+def _functions_for_one_row(
+    module: torch.nn.Module, inputs: Sequence[torch.Tensor]
+) -> list[Any] | None:
+    """`torch.export` takes it that a batch has two rows or more. None if one is an error."""
+    observer, device = _Observer(), inputs[0].device
+    probe, rows = _Probe(module, observer.run), tuple(each[:1] for each in inputs)
+    buffers = {name: buffer.clone() for name, buffer in probe.named_buffers()}
+    attributes = [(vars(each), vars(each).copy()) for each in module.modules()]
+    with torch.random.fork_rng(devices=[device] * (device.type == "cuda")):
+        try:
+            torch.func.functional_call(probe, buffers, (rows,))
+        except (ValueError, RuntimeError, IndexError):  # as a BatchNorm's in training
+            return None
+        finally:
+            for now, before in attributes:
+                now.clear()
+                now.update(before)
+    return observer.functions
 
 
 def refusal(path: str, kind: str, problem: object, line: str = "") -> InputError:
@@ -143,6 +165,7 @@ class _Observer(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.marks: list[Mark | str] = []
         self.packing: Packing = None
+        self.functions: list[Any] = []  # those that it called, and that gave a tensor
         self.running: list[tuple[str, str]] = []  # the paths and kinds of the calls under way
         self.replaced: list[str] = []  # tensors that are plain attributes
         self._first: torch.Tensor | None = None
@@ -188,7 +211,9 @@ class _Observer(torch.overrides.TorchFunctionMode):
         ids = args[place] if (place := _TAKING_IDS.get(function, len(args))) < len(args) else None
         if isinstance(ids, torch.Tensor) and ids.is_floating_point():
             args = (*args[:place], _ids(ids.detach()), *args[place + 1 :])
-        return function(*args, **kwargs or {})
+        result = function(*args, **kwargs or {})
+        self.functions += [function] * isinstance(result, torch.Tensor)
+        return result
 
     def _enter(self, path: str, module: Any, args: Any, kwargs: Any) -> None:
         self.running.append((path, type(module).__name__))

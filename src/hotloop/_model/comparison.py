@@ -28,20 +28,20 @@ def squeezed(shape: Sequence[int]) -> RowShape:
 
 
 class Comparison:
-    """`function` is None once it is loaded from a file, which leaves only its `traces`."""
+    """The metric of that name, or else the loss.
 
-    def __init__(self, title: str, function: Callable[..., Any] | None, name: str = "") -> None:
-        self.title, self.function, self.name = title, function, name or name_of(function)
+    `function` is None once it is loaded from a file, which leaves only its `traces`.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any] | None, metric: str | None = None, name: str = ""
+    ) -> None:
+        self.function, self.metric, self.name = function, metric, name or name_of(function)
+        self.title = "the loss" if metric is None else f"the metric {metric}"
         self.traces: dict[Targets, Function] = {}  # by shapes without their axes of size 1
         self.last_targets: Targets | None = None
-        is_own = isinstance(function, losses.Loss) and type(function).__module__.startswith(
-            "hotloop."
-        )
-        self.built_in = (
-            function
-            if is_own and title == "the loss" and isinstance(function, losses.Loss)
-            else None
-        )
+        is_built_in = metric is None and type(function).__module__.startswith("hotloop.")
+        self.built_in = function if is_built_in and isinstance(function, losses.Loss) else None
 
     def __repr__(self) -> str:
         return f"<traced {self.name}>"
@@ -112,7 +112,7 @@ class Comparison:
         function = scope.trace_for_training(self.title, compared, shapes)
         if scope.weights.keys() != known:
             raise InputError(f"{self.title} calls a layer that the network does not; use minimize")
-        if self.title != "the loss" and function.packing is not None:
+        if self.metric is not None and function.packing is not None:
             raise InputError(f"{self.title} must return one tensor")
         return Function(function.inputs, function.outputs, function.packing)
 
@@ -130,10 +130,7 @@ def checked_metrics(metrics: Any) -> dict[str, Comparison]:
         )
     if len(metrics) > _MOST_METRICS:
         raise InputError(f"a model has at most {_MOST_METRICS} metrics, not {len(metrics):,}")
-    return {
-        checked_score_name(name): Comparison(f"the metric {name}", each)
-        for name, each in metrics.items()
-    }
+    return {checked_score_name(name): Comparison(each, name) for name, each in metrics.items()}
 
 
 def checked_score_name(name: Any) -> str:

@@ -221,7 +221,7 @@ def traced_network(layers: Any, input_shape: Any, loss: Any, metrics: Any = None
         is_several,
         forward,
         weights,
-        Comparison("the loss", loss),
+        Comparison(loss),
         checked_metrics(metrics),
     )
     network.check_loss()

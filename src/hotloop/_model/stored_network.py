@@ -206,8 +206,9 @@ def _comparisons(
 ) -> tuple[Comparison, dict[str, Comparison]]:
     """The loss and the metrics."""
 
-    def traced(title: str, name: Any, traces: list[Any]) -> Comparison:
-        comparison = Comparison(title, None, stored.checked_name(name))
+    def traced(metric: str | None, name: Any, traces: list[Any]) -> Comparison:
+        comparison = Comparison(None, metric, stored.checked_name(name))
+        title = comparison.title
         for graph in map(dict, traces):
             is_several = checks.flag("several", graph.pop("several"))
             function = stored.restore(graph, constant)
@@ -216,7 +217,7 @@ def _comparisons(
             fits = [node.shape for node in outputs] == [node.shape for node in forward.outputs]
             if not fits or not 1 <= len(targets) <= (MOST_ARRAYS if is_several else 1):
                 raise InputError(f"{title} does not fit the network's outputs")
-            if title != "the loss" and function.packing is not None:
+            if metric is not None and function.packing is not None:
                 raise InputError(f"{title} has several outputs")
             comparison.traces[tuple(squeezed(node.sizes) for node in targets), is_several] = (
                 function
@@ -224,16 +225,13 @@ def _comparisons(
         return comparison
 
     checked_metrics(dict.fromkeys(graphs["metrics"], traced))  # their number and their names
-    metrics = {
-        name: traced(f"the metric {name}", name, traces)
-        for name, traces in graphs["metrics"].items()
-    }
+    metrics = {name: traced(name, name, traces) for name, traces in graphs["metrics"].items()}
     if checked_object("the loss", loss)["type"] == "Traced":
         checked_object("the loss", loss, ("type", "name"))
-        return traced("the loss", loss["name"], graphs["loss"]), metrics
+        return traced(None, loss["name"], graphs["loss"]), metrics
     if graphs["loss"]:
         raise InputError("a built-in loss has no graph")
-    return Comparison("the loss", restore_loss(loss)), metrics
+    return Comparison(restore_loss(loss)), metrics
 
 
 def _check_layers(network: Network, calls: list[Call]) -> None:
