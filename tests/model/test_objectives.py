@@ -70,7 +70,7 @@ def test_targets_need_not_be_like_the_output(device):
     assert twin.train_step(X, y) == pytest.approx(expected)
     assert_close(model.gradients()["0.weight"], twin.gradients()["0.weight"], "float64")
     assert list(model.evaluate(X, y)) == ["loss"]
-    with pytest.raises(hl.InputError, match="too many indices|outside axis"):
+    with pytest.raises(hl.InputError, match=r"too many indices|outside axis"):
         model.fit(X, Y, epochs=1, batch_size=8)
 
 

@@ -238,7 +238,7 @@ def test_a_bad_id_that_follows_from_weights_is_an_input_error_too(device):
         model.train_step,
         lambda x, y: model.fit(x, y, epochs=1, batch_size=2),
     ):
-        with pytest.raises(hl.InputError, match="computes one that is not. See .*self.table"):
+        with pytest.raises(hl.InputError, match=r"computes one that is not. See .*self.table"):
             call(bad, good)
     with pytest.raises(hl.InputError, match="from 0 to 4"):
         model.predict(bad)

@@ -81,7 +81,8 @@ class Scope:
         ):
             raise InputError(
                 f"{name} computes something else each time that it is traced, but Python runs only "
-                "then and not at every step; draw with hotloop.random, and make constants outside it"
+                "then and not at every step; draw with hotloop.random, and make constants "
+                "outside it"
             )
         return traced
 
