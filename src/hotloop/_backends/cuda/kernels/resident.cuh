@@ -105,13 +105,18 @@ INLINE void compute_row_indices(const Network& network, const RunState* run,
 }
 
 template <class Network>
+INLINE bool warp_has_rows() {
+  return Network::kRowTiles == kWarps || own_warp() < Network::kRowTiles;
+}
+
+template <class Network>
 INLINE uint32 index_to_gather(const uint32* order, WarpRows warp) {
   return Network::kGathers ? order[row_to_gather(warp, Network::kRows)] : 0;
 }
 
 template <class Network>
 INLINE void gather_first_rows(Network& network, const uint32* order) {
-  if (Network::kGathersAhead && own_warp() < Network::kRowTiles) {
+  if (Network::kGathersAhead && warp_has_rows<Network>()) {
     network.gather_ahead(index_to_gather<Network>(order, {kFragmentSize * own_warp()}));
   }
 }
@@ -147,7 +152,7 @@ INLINE void sum_gradients(Network& network, int rows, const uint32* order, doubl
   for (int first = 0;; first += kBlockRows) {
     const WarpRows warp{first + kFragmentSize * own_warp()};
     const uint32 index = index_to_gather<Network>(order, warp);
-    if (Network::kRowTiles == kWarps || own_warp() < Network::kRowTiles) {
+    if (warp_has_rows<Network>()) {
       network.pass(warp, rows, index, weight_sum);
     }
     block_barrier<Network::kUsesWarpgroups>();
@@ -221,7 +226,7 @@ INLINE bool train_step(Network& network, ChipRecords<Network>& chip, Member memb
     move_on<true>(now, time);
     store_position(&chip.run, &chip.counters, now, time);
   }
-  if (own_warp() < Network::kRowTiles) {
+  if (warp_has_rows<Network>()) {
     network.report_losses([&](int slot, double own) {
       const double total = sum_lanes<kWarp>(own);
       if (threadIdx.x % kWarp == 0) {

@@ -193,16 +193,16 @@ def _add_squares(update: ops.Update, trained: Sequence[_Trained]) -> Iterator[st
 
 
 def _update(step: ResidentStep, trained: Sequence[_Trained]) -> list[str]:
-    blocks = []
-    for rule in step.update.rules:
-        code = step.context.rules[rule.parameters[0]]
-        lines = [f"const Real norm{own} = norms[{index}];" for own, index in enumerate(code.norms)]
-        lines.append(f"const Coefficients now = by_rule[{code.index}];")
-        lines.append(f"const auto rule = {code.function};")
-        lines += [
-            f"overflowed |= {each.name}.update(rule, now, {each.gradient});"
-            for each in trained
-            if each.parameter in rule.parameters
-        ]
-        blocks.append(emitter.braced("", lines))
-    return ["bool overflowed = false;", *blocks, "return overflowed;"]
+    """A bias directly follows its weight, whose arithmetic then hides its shuffles."""
+    rules, lines = step.context.rules, ["bool overflowed = false;"]
+    for code in (rules[rule.parameters[0]] for rule in step.update.rules):
+        body = [f"const Real norm{own} = norms[{index}];" for own, index in enumerate(code.norms)]
+        body.append(f"return {code.function}(arguments...);")
+        lines.append(
+            f"const auto rule{code.index} = {emitter.function('auto&&... arguments', body)};"
+        )
+        lines.append(f"const Coefficients now{code.index} = by_rule[{code.index}];")
+    for each in trained:
+        index = rules[each.parameter].index
+        lines.append(f"overflowed |= {each.name}.update(rule{index}, now{index}, {each.gradient});")
+    return [*lines, "return overflowed;"]
