@@ -86,7 +86,8 @@ def _fastest(context: Context, members: int, prefers_fused: bool) -> Choice:
     choices["fused"] = regions if isinstance(regions, str) else Choice("fused", _FUSED, regions)
     if not isinstance(regions, str):
         cycles["fused"] = members * (layered + sum(map(costs.fused, regions)))
-    best, reasons = min(cycles, key=cycles.__getitem__), []
+    best = min(cycles, key=cycles.__getitem__)
+    reasons: list[str] = []
     for plan, choice in choices.items():
         if plan == best and isinstance(choice, Choice):
             return replace(choice, reason=" ".join([choice.reason, *reasons]))

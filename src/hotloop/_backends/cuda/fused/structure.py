@@ -68,7 +68,7 @@ def largest_regions(stage: Sequence[Op]) -> list[list[RowOp]]:
     An op's level counts how often a path to it has left a region, as at a BatchNorm. So no path
     between two ops of one level has.
     """
-    rows = {op: extent_of(op).rows for op in stage if is_rowwise(op)}
+    rows: dict[Op, int | None] = {op: extent_of(op).rows for op in stage if is_rowwise(op)}
     levels: dict[Op, int] = {}
     regions: dict[tuple[int, int | None], list[RowOp]] = {}
     for op, producers in producers_in(stage).items():
@@ -77,7 +77,7 @@ def largest_regions(stage: Sequence[Op]) -> list[list[RowOp]]:
             (levels[each] + (each in rows and rows[each] != own_rows) for each in producers),
             default=0,
         )
-        if op in rows:
+        if op in rows and isinstance(op, RowOp):
             regions.setdefault((levels[op], own_rows), []).append(op)
     return list(regions.values())
 
@@ -115,7 +115,7 @@ def _distances(region: Sequence[RowOp], producers: Mapping[Op, list[Op]]) -> dic
     An op that neither leads there nor follows from there, such as a metric, has none.
     """
     consumed = {each for op in region for each in producers[op]}
-    ends = [op for op in region if isinstance(op, ops.Loss) and op.writes]
+    ends: list[Op] = [op for op in region if isinstance(op, ops.Loss) and op.writes]
     before: dict[Op, int] = dict.fromkeys(ends or [op for op in region if op not in consumed], 0)
     after = before.copy()
     for op in reversed(region):

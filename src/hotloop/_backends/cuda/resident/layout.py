@@ -119,7 +119,7 @@ def resident_parts(context: Context) -> tuple[Layouts, list[VectorOp]] | str:
     stage = context.graph.ops
     vector_ops = list(filter(is_vector_op, stage))
     largest = largest_regions(stage)
-    taken = {*vector_ops, *(op for region in largest for op in region)}
+    taken: set[ops.Op] = {*vector_ops, *(op for region in largest for op in region)}
     for op in stage:
         if op not in taken and not isinstance(
             op, LoopOp | ops.DenseWeightGradient | ops.BiasGradient
