@@ -33,7 +33,7 @@ MODULES = [
 ]
 # Python's, pickle's and scikit-learn's business, unlike an operator.
 HOOKS = re.compile(
-    r"__(new|init|post_init|repr|reduce|[gs]etstate|getattr\w*|(deep)?copy|sklearn_\w+)__"
+    r"__(new|init|post_init|repr|reduce|[gs]etstate|[gs]etattr\w*|(deep)?copy|sklearn_\w+)__"
 )
 GIVEN = [hl.Pipeline, hl.Recording, hl.SweepResult]  # and never built by a user
 LISTED_ONCE = [hl.Tensor, hl.nn.Module]  # and not again with each subclass

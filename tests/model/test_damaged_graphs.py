@@ -338,7 +338,7 @@ CLAIMS = {
     "deep layers": (with_layers(nested(traced({}), lambda m: traced({"a": m}), 70)), "at most 64"),
     "deep lists": (with_layers(nested([], lambda each: [each], 300)), "at most 64 deep"),
     "long paths": (with_layers(traced({"a" * 999: [[]] * 999})), "at most 1,000 letters"),
-    "doubling layers": (with_layers(doubling(40)), "two places in lists"),
+    "doubling layers": (with_layers(doubling(40)), "entries"),
     "a new operation": (with_nodes(("Sort", [-1], {})), "newer hotloop.* has no 'Sort'"),
     "a new field": (with_nodes(("Softmax", [-1], {"axis": 0})), "newer hotloop.* no 'axis'"),
     "a new primitive": (with_nodes(("Map", [-1], {"primitive": "j0"})), "newer hotloop.* no 'j0'"),

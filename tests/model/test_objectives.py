@@ -1,6 +1,7 @@
 """Functions as losses and metrics, `minimize`, `apply` and `hotloop.random`."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -369,3 +370,61 @@ def test_samples_have_their_distributions_and_are_the_same_on_every_device(devic
     assert_close(np.hstack(first), np.hstack(regressor().apply(samples)), "float32")
     assert not np.array_equal(model.apply(samples)[0], uniform)
     assert not np.array_equal(regressor(device, seed=1).apply(samples)[2], mask)
+
+
+def halves_of_y(output, y):
+    target, weight = np.split(y, 2, axis=1)
+    return weight * (output - target) ** 2
+
+
+def test_a_loss_is_not_judged_by_guessed_targets():
+    y = np.stack([Y, np.ones_like(Y)], axis=1)
+    expected = regressor().evaluate(X, Y)["loss"]
+    assert regressor(loss=halves_of_y).evaluate(X, y)["loss"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("loss", "y"),
+    [
+        (lambda o, y: (o["mean"] - y[:, None]) ** 2, Y),
+        (lambda o, y: (o["mean"] - y["mean"]) ** 2, {"scale": 0 * Y, "mean": Y}),
+    ],
+)
+def test_targets_for_several_outputs(loss, y):
+    layers = [nn.Dense(2), lambda h: {"mean": h[:, :1], "scale": h[:, 1:]}]
+    model = pickle.loads(pickle.dumps(hl.Model(layers, 5, loss=loss, device="reference")))
+    expected = np.mean((model.predict(X)["mean"][:, 0] - Y) ** 2)
+    assert model.evaluate(X, y)["loss"] == pytest.approx(expected)
+
+
+class ByMode(nn.Module):
+    def forward(self, output, y):
+        return (output - y) ** 2 * (1 + self.training)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loss": lambda o, y: (o - y, o)}, "returns a tuple"),
+        ({"loss": lambda o, y: {"loss": o - y, "penalty": o}}, "hotloop's own scores"),
+        ({"loss": lambda o, y: {"a": o - y}, "metrics": {"a": np.subtract}}, "names both"),
+        ({"loss": ByMode()}, "differs in training"),
+    ],
+)
+def test_an_ambiguous_loss_is_refused(options, message):
+    with pytest.raises(hl.InputError, match=message):
+        regressor(**options).fit(X, Y, epochs=1, batch_size=90)
+
+
+def test_minimize_refuses_values_that_float32_would_round_together():
+    model, far = regressor("cpu", precision="float32"), Y.astype(float) + 1e9
+    with pytest.raises(hl.InputError, match="array 1 has values near 1e"):
+        model.minimize(lambda net, x, y: net(x)[:, 0] - y, X, far, epochs=1, batch_size=90)
+
+
+def test_apply_draws_anew_where_a_weight_needs_another_layout():
+    model = hl.Model([nn.Embedding(5, 4)], (), device="reference")
+    first, second = (
+        model.apply(lambda net: hl.random.normal((1, 4)) @ net[0].weight.T) for _ in range(2)
+    )
+    assert (first != second).all()

@@ -212,3 +212,34 @@ def test_bad_functions_as_rates_are_refused():
     twin = pair(optim.SGD(0.3))[0]
     assert model.train_step(X, Y, lr=0.3) == twin.train_step(X, Y)
     assert_same_bits(model.weights(), twin.weights())
+
+
+def test_a_new_optimizer_starts_anew(device):
+    model = pair(optim.SGD(0.01, momentum=0.9), device)[0]
+    model.fit(X, Y, epochs=2, batch_size=16)
+    model.optimizer = optim.Groups({"2.*": optim.Adam(0.01), "*": optim.SGD(0.01, momentum=0.9)})
+    fresh = hl.Model(model.layers, 5, optimizer=model.optimizer, device=device, precision="float64")
+    fresh.set_weights(model.weights())
+    for each in (model, fresh):
+        each.fit(X, Y, epochs=2, batch_size=16, shuffle=False)
+    assert_same_bits(model.weights(), fresh.weights())
+
+
+def test_groups_keep_their_meaning():
+    with pytest.raises(hl.InputError, match="earlier groups take all"):
+        pair(optim.Groups({"*": optim.SGD(), "2.*": optim.Adam()}))
+    groups = optim.Groups({"2.*": optim.AdamW(0.1), "*": optim.AdamW(0.01, weight_decay=0)})
+    model = pair(groups)[0]
+    with pytest.raises(hl.InputError, match="ratios"):
+        model.lr = 0
+    best = hl.sweep(
+        model, X, Y, grid={"weight_decay": [0.5]}, epochs=1, batch_size=16, validation=(X, Y)
+    ).best
+    assert [each.weight_decay for each in best.optimizer.groups.values()] == [0.5, 0]
+
+
+def test_a_seed_does_not_replace_what_a_frozen_batch_norm_has_learned():
+    model = pair(optim.SGD(), normalizes=True)[0]
+    model.fit(X, Y, epochs=1, batch_size=16)
+    with pytest.raises(hl.InputError, match="would replace the frozen weights"):
+        hl.sweep(model.freeze("1.*"), X, Y, grid={"seed": [0]}, epochs=1, batch_size=16, folds=2)

@@ -16,7 +16,7 @@ from hotloop.nn.init import Normal, Uniform
 
 _PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 _NORMS = (*BATCH_NORMS.values(), torch.nn.LayerNorm, torch.nn.RMSNorm, torch.nn.GroupNorm)
-# A file holds the initial values of a parameter up to this size, beside its present ones.
+# A file holds the initial values of a frozen parameter up to this size, beside its present ones.
 _MOST_KEPT_VALUES = 256
 
 
@@ -54,7 +54,9 @@ class Weights:
         if not np.isfinite(array).all():
             return "is not all finite"
         role = (Role.BIAS if key == "bias" else Role.WEIGHT) if is_parameter else Role.RUNNING
-        self.specs[name] = WeightSpec(array.shape, role, _initial(owner, key, array))
+        self.specs[name] = WeightSpec(
+            array.shape, role, _initial(owner, key, array, tensor.requires_grad)
+        )
         self.names[id(tensor)] = name
         self.frozen += [name] * (is_parameter and not tensor.requires_grad)
         return ""
@@ -70,7 +72,7 @@ def _problem_with(tensor: torch.Tensor) -> str:
     return "has hooks; remove them first" if has_gradient_hooks(tensor) else ""
 
 
-def _initial(owner: torch.nn.Module, key: str, array: NDArray[Any]) -> Initial:
+def _initial(owner: torch.nn.Module, key: str, array: NDArray[Any], trains: bool) -> Initial:
     """For a new seed: as PyTorch starts it, or else values like those that it has."""
     if key in ("weight", "bias") and (weight := owner._parameters.get("weight")) is not None:
         if isinstance(owner, torch.nn.Linear | torch.nn.Conv2d):
@@ -83,6 +85,6 @@ def _initial(owner: torch.nn.Module, key: str, array: NDArray[Any]) -> Initial:
         return Uniform(math.sqrt(6 / sum(array.shape))) if array.ndim == 2 else 0.0
     if array.min() == array.max():
         return float(array.flat[0])
-    if key in owner._buffers or array.size <= _MOST_KEPT_VALUES:
+    if key in owner._buffers or (not trains and array.size <= _MOST_KEPT_VALUES):
         return FrozenArray(array, np.float64)
     return Normal(math.sqrt(np.square(array, dtype=np.float64).mean()))

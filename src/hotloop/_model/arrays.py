@@ -1,7 +1,7 @@
 """Turns what callers pass into checked, C-ordered arrays that the kernels can read."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hotloop import _checks as checks
+from hotloop._backends.interface import Backend
 from hotloop._backends.memory import Buffer, require_host_memory
 from hotloop._errors import InputError
 from hotloop._foreign_arrays import as_numpy
@@ -195,15 +196,14 @@ def common_rows(named: Sequence[tuple[str, Array | Buffer]]) -> int:
     return int(rows)
 
 
-def check_ids_in(
-    checks: IdChecks, named: Sequence[tuple[str, Any]], download: Callable[[Buffer], Array]
-) -> None:
+def check_ids_in(checks: IdChecks, named: Sequence[tuple[str, Any]], backend: Backend) -> None:
     """`named` has a checked array for each of the graph's inputs."""
     if checks.on_host:
         needed = ((index, *named[index]) for index in checks.needed_inputs)
-        check_ids(
-            checks, {i: (n, download(a) if isinstance(a, Buffer) else a) for i, n, a in needed}
-        )
+        on_host = {
+            i: (n, backend.download(a) if isinstance(a, Buffer) else a) for i, n, a in needed
+        }
+        check_ids(checks, on_host, backend.real)
 
 
 def like_rows(name: str, value: Any, rows: int, shape: tuple[int, ...], real: Real) -> Array:
@@ -292,6 +292,11 @@ def named_weights(weights: Any, network: Network, real: Real) -> dict[str, Array
     for name, value in weights.items():
         if str(name).replace("num_batches_tracked", "running_var") in shapes.keys() - {name}:
             continue  # PyTorch's BatchNorm has this counter, and with a momentum never reads it
+        if name not in shapes and str(name).rpartition(".")[0] in network.uncalled_layers:
+            raise InputError(
+                f"there is no {name} yet, since forward does not call that layer; "
+                "first call minimize with your objective, and epochs=0 or steps=0"
+            )
         shape = shapes[checks.choice("a weight's name", name, shapes)]
         array = numeric(name, value)
         if array.shape != shape:

@@ -1,7 +1,6 @@
 """A loss or a metric: a function of (output, y), traced for each shape of targets that it meets."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from itertools import product
 from typing import Any
 
@@ -54,13 +53,26 @@ class Comparison:
 
     def trace_likely_targets(self, forward: Function, scope: Callable[[bool], Scope]) -> None:
         """Like the outputs, or one value a row. A wrong shape shows only when `y` is known."""
-        if self.built_in or not self.function:
+        if not self.has_users_code:
             return
         shapes, is_several = _like_outputs(forward)
         mixed = product(*((shape, ()) for shape in shapes)) if len(shapes) <= _MOST_MIXED else ()
-        for targets in dict.fromkeys((shapes, *mixed, ((),) * len(shapes))):
-            with suppress(ShapeError):
-                self.traced(forward, targets, is_several, scope)
+        guesses = [
+            *((each, is_several) for each in (shapes, *mixed, ((),) * len(shapes))),
+            *(((shape,), False) for shape in (*shapes, ())),
+        ]
+        errors = []
+        for targets in dict.fromkeys(guesses):
+            try:
+                self.traced(forward, *targets, scope)
+            except InputError as error:
+                errors.append(error)
+        if not self.traces and not any(isinstance(error, ShapeError) for error in errors):
+            raise errors[0]
+
+    @property
+    def has_users_code(self) -> bool:
+        return self.function is not None and not self.built_in
 
     def traced(
         self,
@@ -70,9 +82,18 @@ class Comparison:
         scope: Callable[[bool], Scope],
     ) -> Function:
         """Of the outputs and then the targets, whose axes of size 1 are as it needs them."""
-        key = tuple(map(squeezed, shapes)), is_several
-        if key in self.traces:
-            return self.traces[key]
+        if (key := (tuple(map(squeezed, shapes)), is_several)) not in self.traces:
+            self.traces[key] = self.traced_anew(forward, shapes, is_several, scope)
+        return self.traces[key]
+
+    def traced_anew(
+        self,
+        forward: Function,
+        shapes: Sequence[RowShape],
+        is_several: bool,
+        scope: Callable[[bool], Scope],
+    ) -> Function:
+        bare = tuple(map(squeezed, shapes))
         if self.function is None:
             known = " or ".join(", ".join(map(str, shapes)) for shapes, _ in self.traces)
             raise InputError(
@@ -82,31 +103,37 @@ class Comparison:
             )
         outputs = {squeezed(node.sizes): node.sizes for node in reversed(forward.outputs)}
         spellings = [
-            tuple(outputs.get(shape, given) for shape, given in zip(key[0], shapes, strict=True)),
+            tuple(outputs.get(shape, given) for shape, given in zip(bare, shapes, strict=True)),
             tuple(shapes),
-            key[0],
-            tuple(shape or (1,) for shape in key[0]),
+            bare,
+            tuple(shape or (1,) for shape in bare),
         ]
         errors = []
         for spelling in dict.fromkeys(spellings[1:] if self.built_in else spellings):
             try:
-                self.traces[key] = self._trace(forward, spelling, is_several, scope(False))
-                return self.traces[key]
+                return self._trace(forward, spelling, is_several, scope)
             except ShapeError as error:
                 errors.append(error)
         raise errors[0]
 
     def _trace(
-        self, forward: Function, targets: Sequence[RowShape], is_several: bool, scope: Scope
+        self,
+        forward: Function,
+        targets: Sequence[RowShape],
+        is_several: bool,
+        scope_for: Callable[[bool], Scope],
     ) -> Function:
-        count, known = len(forward.outputs), set(scope.weights)
+        count, scope = len(forward.outputs), scope_for(False)
+        known = set(scope.weights)
+        is_like_outputs = is_several and forward.packing is not None and len(targets) == count
+        packing = forward.packing if is_like_outputs else len(targets) if is_several else None
 
         def compared(*tensors: Any) -> Any:
             outputs, y = tensors[:count], tensors[count:]
             if self.built_in:
                 return [self.built_in._term(*pair) for pair in zip(outputs, y, strict=True)]
             assert self.function
-            return self.function(packed(outputs, forward.packing), y if is_several else y[0])
+            return self.function(packed(outputs, forward.packing), packed(y, packing))
 
         shapes = [*(node.shape for node in forward.outputs), *((None, *each) for each in targets)]
         function = scope.trace_for_training(self.title, compared, shapes)
@@ -114,7 +141,22 @@ class Comparison:
             raise InputError(f"{self.title} calls a layer that the network does not; use minimize")
         if self.metric is not None and function.packing is not None:
             raise InputError(f"{self.title} must return one tensor")
+        if not self.built_in:
+            require_named_terms(self.title, function)
+            if scope_for(True).trace(self.title, compared, shapes).digest != function.digest:
+                raise InputError(f"{self.title} differs in training and evaluation; use minimize")
         return Function(function.inputs, function.outputs, function.packing)
+
+
+def require_named_terms(title: str, function: Function) -> None:
+    """Other libraries would take a tuple for a loss and values that do not count."""
+    if isinstance(function.packing, int):
+        raise InputError(
+            f"{title} returns a tuple; return one tensor, or a dict of terms that are to be added"
+        )
+    for name in function.packing or ():
+        if function.packing != ("loss",):
+            checked_score_name(name)
 
 
 def _like_outputs(forward: Function) -> Targets:

@@ -106,6 +106,12 @@ def _borrowed(engine: Engine, name: str, array: Any) -> View | None:
     return view
 
 
+def may_round(engine: Engine, name: str, array: Any) -> bool:
+    """Whether it is on the device, with more digits than the model's type."""
+    view = _borrowed(engine, name, array)
+    return view is not None and rounding.may_round(view.dtype, engine.backend.real)
+
+
 def on_host(engine: Engine, name: str, array: Any) -> Any:
     """With all the digits that the host's checks and scores need."""
     if (view := _borrowed(engine, name, array)) is None:

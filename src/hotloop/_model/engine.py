@@ -79,6 +79,12 @@ class Engine:
         self._programs.by_last_use[key, capacity] = compiled
         return compiled
 
+    def copy_for(self, network: Network) -> "Engine":
+        """For inference, with the weights in that network's layouts. Its draws count as these."""
+        copy = Engine(network, self.backend, self.seed, {}, self.state.learned())
+        copy._own_counters = self._own_counters
+        return copy
+
     @functools.cached_property
     def operations(self) -> Operations:
         return operations_of(self.backend)

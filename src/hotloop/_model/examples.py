@@ -4,13 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hotloop._backends.memory import Buffer
 from hotloop._errors import InputError
 from hotloop._graph.traced.nodes import Function
-from hotloop._model import arrays, device_arrays
+from hotloop._model import arrays, device_arrays, rounding
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.comparison import RowShape
 from hotloop._model.engine import Engine
+from hotloop._model.ids import check_exact
 from hotloop._model.needs import needs_of
 from hotloop._model.network import MOST_ARRAYS, checked_shape
 from hotloop._model.objective import Objective
@@ -48,7 +51,17 @@ def checked_inputs(
             if is_for_training:
                 arrays.require_finite(name, array.reshape(given))
         checked.append((name, array))
+    if engine.backend.real == np.float32 and needs.ids.on_host and needs.ids.computed:
+        arrays.common_rows(checked)
+        given_ids = {
+            i: (named[i][0], _as_given(engine, *named[i])) for i in needs.ids.needed_inputs
+        }
+        check_exact(needs.ids, given_ids)
     return checked
+
+
+def _as_given(engine: Engine, name: str, array: Any) -> Array:
+    return arrays.numeric(name, device_arrays.on_host(engine, name, array))
 
 
 def examples_of(inputs: Named, others: dict[str, Array | Buffer] | None = None) -> Examples:
@@ -113,7 +126,7 @@ def _completed(
     sample_weight = device_arrays.on_host(engine, "sample_weight", sample_weight)
     weights = arrays.weights_of_rows(objective, sample_weight, rows, real, list(others.values()))
     for checks in objective.distinct_id_checks:
-        arrays.check_ids_in(checks, [*inputs, *targets], engine.backend.download)
+        arrays.check_ids_in(checks, [*inputs, *targets], engine.backend)
     return Data(objective, examples_of(inputs, others | weights))
 
 
@@ -132,7 +145,7 @@ def row_shapes(named: Named) -> list[RowShape]:
     for name, array in named:
         if not len(array.shape) or not math.prod(array.shape[1:]):
             raise InputError(f"{name} has shape {tuple(array.shape)}, but needs rows with values")
-    return [checked_shape(tuple(array.shape[1:]), fewest=0) for _, array in named]
+    return [checked_shape(tuple(array.shape[1:])) for _, array in named]
 
 
 def for_objective(
@@ -144,4 +157,8 @@ def for_objective(
             f"validation needs {len(shapes)} arrays, as training has, not {len(named)}"
         )
     inputs = checked_inputs(engine, named, objective.functions[False], is_for_training=True)
+    for (name, given), (_, checked) in zip(named, inputs, strict=True):  # any may be the targets
+        if not isinstance(checked, Buffer) or device_arrays.may_round(engine, name, given):
+            values = _as_given(engine, name, given)
+            rounding.check_targets(name, values.reshape(len(values), -1), engine.backend.real)
     return _completed(engine, objective, inputs, [], {}, sample_weight)

@@ -17,12 +17,12 @@ from hotloop._model import training
 from hotloop._model.checkpoint import Checkpoint
 from hotloop._model.divergence import FailedStep, NotFiniteError, batch_on_host
 from hotloop._model.examples import Data
-from hotloop._model.learner import Learner
+from hotloop._model.learner import Learner, observed
 from hotloop._model.overwriting import FileStatus
 from hotloop._model.scores import History, record, series_of
 from hotloop._model.training import FitConfig, TrainState
 from hotloop._terminal import warn
-from hotloop.optim._update import Average
+from hotloop.optim._update import Average, forget_rates
 
 # Above this, the first step's weights are too much of a moving average.
 _MOST_OF_FIRST_WEIGHTS = 0.05
@@ -58,6 +58,7 @@ class Fitting:
     ) -> None:
         self._learner, self._config, self._call_back = learner, config, call_back
         self._checkpoint, self._is_interrupted = checkpoint, False
+        forget_rates(learner.optimizer)
         self._train_state = TrainState(first_step=learner.step)
         averages = learner.engine.state.weights() if config.average is not None else {}
         stored = checkpoint.read() if checkpoint and resume else None
@@ -165,12 +166,7 @@ class Fitting:
         learner, config, train_state = self._learner, self._config, self._train_state
         history = train_state.history
         loss = (history.val_loss or history.loss)[-1]
-        learner.schedule_states = tuple(
-            method.lr._observe(state, loss) if isinstance(method.lr, optim.Plateau) else state
-            for (_, method), state in zip(
-                learner.optimizer._groups, learner.schedule_states, strict=True
-            )
-        )
+        learner.schedule_states = observed(learner.optimizer, learner.schedule_states, loss)
         if config.patience:
             series = series_of(history)
             sign, watched = (

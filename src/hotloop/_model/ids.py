@@ -1,6 +1,6 @@
 """Checks the ids of look-ups, and labels: on the host before anything runs, wherever it can."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,17 +9,37 @@ from numpy.typing import NDArray
 from hotloop._backends.memory import require_host_memory
 from hotloop._errors import InputError
 from hotloop._graph.traced import operations as op
-from hotloop._graph.traced.evaluation import are_bad_indices, evaluate, follows_from_data
+from hotloop._graph.traced.evaluation import (
+    are_bad_indices,
+    evaluate,
+    follows_from_data,
+    values_up_to,
+)
 from hotloop._graph.traced.nodes import Function, Node, reachable
 
 _BLOCK_VALUES = 1 << 20
 _UNCHECKED_VALUES = 1 << 24
+_LARGEST_EXACT = 1 << 24  # of float32's whole numbers
+
+# The needed inputs by index, with their names.
+NamedArrays = Mapping[int, tuple[str, NDArray[Any]]]
 
 
 class IdChecks(NamedTuple):
     inputs: Sequence[Node]
     on_host: list[Node]
     on_device: list[Node]  # those that follow from weights, samples or sums over the batch
+
+    @property
+    def computed(self) -> list[Node]:
+        """Those on the host that are more than values of the data."""
+        batched = (node for node in self.on_host if node.has_batch)
+        arithmetic = op.Map | op.Dense | op.Reduce
+        return [
+            node
+            for node in batched
+            if any(isinstance(each.operation, arithmetic) for each in reachable([node]))
+        ]
 
     @property
     def needed_inputs(self) -> list[int]:
@@ -58,21 +78,50 @@ def _require_memory(nodes: Sequence[Node], rows: int) -> None:
         require_host_memory(8 * count, "checking the ids")
 
 
-def check_ids(checks: IdChecks, arrays: dict[int, tuple[str, NDArray[Any]]]) -> None:
-    """`arrays` has the needed inputs by index, with their names. NaN passes, as in `predict`."""
+def _blocks(
+    node: Node, checks: IdChecks, arrays: NamedArrays
+) -> Iterator[tuple[str, int, dict[Node, NDArray[Any]]]]:
+    """The name of the arrays that `node` follows from; and a first row, with their next rows."""
+    nodes = reachable([node])
+    used = {each: arrays[index] for index, each in enumerate(checks.inputs) if each in nodes}
+    name = " with ".join(name for name, _ in used.values()) or "a constant"
+    rows = max((len(array) for _, array in used.values()), default=0)
+    length = max(1, _BLOCK_VALUES // sum(each.size for each in nodes if each.has_batch))
+    _require_memory(nodes, length)
+    for first in range(0, rows, length):
+        block = {
+            each: array[first : first + length].reshape(-1, *each.sizes).astype(np.float64)
+            for each, (_, array) in used.items()
+        }
+        yield name, first, block
+
+
+def check_ids(checks: IdChecks, arrays: NamedArrays, real: np.dtype[Any]) -> None:
+    """NaN passes, as in `predict`."""
     for node in (node for node in checks.on_host if node.has_batch):
-        nodes = reachable([node])
-        used = {each: arrays[index] for index, each in enumerate(checks.inputs) if each in nodes}
-        name = " with ".join(name for name, _ in used.values()) or "a constant"
-        rows = max((len(array) for _, array in used.values()), default=0)
-        length = max(1, _BLOCK_VALUES // sum(each.size for each in nodes if each.has_batch))
-        _require_memory(nodes, length)
-        for first in range(0, rows, length):
-            block = {
-                each: array[first : first + length].reshape(-1, *each.sizes).astype(np.float64)
-                for each, (_, array) in used.items()
-            }
-            _check(node, evaluate(node, block), name, first)
+        for name, first, block in _blocks(node, checks, arrays):
+            _check(node, values_up_to(node, block, real)[node], name, first)
+
+
+def check_exact(checks: IdChecks, given: NamedArrays) -> None:
+    """That float32 changes no id that is computed from large numbers, as by a hash."""
+    for node in checks.computed:
+        for name, first, block in _blocks(node, checks, given):
+            exact = values_up_to(node, block)
+            is_large = np.zeros(len(exact[node]), bool)
+            for values in (v for each, v in exact.items() if each.has_batch):
+                is_large |= (abs(values) > _LARGEST_EXACT).reshape(len(values), -1).any(axis=1)
+            if not is_large.any():
+                continue
+            with np.errstate(over="ignore"):
+                inputs = {each: v.astype(np.float32).astype(float) for each, v in block.items()}
+            changes = abs(values_up_to(node, inputs, np.float32)[node] - exact[node])
+            if (is_wrong := is_large & (changes > 0).reshape(len(changes), -1).any(axis=1)).any():
+                raise InputError(
+                    f"in row {first + is_wrong.argmax()} of {name}, an id is computed from numbers "
+                    f"beyond {_LARGEST_EXACT:,}, which float32 rounds; compute the ids beforehand, "
+                    'or use precision="float64"' + f". See {node.origin}" * bool(node.origin)
+                )
 
 
 def _check(node: Node, values: NDArray[Any], name: str, first_row: int | None) -> None:

@@ -51,7 +51,7 @@ def apply(engine: Engine, function: Any, given: Sequence[Any]) -> Any:
     checks.integer("the number of outputs", len(functions[False].outputs), high=MOST_ARRAYS)
     inputs = examples.checked_inputs(engine, named, functions[False])
     if network.parameters != engine.network.parameters:  # it needs a weight in another layout
-        engine = Engine(network, engine.backend, engine.seed, {}, engine.state.learned())
+        engine = engine.copy_for(network)
     return outputs_of(engine, functions[False], inputs)
 
 
@@ -59,7 +59,7 @@ def outputs_of(engine: Engine, function: Function, inputs: Named, outs: Sequence
     """As `function` packs them: new arrays, or `outs`."""
     needs, real = needs_of(function), engine.backend.real
     data = examples.examples_of(inputs) if inputs else Examples(1, {})
-    arrays.check_ids_in(needs.ids, inputs, engine.backend.download)
+    arrays.check_ids_in(needs.ids, inputs, engine.backend)
     shapes = [tuple(data.rows if n is None else n for n in node.shape) for node in function.outputs]
     if outs:
         results = [device_arrays.results(engine, out) or _host_results(out) for out in outs]

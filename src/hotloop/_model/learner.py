@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop import _checks as checks
-from hotloop import nn, optim
+from hotloop import optim
 from hotloop._backends.interface import Rates, Settings
 from hotloop._backends.records import MOST_SETTINGS
 from hotloop._backends.selection import open_backend
@@ -25,7 +25,7 @@ from hotloop._model.objective import Objective
 from hotloop._model.snapshot import Snapshot, state_names_for
 from hotloop._model.state import Learned
 from hotloop.optim import _update
-from hotloop.optim._schedules import Curve, Sampled, ScheduleState, curve_of, rate
+from hotloop.optim._schedules import Curve, Sampled, ScheduleState, curve_of, peak_of, rate
 from hotloop.optim._update import Average, Cohort
 
 _MOST_THREADS = 1024
@@ -75,16 +75,27 @@ def settings_for(
     )
 
 
-def check_patterns(network: Network, optimizer: optim.Optimizer) -> None:
-    """A layer that only an objective calls has no weights yet, but will likely have these."""
-    layers = [path for path, member in network.tree.members.items() if isinstance(member, nn.Layer)]
-    called = {call.path for function in network.functions for call in function.calls}
-    coming = (
-        f"{path}.{name}" for path in layers if path not in called for name in ("weight", "bias")
-    )
-    names = [*network.weights, *coming]
+def check_optimizer(network: Network, optimizer: Any) -> None:
+    if not isinstance(optimizer, optim.Optimizer):
+        raise InputError(f"optimizer must be an object such as optim.Adam(), not {optimizer!r}")
+    coming = (f"{path}.{name}" for path in network.uncalled_layers for name in ("weight", "bias"))
+    names, taken = [*network.weights, *coming], set[str]()
     for pattern, _ in optimizer._groups if isinstance(optimizer, optim.Groups) else ():
-        matching(pattern, names)
+        if taken.issuperset(found := matching(pattern, names)) and pattern != "*":
+            raise InputError(
+                f"earlier groups take all the weights that {pattern!r} matches; put it before them"
+            )
+        taken.update(found)
+
+
+def observed(
+    optimizer: optim.Optimizer, states: Sequence[ScheduleState], loss: float
+) -> tuple[ScheduleState, ...]:
+    """The schedules' states after an epoch with that loss."""
+    return tuple(
+        method.lr._observe(state, loss) if isinstance(method.lr, optim.Plateau) else state
+        for (_, method), state in zip(optimizer._groups, states, strict=True)
+    )
 
 
 def matching(pattern: Any, names: Sequence[str]) -> list[str]:
@@ -168,6 +179,20 @@ class Learner:
         late = ((name, learned.counters["step"]) for name in added if name in names)
         self._take_settings(replace(state, missed_steps=(*state.missed_steps, *late)))
 
+    def with_optimizer(self, optimizer: optim.Optimizer) -> "Learner":
+        """It starts anew, as if these were the initial weights."""
+        check_optimizer(self.network, optimizer)
+        state, zeros = self.snapshot(), dict[str, dict[str, Any]]()
+        assert state.learned
+        for weight, names in state_names_for(self.network, optimizer).items():
+            for name in names:
+                zeros.setdefault(name, {})[weight] = np.zeros_like(state.learned.weights[weight])
+        learned = Learned(state.learned.weights, zeros, state.learned.counters | {"step": 0})
+        anew = replace(
+            state, optimizer=optimizer, learned=learned, schedule_states=(), missed_steps=()
+        )
+        return Learner(anew, self.where)
+
     def set_frozen(self, patterns: Sequence[str], is_frozen: bool) -> None:
         if is_frozen and not patterns:
             raise InputError('freeze needs a pattern of weights, such as "0.*", or "*" for all')
@@ -189,7 +214,13 @@ class Learner:
         return float(evaluate(_RATE, *np.array([step, *curve], np.float64))[0])
 
     def set_lr(self, lr: Any) -> None:
-        self.optimizer, self._updating = self.optimizer._with_lr(lr), None
+        optimizer = self.optimizer._with_lr(lr)
+        old, new = (
+            {peak_of(m.lr) for _, m in each._groups} for each in (self.optimizer, optimizer)
+        )
+        if new == {0} and len(old) > 1:
+            raise InputError("a rate of 0 would lose the groups' ratios; use a tiny one, as 1e-30")
+        self.optimizer, self._updating = optimizer, None
         self.schedule_states = (ScheduleState(origin=self.step),) * len(self.schedule_states)
 
     def _missed_until(self, step: int) -> dict[str, int]:

@@ -21,7 +21,7 @@ from hotloop._graph.traced.nodes import packed
 from hotloop._model import arrays, exporting, inference, model_file, report, stepping
 from hotloop._model.arrays import Array
 from hotloop._model.classification import Classifier
-from hotloop._model.learner import Learner, Where, check_patterns
+from hotloop._model.learner import Learner, Where, check_optimizer
 from hotloop._model.model_file import Contents
 from hotloop._model.network import traced_network
 from hotloop._model.options import Options
@@ -89,10 +89,8 @@ class Model(Final):
         threads: int | None = None,
     ) -> None:
         optimizer = optim.Adam() if optimizer is None else optimizer
-        if not isinstance(optimizer, optim.Optimizer):
-            raise InputError(f"optimizer must be an object such as optim.Adam(), not {optimizer!r}")
         network = traced_network(layers, input_shape, loss, metrics)
-        check_patterns(network, optimizer)
+        check_optimizer(network, optimizer)
         precision = checks.choice("precision", precision, PRECISIONS)
         new = Snapshot(network, optimizer, precision, checks.integer("seed", seed, 0, LARGEST_SEED))
         self._start(new, Where(device, threads, checks.choice("plan", plan, PLANS)))
@@ -152,7 +150,15 @@ class Model(Final):
 
     @property
     def optimizer(self) -> optim.Optimizer:
+        """Assign another, as for fine-tuning, and it starts anew."""
         return self._learner.optimizer
+
+    @optimizer.setter
+    @_locked
+    def optimizer(self, optimizer: optim.Optimizer) -> None:
+        self._refuse_inside_fit("the optimizer's setter")
+        self._learner = self._learner.with_optimizer(optimizer)
+        self._stepper = Stepper(self._learner)
 
     @property
     def seed(self) -> int:

@@ -108,6 +108,13 @@ class Network:
         loss = op.CrossEntropy(0) if is_softmax else op.Map("binary_cross_entropy")
         return bool(self.classifier) and is_folded(self.forward[False].outputs[0], loss)
 
+    @cached_property
+    def uncalled_layers(self) -> list[str]:
+        """The paths of the built-in layers that have no weights until an objective calls them."""
+        called = {call.path for function in self.functions for call in function.calls}
+        members = self.tree.members.items()
+        return [path for path, each in members if isinstance(each, nn.Layer) and path not in called]
+
     def scope(self, training: bool) -> Scope:
         return Scope(self.tree.paths, self.weights, training)
 
@@ -139,7 +146,7 @@ class Network:
     def usual_objective(self) -> Objective:
         """Before the targets are known. It has no loss if that takes none of the usual ones."""
         is_known = self.loss.built_in or self.loss.traces
-        with suppress(ShapeError):
+        with suppress(InputError):
             if is_known:
                 return self.objective()
         return supervised(self.forward, None, {}, None)
@@ -163,6 +170,7 @@ class Network:
             weights = scope.weights
             _check_weights(traced[mode], weights)
             check_constant_ids(traced[mode])
+            self._check_forward(mode)
         if weights.keys() == self.weights.keys():
             called = {call.path for f in self.functions for call in f.calls}
             has_new_calls = any(c.path not in called for f in traced.values() for c in f.calls)
@@ -172,6 +180,22 @@ class Network:
             ):
                 return traced, self
         return traced, replace(self, weights=weights, others=(*self.others, traced))
+
+    def _check_forward(self, training: bool) -> None:
+        if self.tree.has_users_code:
+            forward = self.forward[training]
+            shapes = [node.shape for node in forward.inputs]
+            again = self.scope(training).trace("the network", self.tree.root, shapes)
+            require_same("the network", forward, again)
+
+    def check_code(self) -> None:
+        """That all that `fit` runs would still be traced as it was."""
+        for training in self.forward:
+            self._check_forward(training)
+        tracing = self.forward[False], *self.loss.usual_targets(self.forward[False]), self.scope
+        for each in (self.loss, *self.metrics.values()):
+            if each.has_users_code:
+                require_same(each.title, each.traced(*tracing), each.traced_anew(*tracing))
 
     def layer_name(self, call: Call) -> str:
         layer = self.tree.members.get(call.path) or self._listed(call.path)
@@ -228,6 +252,15 @@ def traced_network(layers: Any, input_shape: Any, loss: Any, metrics: Any = None
     return network
 
 
+def require_same(title: str, first: Function, again: Function) -> None:
+    if first.digest != again.digest:
+        raise InputError(
+            f"{title} reads a variable or an array that has changed since it was traced; keep a "
+            "value that changes in an nn.Parameter(value, trainable=False) and call set_weights, "
+            "or make a new Model"
+        )
+
+
 def layers_of(root: nn.Module) -> tuple[Any, ...]:
     if isinstance(root, nn.Sequential):
         return tuple(root)
@@ -278,18 +311,18 @@ def _initial_values(name: str, spec: WeightSpec, generator: np.random.Generator)
 def checked_input_shapes(input_shape: Any) -> tuple[tuple[RowShape, ...], bool]:
     """And whether it is a list of shapes."""
     given = list(input_shape) if isinstance(input_shape, Iterable) else [input_shape]
-    if given and all(isinstance(each, tuple | list) for each in given):
+    if any(isinstance(each, tuple | list) for each in given):
         checks.integer("the number of inputs", len(given), high=MOST_ARRAYS)
-        return tuple(checked_shape(each, fewest=0) for each in given), True
+        return tuple(map(checked_shape, given)), True
     return (checked_shape(given),), False
 
 
-def checked_shape(shape: Any, fewest: int = 1) -> RowShape:
+def checked_shape(shape: Any) -> RowShape:
     sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
     checked = tuple(checks.integer("each size in input_shape", size) for size in sizes)
-    if not fewest <= len(checked) <= _MOST_DIMENSIONS or math.prod(checked) > op.MOST_FEATURES:
+    if len(checked) > _MOST_DIMENSIONS or math.prod(checked) > op.MOST_FEATURES:
         raise InputError(
-            f"input_shape is one row's shape, of {fewest} to {_MOST_DIMENSIONS} sizes and at most "
+            f"input_shape is one row's shape, of at most {_MOST_DIMENSIONS} sizes and "
             f"{op.MOST_FEATURES:,} values, not {checked}"
         )
     return checked

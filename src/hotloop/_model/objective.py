@@ -14,7 +14,9 @@ from hotloop._graph.traced.evaluation import mixes_rows
 from hotloop._graph.traced.inlining import substituted
 from hotloop._graph.traced.nodes import Function, Node, reachable
 from hotloop._graph.traced.tensor import Tensor, unwrapped
+from hotloop._model.comparison import require_named_terms
 from hotloop._model.ids import IdChecks, id_checks
+from hotloop.losses._loss import ClassifierLoss
 
 
 class Outputs(NamedTuple):
@@ -80,6 +82,10 @@ class Objective:
         """Whether a score in evaluation depends on how the rows are cut into batches."""
         return any(map(mixes_rows, reachable(self.roots(False))))
 
+    @property
+    def has_accuracy(self) -> bool:
+        return isinstance(self.built_in_loss, ClassifierLoss) and self.counts[0] == 1
+
     @cached_property
     def takes_labels(self) -> bool:
         """Whether its loss has a cross-entropy, whose outputs are no estimates of the targets."""
@@ -140,15 +146,12 @@ def of_terms(functions: Mapping[bool, Function]) -> Objective:
     train, infer = functions[True], functions[False]
     if train.packing != infer.packing:
         raise InputError("the objective returns other terms in training than in evaluation")
+    require_named_terms("the objective", train)
     return Objective(functions, (len(train.outputs), 0, 0), _term_names(train))
 
 
 def _term_names(function: Function) -> tuple[str, ...]:
-    names = function.packing if isinstance(function.packing, tuple) else ()
-    for name in names:
-        if name.startswith("val_"):
-            raise InputError(f"{name!r} would be taken for a validation score; choose another name")
-    return names
+    return function.packing if isinstance(function.packing, tuple) else ()
 
 
 def supervised(
@@ -164,6 +167,8 @@ def supervised(
         raise InputError(
             "class_weights are for one output; for several, write the loss as a function"
         )
+    if both := metrics.keys() & set(_term_names(loss)):
+        raise InputError(f"{min(both)!r} names both a metric and a term of the loss")
     functions, counts = {}, (0, 0, 0)
     for mode, network in forward.items():
         first, given = len(network.inputs), loss.inputs[len(network.outputs) :]

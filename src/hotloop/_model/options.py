@@ -8,7 +8,6 @@ from hotloop._errors import InputError
 from hotloop._model.augmentation import checked_augmentations
 from hotloop._model.examples import Data
 from hotloop._model.training import FitConfig, steps_for
-from hotloop.losses._loss import ClassifierLoss
 
 _MOST_STEPS = 2**47
 
@@ -67,12 +66,9 @@ class Options:
                 "monitor and maximize say what patience watches, so they need patience="
             )
         objective = data.objective
-        has_accuracy = (
-            isinstance(objective.built_in_loss, ClassifierLoss) and objective.counts[0] == 1
-        )
         names = [
             "loss",
-            *["accuracy"] * has_accuracy,
+            *["accuracy"] * objective.has_accuracy,
             *objective.term_names,
             *objective.metric_names,
         ]

@@ -12,7 +12,7 @@ from hotloop._model.checkpoint import Checkpoint, checked_resume, make_usable
 from hotloop._model.examples import Data
 from hotloop._model.fitting import Fitting
 from hotloop._model.learner import Learner
-from hotloop._model.network import Network
+from hotloop._model.network import Network, require_same
 from hotloop._model.objective import of_terms
 from hotloop._model.options import Options
 from hotloop._model.progress import is_wanted
@@ -24,6 +24,7 @@ class Prepared(NamedTuple):
     network: Network  # with any weights that only the objective uses
     data: Data
     validation: Data | None
+    check_code: Callable[[], None]  # that no value that the traced code reads has changed
 
 
 def checked_callbacks(callbacks: Any) -> list[Callable[..., Any]]:
@@ -40,7 +41,8 @@ def data_to_fit(learner: Learner, x: Any, y: Any, sample_weight: Any, validation
         held_out = examples.supervised(
             engine, *arrays.validation_pair(validation), prefix="validation "
         )
-    return Prepared(learner.network, data, held_out)
+    learner.network.check_code()
+    return Prepared(learner.network, data, held_out, learner.network.check_code)
 
 
 def data_to_minimize(
@@ -51,20 +53,24 @@ def data_to_minimize(
     validation: Any,
 ) -> Prepared:
     engine, named = learner.engine, examples.named_arrays(given)
-    functions, network = learner.network.trace(
-        "the objective", function, examples.row_shapes(named), (True, False)
-    )
+    tracing = "the objective", function, examples.row_shapes(named), (True, False)
+    functions, network = learner.network.trace(*tracing)
     objective = of_terms(functions)
+
+    def check_code() -> None:
+        for mode, again in network.trace(*tracing)[0].items():
+            require_same("the objective", functions[mode], again)
+
     if not named:
         if sample_weight is not None or validation is not None:
             raise InputError("without arrays, minimize takes neither sample_weight nor validation")
-        return Prepared(network, Data(objective, Examples(STEPS_PER_EPOCH, {})), None)
+        return Prepared(network, Data(objective, Examples(STEPS_PER_EPOCH, {})), None, check_code)
     data = examples.for_objective(engine, objective, named, sample_weight)
     if validation is None:
-        return Prepared(network, data, None)
+        return Prepared(network, data, None, check_code)
     is_tuple = isinstance(validation, tuple) or (isinstance(validation, list) and len(named) > 1)
     held_out = examples.named_arrays(validation if is_tuple else [validation], "validation ")
-    return Prepared(network, data, examples.for_objective(engine, objective, held_out))
+    return Prepared(network, data, examples.for_objective(engine, objective, held_out), check_code)
 
 
 class Run(NamedTuple):
@@ -76,7 +82,14 @@ class Run(NamedTuple):
     progress: Any
 
     def train(self, learner: Learner, prepared: Prepared, on_start: Callable[[], None]) -> History:
-        network, data, validation = prepared
+        network, data, validation, check_code = prepared
+
+        def call_back(history: History) -> list[object]:
+            assert self.call_back
+            answers = self.call_back(history)
+            check_code()
+            return answers
+
         if self.call_back:  # they could change the caller's arrays, which are read in place
             data = _copied(learner, data)
             validation = validation and _copied(learner, validation)
@@ -93,7 +106,7 @@ class Run(NamedTuple):
         checkpoint = None
         if self.checkpoint is not None:
             checkpoint = Checkpoint(self.checkpoint, config, learner, learner.encoder, resume)
-        fitting = Fitting(learner, config, self.call_back, checkpoint, resume)
+        fitting = Fitting(learner, config, self.call_back and call_back, checkpoint, resume)
         on_start()
         return fitting.run(show_progress)
 

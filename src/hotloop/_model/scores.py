@@ -87,5 +87,4 @@ def record(history: History, scores: Scores, is_validation: bool = False) -> Non
 def series_of(history: History) -> dict[str, list[float]]:
     """Every list, by the name that `monitor` and the progress bar know it by."""
     own = {name: values for name, values in vars(history).items() if isinstance(values, list)}
-    named = history.terms | history.metrics
-    return own | {name: values for name, values in named.items() if not own.get(name)}
+    return own | history.terms | history.metrics

@@ -107,7 +107,7 @@ class State:
         """Load a member for each seed: with `learned`, or without it anew from that seed."""
         backend, storage = self.backend, self.storage
         parameters, optimizer_state, counter_rows = (
-            _of_members(buffer, len(seeds))
+            of_members(buffer, len(seeds))
             for buffer in (storage.parameters, storage.optimizer_state, storage.counters)
         )
         rows = np.zeros(parameters.shape, backend.real)
@@ -205,12 +205,12 @@ class State:
 
     def parameter_rows(self, members: int) -> Array:
         """(members, layout.size)"""
-        return self.backend.download(_of_members(self.storage.parameters, members))
+        return self.backend.download(of_members(self.storage.parameters, members))
 
     def packed(self, members: int) -> list[Packed]:
         storage, names = self.storage, self.state_names
         copies = (
-            self.backend.download(_of_members(buffer, members))
+            self.backend.download(of_members(buffer, members))
             for buffer in (storage.parameters, storage.optimizer_state, storage.counters)
         )
         return [
@@ -219,7 +219,7 @@ class State:
         ]
 
 
-def _of_members(first: Buffer, members: int) -> Buffer:
+def of_members(first: Buffer, members: int) -> Buffer:
     return replace(first, shape=(members, *first.shape))
 
 

@@ -98,7 +98,7 @@ class Stepper:
         ]
         inputs, function = examples.checked_inputs(engine, named), network.forward[training]
         batch = examples.examples_of(inputs)
-        arrays.check_ids_in(needs_of(function).ids, inputs, engine.backend.download)
+        arrays.check_ids_in(needs_of(function).ids, inputs, engine.backend)
         self._forward = None
         self._owner.take()
         if not batch.rows:

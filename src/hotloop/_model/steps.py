@@ -23,7 +23,6 @@ from hotloop._model.ids import id_checks
 from hotloop._model.network import Network
 from hotloop._model.objective import Objective
 from hotloop._model.scores import Readout
-from hotloop.losses._loss import ClassifierLoss
 
 STAGE = "step"
 ROW_WEIGHTS = "row_weights"  # what each row's loss is multiplied by
@@ -129,7 +128,7 @@ def _add_scores(
     outputs, checked = objective.outputs(training), objective.id_checks[training].on_device
     terms = [totals.term(objective.parts(node)) for node in outputs.terms]
     accuracy = [each for node in outputs.hits for each in totals.metric(objective.parts(node))]
-    if isinstance(objective.built_in_loss, ClassifierLoss) and len(terms) == 1:
+    if objective.has_accuracy:
         accuracy += totals.hits
     metrics = [totals.metric(objective.parts(node)) for node in outputs.metrics]
     return Readout(

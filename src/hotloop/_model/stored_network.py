@@ -153,7 +153,7 @@ def restore_network(description: Mapping[str, Any], arrays: Arrays) -> Network:
         calls[mode] += each.calls
     root = restore_tree(description["layers"], calls, weights)
     loss, metrics = _comparisons(description["loss"], graphs, forward[False], constant)
-    tree, layers = ModuleTree(root), layers_of(root)
+    tree, layers = ModuleTree(root, shares_lists=True), layers_of(root)
     network = Network(tree, layers, has_several_inputs, forward, weights, loss, metrics, others)
     _check_layers(network, calls[False])
     network.check_loss()

@@ -9,6 +9,7 @@ from hotloop import optim
 from hotloop._backends.interface import Backend, Feed, Settings
 from hotloop._backends.records import HISTORY_LENGTH
 from hotloop._model.arrays import Array
+from hotloop._model.learner import observed
 from hotloop._model.pacing import Pacer
 from hotloop._model.state import Packed
 from hotloop._sweep.group_storage import GroupStorage
@@ -143,11 +144,6 @@ class DeviceWorker:
 def _observe(members: Mapping[int, Member], scores: Scores) -> None:
     """Each `Plateau` sees its member's loss."""
     for index, member in members.items():
-        state, loss = member.state, scores[index]["loss"]
-        observed = tuple(
-            method.lr._observe(each, loss) if isinstance(method.lr, optim.Plateau) else each
-            for (_, method), each in zip(
-                state.optimizer._groups, state.schedule_states, strict=True
-            )
-        )
-        member.state = dataclasses.replace(state, schedule_states=observed)
+        state = member.state
+        states = observed(state.optimizer, state.schedule_states, scores[index]["loss"])
+        member.state = dataclasses.replace(state, schedule_states=states)

@@ -27,13 +27,14 @@ def prepared_data(
     if objective is None:
         if x is None or y is None:
             raise InputError("sweep needs x and y, or else an objective= as for minimize")
-        network, data, held_out = data_to_fit(learner, x, y, None, validation)
+        prepared = data_to_fit(learner, x, y, None, validation)
     else:
         if isinstance(validation, tuple):
             validation = _flattened(*validation)
         arrays = _flattened(x, y)
-        network, data, held_out = data_to_minimize(learner, objective, arrays, None, validation)
-    return Prepared(network, _on_host(learner, data), held_out and _on_host(learner, held_out))
+        prepared = data_to_minimize(learner, objective, arrays, None, validation)
+    held_out = prepared.validation and _on_host(learner, prepared.validation)
+    return prepared._replace(data=_on_host(learner, prepared.data), validation=held_out)
 
 
 def _flattened(*given: Any) -> tuple[Any, ...]:

@@ -4,15 +4,13 @@ A copy to or from a GPU is a wait, so each reaches the whole group.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from hotloop._backends.interface import Backend
-from hotloop._backends.memory import Buffer
 from hotloop._model.arrays import Array
 from hotloop._model.snapshot import state_names_for
-from hotloop._model.state import Packed, State
+from hotloop._model.state import Packed, State, of_members
 from hotloop._sweep.members import Member
 from hotloop._sweep.spec import SweepSpec
 
@@ -38,14 +36,14 @@ class GroupStorage:
     def load(self, group: Sequence[Member]) -> None:
         backend, storage, count = self._backend, self.storage, len(group)
         seeds = [member.state.seed for member in group]
-        optimizer_state = _of_members(storage.optimizer_state, count)
+        optimizer_state = of_members(storage.optimizer_state, count)
         if learned := group[0].state.learned:
             self._states[0].load(learned, *seeds)
         else:
             rows = np.stack(list(map(self._initial_parameters, seeds)))
-            backend.upload(_of_members(storage.parameters, count), rows)
+            backend.upload(of_members(storage.parameters, count), rows)
             backend.fill(optimizer_state, 0)
-            backend.fill(_of_members(storage.counters, count), 0)
+            backend.fill(of_members(storage.counters, count), 0)
         if self._averages:
             rows, arrays = self._states[0].parameter_rows(count), backend.download(optimizer_state)
             for index, span in self._averages:
@@ -74,7 +72,3 @@ class GroupStorage:
             for index, span in self._averages:
                 state.parameters[span] = state.optimizer_state[index, span]
         return states
-
-
-def _of_members(first: Buffer, count: int) -> Buffer:
-    return replace(first, shape=(count, *first.shape))

@@ -11,7 +11,7 @@ from hotloop._model.snapshot import Snapshot
 from hotloop._model.state import Arrays
 from hotloop._sweep.members import Split
 from hotloop.nn._description import INITS
-from hotloop.optim._update import rate_table
+from hotloop.optim._update import forget_rates, rate_table
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class SweepSpec:
 
 def rate_tables(start: Snapshot, splits: Sequence[Split]) -> dict[int, tuple[Array, int] | None]:
     """They are without a schedule's scale, so every setting has the same."""
+    forget_rates(start.optimizer)
     return {steps: rate_table(start.optimizer, steps) for steps in {s.config.steps for s in splits}}
 
 

@@ -28,7 +28,6 @@ from hotloop._sweep.ranking import Ranking
 from hotloop._sweep.result import SweepResult
 from hotloop._sweep.running import Trainer
 from hotloop._sweep.spec import SweepSpec, drawn_weights, rate_tables
-from hotloop.losses._loss import ClassifierLoss
 
 
 class Setup(NamedTuple):
@@ -90,7 +89,7 @@ def sweep(
     grid, pretrained = checked_grid(grid), checks.flag("pretrained", pretrained)
     with borrowed(model) as learner:
         _check_start(learner, "seed" in grid, folds is not None, pretrained)
-        network, data, held_out = prepared_data(learner, x, y, validation, objective)
+        network, data, held_out, _ = prepared_data(learner, x, y, validation, objective)
     if not data.objective.shapes:
         if steps is None or (epochs, batch_size, folds) != (None, None, None):
             raise InputError(
@@ -118,13 +117,18 @@ def sweep(
 def _check_start(learner: Learner, has_seeds: bool, has_folds: bool, pretrained: bool) -> None:
     if has_seeds and pretrained:
         raise InputError("a seed in grid would replace the pretrained weights; leave one out")
-    if has_seeds and learner.frozen and _has_learned(learner, learner.frozen):
+    weights, members = learner.network.weights, learner.network.tree.members
+    of_norms = {n for n in weights if isinstance(members.get(n.rpartition(".")[0]), nn.BatchNorm)}
+    untrained = {name for name, spec in weights.items() if spec.role is Role.RUNNING} - of_norms
+    if has_seeds and _have_changed(learner, learner.frozen | untrained):
         raise InputError(
             "a seed in grid would replace the frozen weights, which were trained or set; "
             "leave it out, or unfreeze them"
         )
+    # A bias or a BatchNorm that was set holds no rows.
+    may_hold_rows = {n for n, spec in weights.items() if spec.role is not Role.BIAS} - of_norms
     starts_as_it_is = has_folds and not pretrained and not has_seeds
-    if starts_as_it_is and _has_learned(learner, learner.network.weights):
+    if starts_as_it_is and _have_changed(learner, may_hold_rows):
         raise InputError(
             "the model's weights were trained or set, so they may have seen the rows that score "
             'each fold; add "seed": [0] to grid to start from new weights, '
@@ -132,18 +136,11 @@ def _check_start(learner: Learner, has_seeds: bool, has_folds: bool, pretrained:
         )
 
 
-def _has_learned(learner: Learner, among: Collection[str]) -> bool:
-    """By its weights, which may come from another model.
-
-    A bias or a `BatchNorm` that was set holds no rows.
-    """
+def _have_changed(learner: Learner, names: Collection[str]) -> bool:
+    """By their values, which may come from another model."""
+    if not names:
+        return False
     network, weights = learner.network, learner.engine.state.weights()
-    names = [
-        name
-        for name in among
-        if network.weights[name].role is not Role.BIAS
-        and not isinstance(network.tree.members.get(name.rpartition(".")[0]), nn.BatchNorm)
-    ]
     if any(network.weights[name].initial is None for name in names):  # a file lacks its init
         return True
     return any(
@@ -215,9 +212,8 @@ def _spec(
         count * (engine.storage.parameters.nbytes + engine.storage.optimizer_state.nbytes),
         f"{count:,} trained models",
     )
-    has_accuracy = isinstance(objective.built_in_loss, ClassifierLoss) and objective.counts[0] == 1
     predicts = is_regression(engine, data)
-    own = ["loss", *["accuracy"] * has_accuracy, *["rmse", "r2"] * predicts]
+    own = ["loss", *["accuracy"] * objective.has_accuracy, *["rmse", "r2"] * predicts]
     return SweepSpec(
         start,
         grid,

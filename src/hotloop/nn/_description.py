@@ -31,7 +31,7 @@ from hotloop.nn import (
     init,
 )
 from hotloop.nn._module import Layer, Module, Parameter
-from hotloop.nn._scope import WeightSpec, joined
+from hotloop.nn._scope import WeightSpec, current_scope, joined
 from hotloop.nn._sequential import Residual, Sequential
 from hotloop.nn._tree import ModuleTree, holds_members
 
@@ -82,12 +82,14 @@ class Traced(Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = [node_of(unwrapped(each)) for each in args]
+        scope = current_scope()
+        assert scope
         calls = [c for c in self._calls[self.training] if c.path == self._path and c.inputs]
         for call in () if kwargs else calls:
             if list(map(_row_sizes, call.inputs)) == list(map(_row_sizes, given)):
                 pairs = zip(call.inputs, given, strict=True)
                 inputs = {old: in_shape(new, (new.shape[0], *old.shape[1:])) for old, new in pairs}
-                copies = substituted(call.outputs, inputs)
+                copies = substituted(call.outputs, inputs, scope.weight)
                 return packed([Tensor(copies[node]) for node in call.outputs], call.packing)
         known = " or ".join(", ".join(text(node.shape) for node in call.inputs) for call in calls)
         raise InputError(
@@ -120,7 +122,8 @@ class _StoredDict(dict[str, Any]):
 
 
 def _row_sizes(node: Node) -> list[int | None]:
-    return [len(node.shape) > 0, *(size for size in node.shape[1:] if size != 1)]
+    """A single value a row may have any number of axes."""
+    return [len(node.shape) > 0, *(() if set(node.shape[1:]) <= {1} else node.shape[1:])]
 
 
 def name_of(layer: Any) -> str:
@@ -201,8 +204,8 @@ class _TreeReader:
     def __init__(self, calls: Calls, weights: Mapping[str, WeightSpec]) -> None:
         self._calls, self._weights = calls, weights
         self._made: dict[str, Any] = {}
-        self._listed: set[int] = set()
-        self._count = 0
+        self._sizes: dict[str, int] = {}
+        self._count = 0  # a shared one in a list counts again, since each would be called
 
     def restored(self, value: Any, path: str, depth: int) -> Any:
         checked_name(path)
@@ -221,16 +224,17 @@ class _TreeReader:
         if kind == "Shared":  # with one that is still being made, it would be a cycle
             other = checked_name(value["path"])
             return self._made.get(other, Traced("module", other, {}, self._calls))
+        before = self._count
         self._made[path] = self._member(kind, value, path, depth)
+        self._sizes[path] = self._count - before
         return self._made[path]
 
     def _items(self, values: Any, path: str, depth: int) -> list[Any]:
-        given = enumerate(checked_list("layers", values))
-        items = [self.restored(item, joined(path, index), depth + 1) for index, item in given]
-        for item in (item for item in items if isinstance(item, Module | Parameter)):
-            if id(item) in self._listed:  # it would be copied, and so could its own lists
-                raise InputError("a layer has two places in lists")
-            self._listed.add(id(item))
+        items = []
+        for index, value in enumerate(checked_list("layers", values)):
+            items.append(self.restored(value, joined(path, index), depth + 1))
+            if isinstance(value, dict) and value["type"] == "Shared":
+                self._count += self._sizes.get(value["path"], 0)
         return items
 
     def _members(self, value: dict[str, Any], path: str, depth: int) -> dict[str, Any]:

@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 
 from hotloop import _checks as checks
 from hotloop._errors import InputError
+from hotloop._foreign_arrays import as_numpy
 from hotloop._graph.traced.building import node_of
 from hotloop._graph.traced.nodes import Node, text
-from hotloop._graph.traced.tensor import Tensor, unwrapped
+from hotloop._graph.traced.tensor import Memory, Tensor, unwrapped
 from hotloop._graph.values import FrozenArray, Role
 from hotloop.nn._scope import Initial, Scope, WeightSpec, current_scope, joined
 
@@ -95,8 +96,9 @@ class Parameter(Tensor):
     """
 
     def __init__(self, values: ArrayLike, *, trainable: bool = True) -> None:
-        self._shape = np.shape(values)
-        self._initial = _initial_values("a Parameter", values, self._shape)
+        array = as_numpy("a Parameter", values)
+        self._shape = array.shape
+        self._initial = _initial_values("a Parameter", array, self._shape)
         self._trainable = checks.flag("trainable", trainable)
 
     def _spec(self, path: str) -> WeightSpec:
@@ -105,6 +107,18 @@ class Parameter(Tensor):
     @property
     def shape(self) -> tuple[Any, ...]:
         return self._shape
+
+    @property
+    def _memory(self) -> Memory:  # type: ignore[override]
+        """Each use is a copy: only an update changes a weight."""
+        return Memory()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise InputError(
+                f"a Parameter has no {name} to set; use the model's freeze and set_weights"
+            )
+        super().__setattr__(name, value)
 
     @property
     def _node(self) -> Node:
@@ -129,7 +143,8 @@ def _path_of(owner: Module | Parameter, scope: Scope) -> str:
     if id(owner) not in scope.paths:
         raise InputError(
             f"this {type(owner).__name__} is not part of the network, so its weights would have no "
-            "name; make it in __init__, as an attribute of a Module"
+            "name; make it in __init__, as an attribute of a Module. Inside a module that has "
+            "several positions in a list, reach it through forward's self, not a closure"
         )
     return scope.paths[id(owner)]
 

@@ -67,7 +67,10 @@ class Scope:
         for node in traced.nodes:
             is_foreign = isinstance(node.operation, op.Input) and node not in inputs
             if is_foreign or not self._is_declared(node):
-                raise InputError(f"{name} uses a tensor that an earlier trace has left behind")
+                raise InputError(
+                    f"{name} uses a tensor that an earlier trace has left behind, as in an "
+                    "attribute; nothing is kept from one step to the next but the weights"
+                )
         return traced
 
     def trace_for_training(
@@ -114,13 +117,14 @@ class Scope:
             return function(*args, **kwargs or {})
         if self.depth > MOST_NESTING:
             raise InputError(f"modules nest at most {MOST_NESTING} deep")
+        inputs = unwrapped(args)
         self.depth += 1
         try:
             result = function(*args, **kwargs or {})
         finally:
             self.depth -= 1
         values, packing = _values_in(result)
-        outputs, inputs = tuple(map(unwrapped, values)), unwrapped(args)
+        outputs = tuple(map(unwrapped, values))
         if outputs and all(isinstance(each, Node) for each in outputs):
             are_batches = all(isinstance(each, Node) and each.has_batch for each in inputs)
             is_plain = are_batches and len(set(inputs)) == len(inputs) and not kwargs
@@ -148,5 +152,6 @@ def _untraceable(name: str, error: Exception) -> InputError:
     message = str(error).rstrip(".")
     if not isinstance(error, InputError):
         message = f"{name} cannot be traced: {type(error).__name__}: {message}"
-    kind = ShapeError if isinstance(error, ShapeError) else InputError
+    is_about_shapes = type(error) in (ShapeError, IndexError, ValueError, AssertionError)
+    kind = ShapeError if is_about_shapes else InputError
     return kind(f"{message}. See {line}" if line else message)

@@ -21,6 +21,8 @@ LayerLike = Callable[..., Any]
 class Sequential(Module):
     """A list of layers and functions that can be called. Each takes what the one before returns."""
 
+    _cut: "Cut | None" = None
+
     def __init__(self, *layers: LayerLike) -> None:
         self._layers = checked_layers("a Sequential", layers, fewest=0)
 
@@ -42,7 +44,12 @@ class Sequential(Module):
         return iter(self._layers)
 
     def __getitem__(self, index: int | slice) -> Any:
-        return Sequential(*self._layers[index]) if isinstance(index, slice) else self._layers[index]
+        """A slice shares its layers' weights with the whole."""
+        if not isinstance(index, slice):
+            return self._layers[index]
+        part = Sequential(*self._layers[index])
+        part._cut = Cut(self, index)
+        return part
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self._layers))})"
@@ -53,6 +60,14 @@ class Sequential(Module):
 
     def _replace_members(self, members: Mapping[str, Any]) -> None:
         vars(self).update({name or "_layers": value for name, value in members.items()})
+
+
+@dataclass(frozen=True)
+class Cut:
+    """What a `Sequential` is a slice of."""
+
+    whole: Sequential
+    positions: slice
 
 
 @dataclass(frozen=True)

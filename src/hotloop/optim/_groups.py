@@ -58,6 +58,12 @@ class Groups(Optimizer):
         return replace(self, groups=groups)
 
     def _with_weight_decay(self, weight_decay: float) -> Self:
-        return replace(
-            self, groups={p: m._with_weight_decay(weight_decay) for p, m in self._groups}
-        )
+        """A group without decay beside one with it stays so."""
+        some_decay = any(each.weight_decay for _, each in self._groups)
+        groups = {
+            pattern: each._with_weight_decay(
+                weight_decay if each.weight_decay or not some_decay else 0
+            )
+            for pattern, each in self._groups
+        }
+        return replace(self, groups=groups)

@@ -87,6 +87,13 @@ def rate_table(optimizer: Optimizer, steps: int) -> tuple[Any, int] | None:
     return (np.stack(columns, axis=1), table_shift(steps)) if columns else None
 
 
+def forget_rates(optimizer: Optimizer) -> None:
+    """Before a run, since what a schedule's function reads may have changed."""
+    for _, method in optimizer._groups:
+        if isinstance(method.lr, Sampled):
+            method.lr.tables.clear()
+
+
 def update_op(optimizer: Optimizer, cohorts: Sequence[Cohort], averages: bool) -> ops.Update:
     methods = [method for _, method in optimizer._groups]
     example = Average(0, 0) if averages else None

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from hotloop._graph import numpy_emitter
 from hotloop._graph.expr import apply
@@ -35,6 +35,13 @@ def follows_from_data(node: Node) -> bool:
 
 
 def evaluate(root: Node, inputs: Mapping[Node, Array]) -> Array:
+    return values_up_to(root, inputs)[root]
+
+
+def values_up_to(
+    root: Node, inputs: Mapping[Node, Array], real: DTypeLike = np.float64
+) -> dict[Node, Array]:
+    """Each is rounded to `real`."""
     values = dict(inputs)
     rows = next((len(array) for node, array in inputs.items() if node.has_batch), 0)
     with np.errstate(all="ignore"):
@@ -44,8 +51,8 @@ def evaluate(root: Node, inputs: Mapping[Node, Array]) -> Array:
                 result = evaluate(in_steps(node), dict(zip(node.operands, operands, strict=True)))
             else:
                 result = _apply(node, operands, _with_rows(node.shape, rows))
-            values[node] = np.asarray(result, np.float64)
-    return values[root]
+            values[node] = np.asarray(result, real).astype(np.float64, copy=False)
+    return values
 
 
 def _with_rows(shape: Shape, rows: int) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Calls a function that is already a graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from hotloop._errors import InputError
@@ -9,10 +9,13 @@ from hotloop._graph.traced.building import node_of
 from hotloop._graph.traced.nodes import Node, Operation, reachable
 
 
-def substituted(roots: Sequence[Node], inputs: Mapping[Node, Node]) -> dict[Node, Node]:
+def substituted(
+    roots: Sequence[Node], inputs: Mapping[Node, Node], weight: Callable[[str], Node] | None = None
+) -> dict[Node, Node]:
     """A copy of each node that leads to `roots`, computed from the new `inputs`.
 
-    Those may have a fixed number of rows in place of the batch.
+    Those may have a fixed number of rows in place of the batch. `weight` gives the caller's own
+    node for a weight's name.
     """
     rows = next((new.shape[0] for old, new in inputs.items() if old.has_batch), None)
     copies = dict(inputs)
@@ -21,6 +24,9 @@ def substituted(roots: Sequence[Node], inputs: Mapping[Node, Node]) -> dict[Node
             raise InputError("it reads a tensor that is not among its arguments")
         if isinstance(node.operation, op.BatchSize) and rows is not None:
             copies[node] = node_of(rows)
+            continue
+        if weight and isinstance(node.operation, op.Weight):
+            copies[node] = weight(node.operation.name)
             continue
         operands = [copies[each] for each in node.operands]
         copies[node] = new_node(_with_rows(node.operation, rows), operands)

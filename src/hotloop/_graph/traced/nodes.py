@@ -48,7 +48,10 @@ class Node:
         self.is_boolean = False  # only tracing cares: NumPy adds booleans by "or"
         self.origin = ""  # the user's line, of a node that data can make fail
         if None in shape[1:]:
-            raise ShapeError(f"the result would have shape {text(shape)}, with the batch not first")
+            raise ShapeError(
+                f"the result would have shape {text(shape)}, with the batch not first; "
+                "to compare rows with each other, give each group of them as one row"
+            )
         if 0 in shape:
             raise ShapeError(f"the result would be empty, of shape {text(shape)}")
         if len(shape) > MOST_AXES or (self.size > MOST_VALUES and not operation.is_stored):

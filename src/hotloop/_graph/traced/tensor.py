@@ -16,6 +16,42 @@ from hotloop._graph.traced.nodes import Node, ShapeError, text
 from hotloop._graph.traced.ufuncs import UFUNCS
 
 _NO_VALUES = "a traced tensor has no values yet"
+# NumPy's results of these share their argument's memory.
+_VIEWS = {
+    *(np.reshape, np.ravel, np.squeeze, np.expand_dims, np.transpose, np.swapaxes, np.moveaxis),
+    *(np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, np.unstack, np.flip, np.diagonal),
+}
+_PYTORCH_METHODS = {
+    "view": "x.reshape",
+    "unsqueeze": "np.expand_dims",
+    "permute": "x.transpose",
+    "expand": "np.broadcast_to",
+    "chunk": "np.split",
+    "gather": "np.take_along_axis",
+    "clamp": "np.clip",
+    "pow": "**",
+    "float": "x.astype(float)",
+    "detach": "nn.stop_gradient",
+    **{name: f"nn.{name}" for name in ("relu", "sigmoid", "softmax", "log_softmax", "logsumexp")},
+}
+
+
+class Memory:
+    """What a tensor and its views would share in NumPy."""
+
+    is_overwritten = False
+
+
+def _in_place(ufunc: np.ufunc) -> Any:
+    """It makes a new tensor. NumPy would change the old one and its views, so they are refused."""
+
+    def operator(self: Tensor, other: Any) -> Any:
+        result = ufunc(self, other)
+        if self.ndim:  # a NumPy scalar is not changed either
+            self._memory.is_overwritten = True
+        return result
+
+    return operator
 
 
 def _method(function: Any) -> Callable[..., Tensor]:
@@ -35,20 +71,31 @@ class Tensor(NDArrayOperatorsMixin):
     """
 
     def __init__(self, node: Node) -> None:
-        self._own_node = node
+        self._own_node, self._memory = node, Memory()
 
     @property
     def _node(self) -> Node:
+        if self._memory.is_overwritten:
+            raise InputError(
+                "this tensor, or a view of it, was changed in place under another name, "
+                "which cannot be traced; write a = a + b there, not a += b"
+            )
         return self._own_node
+
+    def _as_views(self, result: Any) -> Any:
+        for each in result if isinstance(result, list | tuple) else [result]:
+            if each is not _BATCH_SIZE:
+                each._memory = self._memory
+        return result
 
     @property
     def shape(self) -> tuple[Any, ...]:
         """The batch's size is a tensor itself, for `reshape`, `hotloop.random` and arithmetic."""
-        return tuple(size or _BATCH_SIZE for size in self._node.shape)
+        return tuple(size or _BATCH_SIZE for size in self._own_node.shape)
 
     @property
     def ndim(self) -> int:
-        return len(self._node.shape)
+        return len(self.shape)
 
     @property
     def size(self) -> Any:
@@ -60,14 +107,15 @@ class Tensor(NDArrayOperatorsMixin):
         return np.dtype(bool if self._node.is_boolean else np.float64)
 
     @property
-    def T(self) -> Tensor:  # noqa: N802
+    def T(self) -> Any:  # noqa: N802
         return self.transpose()
 
     def __repr__(self) -> str:
         return "batch" if self is _BATCH_SIZE else f"<Tensor of shape {text(self._node.shape)}>"
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        name = f"np.{ufunc.__name__}" + f".{method}" * (method != "__call__")
+        name = "np." * hasattr(np, ufunc.__name__) + ufunc.__name__
+        name += f".{method}" * (method != "__call__")
         if "out" in options:
             raise InputError(
                 "a tensor cannot be written into an array: write a = a + x, not a += x"
@@ -85,21 +133,26 @@ class Tensor(NDArrayOperatorsMixin):
         try:
             inspect.signature(ARRAY_FUNCTIONS[function]).bind(*args, **kwargs)
         except TypeError as error:
-            raise InputError(f"{name} cannot be traced with those arguments: {error}") from None
-        return on_nodes(ARRAY_FUNCTIONS[function], *args, **kwargs)
+            hint = "; NumPy's are axis and keepdims" * bool({"dim", "keepdim"} & kwargs.keys())
+            raise InputError(
+                f"{name} cannot be traced with those arguments: {error}{hint}"
+            ) from None
+        result = on_nodes(ARRAY_FUNCTIONS[function], *args, **kwargs)
+        return self._as_views(result) if function in _VIEWS else result
 
-    def _in_place(self, other: Any) -> Any:
-        """Python then computes a new tensor, as for a number."""
-        return NotImplemented
-
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _in_place
-    __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = _in_place
+    __iadd__, __isub__, __imul__ = map(_in_place, (np.add, np.subtract, np.multiply))
+    __itruediv__, __ifloordiv__, __imod__ = map(_in_place, (np.divide, np.floor_divide, np.mod))
+    __iand__, __ior__, __ixor__ = map(_in_place, (np.bitwise_and, np.bitwise_or, np.bitwise_xor))
+    __ipow__, __imatmul__ = map(_in_place, (np.power, np.matmul))
 
     def __hash__(self) -> int:
         return id(self)
 
-    def __getitem__(self, key: Any) -> Tensor:
-        return Tensor(build.indexed(self._node, unwrapped(key)))
+    def __getitem__(self, key: Any) -> Any:
+        result = Tensor(build.indexed(self._node, unwrapped(key)))
+        keys = key if isinstance(key, tuple) else (key,)
+        is_copy = any(isinstance(each, list | np.ndarray | Tensor) for each in keys)
+        return result if is_copy else self._as_views(result)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise InputError("a tensor cannot be changed; make a new one by np.where or np.concatenate")
@@ -134,28 +187,35 @@ class Tensor(NDArrayOperatorsMixin):
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise InputError(
             f"{_NO_VALUES} to make an array of; join tensors by np.stack or np.concatenate, "
-            "and pass them only to NumPy's functions and hotloop's"
+            "and pass them only to NumPy's functions and hotloop's; to index an array by a tensor, "
+            "make it an nn.Parameter(array, trainable=False), or use np.take_along_axis"
         )
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"a tensor has no {name}; write it with NumPy's functions")
+        cure = _PYTORCH_METHODS.get(name, f"np.{name}" if name in vars(np) else "NumPy's functions")
+        raise AttributeError(f"a tensor has no {name}; use {cure}")
 
-    def reshape(self, *shape: Any) -> Tensor:
+    def reshape(self, *shape: Any) -> Any:
         """As NumPy's. The batch stays the first axis: give it as -1 or as `x.shape[0]`."""
         sizes = shape[0] if len(shape) == 1 else shape
-        return Tensor(build.reshape(self._node, unwrapped(sizes)))
+        return self._as_views(Tensor(build.reshape(self._node, unwrapped(sizes))))
 
-    def transpose(self, *axes: Any) -> Tensor:
+    def transpose(self, *axes: Any) -> Any:
         """As NumPy's."""
         is_packed = len(axes) == 1 and not isinstance(axes[0], int)
-        return Tensor(build.transpose(self._node, axes[0] if is_packed else axes or None))
+        order = axes[0] if is_packed else axes or None
+        return self._as_views(Tensor(build.transpose(self._node, order)))
 
     sum, mean, max, min = map(_method, (np.sum, np.mean, np.max, np.min))
     var, std, prod, cumsum = map(_method, (np.var, np.std, np.prod, np.cumsum))
     any, all, argmax, argmin = map(_method, (np.any, np.all, np.argmax, np.argmin))
     clip, round, dot, copy = map(_method, (np.clip, np.round, np.dot, np.copy))
     squeeze, swapaxes, repeat = map(_method, (np.squeeze, np.swapaxes, np.repeat))
-    ravel = flatten = _method(np.ravel)
+    ravel = _method(np.ravel)
+
+    def flatten(self) -> Tensor:
+        """As NumPy's."""
+        return self.copy().ravel()
 
     def astype(self, dtype: Any) -> Tensor:
         """As NumPy's, but it changes only the values: every tensor has the model's float type."""
@@ -167,7 +227,7 @@ _BATCH_SIZE = Tensor(build.BATCH_SIZE)
 
 
 def _untraceable(name: str) -> InputError:
-    return InputError(f"{name} cannot be traced; write it with the functions that the manual lists")
+    return InputError(f"{name} cannot be traced; networks.md in the manual lists what can")
 
 
 def unwrapped(value: Any) -> Any:
