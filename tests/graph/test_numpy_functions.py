@@ -174,3 +174,13 @@ def test_what_is_not_supported_is_an_input_error_with_the_users_line(case):
     with pytest.raises(hl.InputError, match=re.escape(words)) as caught:
         applied(expression)
     assert f"case.py, line 1: {expression}" in str(caught.value)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float64"])
+def test_a_product_is_rounded_before_it_is_subtracted(device, precision):
+    def layer(a, b):
+        return np.sqrt(a**2 - b**2) + np.sign(3 * a - 3 * b)
+
+    x = np.random.default_rng(0).normal(size=(50, 9))
+    model = hl.Model([layer], [(9,), (9,)], device=device, precision=precision)
+    assert not model.predict((x, x.copy())).any()

@@ -75,3 +75,15 @@ def test_nan_wins_every_maximum(precision):
     x[7, 8999] = x[8, 4] = x[299, 1] = np.nan
     model = hl.Model([maxima], 9000, device="cuda", precision=precision, plan="layered")
     np.testing.assert_array_equal(model.forward(x, training=False), maxima(x))
+
+
+def test_one_kernel_is_launched_with_two_sizes_of_shared_memory():
+    widths = [256, 256, 16, 256, 256, 512, 10]
+    layers = [layer for width in widths for layer in (nn.Dense(width), nn.ReLU())][:-1]
+    x, y = np.random.default_rng(0).normal(size=(1024, 256)), np.arange(1024) % 10
+    options = {"loss": "cross_entropy", "precision": "float32"}
+    ours, expected = (
+        hl.Model(layers, 256, device=device, **options).fit(x, y, epochs=2, batch_size=1024).loss
+        for device in ("cuda", "reference")
+    )
+    assert ours == pytest.approx(expected, rel=1e-4)

@@ -90,6 +90,10 @@ class Value:
     __lt__, __le__, equals = _comparison("<"), _comparison("<="), _comparison("==")
     __gt__, __ge__ = _comparison(">"), _comparison(">=")
 
+    def multiply_rounded(self, other: Value) -> Value:
+        """Never fused with an addition, which would make a * a - b * b negative for a == b."""
+        return Value(self.code, self.code.builder.fmul(self.raw, other.raw))
+
     def __neg__(self) -> Value:
         return Value(self.code, self.code.builder.fneg(self.raw))
 

@@ -24,7 +24,9 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 _EXPENSIVE = {"sqrt", *_FUNCTIONS}
 
 
-def emit(code: Code, formula: Formula, arguments: Sequence[Value]) -> list[Value]:
+def emit(
+    code: Code, formula: Formula, arguments: Sequence[Value], uses_fma: bool = False
+) -> list[Value]:
     """The results, of the same type as the arguments. Without any, they are real vectors."""
     element = arguments[0].element if arguments else code.real
     lanes = max((argument.lanes for argument in arguments), default=code.lanes)
@@ -32,7 +34,7 @@ def emit(code: Code, formula: Formula, arguments: Sequence[Value]) -> list[Value
         "constant": lambda value: code.constant(value, element, lanes),
         "add": operator.add,
         "subtract": operator.sub,
-        "multiply": operator.mul,
+        "multiply": operator.mul if uses_fma else Value.multiply_rounded,
         "divide": operator.truediv,
         "negate": operator.neg,
         "absolute": operator.abs,

@@ -80,7 +80,8 @@ class Updater:
         # Or else "store the new value or the loaded one" becomes a masked store, which AMD's
         # processors take twenty cycles over.
         weight, *state = (array.vector(offset).opaque() for array in self._arrays)
-        overflowed, *new = emit(self._code, self._rule, [weight, gradient, *state, *self._shared])
+        arguments = [weight, gradient, *state, *self._shared]
+        overflowed, *new = emit(self._code, self._rule, arguments, uses_fma=True)
         self._overflows.value += overflowed
         for array, value in zip(self._arrays, new, strict=True):
             array[offset] = value

@@ -15,7 +15,7 @@ from hotloop._graph.formula import Formula
 _PATTERNS = {
     "add": "{} + {}",
     "subtract": "{} - {}",
-    "multiply": "{} * {}",
+    "multiply": "multiply_rounded({}, {})",
     "divide": "{} / {}",
     "negate": "-{}",
     "absolute": "fabs({})",
@@ -30,7 +30,11 @@ _PATTERNS = {
     **{name: name + "({})" for name in ("floor", "rint", "sqrt", "tanh", "erf", "sin", "cos")},
     **{name: name + "({})" for name in ("exp", "expm1", "log", "log1p")},
 }
-_APPROXIMATE_PATTERNS = {"divide": "divide_approx({}, {})", "sqrt": "sqrt_approx({})"}
+_APPROXIMATE_PATTERNS = {
+    "multiply": "{} * {}",
+    "divide": "divide_approx({}, {})",
+    "sqrt": "sqrt_approx({})",
+}
 _TYPES = {"int64": "long long", "uint64": "unsigned long long", "float64": "double"}
 _RANDOM_CONSTANTS = {
     "kPhiloxRounds": random.PHILOX_ROUNDS,

@@ -47,6 +47,10 @@ class Plan:
     def sources(self) -> list[str]:
         return list(dict.fromkeys(launch.source for launch in self.launches))
 
+    def most_shared_bytes(self, source: str) -> int:
+        """Launches of one kernel differ in how much they ask for to keep their blocks apart."""
+        return max(launch.shared_bytes for launch in self.launches if launch.source == source)
+
 
 def make_plan(context: Context, regions: Sequence[Job] = ()) -> Plan:
     """`regions` are the jobs of fused regions. The ops that none covers run layered."""

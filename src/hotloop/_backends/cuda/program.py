@@ -106,7 +106,7 @@ class CudaProgram(Program):
         if launch.source not in self._kernels:
             cubin = self._cubins[launch.source].result()
             self._kernels[launch.source] = self._gpu.load_kernel(
-                cubin, launch.name, launch.shared_bytes
+                cubin, launch.name, self.plan.most_shared_bytes(launch.source)
             )
         return self._kernels[launch.source]
 

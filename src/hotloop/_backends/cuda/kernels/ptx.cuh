@@ -119,6 +119,14 @@ INLINE void wait_for_copies() {
 #endif
 }
 
+// Never fused with an addition, which would make a * a - b * b negative for a == b.
+INLINE float multiply_rounded(float a, float b) {
+  return __fmul_rn(a, b);
+}
+INLINE double multiply_rounded(double a, double b) {
+  return __dmul_rn(a, b);
+}
+
 // Good to two units in the last place, in two instructions. A divisor above 2^126 gives zero.
 INLINE float divide_approx(float a, float b) {
   float quotient;
