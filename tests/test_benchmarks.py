@@ -84,7 +84,7 @@ def test_the_module_is_timed_on_the_workloads_that_the_device_has(monkeypatch):
 
 def test_inference_is_timed_and_a_failure_costs_only_its_own_result(capsys):
     inference = workloads("cuda")["inference"]
-    small, missing = dataclasses.replace(inference, batch_size=128), Form("missing", "eager")
+    small, missing = dataclasses.replace(inference, batch_size=2048), Form("missing", "eager")
     (race,) = run_races({small: [missing, AUTO]}, "cpu", rounds=1, most_processes=2)
     assert race.failed == {missing} and race.step_seconds[AUTO] > 0 and race.call_seconds[AUTO] > 0
     log = capsys.readouterr().err

@@ -110,7 +110,8 @@ def test_each_primitive_with_its_gradient(name):
 
     x = np.random.default_rng(0).uniform(-2, 2, (40, 3))
     x = {"arccosh": 1.1 + abs(x), **dict.fromkeys(("arcsin", "arccos", "arctanh"), x / 2.1)}.get(
-        name, abs(x) if name in ("sqrt", "norm_sqrt", "log", "log1p", "power") else x
+        name,
+        abs(x) if name in ("sqrt", "norm_sqrt", "log", "log2", "log10", "log1p", "power") else x,
     )
     model, given = exact(Primitive(), 3), torch.tensor(x, requires_grad=True)
     output = model.to_torch()(given)

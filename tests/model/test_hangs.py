@@ -10,6 +10,7 @@ from support import blobs, classifier, run_python
 
 import hotloop as hl
 from hotloop._backends.locks import Lock
+from hotloop._backends.reference import ReferenceBackend
 from hotloop._model.engine import Engine
 
 X, Y = blobs()
@@ -99,13 +100,13 @@ def test_a_child_works_though_another_thread_was_in_its_first_call(module):
 def test_a_child_works_though_another_thread_was_in_a_cached_property():
     has_begun, may_end = threading.Event(), threading.Event()
 
-    class Slow:
+    class Slow(ReferenceBackend):
         def operations(self):
             has_begun.set()
             may_end.wait(120)
 
     engine = object.__new__(Engine)
-    engine.backend = Slow()
+    engine.backend = object.__new__(Slow)
     threading.Thread(target=lambda: engine.operations, daemon=True).start()
     assert has_begun.wait(120)
     try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from hotloop import losses
 from hotloop._errors import InputError
-from hotloop._graph.traced.nodes import Function, ShapeError, packed
+from hotloop._graph.traced.nodes import Function, Packing, ShapeError, packed
 from hotloop._graph.traced.stored import checked_name
 from hotloop.nn._description import name_of
 from hotloop.nn._scope import Scope
@@ -108,25 +108,29 @@ class Comparison:
             bare,
             tuple(shape or (1,) for shape in bare),
         ]
+        # Targets for a dict of outputs may be given either way, so the function decides.
+        packings: list[Packing] = [len(shapes) if is_several else None]
+        if is_several and isinstance(keys := forward.packing, tuple) and len(keys) == len(shapes):
+            packings.append(keys)
         errors = []
-        for spelling in dict.fromkeys(spellings[1:] if self.built_in else spellings):
+        for form in product(dict.fromkeys(spellings[1:] if self.built_in else spellings), packings):
             try:
-                return self._trace(forward, spelling, is_several, scope)
-            except ShapeError as error:
+                return self._trace(forward, *form, scope)
+            except InputError as error:
                 errors.append(error)
+        # A wrong packing is a KeyError or a TypeError, which says nothing of the real fault.
+        errors.sort(key=lambda error: isinstance(error.__cause__, KeyError | TypeError))
         raise errors[0]
 
     def _trace(
         self,
         forward: Function,
         targets: Sequence[RowShape],
-        is_several: bool,
+        packing: Packing,
         scope_for: Callable[[bool], Scope],
     ) -> Function:
         count, scope = len(forward.outputs), scope_for(False)
         known = set(scope.weights)
-        is_like_outputs = is_several and forward.packing is not None and len(targets) == count
-        packing = forward.packing if is_like_outputs else len(targets) if is_several else None
 
         def compared(*tensors: Any) -> Any:
             outputs, y = tensors[:count], tensors[count:]

@@ -322,7 +322,7 @@ def checked_shape(shape: Any) -> RowShape:
     checked = tuple(checks.integer("each size in input_shape", size) for size in sizes)
     if len(checked) > _MOST_DIMENSIONS or math.prod(checked) > op.MOST_FEATURES:
         raise InputError(
-            f"input_shape is one row's shape, of at most {_MOST_DIMENSIONS} sizes and "
+            f"input_shape is one row's shape, of at most {_MOST_DIMENSIONS} sizes and at most "
             f"{op.MOST_FEATURES:,} values, not {checked}"
         )
     return checked
