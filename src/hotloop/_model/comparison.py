@@ -113,9 +113,10 @@ class Comparison:
         if is_several and isinstance(keys := forward.packing, tuple) and len(keys) == len(shapes):
             packings.append(keys)
         errors = []
-        for form in product(dict.fromkeys(spellings[1:] if self.built_in else spellings), packings):
+        distinct = dict.fromkeys(spellings[1:] if self.built_in else spellings)
+        for spelling, packing in product(distinct, packings):
             try:
-                return self._trace(forward, *form, scope)
+                return self._trace(forward, spelling, packing, scope)
             except InputError as error:
                 errors.append(error)
         # A wrong packing is a KeyError or a TypeError, which says nothing of the real fault.
