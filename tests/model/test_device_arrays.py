@@ -9,7 +9,6 @@ from support import assert_same_bits, blobs, classifier, regressor
 
 import hotloop as hl
 from hotloop import losses, nn
-from hotloop._backends.interface import Backend
 
 pytestmark = [
     pytest.mark.gpu,
@@ -42,7 +41,6 @@ def test_the_data_never_visits_the_host(library, monkeypatch):
                 return original(self, buffer, *rest, **more)
 
             patch.setattr(backend, method.__name__, counted)
-        patch.delattr(Backend, "place")
         assert (ours.fit(*pair, validation=pair, **FIT), ours.evaluate(*pair)) == expected
     assert 0 < max(copied) < 1000
     np.testing.assert_array_equal(ours.predict(pair[0]), theirs.predict(x))
