@@ -42,7 +42,7 @@ def test_the_data_never_visits_the_host(library, monkeypatch):
 
             patch.setattr(backend, method.__name__, counted)
         assert (ours.fit(*pair, validation=pair, **FIT), ours.evaluate(*pair)) == expected
-    assert 0 < max(copied) < 1000
+    assert max(copied) == RUN.itemsize
     np.testing.assert_array_equal(ours.predict(pair[0]), theirs.predict(x))
 
 

@@ -84,7 +84,7 @@ class Tensor(NDArrayOperatorsMixin):
 
     def _as_views(self, result: Any) -> Any:
         for each in result if isinstance(result, list | tuple) else [result]:
-            if each is not _BATCH_SIZE:
+            if self.ndim and each.ndim:
                 each._memory = self._memory
         return result
 
@@ -111,7 +111,7 @@ class Tensor(NDArrayOperatorsMixin):
         return self.transpose()
 
     def __repr__(self) -> str:
-        return "batch" if self is _BATCH_SIZE else f"<Tensor of shape {text(self._node.shape)}>"
+        return "batch" if self is _BATCH_SIZE else f"<Tensor of shape {text(self._own_node.shape)}>"
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         name = "np." * hasattr(np, ufunc.__name__) + ufunc.__name__
