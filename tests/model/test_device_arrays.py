@@ -9,6 +9,7 @@ from support import assert_same_bits, blobs, classifier, regressor
 
 import hotloop as hl
 from hotloop import losses, nn
+from hotloop._backends.records import RUN
 
 pytestmark = [
     pytest.mark.gpu,
