@@ -97,6 +97,9 @@ class Value:
     def __neg__(self) -> Value:
         return Value(self.code, self.code.builder.fneg(self.raw))
 
+    def __invert__(self) -> Value:
+        return Value(self.code, self.code.builder.not_(self.raw))
+
     def __abs__(self) -> Value:
         return self.code.intrinsic("fabs", self)
 
@@ -106,6 +109,15 @@ class Value:
     def bit_length(self) -> Value:
         """Of an int64."""
         return 64 - self.code.call("llvm.ctlz.i64", INT64, [self.raw, INT1(0)])
+
+    def trailing_zeros(self) -> Value:
+        """Of an int64 that is not zero."""
+        return self.code.call("llvm.cttz.i64", INT64, [self.raw, INT1(1)])
+
+    def bits(self) -> Value:
+        """A comparison of vectors as an int64, with a bit for each lane."""
+        narrow = self.code.builder.bitcast(self.raw, ir.IntType(self.lanes))
+        return Value(self.code, self.code.builder.zext(narrow, INT64))
 
     def cast(self, instruction: str, element: ir.Type) -> Value:
         """`instruction` is LLVM's: zext, sitofp, bitcast and so on."""

@@ -12,6 +12,7 @@ from hotloop._backends.cpu.code import FLOAT64, Code, Pointer, Value, Variable
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import CACHE_LINE
 from hotloop._backends.cpu.pointwise import Pointwise
+from hotloop._backends.cpu.sparsity import Masks, masks_by_column, masks_by_row
 from hotloop._backends.cpu.sums import MOST_TERMS, accumulates, write_or_add
 from hotloop._backends.cpu.update import Updater
 from hotloop._backends.memory import round_up
@@ -34,6 +35,11 @@ class Operands:
     right_stride: Value | int
     depth: Value | int  # a number is unrolled
     panel_step: Value | None = None  # to the columns past `right_stride`, if a tile has any
+    masks: Masks | None = None
+
+    def from_row(self, row: Value) -> "Operands":
+        masks = self.masks and self.masks.from_row(row)
+        return replace(self, left=self.left + row * self.row_step, masks=masks)
 
     def right_offset(self, column: int) -> Value | int:
         if self.panel_step is None:
@@ -121,6 +127,11 @@ class Tile:
             for step in range(depth):
                 self._add_step(operands, code.integer(step))
             return
+        if masks := operands.masks:
+            assert not self._totals
+            for k in masks.steps(code, len(self._sums), depth):
+                self._add_step(operands, k)
+            depth = code.where(masks.are_made, 0, depth)
         unrolled_depth = code.integer(0)
         if len(self._sums) > 1:
             unrolled_depth = depth // _UNROLLED * _UNROLLED
@@ -197,7 +208,7 @@ def multiply_panel(
     for row, height in _each_tile(code, rows, panel):
         before_tile(row, height)
         tile = Tile(code, height, panel, sum_is_long)
-        tile.add(replace(operands, left=operands.left + row * operands.row_step), meanwhile)
+        tile.add(operands.from_row(row), meanwhile)
         tile.store(row, store, store_is_long)
 
 
@@ -240,10 +251,15 @@ class Dense(Kernel):
     epilogue: Pointwise
     is_long: bool
     weight_panel: int | None = None
+    skips_zeros: bool = False
 
     def emit(self, code: Code) -> None:
+        left, stride = code.tensor("input", "input_stride"), code.argument("input_stride")
+        masks = (
+            masks_by_row(code, left, stride, code.argument("depth")) if self.skips_zeros else None
+        )
         for first, width in self.column_tiles.each(code, code.integer(0), code.argument("padded")):
-            self._column_tile(code, first, width)
+            self._column_tile(code, first, width, masks)
         if self.column_tiles.rest % self.panel:
             live = code.argument("padded") - -self.column_tiles.rest % self.panel
             with (
@@ -252,7 +268,7 @@ class Dense(Kernel):
             ):
                 self.epilogue.apply(code, row, column, code.real_vector(0))
 
-    def _column_tile(self, code: Code, first: Value, width: int) -> None:
+    def _column_tile(self, code: Code, first: Value, width: int, masks: Masks | None) -> None:
         left, inputs = code.tensor("input", "input_stride"), code.argument("weight_inputs")
         if self.weight_panel is None:
             right = code.pointer("weight") + first * inputs
@@ -262,7 +278,9 @@ class Dense(Kernel):
         steps = code.argument("input_stride"), 1
         multiply_panel(
             code,
-            Operands(left, *steps, right, self.panel, code.argument("depth"), inputs * self.panel),
+            Operands(
+                left, *steps, right, self.panel, code.argument("depth"), inputs * self.panel, masks
+            ),
             code.rows,
             width,
             lambda row, column, total: self.epilogue.apply(code, row, first + column, total),
@@ -298,16 +316,22 @@ class DenseWeightGradient(Kernel):
     column_tiles: ColumnTiles
     rule: Formula | None
     is_long: bool
+    skips_zeros: bool
 
     def emit(self, code: Code) -> None:
         updater = Updater(code, self.rule) if self.rule else None
+        left = code.tensor("input", "input_stride") + code.argument("first_input")
+        sizes = code.argument("input_stride"), code.argument("inputs")
+        masks = masks_by_column(code, left, *sizes) if self.skips_zeros else None
         outputs = code.argument("first_output"), code.argument("last_output")
         for output, width in self.column_tiles.each(code, *outputs):
-            self._column_tile(code, output, width, updater)
+            self._column_tile(code, output, width, updater, masks)
         if updater:
             updater.finish()
 
-    def _column_tile(self, code: Code, output: Value, width: int, updater: Updater | None) -> None:
+    def _column_tile(
+        self, code: Code, output: Value, width: int, updater: Updater | None, masks: Masks | None
+    ) -> None:
         first_input, inputs = code.argument("first_input"), code.argument("weight_inputs")
         left, grad = code.tensor("input", "input_stride") + first_input, code.tensor("grad")
         adds = accumulates(code)
@@ -333,7 +357,9 @@ class DenseWeightGradient(Kernel):
                     (code.pointer("gradients") + offset).prefetch(to_write=True)
 
         steps = 1, code.argument("input_stride")
-        operands = Operands(left, *steps, grad + output, code.argument("stride"), code.rows)
+        operands = Operands(
+            left, *steps, grad + output, code.argument("stride"), code.rows, masks=masks
+        )
         multiply_panel(
             code, operands, code.argument("inputs"), width, store, bool(updater), prefetch
         )

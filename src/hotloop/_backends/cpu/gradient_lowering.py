@@ -41,7 +41,8 @@ def _dense_weight_gradient(
     arguments |= at.weight(weight) | at.gradient(op, op.output)
     arguments |= _rule_operands(at, rule, at.offset(weight)) if rule else {}
     compact = update.compacted(rule.formula)[0] if rule else None
-    return gemm.DenseWeightGradient(panel, tiles, compact, at.is_long(op.output)), arguments
+    options = at.is_long(op.output), op.input in at.plan.wide_data
+    return gemm.DenseWeightGradient(panel, tiles, compact, *options), arguments
 
 
 def _bias_outputs(at: Addresses, op: ops.BiasGradient) -> range:

@@ -25,7 +25,7 @@ from hotloop._backends.cpu.sums import is_long
 from hotloop._backends.records import COUNTERS, field_offset
 from hotloop._graph import ops
 from hotloop._graph.pointwise import with_bias_in_epilogue
-from hotloop._graph.values import Gradient, PartialSums, Sample, Tensor
+from hotloop._graph.values import Gradient, PartialSums, Role, Sample, Tensor
 
 # The gather asks for rows about this far ahead of their use, but at most MOST_ROWS_AHEAD rows.
 _PREFETCH_BYTES = 2048
@@ -130,7 +130,11 @@ class Lowering:
         arguments = self._at.input(left) | self._at.weight(op.weight) | {"depth": left.width}
         panel = target.panel(width)
         tiles = ColumnTiles.of(width, panel if weight_panel else target.tile_width, target.lanes)
-        return Dense(panel, tiles, epilogue, is_long(left.width, target), weight_panel), arguments
+        has_long_sums = is_long(left.width, target)
+        # A constant may be infinite, and a long sum rounds after a count of its steps.
+        may_skip = op.weight.role is not Role.CONSTANT and not has_long_sums
+        skips_zeros = may_skip and not weight_panel and left in self._plan.wide_data
+        return Dense(panel, tiles, epilogue, has_long_sums, weight_panel, skips_zeros), arguments
 
     def _take_reader(self, op: ops.Take) -> tuple[take.Reader, Arguments]:
         if op not in self._shared.tables:

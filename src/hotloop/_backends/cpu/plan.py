@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from hotloop._backends.cpu import schedule
+from hotloop._backends.cpu import schedule, sparsity
 from hotloop._backends.cpu.geometry import geometry_of, scratch_size
 from hotloop._backends.cpu.machine import CACHE_LINE, Target, usable_cores
 from hotloop._backends.cpu.records import PhaseKind
@@ -104,6 +104,7 @@ class Plan:
     coefficient_count: int  # with the squared norms
     flops_per_row: int
     other_flops: int  # of a step
+    wide_data: frozenset[Tensor]
 
     @property
     def nbytes(self) -> int:
@@ -207,6 +208,11 @@ def make_plan(
             [scratch, *(scratch_size(ops.unfused(o), target, chunk_rows) for o in some_ops)]
         )
 
+    wide_data = sparsity.wide_data(ordered)
+    for tensor in wide_data:
+        most_rows = max(_SINGLE_PASS_ROWS, rows[None].chunk_rows)
+        scratch = max(scratch, sparsity.scratch_size(tensor.width, most_rows, target))
+
     space = _Space()
     partial_sums: dict[PartialSums | ops.Update, range] = {
         value: space.take(PARTIAL_SUM_ARRAYS * target.padded(value.width), partitions)
@@ -231,6 +237,7 @@ def make_plan(
         max((len(op.norms) + len(op.coefficients.results) for op in work.updates), default=0),
         work.row_flops[None],
         work.other_flops,
+        wide_data,
     )
 
 
