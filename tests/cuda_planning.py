@@ -1,5 +1,6 @@
 """Plans for GPUs that are not there, of networks whose weights are never allocated."""
 
+import itertools
 from collections import Counter
 
 import pytest
@@ -57,8 +58,9 @@ def assert_in_order(made, trained):
     """Of a training step."""
     written = set()
     for launch in made.launches:
-        buffers = {a.value for a in launch.arguments if a.value in made.buffers.slots}
-        assert len({made.buffers.slots[value] for value in buffers}) == len(buffers)
+        buffers = {a.value for a in launch.arguments if a.value in made.buffers.places}
+        for a, b in itertools.pairwise(sorted(map(made.buffers.places.get, buffers))):
+            assert a.slot < b.slot or a.stop <= b.start
         assert {value for job in launch.jobs for value in job.reads} & buffers <= written
         written |= {value for job in launch.jobs for value in job.writes}
 

@@ -22,7 +22,8 @@ class GridProgram(Program):
         for index in range(storage.members):
             own = (replace(each, address=each.address + index * each.nbytes) for each in buffers)
             member = copy.copy(self)
-            member.storage = Storage(storage.layout, 1, *own)
+            parameters, gradients, *state = own
+            member.storage = Storage(storage.layout, 1, parameters, lambda g=gradients: g, *state)
             member.record = self.record.rows(index, index + 1)
             member.history = self.history.rows(index * HISTORY_LENGTH, (index + 1) * HISTORY_LENGTH)
             self.interpreters.append(Interpreter(member))

@@ -154,3 +154,18 @@ class Gated(nn.Module):
 @case
 def joined_images(**options):
     return fitted(Gated(), normal(ROWS, 2, 4, 5), normal(ROWS, 2, 2, 5, seed=1), **options)
+
+
+@case
+def normalised_rows(**options):
+    """Rows that several warps share, that one warp holds, and that a few of its lanes do."""
+    layers = [nn.Dense(1101), nn.LayerNorm(), nn.SiLU(), nn.Dense(130), nn.RMSNorm(), nn.Dropout()]
+    layers += [nn.Dense(11), nn.Softmax(), nn.Dense(2)]
+    return fitted(layers, normal(ROWS, 6), normal(ROWS, 2, seed=1), **options)
+
+
+@case
+def normalised_positions(**options):
+    layers = [nn.Dense(10), nn.Residual([nn.LayerNorm(), nn.Dense(10), nn.GELU()]), nn.LayerNorm()]
+    layers += [nn.Flatten(), nn.Dense(2)]
+    return fitted(layers, normal(ROWS, 3, 6), normal(ROWS, 2, seed=1), **options)

@@ -98,7 +98,7 @@ class Twin:
             return x
         mask = self._masks[stream]
         assert mask.threshold == round(p * 2**32)
-        kept = random.sample_values(mask, self.model.seed, self.draws, len(x))
+        kept = random.sample_values(mask, self.model.seed, self.draws, len(x)) > 0
         kept = kept.reshape(len(x), mask.pixels, mask.width).transpose(0, 2, 1)
         return x * torch.tensor(kept).reshape(x.shape) / (1 - p)
 

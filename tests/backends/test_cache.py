@@ -23,7 +23,6 @@ def train(seed):
     return model.fit(*support.blobs(), epochs=2, batch_size=16).loss
 with ThreadPoolExecutor(int(sys.argv[2])) as threads:
     print(list(threads.map(train, range(2))))
-print("numba" in sys.modules)
 """
 
 
@@ -45,12 +44,11 @@ def test_processes_and_threads_fill_a_cold_cache_at_once(device, folder):
     pair = [subprocess.Popen(**command) for _ in range(2)]
     colds = [process.communicate(timeout=300) for process in pair]
     assert [errors for _, errors in colds] == ["", ""]
-    assert any(str(device == "cpu") in output for output, _ in colds)
     written = {path: path.stat().st_mtime_ns for path in folder.glob("*/*")}
     assert written and not list(folder.glob("*/*.partial"))
 
-    losses, has_numba = run_python("-c", TWO_THREADS, device, 1).splitlines()
-    assert [output.splitlines()[0] for output, _ in colds] == [losses] * 2 and has_numba == "False"
+    (losses,) = run_python("-c", TWO_THREADS, device, 1).splitlines()
+    assert [output.splitlines()[0] for output, _ in colds] == [losses] * 2
     assert written == {path: path.stat().st_mtime_ns for path in folder.glob("*/*")}
 
     whole = {path: path.read_bytes() for path in written}

@@ -73,7 +73,7 @@ def test_whichever_buffer_is_refused_the_model_stays_and_the_memory_returns(devi
             break
         except hl.OutOfMemoryError as error:
             errors.append(error)
-        assert len(buffers.live) == own
+        assert len(buffers.live) - own in (0, call in ("inspect", "train_step"))  # its gradients
         assert_same_bits(model.weights(), before)
     buffers.most = sys.maxsize
     CALLS[call](twin)
@@ -87,7 +87,7 @@ def test_programs_kept_for_other_calls_make_way(device, buffers):
 
     x, first, second = np.ones((4096, 5)), make(), make()
     expected = first.train_step(x, x[:, 0])
-    buffers.most_bytes = sum(buffers.live.values()) + 10_000
+    buffers.most_bytes = sum(buffers.live.values()) + 100_000  # enough for its gradients
     assert second.train_step(x, x[:, 0]) == expected
     assert first.train_step(x, x[:, 0]) == second.train_step(x, x[:, 0])
 

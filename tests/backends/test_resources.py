@@ -13,6 +13,7 @@ from support import blobs, classifier, joined, python_command, run_python, secon
 
 import hotloop as hl
 from hotloop import nn
+from hotloop._backends.interface import Storage
 from hotloop._backends.workers import Workers
 from hotloop._model.model import learner_of
 
@@ -123,10 +124,35 @@ def test_new_sizes_and_rates_compile_nothing(device, tmp_path, monkeypatch):
     else:
         from hotloop._backends.cpu import jit
 
-        monkeypatch.setattr(jit, "load", None)
+        monkeypatch.setattr(jit, "cached", None)
     model.lr = hl.optim.Cosine(0.1, warmup=3)
     assert len(model.fit(x[:999], y[:999], epochs=2, batch_size=32).loss) == 2
     assert model.predict(x).shape == (40_000, 3)
+
+
+@pytest.mark.variants("cpu")
+def test_new_widths_and_dropout_rates_compile_nothing(device, monkeypatch):
+    from hotloop._backends.cpu import jit
+
+    def fit(width, rate):
+        layers = [nn.Dense(width), nn.GELU(), nn.Dropout(rate), nn.Dense(3)]
+        model = hl.Model(layers, 5, loss="cross_entropy", device=device, threads=1)
+        return model.fit(*blobs(), epochs=2, batch_size=32).loss
+
+    fit(64, 0.1)
+    monkeypatch.setattr(jit, "cached", None)
+    for width, rate in ((64, 0.3), (7, 0.1), (100, 0.5), (192, 0.2)):
+        first, second = fit(width, rate)
+        assert second < first
+
+
+def test_fit_keeps_no_buffer_of_gradients(device, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(Storage, "gradients")
+        model = classifier(device)
+        model.fit(*blobs(), epochs=1, batch_size=32)
+    model.train_step(*blobs())
+    assert model.gradients()["0.weight"].any()
 
 
 @pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt, SystemExit])

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support import GRADIENT_TOLERANCES, assert_close, blobs, classifier, regressor
+from torch.autograd import forward_ad
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 from torch_cases import as_list, draws
@@ -103,6 +104,25 @@ class Towers(nn.Module):
         return {"score": (self.table(ids) * h).sum(axis=1) * self.gain, "noisy": h * noise, "x": x}
 
 
+class Fifteen(nn.Module):
+    def __init__(self):
+        self.gain = nn.Parameter(2.0)
+
+    def forward(self, *xs):
+        return tuple(self.gain * index * x for index, x in enumerate(xs))
+
+
+def test_the_most_inputs_and_outputs_and_the_gradients_by_them(device):
+    model, ones = hl.Model(Fifteen(), [(1,)] * 15, device=device), (np.ones((4, 1)),) * 15
+    expected = [2 * index * x for index, x in enumerate(ones)]
+    np.testing.assert_array_equal(model.forward(ones, training=True), expected)
+    model.backward(grad=ones)
+    np.testing.assert_array_equal(model.input_gradient(), expected)
+    xs = [torch.ones(4, 1, device=device, requires_grad=True) for _ in ones]
+    sum(Module(model)(*xs)).sum().backward()
+    np.testing.assert_array_equal([x.grad.cpu() for x in xs], expected)
+
+
 def test_several_inputs_and_outputs(device):
     model = hl.Model(
         Towers(), [(), (4,), (2,)], loss=lambda out, y: out["score"] - y, device=device
@@ -184,6 +204,36 @@ def test_each_call_has_its_own_masks_from_pytorchs_generator(device):
         assert torch.equal(torch.autograd.grad(output.sum(), x)[0], output)
     torch.manual_seed(1)
     assert torch.equal(module(x), outputs[0]) and torch.equal(module.eval()(x), x)
+
+
+def test_each_backward_pass_has_its_own_calls_weights_and_activations(device):
+    model = regressor(device, precision="float64")
+    xs = [torch.randn(rows, 5, device=device, dtype=torch.float64) for rows in (9, 9, 12, 70)]
+    found = []
+    for module in (Module(model), model.to_torch().to(device)):
+        outputs = [module(x).sin().sum() for x in xs]
+        with torch.no_grad():
+            module(2 * xs[3])
+        by = list(module.parameters())
+        grads = [torch.autograd.grad(outputs[i], by, retain_graph=True) for i in (3, 0, 2, 0, 0, 1)]
+        found.append(torch.cat([each.flatten() for some in grads for each in some]).cpu())
+    assert_close(*found, "float64")
+
+    module = Module(model)
+    earlier = module(xs[0]).sin().sum()
+    module.get_parameter("2.weight").data.mul_(3)
+    assert not torch.allclose(module(xs[0]).sin().sum(), earlier)
+    by_earlier = torch.autograd.grad(earlier, list(module.parameters()))
+    assert_close(
+        *(torch.cat([g.flatten() for g in each]).cpu() for each in (by_earlier, grads[1])),
+        "float64",
+    )
+
+
+def test_a_forward_derivative_is_refused_without_grad_too(device):
+    module, x = Module(regressor(device)), torch.ones(4, 5, device=device)
+    with torch.no_grad(), forward_ad.dual_level(), pytest.raises((hl.InputError, RuntimeError)):
+        module(forward_ad.make_dual(x, x))
 
 
 def test_shapes_types_and_copies(device):

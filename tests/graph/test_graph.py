@@ -28,15 +28,22 @@ def test_tracing_drops_dead_and_repeated_steps():
     st.sets(st.integers(0, 9)),
     st.booleans(),
 )
-def test_values_in_use_together_never_share_a_slot(timeline, lasting, equal_sizes_only):
-    sizes = {value: 1 + value % 3 for in_use in timeline for value in in_use}
+def test_values_in_use_together_never_share_memory(timeline, lasting, equal_sizes_only):
+    sizes = {value: (1, 512, 700, 3000)[value % 4] for in_use in timeline for value in in_use}
     plan = plan_buffers(timeline, sizes, lasting, equal_sizes_only=equal_sizes_only)
     uses = {value: [i for i, in_use in enumerate(timeline) if value in in_use] for value in sizes}
-    assert all(plan.slot_bytes[plan.slots[value]] >= size for value, size in sizes.items())
+    for value, (slot, start, stop) in plan.places.items():
+        assert start % 512 == 0 <= start and start + sizes[value] == stop <= plan.slot_bytes[slot]
     for a, b in itertools.combinations(sizes, 2):
-        if plan.slots[a] == plan.slots[b]:
+        first, second = sorted(map(plan.places.get, (a, b)))
+        if first.slot == second.slot and first.stop > second.start:
             assert (uses[a][-1] < uses[b][0] or uses[b][-1] < uses[a][0]) and not {a, b} & lasting
-            assert sizes[a] == sizes[b] or not equal_sizes_only
+            assert first == second or not equal_sizes_only
+
+
+def test_small_values_lie_side_by_side_where_a_large_one_was():
+    sizes = {"large": 4096, "a": 2048, "b": 1024, "c": 1024}
+    assert plan_buffers([["large"], ["a", "b", "c"]], sizes, ()).nbytes == 4096
 
 
 def test_a_sequence_of_ops_needs_two_slots():

@@ -45,6 +45,15 @@ def test_bias_and_activation_fuse_and_save_only_what_backward_needs(activation, 
     assert kinds(step).count(ops.DenseInputGradient) == 1  # the first layer needs none
 
 
+@pytest.mark.parametrize(
+    "between", [[nn.GELU()], [nn.SiLU(), nn.Dropout()], [nn.Tanh(), nn.Dropout()]]
+)
+def test_a_long_derivative_is_computed_with_its_activation(between):
+    step = fuse(step_of([nn.Dense(8), *between, nn.Dense(2)], 4))
+    (backward,) = (op for op in step.ops if isinstance(ops.unfused(op), ops.DenseInputGradient))
+    assert backward.epilogue.formula.cost <= 4
+
+
 def test_batch_norm_takes_one_reduction_each_way_and_stores_no_activation_for_its_gradient():
     step = fuse(step_of([nn.Dense(8, bias=False), nn.BatchNorm(), nn.ReLU(), nn.Dense(2)], 4))
     forward, backward = (op for op in step.ops if isinstance(op, ops.Reduce) and op.inputs)

@@ -9,7 +9,6 @@ from conftest import GPUS
 import hotloop as hl
 from hotloop._backends import tasks
 from hotloop._backends.cpu import jit
-from hotloop._backends.cpu.matrix import threads
 from hotloop._backends.cuda import tiling
 from hotloop._backends.cuda.lowering.context import make_context
 from hotloop._backends.cuda.matrix import matmul
@@ -65,7 +64,7 @@ def test_a_copy_with_short_axes_fills_its_blocks():
 def test_many_sizes_share_a_few_cpu_kernels(monkeypatch):
     compiled, original = [], jit.kernel_address
     monkeypatch.setattr(jit, "kernel_address", lambda *a: compiled.append(a) or original(*a))
-    threads._function.cache_clear()
+    jit.function.cache_clear()
     for sizes in np.random.default_rng(0).integers(2, 150, (100, 3)):
         use_matrices(*sizes, "cpu")
     assert 0 < len(compiled) <= 9

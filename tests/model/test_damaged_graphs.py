@@ -383,20 +383,20 @@ def named_model(text):
 
 def test_no_text_of_a_file_reaches_the_cpus_code(tmp_path, monkeypatch):
     def code_for(text):
-        def load(key, processor, write):
-            sources.add(write()[0])
-            return original_load(key, processor, write)
+        def kernel_address(*kernel):
+            sources.add(jit.kernel_ir(*kernel))
+            return original(*kernel)
 
         sources, x = set(), np.arange(6)[:, None] % 3
-        monkeypatch.setattr(jit, "load", load)
-        jit.kernel_address.cache_clear()
+        monkeypatch.setattr(jit, "kernel_address", kernel_address)
+        jit.function.cache_clear()
         named_model(text).save(tmp_path / "model")
         model = hl.load(tmp_path / "model", "cpu")
         model.fit(x, (np.ones((6, 2)),), epochs=1, batch_size=3)
         model.predict(x)
         return sources
 
-    original_load = jit.load
+    original = jit.kernel_address
     plain = code_for("plain")
     assert len(plain) > 3 and code_for(TEXT) == plain
 

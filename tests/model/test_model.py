@@ -278,7 +278,7 @@ def test_progress_shows_loss_accuracy_and_speed(capsys, monkeypatch):
 
 def test_importing_loads_nothing_heavy():
     loaded = run_python("-c", "import hotloop, sys; print(*sys.modules)").split()
-    assert not {"numba", "llvmlite", "cuda.core", "torch", "typer", "rich"} & set(loaded)
+    assert not {"llvmlite", "cuda.core", "torch", "typer", "rich"} & set(loaded)
 
 
 def test_a_schedule_starts_when_it_is_set(tmp_path):

@@ -12,7 +12,7 @@ from hotloop._files import write_atomically
 from hotloop._terminal import warn
 
 _CHECKSUM_BYTES = 32
-# Python's own "once" is forgotten whenever a library changes the filters, as Numba does.
+# Python's own "once" is forgotten whenever a library changes the filters.
 _first_faults: dict[Path | None, object] = {}
 
 

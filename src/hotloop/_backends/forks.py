@@ -25,7 +25,7 @@ _LONGEST_IMPORT_SECONDS = 60
 
 _is_child = _has_started_cuda = _has_lost_cuda = False
 _cuda_handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-# A fork waits for its holder, so that no child inherits LLVM's and Numba's own locks held.
+# A fork waits for its holder, so that no child inherits LLVM's own lock held.
 llvm_lock = threading.RLock()
 
 

@@ -19,13 +19,6 @@ _CACHE_LINE = 64
 HostStep = Callable[[], object]
 
 
-def as_array(buffer: Buffer) -> NDArray[Any]:
-    """A view of a buffer in host memory."""
-    interface = {"shape": (buffer.nbytes,), "typestr": "|u1", "data": (buffer.address, False)}
-    exporter = SimpleNamespace(__array_interface__=interface, owner=buffer.owner)
-    return np.asarray(exporter).view(buffer.dtype).reshape(buffer.shape)
-
-
 class HostBackend(TaskBackend):
     def require_memory(self, nbytes: int, what: str) -> None:
         require_host_memory(nbytes, what)
@@ -36,15 +29,15 @@ class HostBackend(TaskBackend):
         return Buffer(address, (nbytes,), block.dtype, block)
 
     def fill(self, buffer: Buffer, byte: int) -> None:
-        as_array(buffer.view((buffer.nbytes,), np.uint8))[:] = byte
+        buffer.view((buffer.nbytes,), np.uint8).on_host[:] = byte
 
     def upload(self, buffer: Buffer, array: NDArray[Any]) -> None:
-        as_array(buffer)[...] = array
+        buffer.on_host[...] = array
 
     def download(self, buffer: Buffer, into: NDArray[Any] | None = None) -> NDArray[Any]:
         if into is None:
-            return as_array(buffer).copy()
-        into[...] = as_array(buffer)
+            return buffer.on_host.copy()
+        into[...] = buffer.on_host
         return into
 
     def borrow(self, name: str, array: object) -> View | None:

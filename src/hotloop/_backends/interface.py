@@ -1,17 +1,19 @@
 """What a backend offers. Nothing above this asks which device it is on."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from hotloop._backends.launcher import Launcher, Port
 from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.memory import Buffer
-from hotloop._backends.records import HISTORY_LENGTH, RUN
+from hotloop._backends.records import HISTORY_LENGTH, RUN, write_fields
 from hotloop._backends.view import View
 from hotloop._errors import InputError
 from hotloop._graph.graph import Graph
@@ -25,9 +27,14 @@ class Storage:
     layout: Layout
     members: int  # in a sweep, the buffers of so many models start here, one after another
     parameters: Buffer  # [layout.size]
-    gradients: Buffer  # [layout.trained_size]
+    get_gradients: Callable[[], Buffer]
     optimizer_state: Buffer  # [arrays of state, layout.trained_size]
     counters: Buffer
+
+    @property
+    def gradients(self) -> Buffer:
+        """[layout.trained_size]. Allocated at the first use, since `fit` seldom stores them."""
+        return self.get_gradients()
 
 
 class Rates(NamedTuple):
@@ -78,6 +85,7 @@ class Backend(ABC):
 
     name: str
     precision: str
+    has_launchers = False
 
     @property
     def real(self) -> np.dtype[Any]:
@@ -110,6 +118,14 @@ class Backend(ABC):
     @abstractmethod
     def borrow(self, name: str, array: object) -> View | None:
         """The caller's own device array, ordered after its pending work; None for host data."""
+
+    def holds(self, array: object) -> bool:
+        """Whether `borrow` takes it for a device array."""
+        return False
+
+    def glance(self, array: object) -> View | None:
+        """A quicker `borrow`, only for a `Launcher`. None unless it is a plain contiguous one."""
+        return None
 
     @abstractmethod
     def synchronize(self) -> None: ...
@@ -179,12 +195,16 @@ class Program(ABC):
     def run(self, stage: str, steps: int) -> None:
         """Run a stage on each of the next `steps` batches."""
 
-    def run_batch(self, stage: str, rows: int, addresses: Mapping[str, int], stream: int) -> None:
-        """Run a stage that has no `Advance` once, on arrays with an address for each source.
+    def run_batch(self, stage: str, rows: int, addresses: Sequence[int], stream: int) -> None:
+        """Run a stage that has no `Advance` once, with an address for each of `sources`.
 
         A GPU queues it on another library's `stream`, with no copy from the host and no wait.
         """
         raise NotImplementedError("only compiled kernels can work from addresses")
+
+    def launcher(self, stage: str, most_rows: int, ports: Sequence[Port]) -> Launcher:
+        """If the backend `has_launchers`. Its steps overwrite what `bind` has set."""
+        raise NotImplementedError("only compiled kernels have launchers")
 
     @abstractmethod
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
@@ -196,31 +216,30 @@ class Program(ABC):
 
     def bind(self, *feeds: Feed) -> None:
         """There is a feed for each member that is to run."""
-        records = np.zeros(self.storage.members, RUN)
+        records, tables = self.records(feeds)
+        self.backend.upload(self.record, records)
+        self.feeds, self._rate_tables = feeds, tables
+
+    def records(self, feeds: Sequence[Feed]) -> tuple[NDArray[Any], list[Buffer]]:
+        """Each member's `RUN` record at the start, and the tables of rates that those point to."""
+        records = bytearray(self.storage.members * RUN.itemsize)
         tables: dict[int, Buffer] = {}  # by identity, since a sweep's members share theirs
-        for record, feed in zip(records[: len(feeds)], feeds, strict=True):
+        for member, feed in enumerate(feeds):
             assert 0 < feed.batch_size <= self.capacity and feed.rows > 0
-            record["rows"] = min(feed.batch_size, feed.rows - feed.position)
-            record["position"] = feed.position
-            record["dataset_rows"] = feed.rows
-            record["batch_size"] = feed.batch_size
-            record["shuffle"] = feed.shuffle
-            record["seed"] = feed.seed
-            record["totals"][: len(feed.totals)] = feed.totals
-            record["settings"][: len(feed.settings.values)] = feed.settings.values
-            for index, source in enumerate(self.sources):
-                if source in feed.sources:  # another stage may be the only one to read it
-                    record["sources"][index] = feed.sources[source].address
+            write = functools.partial(write_fields, records, member * RUN.itemsize)
+            rows = min(feed.batch_size, feed.rows - feed.position)
+            write("rows", rows, feed.position, feed.rows, feed.batch_size, feed.shuffle, feed.seed)
+            write("totals", *feed.totals)
+            write("settings", *feed.settings.values)
+            # Another stage may be the only one to read a source.
+            given = map(feed.sources.get, self.sources)
+            write("sources", *[buffer.address if buffer else 0 for buffer in given])
             if rates := feed.settings.rates:
                 if id(rates.table) not in tables:
                     tables[id(rates.table)] = self.backend.place(rates.table)
-                record["rates"], record["rate_rows"] = (
-                    tables[id(rates.table)].address,
-                    len(rates.table),
-                )
-                record["rate_origin"], record["rate_shift"] = rates.origin, rates.shift
-        self.backend.upload(self.record, records)
-        self.feeds, self._rate_tables = feeds, list(tables.values())
+                table = tables[id(rates.table)].address
+                write("rates", table, rates.origin, rates.shift, len(rates.table))
+        return np.frombuffer(records, RUN), list(tables.values())
 
     def unbind(self) -> None:
         """Wait for the work, and let go of the data."""

@@ -4,11 +4,12 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass, replace
-from types import TracebackType
+from dataclasses import dataclass
+from types import SimpleNamespace, TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hotloop._backends import cgroups
 from hotloop._errors import OutOfMemoryError
@@ -34,16 +35,25 @@ class Buffer:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @functools.cached_property
+    def on_host(self) -> NDArray[Any]:
+        """A view of it, if it lies in host memory."""
+        interface = {"shape": (self.nbytes,), "typestr": "|u1", "data": (self.address, False)}
+        exporter = SimpleNamespace(__array_interface__=interface, owner=self.owner)
+        return np.asarray(exporter).view(self.dtype).reshape(self.shape)
+
     def rows(self, start: int, stop: int) -> "Buffer":
         assert 0 <= start <= stop <= self.shape[0]
         offset = start * math.prod(self.shape[1:]) * self.dtype.itemsize
-        return replace(self, address=self.address + offset, shape=(stop - start, *self.shape[1:]))
+        return Buffer(
+            self.address + offset, (stop - start, *self.shape[1:]), self.dtype, self.owner
+        )
 
     def row(self, index: int) -> "Buffer":
         return self.rows(index, index + 1).view(self.shape[1:], self.dtype)
 
     def view(self, shape: tuple[int, ...], dtype: Any) -> "Buffer":
-        viewed = replace(self, shape=shape, dtype=np.dtype(dtype))
+        viewed = Buffer(self.address, shape, np.dtype(dtype), self.owner)
         assert viewed.nbytes <= self.nbytes
         return viewed
 

@@ -1,10 +1,13 @@
 """The records that let a loop run without Python. Every backend reads them in these layouts."""
 
+import functools
+import struct
+
 import numpy as np
 
 from hotloop._graph.ops import MOST_TOTALS
 
-MOST_SOURCES = 32
+MOST_SOURCES = 64  # for the most inputs and outputs, and the gradients by both
 MOST_SETTINGS = 256
 HISTORY_LENGTH = 1024
 
@@ -47,3 +50,19 @@ RUN = np.dtype(
 def field_offset(record: np.dtype[np.void], name: str) -> int:
     assert record.fields is not None
     return record.fields[name][1]
+
+
+def write_fields(records: bytearray | memoryview, start: int, first: str, *values: float) -> None:
+    """Into the `RUN` record at `start`: the field `first` and those after it, or one array."""
+    packing, offset = _packing(first, len(values))
+    packing.pack_into(records, start + offset, *values)
+
+
+@functools.cache
+def _packing(first: str, count: int) -> tuple[struct.Struct, int]:
+    assert RUN.names
+    fields = [RUN[name] for name in RUN.names[RUN.names.index(first) :]]
+    kinds = [fields[0].base] * count if fields[0].shape else fields[:count]
+    assert count <= (fields[0].shape or (count,))[0]
+    letters = "".join({"i": "q", "u": "Q", "f": "d"}[each.kind] for each in kinds)
+    return struct.Struct(letters), field_offset(RUN, first)

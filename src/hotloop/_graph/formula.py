@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from hotloop._graph.expr import Expr, Scalar, apply, as_number
-from hotloop._graph.primitives import PRIMITIVES
+from hotloop._graph.primitives import COSTS, PRIMITIVES
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Formula:
     def emit(self, operations: Mapping[str, Callable[..., T]], arguments: Sequence[T]) -> list[T]:
         """Compute the results, with one function for each basic primitive and for `constant`."""
         assert len(arguments) == self.arity
-        basic, values = _expanded(self), list(arguments)
+        basic, values = expanded(self), list(arguments)
         for step in basic.steps:
             operands: list[Any] = [values[index] for index in step.operands] or [step.constant]
             values.append(operations[step.operation](*operands))
@@ -60,12 +60,12 @@ class Formula:
     @cached_property
     def cost(self) -> int:
         """About its instructions in float32 on a GPU."""
-        steps = _expanded(self).steps
-        return sum(PRIMITIVES[step.operation].cost for step in steps if step.operands)
+        steps = expanded(self).steps
+        return sum(COSTS[step.operation] for step in steps if step.operands)
 
     @property
     def basic_steps(self) -> tuple[Step, ...]:
-        return _expanded(self).steps
+        return expanded(self).steps
 
     def uses(self, argument: int) -> bool:
         return argument in self.results or any(argument in step.operands for step in self.steps)
@@ -136,8 +136,8 @@ def trace(function: Callable[..., Scalar | Sequence[Scalar]], arity: int) -> For
 
 
 @lru_cache(maxsize=1024)
-def _expanded(formula: Formula) -> Formula:
-    """In basic primitives alone."""
+def expanded(formula: Formula, but: tuple[str, ...] = ()) -> Formula:
+    """In basic primitives alone, `but` for those."""
     arguments = new_arguments(formula.arity)
     values: list[Scalar] = list(arguments)
     is_basic = True
@@ -145,14 +145,18 @@ def _expanded(formula: Formula) -> Formula:
         operands = [as_number(values[index]) for index in step.operands]
         if not operands:
             values.append(step.constant)
-        elif definition := PRIMITIVES[step.operation].definition:
-            values.append(definition(*operands))
+        elif (
+            (primitive := PRIMITIVES.get(step.operation))
+            and primitive.definition
+            and step.operation not in but
+        ):
+            values.append(primitive.definition(*operands))
             is_basic = False
         else:
             values.append(apply(step.operation, *operands))
     if is_basic:
         return formula
-    return _expanded(record(arguments, [values[index] for index in formula.results]))
+    return expanded(record(arguments, [values[index] for index in formula.results]), but)
 
 
 IDENTITY = trace(lambda x: x, 1)

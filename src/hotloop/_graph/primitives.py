@@ -282,3 +282,21 @@ PRIMITIVES: dict[str, Primitive] = {
         lambda y, dy, logit, target: [dy * (sigmoid(logit) - target), -(dy * logit)],
     ),
 }
+
+# What a GPU may put in the place of a basic primitive, once all derivatives are taken. No file
+# names these. Such a product is fused with the sum that takes it.
+APPROXIMATE_COSTS = {
+    "multiply_approx": 0,
+    "reciprocal_approx": 1,
+    "divide_approx": 5,
+    "sqrt_approx": 1,
+    "exp_approx": 2,
+    "expm1_approx": 6,
+    "log_approx": 2,
+    "log1p_approx": 6,
+    "tanh_approx": 1,
+    "erf_approx": 6,
+    "sin_approx": 3,
+    "cos_approx": 2,
+}
+COSTS = {name: each.cost for name, each in PRIMITIVES.items()} | APPROXIMATE_COSTS

@@ -57,7 +57,7 @@ def sample_values(sample: Sample, seed: int, draws: int, rows: int) -> NDArray[n
     words = words.reshape(pixels, -1)[:, : sample.width]
     if sample.threshold is None:
         return ((words >> 9) + 0.5) * 2.0**-23  # exact in float32, and neither 0 nor 1
-    return np.where(words >= sample.threshold, 1.0, 0.0)
+    return np.where(words >= sample.threshold, sample.scale, 0.0)
 
 
 def matrix_words(size: int, seed: int, time: int) -> Words:

@@ -160,9 +160,10 @@ class Gradient:
 
 @dataclass(frozen=True)
 class Sample:
-    """Random values, anew at each step: uniform in (0, 1), or zeros and ones.
+    """Random values, anew at each step: uniform in (0, 1), or a mask.
 
-    With a `threshold`, a value is 0 where its 32-bit random word is below that, and else 1.
+    With a `threshold`, a value is 0 where its 32-bit random word is below that, and else `scale`.
+    Kernels take both at run time, so a new dropout rate compiles nothing.
     """
 
     stream: int
@@ -170,6 +171,7 @@ class Sample:
     width: int
     pixels: int = 1
     rows: int | None = None
+    scale: float = 1.0
 
     @property
     def extent(self) -> Extent:

@@ -1,5 +1,7 @@
 """Reverse mode: from ops that compute some tensors, ops that compute gradients too."""
 
+import operator
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -7,14 +9,16 @@ from typing import NamedTuple
 from hotloop._graph import ops
 from hotloop._graph.derivatives import pull_back
 from hotloop._graph.emission import Emitter, Reduction, is_max
-from hotloop._graph.expr import Expr, as_number
+from hotloop._graph.expr import Expr, as_number, where
 from hotloop._graph.formula import new_arguments, record, record_used
 from hotloop._graph.takes import transposed
-from hotloop._graph.values import Gradient, Operand, Parameter, Sample, Tensor, is_vector
+from hotloop._graph.values import Gradient, Operand, Parameter, Sample, Tensor, Value, is_vector
+
+_LONG_COST = 8  # of a formula
 
 
 class Pullback(NamedTuple):
-    forward: list[ops.Op]  # in which the losses also write their gradients
+    forward: list[ops.Op]  # in which losses also write their gradients, and maps their slopes
     backward: list[ops.Op]
     grads: dict[Tensor, Tensor]  # of the tensors that have one
 
@@ -23,11 +27,12 @@ def vjp(
     forward: Sequence[ops.Op],
     by: Collection[Tensor | Parameter],
     seeds: Mapping[Tensor, Sequence[Tensor]] | None = None,
+    saves_slopes: bool = False,
 ) -> Pullback:
     """The gradients by `by`, and by all that follows from them. Nothing else is computed.
 
     They start from the losses that train, or else from `seeds`: gradients by some tensors. A value
-    that is used twice gets the sum.
+    that is used twice gets the sum. If it `saves_slopes`, a forward map may get one more result.
     """
     active: set[object] = set(by)
     for op in forward:
@@ -37,11 +42,14 @@ def vjp(
     for tensor, given in (seeds or {}).items():
         for seed in given:
             walk.add(tensor, seed)
-    rewritten = list(forward)
+    rewritten, readers = list(forward), Counter(v for op in forward for v in set(op.reads))
+    pooled = {value for op in forward if isinstance(op, ops.Pooling) for value in op.reads}
     for index, op in reversed(list(enumerate(forward))):
         if active.isdisjoint(op.reads):
             continue
-        if not isinstance(op, ops.Loss):
+        if saves_slopes and isinstance(op, ops.Map) and pooled.isdisjoint(op.outputs):
+            rewritten[index] = walk.through_slope(op, readers)
+        elif not isinstance(op, ops.Loss):
             walk.go_through(op)
         elif seeds is None:
             rewritten[index] = walk.start_at(op)
@@ -158,14 +166,44 @@ class _Walk(Emitter):
         x = op.input
         self.add(x, self.map(lambda x, mean, a, b: a + b * (x - mean), x.extent, x, *vectors))
 
-    def _through_map(self, op: ops.Map) -> None:
+    def through_slope(self, op: ops.Map, readers: Mapping[Value, int]) -> ops.Map:
+        """An activation saves its slope, where it would else save its input for a long formula.
+
+        The two then share their work, such as GELU's erf. A dropout's mask is in the slope too.
+        """
+        x, *others = [value for value in op.inputs if value in self._active]
+        y, *masks = op.outputs
+        is_alone = not others and x.extent == op.extent and not is_vector(x)
+        if not (is_alone and y in self.grads and self.grads.keys().isdisjoint(masks)):
+            self.go_through(op)
+            return op
+        assert isinstance(x, Tensor) and isinstance(y, Tensor)
+        arguments, parts = self._cheapest_derivative(op)
+        backward, reads = record_used(arguments, [part.term for part in parts])
+        saved = sum(value in masks or (value is x and readers[x] == 1) for value in reads)
+        if not parts or not (saved > 1 or (saved and x in reads and backward.cost >= _LONG_COST)):
+            self.go_through(op)
+            return op
+        values = op.formula.values(inputs := new_arguments(op.formula.arity))
+        by_inputs = pull_back(op.formula, values, {0: as_number(1)})
+        formula = record(inputs, [*op.formula(*inputs), by_inputs[op.inputs.index(x)]])
+        # As ReLU's own derivative does, it must turn an infinite gradient into zero.
+        is_gated = any(step.operation == "where" for step in backward.steps)
+        scaled = _gated_product if is_gated else operator.mul
+        self.add(x, self.map(scaled, op.extent, self.grads[y], slope := x.like()))
+        return ops.Map(formula, op.inputs, (*op.outputs, slope))
+
+    def _cheapest_derivative(self, op: ops.Map) -> tuple[dict[Operand, Expr], list[_Part]]:
         """It reads the map's results or computes them again, whichever reads fewer tensors."""
         random = op.formula.made_only_of(
             [index for index, operand in enumerate(op.inputs) if isinstance(operand, Sample)]
         )
         saved_random = [i for i, number in enumerate(op.formula.results) if number in random]
         options = [self._derivative(op, saved) for saved in (range(len(op.outputs)), saved_random)]
-        arguments, parts = min(options, key=lambda option: _tensors_read(*option))
+        return min(options, key=lambda option: _tensors_read(*option))
+
+    def _through_map(self, op: ops.Map) -> None:
+        arguments, parts = self._cheapest_derivative(op)
         terms, positions = _distinct(list(arguments.values()), [part.term for part in parts])
         # A term that is an argument, such as the gradient of a sum, needs no op.
         by_expr = {expr: operand for operand, expr in arguments.items()}
@@ -238,6 +276,10 @@ class _Walk(Emitter):
             return -value if part.sign < 0 else value
 
         return self.map(product, total.extent, total, *part.factors)
+
+
+def _gated_product(dy: Expr, slope: Expr) -> Expr:
+    return where(abs(slope) <= 0, 0, dy * slope)
 
 
 def _parameter_gradients(op: ops.Op, dy: Tensor) -> list[ops.GradientOp]:

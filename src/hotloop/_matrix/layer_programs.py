@@ -78,9 +78,8 @@ class LayerProgram:
         layout, real = backend.layout(traced.parameters), backend.real
         shapes = (layout.size,), (layout.trained_size,), (0, layout.trained_size)
         parameters, gradients, optimizer_state = (backend.zeros(shape, real) for shape in shapes)
-        storage = Storage(
-            layout, 1, parameters, gradients, optimizer_state, backend.zeros((1,), COUNTERS)
-        )
+        counters = backend.zeros((1,), COUNTERS)
+        storage = Storage(layout, 1, parameters, lambda: gradients, optimizer_state, counters)
         self.program = backend.compile(traced.graph, rows, storage)
         self.program.bind(Feed({}, rows, rows, seed=0))
         *self._inputs, self.result = map(self._images, (*traced.inputs, traced.result))

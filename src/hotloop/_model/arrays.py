@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from hotloop import _checks as checks
 from hotloop._backends.interface import Backend
-from hotloop._backends.memory import Buffer, require_host_memory
+from hotloop._backends.memory import CHECKED_BYTES, Buffer, require_host_memory
 from hotloop._errors import InputError
 from hotloop._foreign_arrays import as_numpy
 from hotloop._graph.lowering.lowering import Source
@@ -145,14 +145,18 @@ def require_real(name: str, dtype: np.dtype[Any]) -> None:
 
 
 def contiguous(array: Array, dtype: Any) -> Array:
-    if array.dtype != dtype or not array.flags.c_contiguous:
-        require_host_memory(array.size * np.dtype(dtype).itemsize, f"the data as {np.dtype(dtype)}")
+    if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    if (nbytes := array.size * np.dtype(dtype).itemsize) >= CHECKED_BYTES:
+        require_host_memory(nbytes, f"the data as {np.dtype(dtype)}")
     with np.errstate(over="ignore"):
         return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
 
 
 def require_finite(name: str, array: Array) -> None:
     if array.dtype.kind != "f" or not array.size:
+        return
+    if array.size <= _BLOCK_VALUES and np.isfinite(array).all():
         return
     # Block by block, so that the temporary array stays in the cache.
     rows = np.atleast_1d(array)
@@ -286,7 +290,9 @@ def validation_pair(validation: Any) -> tuple[Any, Any]:
 
 def named_weights(weights: Any, network: Network, real: Real) -> dict[str, Array]:
     if not isinstance(weights, Mapping):
-        raise InputError(f"weights must be a dict of arrays by name, not {type(weights).__name__}")
+        raise InputError(
+            f"weights must be a dict of arrays by name, or a Model, not {type(weights).__name__}"
+        )
     shapes = {name: spec.shape for name, spec in network.weights.items()}
     checked = {}
     for name, value in weights.items():

@@ -15,7 +15,7 @@ from hotloop._backends.memory import Buffer
 from hotloop._backends.view import MOST_DIMENSIONS, View, copy_axes
 from hotloop._errors import InputError
 from hotloop._foreign_arrays import resolved
-from hotloop._graph.expr import where
+from hotloop._graph.expr import floor, where
 from hotloop._graph.formula import Formula, trace
 from hotloop._graph.ops import ALIGNMENT
 from hotloop._model import arrays, rounding
@@ -24,6 +24,7 @@ from hotloop._model.comparison import RowShape
 from hotloop._model.engine import Engine
 from hotloop.losses import Loss
 
+_IS_NO_LABEL = trace(lambda y, largest, whole: (y < 0) + (y > largest) + whole * (floor(y) < y), 3)
 _IS_FAR_FROM_ZERO = trace(lambda value: where(abs(value) < rounding.FAR_FROM_ZERO, 0, 1), 1)
 
 
@@ -75,7 +76,8 @@ def valid_targets(
     if not math.isfinite(_sum(engine, targets)):
         return None
     if rule and (labels := rule[0]._target_rule):
-        if _any(engine, name, labels.is_broken, targets, float(math.prod(rule[1]))):
+        bounds = float(labels.largest(math.prod(rule[1]))), float(labels.is_whole)
+        if _any(engine, name, _IS_NO_LABEL, targets, *bounds):
             return None
     elif rounding.may_round(view.dtype, real) and _any(engine, name, _IS_FAR_FROM_ZERO, targets):
         return None

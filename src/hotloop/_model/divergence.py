@@ -33,9 +33,13 @@ class NotFiniteError(Exception):
         self.is_counted = is_counted  # whether the counters have moved past that step
 
 
+def overflow() -> NotFiniteError:
+    return NotFiniteError("a weight's update overflowed", is_counted=True)
+
+
 def check_finite(status: Any) -> None:
     if status["overflowed"]:
-        raise NotFiniteError("a weight's update overflowed", is_counted=True)
+        raise overflow()
     if status["diverged"]:
         raise NotFiniteError("the loss became NaN or infinite", is_counted=False)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -57,6 +58,9 @@ class Engine:
         state.load(learned, seed)
         self.state, self.storage = state, state.storage
         self._programs = Programs()
+        self.small_calls = Programs()
+        # For each model whose weights it has taken: the last blend, and its steps on the device.
+        self.blends: WeakKeyDictionary[Engine, tuple[float, Any]] = WeakKeyDictionary()
         self.widest = max(map(widest_row, network.forward.values()))
         self._own_counters: dict[str, Buffer] = {}
 
@@ -69,7 +73,9 @@ class Engine:
         """
         compiled: Compiled | None = self._programs.by_last_use.pop((key, capacity), None)
         if compiled is None:
-            self._programs.trim(lambda kept: len(kept) < _KEPT_PROGRAMS)
+            if len(self._programs.by_last_use) >= _KEPT_PROGRAMS:
+                self._programs.trim(lambda kept: len(kept) < _KEPT_PROGRAMS)
+                self.small_calls.clear()  # which hold their programs
             step, storage = build(), self.storage
             if counters and step.draws:
                 if counters not in self._own_counters:

@@ -15,7 +15,7 @@ from hotloop._model.comparison import RowShape
 from hotloop._model.engine import Engine
 from hotloop._model.ids import check_exact
 from hotloop._model.needs import needs_of
-from hotloop._model.network import MOST_ARRAYS, checked_shape
+from hotloop._model.network import MOST_ARRAYS, Network, checked_shape
 from hotloop._model.objective import Objective
 from hotloop.nn import Normalize
 
@@ -34,8 +34,9 @@ def checked_inputs(
 ) -> Named:
     """For `function`, or else for the network. Training needs rows, and finite values."""
     network, checked = engine.network, []
-    needs = needs_of(function or network.forward[False])
-    for (name, x), shape, paths in zip(named, needs.shapes, needs.first_layers, strict=True):
+    needs = needs_of(function := function or network.forward[False])
+    scalings = scalings_of(network, function)
+    for (name, x), shape, scaling in zip(named, needs.shapes, scalings, strict=True):
         placed = device_arrays.inputs(engine, name, x, shape)
         array = placed or arrays.numeric(name, x)
         if is_for_training:
@@ -45,8 +46,6 @@ def checked_inputs(
                 device_arrays.require_finite(engine, name, array)
         else:
             given = array.shape
-            layers = map(network.tree.members.get, paths)
-            scaling = next((layer for layer in layers if type(layer) is Normalize), None)
             array = arrays.inputs(name, array, shape, engine.backend.real, scaling)
             if is_for_training:
                 arrays.require_finite(name, array.reshape(given))
@@ -58,6 +57,12 @@ def checked_inputs(
         }
         check_exact(needs.ids, given_ids)
     return checked
+
+
+def scalings_of(network: Network, function: Function) -> list[Normalize | None]:
+    """For each input, a `Normalize` that takes it as it is."""
+    by_input = (map(network.tree.members.get, paths) for paths in needs_of(function).first_layers)
+    return [next((each for each in some if type(each) is Normalize), None) for some in by_input]
 
 
 def _as_given(engine: Engine, name: str, array: Any) -> Array:

@@ -58,6 +58,35 @@ def id_checks(
     return checks
 
 
+def counts_by_column(all_checks: Iterable[IdChecks]) -> dict[int, NDArray[Any]] | None:
+    """For each input with ids, how many each column may name: infinity for other columns.
+
+    None if some ids on the host are more than values of the data.
+    """
+    moves = op.Input | op.Reshape | op.Slice | op.Transpose | op.Concat | op.Broadcast | op.Index
+    found: dict[int, NDArray[Any]] = {}
+    for checks in all_checks:
+        starts = np.cumsum([0, *(each.size for each in checks.inputs)])
+        for node in (node for node in checks.on_host if node.has_batch):
+            if not all(isinstance(each.operation, moves) for each in reachable([node])):
+                return None
+            assert isinstance(node.operation, op.Index)
+            numbered = {
+                each: np.arange(start, start + each.size, dtype=float).reshape(1, *each.sizes)
+                for each, start in zip(checks.inputs, starts, strict=False)
+            }
+            numbers = evaluate(node, numbered).ravel().astype(np.intp)
+            for index, each in enumerate(checks.inputs):
+                own = numbers[(numbers >= starts[index]) & (numbers < starts[index + 1])]
+                if own.size:
+                    counts, own = (
+                        found.setdefault(index, np.full(each.size, np.inf)),
+                        own - starts[index],
+                    )
+                    counts[own] = np.minimum(counts[own], node.operation.count)
+    return found
+
+
 def check_constant_ids(function: Function) -> None:
     """So that the error comes as soon as it is traced."""
     indices = (n for n in function.nodes if isinstance(n.operation, op.Index) and not n.has_batch)

@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 
 from hotloop import _checks as checks
-from hotloop._backends.host import shared_array
 from hotloop._backends.interface import Feed, Program
 from hotloop._backends.memory import Buffer, require_host_memory
-from hotloop._backends.tasks import DLPACK_CPU
 from hotloop._errors import InputError
 from hotloop._graph.traced.nodes import Function, packed
-from hotloop._model import arrays, device_arrays, examples, rounding, steps
+from hotloop._model import arrays, device_arrays, examples, rounding, small_prediction, steps
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.comparison import squeezed
 from hotloop._model.engine import Compiled, Engine, bound
@@ -22,7 +20,9 @@ from hotloop._model.examples import Data, Named
 from hotloop._model.needs import needs_of
 from hotloop._model.network import MOST_ARRAYS
 from hotloop._model.pacing import Pacer
+from hotloop._model.results import checked_results
 from hotloop._model.scores import Scores
+from hotloop._model.small_calls import as_given
 
 # Host data visits the device in parts of this size, so its length is not limited by the device.
 _PART_BYTES = 256 << 20
@@ -32,11 +32,14 @@ _LOSS_TOLERANCE = 1e-5
 
 def predict(engine: Engine, x: Any, out: Any) -> Any:
     network = engine.network
-    inputs = examples.checked_inputs(engine, arrays.named_inputs("x", x, network))
-    outs = (
-        [] if out is None else [each for _, each in arrays.named_like_outputs("out", out, network)]
-    )
-    return outputs_of(engine, network.forward[False], inputs, outs)
+    if network.has_several_inputs:
+        named = [(n, as_given(engine, n, each)) for n, each in arrays.named_inputs("x", x, network)]
+    else:
+        named = [("x", as_given(engine, "x", x))]
+    outs = () if out is None else [a for _, a in arrays.named_like_outputs("out", out, network)]
+    if (result := small_prediction.predict(engine, named, outs)) is not None:
+        return result
+    return outputs_of(engine, network.forward[False], examples.checked_inputs(engine, named), outs)
 
 
 def apply(engine: Engine, function: Any, given: Sequence[Any]) -> Any:
@@ -62,9 +65,7 @@ def outputs_of(engine: Engine, function: Function, inputs: Named, outs: Sequence
     arrays.check_ids_in(needs.ids, inputs, engine.backend)
     shapes = [tuple(data.rows if n is None else n for n in node.shape) for node in function.outputs]
     if outs:
-        results = [device_arrays.results(engine, out) or _host_results(out) for out in outs]
-        for index, (each, shape) in enumerate(zip(results, shapes, strict=True)):
-            _check_results(each, [*data.sources.values(), *results[:index]], shape, real)
+        results = checked_results(engine, outs, shapes, data)
     else:
         require_host_memory(sum(map(math.prod, shapes)) * real.itemsize, "the predictions")
         outs = results = [np.empty(shape, real) for shape in shapes]
@@ -116,38 +117,6 @@ def _run(engine: Engine, compiled: Compiled, data: Examples, results: Sequence[A
 def _parts(rows: int, capacity: int, nbytes: int) -> list[tuple[int, int]]:
     length = capacity * max(1, _PART_BYTES * rows // (nbytes * capacity))
     return [(start, min(start + length, rows)) for start in range(0, rows, length)]
-
-
-def _host_results(out: Any) -> Any:
-    """A `Matrix` on the CPU, or the like, is written where it lies."""
-    is_on_host = hasattr(out, "__dlpack_device__") and out.__dlpack_device__()[0] == DLPACK_CPU
-    return shared_array(out) if is_on_host else out
-
-
-def _check_results(
-    results: Any, others: Sequence[Any], shape: tuple[int, ...], real: np.dtype[Any]
-) -> None:
-    if not isinstance(results, Buffer | np.ndarray):
-        kind = type(results).__name__
-        raise InputError(f"out must be a NumPy array or an array on the model's device, not {kind}")
-    if results.shape != shape or results.dtype != real:
-        raise InputError(
-            f"out is {results.dtype} of shape {results.shape}, but must be {real} of shape {shape}"
-        )
-    if isinstance(results, np.ndarray) and not results.flags.writeable:
-        raise InputError("out is read-only")
-    if any(_overlap(results, other) for other in others):
-        raise InputError("out overlaps x" + ", or itself" * (len(others) > 1))
-
-
-def _overlap(first: Array | Buffer, second: Array | Buffer) -> bool:
-    if isinstance(first, Buffer) and isinstance(second, Buffer):
-        return -first.nbytes < first.address - second.address < second.nbytes
-    return (
-        isinstance(first, np.ndarray)
-        and isinstance(second, np.ndarray)
-        and np.may_share_memory(first, second)
-    )
 
 
 class Evaluator:

@@ -246,6 +246,20 @@ class Learner:
             self._updating = Updating(_update.structure_of(self.optimizer), cohorts)
         return self._updating._replace(averages=self.average is not None)
 
+    @property
+    def update_state(self) -> tuple[Any, ...]:
+        """While this stays equal, so do a step's program and its settings."""
+        return (
+            self._updating,
+            self.frozen,
+            self.optimizer,
+            self.schedule_states,
+            self._missed,
+            self.fit_steps,
+            self.average,
+            self.engine.seed,
+        )
+
     def settings(self, updating: Updating, lr: float | None = None) -> Settings:
         """`lr` replaces the rate for one step."""
         optimizer = self.optimizer

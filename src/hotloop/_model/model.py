@@ -18,7 +18,7 @@ from hotloop._extras import require_extra
 from hotloop._files import PathLike
 from hotloop._final import Final
 from hotloop._graph.traced.nodes import packed
-from hotloop._model import arrays, exporting, inference, model_file, report, stepping
+from hotloop._model import blending, exporting, inference, model_file, report, stepping
 from hotloop._model.arrays import Array
 from hotloop._model.classification import Classifier
 from hotloop._model.learner import Learner, Where, check_optimizer
@@ -355,15 +355,27 @@ class Model(Final):
         """Copies, named and shaped as in the `state_dict` of the same PyTorch module."""
         return self._learner.engine.state.weights()
 
-    @_locked
-    def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
-        """Replace the named weights. The others and the optimizer's state stay."""
-        engine = self._learner.engine
-        checked = arrays.named_weights(weights, engine.network, engine.backend.real)
-        self._stepper.outdate()
-        engine.state.write(engine.storage.parameters, checked)
-        if self._learner.average:
-            engine.state.set_averages(checked)
+    def set_weights(self, weights: "Mapping[str, ArrayLike] | Model", *, blend: float = 1) -> None:
+        """Replace the named weights, or take a model's. The others and the optimizer's state stay.
+
+        With `blend`, each moves only that part of the way, as a target network's do. Between two
+        models of one shape on one device, nothing passes through the host.
+        """
+        blend = checks.number("blend", blend, 0, 1)
+        source = weights if isinstance(weights, Model) else self
+        # In one order, so that two threads that copy opposite ways never wait for each other.
+        first, second = (self, source) if id(self) < id(source) else (source, self)
+        with self._write_lock, first._lock, second._lock:
+            learner, engine = self._learner, source._learner.engine
+            if source is weights and (steps := blending.on_device(learner, engine, blend)):
+                self._stepper.outdate()
+                engine.backend.synchronize()
+                learner.engine.operations.run(steps)
+                learner.engine.backend.synchronize()
+                return
+            checked = blending.checked(learner, source.weights() if source is weights else weights)
+            self._stepper.outdate()
+            blending.from_host(learner, checked, blend)
 
     @_locked
     def gradients(self) -> dict[str, Array]:

@@ -96,8 +96,7 @@ def explanation(learner: Learner, batch_size: int, function: Any, given: Sequenc
             f"Plan: {explanation.plan}, on {backend.name} in {backend.precision}, "
             f"for a training step{rows}. {explanation.reason}",
             *map(printable, explanation.lines),
-            f"Memory: {format_bytes(engine.state.nbytes)} of weights, gradients "
-            "and optimizer state; "
-            f"{format_bytes(explanation.working_bytes)} of working buffers.",
+            f"Memory: {format_bytes(engine.state.nbytes)} of weights and optimizer state; "
+            f"{format_bytes(explanation.working_bytes)} of working buffers and gradients.",
         ]
     )

@@ -1,5 +1,6 @@
 """Data that lies so far from zero that the model's float type loses the differences in it."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -29,11 +30,28 @@ def exact(values: NDArray[Any]) -> NDArray[Any]:
     return values.astype(np.longdouble if is_wide else np.float64)
 
 
+def surely_keeps_targets(given: NDArray[Any], real: np.dtype[Any]) -> bool:
+    """A quick answer for the usual targets: near zero, or with a wide first column."""
+    if len(given) < _FEWEST_ROWS or not may_round(given.dtype, real):
+        return True
+    ends = float(np.minimum.reduce(given, None)), float(np.maximum.reduce(given, None))
+    if (largest := max(-ends[0], ends[1])) < FAR_FROM_ZERO:
+        return True
+    if given.size > _SAMPLED_VALUES:
+        return False
+    # Two rows that are d apart make the variance at least d^2 / (2 rows).
+    spread = ends[1] - ends[0] if given.size == len(given) else _first_column_spread(given)
+    return _LARGEST_ERROR * spread > largest * float(np.finfo(real).eps) * math.sqrt(given.size)
+
+
+def _first_column_spread(given: NDArray[Any]) -> float:
+    column = given.reshape(len(given), -1)[:, 0]
+    return float(column.max()) - float(column.min())
+
+
 def check_targets(name: str, given: NDArray[Any], real: np.dtype[Any]) -> None:
     """`given` is (rows, outputs), and finite as `real`. A loss sums over outputs, as this does."""
-    if len(given) < _FEWEST_ROWS or not may_round(given.dtype, real):
-        return
-    if given.min() > -FAR_FROM_ZERO and given.max() < FAR_FROM_ZERO:
+    if surely_keeps_targets(given, real):
         return
     values = _sample(given)
     errors = np.where(abs(values) < FAR_FROM_ZERO, 0, values.astype(real) - values)
@@ -46,11 +64,15 @@ def check_targets(name: str, given: NDArray[Any], real: np.dtype[Any]) -> None:
             raise _refusal(name, column.mean(), column.std(), real)
 
 
-def check_inputs(name: str, given: NDArray[Any], mean: Any, std: Any, real: np.dtype[Any]) -> None:
+def may_lose_inputs(dtype: np.dtype[Any], mean: Any, std: Any, real: np.dtype[Any]) -> bool:
     """For a first layer that computes (x - mean) / std: it gets x and the mean rounded."""
-    if not may_round(given.dtype, real) or not given.size:
-        return
-    if max(map(abs, mean)) * np.finfo(real).eps <= _LARGEST_ERROR * min(std):
+    return may_round(dtype, real) and bool(
+        max(map(abs, mean)) * np.finfo(real).eps > _LARGEST_ERROR * min(std)
+    )
+
+
+def check_inputs(name: str, given: NDArray[Any], mean: Any, std: Any, real: np.dtype[Any]) -> None:
+    if not (given.size and may_lose_inputs(given.dtype, mean, std, real)):
         return
     values = _sample(given)
     mean, std = (np.repeat(each, values.shape[1] // len(each)) for each in (mean, std))

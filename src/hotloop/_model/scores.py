@@ -37,25 +37,28 @@ class Readout:
             if math.isnan(totals[slot]):
                 raise bad_id(node)
 
+    def loss_of_step(self, totals: Any, rows: int) -> float:
+        return _score(self.loss, totals, rows, 1)
+
     def scores(self, totals: Any, rows: int, batch_size: int) -> Scores:
         """Of a pass over so many rows."""
         self.check_ids(totals)
-        steps = math.ceil(rows / batch_size)
-        divisors = {"weight": float(totals[WEIGHT_SUM]), "rows": rows, "steps": steps, None: 1}
-
-        def score(summands: Sequence[Summand]) -> float:
-            # A pass without weight has a loss of zero.
-            pairs = ((each, divisors[each.divisor]) for each in summands)
-            return sum(
-                (float(totals[s.slot]) / (d / s.factor) for s, d in pairs if d and s.factor), 0.0
-            )
-
+        of_pass = totals, rows, math.ceil(rows / batch_size)
         return Scores(
-            score(self.loss),
-            score(self.accuracy) if self.accuracy else None,
-            {name: score(summands) for name, summands in self.terms.items()},
-            {name: score(summands) for name, summands in self.metrics.items()},
+            _score(self.loss, *of_pass),
+            _score(self.accuracy, *of_pass) if self.accuracy else None,
+            {name: _score(summands, *of_pass) for name, summands in self.terms.items()},
+            {name: _score(summands, *of_pass) for name, summands in self.metrics.items()},
         )
+
+
+def _score(summands: Sequence[Summand], totals: Any, rows: int, steps: int) -> float:
+    divisors = {"weight": float(totals[WEIGHT_SUM]), "rows": rows, "steps": steps, None: 1}
+    score = 0.0
+    for slot, factor, divisor in summands:
+        if factor and divisors[divisor]:  # a pass without weight has a loss of zero
+            score += float(totals[slot]) / (divisors[divisor] / factor)
+    return score
 
 
 @dataclass(kw_only=True)

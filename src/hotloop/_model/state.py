@@ -1,5 +1,6 @@
 """What a model has learned: on its device, and apart from any."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -85,23 +86,32 @@ class State:
         """
         layout, real = backend.layout(network.parameters.values()), backend.real
         arrays = max(map(len, state_names.values()), default=0) + averages
-        shapes = (layout.size,), (layout.trained_size,), (arrays, layout.trained_size)
+        shapes = (layout.size,), (arrays, layout.trained_size)
         what = f"a model of {network.parameter_count:,} parameters"
         backend.require_memory(members * sum(map(math.prod, shapes)) * real.itemsize, what)
-        wholes = [backend.allocate((members, *shape), real) for shape in shapes]
-        wholes.append(backend.allocate((members, 1), COUNTERS))
-        backend.fill(wholes[1], 0)  # the gradients, whose padding no kernel need write
+        parameters, optimizer_state = (backend.allocate((members, *each), real) for each in shapes)
+        counters = backend.allocate((members, 1), COUNTERS)
         require_host_memory(3 * layout.size * real.itemsize, what)
-        parts = ([whole.row(index) for whole in wholes] for index in range(members))
-        return [
-            cls(network, backend, state_names, Storage(layout, members - index, *buffers))
-            for index, buffers in enumerate(parts)
-        ]
+
+        @functools.cache
+        def all_gradients() -> Buffer:
+            nbytes = members * layout.trained_size * real.itemsize
+            backend.require_memory(nbytes, f"the gradients of {what}")
+            return backend.zeros((members, layout.trained_size), real)  # no kernel writes padding
+
+        def storage(member: int) -> Storage:
+            def gradients() -> Buffer:
+                return all_gradients().row(member)
+
+            state = optimizer_state.row(member), counters.row(member)
+            return Storage(layout, members - member, parameters.row(member), gradients, *state)
+
+        return [cls(network, backend, state_names, storage(index)) for index in range(members)]
 
     @property
     def nbytes(self) -> int:
-        storage = self.storage
-        return storage.parameters.nbytes + storage.gradients.nbytes + storage.optimizer_state.nbytes
+        """Without the gradients."""
+        return self.storage.parameters.nbytes + self.storage.optimizer_state.nbytes
 
     def load(self, learned: Learned | None, *seeds: int) -> None:
         """Load a member for each seed: with `learned`, or without it anew from that seed."""

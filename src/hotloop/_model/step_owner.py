@@ -10,18 +10,18 @@ class StepOwner:
 
     def __init__(self) -> None:
         self._current: int | None = None
-        self._is_finished = False
+        self.is_finished = False
         self._overtaken: dict[int, bool] = {}  # and whether that thread's step was finished
 
-    def take(self) -> None:
+    def take(self, is_finished: bool = False) -> None:
         """For a call that replaces the activations or the gradients."""
         if self._current is not None:
-            self._overtaken[self._current] = self._is_finished
-        self._current, self._is_finished = threading.get_ident(), False
+            self._overtaken[self._current] = self.is_finished
+        self._current, self.is_finished = threading.get_ident(), is_finished
         self._overtaken.pop(self._current, None)
 
     def finish(self) -> None:
-        self._is_finished = True
+        self.is_finished = True
 
     def join(self) -> None:
         """For a `backward`. A thread whose own step is over can only mean the present one."""

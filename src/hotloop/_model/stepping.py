@@ -6,19 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from hotloop._errors import InputError
+from hotloop._backends.interface import Settings
+from hotloop._backends.launcher import Outcome
+from hotloop._errors import DivergenceError, InputError
 from hotloop._graph.traced.nodes import Node, packed
 from hotloop._graph.values import Parameter
-from hotloop._model import arrays, device_arrays, examples, steps
+from hotloop._model import arrays, device_arrays, examples, small_step, steps
 from hotloop._model.arrays import Array, Examples
-from hotloop._model.divergence import FailedStep, NotFiniteError, batch_on_host, check_finite
+from hotloop._model.divergence import (
+    FailedStep,
+    NotFiniteError,
+    batch_on_host,
+    check_finite,
+    overflow,
+)
 from hotloop._model.examples import Data, Named
-from hotloop._model.learner import Learner
+from hotloop._model.learner import Learner, Updating
 from hotloop._model.needs import needs_of
 from hotloop._model.passes import Pass
 from hotloop._model.state import Arrays
 from hotloop._model.step_owner import StepOwner
 from hotloop._model.steps import STAGE, Staging
+
+_DONE = Outcome.DONE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +77,26 @@ class Stepper:
         self._learner, self._forward = learner, None
 
     def train_step(self, x: Any, y: Any, lr: float | None) -> float:
+        step, given = small_step.find(self._learner, x, y)
+        # On a GPU, a refused batch would overwrite gradients that still await their update.
+        if step and (self._owner.is_finished or self._gradient_loss is None):
+            step.follow(self._learner, given, lr)
+            forward, loss, rows = self._forward, self._gradient_loss, given[0].shape[0]
+            self._forward = self._gradient_loss = None
+            if (outcome := step.call.run(rows, given)) is _DONE:
+                self._owner.take(is_finished=True)
+                self._with_gradients = step.with_gradients
+                loss = step.call.step.readout.loss_of_step(step.call.launcher.totals, rows)
+                self._gradient_loss = loss
+                return loss
+            if outcome is Outcome.OVERFLOWED:
+                data = examples.supervised(self._learner.engine, x, y)
+                raise self._failure(overflow(), data, step.updating, step.settings)
+            self._forward = forward
+            self._gradient_loss = loss if outcome is Outcome.REFUSED else None
+        return self._full_step(x, y, lr)
+
+    def _full_step(self, x: Any, y: Any, lr: float | None) -> float:
         learner, engine = self._learner, self._learner.engine
         objective, batch = data = examples.supervised(engine, x, y)
         capacity = engine.batch_capacity(batch.rows, objective.widest)
@@ -75,20 +105,22 @@ class Stepper:
         )
         settings = learner.settings(updating, lr)
         self.forget()
-        self._owner.take()
-        self._owner.finish()
+        self._owner.take(is_finished=True)
         try:
             check_finite(engine.run_once(compiled, STAGE, batch, settings))
         except NotFiniteError as fault:
-            failed = FailedStep.of(fault, learner, updating, settings)
-            on_host = data._replace(
-                examples=batch_on_host(batch, range(batch.rows), engine.backend)
-            )
-            raise failed.error(failed.replay(on_host)) from None
+            raise self._failure(fault, data, updating, settings) from None
         totals = compiled.program.totals(range(1))[0]
         self._gradient_loss = compiled.step.readout.scores(totals, batch.rows, batch.rows).loss
         self._with_gradients = learner.gradients(objective, batch.variant).parameters
         return self._gradient_loss
+
+    def _failure(
+        self, fault: NotFiniteError, data: Data, updating: Updating, settings: Settings
+    ) -> DivergenceError:
+        failed, batch = FailedStep.of(fault, self._learner, updating, settings), data.examples
+        on_host = batch_on_host(batch, range(batch.rows), self._learner.engine.backend)
+        return failed.error(failed.replay(data._replace(examples=on_host)))
 
     def forward(self, x: Any, training: bool) -> Any:
         engine, network = self._learner.engine, self._learner.network

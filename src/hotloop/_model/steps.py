@@ -165,7 +165,8 @@ def gradients(
 ) -> Gradients:
     lowering = lowering_for(network, variant, objective.roots(True), True, frozen)
     readout = _add_scores(lowering, objective, True, variant.weighted)
-    forward, backward, _ = vjp(pool_before_maps(merged(lowering.ops)), trainable(network, frozen))
+    with_losses = pool_before_maps(merged(lowering.ops))
+    forward, backward, _ = vjp(with_losses, trainable(network, frozen), saves_slopes=True)
     reached = set(with_gradients(backward))
     parameters = tuple(parameter for parameter in network.trained if parameter in reached)
     return Gradients((*forward, *backward, *lowering.closing_ops), parameters, readout)

@@ -7,8 +7,6 @@ from numpy.typing import ArrayLike, NDArray
 from hotloop import _checks as checks
 from hotloop import nn
 from hotloop._errors import InputError
-from hotloop._graph.expr import floor, where
-from hotloop._graph.formula import trace
 from hotloop.losses._loss import ClassifierLoss, TargetRule
 
 
@@ -25,9 +23,8 @@ class CrossEntropy(ClassifierLoss):
 
     _name = "cross_entropy"
     _target_rule = TargetRule(
-        trace(
-            lambda t, outputs: where(t < 0, 1, where(floor(t) < t, 1, where(t < outputs, 0, 1))), 2
-        ),
+        lambda outputs: outputs - 1,
+        True,
         "a label must be a whole number from 0 to {last}, one for each output",
     )
 

@@ -1,4 +1,5 @@
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -6,15 +7,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop._errors import InputError
-from hotloop._graph.formula import Formula
-from hotloop._graph.numpy_emitter import evaluate
 
 
 class TargetRule(NamedTuple):
-    """Which finite targets mean something to a loss."""
+    """Which targets mean something to a loss: those from 0 to `largest(outputs)`."""
 
-    is_broken: Formula  # from (target, the number of outputs) to 1 or 0
+    largest: Callable[[int], int]
+    is_whole: bool
     text: str  # may have the field {last}: the last output's number
+
+    def are_met(self, targets: NDArray[Any], outputs: int) -> NDArray[np.bool_]:
+        is_inside = (targets >= 0) & (targets <= self.largest(outputs))
+        is_exact = not self.is_whole or targets.dtype.kind != "f"
+        return is_inside if is_exact else is_inside & (np.floor(targets) == targets)
+
+    def is_met(self, targets: NDArray[Any], outputs: int) -> bool:
+        return bool(self.are_met(targets, outputs).all())
 
 
 @dataclass(frozen=True)
@@ -49,13 +57,10 @@ class Loss(ABC):
         return output_shape
 
     def _check_targets(self, name: str, targets: NDArray[Any], outputs: int) -> None:
-        if self._target_rule is None:
-            return
-        (wrong,) = evaluate(self._target_rule.is_broken, targets, np.float64(outputs))
-        if wrong.any():
-            row, column = divmod(int(wrong.argmax()), targets.shape[1])
-            rule = self._target_rule.text.format(last=outputs - 1)
-            raise InputError(f"{name} has {targets[row, column]:.10g} in row {row}, but {rule}")
+        if (rule := self._target_rule) and not rule.is_met(targets, outputs):
+            row, column = divmod(int(rule.are_met(targets, outputs).argmin()), targets.shape[1])
+            text = rule.text.format(last=outputs - 1)
+            raise InputError(f"{name} has {targets[row, column]:.10g} in row {row}, but {text}")
 
     @property
     def _weighs_rows(self) -> bool:

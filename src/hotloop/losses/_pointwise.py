@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 
 from hotloop import _checks as checks
 from hotloop import nn
-from hotloop._graph.expr import where
-from hotloop._graph.formula import trace
 from hotloop.losses._loss import ClassifierLoss, Loss, TargetRule
 
 
@@ -66,7 +64,8 @@ class BinaryCrossEntropy(ClassifierLoss):
 
     _name = "binary_cross_entropy"
     _target_rule = TargetRule(
-        trace(lambda target, _: where(target < 0, 1, where(target > 1, 1, 0)), 2),
+        lambda outputs: 1,
+        False,
         "a binary_cross_entropy label must be from 0 to 1",
     )
 

@@ -23,4 +23,4 @@ class Dropout(Layer):
         if not self.training or self.p == 0:
             # A new tensor, so that a loss never takes a softmax before it for the last layer.
             return x.reshape(x.shape)
-        return x * bernoulli_like(x, 1 - self.p) * (1 / (1 - self.p) if self.p < 1 else 0.0)
+        return x * (bernoulli_like(x, 1 - self.p) * (1 / (1 - self.p) if self.p < 1 else 0.0))

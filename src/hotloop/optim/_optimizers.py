@@ -1,5 +1,6 @@
 """Optimizers, with PyTorch's formulas and defaults."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -55,7 +56,9 @@ class Method(Optimizer):
         return (("*", self),)
 
     def _with_lr(self, lr: Rate) -> Self:
-        return replace(self, lr=lr)  # type: ignore[type-var]
+        changed = copy.copy(self)  # a loop may do this at each step, and `replace` checks all again
+        checks.assign(changed, lr=checked_rate(lr))
+        return changed
 
     def _with_weight_decay(self, weight_decay: float) -> Self:
         return replace(self, weight_decay=weight_decay)  # type: ignore[type-var]

@@ -1,9 +1,11 @@
-"""The two graphs of a `Module`. Neither keeps anything: the backward one goes forward again.
+"""The graphs of a `Module`: a forward one, and a backward one that goes forward again; or both as
+two stages of one graph, which keeps the activations between them.
 
 Input i is the array "x{i}" and output i "y{i}". The gradients by them are "dx{i}" and "dy{i}".
 """
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 
 from hotloop._graph import ops
 from hotloop._graph.formula import trace
@@ -11,14 +13,17 @@ from hotloop._graph.graph import Graph
 from hotloop._graph.lowering.layouts import Placed
 from hotloop._graph.lowering.lowering import Lowering
 from hotloop._graph.pooling import pool_before_maps
+from hotloop._graph.pruning import prune
 from hotloop._graph.traced import building as build
 from hotloop._graph.traced import operations as op
 from hotloop._graph.traced.nodes import Function, Node, reachable
 from hotloop._graph.values import Parameter, Tensor
+from hotloop._graph.verifier import verified
 from hotloop._graph.vjp import vjp
 from hotloop._model.network import Network
 from hotloop._model.steps import lowering_for, merged, plain_variant, single_stage
 
+FORWARD, BACKWARD = "forward", "backward"
 BAD_IDS = "bad_ids"  # for each row, and each of `ids_of`: whether it has a bad one
 
 _GIVEN_GRADIENT = trace(lambda y, dy: y * dy, 2)
@@ -29,14 +34,17 @@ def ids_of(function: Function) -> list[Node]:
 
 
 def forward_graph(network: Network, training: bool, frozen: Collection[str]) -> Graph:
-    function = network.forward[training]
     lowering = _lowered(network, training, frozen)
+    scatters = _scatters(lowering, network.forward[training])
+    return single_stage(merged([*lowering.ops, *scatters, *lowering.closing_ops]), False)
+
+
+def _scatters(lowering: Lowering, function: Function) -> list[ops.Scatter]:
     results = {f"y{index}": node for index, node in enumerate(function.outputs)}
     if checked := ids_of(function):
         results[BAD_IDS] = build.concatenate(map(_has_bad_id, checked), 1)
         lowering.lower([results[BAD_IDS]])
-    scatters = [ops.Scatter(lowering.flat(node), name) for name, node in results.items()]
-    return single_stage(merged([*lowering.ops, *scatters, *lowering.closing_ops]), False)
+    return [ops.Scatter(lowering.flat(node), name) for name, node in results.items()]
 
 
 def backward_graph(
@@ -55,23 +63,63 @@ def backward_graph(
         # As a loss, so that the rows that pad a fused region's batch get no gradient.
         slot = ops.WEIGHT_SUM + 1 + index
         lowering.ops.append(ops.PointwiseLoss(_GIVEN_GRADIENT, (y, dy), y.extent, slot, True))
-    inputs = {
-        index: (node, x)
-        for index in by_inputs
+    inputs = _input_tensors(lowering, function, by_inputs)
+    with_losses = pool_before_maps(merged(lowering.ops, list(inputs.values())))
+    forward, backward, grads = vjp(with_losses, [*inputs.values(), *by_weights], saves_slopes=True)
+    lowering.ops = [*forward, *backward]
+    _scatter_input_gradients(lowering, function, inputs, grads)
+    return single_stage(lowering.ops, keeps_gradients=True)
+
+
+def staged_graph(
+    network: Network,
+    training: bool,
+    frozen: Collection[str],
+    by_inputs: Sequence[int],
+    by_weights: Sequence[Parameter],
+) -> Graph:
+    """The two as the stages FORWARD and BACKWARD."""
+    function = network.forward[training]
+    lowering = _lowered(network, training, frozen)
+    scatters = _scatters(lowering, function)
+    inputs = _input_tensors(lowering, function, by_inputs)
+    kept = [*inputs.values(), *(t for op in (*scatters, *lowering.closing_ops) for t in op.tensors)]
+    forward = pool_before_maps(merged(lowering.ops, kept), kept)
+    lowering.ops, seeds = [], defaultdict(list)
+    for index, y in enumerate(each.input for each in scatters[: len(function.outputs)]):
+        seeds[y].append(lowering.emit(ops.Gather(f"dy{index}", "real", y.like())))
+    forward, backward, grads = vjp(
+        forward, [*inputs.values(), *by_weights], seeds, saves_slopes=True
+    )
+    lowering.ops += backward
+    _scatter_input_gradients(lowering, function, inputs, grads)
+    stages = {FORWARD: (*forward, *scatters, *lowering.closing_ops), BACKWARD: tuple(lowering.ops)}
+    return verified(prune(Graph(stages)))
+
+
+def _input_tensors(
+    lowering: Lowering, function: Function, indices: Sequence[int]
+) -> dict[int, Tensor]:
+    return {
+        index: x
+        for index in indices
         if (node := function.inputs[index]) in lowering.placed
         and isinstance(x := lowering[node].value, Tensor)
     }
-    tensors = [x for _, x in inputs.values()]
-    with_losses = pool_before_maps(merged(lowering.ops, tensors))
-    forward, backward, grads = vjp(with_losses, [*tensors, *by_weights])
-    lowering.ops = [*forward, *backward]
-    for index, (node, x) in inputs.items():
+
+
+def _scatter_input_gradients(
+    lowering: Lowering,
+    function: Function,
+    inputs: Mapping[int, Tensor],
+    grads: Mapping[Tensor, Tensor],
+) -> None:
+    for index, x in inputs.items():
         if x in grads:
-            grad = Node(op.Reshape(node.shape), node)
+            grad = Node(op.Reshape((node := function.inputs[index]).shape), node)
             lowering.placed[grad] = Placed(grads[x], lowering[node].is_planar)
             dx = lowering.flat(grad)
             lowering.ops.append(ops.Scatter(dx, f"dx{index}"))
-    return single_stage(lowering.ops, keeps_gradients=True)
 
 
 def _lowered(network: Network, training: bool, frozen: Collection[str]) -> Lowering:

@@ -89,7 +89,10 @@ class Module(torch.nn.Module):
         passes = self._passes_for(inputs, weights)
         dtype = passes.dtype
         inputs = [x if x.dtype is dtype else x.to(dtype) for x in inputs]
-        outputs = _Call.apply((passes, self.training, leading, len(inputs)), *inputs, *weights)
+        if torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0:
+            outputs = _Call.apply((passes, self.training, leading, len(inputs)), *inputs, *weights)
+        else:
+            outputs, _ = passes.forward(inputs, weights, leading, self.training, None)
         for each in self._norms if self.training else ():
             each.num_batches_tracked.add_(1)
         return packed(outputs, network.packing)
@@ -168,10 +171,12 @@ class _Call(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         """The tensors are so many inputs, and then the weights."""
         passes, training, leading, count = options
-        inputs = tensors[:count]
-        outputs, saved = passes.forward(inputs, tensors[count:], leading, training)
+        inputs, wanted = tensors[:count], context.needs_input_grad[1:]
+        outputs, saved = passes.forward(
+            inputs, tensors[count:], leading, training, wanted if any(wanted) else None
+        )
         context.save_for_backward(saved.weights, saved.draws, *inputs)
-        context.passes, context.call = passes, (training, saved.call, saved.rows)
+        context.passes, context.call = passes, Saved(*saved[:4], None, None)
         return tuple(outputs)
 
     @staticmethod
@@ -179,6 +184,5 @@ class _Call(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise InputError("a Module has no second derivatives, which create_graph=True is for")
         weights, draws, *inputs = context.saved_tensors
-        training, call, rows = context.call
-        saved, wanted = Saved(training, call, rows, weights, draws), context.needs_input_grad[1:]
-        return None, *context.passes.backward(inputs, grad_outputs, saved, wanted)
+        saved = context.call._replace(weights=weights, draws=draws)
+        return None, *context.passes.backward(inputs, grad_outputs, saved)

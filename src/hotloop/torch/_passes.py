@@ -1,57 +1,71 @@
 """A network's forward and backward pass on PyTorch's tensors, on one device and in one type.
 
-A call keeps no activations: the backward pass goes forward again, from the same input, weights and
-masks. So any number of calls can await their backward passes, and a fused MLP stays on chip.
-A small network's pass takes the GPU less time than it takes Python, so each call here counts.
+A call keeps its input, its weights and its masks' seed, from which its backward pass can go forward
+again. So any number of calls can await their backward passes. A GPU always does that, and a fused
+MLP then stays on chip. The CPU still has the last call's activations, and uses those.
+A small network's pass takes the device less time than it takes Python, so each call here counts.
 """
 
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
+from hotloop._backends.cpu.backend import CpuBackend
 from hotloop._backends.interface import Program, Storage
 from hotloop._backends.locks import Lock
-from hotloop._backends.memory import Buffer
 from hotloop._backends.records import COUNTERS
 from hotloop._backends.selection import open_backend
 from hotloop._errors import InputError
 from hotloop._graph.graph import Graph, with_gradients
 from hotloop._graph.ops import ALIGNMENT
 from hotloop._graph.traced.nodes import Node
-from hotloop._graph.values import Parameter
+from hotloop._graph.values import Value
 from hotloop._model.engine import shared_capacity
 from hotloop._model.ids import bad_id
 from hotloop._model.objective import widest_row
 from hotloop._model.snapshot import Snapshot
 from hotloop._model.steps import STAGE, has_samples
-from hotloop.torch._graphs import BAD_IDS, backward_graph, forward_graph, ids_of
+from hotloop.torch._graphs import (
+    BACKWARD,
+    BAD_IDS,
+    FORWARD,
+    backward_graph,
+    forward_graph,
+    ids_of,
+    staged_graph,
+)
+from hotloop.torch._openmp import in_each_thread
+from hotloop.torch._weights import GatheredWeights, TransposedWeights, Unpacker, Weights, buffer_of
 
 _MOST_DRAWS = 2**47
 _COUNTER_NAMES = COUNTERS.names or ()
+
+
+Wanted = tuple[bool, ...]  # for each input and each weight, whether it needs a gradient
 
 
 class Saved(NamedTuple):
     """With its inputs, all that a call's backward pass depends on."""
 
     training: bool
+    wanted: Wanted | None
     call: int
     rows: int
-    weights: torch.Tensor  # one after another
+    weights: torch.Tensor | None
     draws: torch.Tensor | None  # which picks the samples, such as dropout's masks
 
 
 class _Pass(NamedTuple):
-    """A graph, and the weights that it gives something for: new statistics, or gradients."""
+    """A stage, and the weights that it gives something for: new statistics, or gradients."""
 
     graph: Graph
-    draws: bool
-    weights: list[tuple[int, tuple[int, ...] | None]]  # each one's place, and shape unless flat
-    sizes: list[int]
-    stored_at: torch.Tensor
+    stage: str
     programs: dict[int, Program]  # by capacity
+    draws: bool
+    weights: list[int]
+    unpack: Unpacker
 
 
 def precision_for(dtype: torch.dtype, wanted: str) -> str:
@@ -79,59 +93,36 @@ class Passes:
             threads,
             plan if device.type == "cuda" else "auto",
         )
-        network, self._frozen = self._network, start.frozen
-        self._weights = list(network.parameters.values())
-        self._layout = layout = self._backend.layout(self._weights)
-        self._parameters, self._gradients = (
-            torch.zeros(size, dtype=dtype, device=device)
-            for size in (layout.size, layout.trained_size)
+        network, self._frozen, real = self._network, start.frozen, self._backend.real
+        self._weights, self._keeps_activations = (
+            list(network.parameters.values()),
+            device.type == "cpu",
         )
+        if isinstance(self._backend, CpuBackend):
+            self._backend.foreign_pool = in_each_thread
+        kind = TransposedWeights if device.type == "cpu" else GatheredWeights
+        self._flat: Weights = kind(self._backend, self._weights, device, dtype)
         counters = torch.zeros(len(_COUNTER_NAMES), dtype=torch.int64, device=device)
         self._draws = counters[_COUNTER_NAMES.index("draws")]
-        flats = [self._buffer(each) for each in (self._parameters, self._gradients)]
-        optimizer_state, counter_rows = (
-            flats[1].view((0,), flats[1].dtype),
-            self._buffer(counters, (1,), COUNTERS),
+        parameters, gradients = (
+            buffer_of(t, real) for t in (self._flat.parameters, self._flat.gradients)
         )
-        self._storage = Storage(layout, 1, flats[0], flats[1], optimizer_state, counter_rows)
-        self._zero, self._to_layout = self._parameters.new_zeros(1), self._packing()
-        self._joined_size = 1 + sum(each.size for each in self._weights)
+        state = gradients.view((0,), real), buffer_of(counters, COUNTERS, (1,))
+        self._storage = Storage(self._flat.layout, 1, parameters, lambda: gradients, *state)
         self._inputs = [f"x{index}" for index in range(len(network.input_shapes))]
         self._outputs = [(f"y{index}", shape) for index, shape in enumerate(network.output_shapes)]
         self._input_grads = [f"d{name}" for name in self._inputs]
         self._output_grads = [f"d{name}" for name, _ in self._outputs]
         self._ids = {mode: ids_of(function) for mode, function in network.forward.items()}
-        # By mode, and for a backward pass by which inputs and weights need gradients.
-        self._passes: dict[tuple[bool, tuple[bool, ...] | None], _Pass] = {}
+        self._forward_passes: dict[bool, _Pass] = {}
+        self._pairs: dict[tuple[bool, Wanted], tuple[_Pass, _Pass]] = {}
         self._lock = Lock()
         self._calls = itertools.count()
-        self._packed_call = -1  # whose weights the storage holds
+        self._last_call = -1  # whose weights the storage holds, and on the CPU its activations
         self._stream = None
         if device.type == "cuda":
             self._stream = torch.accelerator.current_stream(device.index)
             self._handle = torch.cuda.current_stream(device).cuda_stream
-
-    def _packing(self) -> torch.Tensor:
-        """For each stored value, its place among the weights, which follow a zero for padding."""
-        ends = np.cumsum([1, *(each.size for each in self._weights)])
-        numbers = map(np.arange, ends, ends[1:])
-        places = np.zeros(self._layout.size, np.int64)
-        self._layout.pack(dict(zip(self._network.parameters, numbers, strict=True)), places)
-        return self._indices(places)
-
-    def _unpacking(self, parameters: Sequence[Parameter]) -> torch.Tensor:
-        places = self._layout.unpack(np.arange(self._layout.size), parameters).values()
-        return self._indices(np.concatenate([np.zeros(0, np.int64), *map(np.ravel, places)]))
-
-    def _indices(self, places: Any) -> torch.Tensor:
-        dtype = torch.int32 if self._layout.size < 2**31 - 1 else torch.int64
-        return torch.tensor(places, dtype=dtype, device=self._device)
-
-    def _buffer(
-        self, tensor: torch.Tensor, shape: tuple[int, ...] | None = None, dtype: Any = None
-    ) -> Buffer:
-        dtype = self._backend.real if dtype is None else dtype
-        return Buffer(tensor.data_ptr(), shape or (tensor.numel(),), dtype, tensor)
 
     def forward(
         self,
@@ -139,42 +130,44 @@ class Passes:
         weights: Sequence[torch.Tensor],
         leading: torch.Size,
         training: bool,
+        wanted: Wanted | None,
     ) -> tuple[list[torch.Tensor], Saved]:
         """In training, it also moves the running statistics among `weights`."""
-        own = self._passes.get((training, None)) or self._new_pass(training, None)
-        new_empty, rows = inputs[0].new_empty, leading.numel()
+        own = self._forward_pass(training) if wanted is None else self._pair(training, wanted)[0]
+        rows, call = leading.numel(), next(self._calls)
         draws = torch.randint(_MOST_DRAWS, (), device=self._device) if own.draws else None
-        joined = torch.cat([self._zero, *map(torch.flatten, weights)])
-        if joined.numel() != self._joined_size:
-            raise InputError("a Module's weights cannot change their shapes; make a new Module")
-        saved = Saved(training, next(self._calls), rows, joined, draws)
-        outputs, arrays = [], {}
+        outputs, arrays = self._forward_arrays(inputs, leading, training)
+        with self._lock:
+            stream, self._last_call = self._follow_stream(), -1
+            copy = self._flat.load(weights, copies=wanted is not None)
+            self._run(own, rows, draws, arrays, stream)
+            self._last_call = call
+            if ids := self._ids[training]:
+                _check_ids(ids, arrays[BAD_IDS])
+            for index, moved in zip(own.weights, own.weights and own.unpack(), strict=True):
+                weights[index].copy_(moved)
+        return outputs, Saved(training, wanted, call, rows, copy, draws)
+
+    def _forward_arrays(
+        self, inputs: Sequence[torch.Tensor], leading: torch.Size, training: bool
+    ) -> tuple[list[torch.Tensor], dict[str, torch.Tensor]]:
+        outputs, arrays, new_empty = [], {}, inputs[0].new_empty
         for name, shape in self._outputs:
             arrays[name] = y = new_empty((*leading, *shape))
             outputs.append(y)
         for index, name in enumerate(self._inputs):
             arrays[name] = _plain(inputs[index])
         if ids := self._ids[training]:
-            arrays[BAD_IDS] = new_empty((rows, len(ids)))
-        with self._lock:
-            self._run(own, saved, arrays)
-            if ids:
-                _check_ids(ids, arrays[BAD_IDS])
-            if own.weights:
-                moved = self._parameters.index_select(0, own.stored_at).split_with_sizes(own.sizes)
-                for (index, _), part in zip(own.weights, moved, strict=True):
-                    weights[index].copy_(part)
-        return outputs, saved
+            arrays[BAD_IDS] = new_empty((leading.numel(), len(ids)))
+        return outputs, arrays
 
     def backward(
-        self,
-        inputs: Sequence[torch.Tensor],
-        grad_outputs: Sequence[torch.Tensor],
-        saved: Saved,
-        wanted: tuple[bool, ...],
+        self, inputs: Sequence[torch.Tensor], grad_outputs: Sequence[torch.Tensor], saved: Saved
     ) -> list[torch.Tensor | None]:
-        """The gradients by those that are `wanted` of the inputs, and then of the weights."""
-        own = self._passes.get((saved.training, wanted)) or self._new_pass(saved.training, wanted)
+        """The gradients by those that are wanted of the inputs, and then of the weights."""
+        training, wanted, call, rows, weights, draws = saved
+        assert wanted is not None and weights is not None
+        forward, own = self._pair(training, wanted)
         gradients: list[torch.Tensor | None] = [None] * len(wanted)
         arrays = {}
         for index, name in enumerate(self._output_grads):
@@ -184,50 +177,73 @@ class Passes:
             if (name := self._input_grads[index]) in own.graph.sources:
                 gradients[index] = arrays[name] = x.new_empty(x.shape)
         with self._lock:
-            self._run(own, saved, arrays)
-            joined = self._gradients.index_select(0, own.stored_at)
-        parts = (joined if saved.rows else joined.zero_()).split_with_sizes(own.sizes)
-        first = len(inputs)
-        for (index, shape), part in zip(own.weights, parts, strict=True):
-            gradients[first + index] = part if shape is None else part.view(shape)
+            stream = self._follow_stream()
+            if self._last_call != call:
+                self._last_call = -1
+                self._flat.restore(weights)
+                if self._keeps_activations:
+                    _, again = self._forward_arrays(inputs, torch.Size([rows]), training)
+                    self._run(forward, rows, draws, again, stream)
+                self._last_call = call
+            self._run(own, rows, draws, arrays, stream)
+            parts = own.unpack()
+        for index, part in zip(own.weights, parts, strict=True):
+            gradients[len(inputs) + index] = part if rows else part.zero_()
         return gradients
 
-    def _new_pass(self, training: bool, wanted: tuple[bool, ...] | None) -> _Pass:
-        if wanted is None:
+    def _forward_pass(self, training: bool) -> _Pass:
+        if training not in self._forward_passes:
             graph = forward_graph(self._network, training, self._frozen)
-            given = {value for op in graph.ops for value in op.writes}
+            self._forward_passes.setdefault(training, self._new_pass(graph, STAGE, {}))
+        return self._forward_passes[training]
+
+    def _pair(self, training: bool, wanted: Wanted) -> tuple[_Pass, _Pass]:
+        """A forward pass and its backward pass."""
+        if pair := self._pairs.get((training, wanted)):
+            return pair
+        count = len(self._inputs)
+        inputs = list(itertools.compress(range(count), wanted))
+        weights = list(itertools.compress(self._weights, wanted[count:]))
+        if untrained := [each.name for each in weights if not each.is_trained]:
+            raise InputError(f"{untrained[0]} is not trainable, so it can have no gradient")
+        if self._keeps_activations:
+            graph = staged_graph(self._network, training, self._frozen, inputs, weights)
+            programs: dict[int, Program] = {}
+            pair = (
+                self._new_pass(graph, FORWARD, programs),
+                self._new_pass(graph, BACKWARD, programs),
+            )
         else:
-            count = len(self._inputs)
-            inputs = list(itertools.compress(range(count), wanted))
-            weights = list(itertools.compress(self._weights, wanted[count:]))
-            if untrained := [each.name for each in weights if not each.is_trained]:
-                raise InputError(f"{untrained[0]} is not trainable, so it can have no gradient")
             graph = backward_graph(self._network, training, self._frozen, inputs, weights)
-            given = set(with_gradients(graph.ops))
+            pair = self._forward_pass(training), self._new_pass(graph, STAGE, {})
+        return self._pairs.setdefault((training, wanted), pair)
+
+    def _new_pass(self, graph: Graph, stage: str, programs: dict[int, Program]) -> _Pass:
+        some_ops, flat = graph.stages[stage], self._flat
+        with_grads = with_gradients(some_ops)
+        given = set[Value](with_grads or (value for op in some_ops for value in op.writes))
         places = {each: index for index, each in enumerate(self._weights) if each in given}
         with torch.inference_mode(False):  # its tensor also serves later calls
-            new = _Pass(
-                graph,
-                has_samples(graph.ops),
-                [(i, None if len(each.shape) == 1 else each.shape) for each, i in places.items()],
-                [each.size for each in places],
-                self._unpacking(list(places)),
-                {},
-            )
-        return self._passes.setdefault((training, wanted), new)
+            unpack = flat.unpacker(flat.gradients if with_grads else flat.parameters, list(places))
+        return _Pass(graph, stage, programs, has_samples(some_ops), list(places.values()), unpack)
 
-    def _run(self, own: _Pass, saved: Saved, arrays: Mapping[str, torch.Tensor]) -> None:
-        stream = self._follow_stream()
-        if self._packed_call != saved.call:
-            torch.index_select(saved.weights, 0, self._to_layout, out=self._parameters)
-            self._packed_call = saved.call
-        if saved.draws is not None:
-            self._draws.copy_(saved.draws)
-        if (rows := saved.rows) and own.graph.ops:
+    def _run(
+        self,
+        own: _Pass,
+        rows: int,
+        draws: torch.Tensor | None,
+        arrays: Mapping[str, torch.Tensor],
+        stream: int,
+    ) -> None:
+        if own.draws:
+            self._draws.copy_(draws)
+        if rows and own.graph.stages[own.stage]:
             rounded = 1 << (rows - 1).bit_length()
             program = own.programs.get(rounded) or self._compile(own, rounded)
-            addresses = {name: tensor.data_ptr() for name, tensor in arrays.items()}
-            program.run_batch(STAGE, rows, addresses, stream)
+            addresses = [
+                arrays[name].data_ptr() if name in arrays else 0 for name in program.sources
+            ]
+            program.run_batch(own.stage, rows, addresses, stream)
 
     def _follow_stream(self) -> int:
         """PyTorch's current one. Calls share their memory, so a new stream waits for the last."""

@@ -13,7 +13,7 @@ from support import assert_close, assert_same_bits, blobs, classifier, joined
 
 import hotloop as hl
 from hotloop import nn
-from hotloop._backends.cpu import backend, jit, machine, randomness, records, take, thread_loop
+from hotloop._backends.cpu import backend, jit, machine, randomness, records, take
 from hotloop._graph import random
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -34,13 +34,18 @@ def test_kernels_compile_for_other_processors(processor, instruction, monkeypatc
 
     def compile_only(kernel, names, target):
         target_machine = jit.target_machine(processor)
-        module = jit.optimized(jit.kernel_ir(kernel, names, target), "kernel", target_machine)
+        module = jit.optimized(jit.kernel_ir(kernel, names, target), target_machine)
         listings.append(target_machine.emit_assembly(module))
         return 0
 
     monkeypatch.setattr(backend, "host_processor", lambda: processor)
     monkeypatch.setattr(jit, "kernel_address", compile_only)
-    monkeypatch.setattr(backend.thread_pool, "run", lambda *arguments, **options: None)
+
+    def never_run(*arguments):
+        compile_only(*arguments)
+        return lambda *_: None
+
+    monkeypatch.setattr(jit, "function", never_run)
     case = cases.draw(2)
     case.model("cpu", "float32", threads=1).train_step(case.x, case.y)
     assert any(re.search(instruction, listing) for listing in listings)
@@ -52,14 +57,6 @@ def test_kernels_compile_for_other_processors(processor, instruction, monkeypatc
     ]
     hl.Model(moves, [()], device="cpu", threads=1).train_step(([1],), np.ones((1, 19)))
     assert len(listings) > matmuls
-
-
-def test_the_thread_loop_needs_nothing_from_numba_at_run_time():
-    module = jit.optimized(
-        *thread_loop.thread_main_ir(), jit.target_machine(machine.host_processor())
-    )
-    undefined = [v.name for v in (*module.functions, *module.global_variables) if v.is_declaration]
-    assert all(name.startswith("llvm.") for name in undefined)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])

@@ -84,7 +84,9 @@ def test_a_lone_pass_is_one_region(gpu, precision):
     program = pytest.importorskip("hotloop._backends.cuda.program", reason="needs the GPU extra")
     graphs = pytest.importorskip("hotloop.torch._graphs", reason="needs PyTorch")
     network, limits = mlp(32, 32, 32, 3), GPUS[gpu]
+    launcher = pytest.importorskip("hotloop._backends.cuda.launcher")
     sources = [program.begin_batch(2).source(limits)]
+    sources += launcher.kernel_sources(np.dtype(np.float32), limits).values()
     for graph, launches in (
         (graphs.forward_graph(network, True, ()), 1),
         (graphs.backward_graph(network, True, (), [0], network.trained), 2),

@@ -1,1 +1,1 @@
-"""The CPU: vector kernels in LLVM IR, run by a thread pool whose loop Numba compiles."""
+"""The CPU: vector kernels in LLVM IR, run by a pool of threads."""

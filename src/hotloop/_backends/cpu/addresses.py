@@ -53,8 +53,8 @@ class Addresses:
             return self.element(buffer, self.offset(value))
         if isinstance(value, PartialSums):
             return self.partial_sums(value)[self.partition]
-        slot = self.plan.rows[value.rows].buffers.slots[value]
-        return self.workspace.slots[value.rows][slot].address
+        slot, start, _ = self.plan.rows[value.rows].buffers.places[value]
+        return self.workspace.slots[value.rows][slot].address + start
 
     def partial_sums(self, key: PartialSums | ops.Update) -> range:
         """Each partition's."""
@@ -107,6 +107,7 @@ class Addresses:
         return {
             "weight": self.of(weight),
             "weight_inputs": self.plan.layout.placements[weight].inputs,
+            "panel": self.plan.layout.placements[weight].panel,
             "scratch": self.workspace.scratch.address,
         }
 

@@ -1,7 +1,8 @@
 """The CPU backend, and its programs: tables of kernel calls for the thread pool."""
 
+import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,20 @@ from numpy.typing import NDArray
 
 from hotloop._backends.cpu import jit, thread_pool
 from hotloop._backends.cpu.addresses import Addresses, Workspace
+from hotloop._backends.cpu.kernel import Call, Callee
+from hotloop._backends.cpu.launcher import CpuLauncher
 from hotloop._backends.cpu.lowering import MOST_ROWS_AHEAD, Lowering, Shared
 from hotloop._backends.cpu.machine import Target, host_processor, usable_cores
 from hotloop._backends.cpu.matrix.operations import CpuOperations
 from hotloop._backends.cpu.plan import Plan, Rows, Stage, make_plan
-from hotloop._backends.cpu.records import CHUNK, JOB, PHASE, PhaseKind
+from hotloop._backends.cpu.records import CHUNK, PHASE, PhaseKind
 from hotloop._backends.cpu.schedule import Phase
-from hotloop._backends.host import HostBackend, as_array
-from hotloop._backends.interface import Backend, Explanation, Feed, Program, Storage
+from hotloop._backends.host import HostBackend
+from hotloop._backends.interface import Backend, Explanation, Program, Storage
+from hotloop._backends.launcher import Launcher, Port
 from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.memory import Buffer
+from hotloop._backends.records import write_fields
 from hotloop._backends.tasks import Operations
 from hotloop._backends.view import View
 from hotloop._graph import ops
@@ -39,6 +44,8 @@ _PHASE_TITLES = {
 
 class CpuBackend(HostBackend):
     name = "cpu"
+    has_launchers = True
+    foreign_pool: thread_pool.ForeignPool | None = None  # for single steps
 
     def __init__(self, precision: str, threads: int | None, chunk_rows: int | None = None) -> None:
         self.precision = "float64" if precision == "float64" else "float32"
@@ -85,7 +92,8 @@ class CpuBackend(HostBackend):
         ]
         for phase in (phase for stage in plan.stages.values() for phase in stage.phases):
             lines += [f"  {_title(phase)}:", *(f"    {ops.op_name(op)}" for op in phase.ops)]
-        return Explanation("layered", "The CPU has no other.", lines, plan.nbytes)
+        nbytes = plan.nbytes + plan.stores_gradients * layout.trained_size * self.real.itemsize
+        return Explanation("layered", "The CPU has no other.", lines, nbytes)
 
 
 def _title(phase: Phase) -> str:
@@ -99,16 +107,17 @@ class CpuProgram(Program):
         self, backend: CpuBackend, graph: Graph, capacity: int, storage: Storage, plan: Plan
     ) -> None:
         super().__init__(backend, graph, capacity, storage)
-        self._plan = plan
+        self._plan, self._foreign_pool = plan, backend.foreign_pool
+        self._batch_runners: dict[str, tuple[int, Callable[[], None]]] = {}  # with their rows
         self._workspaces = self._make_workspaces()
         self._indices = [
             backend.zeros((plan.rows[None].chunk_rows + MOST_ROWS_AHEAD,), np.int64)
             for _ in range(plan.partitions)
         ]
         self._chunks = backend.zeros((plan.partitions,), CHUNK)
-        as_array(self._chunks)["indices"] = [indices.address for indices in self._indices]
+        self._chunks.on_host["indices"] = [indices.address for indices in self._indices]
         self._tables: list[NDArray[Any]] = []
-        self._stages: dict[str, NDArray[Any]] = {}
+        self._jobs: dict[str, thread_pool.Job] = {}
 
     def _make_workspaces(self) -> list[Workspace]:
         backend, plan = self.backend, self._plan
@@ -138,23 +147,31 @@ class CpuProgram(Program):
         )
         return self._tables[-1].ctypes.data
 
-    def _link(self, stage: Stage) -> NDArray[Any]:
-        """Compile a stage's kernels, and fill in the JOB record that calls them."""
+    def _linked(self, call: Call) -> tuple[int, int]:
+        """The addresses of its function and of its arguments."""
+        kernel, arguments = call
+        values = [
+            each
+            if isinstance(each, int)
+            else self._table(self._linked(each) if isinstance(each, Callee) else each)
+            for each in arguments.values()
+        ]
+        return jit.kernel_address(kernel, tuple(arguments), self._plan.target), self._table(values)
+
+    def _job(self, stage: str) -> thread_pool.Job:
+        if stage not in self._jobs:
+            self._jobs[stage] = self._link(self._plan.stages[stage])
+        return self._jobs[stage]
+
+    def _link(self, stage: Stage) -> thread_pool.Job:
+        """Compile a stage's kernels, and fill in the tables that call them."""
         plan, shared = self._plan, Shared()
         lowerings = [
             Lowering(Addresses(plan, self.storage, workspace, partition), shared)
             for partition, workspace in enumerate(self._workspaces)
         ]
         call_lists = [list(each.calls(phase)) for phase in stage.phases for each in lowerings]
-        calls = [
-            (
-                jit.kernel_address(kernel, tuple(arguments), plan.target),
-                self._table(
-                    [a if isinstance(a, int) else self._table(a) for a in arguments.values()]
-                ),
-            )
-            for kernel, arguments in itertools.chain.from_iterable(call_lists)
-        ]
+        calls = list(map(self._linked, itertools.chain.from_iterable(call_lists)))
         phases = [
             (p.kind, p.rows or 0, plan.rows[p.rows].chunk_rows, plan.rows[p.rows].is_whole)
             for p in stage.phases
@@ -176,43 +193,50 @@ class CpuProgram(Program):
             "counters": self.storage.counters.address,
             "history": self.history.address,
         }
-        settings = np.zeros(1, JOB)
-        for name, value in fields.items():
-            settings[name] = value
-        return settings
+        return thread_pool.Job(fields, plan.target)
 
     def run(self, stage: str, steps: int) -> None:
-        (feed,) = self.feeds
-        plan, status = self._plan, as_array(self.record)[0]
-        if status["diverged"] or status["overflowed"]:
-            return
-        if stage not in self._stages:
-            self._stages[stage] = self._link(plan.stages[stage])
-        step_flops = min(feed.rows, feed.batch_size) * plan.flops_per_row + plan.other_flops
-        threads = plan.threads if steps * step_flops > _FLOPS_WORTH_A_HELPER else 1
-        thread_pool.run(
-            self._stages[stage], threads, steps, caller_waits=step_flops > _FLOPS_OF_A_LONG_STEP
-        )
+        (feed,), status = self.feeds, self.record.on_host[0]
+        if not (status["diverged"] or status["overflowed"]):
+            self._runner(stage, steps, min(feed.rows, feed.batch_size))()
 
-    def run_batch(self, stage: str, rows: int, addresses: Mapping[str, int], stream: int) -> None:
-        self.bind(Feed({}, rows, rows, seed=0))
-        sources = as_array(self.record)[0]["sources"]
-        sources[: len(self.sources)] = [addresses[name] for name in self.sources]
-        self.run(stage, 1)
+    def _runner(self, stage: str, steps: int, rows: int) -> Callable[[], None]:
+        plan, job = self._plan, self._job(stage)
+        step_flops = rows * plan.flops_per_row + plan.other_flops
+        threads = plan.threads if steps * step_flops > _FLOPS_WORTH_A_HELPER else 1
+        caller_waits = step_flops > _FLOPS_OF_A_LONG_STEP
+        if threads == steps == 1 and not caller_waits:
+            return job.run_step_alone
+        if self._foreign_pool and threads > steps == 1:
+            return functools.partial(job.run_step_in, self._foreign_pool, threads)
+        return functools.partial(job.run, threads, steps, caller_waits)
+
+    def launcher(self, stage: str, most_rows: int, ports: Sequence[Port]) -> Launcher:
+        step_for = functools.partial(self._runner, stage, 1)
+        return CpuLauncher(self, self._plan.target, most_rows, ports, step_for)
+
+    def run_batch(self, stage: str, rows: int, addresses: Sequence[int], stream: int) -> None:
+        record = self.record.on_host.data
+        write_fields(record, 0, "rows", rows, 0, rows, rows)
+        write_fields(record, 0, "sources", *addresses)
+        known_rows, runner = self._batch_runners.get(stage, (0, None))
+        if rows != known_rows or not runner:
+            self._batch_runners[stage] = rows, (runner := self._runner(stage, 1, rows))
+        runner()
 
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
         return tensor.from_matrix(np.asarray(self._view(tensor))[: tensor.rows or rows])
 
     def expose(self, tensor: Tensor) -> View:
-        self.backend.fill(self._slot(tensor), 0)
+        self.backend.fill(self._buffer(tensor), 0)
         return self._view(tensor)
 
-    def _slot(self, tensor: Tensor) -> Buffer:
-        slot = self._plan.rows[tensor.rows].buffers.slots[tensor]
-        return self._workspaces[0].slots[tensor.rows][slot]
+    def _buffer(self, tensor: Tensor) -> Buffer:
+        slot, start, stop = self._plan.rows[tensor.rows].buffers.places[tensor]
+        return self._workspaces[0].slots[tensor.rows][slot].rows(start, stop)
 
     def _view(self, tensor: Tensor) -> View:
-        slot, target = self._slot(tensor), self._plan.target
+        buffer, target = self._buffer(tensor), self._plan.target
         shape = (tensor.rows or self.capacity, tensor.pixels, tensor.width)
         strides = (target.row_stride(tensor), target.stride(tensor.width), 1)
-        return View(slot.address, shape, strides, self.backend.real, slot.owner)
+        return View(buffer.address, shape, strides, self.backend.real, buffer.owner)

@@ -234,21 +234,44 @@ class Pointer:
 
     def _places(self, offsets: Value) -> ir.Value:
         """Each lane's address."""
-        code, itemsize = self.code, {FLOAT32: 4, FLOAT64: 8}[self.element]
-        start = Value(code, code.builder.ptrtoint(self.raw, INT64))
-        return (offsets * itemsize + start).cast("inttoptr", _POINTER).raw
+        itemsize = {FLOAT32: 4, FLOAT64: 8}[self.element]
+        return (offsets * itemsize + self.address).cast("inttoptr", _POINTER).raw
 
-    def add_atomically(self, amount: Value) -> Value:
+    @property
+    def address(self) -> Value:
+        return Value(self.code, self.code.builder.ptrtoint(self.raw, INT64))
+
+    @property
+    def typed(self) -> ir.Value:
+        """For llvmlite's atomic operations, which take no opaque pointer."""
+        return self.code.builder.inttoptr(self.address.raw, self.element.as_pointer())
+
+    def add_atomically(self, amount: Value, order: str = "monotonic") -> Value:
         """Returns the value before."""
-        # llvmlite's `atomic_rmw` wants a typed pointer.
-        typed = self.code.builder.bitcast(self.raw, self.element.as_pointer())
-        return Value(self.code, self.code.builder.atomic_rmw("add", typed, amount.raw, "monotonic"))
+        return Value(self.code, self.code.builder.atomic_rmw("add", self.typed, amount.raw, order))
 
     def prefetch(self, to_write: bool = False) -> None:
         """Any address will do. Owning a cache line that another core has read costs a miss."""
         keep_close, data = INT32(3), INT32(1)
         arguments = [self.raw, INT32(int(to_write)), keep_close, data]
         self.code.call("llvm.prefetch.p0", ir.VoidType(), arguments)
+
+
+class Record:
+    """The record at an address, whose fields are int64 or float64."""
+
+    def __init__(self, code: Code, address: Value, dtype: np.dtype[np.void]) -> None:
+        self.address, self._code, self._dtype = address, code, dtype
+
+    def field(self, name: str) -> Pointer:
+        element = FLOAT64 if self._dtype[name].base == np.float64 else INT64
+        return self._code.pointer(self.address + field_offset(self._dtype, name), element)
+
+    def __getitem__(self, name: str) -> Value:
+        return self.field(name)[0]
+
+    def __setitem__(self, name: str, value: Value) -> None:
+        self.field(name)[0] = value
 
 
 class Variable:
@@ -275,6 +298,8 @@ class Code:
     def __init__(self, target: Target, argument_names: Iterable[str]) -> None:
         self.lanes = target.lanes
         self.itemsize = target.itemsize
+        self.tile_widths = target.tile_widths
+        self.is_x86 = target.processor.triple.startswith("x86_64")
         self.real = FLOAT32 if target.itemsize == 4 else FLOAT64
         self._module = ir.Module()
         signature = ir.FunctionType(ir.VoidType(), [_POINTER, _POINTER])
@@ -332,6 +357,9 @@ class Code:
 
     def integer(self, value: Value | int) -> Value:
         return value if isinstance(value, Value) else self.constant(value, INT64)
+
+    def boolean(self, value: bool) -> Value:
+        return self.constant(value, INT1)
 
     def real_vector(self, value: float) -> Value:
         return self.constant(value, self.real, self.lanes)

@@ -88,9 +88,8 @@ class Convolve(Kernel):
         tap_size = (code.argument("depth") + code.lanes - 1) // code.lanes * code.lanes * self.panel
         with code.loop(0, code.argument("y_kernel") * code.argument("x_kernel")) as tap:
             first_input = tap * code.argument("width") + first
-            transpose_panel(
-                code, scratch + tap * tap_size, first_input, self.panel, self.weight_panel
-            )
+            inputs = first_input, first_input + self.panel
+            transpose_panel(code, scratch + tap * tap_size, self.panel, inputs, self.weight_panel)
         return scratch, tap_size
 
 

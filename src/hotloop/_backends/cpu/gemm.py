@@ -1,21 +1,23 @@
 """A dense layer's three GEMMs, on one register-blocked micro-kernel.
 
 A weight is stored in panels: [outputs / panel][padded inputs][panel]. A tile of the result is a
-few rows by a few vectors of columns, and stays in registers for the whole sum.
+few rows by a few vectors of columns, and stays in registers for the whole sum. Each kernel has
+tiles of every width, and takes the panel's at run time, so that a new layer size compiles nothing.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hotloop._backends.cpu.code import FLOAT64, Code, Pointer, Value, Variable
+from hotloop._backends.cpu.code import FLOAT64, INT64, Code, Pointer, Value, Variable
+from hotloop._backends.cpu.instructions import call
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import CACHE_LINE
 from hotloop._backends.cpu.pointwise import Pointwise
+from hotloop._backends.cpu.records import TILE_FIELDS
 from hotloop._backends.cpu.sparsity import Masks, masks_by_column, masks_by_row
 from hotloop._backends.cpu.sums import MOST_TERMS, accumulates, write_or_add
 from hotloop._backends.cpu.update import Updater
-from hotloop._backends.memory import round_up
 from hotloop._graph.formula import Formula
 
 # Takes a result's row, its vector's first column in the panel, and the vector.
@@ -34,47 +36,35 @@ class Operands:
     right: Pointer
     right_stride: Value | int
     depth: Value | int  # a number is unrolled
-    panel_step: Value | None = None  # to the columns past `right_stride`, if a tile has any
+    right_offsets: Sequence[Value] | None = None  # of a row's vectors, unless they adjoin
     masks: Masks | None = None
 
     def from_row(self, row: Value) -> "Operands":
         masks = self.masks and self.masks.from_row(row)
         return replace(self, left=self.left + row * self.row_step, masks=masks)
 
-    def right_offset(self, column: int) -> Value | int:
-        if self.panel_step is None:
-            return column
-        assert isinstance(self.right_stride, int)
-        panels, within = divmod(column, self.right_stride)
-        return self.panel_step * panels + within
+
+def _live_columns(code: Code) -> Value:
+    """Those of the vectors that hold more than padding."""
+    return (code.argument("width") + (code.lanes - 1)) // code.lanes * code.lanes
 
 
-@dataclass(frozen=True)
-class ColumnTiles:
-    """A GEMM's columns: whole tiles of `width`, if it has any, and then one of `rest`.
+def _each_column_tile(
+    code: Code, first: Value, last: Value, widths: Sequence[int] = ()
+) -> Iterator[tuple[Value, int]]:
+    """Inside a loop each, the start and the width of the tiles that cover some live columns."""
+    last = code.intrinsic("smax", code.intrinsic("smin", last, _live_columns(code)), first)
+    for width in widths or code.tile_widths:
+        stop = last - (last - first) % width
+        with code.loop(first, stop, width) as start:
+            yield start, width
+        first = stop
 
-    So no vector of padding is multiplied, and narrow panels share a wide tile.
-    """
 
-    width: int
-    has_whole: bool
-    rest: int
-
-    @classmethod
-    def of(cls, columns: int, width: int, lanes: int) -> "ColumnTiles":
-        whole, rest = divmod(round_up(columns, lanes), width)
-        return cls(width, whole > 0, rest)
-
-    def each(self, code: Code, first: Value, last: Value) -> Iterator[tuple[Value, int]]:
-        """Inside a loop or a branch each, the start and width of those in a range of columns."""
-        live = (code.argument("width") + (code.lanes - 1)) // code.lanes * code.lanes
-        end = live - self.rest
-        if self.has_whole:
-            with code.loop(first, code.where(last < end, last, end), self.width) as start:
-                yield start, self.width
-        if self.rest:
-            with code.when((first <= end) & (end < last)):
-                yield end, self.rest
+def _stored_at(code: Code, output: Value) -> Value:
+    """Where an output's weight for the first input lies."""
+    within = output & (code.argument("panel") - 1)
+    return (output - within) * code.argument("weight_inputs") + within
 
 
 class Tile:
@@ -83,8 +73,11 @@ class Tile:
     Long ones are moved to float64 totals on the stack after each run of their terms.
     """
 
-    def __init__(self, code: Code, height: int, panel: int, is_long: bool = False) -> None:
-        self._code, self._panel = code, panel
+    def __init__(
+        self, code: Code, height: int, panel: int, is_long: bool, unrolls: bool = True
+    ) -> None:
+        self.height = height
+        self._code, self._panel, self._unrolls = code, panel, unrolls and height > 1
         self._sums = [
             [Variable(code, code.real_vector(0)) for _ in range(panel // code.lanes)]
             for _ in range(height)
@@ -133,7 +126,7 @@ class Tile:
                 self._add_step(operands, k)
             depth = code.where(masks.are_made, 0, depth)
         unrolled_depth = code.integer(0)
-        if len(self._sums) > 1:
+        if self._unrolls:
             unrolled_depth = depth // _UNROLLED * _UNROLLED
             with code.loop(0, unrolled_depth, _UNROLLED) as k:
                 meanwhile()
@@ -146,33 +139,37 @@ class Tile:
         code = self._code
         left_column = operands.left + k * operands.depth_step
         right_row = operands.right + k * operands.right_stride
-        columns = range(0, self._panel, code.lanes)
-        right = [right_row.vector(operands.right_offset(column)) for column in columns]
+        offsets = operands.right_offsets or range(0, self._panel, code.lanes)
+        right = [right_row.vector(offset) for offset in offsets]
         for i, row in enumerate(self._sums):
             factor = left_column[i * operands.row_step].spread(code.lanes)
             for total, vector in zip(row, right, strict=True):
                 total.value = code.intrinsic("fmuladd", factor, vector, total.value)
 
+    def spill(self) -> Pointer:
+        """To the stack, row by row."""
+        code, count = self._code, len(self._sums) * self._panel
+        spilled = code.stack(code.real, count)
+        if self._totals:
+            self._flush(self._totals)
+            with code.loop(0, count, code.lanes) as offset:
+                spilled[offset] = self._totals.vector(offset).to_float(code.real)
+            return spilled
+        for index, total in enumerate(itertools.chain.from_iterable(self._sums)):
+            spilled[index * code.lanes] = total.value
+        return spilled
+
     def store(self, row: Value, store: Store, is_looped: bool) -> None:
         """A loop emits a long `store` only once."""
         code, panel = self._code, self._panel
-        if self._totals:
-            self._flush(self._totals)
+        if is_looped or self._totals:
+            spilled = self.spill()
             with code.loop(0, len(self._sums) * panel, code.lanes) as offset:
-                total = self._totals.vector(offset).to_float(code.real)
-                store(row + offset // panel, offset % panel, total)
+                store(row + offset // panel, offset % panel, spilled.vector(offset))
             return
-        totals = [total.value for row in self._sums for total in row]
-        if not is_looped:
-            for index, total in enumerate(totals):
-                down, column = divmod(index * code.lanes, panel)
-                store(row + down, code.integer(column), total)
-            return
-        spilled = code.stack(code.real, len(totals) * code.lanes)
-        for index, total in enumerate(totals):
-            spilled[index * code.lanes] = total
-        with code.loop(0, len(totals) * code.lanes, code.lanes) as offset:
-            store(row + offset // panel, offset % panel, spilled.vector(offset))
+        for index, total in enumerate(itertools.chain.from_iterable(self._sums)):
+            down, column = divmod(index * code.lanes, panel)
+            store(row + down, code.integer(column), total.value)
 
 
 def _each_tile(code: Code, rows: Value, panel: int) -> Iterator[tuple[Value, int]]:
@@ -193,23 +190,26 @@ def _each_tile(code: Code, rows: Value, panel: int) -> Iterator[tuple[Value, int
             yield row, height
 
 
-def multiply_panel(
+def each_product(
     code: Code,
     operands: Operands,
     rows: Value,
     panel: int,
-    store: Store,
-    store_is_long: bool,
     before_tile: Callable[[Value, int], None] = lambda row, height: None,
     meanwhile: Callable[[], None] = lambda: None,
-    sum_is_long: bool = False,
-) -> None:
-    """All rows of one panel of the result. `before_tile` and `meanwhile` emit prefetches."""
+    is_long: bool = False,
+) -> Iterator[tuple[Value, Tile]]:
+    """Inside a loop each, the tiles of one panel of the result, with their first rows.
+
+    `before_tile` and `meanwhile` emit prefetches.
+    """
     for row, height in _each_tile(code, rows, panel):
         before_tile(row, height)
-        tile = Tile(code, height, panel, sum_is_long)
+        # Low tiles take few of the rows. With run-time offsets, LLVM would spill registers.
+        unrolls = height > 4 and not (operands.right_offsets and panel > code.lanes)
+        tile = Tile(code, height, panel, is_long, unrolls)
         tile.add(operands.from_row(row), meanwhile)
-        tile.store(row, store, store_is_long)
+        yield row, tile
 
 
 def transposed(rows: list[Value]) -> list[Value]:
@@ -222,76 +222,86 @@ def transposed(rows: list[Value]) -> list[Value]:
 
 
 def transpose_panel(
-    code: Code, result: Pointer, first_input: Value, panel: int, weight_panel: int
+    code: Code, result: Pointer, stride: int, inputs: tuple[Value, Value], weight_panel: Value | int
 ) -> None:
-    """`panel` inputs of the argument `weight`, for each of its `depth` outputs."""
-    lanes = code.lanes
-    with (
-        code.loop(0, code.argument("depth"), lanes) as output,
-        code.loop(0, panel, lanes) as part,
-    ):
-        within = output % weight_panel
+    """A range of inputs of the argument `weight`, as a row for each of its `depth` outputs."""
+    lanes, first = code.lanes, inputs[0]
+    with code.loop(0, code.argument("depth"), lanes) as output, code.loop(*inputs, lanes) as part:
+        within = output & (weight_panel - 1)
         block = code.pointer("weight") + (output - within) * code.argument("weight_inputs")
-        block += (first_input + part) * weight_panel + within
+        block += part * weight_panel + within
         rows = [block.vector(index * weight_panel) for index in range(lanes)]
         for index, row in enumerate(transposed(rows)):
-            result[(output + index) * panel + part] = row
+            result[(output + index) * stride + (part - first)] = row
 
 
 @dataclass(frozen=True)
 class Dense(Kernel):
-    """epilogue(input @ weight.T); or, given `weight_panel`, epilogue(input @ weight).
+    """epilogue(input @ weight.T); or, if it `transposes`, epilogue(input @ weight).
 
-    The second needs the weights transposed. Each panel of them is made in `scratch` as it is
-    needed, which costs a few percent and leaves no copy to keep up to date.
+    The second needs the weights transposed. Each tile's are made in `scratch` as they are needed,
+    which costs a few percent and leaves no copy to keep up to date.
+
+    Without an `epilogue` of its own it calls that argument, a `TileEpilogue`, for each tile. So a
+    new formula compiles in a twentieth of the time.
     """
 
-    panel: int
-    column_tiles: ColumnTiles  # with `weight_panel`, no wider than a panel
-    epilogue: Pointwise
+    epilogue: Pointwise | None
     is_long: bool
-    weight_panel: int | None = None
-    skips_zeros: bool = False
+    transposes: bool
+    skips_zeros: bool
 
     def emit(self, code: Code) -> None:
         left, stride = code.tensor("input", "input_stride"), code.argument("input_stride")
-        masks = (
-            masks_by_row(code, left, stride, code.argument("depth")) if self.skips_zeros else None
-        )
-        for first, width in self.column_tiles.each(code, code.integer(0), code.argument("padded")):
-            self._column_tile(code, first, width, masks)
-        if self.column_tiles.rest % self.panel:
-            live = code.argument("padded") - -self.column_tiles.rest % self.panel
-            with (
-                code.loop(0, code.rows) as row,
-                code.loop(live, code.argument("padded"), code.lanes) as column,
-            ):
-                self.epilogue.apply(code, row, column, code.real_vector(0))
-
-    def _column_tile(self, code: Code, first: Value, width: int, masks: Masks | None) -> None:
-        left, inputs = code.tensor("input", "input_stride"), code.argument("weight_inputs")
-        if self.weight_panel is None:
-            right = code.pointer("weight") + first * inputs
+        depth, panel, live = code.argument("depth"), code.argument("panel"), _live_columns(code)
+        if self.transposes:
+            scratch, widest = code.pointer("scratch"), code.tile_widths[0]
+            with code.loop(0, live, widest) as start:
+                columns = start, code.intrinsic("smin", start + widest, live)
+                transpose_panel(code, scratch, widest, columns, panel)
+                for first, width in _each_column_tile(code, *columns):
+                    operands = Operands(left, stride, 1, scratch + (first - start), widest, depth)
+                    self._column_tile(code, operands, first, width)
         else:
-            right = code.pointer("scratch")
-            transpose_panel(code, right, first, self.panel, self.weight_panel)
-        steps = code.argument("input_stride"), 1
-        multiply_panel(
-            code,
-            Operands(
-                left, *steps, right, self.panel, code.argument("depth"), inputs * self.panel, masks
-            ),
-            code.rows,
-            width,
-            lambda row, column, total: self.epilogue.apply(code, row, first + column, total),
-            self.epilogue.is_long,
-            meanwhile=self._next_tile_prefetcher(code, first, width),
-            sum_is_long=self.is_long,
-        )
+            masks = masks_by_row(code, left, stride, depth) if self.skips_zeros else None
+            widest = code.tile_widths[0]
+            # Panels as wide as a tile have constant offsets, without which LLVM spills registers.
+            whole = code.where(panel.equals(widest), live // widest * widest, 0)
+            with code.loop(0, whole, widest) as first:
+                right = code.pointer("weight") + first * code.argument("weight_inputs")
+                operands = Operands(left, stride, 1, right, widest, depth, masks=masks)
+                self._column_tile(code, operands, first, widest)
+            for first, width in _each_column_tile(code, whole, live, code.tile_widths[-2:]):
+                places = [_stored_at(code, first + each) for each in range(0, width, code.lanes)]
+                right, offsets = code.pointer("weight") + places[0], [p - places[0] for p in places]
+                operands = Operands(left, stride, 1, right, panel, depth, offsets, masks)
+                self._column_tile(code, operands, first, width)
+        with (
+            code.loop(live, code.argument("padded"), code.lanes) as column,
+            code.loop(0, code.rows) as row,
+        ):
+            self._finish(code, Tile(code, 1, code.lanes, is_long=False), row, column, code.lanes)
+
+    def _column_tile(self, code: Code, operands: Operands, first: Value, width: int) -> None:
+        prefetch = self._next_tile_prefetcher(code, first, width)
+        for row, tile in each_product(
+            code, operands, code.rows, width, meanwhile=prefetch, is_long=self.is_long
+        ):
+            self._finish(code, tile, row, first, width)
+
+    def _finish(self, code: Code, tile: Tile, top: Value, left: Value, width: int) -> None:
+        if epilogue := self.epilogue:
+            tile.store(top, lambda row, at, y: epilogue.apply(code, row, left + at, y), False)
+            return
+        fields = tile.spill().address, top, left, code.integer(tile.height), code.integer(width)
+        for name, value in zip(TILE_FIELDS, fields, strict=True):
+            code.chunk(name)[0] = value
+        callee = code.pointer("epilogue", INT64)
+        call(callee[0], callee[1], code.chunk("rows").address)
 
     def _next_tile_prefetcher(self, code: Code, first: Value, width: int) -> Callable[[], None]:
         """Other cores have just updated the weights, so they are fetched one column tile ahead."""
-        if self.weight_panel is not None:
+        if self.transposes or width < code.tile_widths[0]:
             return lambda: None
         following = code.pointer("weight") + (first + width) * code.argument("weight_inputs")
         step = code.integer(_UNROLLED * width) // (code.rows // 8 + 1) + 1
@@ -312,8 +322,6 @@ class DenseWeightGradient(Kernel):
     into the update. Otherwise it is written, or added, to `gradients`.
     """
 
-    panel: int
-    column_tiles: ColumnTiles
     rule: Formula | None
     is_long: bool
     skips_zeros: bool
@@ -324,7 +332,7 @@ class DenseWeightGradient(Kernel):
         sizes = code.argument("input_stride"), code.argument("inputs")
         masks = masks_by_column(code, left, *sizes) if self.skips_zeros else None
         outputs = code.argument("first_output"), code.argument("last_output")
-        for output, width in self.column_tiles.each(code, *outputs):
+        for output, width in _each_column_tile(code, *outputs):
             self._column_tile(code, output, width, updater, masks)
         if updater:
             updater.finish()
@@ -332,14 +340,12 @@ class DenseWeightGradient(Kernel):
     def _column_tile(
         self, code: Code, output: Value, width: int, updater: Updater | None, masks: Masks | None
     ) -> None:
-        first_input, inputs = code.argument("first_input"), code.argument("weight_inputs")
+        first_input, panel = code.argument("first_input"), code.argument("panel")
         left, grad = code.tensor("input", "input_stride") + first_input, code.tensor("grad")
-        adds = accumulates(code)
-        start = output * inputs + first_input * self.panel
+        adds = code.boolean(False) if updater else accumulates(code)
 
         def place(row: Value, column: Value) -> Value:
-            within = column % self.panel if width > self.panel else column
-            return start + (column - within) * inputs + row * self.panel + within
+            return _stored_at(code, output + column) + (first_input + row) * panel
 
         def store(row: Value, column: Value, total: Value) -> None:
             if updater:
@@ -360,22 +366,19 @@ class DenseWeightGradient(Kernel):
         operands = Operands(
             left, *steps, grad + output, code.argument("stride"), code.rows, masks=masks
         )
-        multiply_panel(
-            code, operands, code.argument("inputs"), width, store, bool(updater), prefetch
-        )
+        for row, tile in each_product(code, operands, code.argument("inputs"), width, prefetch):
+            tile.store(row, store, is_looped=bool(updater))
 
 
 @dataclass(frozen=True)
 class BiasGradient(Kernel):
-    panel: int
     is_long: bool
 
     def emit(self, code: Code) -> None:
         adds = accumulates(code)
-        parts = range(0, self.panel, code.lanes)
-        with code.loop(
-            code.argument("first_output"), code.argument("last_output"), self.panel
-        ) as output:
+        outputs = code.argument("first_output"), code.argument("last_output")
+        for output, width in _each_column_tile(code, *outputs):
+            parts = range(0, width, code.lanes)
             sums = {part: Variable(code, code.real_vector(0)) for part in parts}
             with code.loop(0, code.rows) as row:
                 grad = code.tensor("grad") + (row * code.argument("stride") + output)

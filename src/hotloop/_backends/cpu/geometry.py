@@ -151,5 +151,6 @@ def scratch_size(op: ops.Op, target: Target, rows: int) -> int:
     geometry = geometry_of(op, target)
     if isinstance(op, ops.DenseInputGradient | ops.ConvolveInputGradient):
         depth = round_up(op.grad.width, target.lanes)
-        return op.weight.taps * depth * target.panel(op.output.width)
+        columns = target.panel(op.output.width) if geometry else target.tile_width
+        return op.weight.taps * depth * columns
     return rows * geometry.packed_stride if geometry and geometry.is_packed else 0

@@ -7,6 +7,7 @@ from hotloop._backends.cpu.addresses import Addresses
 from hotloop._backends.cpu.geometry import geometry_of
 from hotloop._backends.cpu.kernel import Arguments, Call
 from hotloop._backends.cpu.schedule import Phase
+from hotloop._backends.memory import round_up
 from hotloop._graph import ops
 from hotloop._graph.values import Parameter
 
@@ -15,7 +16,7 @@ _TILE_ROWS = 6
 
 def gradient(at: Addresses, op: ops.GradientOp) -> Iterator[Call]:
     if isinstance(op, ops.BiasGradient):
-        yield _bias_gradient(at, op)
+        yield _bias_gradient(at, op, at.gradient(op, op.output))
     elif isinstance(op, ops.LookupGradient):
         yield _lookup_gradient(at, op)
     elif geometry := geometry_of(op, at.plan.target):
@@ -27,22 +28,21 @@ def gradient(at: Addresses, op: ops.GradientOp) -> Iterator[Call]:
 def _dense_weight_gradient(
     at: Addresses, op: ops.WeightGradient, rule: ops.Rule | None = None
 ) -> Call:
-    target, weight, width = at.plan.target, op.output.parameter, op.grad.width
-    panel, padded = target.panel(width), target.padded(width)
-    tiles = gemm.ColumnTiles.of(width, target.tile_width, target.lanes)
+    target, weight = at.plan.target, op.output.parameter
+    padded = target.padded(op.grad.width)
     inputs, outputs = range(op.input.width), range(padded)
-    if at.rows(op).is_whole and len(inputs) // _TILE_ROWS >= padded // tiles.width:
+    if at.rows(op).is_whole and len(inputs) // _TILE_ROWS >= padded // target.tile_width:
         inputs = at.own(inputs, _TILE_ROWS)
     elif at.rows(op).is_whole:
-        outputs = at.own(outputs, tiles.width)
+        outputs = at.own(outputs, target.tile_width)
     arguments = at.operands(op.grad, grad=op.grad) | at.input(op.input)
     arguments |= {"first_input": inputs.start, "inputs": len(inputs)}
     arguments |= {"first_output": outputs.start, "last_output": outputs.stop}
-    arguments |= at.weight(weight) | at.gradient(op, op.output)
-    arguments |= _rule_operands(at, rule, at.offset(weight)) if rule else {}
+    arguments |= at.weight(weight)
+    arguments |= _rule_operands(at, rule, at.offset(weight)) if rule else at.gradient(op, op.output)
     compact = update.compacted(rule.formula)[0] if rule else None
     options = at.is_long(op.output), op.input in at.plan.wide_data
-    return gemm.DenseWeightGradient(panel, tiles, compact, *options), arguments
+    return gemm.DenseWeightGradient(compact, *options), arguments
 
 
 def _bias_outputs(at: Addresses, op: ops.BiasGradient) -> range:
@@ -52,11 +52,11 @@ def _bias_outputs(at: Addresses, op: ops.BiasGradient) -> range:
     return at.own(outputs, unit) if at.rows(op).is_whole else outputs
 
 
-def _bias_gradient(at: Addresses, op: ops.BiasGradient) -> Call:
-    outputs, panel = _bias_outputs(at, op), at.plan.target.panel(op.grad.width)
-    arguments = at.operands(op.grad, grad=op.grad) | at.gradient(op, op.output)
+def _bias_gradient(at: Addresses, op: ops.BiasGradient, place: Arguments) -> Call:
+    outputs = _bias_outputs(at, op)
+    arguments = at.operands(op.grad, grad=op.grad) | place
     arguments |= {"first_output": outputs.start, "last_output": outputs.stop}
-    return gemm.BiasGradient(panel, at.is_long(op.output)), arguments
+    return gemm.BiasGradient(at.is_long(op.output)), arguments
 
 
 def _lookup_gradient(at: Addresses, op: ops.LookupGradient) -> Call:
@@ -135,10 +135,13 @@ def updates(at: Addresses, phase: Phase) -> Iterator[Call]:
         if isinstance(each, ops.DenseWeightGradient):
             yield _dense_weight_gradient(at, each, op.rule_of[parameter])
             continue
-        yield _bias_gradient(at, each)
+        scratch, itemsize = at.workspace.scratch.address, at.plan.target.itemsize
+        yield _bias_gradient(at, each, {"gradients": scratch, "adds": 0})
+        live = round_up(each.grad.width, at.plan.target.lanes)
         outputs, offset = _bias_outputs(at, each), at.offset(parameter)
-        own = range(offset + outputs.start, offset + outputs.stop)
-        yield _update(at, op.rule_of[parameter], own, _stored_gradients(at, parameter, own))
+        own = range(offset + outputs.start, offset + min(outputs.stop, live))
+        place = {"count": len(own), "gradients": scratch + outputs.start * itemsize}
+        yield _update(at, op.rule_of[parameter], own, {**place, "parts": 1, "part_stride": 0})
     stored = set(phase.stored)
     for rule in op.rules:
         for own, gradients in _own_spans(at, stored.intersection(rule.parameters)):

@@ -1,7 +1,7 @@
 """From LLVM IR to a function in memory, through the disk cache."""
 
+import ctypes
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,40 +16,41 @@ from hotloop._backends.cpu.machine import Processor, Target
 
 _FOLDER = Path(__file__).parent
 _SOURCE_FOLDERS = (_FOLDER, _FOLDER / "matrix", _FOLDER.parent, _FOLDER.parent.parent / "_graph")
+_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)
 
 # Code is never unloaded. Sizes are arguments, so a process needs few distinct kernels.
 _engines: list[Any] = []
 
 
 @functools.cache
+def function(kernel: Kernel, argument_names: tuple[str, ...], target: Target) -> Any:
+    """To call from Python, with its packed arguments and the address of a `CHUNK`."""
+    return _FUNCTION(kernel_address(kernel, argument_names, target))
+
+
+@functools.cache
 def kernel_address(kernel: Kernel, argument_names: tuple[str, ...], target: Target) -> int:
-    key = repr((kernel, argument_names, target.itemsize))
-    return load(
-        key, target.processor, lambda: (kernel_ir(kernel, argument_names, target), "kernel")
-    )
+    def build() -> bytes:
+        machine = target_machine(target.processor)
+        module = optimized(kernel_ir(kernel, argument_names, target), machine)
+        return bytes(machine.emit_object(module))
+
+    with forks.llvm_lock:
+        versions = llvmlite.__version__, sources_digest(*_SOURCE_FOLDERS)
+        object_code = cached("cpu", repr((kernel, argument_names, target, versions)), build)
+        engine = llvm.create_mcjit_compiler(
+            llvm.parse_assembly(""), target_machine(target.processor)
+        )
+        engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
+        engine.finalize_object()
+        _engines.append(engine)
+        return int(engine.get_function_address("kernel"))
 
 
 def kernel_ir(kernel: Kernel, argument_names: tuple[str, ...], target: Target) -> str:
     code = Code(target, argument_names)
     kernel.emit(code)
     return code.finish()
-
-
-def load(key: str, processor: Processor, write: Callable[[], tuple[str, str]]) -> int:
-    """The address of a function. `write` gives its module's IR and its name, on a cache miss."""
-
-    def build() -> bytes:
-        machine = target_machine(processor)
-        return bytes(machine.emit_object(optimized(*write(), machine)))
-
-    with forks.llvm_lock:
-        full_key = repr((key, processor, llvmlite.__version__, sources_digest(*_SOURCE_FOLDERS)))
-        object_code = cached("cpu", full_key, build)
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(processor))
-        engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
-        engine.finalize_object()
-        _engines.append(engine)
-        return int(engine.get_function_address("kernel"))
 
 
 def target_machine(processor: Processor) -> Any:
@@ -60,15 +61,9 @@ def target_machine(processor: Processor) -> Any:
     )
 
 
-def optimized(source: str, entry: str, machine: Any) -> Any:
-    """The module, with `entry` as its only public function, named "kernel"."""
+def optimized(source: str, machine: Any) -> Any:
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    for value in (*module.functions, *module.global_variables):
-        if value.name == entry:
-            value.name = "kernel"
-        elif not value.is_declaration:
-            value.linkage = llvm.Linkage.internal
     module.verify()
     # The kernels are vectorised and unrolled as they are written.
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)

@@ -2,15 +2,12 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hotloop._backends.cpu.code import Code
-
-# A kernel gets an array's address.
-Arguments = dict[str, int | NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -25,6 +22,14 @@ class Kernel(ABC):
     def emit(self, code: Code) -> None: ...
 
 
+class Callee(NamedTuple):
+    """A call that a kernel makes. It gets the address of the function's and the arguments'."""
+
+    kernel: Kernel
+    arguments: dict[str, Any]
+
+
+Arguments = dict[str, int | NDArray[Any] | Callee]  # a kernel gets an array's address
 Call = tuple[Kernel, Arguments]
 
 

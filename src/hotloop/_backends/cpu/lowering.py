@@ -18,9 +18,9 @@ from hotloop._backends.cpu import (
     take_tables,
 )
 from hotloop._backends.cpu.addresses import Addresses
-from hotloop._backends.cpu.gemm import ColumnTiles, Dense
+from hotloop._backends.cpu.gemm import Dense
 from hotloop._backends.cpu.geometry import geometry_of
-from hotloop._backends.cpu.kernel import Arguments, Call, float_argument
+from hotloop._backends.cpu.kernel import Arguments, Call, Callee, float_argument
 from hotloop._backends.cpu.sums import is_long
 from hotloop._backends.records import COUNTERS, field_offset
 from hotloop._graph import ops
@@ -71,6 +71,7 @@ class Lowering:
         for value in (*op.inputs, *op.outputs):
             if isinstance(value, Sample):
                 draw: Arguments = {"stream": value.stream, "threshold": value.threshold or 0}
+                draw["scale"] = float_argument(value.scale)
                 kernel = randomness.FillSample(is_uniform=value.threshold is None)
                 yield kernel, self._at.operands(value, output=value) | draw
             elif isinstance(value, PartialSums):
@@ -88,6 +89,9 @@ class Lowering:
         yield from self._prepare(op.epilogue)
         epilogue, arguments = self._at.pointwise(op.epilogue, is_epilogue=True)
         geometry = geometry_of(op.producer, self._target)
+        if isinstance(op.producer, ops.Matmul) and not geometry:
+            yield self._matmul(op.producer, epilogue, arguments)
+            return
         if geometry and isinstance(op.producer, ops.Dense | ops.Convolve):
             yield from image_lowering.pack(self._at, geometry)
         kernel, own = self._produce(op.producer, epilogue)
@@ -112,9 +116,9 @@ class Lowering:
             panel = self._plan.layout.placements[op.table].panel
             arguments = at.input(op.ids) | at.weight(op.table) | {"table_rows": op.table.outputs}
             return lookup.Lookup(panel, epilogue), arguments
-        if geometry := geometry_of(op, target):
-            return image_lowering.convolve(at, op, geometry, epilogue)
-        return self._matmul(op, epilogue)
+        geometry = geometry_of(op, target)
+        assert geometry
+        return image_lowering.convolve(at, op, geometry, epilogue)
 
     def _gather(self, op: ops.Gather, epilogue: pointwise.Pointwise) -> Call:
         if op.output.pixels > 1 or op.augment:
@@ -124,17 +128,20 @@ class Lowering:
         gather = pointwise.Gather(op.dtype == "uint8", epilogue)
         return gather, self._at.source(op.source) | {"rows_ahead": ahead}
 
-    def _matmul(self, op: ops.Matmul | ops.Convolution, epilogue: pointwise.Pointwise) -> Call:
-        target, left, width = self._target, op.tensors[0], op.output.width
-        weight_panel = None if isinstance(op, ops.Dense) else target.panel(left.width)
+    def _matmul(
+        self, op: ops.Matmul, epilogue: pointwise.Pointwise, its_arguments: Arguments
+    ) -> Call:
+        left, transposes = op.tensors[0], not isinstance(op, ops.Dense)
         arguments = self._at.input(left) | self._at.weight(op.weight) | {"depth": left.width}
-        panel = target.panel(width)
-        tiles = ColumnTiles.of(width, panel if weight_panel else target.tile_width, target.lanes)
-        has_long_sums = is_long(left.width, target)
+        has_long_sums = is_long(left.width, self._target)
         # A constant may be infinite, and a long sum rounds after a count of its steps.
         may_skip = op.weight.role is not Role.CONSTANT and not has_long_sums
-        skips_zeros = may_skip and not weight_panel and left in self._plan.wide_data
-        return Dense(panel, tiles, epilogue, has_long_sums, weight_panel, skips_zeros), arguments
+        skips_zeros = may_skip and not transposes and left in self._plan.wide_data
+        options = has_long_sums, transposes, skips_zeros
+        if epilogue.is_common:
+            return Dense(epilogue, *options), its_arguments | arguments
+        arguments["epilogue"] = Callee(pointwise.TileEpilogue(epilogue), its_arguments)
+        return Dense(None, *options), self._at.operands(op.output) | arguments
 
     def _take_reader(self, op: ops.Take) -> tuple[take.Reader, Arguments]:
         if op not in self._shared.tables:

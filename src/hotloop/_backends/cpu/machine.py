@@ -89,6 +89,17 @@ class Target:
         """The columns of the widest tile."""
         return self.lanes * self.processor.vectors.widest_tile
 
+    @property
+    def tile_widths(self) -> list[int]:
+        """From the widest down to one vector."""
+        halvings = range(self.processor.vectors.widest_tile.bit_length())
+        return [self.tile_width >> each for each in halvings]
+
+    @property
+    def in_float32(self) -> "Target":
+        """For a kernel without real numbers, so that both precisions share it."""
+        return Target(self.processor, 4)
+
     def panel(self, width: int) -> int:
         """The columns that a weight stores together: the most that waste little on padding."""
         return _panel(width, self.lanes, self.tile_width)

@@ -58,6 +58,13 @@ class Stage:
         return {op.slot for op in losses if isinstance(op, ops.CrossEntropy) or op.trains}
 
     @property
+    def direct_ops(self) -> list[ops.GradientOp]:
+        """Those whose gradients go straight into the update."""
+        last = self.phases[-1].ops
+        has_update = last and isinstance(last[-1], ops.Update)
+        return [op for op in last if has_update and isinstance(op, ops.GradientOp)]
+
+    @property
     def ops(self) -> list[ops.Op]:
         return [op for phase in self.phases for op in phase.ops]
 
@@ -115,6 +122,12 @@ class Plan:
         own = self.scratch_bytes + self.gradients.copy_size * self.target.itemsize
         return tensors + self.reduction_bytes + self.partitions * own
 
+    @property
+    def stores_gradients(self) -> bool:
+        """In the model's storage."""
+        stored = (phase.stored for stage in self.stages.values() for phase in stage.phases)
+        return any(stored) and not self.gradients.copy_size
+
 
 class _Space:
     """Hands out the reduction buffer."""
@@ -163,7 +176,11 @@ class _Workload:
         saved = {tensor for op in gradient_ops for tensor in op.tensors if tensor.rows not in whole}
         saved_size = sum((tensor.rows or self.capacity) * tensor.size for tensor in saved)
         copies_size = threads * self.gradient_size * bool(saved)
-        if graph.keeps_gradients or copies_size > saved_size:
+        # For one thread and a few flat rows both are as fast, so all widths get the same kernels.
+        is_small = threads == 1 and all(
+            t.pixels == 1 and (t.rows or self.capacity) <= _SINGLE_PASS_ROWS for t in saved
+        )
+        if graph.keeps_gradients or is_small or copies_size > saved_size:
             whole.update(map(rows_of, gradient_ops))
         if threads == 1 or self.main in whole or _BALANCING_PARTITIONS * copies_size > saved_size:
             return whole, threads
@@ -208,6 +225,8 @@ def make_plan(
             [scratch, *(scratch_size(ops.unfused(o), target, chunk_rows) for o in some_ops)]
         )
 
+    direct = [op for stage in stages.values() for op in stage.direct_ops]
+    scratch = max([scratch, *(target.padded(op.grad.width) for op in direct)])  # for a bias's
     wide_data = sparsity.wide_data(ordered)
     for tensor in wide_data:
         most_rows = max(_SINGLE_PASS_ROWS, rows[None].chunk_rows)

@@ -7,6 +7,7 @@ from hotloop._backends.cpu.code import INT8, INT64, Code, Value
 from hotloop._backends.cpu.emitter import emit, is_long
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import CACHE_LINE
+from hotloop._backends.cpu.records import TILE_FIELDS
 from hotloop._backends.cpu.reduction import add_to_partial_sums
 from hotloop._graph.formula import Formula
 
@@ -31,6 +32,13 @@ class Pointwise:
     def is_long(self) -> bool:
         """Whether a tile should apply it in a loop, and not once for each of its vectors."""
         return is_long(self.formula) or any(kind != "tensor" for kind in self.outputs)
+
+    @property
+    def is_common(self) -> bool:
+        """So short and so frequent, as a bias with a ReLU is, that it is worth its own matmul."""
+        return (
+            self.outputs == ("tensor",) and len(self.formula.basic_steps) <= 4 and not self.is_long
+        )
 
     def prefetch(self, code: Code, row: Value, first: Value, columns: int, pixel: Value) -> None:
         start = code.pixel_offset(row, pixel) + first
@@ -88,6 +96,19 @@ class Map(Kernel):
     def emit(self, code: Code) -> None:
         with code.each_pixel() as (row, pixel), code.each_vector() as column:
             self.pointwise.apply(code, row, column, pixel=pixel)
+
+
+@dataclass(frozen=True)
+class TileEpilogue(Kernel):
+    """For the tile that a matmul has left in the chunk's `TILE_FIELDS`."""
+
+    pointwise: Pointwise
+
+    def emit(self, code: Code) -> None:
+        address, top, left, height, width = (code.chunk(name)[0] for name in TILE_FIELDS)
+        with code.loop(0, height) as row, code.loop(0, width, code.lanes) as column:
+            value = code.pointer(address).vector(row * width + column)
+            self.pointwise.apply(code, top + row, left + column, value)
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,8 @@ class FillSample(Kernel):
     def _values(self, code: Code, words: Value) -> Value:
         if self.is_uniform:
             return ((words >> 9).to_float(code.real) + 0.5) * 2.0**-23
-        return (words.cast("zext", INT64) >= code.argument("threshold")).to_float(code.real)
+        is_kept = words.cast("zext", INT64) >= code.argument("threshold")
+        return code.where(is_kept, code.number("scale").to_float(code.real), 0)
 
 
 @dataclass(frozen=True)

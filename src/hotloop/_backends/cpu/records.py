@@ -6,6 +6,8 @@ import numpy as np
 
 from hotloop._graph.ops import MOST_TOTALS
 
+# For `TileEpilogue`: the address of a tile's values, and its place in the chunk.
+TILE_FIELDS = ("tile_values", "tile_top", "tile_left", "tile_height", "tile_width")
 # The rows that one partition is working on. The pool fills it in before each call.
 CHUNK = np.dtype(
     [
@@ -20,7 +22,8 @@ CHUNK = np.dtype(
         ("inverse_weight_sum", "f8"),  # of the whole batch
         ("claimed", "i8"),  # for `matrix.threads`, whose threads share one record
         ("totals", "f8", (MOST_TOTALS,)),  # the partition's, in this phase; kernels add to them
-        ("padding", "i8", (6,)),  # to whole pairs of cache lines
+        *((name, "i8") for name in TILE_FIELDS),
+        ("padding", "i8", (1,)),  # to whole pairs of cache lines
     ]
 )
 
@@ -43,14 +46,15 @@ PHASE = np.dtype(
     ]
 )
 
-# One call of `thread_pool.run`. Addresses are of int64 tables, unless they name a record.
+# One run of a `thread_pool.Job`. Addresses are of int64 tables, unless they name a record.
 JOB = np.dtype(
     [
         ("phase", "i8"),  # the phase now open, counted over all steps; STOPPED at the end
         ("finished_partitions", "i8"),  # counted over all phases
         ("cancelled", "i8"),
+        ("arrivals", "i8"),  # of threads
         ("totals", "f8", (MOST_TOTALS,)),  # the step's
-        ("padding", "i8", (13,)),  # keeps the fields that change apart from those that do not
+        ("padding", "i8", (12,)),  # keeps the fields that change apart from those that do not
         ("steps", "i8"),
         ("threads", "i8"),
         ("partitions", "i8"),
@@ -63,14 +67,14 @@ JOB = np.dtype(
         ("phases", "i8"),  # PHASE[phase]
         ("first_calls", "i8"),  # [phase * partitions + partition], and the end
         ("calls", "i8"),  # [call][kernel's address, arguments' address]
-        ("claims", "i8"),  # [partition * CLAIM_STRIDE]: the next phase that nobody has started
         ("chunks", "i8"),  # CHUNK[partition]
         ("run", "i8"),
         ("counters", "i8"),
         ("history", "i8"),
         ("yield_processor", "i8"),  # a C function
-        ("end_padding", "i8", (14,)),  # and from the claims, which follow the record
+        ("end_padding", "i8", (15,)),  # and from the claims
     ]
 )
+# A claim for each partition follows the record: the next phase of it that nobody has started.
 CLAIM_STRIDE = 16
 STOPPED = 2**62

@@ -1,4 +1,4 @@
-"""The loop that each thread of the pool runs, in Numba. It reads the network from tables.
+"""The loop that each thread of the pool runs. It reads the network from tables.
 
 A phase's work is cut into fixed partitions. A thread claims its own first, then steals any that
 nobody has started. So a descheduled thread holds nobody up, and the bits depend only on the number
@@ -6,158 +6,170 @@ of partitions. Whoever finishes a phase's last partition closes the phase and op
 """
 
 import math
+from dataclasses import dataclass
 
-import numba
-from numba import uint64
-
-from hotloop._backends.cpu import intrinsics as cpu
+from hotloop._backends.cpu import instructions as cpu
+from hotloop._backends.cpu.code import FLOAT64, INT64, Code, Record, Value, Variable
+from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.records import CHUNK, CLAIM_STRIDE, JOB, PHASE, STOPPED, PhaseKind
-from hotloop._backends.records import COUNTERS, HISTORY_LENGTH, RUN, field_offset
+from hotloop._backends.records import COUNTERS, HISTORY_LENGTH, RUN
 from hotloop._graph.ops import WEIGHT_SUM
 
-_compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-_job_at, _phase_at, _chunk_at, _run_at, _counters_at = map(
-    cpu.record_reader, (JOB, PHASE, CHUNK, RUN, COUNTERS)
-)
-_PHASE, _FINISHED, _CANCELLED = (
-    field_offset(JOB, name) for name in ("phase", "finished_partitions", "cancelled")
-)
-_JOB_TOTALS, _CHUNK_TOTALS, _RUN_TOTALS = (field_offset(r, "totals") for r in (JOB, CHUNK, RUN))
-_CHUNK_BYTES, _PHASE_BYTES = CHUNK.itemsize, PHASE.itemsize
-_MEAN_WEIGHTS, _OWN_ROWS, _ALL_ROWS, _ONCE = map(int, PhaseKind)
 # A few microseconds. After that a waiting thread looks for work, and gives its core away.
 _SPINS_BEFORE_STEALING = 200
 
 
-def thread_main_ir() -> tuple[str, str]:
-    function = numba.cfunc("void(int64, int64)", error_model="numpy")(thread_main)
-    return function.inspect_llvm(), function.native_name
+@dataclass(frozen=True)
+class ThreadLoop(Kernel):
+    """Its argument is the address of a `JOB` record. Threads number themselves as they come."""
+
+    def emit(self, code: Code) -> None:
+        job = Record(code, code.argument("job"), JOB)
+        thread = cpu.increment(job.field("arrivals")) - 1
+        is_needed = (thread < job["threads"]) | (cpu.load_acquire(job.field("cancelled")) > 0)
+        with code.when(is_needed), cpu.flushing_denormals(code):
+            _Loop(code, job).emit(thread)
 
 
-def thread_main(address: int, thread: int) -> None:
-    job = _job_at(address)
-    float_mode = cpu.flush_denormals()
-    is_stealing = False  # from a thread that missed the last phase, and is likely still absent
-    while True:
-        phase = cpu.load_acquire(address + _PHASE)
-        if phase == STOPPED:
-            break
-        _try_partitions(address, phase, thread, job.threads)
-        spins = _SPINS_BEFORE_STEALING if is_stealing else 0
-        is_stealing = False
-        while cpu.load_acquire(address + _PHASE) == phase:
-            if spins < _SPINS_BEFORE_STEALING:
-                cpu.pause()
-            elif spins == _SPINS_BEFORE_STEALING:
-                is_stealing = _try_partitions(address, phase, 0, 1)
-            else:
-                cpu.call(job.yield_processor, 0, 0)
-            spins += 1
-    cpu.restore_float_mode(float_mode)
+class _Loop:
+    def __init__(self, code: Code, job: Record) -> None:
+        self._code, self._job = code, job
 
+    @property
+    def _run(self) -> Record:
+        return Record(self._code, self._job["run"], RUN)
 
-@_compiled
-def _try_partitions(address: int, phase: int, partition: int, step: int) -> bool:
-    """Do the unclaimed ones of partition, partition + step, ... Returns whether there was one."""
-    job = _job_at(address)
-    did_any = False
-    while partition < job.partitions:
-        claim = job.claims + 8 * CLAIM_STRIDE * partition
-        if cpu.load_acquire(claim) == phase and cpu.increment_from(claim, phase):
-            did_any = True
-            _do_partition(address, phase % job.phase_count, partition)
-            if cpu.increment(address + _FINISHED) == (phase + 1) * job.partitions:
-                goes_on = _close_phase(address, phase)
-                cpu.store_release(address + _PHASE, phase + 1 if goes_on else STOPPED)
-        partition += step
-    return did_any
+    @property
+    def _counters(self) -> Record:
+        return Record(self._code, self._job["counters"], COUNTERS)
 
+    def _phase(self, number: Value | int) -> Record:
+        return Record(self._code, self._job["phases"] + number * PHASE.itemsize, PHASE)
 
-@_compiled
-def _do_partition(address: int, number: int, partition: int) -> None:
-    job = _job_at(address)
-    run, counters = _run_at(job.run), _counters_at(job.counters)
-    phase = _phase_at(job.phases + number * _PHASE_BYTES)
-    chunk_address = job.chunks + partition * _CHUNK_BYTES
-    chunk = _chunk_at(chunk_address)
-    chunk.seed, chunk.draws, chunk.step = run.seed, counters.draws, counters.step
+    def _chunk(self, partition: Value) -> Record:
+        return Record(self._code, self._job["chunks"] + partition * CHUNK.itemsize, CHUNK)
 
-    first, last = 0, phase.rows if phase.rows else run.rows
-    if phase.kind <= _OWN_ROWS:
-        first, last = last * partition // job.partitions, last * (partition + 1) // job.partitions
-        weight_sum = _weight_sum(address)
-        chunk.inverse_weight_sum = 1 / weight_sum if weight_sum > 0 else 0.0
-        for slot in range(job.total_count):
-            cpu.floats_at(chunk_address + _CHUNK_TOTALS)[slot] = 0.0
-    first_calls, calls = cpu.table_at(job.first_calls), cpu.table_at(job.calls)
-    entry = number * job.partitions + partition
-    chunk.accumulates = 0
-    # A partition without rows still makes its calls once, to clear its gradients.
-    while True:
-        chunk.rows = last - first if phase.kind == _ONCE else min(phase.chunk_rows, last - first)
-        chunk.batch_row = first
-        chunk.tensor_row = first if phase.is_whole else 0
-        index = first_calls[entry]
-        while index < first_calls[entry + 1]:
-            cpu.call(calls[2 * index], calls[2 * index + 1], chunk_address)
-            index += 1
-        first += chunk.rows
-        chunk.accumulates = 1
-        if first == last or cpu.load_acquire(address + _CANCELLED):
-            return
+    def _open_phase(self) -> Value:
+        return cpu.load_acquire(self._job.field("phase"))
 
+    def _is_cancelled(self) -> Value:
+        return cpu.load_acquire(self._job.field("cancelled")) > 0
 
-@_compiled
-def _weight_sum(address: int) -> float:
-    job = _job_at(address)
-    if _phase_at(job.phases).kind == _MEAN_WEIGHTS:
-        return float(cpu.floats_at(address + _JOB_TOTALS)[WEIGHT_SUM])
-    return float(_run_at(job.run).rows)
+    def emit(self, thread: Value) -> None:
+        code, job = self._code, self._job
+        phase = Variable(code, self._open_phase())
+        # From a thread that missed the last phase, and is likely still absent.
+        is_stealing = Variable(code, code.boolean(False))
+        with code.repeat_while(lambda: phase.value < STOPPED):
+            self._try_partitions(phase.value, thread, job["threads"])
+            first = code.where(is_stealing.value, code.integer(_SPINS_BEFORE_STEALING), 0)
+            spins, is_stealing.value = Variable(code, first), code.boolean(False)
+            with code.repeat_while(lambda: self._open_phase().equals(phase.value)):
+                with code.when(spins.value < _SPINS_BEFORE_STEALING):
+                    cpu.pause(code)
+                with code.when(spins.value.equals(_SPINS_BEFORE_STEALING)):
+                    is_stealing.value = self._try_partitions(phase.value, 0, 1)
+                with code.when(spins.value > _SPINS_BEFORE_STEALING):
+                    cpu.call(job["yield_processor"])
+                spins.value += 1
+            phase.value = self._open_phase()
 
+    def _try_partitions(self, phase: Value, first: Value | int, step: Value | int) -> Value:
+        """Does the unclaimed ones of first, first + step, ... Gives whether there was one."""
+        code, job = self._code, self._job
+        did_any = Variable(code, code.boolean(False))
+        with code.loop(first, job["partitions"], step) as partition:
+            claim = code.pointer(job.address + JOB.itemsize, INT64) + CLAIM_STRIDE * partition
+            with (
+                code.when(cpu.load_acquire(claim).equals(phase)),
+                code.when(cpu.increment_from(claim, phase)),
+            ):
+                did_any.value = code.boolean(True)
+                self._do_partition(phase % job["phase_count"], partition)
+                finished = cpu.increment(job.field("finished_partitions"))
+                with code.when(finished.equals((phase + 1) * job["partitions"])):
+                    following = code.where(self._close_phase(phase), phase + 1, STOPPED)
+                    cpu.store_release(job.field("phase"), following)
+        return did_any.value
 
-@_compiled
-def _close_phase(address: int, phase: int) -> bool:
-    """The work between phases, which one thread does. Returns whether to go on."""
-    job = _job_at(address)
-    run, totals = _run_at(job.run), cpu.floats_at(address + _JOB_TOTALS)
-    kind = _phase_at(job.phases + phase % job.phase_count * _PHASE_BYTES).kind
-    if kind != _ONCE and cpu.load_acquire(address + _CANCELLED):
-        return False  # before the update, so the step has changed nothing
-    if kind <= _OWN_ROWS:
-        for slot in range(job.total_count):
-            total = totals[slot]
-            for partition in range(job.partitions):
-                total += cpu.floats_at(job.chunks + partition * _CHUNK_BYTES + _CHUNK_TOTALS)[slot]
-            totals[slot] = total
-            if job.training_slots >> uint64(slot) & uint64(1) and not math.isfinite(total):
-                run.diverged = 1
-                return False
-    if (phase + 1) % job.phase_count:
-        return True
-    if job.advances:
-        _advance(address)
-    for slot in range(job.total_count):
-        totals[slot] = 0.0
-    return bool(phase + 1 < job.steps * job.phase_count and not run.overflowed)
+    def _do_partition(self, number: Value, partition: Value) -> None:
+        code, job, run, counters = self._code, self._job, self._run, self._counters
+        phase, chunk = self._phase(number), self._chunk(partition)
+        chunk["seed"] = run["seed"]
+        chunk["draws"], chunk["step"] = counters["draws"], counters["step"]
+        rows = code.where(phase["rows"] > 0, phase["rows"], run["rows"])
+        has_own_rows = phase["kind"] <= int(PhaseKind.OWN_ROWS)
+        first = Variable(code, code.where(has_own_rows, rows * partition // job["partitions"], 0))
+        last = code.where(has_own_rows, rows * (partition + 1) // job["partitions"], rows)
+        with code.when(has_own_rows):
+            weight_sum = self._weight_sum()
+            chunk["inverse_weight_sum"] = code.where(weight_sum > 0, 1 / weight_sum, 0)
+            self._clear_totals(chunk)
+        entry = code.pointer(job["first_calls"], INT64) + (number * job["partitions"] + partition)
+        most_rows = code.where(phase["kind"].equals(int(PhaseKind.ONCE)), rows, phase["chunk_rows"])
+        chunk["accumulates"] = code.integer(0)
+        # A partition without rows still makes its calls once, to clear its gradients.
+        goes_on = Variable(code, code.boolean(True))
+        with code.repeat_while(lambda: goes_on.value):
+            chunk["rows"] = code.intrinsic("smin", most_rows, last - first.value)
+            chunk["batch_row"] = first.value
+            chunk["tensor_row"] = first.value * phase["is_whole"]
+            with code.loop(entry[0], entry[1]) as index:
+                call = code.pointer(job["calls"], INT64) + 2 * index
+                cpu.call(call[0], call[1], chunk.address)
+            first.value += chunk["rows"]
+            chunk["accumulates"] = code.integer(1)
+            goes_on.value = (first.value < last) & ~self._is_cancelled()
 
+    def _clear_totals(self, record: Record) -> None:
+        with self._code.loop(0, self._job["total_count"]) as slot:
+            record.field("totals")[slot] = self._code.constant(0, FLOAT64)
 
-@_compiled
-def _advance(address: int) -> None:
-    job = _job_at(address)
-    run, counters = _run_at(job.run), _counters_at(job.counters)
-    counters.step += job.counts_steps
-    counters.draws += job.counts_draws
-    run.steps += 1
-    of_step, of_pass = cpu.floats_at(address + _JOB_TOTALS), cpu.floats_at(job.run + _RUN_TOTALS)
-    of_step[WEIGHT_SUM] = _weight_sum(address)
-    for slot in range(job.total_count):
-        of_pass[slot] += of_step[slot]
-    run.position += run.rows
-    if run.position == run.dataset_rows:
-        row = cpu.floats_at(job.history + run.passes % HISTORY_LENGTH * job.total_count * 8)
-        for slot in range(job.total_count):
-            row[slot], of_pass[slot] = of_pass[slot], 0.0
-        run.position = 0
-        run.passes += 1
-        counters.epoch += run.shuffle
-    run.rows = min(run.batch_size, run.dataset_rows - run.position)
+    def _weight_sum(self) -> Value:
+        is_summed = self._phase(0)["kind"].equals(int(PhaseKind.MEAN_WEIGHTS))
+        summed = self._job.field("totals")[WEIGHT_SUM]
+        return self._code.where(is_summed, summed, self._run["rows"].to_float(FLOAT64))
+
+    def _close_phase(self, phase: Value) -> Value:
+        """The work between phases, which one thread does. Gives whether to go on."""
+        code, job, run = self._code, self._job, self._run
+        kind, totals = self._phase(phase % job["phase_count"])["kind"], job.field("totals")
+        # Any other kind comes before the update, so the step has changed nothing.
+        goes_on = Variable(code, kind.equals(int(PhaseKind.ONCE)) | ~self._is_cancelled())
+        with (
+            code.when(goes_on.value & (kind <= int(PhaseKind.OWN_ROWS))),
+            code.loop(0, job["total_count"]) as slot,
+        ):
+            with code.loop(0, job["partitions"]) as partition:
+                totals[slot] += self._chunk(partition).field("totals")[slot]
+            trains = ((job["training_slots"] >> slot) & 1) > 0
+            with code.when(trains & ~(abs(totals[slot]) < math.inf)):
+                run["diverged"], goes_on.value = code.integer(1), code.boolean(False)
+        with code.when(goes_on.value & ((phase + 1) % job["phase_count"]).equals(0)):
+            with code.when(job["advances"] > 0):
+                self._advance()
+            self._clear_totals(job)
+            has_more = phase + 1 < job["steps"] * job["phase_count"]
+            goes_on.value = has_more & run["overflowed"].equals(0)
+        return goes_on.value
+
+    def _advance(self) -> None:
+        code, job, run, counters = self._code, self._job, self._run, self._counters
+        counters["step"] += job["counts_steps"]
+        counters["draws"] += job["counts_draws"]
+        run["steps"] += 1
+        of_step, of_pass, count = job.field("totals"), run.field("totals"), job["total_count"]
+        of_step[WEIGHT_SUM] = self._weight_sum()
+        with code.loop(0, count) as slot:
+            of_pass[slot] += of_step[slot]
+        run["position"] += run["rows"]
+        with code.when(run["position"].equals(run["dataset_rows"])):
+            history = code.pointer(job["history"], FLOAT64) + run["passes"] % HISTORY_LENGTH * count
+            with code.loop(0, count) as slot:
+                history[slot] = of_pass[slot]
+            self._clear_totals(run)
+            run["position"] = code.integer(0)
+            run["passes"] += 1
+            counters["epoch"] += run["shuffle"]
+        left = run["dataset_rows"] - run["position"]
+        run["rows"] = code.intrinsic("smin", run["batch_size"], left)

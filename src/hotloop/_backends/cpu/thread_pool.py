@@ -3,50 +3,88 @@
 import ctypes
 import functools
 import os
+import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hotloop._backends.cpu import jit
-from hotloop._backends.cpu.machine import host_processor
+from hotloop._backends.cpu.machine import Target
 from hotloop._backends.cpu.records import CLAIM_STRIDE, JOB
+from hotloop._backends.cpu.thread_loop import ThreadLoop
+from hotloop._backends.records import field_offset
 from hotloop._backends.workers import workers
 
+# Calls the C function at an address with one argument in each of another library's threads, and
+# waits for them all; or returns False, if it has none to offer.
+ForeignPool = Callable[[int, bytes], bool]
 _CORES = os.cpu_count() or 1
+_ALIGNMENT = 128
+_STEPS, _THREADS, _CANCELLED = (
+    field_offset(JOB, n) // 8 for n in ("steps", "threads", "cancelled")
+)
 
 
-def run(settings: NDArray[Any], threads: int, steps: int, caller_waits: bool) -> None:
-    """Run `steps` steps of the stage in `settings`, a JOB record.
+class Job:
+    """A stage, from the fields of its `JOB` record that no run changes."""
 
-    The caller is one of the threads unless it waits, which lets Ctrl-C abandon a long step.
-    """
-    # Each run has its own counters, so a helper that wakes after the end finds nothing to do.
-    memory = np.zeros(
-        JOB.itemsize // 8 + (int(settings["partitions"][0]) + 2) * CLAIM_STRIDE, np.int64
-    )
-    aligned = memory[-memory.ctypes.data % 128 // 8 :]
-    job, claims = aligned[: JOB.itemsize // 8].view(JOB), aligned[JOB.itemsize // 8 :]
-    job[:] = settings
-    job["steps"], job["threads"], job["claims"] = steps, threads, claims.ctypes.data
-    job["yield_processor"] = _yield_address()
-    thread_main = functools.partial(_thread_main(), job.ctypes)
-    most_helpers = max(threads, _CORES)
-    try:
-        helpers = [
-            workers("cpu").submit(functools.partial(thread_main, index), most_helpers)
-            for index in range(0 if caller_waits else 1, threads)
-        ]
-        if caller_waits:
-            helpers[0].result()
-        else:
-            thread_main(0)
-    except BaseException:
-        job["cancelled"] = 1
-        thread_main(0)  # returns once the step is whole, or abandoned
-        raise
+    def __init__(self, fields: Mapping[str, int], target: Target) -> None:
+        record = np.zeros(1, JOB)
+        for name, value in {**fields, "steps": 1, "threads": 1}.items():
+            record[name] = value
+        record["yield_processor"] = _yield_address()
+        claims = np.zeros(fields["partitions"] * CLAIM_STRIDE, np.int64)
+        self._initial = np.concatenate([record.view(np.int64), claims])
+        self._chunks = fields["chunks"]
+        kernel = ThreadLoop(), ("job",), target.in_float32
+        self._loop, self._loop_address = jit.function(*kernel), jit.kernel_address(*kernel)
+        own, address = self._new_memory()
+        self._own, self._reset = own.data.cast("B"), self._initial.tobytes()
+        self._alone = struct.pack("q", address)
+
+    def _new_memory(self) -> tuple[NDArray[Any], int]:
+        block = np.empty(len(self._initial) + _ALIGNMENT // 8, np.int64)
+        skipped = -(address := block.ctypes.data) % _ALIGNMENT
+        memory = block[skipped // 8 :][: len(self._initial)]
+        memory[:] = self._initial
+        return memory, address + skipped
+
+    def run_step_alone(self) -> None:
+        """On this thread. As no helper can be late, each such run uses the same memory."""
+        self._own[:] = self._reset
+        self._loop(self._alone, self._chunks)
+
+    def run_step_in(self, pool: ForeignPool, threads: int) -> None:
+        self._own[:] = self._reset
+        self._own.cast("q")[_THREADS] = threads
+        if not pool(self._loop_address, self._alone):
+            self.run(threads, 1, caller_waits=False)
+
+    def run(self, threads: int, steps: int, caller_waits: bool) -> None:
+        """The caller is one of the threads unless it waits, so that Ctrl-C can end a long step."""
+        # Each run has its own counters, so a helper that wakes after the end finds nothing to do.
+        memory, address = self._new_memory()
+        memory[_STEPS], memory[_THREADS] = steps, threads
+
+        def thread_main(keeps_alive: object = memory) -> None:
+            self._loop(struct.pack("q", address), self._chunks)
+
+        try:
+            helpers = [
+                workers("cpu").submit(thread_main, max(threads, _CORES))
+                for _ in range(0 if caller_waits else 1, threads)
+            ]
+            if caller_waits:
+                helpers[0].result()
+            else:
+                thread_main()
+        except BaseException:
+            memory[_CANCELLED] = 1
+            thread_main()  # returns once the step is whole, or abandoned
+            raise
 
 
 @functools.cache
@@ -56,16 +94,3 @@ def _yield_address() -> int:
     else:
         function = ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
-@functools.cache
-def _thread_main() -> Callable[[Any, int], None]:
-    """`thread_loop.thread_main`. Its machine code is cached, so a warm start needs no Numba."""
-
-    def write() -> tuple[str, str]:
-        from hotloop._backends.cpu.thread_loop import thread_main_ir
-
-        return thread_main_ir()
-
-    address = jit.load("thread_loop", host_processor(), write)
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)

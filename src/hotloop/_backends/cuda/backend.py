@@ -7,7 +7,7 @@ import numpy as np
 from cuda.bindings import driver
 from numpy.typing import DTypeLike, NDArray
 
-from hotloop._backends.cuda import dlpack
+from hotloop._backends.cuda import dlpack, foreign
 from hotloop._backends.cuda.choice import Choice, planned
 from hotloop._backends.cuda.driver import Gpu, PageLocked
 from hotloop._backends.cuda.limits import resolve_precision
@@ -18,13 +18,13 @@ from hotloop._backends.cuda.program import CudaProgram
 from hotloop._backends.cuda.resident.plan import ResidentPlan
 from hotloop._backends.cuda.resident.program import ResidentProgram
 from hotloop._backends.cuda.rows import arrange
-from hotloop._backends.host import as_array
 from hotloop._backends.interface import Backend, Explanation, Program, Storage
 from hotloop._backends.layout import Arrangement, Layout
 from hotloop._backends.memory import CHECKED_BYTES, Buffer, release_spare_memory, require_free
 from hotloop._backends.tasks import DLPACK_CUDA, Operations, Setting, TaskBackend
 from hotloop._backends.view import View
 from hotloop._errors import InputError
+from hotloop._foreign_arrays import is_tensor
 from hotloop._graph.graph import Graph
 from hotloop._graph.values import Parameter
 
@@ -33,6 +33,8 @@ _RESERVE_BYTES = 512 << 20  # that a data set leaves for kernels, graphs and a l
 
 
 class CudaBackend(TaskBackend):
+    has_launchers = True
+
     def __init__(self, gpu: Gpu, precision: str, plan: str, tile: Setting | None = None) -> None:
         self._wanted_plan, self._wanted_tile = plan, tile
         self.name = f"cuda:{gpu.index}"
@@ -57,7 +59,7 @@ class CudaBackend(TaskBackend):
 
     def staging_array(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         locked = PageLocked(self.gpu, math.prod(shape) * np.dtype(dtype).itemsize)
-        return as_array(Buffer(locked.address, shape, np.dtype(dtype), locked))
+        return Buffer(locked.address, shape, np.dtype(dtype), locked).on_host
 
     def reserve(self, nbytes: int) -> Buffer:
         address, allocation = self.gpu.allocate(nbytes)
@@ -78,8 +80,16 @@ class CudaBackend(TaskBackend):
         self.synchronize()
         return array
 
+    def holds(self, array: Any) -> bool:
+        if is_tensor(array):
+            return bool(array.is_cuda)
+        return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == DLPACK_CUDA
+
+    def glance(self, array: object) -> View | None:
+        return foreign.glance(self.gpu, array) if self.holds(array) else None
+
     def borrow(self, name: str, array: Any) -> View | None:
-        if not hasattr(array, "__dlpack_device__") or array.__dlpack_device__()[0] != DLPACK_CUDA:
+        if not self.holds(array):
             return None
         try:
             return dlpack.borrow(self.gpu, array)
@@ -128,4 +138,5 @@ class CudaBackend(TaskBackend):
         for number, launch in enumerate(launches, 1):
             titles = "; ".join(job.title for job in launch.jobs)
             lines.append(f"  {number}. {titles} [blocks: {launch.blocks:,}]")
-        return Explanation(choice.plan, choice.reason, lines, plan.buffers.nbytes)
+        gradients = plan.stores_gradients * layout.trained_size * self.real.itemsize
+        return Explanation(choice.plan, choice.reason, lines, plan.buffers.nbytes + gradients)

@@ -51,16 +51,21 @@ def choose_plan(wanted: str, context: Context, members: int = 1) -> Choice:
     if context.is_watched:
         if wanted != "layered" and (whole := find_whole_pass(context, _SLOW_TO_COMPILE)):
             return Choice("fused", "The whole pass fits in one block.", [whole])
-        return Choice("layered", "Only this plan keeps a step's gradients and tensors.")
+        return Choice("layered", "Only this plan keeps a pass's tensors.")
     if wanted == "layered":
         return Choice("layered", _ASKED_FOR)
-    if wanted == "auto" or context.update is None:
+    if wanted == "auto" or not _is_fit(context):
         return _fastest(context, members, prefers_fused=wanted == "fused")
     if wanted == "fused":
         regions = find_regions(context, Costs(context), _SLOW_TO_COMPILE)
         return Choice(wanted, _ASKED_FOR, _required(wanted, regions))
     step = find_resident_step(context, _SLOW_TO_COMPILE, _SPILLS_IF_ASKED_FOR)
     return Choice(wanted, _ASKED_FOR, resident=_required(wanted, step))
+
+
+def _is_fit(context: Context) -> bool:
+    """Unlike `train_step`, it keeps no gradients, which the resident plan could not."""
+    return context.update is not None and not context.graph.keeps_gradients
 
 
 def _required(plan: str, found: T | str) -> T:
@@ -74,7 +79,7 @@ def _fastest(context: Context, members: int, prefers_fused: bool) -> Choice:
     layered = costs.layered(context.graph.ops)
     cycles = {"layered": math.inf if prefers_fused else members * layered}
     choices: dict[str, Choice | str] = {}
-    if context.update:
+    if _is_fit(context):
         step = find_resident_step(context, _SLOW_TO_COMPILE if members > 1 else _QUICK_TO_COMPILE)
         choices["resident"] = (
             step if isinstance(step, str) else Choice("resident", _RESIDENT, (), step)

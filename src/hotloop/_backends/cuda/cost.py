@@ -11,8 +11,10 @@ from collections.abc import Iterable
 from hotloop._backends.cuda.fused.dataflow import FRAGMENT, fragments, weight_fragments
 from hotloop._backends.cuda.fused.job import spread
 from hotloop._backends.cuda.fused.layout import FusedRegion
+from hotloop._backends.cuda.limits import WARP
 from hotloop._backends.cuda.lowering.ahead import find_first_layer
 from hotloop._backends.cuda.lowering.context import Context
+from hotloop._backends.cuda.lowering.row_groups import find_groups, in_memory
 from hotloop._backends.cuda.resident.layout import ResidentStep
 from hotloop._backends.cuda.rows import stride
 from hotloop._graph import ops
@@ -55,11 +57,19 @@ class Costs:
         first = find_first_layer(context)
         gathers = (op for op in context.graph.ops if isinstance(ops.unfused(op), ops.Gather))
         self._waited_gather = None if first else next(gathers, None)
+        groups = (group for stage in context.graph.stages.values() for group in find_groups(stage))
+        self._in_groups = {
+            op: (_LAUNCH + self._moving(in_memory(context, group))) / len(group)
+            for group in groups
+            for op in group
+        }
 
     def layered(self, some_ops: Iterable[ops.Op]) -> float:
         return sum(map(self._layered_op, some_ops))
 
     def _compute_layered_op(self, op: ops.Op) -> float:
+        if op in self._in_groups:
+            return self._in_groups[op]
         context, producer = self._context, ops.unfused(op)
         waiting: float = _LAUNCH * self._has_own_launch(op)
         moving, multiplying = self._moving(op.tensors), 0.0
@@ -75,7 +85,17 @@ class Costs:
         elif isinstance(producer, ops.Gather):
             nbytes = context.tiled_rows * 4 * producer.output.width
             moving += nbytes / self._multiprocessors / _MEMORY_BYTES_A_CYCLE
-        return waiting + max(multiplying, moving) + min(multiplying, moving) / 2
+        working = max(multiplying, self._computing(op))
+        return waiting + max(working, moving) + min(working, moving) / 2
+
+    def _computing(self, op: ops.Op) -> float:
+        """Its formula, at the pace of a fused region's."""
+        mapped = op.epilogue if isinstance(op, ops.Fused) else op
+        if not isinstance(mapped, ops.Map):
+            return 0
+        rows, pixels, width = mapped.extent
+        warps = self._rows(rows) * pixels * width / WARP / self._multiprocessors
+        return warps * mapped.formula.cost * _AN_INSTRUCTION * _BUSY / _SCHEDULERS
 
     def _has_own_launch(self, op: ops.Op) -> bool:
         if isinstance(ops.unfused(op), ops.Gather):

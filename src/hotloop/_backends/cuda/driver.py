@@ -227,6 +227,14 @@ class Gpu:
 
         return self._made(make)
 
+    def run_graph(self, graph: Any, stream: Any) -> None:
+        """And wait for it, even after Ctrl-C: it reads host memory that the next call changes."""
+        with self.current():
+            try:
+                graph.launch(stream)
+            finally:
+                checked(driver.cuStreamSynchronize(stream.handle))
+
     def call(self, function: Any, *arguments: int) -> None:
         """Queue an asynchronous driver function whose last argument is the stream."""
         with self.current():

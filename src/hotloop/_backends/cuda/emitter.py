@@ -11,6 +11,7 @@ from hotloop._backends.cuda.limits import Limits
 from hotloop._backends.records import COUNTERS, HISTORY_LENGTH, RUN
 from hotloop._graph import random
 from hotloop._graph.formula import Formula
+from hotloop._graph.primitives import APPROXIMATE_COSTS
 
 _PATTERNS = {
     "add": "{} + {}",
@@ -29,8 +30,11 @@ _PATTERNS = {
     "arctan2": "atan2({}, {})",
     **{name: name + "({})" for name in ("floor", "rint", "sqrt", "tanh", "erf", "sin", "cos")},
     **{name: name + "({})" for name in ("exp", "expm1", "log", "log1p")},
+    **{name: name + "({})" for name in APPROXIMATE_COSTS},
+    "multiply_approx": "{} * {}",
+    "divide_approx": "divide_full_range({}, {})",
 }
-_APPROXIMATE_PATTERNS = {
+_UPDATE_PATTERNS = {
     "multiply": "{} * {}",
     "divide": "divide_approx({}, {})",
     "sqrt": "sqrt_approx({})",
@@ -61,7 +65,7 @@ def statements(
     arguments: Sequence[str],
     results: Sequence[str],
     kind: str = "Real",
-    is_approximate: bool = False,
+    is_update: bool = False,
 ) -> list[str]:
     """Lines that compute a formula from the expressions `arguments`, and assign its `results`."""
     lines: list[str] = []
@@ -73,7 +77,7 @@ def statements(
     def operation(pattern: str) -> Callable[..., str]:
         return lambda *operands: define(pattern.format(*operands))
 
-    patterns = _PATTERNS | (_APPROXIMATE_PATTERNS if is_approximate else {})
+    patterns = _PATTERNS | (_UPDATE_PATTERNS if is_update else {})
     operations = {name: operation(pattern) for name, pattern in patterns.items()}
     operations["constant"] = lambda value: literal(value, kind)
     values = formula.emit(operations, [define(argument) for argument in arguments])

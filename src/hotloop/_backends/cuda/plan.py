@@ -1,6 +1,6 @@
 """The layered and the fused plan: jobs, and a launch for each set of independent ones.
 
-The layered plan has a job for each op. In the fused plan, one job runs a whole fused region.
+The layered plan has a job for each op or row group. In the fused plan, one job runs a whole region.
 Planning needs no GPU, only its `Limits`.
 """
 
@@ -14,6 +14,11 @@ from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.dispatch import lower_op
 from hotloop._backends.cuda.lowering.gradients import with_sums
 from hotloop._backends.cuda.lowering.pointwise import gather
+from hotloop._backends.cuda.lowering.row_groups import (
+    find_groups,
+    lower_group,
+    with_light_epilogues,
+)
 from hotloop._backends.cuda.lowering.step import advance
 from hotloop._backends.cuda.lowering.update import round_weights
 from hotloop._backends.cuda.schedule import can_join, schedule
@@ -47,6 +52,12 @@ class Plan:
     def sources(self) -> list[str]:
         return list(dict.fromkeys(launch.source for launch in self.launches))
 
+    @property
+    def stores_gradients(self) -> bool:
+        """In the model's storage."""
+        values = (argument.value for launch in self.launches for argument in launch.arguments)
+        return any(isinstance(value, Stored) and value.buffer == "gradients" for value in values)
+
     def most_shared_bytes(self, source: str) -> int:
         """Launches of one kernel differ in how much they ask for to keep their blocks apart."""
         return max(launch.shared_bytes for launch in self.launches if launch.source == source)
@@ -54,7 +65,13 @@ class Plan:
 
 def make_plan(context: Context, regions: Sequence[Job] = ()) -> Plan:
     """`regions` are the jobs of fused regions. The ops that none covers run layered."""
-    context = replace(context, fused_ops=frozenset(op for job in regions for op in job.covers))
+    context = with_light_epilogues(_covered_by(context, regions))
+    covered = [job.covers for job in regions]
+    groups = (
+        each for stage in context.graph.stages.values() for each in find_groups(stage, covered)
+    )
+    regions = [*regions, *(lower_group(context, group) for group in groups)]
+    context = _covered_by(context, regions)
     context, ahead = gather_ahead(context)
     stages, all_jobs = {}, []
     for name, stage in context.graph.stages.items():
@@ -85,6 +102,10 @@ def make_plan(context: Context, regions: Sequence[Job] = ()) -> Plan:
     buffers = plan_buffers(timeline, sizes, lasting)
     tilings = [job.tiling for job in all_jobs if job.tiling]
     return Plan(stages, prologue, buffers, context.rounded_tensors, tilings)
+
+
+def _covered_by(context: Context, jobs: Sequence[Job]) -> Context:
+    return replace(context, fused_ops=frozenset(op for job in jobs for op in job.covers))
 
 
 def _move_to_idle_launch(sets: list[list[Job]], job: Job, multiprocessors: int) -> None:

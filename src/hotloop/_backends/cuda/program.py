@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,14 @@ from numpy.typing import NDArray
 from hotloop._backends.cuda import compiler
 from hotloop._backends.cuda.driver import Gpu, is_capturing
 from hotloop._backends.cuda.job import Argument, Launch, Stored
+from hotloop._backends.cuda.launcher import CudaLauncher
 from hotloop._backends.cuda.limits import WARP
 from hotloop._backends.cuda.matrix.call import Specialisation
 from hotloop._backends.cuda.plan import Plan
 from hotloop._backends.cuda.rows import stride
 from hotloop._backends.interface import Backend, Program, Storage
+from hotloop._backends.launcher import Launcher, Port
+from hotloop._backends.memory import Buffer
 from hotloop._backends.view import View
 from hotloop._graph.graph import Graph
 from hotloop._graph.values import FrozenArray, Tensor
@@ -44,6 +47,8 @@ class CudaProgram(Program):
         super().__init__(backend, graph, capacity, storage)
         self._gpu = gpu
         self.plan = plan
+        if plan.stores_gradients:
+            storage.get_gradients()  # now, since the first launches are made during a capture
         self._slots = [backend.reserve(nbytes) for nbytes in plan.buffers.slot_bytes]
         values = {argument.value for launch in plan.launches for argument in launch.arguments}
         self._tables = {v: backend.place(v.array) for v in values if isinstance(v, FrozenArray)}
@@ -75,10 +80,14 @@ class CudaProgram(Program):
         """One step, kernel by kernel, so that it can be part of another graph."""
         self._launch(stream, [*self.plan.prologue, *self.plan.stages[stage]])
 
-    def run_batch(self, stage: str, rows: int, addresses: Mapping[str, int], stream: int) -> None:
-        gpu, sources = self._gpu, (addresses.get(source, 0) for source in self.sources)
+    def launcher(self, stage: str, most_rows: int, ports: Sequence[Port]) -> Launcher:
+        enqueue = functools.partial(self.enqueue, stage)
+        return CudaLauncher(self, self._gpu, most_rows, ports, self.load, enqueue)
+
+    def run_batch(self, stage: str, rows: int, addresses: Sequence[int], stream: int) -> None:
+        gpu = self._gpu
         with gpu.current():
-            foreign, arguments = gpu.foreign_stream(stream), (self.record.address, rows, *sources)
+            foreign, arguments = gpu.foreign_stream(stream), (self.record.address, rows, *addresses)
             gpu.launch(foreign, self._begin_batch, 1, WARP, 0, arguments)
             if is_capturing(foreign):  # a capture takes kernels, but no graph's launch
                 self.enqueue(stage, foreign)
@@ -119,26 +128,28 @@ class CudaProgram(Program):
         if isinstance(value, Stored):
             buffer = getattr(self if value.buffer in _OWN_BUFFERS else self.storage, value.buffer)
             return ctypes.c_uint64(buffer.address + value.offset * buffer.dtype.itemsize)
-        return ctypes.c_uint64(
-            self._slots[self.plan.buffers.slots[value]].address + argument.offset
-        )
+        return ctypes.c_uint64(self._buffer(value).address + argument.offset)
+
+    def _buffer(self, value: object) -> Buffer:
+        slot, start, stop = self.plan.buffers.places[value]
+        return self._slots[slot].rows(start, stop)
 
     def expose(self, tensor: Tensor) -> View:
         assert tensor not in self.plan.rounded_tensors
-        slot, pixel_stride = self._slots[self.plan.buffers.slots[tensor]], stride(tensor.width)
-        self.backend.fill(slot, 0)
+        buffer, pixel_stride = self._buffer(tensor), stride(tensor.width)
+        self.backend.fill(buffer, 0)
         shape, strides = (
             (tensor.rows or self.capacity, tensor.pixels, tensor.width),
             (tensor.pixels * pixel_stride, pixel_stride, 1),
         )
-        return View(slot.address, shape, strides, self.backend.real, slot.owner)
+        return View(buffer.address, shape, strides, self.backend.real, buffer.owner)
 
     def read(self, tensor: Tensor, rows: int) -> NDArray[Any]:
         is_rounded = tensor in self.plan.rounded_tensors
-        slot = self._slots[self.plan.buffers.slots[tensor]]
+        buffer = self._buffer(tensor)
         shape = (tensor.rows or rows, tensor.pixels, stride(tensor.width))
         matrix = self.backend.download(
-            slot.view(shape, np.uint16 if is_rounded else self.backend.real)
+            buffer.view(shape, np.uint16 if is_rounded else self.backend.real)
         )
         if is_rounded:  # a bfloat16 is the upper half of a float32
             matrix = (matrix.astype(np.uint32) << 16).view(np.float32)

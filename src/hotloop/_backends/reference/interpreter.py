@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotloop._backends.host import as_array
 from hotloop._backends.interface import Feed, Program
 from hotloop._backends.records import HISTORY_LENGTH
 from hotloop._backends.reference import windows
@@ -31,7 +30,7 @@ class Batch:
     gradients: set[Gradient] = field(default_factory=set)  # that an op has written
 
     def rows_of(self, source: str) -> Array:
-        data = as_array(self.feed.sources[source])
+        data = self.feed.sources[source].on_host
         return data[self.indices].reshape(len(self.indices), -1).astype(np.float64)
 
     def shape_of(self, extent: Extent) -> tuple[int, int]:
@@ -53,13 +52,13 @@ class Interpreter:
         storage = program.storage
         self.values: dict[Value, Array] = {}
         self._layout = program.layout
-        self._constants = as_array(program.constants)
-        self._parameters = as_array(storage.parameters)
-        self._gradients = as_array(storage.gradients)
-        self._optimizer_state = as_array(storage.optimizer_state)
-        self._counters = as_array(storage.counters)[0]
-        self._run = as_array(program.record)[0]
-        self._history = as_array(program.history)
+        self._constants = program.constants.on_host
+        self._parameters = storage.parameters.on_host
+        self._gradients = storage.gradients.on_host
+        self._optimizer_state = storage.optimizer_state.on_host
+        self._counters = storage.counters.on_host[0]
+        self._run = program.record.on_host[0]
+        self._history = program.history.on_host
 
     def run_batch(self, stage: Sequence[ops.Op], feed: Feed) -> None:
         if self._run["diverged"] or self._run["overflowed"]:
@@ -116,7 +115,7 @@ class Interpreter:
 
     @_apply.register
     def _scatter(self, op: ops.Scatter, batch: Batch) -> None:
-        results = as_array(batch.feed.sources[op.source])
+        results = batch.feed.sources[op.source].on_host
         results.reshape(len(results), -1)[batch.indices] = self.values[op.input]
 
     @_apply.register

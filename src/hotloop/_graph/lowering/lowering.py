@@ -17,7 +17,7 @@ from hotloop._graph.lowering.placement import Placement
 from hotloop._graph.lowering.reductions import average, is_spatial_mean, lower_move, lower_reduce
 from hotloop._graph.pointwise import ADD
 from hotloop._graph.traced import operations as op
-from hotloop._graph.traced.building import in_steps
+from hotloop._graph.traced.building import in_steps, number_in
 from hotloop._graph.traced.nodes import Node, reachable
 from hotloop._graph.values import Form, Parameter, Sample, Tensor, Vector
 from hotloop._graph.window import Axis, Window
@@ -25,6 +25,7 @@ from hotloop._graph.window import Axis, Window
 # An image's channels are padded to a multiple of 8, and so would a dense layer's weights be.
 _MOST_PADDING = 1.25
 _MOST_SAMPLES = 0x7000
+_LARGEST_SCALE = 1e30  # finite in float32
 _NORMALIZE = trace(lambda x, scale, shift, mean: (x - mean) * scale + shift, 4)
 
 
@@ -56,6 +57,7 @@ class Lowering(Placement):
         self.copies_reshapes = False  # so that a reshaped tensor has a gradient of its own
         self._sources, self._frozen = sources, frozen
         self._streams = iter(range(first_stream, first_stream + _MOST_SAMPLES))
+        self._samples: dict[Node, Sample] = {}
         self._images = _images_among(reachable(roots))
 
     def __getitem__(self, node: Node) -> Placed:
@@ -83,6 +85,8 @@ class Lowering(Placement):
 
     def _lower(self, node: Node) -> Placed:
         match operation := node.operation:
+            case op.Map("multiply") if mask := self._scaled_mask(node):
+                return mask
             case op.Map():
                 return lower_map(self, node, node.operands, partial(apply, operation.primitive))
             case op.Broadcast():
@@ -139,7 +143,19 @@ class Lowering(Placement):
         if (stream := next(self._streams, None)) is None:
             raise InputError(f"it draws more than {_MOST_SAMPLES:,} random tensors")
         sample = Sample(stream, threshold, output.width, output.pixels, output.rows)
+        self._samples[node] = sample
         return Placed(self.emit(ops.Map(IDENTITY, (sample,), (output,))), layout.is_planar)
+
+    def _scaled_mask(self, product: Node) -> Placed | None:
+        """A mask times a positive number, as in dropout, is the same draw with another scale."""
+        mask, factor = product.operands
+        sample, scale = self._samples.get(mask), number_in(factor)
+        if not (sample and sample.threshold is not None and scale and 0 < scale < _LARGEST_SCALE):
+            return None
+        if mask.shape != product.shape or not isinstance(drawn := self[mask].value, Tensor):
+            return None
+        scaled = ops.Map(IDENTITY, (replace(sample, scale=scale),), (drawn.like(),))
+        return self[mask]._replace(value=self.emit(scaled))
 
     def _weight(self, node: Node, taps: int) -> Parameter:
         weight = self.parameter(node, Form.MATRIX, taps)

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hotloop._backends.cpu import jit
 from hotloop._backends.cpu.code import Code, Value, Variable
@@ -23,7 +22,6 @@ from hotloop._backends.cpu.machine import Target
 from hotloop._backends.cpu.records import CHUNK
 from hotloop._backends.workers import workers
 
-_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)
 _SHARED_RECORD = ctypes.c_int64 * (CHUNK.itemsize // 8)
 _CORES = os.cpu_count() or 1
 # Waking a helper and waiting for it takes about as long as moving this much.
@@ -37,7 +35,7 @@ class Work:
     """`nbytes` is what it moves, or as much as could be moved in the time of its arithmetic."""
 
     kernel: Kernel
-    arguments: Mapping[str, int | float | NDArray[Any]]
+    arguments: Mapping[str, Any]  # whole numbers, floats and arrays
     items: int
     nbytes: int
 
@@ -57,9 +55,12 @@ class Call:
         ]
         kinds = "".join("d" if isinstance(value, float) else "q" for value in values)
         self._arguments = struct.pack(f"qq{kinds}", work.items, chunk, *values)
-        self._function = _function(work.kernel, ("items", "chunk", *work.arguments), target)
+        self._function = jit.function(work.kernel, ("items", "chunk", *work.arguments), target)
 
     def __call__(self) -> None:
+        if self._threads == 1:
+            self._function(self._arguments, _SHARED_RECORD())
+            return
         work = functools.partial(self._function, self._arguments, _SHARED_RECORD())
         helpers = []
         try:
@@ -69,11 +70,6 @@ class Call:
         finally:  # even after Ctrl-C, since the arrays may then be freed
             if started := [helper for helper in helpers if not helper.cancel()]:
                 wait(started)
-
-
-@functools.cache
-def _function(kernel: Kernel, argument_names: tuple[str, ...], target: Target) -> Any:
-    return _FUNCTION(jit.kernel_address(kernel, argument_names, target))
 
 
 @contextmanager

@@ -24,6 +24,8 @@ from hotloop._graph.values import (
 )
 
 FRAGMENT = 16
+_CROSS_ENTROPY_COST = 50
+_CALL_INSTRUCTIONS = 12  # mostly moves of its operands
 
 Tile = Tensor | PartialSums  # of which a warp holds 16 rows
 
@@ -85,8 +87,11 @@ class RowSum:
 
 
 class Dataflow:
-    def __init__(self, context: Context, region: Sequence[RowOp]) -> None:
+    """If it `calls`, each long formula is a function, and else is written out for each value."""
+
+    def __init__(self, context: Context, region: Sequence[RowOp], calls: bool = False) -> None:
         self.ops = tuple(region)
+        self.called = {op for op in region if calls and _is_worth_a_call(op)}
         self.rows = extent_of(region[0]).rows
         self.nodes = tuple(_nodes(region))
         self.matmuls = [node.matmul for node in self.nodes if node.matmul]
@@ -154,7 +159,16 @@ class Dataflow:
 
     @cached_property
     def pointwise_instructions(self) -> int:
-        return sum(map(_pointwise_instructions, self.ops))
+        """That a warp executes."""
+        calling = sum(_CALL_INSTRUCTIONS * _vec4s(op) for op in self.called)
+        return sum(map(_pointwise_instructions, self.ops)) + calling
+
+    @cached_property
+    def repeated_instructions(self) -> int:
+        """Those of them that are no code of their own."""
+        functions = {_formula(op): _formula_cost(op) for op in self.called}
+        executed = sum(_formula_cost(op) * _vec4s(op) for op in self.called)
+        return 4 * (executed - sum(functions.values()))
 
     @cached_property
     def operand_count(self) -> int:
@@ -216,16 +230,39 @@ def _needs_digits(op: ops.Op, tensor: Tensor) -> bool:
     return not all(map(op.formula.tests_only_sign, positions))
 
 
-def _pointwise_instructions(op: RowOp) -> int:
-    """A rough count. A lane has 8 values of each fragment."""
+def both_ways(context: Context, region: Sequence[RowOp]) -> list[Dataflow]:
+    """Without calls, which is faster; and with them, if that compiles sooner."""
+    has_calls = any(map(_is_worth_a_call, region))
+    return [Dataflow(context, region, calls) for calls in (False, True)[: 1 + has_calls]]
+
+
+def _is_worth_a_call(op: RowOp) -> bool:
+    has_own_loop = isinstance(ops.unfused(op), ops.CrossEntropy | ops.RowReduce | ops.Lookup)
+    return not has_own_loop and _vec4s(op) > 2 and 4 * _formula_cost(op) > 3 * _CALL_INSTRUCTIONS
+
+
+def _vec4s(op: RowOp) -> int:
+    """That a lane has."""
+    return 2 * fragments(extent_of(op).width)
+
+
+def _formula(op: RowOp) -> Formula | None:
     mapped = op.epilogue if isinstance(op, ops.Fused) else op
-    each = 50  # a cross-entropy
-    if isinstance(mapped, ops.Map):
-        each = _cost(mapped.formula)
-    elif isinstance(mapped, ops.PointwiseLoss):
-        each = mapped.formula.cost
-    each += 12 * sum(isinstance(value, Sample) for value in op.reads) + len(mapped.tensors) // 2
-    return 8 * fragments(extent_of(op).width) * each + _producing_instructions(ops.unfused(op))
+    return mapped.formula if isinstance(mapped, ops.Map | ops.PointwiseLoss) else None
+
+
+def _formula_cost(op: RowOp) -> int:
+    if (formula := _formula(op)) is None:
+        return _CROSS_ENTROPY_COST
+    return formula.cost if isinstance(op, ops.PointwiseLoss) else _cost(formula)
+
+
+def _pointwise_instructions(op: RowOp) -> int:
+    """A rough count."""
+    mapped = op.epilogue if isinstance(op, ops.Fused) else op
+    samples = sum(isinstance(value, Sample) for value in op.reads)
+    each = _formula_cost(op) + 12 * samples + len(mapped.tensors) // 2
+    return 4 * _vec4s(op) * each + _producing_instructions(ops.unfused(op))
 
 
 @functools.lru_cache(maxsize=256)

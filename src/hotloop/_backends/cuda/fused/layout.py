@@ -29,6 +29,7 @@ VECTOR = "ChipVector"
 _MOST_REGISTERS = 255
 _WARPGROUP = 4
 _LOOP_REGISTERS = 36
+_CALL_REGISTERS = 16
 _REGISTER_FILE = 1 << 16
 _MOST_WARPS = 16  # on a multiprocessor; more would each get too few registers
 
@@ -188,6 +189,7 @@ class FusedRegion:
     unit: FragmentUnit
     offsets: Mapping[Slot, int]  # of the parameters and the stash
     stashed: frozenset[Tensor]  # for reloading
+    reused_slots: frozenset[Slot]  # that hold such a tensor until they are written
     shared_bytes: int
     working_registers: int
     sum_registers: int
@@ -246,6 +248,7 @@ class FusedRegion:
             adding = each.terms * shape.row_tiles * (grid.across * grid.unit.instructions + 12)
             summing += grid.down * (adding + 20 * grid.across)
         passing = flow.fragment_matmuls * self.unit.instructions + self.other_instructions
+        passing -= flow.repeated_instructions
         registers = self.working_registers + self.sum_registers
         return Needs(self.shared_bytes, loading + passing + summing, registers)
 
@@ -291,12 +294,19 @@ class Layouts:
         for weight in flow.weights:
             place(Slot(weight, unit.element), FRAGMENT * FRAGMENT * weight_fragments(weight))
         sums = self._accumulators([*gradients, *flow.partial_sums], block_shape.warps)
-        for tile in (tile for each in sums for term in each.sum.terms for tile in term):
+        tiles = dict.fromkeys(tile for each in sums for term in each.sum.terms for tile in term)
+        for_sums = [Slot(tile, elements.for_matmuls(tile)) for tile in tiles]
+        for tile in tiles:
             stash(tile, elements.for_matmuls(tile))
-        stashed = set()
+        stashed, reused = set(), set()
         for tensor, count in flow.reloads.items():
             limit = spare_bytes if tensor in flow.writers or count > 1 else 0
-            if stash(tensor, elements.for_reloading(tensor), limit):
+            own = Slot(tensor, elements.for_reloading(tensor))
+            if own not in offsets and (later := self._free_until_read(own, for_sums)):
+                offsets[own] = offsets[later]
+                for_sums.remove(later)
+                reused.add(later)
+            if stash(tensor, own.kind, limit):
                 stashed.add(tensor)
 
         # From memory an epilogue's operands are read before the matmul, and from the stash after.
@@ -315,12 +325,30 @@ class Layouts:
             unit,
             offsets,
             frozenset(stashed),
+            frozenset(reused),
             shared_bytes,
-            _LOOP_REGISTERS + working + ahead,
+            _LOOP_REGISTERS + working + ahead + _CALL_REGISTERS * bool(flow.called),
             sum(each.grid.sums for each in sums) * self._real_size // 4,
             ahead > 0,
             context.graph.kept,
         )
+
+    def _free_until_read(self, own: Slot, for_sums: Sequence[Slot]) -> Slot | None:
+        """The first slot of that size that is written only after the last reload of `own`.
+
+        So an activation's slope waits in the place of the gradient that is computed from it.
+        """
+        flow = self.flow
+        last = max(index for index, node in enumerate(flow.nodes) if own.value in node.reloaded)
+        written = [value for node in flow.nodes[last:] for value in node.op.writes]
+        fitting = [
+            slot
+            for slot in for_sums
+            if slot.value in written
+            and fragments(slot.value.width) == fragments(own.value.width)
+            and (slot.kind == "Bfloat16") == (own.kind == "Bfloat16")
+        ]
+        return min(fitting, key=lambda slot: written.index(slot.value), default=None)
 
     def _accumulators(self, sums: Sequence[RowSum], warps: int) -> tuple[Accumulator, ...]:
         """Each starts at the warp after the last one's, so that small sums run side by side."""

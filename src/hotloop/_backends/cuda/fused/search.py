@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from hotloop._backends.cuda.cost import Costs
-from hotloop._backends.cuda.fused.dataflow import Dataflow, RowSum, fragments
+from hotloop._backends.cuda.fused.dataflow import Dataflow, RowSum, both_ways, fragments
 from hotloop._backends.cuda.fused.layout import BlockShape, FusedRegion, Layouts, Needs
 from hotloop._backends.cuda.fused.structure import (
     RowOp,
@@ -76,17 +76,23 @@ def _best_part(
     candidates: list[FusedRegion] = []
     problem = None
     for part in growing_parts(largest):
-        layouts = Layouts(context, Dataflow(context, part))
-        has_sums = bool(layouts.flow.gradients or layouts.flow.partial_sums)
-        bare = layouts.lay_out([], _INFERENCE_BLOCK_SHAPES[-1], 0)
-        if problem := obstacle(context, bare, bare.needs, most_instructions):
+        problems = []
+        for flow in both_ways(context, part):
+            layouts, has_sums = Layouts(context, flow), bool(flow.gradients or flow.partial_sums)
+            bare = layouts.lay_out([], _INFERENCE_BLOCK_SHAPES[-1], 0)
+            problems.append(problem := obstacle(context, bare, bare.needs, most_instructions))
+            block_shapes = _BLOCK_SHAPES if has_sums else _INFERENCE_BLOCK_SHAPES
+            fitting = [
+                region
+                for block_shape in (() if problem else block_shapes)
+                for region in _forms(context, layouts, block_shape, most_instructions)
+            ]
+            candidates += fitting if has_sums else fitting[:1]
+            whole = layouts.lay_out(flow.gradients, block_shapes[0], 0)
+            if whole.needs.instructions <= most_instructions:  # so calls would gain nothing
+                break
+        if all(problems):
             break
-        fitting = [
-            region
-            for block_shape in (_BLOCK_SHAPES if has_sums else _INFERENCE_BLOCK_SHAPES)
-            for region in _forms(context, layouts, block_shape, most_instructions)
-        ]
-        candidates += fitting if has_sums else fitting[:1]
     if not candidates:
         return f"even its last layer {problem or 'would not fit a block'}"
     return min(candidates, key=costs.fused)

@@ -79,6 +79,7 @@ class RegionWriter:
         self._row_tiles: dict[object, str] = {}  # of tiles, and of what a gather produces
         self._stashed: set[Slot] = set()
         self._gathers = region.flow.gathers
+        self._called = pointwise.CalledFormulas()
 
     def sources(self, run: str) -> dict[str, str]:
         """Each one's variable, and its value."""
@@ -120,7 +121,7 @@ class RegionWriter:
             lines += self._node(node, [tensor for tensor in node.reloaded if tensor not in early])
             if gathers_ahead and next_index and node is refilling:
                 lines.append(self.gather_ahead(next_index))
-        return lines + self._clear_rows_past()
+        return [*self._called.definitions(), *lines, *self._clear_rows_past()]
 
     def accumulate(self) -> list[str]:
         """Follows a barrier."""
@@ -199,6 +200,8 @@ class RegionWriter:
         for slot in (Slot(tile, kind) for kind in kinds):
             if slot in self._region.offsets and slot not in self._stashed:
                 self._stashed.add(slot)
+                if slot in self._region.reused_slots:
+                    yield "__syncwarp();"
                 yield f"stash({self._on_chip(*slot)}, {self._row_tiles[tile]});"
 
     def _unstash(self, slot: Slot) -> str:
@@ -247,6 +250,9 @@ class RegionWriter:
         def name(value: Operand | None) -> str:
             return own.get(value) or self._name(value)
 
+        statements: pointwise.Statements = pointwise.vec4_statements
+        if op in self._flow.called:
+            statements = self._called.statements
         if extent_of(op).width > 1 and not isinstance(op, ops.CrossEntropy):
             for value in self._single_columns(op):
                 variable = f"column{next(self._numbers)}"
@@ -255,10 +261,13 @@ class RegionWriter:
         if isinstance(op, ops.Scatter):
             yield pointwise.scatter_call(self._context, name, op, "warp") + ";"
         elif isinstance(op, ops.Loss):
-            call = rowwise.loss_call(name, op, _LANES_A_ROW, "warp", self._rows)
+            call = rowwise.loss_call(name, op, _LANES_A_ROW, "warp", self._rows, statements)
             yield f"add_to({loss_sums(op)}, {call});"
         elif isinstance(op, ops.Map):
-            yield pointwise.map_call(name, self._shortened(op, own), "warp", self._rows) + ";"
+            yield (
+                pointwise.map_call(name, self._shortened(op, own), "warp", self._rows, statements)
+                + ";"
+            )
         else:
             fused = ops.Fused(op.producer, self._shortened(op.epilogue, own))
             if isinstance(op.producer, ops.RowReduce):
@@ -266,7 +275,7 @@ class RegionWriter:
             elif isinstance(op.producer, ops.Lookup):
                 call = lookup_call(name, fused, "warp", self._rows)
             else:
-                epilogue = pointwise.epilogue_function(name, fused.epilogue)
+                epilogue = pointwise.epilogue_function(name, fused.epilogue, statements)
                 call = emitter.call("finish", [], "warp", self._row_tiles[op.producer], epilogue)
             yield f"{call};"
 

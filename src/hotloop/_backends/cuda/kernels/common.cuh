@@ -5,6 +5,7 @@
 // `Block` in that range, and never reads blockIdx.
 #pragma once
 
+#include "approximations.cuh"
 #include "ptx.cuh"
 
 constexpr int kWarp = 32;
@@ -96,6 +97,11 @@ struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Vec4 {
 
   INLINE T& operator[](int i) { return values[i]; }
   INLINE const T& operator[](int i) const { return values[i]; }
+};
+
+template <int kCount>
+struct Vec4s {
+  Vec4<Real> values[kCount];
 };
 
 template <class Function>

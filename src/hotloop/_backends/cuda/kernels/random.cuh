@@ -31,14 +31,24 @@ struct SampleWords {
   }
 };
 
+// A kernel's arguments are whole numbers.
+INLINE float from_bits(uint32 bits) {
+  return __uint_as_float(bits);
+}
+
+INLINE double from_bits(uint64 bits) {
+  return __longlong_as_double(bits);
+}
+
 // These two are read as a `Rows` is.
 struct Bernoulli {
   SampleWords words;
   uint32 threshold;
+  Real scale;
 
   INLINE Vec4<Real> load(int row, int column) const {
     const Vec4<uint32> drawn = words.at(row, column);
-    return make_vec4([&](int i) { return static_cast<Real>(drawn[i] >= threshold); });
+    return make_vec4([&](int i) { return drawn[i] >= threshold ? scale : Real{0}; });
   }
 
   INLINE Real first(int row) const { return load(row, 0)[0]; }

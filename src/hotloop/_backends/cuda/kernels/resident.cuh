@@ -10,10 +10,12 @@
 //   load(), save()         what its members' constructors do not load; and all that is trained
 //   prefetch(index), gather_ahead(index)   for a row of the data set
 //   begin_step()           clears its sums, and computes what follows from the parameters alone
-//   pass(...), accumulate()    take a warp's rows through the region, and add the block's to the
-//   sums finish_sums(rows)      computes what follows from those report_losses(report)  calls
-//   report(slot, this thread's part of that total) add_squares(squares)   adds this thread's part
-//   of each squared norm update(by_rule, norms) returns whether a weight overflowed
+//   pass(...)              takes a warp's rows through the region
+//   accumulate()           adds the block's rows to the sums
+//   finish_sums(rows)      computes what follows from those
+//   report_losses(report)  calls report(slot, this thread's part of that total)
+//   add_squares(squares)   adds this thread's part of each squared norm
+//   update(by_rule, norms) returns whether a weight overflowed
 #pragma once
 
 #include "fused.cuh"
@@ -33,6 +35,7 @@ struct Member {
   Real* parameters;
   Real* optimizer_state;
   Real* constants;
+  uint64 numbers[kNumbers];  // the kernel's arguments that its samples take
 };
 
 // What the loop keeps in shared memory, after the network's values.

@@ -41,7 +41,7 @@ class Context:
     exact_tensors: frozenset[Tensor]  # that nothing may round, and no matmul reads
     rounded_tensors: frozenset[Tensor]  # that are stored in bfloat16
     wanted_tile: Setting | None = None
-    fused_ops: frozenset[ops.Op] = frozenset()  # that fused regions run, once those are chosen
+    fused_ops: frozenset[ops.Op] = frozenset()  # that regions and row groups run, once chosen
 
     @cached_property
     def unit(self) -> tiling.Unit:
@@ -76,8 +76,8 @@ class Context:
 
     @property
     def is_watched(self) -> bool:
-        """Whether the caller looks inside a pass: at its tensors, or its update's gradients."""
-        return self.graph.keeps_gradients and bool(self.update or self.graph.lasting)
+        """Whether the caller looks inside a pass, at its tensors and its gradients."""
+        return self.graph.keeps_gradients and bool(self.graph.lasting)
 
     @cached_property
     def finished_gradients(self) -> frozenset[tuple[ops.Op, Gradient]]:

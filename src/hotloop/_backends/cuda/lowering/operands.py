@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from hotloop._backends.cuda.job import Job, Stored
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.rows import flat_width, stored_width
@@ -53,7 +55,11 @@ class InMemory:
         if sample.threshold is None:
             return f"Uniform{{{words}}}"
         assert sample.threshold <= random.WORD
-        return f"Bernoulli{{{words}, {self.job.argument('uint32', sample.threshold)}}}"
+        size = self.context.unit.sum_itemsize
+        scale_bits = int(np.array(sample.scale, f"f{size}").view(f"u{size}"))
+        threshold = self.job.argument("uint32", sample.threshold)
+        scale = self.job.argument(f"uint{8 * size}", scale_bits)
+        return f"Bernoulli{{{words}, {threshold}, from_bits({scale})}}"
 
 
 def loaded(name: Namer, value: Operand, extent: Extent) -> str:

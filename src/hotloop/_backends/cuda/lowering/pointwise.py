@@ -1,6 +1,6 @@
 """The jobs of pointwise.cuh, and the epilogue that a `Map` becomes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.job import Job, job_for
@@ -13,6 +13,7 @@ from hotloop._graph.values import Extent, Operand, Tensor
 
 _HEADER = "pointwise.cuh"
 PLACE = "auto row, auto column"
+Statements = Callable[[Formula], list[str]]
 
 
 def load_inputs(name: Namer, inputs: Iterable[tuple[int, Operand]], extent: Extent) -> list[str]:
@@ -35,25 +36,52 @@ def vec4_statements(formula: Formula, first_arguments: Sequence[str] = ()) -> li
     ]
 
 
-def _map_parts(name: Namer, op: ops.Map, first_input: int) -> tuple[list[str], list[str]]:
+class CalledFormulas:
+    """Functions, so that unrolled loops and the layers that share a formula have one copy of it."""
+
+    def __init__(self) -> None:
+        self._names: dict[Formula, str] = {}
+
+    def statements(self, formula: Formula) -> list[str]:
+        """As `vec4_statements`."""
+        name = self._names.setdefault(formula, f"Formula{len(self._names)}")
+        arguments = ", ".join(f"x{index}" for index in range(formula.arity))
+        results = (f"const Vec4<Real> y{n} = ys.values[{n}];" for n in range(len(formula.results)))
+        return [f"const auto ys = {name}::of({arguments});", *results]
+
+    def definitions(self) -> Iterator[str]:
+        for formula, name in self._names.items():
+            count = len(formula.results)
+            returned = f"return {{{{{', '.join(f'y{index}' for index in range(count))}}}}};"
+            parameters = ", ".join(f"Vec4<Real> x{index}" for index in range(formula.arity))
+            head = f"static __noinline__ Vec4s<{count}> of({parameters})"
+            function = emitter.braced(head, [*vec4_statements(formula), returned])
+            yield emitter.braced(f"struct {name}", [function]) + ";"
+
+
+def _map_parts(
+    name: Namer, op: ops.Map, first_input: int, statements: Statements
+) -> tuple[list[str], list[str]]:
     """The lines that load the inputs from `first_input` on, and those that do the rest."""
     loads = load_inputs(name, list(enumerate(op.inputs))[first_input:], op.extent)
     stores = []
     for index, output in enumerate(op.outputs):
         assert isinstance(output, Tensor), "only row_loop.cuh keeps partial sums"
         stores.append(f"{name(output)}.store(row, column, y{index});")
-    return loads, vec4_statements(op.formula) + stores
+    return loads, statements(op.formula) + stores
 
 
-def epilogue_function(name: Namer, op: ops.Map) -> str:
-    loads, rest = _map_parts(name, op, first_input=1)
+def epilogue_function(name: Namer, op: ops.Map, statements: Statements = vec4_statements) -> str:
+    loads, rest = _map_parts(name, op, 1, statements)
     copied = "".join(f", x{index}" for index in range(1, len(op.inputs)))
     finish = emitter.braced(f"return [&, row, column{copied}](const Vec4<Real>& x0)", rest)
     return emitter.function(PLACE, [*loads, f"{finish};"])
 
 
-def map_call(name: Namer, op: ops.Map, worker: str, rows: str) -> str:
-    loads, rest = _map_parts(name, op, first_input=0)
+def map_call(
+    name: Namer, op: ops.Map, worker: str, rows: str, statements: Statements = vec4_statements
+) -> str:
+    loads, rest = _map_parts(name, op, 0, statements)
     function = emitter.function(PLACE, loads + rest)
     return emitter.call("for_each_vec4", [op.extent.width], worker, rows, function)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from hotloop._backends.cuda.lowering import rounding
+from hotloop._backends.cuda.lowering.approximations import approximated
 from hotloop._graph import ops
 from hotloop._graph.formula import IDENTITY
 from hotloop._graph.fusion import fuse
@@ -24,8 +25,9 @@ def for_kernels(graph: Graph, precision: str) -> tuple[Graph, frozenset[Tensor]]
     graph = average_by_axes(graph, _LARGE_WINDOW_TAPS)
     graph = graph.rewritten(lambda stage: [part for op in stage for part in _short_takes(op)])
     exact = rounding.exact_tensors(graph)
-    if exact and precision in ("tf32", "bfloat16"):
-        graph = rounding.multiplying_copies(graph, exact)
+    if precision in ("tf32", "bfloat16"):
+        graph = approximated(graph, exact)
+        graph = rounding.multiplying_copies(graph, exact) if exact else graph
     return fuse(graph).rewritten(_sums_apart_from_row_reductions), exact
 
 

@@ -55,7 +55,14 @@ def row_reduce(context: Context, op: ops.Fused) -> list[Job]:
     return [first, job]
 
 
-def loss_call(name: Namer, op: ops.Loss, lanes: int, worker: str, rows: str) -> str:
+def loss_call(
+    name: Namer,
+    op: ops.Loss,
+    lanes: int,
+    worker: str,
+    rows: str,
+    statements: pointwise.Statements = pointwise.vec4_statements,
+) -> str:
     """Gives its thread's (loss, hits). A mean needs `weight_sum`. `lanes` share a row of logits."""
     scale = emitter.literal(op.scale)
     if needs_weight_sum(op):
@@ -67,7 +74,7 @@ def loss_call(name: Namer, op: ops.Loss, lanes: int, worker: str, rows: str) -> 
         arguments = [scale, *operands, emitter.literal(op.smoothing)]
         return emitter.call("cross_entropy", [lanes], worker, rows, *arguments)
     lines = pointwise.load_inputs(name, enumerate(op.inputs), op.extent)
-    lines += pointwise.vec4_statements(op.formula)
+    lines += statements(op.formula)
     for index, output in enumerate(op.outputs, 1):
         lines.append(f"{name(output)}.store(row, column, weighted(y{index}));")
     formula = emitter.function(f"{pointwise.PLACE}, auto weighted", [*lines, "return y0;"])

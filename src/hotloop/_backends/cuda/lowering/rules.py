@@ -80,7 +80,7 @@ def _code(update: ops.Update, index: int) -> RuleCode:
     names += [f"coefficients[{n}]" for n in range(len(coefficients))]
     results = ["const Real overflowed", "weight", *state]
     formula = record(own, rule.formula(*arguments))
-    lines = emitter.statements(formula, names, results, is_approximate=True)
+    lines = emitter.statements(formula, names, results, is_update=True)
     function = emitter.function(
         "Real& weight, Real gradient, Real* state, const Real* coefficients",
         [*lines, "return overflowed > 0;"],

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from hotloop._backends.cuda.fused.dataflow import FRAGMENT, Dataflow
+from hotloop._backends.cuda.fused.dataflow import FRAGMENT, both_ways
 from hotloop._backends.cuda.fused.layout import (
     VECTOR,
     Accumulator,
@@ -114,8 +114,8 @@ class ResidentStep:
         return copies * accumulator.grid.sums * context.unit.sum_itemsize // 4
 
 
-def resident_parts(context: Context) -> tuple[Layouts, list[VectorOp]] | str:
-    """The step's region and its ops on vectors; or why it has more than that."""
+def resident_parts(context: Context) -> tuple[list[Layouts], list[VectorOp]] | str:
+    """The step's region `both_ways`, and its ops on vectors; or why it has more than that."""
     stage = context.graph.ops
     vector_ops = list(filter(is_vector_op, stage))
     largest = largest_regions(stage)
@@ -127,7 +127,7 @@ def resident_parts(context: Context) -> tuple[Layouts, list[VectorOp]] | str:
             return f"it is for dense layers on flat rows, and cannot run {ops.op_name(op)}"
     if len(largest) != 1:
         return "it needs one set of rows, each of which goes through the whole step alone"
-    flow = Dataflow(context, largest[0])
+    flow, *_ = flows = both_ways(context, largest[0])
     if (rows := context.matrix_rows(flow.rows)) > _MOST_ROWS:
         return f"a batch has at most {_MOST_ROWS:,} rows there, not {rows:,}"
     trained = with_gradients(stage)
@@ -138,4 +138,4 @@ def resident_parts(context: Context) -> tuple[Layouts, list[VectorOp]] | str:
         is_stale = isinstance(producer, ops.Lookup) and producer.table in trained
         if is_stale or not (op in taken or isinstance(op, LoopOp)):
             return f"it cannot run {ops.op_name(op)} on chip"
-    return Layouts(context, flow), vector_ops
+    return [Layouts(context, each) for each in flows], vector_ops

@@ -1,5 +1,6 @@
 """Chooses the resident kernel's blocks."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -17,6 +18,7 @@ _AHEAD_REGISTERS = 32
 @dataclass(frozen=True)
 class ResidentPlan:
     source: str
+    numbers: list[int]
     threads: int
     shared_bytes: int
 
@@ -34,12 +36,13 @@ def find_resident_step(
     """
     if isinstance(parts := resident_parts(context), str):
         return parts
-    layouts, vector_ops = parts
-    all_row_tiles = fragments(context.matrix_rows(layouts.flow.rows))
+    ways, vector_ops = parts
+    all_row_tiles = fragments(context.matrix_rows(ways[0].flow.rows))
     even_splits = {
         math.ceil(all_row_tiles / iterations) for iterations in range(1, all_row_tiles + 1)
     }
-    for row_tiles in sorted((count for count in even_splits if count <= WARPS), reverse=True):
+    counts = sorted((count for count in even_splits if count <= WARPS), reverse=True)
+    for row_tiles, layouts in itertools.product(counts, ways):
         region = layouts.lay_out(layouts.flow.gradients, BlockShape(WARPS, row_tiles), math.inf)
         step = ResidentStep(context, region, vector_ops)
         needs = replace(step.needs, spillable=step.needs.spillable + spills)
@@ -52,8 +55,8 @@ def make_resident_plan(step: ResidentStep, members: int) -> ResidentPlan:
     blocks = 1
     if members > step.context.limits.multiprocessors:
         step, blocks = _sharing_multiprocessors(step)
-    source = resident_source(step, blocks, gathers_ahead=blocks == 1 and _can_gather_ahead(step))
-    return ResidentPlan(source, WARP * step.region.block_shape.warps, step.needs.shared_bytes)
+    kernel = resident_source(step, blocks, gathers_ahead=blocks == 1 and _can_gather_ahead(step))
+    return ResidentPlan(*kernel, WARP * step.region.block_shape.warps, step.needs.shared_bytes)
 
 
 def _sharing_multiprocessors(step: ResidentStep) -> tuple[ResidentStep, int]:

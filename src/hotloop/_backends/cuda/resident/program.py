@@ -50,6 +50,7 @@ class ResidentProgram(Program):
                 *addresses,
                 ctypes.c_int64(math.prod(storage.optimizer_state.shape)),
                 ctypes.c_int32(steps),
+                *map(ctypes.c_uint64, self._plan.numbers),
             ],
         )
         with self._gpu.current():

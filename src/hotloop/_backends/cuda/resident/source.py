@@ -31,9 +31,13 @@ class _Trained(NamedTuple):
     gradient: str  # the last arguments of its methods
 
 
-def resident_source(step: ResidentStep, blocks: int, gathers_ahead: bool) -> str:
-    """`blocks` share a multiprocessor. `gathers_ahead` loads a batch during the last update."""
-    context = step.context
+def resident_source(step: ResidentStep, blocks: int, gathers_ahead: bool) -> tuple[str, list[int]]:
+    """And the kernel's last arguments, such as a dropout's rate.
+
+    `blocks` share a multiprocessor. `gathers_ahead` loads a batch during the last update.
+    """
+    context, (network, numbers) = step.context, _network(step, gathers_ahead)
+    names = [f"number{index}" for index in range(len(numbers))]
     member = [
         "runs + index",
         "counters + index",
@@ -41,6 +45,7 @@ def resident_source(step: ResidentStep, blocks: int, gathers_ahead: bool) -> str
         f"parameters + index * {context.layout.size}",
         "optimizer_state + index * state_size",
         "constants",
+        f"{{{', '.join(names)}}}",
     ]
     template = "Network", step.records_offset, step.needs.shared_bytes
     body = [
@@ -50,18 +55,20 @@ def resident_source(step: ResidentStep, blocks: int, gathers_ahead: bool) -> str
     head = (
         f'\nextern "C" __global__ __launch_bounds__(kThreads, {blocks})\n'
         f"void {NAME}(Run* runs, Counters* counters, double* history, Real* parameters,\n"
-        "    Real* optimizer_state, Real* constants, int64 state_size, int steps)"
+        "    Real* optimizer_state, Real* constants, int64 state_size, int steps"
+        f"{''.join(f', uint64 {name}' for name in names)})"
     )
     parts = [
         context.preamble(WARP * step.region.block_shape.warps),
+        f"constexpr int kNumbers = {max(1, len(numbers))};",
         '#include "resident.cuh"',
-        emitter.braced("\nstruct Network", _network(step, gathers_ahead)) + ";",
+        emitter.braced("\nstruct Network", network) + ";",
         emitter.braced(head, body),
     ]
-    return "\n".join([*parts, ""])
+    return "\n".join([*parts, ""]), numbers
 
 
-def _network(step: ResidentStep, gathers_ahead: bool) -> list[str]:
+def _network(step: ResidentStep, gathers_ahead: bool) -> tuple[list[str], list[int]]:
     context, region, job = step.context, step.region, Job("", "")
     writer, trained = RegionWriter(context, region, job), list(_trained(step))
     loop_ops = [op for op in context.graph.ops if isinstance(op, LoopOp)]
@@ -101,12 +108,16 @@ def _network(step: ResidentStep, gathers_ahead: bool) -> list[str]:
         for op in losses
         if isinstance(op, ops.CrossEntropy)
     ]
-    return [
+    numbers: list[int] = []
+    lines = [
         *_constants(step, gathers_ahead),
         "const Member member;",
         "RunState* const run;",
         "const Counters* const counters;",
-        *(f"{a.kind} const a{index} = {_value(a)};" for index, a in enumerate(job.arguments)),
+        *(
+            f"{a.kind} const a{index} = {_value(a, numbers)};"
+            for index, a in enumerate(job.arguments)
+        ),
         *(f"const decltype({value}) {name} = {value};" for name, value in sources.items()),
         *(each.declaration for each in trained),
         *writer.declare_sums(),
@@ -116,6 +127,7 @@ def _network(step: ResidentStep, gathers_ahead: bool) -> list[str]:
         "template <class Report>",
         emitter.braced("INLINE void report_losses(Report report) const", reports),
     ]
+    return lines, numbers
 
 
 def _constants(step: ResidentStep, gathers_ahead: bool) -> list[str]:
@@ -137,11 +149,13 @@ def _constants(step: ResidentStep, gathers_ahead: bool) -> list[str]:
     return [*lines, f"static constexpr int kWeightSource = {[*weights, 'kUnweighted'][0]};"]
 
 
-def _value(argument: Argument) -> str:
+def _value(argument: Argument, numbers: list[int]) -> str:
+    """A number is added to `numbers`."""
     if isinstance(argument.value, Stored):
         return f"member.{argument.value.buffer} + {argument.value.offset}"
     assert isinstance(argument.value, int), "nothing passes through memory"
-    return str(argument.value)
+    numbers.append(argument.value)
+    return f"member.numbers[{len(numbers) - 1}]"
 
 
 def _trained(step: ResidentStep) -> Iterator[_Trained]:
