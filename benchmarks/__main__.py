@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from benchmarks import (
+    calls,
     ceilings,
+    drawn,
     estimators,
     launches,
     machine,
@@ -22,15 +24,15 @@ from benchmarks import (
     tables,
     torch_module,
 )
-from benchmarks.forms import PEERS, PLANS, Form, hotloop_forms, peer_forms
+from benchmarks.forms import AUTO, PEERS, PLANS, Form, hotloop_forms, peer_forms
 from benchmarks.races import run_races
 from benchmarks.workloads import workloads
 from hotloop._backends.cuda import emulation
 
 T = TypeVar("T")
-_OTHER_PARTS = ("operations", "tables", "streaming", "module", "estimators")
-_ON_REQUEST = ("map", "launches")
-_GPU_PARTS = ("streaming", *_ON_REQUEST)
+_OTHER_PARTS = ("calls", "operations", "tables", "streaming", "module", "estimators")
+_ON_REQUEST = ("map", "drawn", "launches")
+_GPU_PARTS = ("streaming", "map", "launches")
 _OLDER_GPUS = [f"sm_{capability}" for capability in emulation.SHARED_BYTES]
 _DEFAULT_PLANS = {"cpu": ["auto"], "cuda": ["auto", "layered"]}
 
@@ -76,6 +78,9 @@ def parse_options() -> argparse.Namespace:
         "--turns", type=int, default=5, help="how many rounds to take the median of"
     )
     parser.add_argument(
+        "--draws", type=int, default=16, help="how many MLPs the map draws, from seed 0 on"
+    )
+    parser.add_argument(
         "--mnist", type=Path, help="a folder of MNIST's files, for the start-up and for estimators"
     )
     parser.add_argument("--housing", type=Path, help="California's housing.csv, for estimators")
@@ -115,11 +120,20 @@ def other_part(name: str, options: argparse.Namespace) -> str:
     if name in ("operations", "module"):
         table = operations.table if name == "operations" else torch_module.table
         return in_own_process(table, device, rounds)
+    if name == "calls":
+        times = in_own_process(calls.table, device, rounds)
+        return f"{times}\n{in_own_process(calls.new_model_seconds, device)}"
+    if name == "drawn":
+        seeds, peers = range(options.draws), () if options.no_peers else options.peers
+        workloads = (drawn.draw(seed, device) for seed in seeds)
+        entrants = {each: [AUTO, *peer_forms(each, device, peers)] for each in workloads}
+        steps = drawn.table(run_races(entrants, device, rounds, machine.most_processes(device)))
+        return f"{steps}\n{in_own_process(calls.table, device, rounds, seeds)}" if peers else steps
     if name == "map":
         ratios = speed_map.measure(speed_map.points(), rounds)
         if options.pictures:
             (options.pictures / "speed-map.svg").write_text(pictures.speed_map(ratios), "utf-8")
-        return speed_map.summary(ratios)
+        return f"{speed_map.summary(ratios)}\n\n{other_part('drawn', options)}"
     if name == "estimators":
         return in_own_process(estimators.table, device, rounds, options.mnist, options.housing)
     return tables.table(device) if name == "tables" else in_own_process(streaming.table)

@@ -15,6 +15,14 @@ from benchmarks.workloads import Array
 
 _EPSILON = 1e-5
 _MOMENTUM = 0.1
+_ACTIVATIONS = {
+    "tanh": jnp.tanh,
+    "sigmoid": jax.nn.sigmoid,
+    "silu": jax.nn.silu,
+    "gelu": lambda x: jax.nn.gelu(x, approximate=False),
+    "softplus": jax.nn.softplus,
+    "snake": lambda x: x + jnp.sin(x) ** 2,
+}
 
 
 def channels_last(batch: Array) -> Array:
@@ -95,6 +103,11 @@ class _Pass:
                 return x.mean((1, 2))
             case layers.BatchNorm():
                 return self._batch_norm(placed.name, x)
+            case layers.LayerNorm():
+                normal = jax.nn.standardize(x.astype(jnp.float32), epsilon=_EPSILON)
+                return normal.astype(x.dtype) * parameter("weight") + parameter("bias")
+            case layers.Activation(name):
+                return _ACTIVATIONS[name](x)
             case layers.ReLU():
                 return jax.nn.relu(x)
             case layers.Flatten():
@@ -109,7 +122,7 @@ class _Pass:
 
     def _batch_norm(self, name: str, x: Any) -> Any:
         """As in Flax: in float32, with both moments from one pass over `x`."""
-        wide, axes, count = x.astype(jnp.float32), (0, 1, 2), x.size // x.shape[-1]
+        wide, axes, count = x.astype(jnp.float32), tuple(range(x.ndim - 1)), x.size // x.shape[-1]
         mean = wide.mean(axes)
         variance = jnp.maximum(jnp.square(wide).mean(axes) - jnp.square(mean), 0)
         for kind, value in (("mean", mean), ("var", variance * (count / (count - 1)))):

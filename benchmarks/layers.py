@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 Shape = tuple[int, ...]
+ACTIVATIONS = ("tanh", "sigmoid", "silu", "gelu", "softplus", "snake")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,19 @@ class GlobalAvgPool:
 
 @dataclass(frozen=True)
 class BatchNorm:
-    """Of images, with PyTorch's defaults."""
+    """With PyTorch's defaults."""
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    """Of flat rows, with PyTorch's defaults."""
+
+
+@dataclass(frozen=True)
+class Activation:
+    """One of `ACTIVATIONS`. "snake" is x + sin(x)^2, written as a user would in each library."""
+
+    name: str
 
 
 @dataclass(frozen=True)
@@ -75,6 +88,8 @@ Layer = (
     | AvgPool
     | GlobalAvgPool
     | BatchNorm
+    | LayerNorm
+    | Activation
     | ReLU
     | Flatten
     | Dropout
@@ -107,7 +122,7 @@ class Placed:
                 return (math.prod(self.input_shape),)
             case Residual():
                 return self.branches[0][-1].output_shape
-            case BatchNorm() | ReLU() | Dropout():
+            case BatchNorm() | LayerNorm() | Activation() | ReLU() | Dropout():
                 return self.input_shape
 
     @property
@@ -129,7 +144,7 @@ class Placed:
             case Conv(channels, kernel, bias=bias):
                 weight: dict[str, Shape] = {"weight": (channels, inputs, kernel, kernel)}
                 return weight | {"bias": (channels,)} if bias else weight
-            case BatchNorm():
+            case BatchNorm() | LayerNorm():
                 return {"weight": (inputs,), "bias": (inputs,)}
         return {}
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from benchmarks.layers import (
+    Activation,
     AvgPool,
     BatchNorm,
     Conv,
@@ -36,6 +37,12 @@ class Network:
 
 def mlp(inputs: int, *widths: int) -> Network:
     return Network((inputs,), _dense(*widths))
+
+
+def with_activation(network: Network, name: str) -> Network:
+    """In place of its ReLUs."""
+    swapped = (Activation(name) if each == ReLU() else each for each in network.layers)
+    return Network(network.input_shape, tuple(swapped))
 
 
 def _dense(*widths: int) -> Layers:

@@ -18,6 +18,7 @@ _TRAINING_TITLES = {  # by whether a workload is convolutional, and whether it i
     (True, False): "convolutional, microseconds a step",
     (True, True): "held-out convolutional, microseconds a step",
 }
+_FORMULAS_TITLE = "other formulas, microseconds a step"
 _INFERENCE_TITLE = "`field` inference, microseconds"
 _CHARTED = {
     "tiny": "16-64-64-1",
@@ -75,7 +76,7 @@ def percentage(fraction: float) -> str:
 def tables(races: Sequence[Race], ours: Form, limits: Ceilings | None) -> str:
     """`ours` is the form that is compared with the peers and with the hardware's limit."""
     titled: dict[str, list[_Column]] = {
-        title: [] for title in (*_TRAINING_TITLES.values(), _INFERENCE_TITLE)
+        title: [] for title in (*_TRAINING_TITLES.values(), _INFERENCE_TITLE, _FORMULAS_TITLE)
     }
     for race in races:
         workload = race.workload
@@ -86,6 +87,7 @@ def tables(races: Sequence[Race], ours: Form, limits: Ceilings | None) -> str:
             ]
         else:
             title = _TRAINING_TITLES[workload.is_convolutional, workload.is_held_out]
+            title = _FORMULAS_TITLE if workload.has_other_formulas else title
             titled[title].append(_Column(f"`{workload.name}`", race, race.step_seconds))
     return "\n".join(_table(title, each, ours, limits) for title, each in titled.items() if each)
 

@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.with_hotloop import build_model
 from benchmarks.workloads import workloads
 
-_WORKLOADS = ("field", "field128", "mlp", "lenet")
+_WORKLOADS = ("tiny", "field", "field128", "mlp", "wide", "lenet")
 _ROUND_SECONDS = 0.1
 
 

@@ -15,6 +15,21 @@ class _Residual(torch.nn.Module):  # type: ignore[misc]
         return self.body(x) + self.shortcut(x)
 
 
+class _Snake(torch.nn.Module):  # type: ignore[misc]
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + torch.sin(x) ** 2
+
+
+_ACTIVATIONS = {
+    "tanh": torch.nn.Tanh,
+    "sigmoid": torch.nn.Sigmoid,
+    "silu": torch.nn.SiLU,
+    "gelu": torch.nn.GELU,
+    "softplus": torch.nn.Softplus,
+    "snake": _Snake,
+}
+
+
 def sequential(sequence: list[Placed]) -> torch.nn.Sequential:
     return torch.nn.Sequential(*(_module(placed, placed is sequence[0]) for placed in sequence))
 
@@ -33,9 +48,15 @@ def _module(placed: Placed, shares_input: bool) -> torch.nn.Module:
         case layers.GlobalAvgPool():
             return torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
         case layers.BatchNorm():
-            norm = torch.nn.BatchNorm2d(inputs)
+            norm = (torch.nn.BatchNorm2d if placed.input_shape[1:] else torch.nn.BatchNorm1d)(
+                inputs
+            )
             norm.num_batches_tracked = None  # unused with a momentum, but a kernel to count
             return norm
+        case layers.LayerNorm():
+            return torch.nn.LayerNorm(inputs)
+        case layers.Activation(name):
+            return _ACTIVATIONS[name]()
         case layers.ReLU():
             return torch.nn.ReLU(inplace=not shares_input)
         case layers.Flatten():

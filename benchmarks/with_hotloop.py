@@ -4,10 +4,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import hotloop as hl
 from benchmarks import layers
 from benchmarks.runner import Runner, UnfitError
-from benchmarks.workloads import SWEEP_RATES, SWEEP_SEEDS, Workload
+from benchmarks.workloads import (
+    MOMENTUM,
+    QUANTILE,
+    SWEEP_RATES,
+    SWEEP_SEEDS,
+    WEIGHT_DECAY,
+    Workload,
+)
 from hotloop._backends.cuda.choice import planned
 from hotloop._backends.cuda.limits import Limits, resolve_precision
 from hotloop._backends.cuda.lowering.context import make_context
@@ -17,6 +26,23 @@ from hotloop._model.model import learner_of
 from hotloop._model.steps import plain_variant
 
 _VALIDATION_ROWS = 16
+_OPTIMIZERS = {
+    "adam": hl.optim.Adam(),
+    "adamw": hl.optim.AdamW(weight_decay=WEIGHT_DECAY),
+    "sgd": hl.optim.SGD(momentum=MOMENTUM),
+}
+_ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    "tanh": hl.nn.Tanh(),
+    "sigmoid": hl.nn.Sigmoid(),
+    "silu": hl.nn.SiLU(),
+    "gelu": hl.nn.GELU(),
+    "softplus": hl.nn.softplus,
+    "snake": lambda x: x + np.sin(x) ** 2,
+}
+
+
+def _quantile(output: Any, y: Any) -> Any:
+    return np.maximum(QUANTILE * (y - output), (1 - QUANTILE) * (output - y))
 
 
 def prepare(workload: Workload, device: str, form: str) -> Runner:
@@ -42,7 +68,8 @@ def build_model(workload: Workload, device: str, plan: str) -> hl.Model:
     return hl.Model(
         [_layer(layer) for layer in workload.network.layers],
         workload.network.input_shape,
-        loss=workload.loss,
+        loss=_quantile if workload.loss == "quantile" else workload.loss,
+        optimizer=_OPTIMIZERS[workload.optimizer],
         device=device,
         precision=workload.precision,
         plan=plan,
@@ -76,7 +103,7 @@ def compile_ahead(limits: Limits, capability: int, workload: Workload) -> None:
         compile_now(source, capability, keeps_denormals=False)
 
 
-def _layer(layer: layers.Layer) -> hl.nn.Layer:
+def _layer(layer: layers.Layer) -> Callable[[Any], Any]:
     match layer:
         case layers.Dense(units):
             return hl.nn.Dense(units)
@@ -90,6 +117,10 @@ def _layer(layer: layers.Layer) -> hl.nn.Layer:
             return hl.nn.GlobalAvgPool2d()
         case layers.BatchNorm():
             return hl.nn.BatchNorm()
+        case layers.LayerNorm():
+            return hl.nn.LayerNorm()
+        case layers.Activation(name):
+            return _ACTIVATIONS[name]
         case layers.ReLU():
             return hl.nn.ReLU()
         case layers.Flatten():

@@ -14,9 +14,29 @@ import optax
 from benchmarks import autotuning
 from benchmarks.jax_network import channels_last, forward, initial_state, parameters_from
 from benchmarks.runner import Runner
-from benchmarks.workloads import UNROLLED_STEPS, Workload, member_rates
+from benchmarks.workloads import (
+    MOMENTUM,
+    QUANTILE,
+    UNROLLED_STEPS,
+    WEIGHT_DECAY,
+    Workload,
+    member_rates,
+)
 
 _RATE = 1e-3
+_LOSSES = {
+    "mse": optax.squared_error,
+    "cross_entropy": optax.softmax_cross_entropy_with_integer_labels,
+    "binary_cross_entropy": optax.sigmoid_binary_cross_entropy,
+    "huber": optax.huber_loss,
+    "quantile": lambda out, y: jnp.maximum(QUANTILE * (y - out), (1 - QUANTILE) * (out - y)),
+}
+# Optax's optimizers are these and one rate, where a sweep has a rate for each member.
+_DIRECTIONS = {
+    "adam": optax.scale_by_adam(),
+    "adamw": optax.chain(optax.scale_by_adam(), optax.add_decayed_weights(WEIGHT_DECAY)),
+    "sgd": optax.trace(MOMENTUM),
+}
 
 
 def prepare(workload: Workload, device: str, form: str) -> Runner:
@@ -27,10 +47,7 @@ def prepare(workload: Workload, device: str, form: str) -> Runner:
 
 def loss_and_state(workload: Workload, parameters: Any, state: Any, x: Any, y: Any) -> Any:
     output, state = forward(workload.network, parameters, state, x)
-    output = output.astype(jnp.float32)
-    if workload.loss == "cross_entropy":
-        return optax.softmax_cross_entropy_with_integer_labels(output, y).mean(), state
-    return jnp.square(output - y).mean(), state
+    return _LOSSES[workload.loss](output.astype(jnp.float32), y).mean(), state
 
 
 def _dtype(workload: Workload) -> Any:
@@ -39,6 +56,24 @@ def _dtype(workload: Workload) -> Any:
 
 def _descend(parameters: Any, directions: Any, rate: Any) -> Any:
     return jax.tree.map(lambda value, direction: value - rate * direction, parameters, directions)
+
+
+def training_step(workload: Workload) -> tuple[Any, Any]:
+    """A function from (what is carried, a batch) to what is carried next; and the first of that."""
+    optimizer = _DIRECTIONS[workload.optimizer]
+    gradient = jax.grad(lambda *arguments: loss_and_state(workload, *arguments), has_aux=True)
+    descend, rate = _descend, member_rates() if workload.task == "sweep" else _RATE
+    if workload.task == "sweep":
+        gradient, descend = jax.vmap(gradient, in_axes=(0, 0, None, None)), jax.vmap(descend)
+
+    def step(carried: Any, batch: Any) -> Any:
+        parameters, state, optimizer_state = carried
+        gradients, state = gradient(parameters, state, *batch)
+        directions, optimizer_state = optimizer.update(gradients, optimizer_state, parameters)
+        return descend(parameters, directions, rate), state, optimizer_state
+
+    parameters = parameters_from(workload.network, workload.initial_weights())
+    return step, (parameters, initial_state(workload.network), optimizer.init(parameters))
 
 
 class _JaxRunner(Runner):
@@ -60,21 +95,7 @@ class _Training(_JaxRunner):
             for array in (channels_last(x), y)
         )
         batches = jnp.asarray(x, _dtype(workload)), jnp.asarray(y)
-        # `optax.adam` is this and one rate, where a sweep has a rate for each member.
-        adam = optax.scale_by_adam()
-        parameters = parameters_from(workload.network, workload.initial_weights())
-        self._carried = parameters, initial_state(workload.network), adam.init(parameters)
-
-        gradient = jax.grad(lambda *arguments: loss_and_state(workload, *arguments), has_aux=True)
-        descend, rate = _descend, member_rates() if workload.task == "sweep" else _RATE
-        if workload.task == "sweep":
-            gradient, descend = jax.vmap(gradient, in_axes=(0, 0, None, None)), jax.vmap(descend)
-
-        def step(carried: Any, batch: Any) -> Any:
-            parameters, state, optimizer_state = carried
-            gradients, state = gradient(parameters, state, *batch)
-            directions, optimizer_state = adam.update(gradients, optimizer_state)
-            return descend(parameters, directions, rate), state, optimizer_state
+        step, self._carried = training_step(workload)
 
         def epoch(carried: Any, batches: Any) -> Any:
             unroll = UNROLLED_STEPS if form == "unrolled" else 1

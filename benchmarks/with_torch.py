@@ -1,4 +1,4 @@
-"""PyTorch with fused Adam, on ready batches. Images and their weights are channels-last.
+"""PyTorch with a fused optimizer, on ready batches. Images and their weights are channels-last.
 
 "eager" is the plain loop. "compiled" puts the loss and the optimizer through `torch.compile`.
 On a GPU, "graph" and "compiled" also replay each step from a CUDA graph.
@@ -14,7 +14,7 @@ from benchmarks import autotuning
 from benchmarks.runner import Runner
 from benchmarks.stacked_torch import FusedStackedAdam, StackedNetwork, TraceableStackedAdam
 from benchmarks.torch_network import sequential
-from benchmarks.workloads import Workload, member_rates
+from benchmarks.workloads import MOMENTUM, QUANTILE, WEIGHT_DECAY, Workload, member_rates
 
 # Enough for the optimizer to make its state, and for everything to be compiled.
 _FIRST_STEPS = 3
@@ -93,7 +93,7 @@ def _training_step(
     else:
         network = build_network(workload, device)
         loss, parameters = loss_of(network, workload, device), list(network.parameters())
-        update = torch.optim.Adam(parameters, fused=not is_compiled, capturable=is_graphed).step
+        update = optimizer_for(workload, parameters, not is_compiled, is_graphed).step
     if device == "cuda" and workload.is_convolutional:
         # cuDNN remembers its choice for each shape, so the others need not wait for the compiler.
         with autotuning.one_at_a_time():
@@ -112,6 +112,31 @@ def _training_step(
     return step
 
 
+def optimizer_for(
+    workload: Workload, parameters: list[torch.Tensor], is_fused: bool, is_graphed: bool
+) -> torch.optim.Optimizer:
+    if workload.optimizer == "sgd":
+        return torch.optim.SGD(parameters, momentum=MOMENTUM, fused=is_fused)
+    if workload.optimizer == "adamw":
+        return torch.optim.AdamW(
+            parameters, weight_decay=WEIGHT_DECAY, fused=is_fused, capturable=is_graphed
+        )
+    return torch.optim.Adam(parameters, fused=is_fused, capturable=is_graphed)
+
+
+def _quantile(output: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return torch.maximum(QUANTILE * (y - output), (1 - QUANTILE) * (output - y)).mean()
+
+
+_LOSSES = {
+    "mse": torch.nn.functional.mse_loss,
+    "cross_entropy": torch.nn.functional.cross_entropy,
+    "binary_cross_entropy": torch.nn.functional.binary_cross_entropy_with_logits,
+    "huber": torch.nn.functional.huber_loss,
+    "quantile": _quantile,
+}
+
+
 def build_network(workload: Workload, device: str) -> torch.nn.Module:
     return sequential(workload.network.sequence).to(device, memory_format=torch.channels_last)
 
@@ -119,13 +144,12 @@ def build_network(workload: Workload, device: str) -> torch.nn.Module:
 def loss_of(
     network: torch.nn.Module, workload: Workload, device: str
 ) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    criterion = (
-        torch.nn.CrossEntropyLoss() if workload.loss == "cross_entropy" else torch.nn.MSELoss()
-    )
-    is_bfloat16 = workload.precision == "bfloat16"
+    criterion, is_bfloat16 = _LOSSES[workload.loss], workload.precision == "bfloat16"
+    if not is_bfloat16:  # an autocast that is off still takes microseconds
+        return lambda x, y: criterion(network(x), y)
 
     def loss(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(device, torch.bfloat16, enabled=is_bfloat16, cache_enabled=False):
+        with torch.autocast(device, torch.bfloat16, cache_enabled=False):
             output = network(x)
         return criterion(output.float(), y)
 

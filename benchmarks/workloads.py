@@ -1,4 +1,4 @@
-"""What is timed: a network with its loss, batch and data. All train with Adam."""
+"""What is timed: a network with its loss, optimizer, batch and data."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks import networks
-from benchmarks.layers import BatchNorm, Conv, Placed, walk
+from benchmarks.layers import Activation, BatchNorm, Conv, LayerNorm, Placed, walk
 from benchmarks.networks import Network, mlp
 
 Array = NDArray[Any]
@@ -16,6 +16,9 @@ Array = NDArray[Any]
 SWEEP_RATES = tuple(np.geomspace(1e-4, 3e-3, 16).tolist())
 SWEEP_SEEDS = range(16)
 UNROLLED_STEPS = 10
+LOSSES = ("mse", "cross_entropy", "binary_cross_entropy", "huber", "quantile")
+OPTIMIZERS = ("adam", "adamw", "sgd")
+QUANTILE, MOMENTUM, WEIGHT_DECAY = 0.9, 0.9, 0.01  # of "quantile", "sgd" and "adamw"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Workload:
     gpu_only: bool = False
     largest_cpu_batch: int = 16_384
     least_batches: int = 4
+    optimizer: str = "adam"
 
     @property
     def layers(self) -> list[Placed]:
@@ -50,6 +54,10 @@ class Workload:
     @property
     def is_held_out(self) -> bool:
         return any(self.name == workload.name for workload in _HELD_OUT)
+
+    @property
+    def has_other_formulas(self) -> bool:
+        return any(isinstance(layer, Activation) for layer in self.network.layers)
 
     @property
     def flops(self) -> int:
@@ -82,7 +90,8 @@ class Workload:
         x = generator.standard_normal((rows, *self.network.input_shape), np.float32)
         if self.loss == "cross_entropy":
             return x, generator.integers(self.network.outputs, size=rows)
-        return x, generator.standard_normal((rows, self.network.outputs), np.float32)
+        y = generator.standard_normal((rows, self.network.outputs), np.float32)
+        return x, (y > 0).astype(np.float32) if self.loss == "binary_cross_entropy" else y
 
     def initial_weights(self) -> dict[str, Array]:
         """As PyTorch names, shapes and draws them. In a sweep, their first axis is the member."""
@@ -91,7 +100,7 @@ class Workload:
         weights = {}
         for placed in self.layers:
             for kind, shape in placed.parameter_shapes.items():
-                if isinstance(placed.layer, BatchNorm):
+                if isinstance(placed.layer, BatchNorm | LayerNorm):
                     array = np.full(stack + shape, kind == "weight", np.float32)
                 else:
                     array = generator.random(stack + shape, np.float32)
@@ -106,6 +115,13 @@ def member_rates() -> Array:
 
 _TINY = Workload("tiny", mlp(16, 64, 64, 1), "mse", 64, "tf32")
 _FIELD = Workload("field", mlp(32, 64, 64, 64, 64, 3), "mse", 262_144, "bfloat16")
+
+
+def _with(workload: Workload, activation: str, loss: str = "mse") -> Workload:
+    network = networks.with_activation(workload.network, activation)
+    return replace(workload, name=f"{workload.name}-{activation}", network=network, loss=loss)
+
+
 _TUNED_FOR = [
     _TINY,
     replace(_TINY, name="sweep", task="sweep"),
@@ -114,6 +130,8 @@ _TUNED_FOR = [
     Workload("field128", mlp(32, 128, 128, 128, 128, 3), "mse", 262_144, "bfloat16", gpu_only=True),
     Workload("odd", mlp(37, 100, 50, 7), "cross_entropy", 50, "tf32"),
     Workload("wide", mlp(512, 1024, 1024, 100), "cross_entropy", 512, "tf32"),
+    *(_with(each, name) for each in (_TINY, _FIELD) for name in ("tanh", "silu", "gelu")),
+    _with(_FIELD, "snake", "quantile"),
     replace(_FIELD, name="inference", task="inference", gpu_only=True),
     Workload("lenet", networks.LENET, "cross_entropy", 128, "tf32"),
     Workload("cifar", networks.CIFAR, "cross_entropy", 100, "tf32"),

@@ -15,7 +15,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import (
     autotuning,
+    calls,
     contender,
+    drawn,
     launches,
     layers,
     pictures,
@@ -32,7 +34,7 @@ from benchmarks.networks import Network, mlp
 from benchmarks.races import Race, run_races, split_into_heats
 from benchmarks.stacked_torch import FusedStackedAdam, StackedNetwork, TraceableStackedAdam
 from benchmarks.timing import calibrate
-from benchmarks.workloads import Workload, member_rates, workloads
+from benchmarks.workloads import LOSSES, OPTIMIZERS, Workload, member_rates, workloads
 
 TINY, SWEEP = workloads("cpu")["tiny"], workloads("cpu")["sweep"]
 EVERY_KIND = Workload(
@@ -59,7 +61,29 @@ GLOBALLY_POOLED = dataclasses.replace(
     EVERY_KIND,
     network=Network((1, 6, 5), (layers.Conv(4, 3), layers.GlobalAvgPool(), layers.Dense(3))),
 )
-same_networks = pytest.mark.parametrize("workload", [EVERY_KIND, GLOBALLY_POOLED, TINY])
+FORMULAS = [
+    Workload(
+        name,
+        Network(
+            (5,),
+            (
+                layers.Dense(
+                    6,
+                ),
+                *norm,
+                layers.Activation(name),
+                layers.Dense(3),
+            ),
+        ),
+        loss,
+        7,
+        "float32",
+    )
+    for name, loss, norm in zip(
+        layers.ACTIVATIONS, itertools.cycle(LOSSES), itertools.cycle([(), (layers.LayerNorm(),)])
+    )
+]
+same_networks = pytest.mark.parametrize("workload", [EVERY_KIND, GLOBALLY_POOLED, TINY, *FORMULAS])
 
 
 def rows_of(table):
@@ -139,7 +163,10 @@ def test_the_tables_of_a_whole_run_on_a_gpu():
     del races[0].step_seconds[Form("jax", "scan")]
     limits = Ceilings({"tf32": SWEEP.flops / 1e-5, "bfloat16": 1e15}, 1e12)
     tables = report.tables(races, AUTO, limits).split("\n\n")
-    main, held_out, convolutional, held_out_convolutional, inference = map(rows_of, tables)
+    main, held_out, convolutional, held_out_convolutional, inference, formulas = map(
+        rows_of, tables
+    )
+    assert len(formulas["hotloop"]) == 7
     assert convolutional["jax unrolled"] == ["80.0", *["-"] * 5]
     assert len(held_out_convolutional["hotloop"]) == 2
     assert main["microseconds a step"][:3] == ["`tiny`", "`sweep`", "`mlp`"]
@@ -184,6 +211,28 @@ def test_the_map_shows_every_point_and_its_losses():
     assert texts.count("12.3") == len(points) - 1 and texts[-1] == "0.79"
     rows = rows_of(speed_map.summary(ratios))
     assert rows[points[-1].panel] == ["0.79x", "12.34x", "12.34x", "1 of 56"]
+
+
+def test_the_draws_cover_every_choice_and_the_worst_comes_first():
+    some = [drawn.draw(seed, "cuda") for seed in range(48)]
+    words = {word for each in some for word in drawn.description(each).split(", ")}
+    kinds = {"ReLU", "LayerNorm", "BatchNorm", "Dropout"}
+    assert words >= {*layers.ACTIVATIONS, *LOSSES, *OPTIMIZERS, *kinds}
+    peer = Form("jax", "scan")
+    races = [
+        Race(w, [AUTO, peer], {AUTO: t, peer: 2e-6})
+        for w, t in zip(some, (1e-6, 4e-6), strict=False)
+    ]
+    *_, worst, best = rows_of(drawn.table(races)).values()
+    assert (worst[-1], best[-1]) == ("0.50x", "2.00x")
+
+
+def test_single_calls_are_timed_beside_their_peers(monkeypatch):
+    monkeypatch.delitem(calls.LIBRARIES, "JAX")
+    monkeypatch.setattr(os, "sched_setaffinity", lambda *_: None)
+    monkeypatch.setattr(torch, "set_num_threads", lambda *_: None)
+    *_, predict, step, blend = rows_of(calls.table("cpu", rounds=1)).values()
+    assert [row.count("-") for row in (predict, step, blend)] == [0, 2, 2]
 
 
 @pytest.mark.gpu
