@@ -1,10 +1,12 @@
 """The scripts in examples/: shortened on the CPU, and as they stand on a GPU."""
 
 import re
+import runpy
 import subprocess
 
 import numpy as np
 import pytest
+import torch
 from conftest import MNIST
 from PIL import Image
 from support import ROOT, python_command, run_python
@@ -102,3 +104,20 @@ def test_recommending_films(device, tmp_path):
     assert 0.49 < figure(output, "new ratings") < 0.53
     for colour in ([0xD5, 0x5E, 0], [0, 0x72, 0xB2], [0, 0x9E, 0x73]):  # a genre lies together
         assert np.argwhere(np.all(picture == colour, axis=2)).std(axis=0).max() < 40
+
+
+def test_balancing_a_pole(device):
+    output = run_example("balance_pole.py", device, shortened=())
+    assert figure(output, "balanced in hotloop") > 100  # a random policy lasts about 22 steps
+
+
+@pytest.mark.variants("cpu")
+def test_the_poles_two_agents_learn_alike(device):
+    example = runpy.run_path(str(EXAMPLES / "balance_pole.py"))
+    threads, states = torch.get_num_threads(), np.eye(4, dtype=np.float32) / 10
+    ours, theirs = example["HotloopAgent"](0, 50, device), example["TorchAgent"](0, 50)
+    torch.set_num_threads(threads)
+    for agent in (ours, theirs):
+        example["train"](agent, 50, np.random.default_rng(0))
+    expected = theirs.target(torch.from_numpy(states))
+    np.testing.assert_allclose(ours.target.predict(states), expected, atol=1e-4)
