@@ -11,6 +11,7 @@ import pytest
 import torch
 from support import GRADIENT_TOLERANCES, assert_close, blobs, classifier, regressor
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 from torch_cases import as_list, draws
@@ -234,6 +235,13 @@ def test_a_forward_derivative_is_refused_without_grad_too(device):
     module, x = Module(regressor(device)), torch.ones(4, 5, device=device)
     with torch.no_grad(), forward_ad.dual_level(), pytest.raises((hl.InputError, RuntimeError)):
         module(forward_ad.make_dual(x, x))
+
+
+@pytest.mark.parametrize("has_grad", [False, True])
+@pytest.mark.parametrize("transform", [torch.func.functionalize, torch.func.vmap, make_fx])
+def test_transforms_are_refused(device, transform, has_grad):
+    with torch.set_grad_enabled(has_grad), pytest.raises(hl.InputError, match="or transformed"):
+        transform(Module(regressor(device)))(torch.ones(4, 5, device=device))
 
 
 def test_shapes_types_and_copies(device):

@@ -246,6 +246,23 @@ def test_what_is_not_planned_once_still_works(device):
 
 
 @pytest.mark.unguarded
+def test_out_may_be_other_columns_of_the_same_table(device):
+    model, table = regressor(device), np.ones((8, 7), np.float32)
+    expected = model.predict(table[:, :5])
+    for _ in range(2):
+        model.predict(table[:, :5], out=table[:, 5:])
+    np.testing.assert_array_equal(table[:, 5:], expected)
+
+
+def test_a_prediction_follows_the_seed_of_a_resumed_run(device, tmp_path):
+    layers, x = [nn.Dense(2), lambda h: h + hl.random.normal_like(h)], np.ones((4, 2))
+    first, second = (hl.Model(layers, 2, device=device, seed=seed) for seed in (1, 2))
+    for model in (first, second):
+        model.predict(x)
+        model.fit(x, x, epochs=1, batch_size=4, checkpoint=tmp_path / "run", resume=model is second)
+    np.testing.assert_array_equal(second.predict(x), first.predict(x))
+
+
 def test_a_model_goes_without_the_garbage_collector(device):
     model, (x, y) = classifier(device), blobs(6)
     gc.disable()

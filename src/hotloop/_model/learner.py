@@ -154,6 +154,7 @@ class Learner:
         """Of the same network, and an optimizer of the same kind."""
         self.engine.state.load(state.learned, state.seed)
         self.engine.seed = state.seed
+        self.engine.small_calls.clear()  # which hold the old one
         self._take_settings(state)
 
     def rebuild(self, network: Network, averages: bool = False) -> None:

@@ -355,6 +355,7 @@ class Model(Final):
         """Copies, named and shaped as in the `state_dict` of the same PyTorch module."""
         return self._learner.engine.state.weights()
 
+    @frees_on_failure
     def set_weights(self, weights: "Mapping[str, ArrayLike] | Model", *, blend: float = 1) -> None:
         """Replace the named weights, or take a model's. The others and the optimizer's state stay.
 

@@ -30,7 +30,8 @@ def checked_results(
             raise InputError(
                 f"out is {each.dtype} of shape {each.shape}, but must be {real} of shape {shape}"
             )
-        require_apart(each, [*inputs.sources.values(), *results[:index]])
+        if problem := unwritable(each, [*inputs.sources.values(), *results[:index]]):
+            raise InputError(problem)
     return results
 
 
@@ -40,11 +41,11 @@ def _on_host(out: Any) -> Any:
     return shared_array(out) if is_on_host else out
 
 
-def require_apart(out: Array | Buffer | View, others: Sequence[Any]) -> None:
-    """And that it can be written. Arrays on a device are contiguous."""
+def unwritable(out: Array | Buffer | View, others: Sequence[Any]) -> str | None:
+    """Why, if it is read-only or may overlap another. Arrays on a device are contiguous."""
     is_on_host = isinstance(out, np.ndarray)
     if not (out.flags.writeable if is_on_host else getattr(out, "is_writable", True)):  # type: ignore[union-attr]
-        raise InputError("out is read-only")
+        return "out is read-only"
     for other in others:
         if isinstance(other, np.ndarray) != is_on_host:
             continue
@@ -53,4 +54,5 @@ def require_apart(out: Array | Buffer | View, others: Sequence[Any]) -> None:
             if isinstance(out, np.ndarray)
             else -out.nbytes < out.address - other.address < other.nbytes
         ):
-            raise InputError("out overlaps x" + ", or itself" * (len(others) > 1))
+            return "out overlaps x" + ", or itself" * (len(others) > 1)
+    return None

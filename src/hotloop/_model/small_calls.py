@@ -55,7 +55,7 @@ class SmallCall:
             (
                 index,
                 staged.reshape(rows[-1], *given[index].shape[1:]),
-                _QUIET_STORE if may_overflow(given[index].dtype, port.dtype) else _STORE,
+                _QUIET_STORE if is_narrowed(given[index].dtype, port.dtype) else _STORE,
                 is_sound,
             )
             for index, (port, is_sound) in enumerate(intakes)
@@ -77,7 +77,7 @@ class SmallCall:
         return self.launcher.launch(rows, given)
 
 
-def may_overflow(dtype: np.dtype[Any], real: np.dtype[Any]) -> bool:
+def is_narrowed(dtype: np.dtype[Any], real: np.dtype[Any]) -> bool:
     return dtype.kind == "f" and dtype.itemsize > real.itemsize
 
 
@@ -122,8 +122,8 @@ def planned(
 
 def _rows_of_small(given: Sequence[Given]) -> int:
     """0 unless they have the same rows, and are small enough for their checks to be run twice."""
-    on_host = sum(each.size for each in given if isinstance(each, np.ndarray))
-    if len({each.shape[:1] for each in given}) > 1 or on_host > _MOST_COPIED_BYTES:
+    least_bytes = sum(each.size for each in given if isinstance(each, np.ndarray))
+    if len({each.shape[:1] for each in given}) > 1 or least_bytes > _MOST_COPIED_BYTES:
         return 0
     return given[0].shape[0] if given[0].shape else 0
 

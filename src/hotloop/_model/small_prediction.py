@@ -14,7 +14,7 @@ from hotloop._model.engine import Engine
 from hotloop._model.examples import Named
 from hotloop._model.ids import counts_by_column
 from hotloop._model.needs import needs_of
-from hotloop._model.results import checked_results, require_apart
+from hotloop._model.results import checked_results, unwritable
 from hotloop._model.small_calls import Given, Intake, SmallCall
 
 _DONE = Outcome.DONE
@@ -35,7 +35,8 @@ class _Prediction:
         """None if the full path must look. `given` ends in any `outs`."""
         call, rows = self._call, given[0].shape[0]
         for index in range(self._inputs, len(given)):
-            require_apart(given[index], given[:index])
+            if unwritable(given[index], given[:index]):
+                return None
         if call.run(rows, given) is not _DONE:
             return None
         if call.step.readout.id_slots:
@@ -85,6 +86,8 @@ def _plan(
         ports.append(port)
     for index, shape in enumerate(network.output_shapes):
         is_placed = bool(outs) and isinstance(given[len(inputs) + index], View)
+        if is_placed and counts:  # it would be written before a bad id is known
+            return None
         ports.append(Port(f"result{index}", math.prod(shape), real, True, is_placed=is_placed))
     if not small_calls.are_small(rows := small_calls.shared_rows(count, capacity_for), ports):
         return None

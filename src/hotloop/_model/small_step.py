@@ -85,7 +85,7 @@ def _plan(
             if loss and (rule := loss._target_rule):
                 count = math.prod(outputs[index - inputs])
                 low, high, is_whole = 0, rule.largest(count), rule.is_whole
-                if small_calls.may_overflow(array.dtype, real):
+                if small_calls.is_narrowed(array.dtype, real):
                     is_sound = functools.partial(rule.is_met, outputs=count)
             elif rounding.may_round(array.dtype, real):
                 is_sound = functools.partial(rounding.surely_keeps_targets, real=real)

@@ -81,8 +81,10 @@ class Module(torch.nn.Module):
         network = self._start.network
         shapes = network.input_shapes
         inputs = checked_inputs(given, len(shapes))
-        if torch.jit.is_tracing():
-            raise InputError("a Module cannot be traced; trace its to_model().to_torch() instead")
+        if _is_traced():
+            raise InputError(
+                "a Module cannot be traced or transformed; use its to_model().to_torch() instead"
+            )
         weights, leading = self._weights(), _leading_axes(inputs, shapes)
         if self._modal and any(each.training != self.training for each in self._modal):
             raise InputError("a Module trains or evaluates as a whole; call train or eval on it")
@@ -142,6 +144,16 @@ class Module(torch.nn.Module):
         return model_of(
             dataclasses.replace(start, learned=learned, frozen=frozen), Where(device, self._threads)
         )
+
+
+def _is_traced() -> bool:
+    """Its tensors may then have no memory, and what the kernels do would go unrecorded."""
+    if torch._C._len_torch_dispatch_stack():
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+        if get_proxy_mode():
+            return True
+    return bool(torch._C._is_tracing() or torch._C._are_functorch_transforms_active())
 
 
 def _has_modes(module: torch.nn.Module) -> bool:
