@@ -11,6 +11,8 @@ import numpy as np
 from hotloop._errors import InputError
 from hotloop._foreign_arrays import as_numpy, require_unmasked
 
+_REAL = float, int, numbers.Real  # the first two are much quicker to test
+
 
 def integer(name: str, value: object, low: int = 1, high: int = 2**31 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -21,7 +23,7 @@ def integer(name: str, value: object, low: int = 1, high: int = 2**31 - 1) -> in
 
 
 def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+    if isinstance(value, bool) or not isinstance(value, _REAL) or not math.isfinite(value):
         raise InputError(f"{name} must be a finite number, not {value!r}")
     if not low <= float(value) <= high:
         bounds = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
