@@ -34,7 +34,7 @@ class Cart:
 
     def push(self, rightwards: int) -> bool:
         """For 0.02 s. Returns whether the pole still stands, with the cart on its track."""
-        place, speed, angle, spin = (self.state * UNITS).tolist()
+        place, speed, angle, spin = map(float, self.state * UNITS)
         sine, cosine = math.sin(angle), math.cos(angle)
         drive = ((10 if rightwards else -10) + 0.05 * spin**2 * sine) / 1.1
         turn = (9.8 * sine - cosine * drive) / (0.5 * (4 / 3 - 0.1 * cosine**2 / 1.1))

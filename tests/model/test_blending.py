@@ -65,7 +65,8 @@ def test_refusals_change_nothing(device):
     target.forward(x, training=True)
     before = target.weights()
     for source, blend, message in (
-        (network(device, 2, width=8), 1, r"0.weight has shape \(8, 5\)"),
+        (network(device, 2, width=8), 1, r"\(8, 5\) in the other"),
+        (hl.Model(target.layers[:1], 5, device=device), 0.5, "is missing in the other"),
         (target, 1.5, "blend"),
         (target, np.nan, "blend"),
         ([1], 1, "or a Model"),

@@ -196,6 +196,15 @@ def test_a_refused_batch_leaves_pending_gradients(device):
     assert_same_bits(model.weights(), twin.weights())
 
 
+@pytest.mark.variants("cpu")
+def test_a_step_after_a_backward_pass_needs_no_full_path(device, binds):
+    model, (x, y) = classifier(device), blobs(8)
+    model.forward(x, training=True)
+    model.backward(y)
+    binds.clear()
+    assert model.train_step(x, y) > 0 and not binds
+
+
 def test_an_overflowing_update_counts_once(device):
     model, (x, y) = regressor(device, optimizer=optim.SGD(1e-3)), blobs(8)
     twin, y = twin_without_launchers(model), 100 * x[:, :2]

@@ -41,6 +41,7 @@ class Outcome(Enum):
 class Launcher(ABC):
     arrays: list[NDArray[Any] | None]  # on the host, for each port that is not placed
     totals: Sequence[float]  # of the last step, if it trains or has ids to check
+    checks_first = False  # so that a value out of bounds is REFUSED, and not STOPPED
 
     @abstractmethod
     def configure(self, record: NDArray[Any]) -> None:

@@ -7,12 +7,14 @@ import numpy as np
 
 from hotloop._backends import tasks
 from hotloop._backends.view import View
+from hotloop._errors import InputError
 from hotloop._graph.expr import Expr, where
 from hotloop._graph.formula import IDENTITY, trace
 from hotloop._graph.numpy_emitter import evaluate
 from hotloop._model import arrays
 from hotloop._model.engine import Engine
 from hotloop._model.learner import Learner
+from hotloop._model.network import Network
 from hotloop._model.state import Arrays
 
 
@@ -27,6 +29,19 @@ _BLENDED = trace(_blended, 3)
 
 def checked(learner: Learner, weights: Any) -> Arrays:
     return arrays.named_weights(weights, learner.network, learner.engine.backend.real)
+
+
+def require_alike(own: Network, other: Network) -> None:
+    ours, theirs = ({name: p.shape for name, p in n.weights.items()} for n in (own, other))
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            here, there = (
+                f"has shape {s[name]}" if name in s else "is missing" for s in (ours, theirs)
+            )
+            raise InputError(
+                f"the two models differ: {name} {here} in this one, and {there} in the other. "
+                "To take only some weights, pass a dict of them"
+            )
 
 
 def from_host(learner: Learner, weights: Arrays, blend: float) -> None:

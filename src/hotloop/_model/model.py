@@ -374,6 +374,8 @@ class Model(Final):
                 learner.engine.operations.run(steps)
                 learner.engine.backend.synchronize()
                 return
+            if source is weights:
+                blending.require_alike(learner.network, engine.network)
             checked = blending.checked(learner, source.weights() if source is weights else weights)
             self._stepper.outdate()
             blending.from_host(learner, checked, blend)

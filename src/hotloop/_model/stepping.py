@@ -79,7 +79,8 @@ class Stepper:
     def train_step(self, x: Any, y: Any, lr: float | None) -> float:
         step, given = small_step.find(self._learner, x, y)
         # On a GPU, a refused batch would overwrite gradients that still await their update.
-        if step and (self._owner.is_finished or self._gradient_loss is None):
+        awaits_update = not self._owner.is_finished and self._gradient_loss is not None
+        if step and (step.call.launcher.checks_first or not awaits_update):
             step.follow(self._learner, given, lr)
             forward, loss, rows = self._forward, self._gradient_loss, given[0].shape[0]
             self._forward = self._gradient_loss = None

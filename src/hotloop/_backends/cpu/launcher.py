@@ -56,6 +56,8 @@ class CheckBounds(Kernel):
 class CpuLauncher(Launcher):
     """`step_for(rows)` gives a function that runs one step."""
 
+    checks_first = True
+
     def __init__(
         self,
         program: Program,
