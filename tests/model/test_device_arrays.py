@@ -128,3 +128,27 @@ def test_a_callback_cannot_change_the_data(dtype):
     assert actual == regressor("cuda").fit(
         x, y, validation=(x, y), callbacks=[lambda *_: None], **FIT
     )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
+def test_a_loop_of_small_calls_gives_the_hosts_bits_and_refusals(dtype):
+    ours, theirs = classifier("cuda"), classifier("cuda")
+    for rows in (30, 30, 17, 1, 200):
+        x, y = blobs(rows, seed=rows)
+        x, out = x.astype(dtype), on_gpu(np.zeros((rows, 3), np.float32))
+        assert ours.train_step(on_gpu(x), on_gpu(y)) == theirs.train_step(x, y)
+        assert ours.train_step(x, on_gpu(y)) == theirs.train_step(x, y)
+        assert ours.predict(on_gpu(x), out=out) is out
+        np.testing.assert_array_equal(out.cpu(), theirs.predict(x))
+        for spoiled in ((x + np.nan, y), (x, y + 3)):
+            with pytest.raises(hl.InputError):
+                ours.train_step(*map(on_gpu, spoiled))
+    assert_same_bits(ours.weights(), theirs.weights())
+
+
+def test_a_bad_id_leaves_out_alone():
+    model = hl.Model([nn.Embedding(3, 2)], [()], device="cuda")
+    out = on_gpu(np.zeros((4, 2), np.float32))
+    with pytest.raises(hl.InputError):
+        model.predict((on_gpu(np.arange(4)),), out=out)
+    assert not out.cpu().any()
