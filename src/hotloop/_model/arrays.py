@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from hotloop import _checks as checks
 from hotloop._backends.interface import Backend
-from hotloop._backends.memory import CHECKED_BYTES, Buffer, require_host_memory
+from hotloop._backends.memory import Buffer, require_host_memory
 from hotloop._errors import InputError
 from hotloop._foreign_arrays import as_numpy
 from hotloop._graph.lowering.lowering import Source
@@ -147,8 +147,7 @@ def require_real(name: str, dtype: np.dtype[Any]) -> None:
 def contiguous(array: Array, dtype: Any) -> Array:
     if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
         return array
-    if (nbytes := array.size * np.dtype(dtype).itemsize) >= CHECKED_BYTES:
-        require_host_memory(nbytes, f"the data as {np.dtype(dtype)}")
+    require_host_memory(array.size * np.dtype(dtype).itemsize, f"the data as {np.dtype(dtype)}")
     with np.errstate(over="ignore"):
         return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
 

@@ -1,6 +1,7 @@
 """`set_weights`: replacing a model's weights, or moving them part of the way to others."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from hotloop._model import arrays
 from hotloop._model.engine import Engine
 from hotloop._model.learner import Learner
 from hotloop._model.network import Network
-from hotloop._model.state import Arrays
 
 
 def _blended(old: Expr, new: Expr, blend: Expr) -> Expr:
@@ -27,11 +27,20 @@ def _blended(old: Expr, new: Expr, blend: Expr) -> Expr:
 _BLENDED = trace(_blended, 3)
 
 
-def checked(learner: Learner, weights: Any) -> Arrays:
-    return arrays.named_weights(weights, learner.network, learner.engine.backend.real)
+def from_model(learner: Learner, source: Engine, blend: float, outdate: Callable[[], None]) -> None:
+    """`outdate` is called once all is checked, before any weight changes."""
+    engine = learner.engine
+    if steps := _on_device(learner, source, blend):
+        outdate()
+        source.backend.synchronize()
+        engine.operations.run(steps)
+        engine.backend.synchronize()
+    else:
+        _require_alike(learner.network, source.network)
+        from_arrays(learner, source.state.weights(), blend, outdate)
 
 
-def require_alike(own: Network, other: Network) -> None:
+def _require_alike(own: Network, other: Network) -> None:
     ours, theirs = ({name: p.shape for name, p in n.weights.items()} for n in (own, other))
     for name in ours | theirs:
         if ours.get(name) != theirs.get(name):
@@ -44,8 +53,10 @@ def require_alike(own: Network, other: Network) -> None:
             )
 
 
-def from_host(learner: Learner, weights: Arrays, blend: float) -> None:
+def from_arrays(learner: Learner, given: Any, blend: float, outdate: Callable[[], None]) -> None:
     engine, real = learner.engine, learner.engine.backend.real
+    weights = arrays.named_weights(given, learner.network, real)
+    outdate()
     if blend < 1:
         old, share = engine.state.weights(), np.array(blend, real)
         with np.errstate(all="ignore"):
@@ -55,7 +66,7 @@ def from_host(learner: Learner, weights: Arrays, blend: float) -> None:
         engine.state.set_averages(weights)
 
 
-def on_device(learner: Learner, source: Engine, blend: float) -> list[tasks.Step] | None:
+def _on_device(learner: Learner, source: Engine, blend: float) -> list[tasks.Step] | None:
     """The steps that do it there, if the two models' weights lie alike on one device."""
     engine = learner.engine
     if learner.average:  # the averages follow, on the host

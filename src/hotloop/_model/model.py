@@ -367,18 +367,11 @@ class Model(Final):
         # In one order, so that two threads that copy opposite ways never wait for each other.
         first, second = (self, source) if id(self) < id(source) else (source, self)
         with self._write_lock, first._lock, second._lock:
-            learner, engine = self._learner, source._learner.engine
-            if source is weights and (steps := blending.on_device(learner, engine, blend)):
-                self._stepper.outdate()
-                engine.backend.synchronize()
-                learner.engine.operations.run(steps)
-                learner.engine.backend.synchronize()
-                return
+            learner, outdate = self._learner, self._stepper.outdate
             if source is weights:
-                blending.require_alike(learner.network, engine.network)
-            checked = blending.checked(learner, source.weights() if source is weights else weights)
-            self._stepper.outdate()
-            blending.from_host(learner, checked, blend)
+                blending.from_model(learner, source._learner.engine, blend, outdate)
+            else:
+                blending.from_arrays(learner, weights, blend, outdate)
 
     @_locked
     def gradients(self) -> dict[str, Array]:
