@@ -85,12 +85,13 @@ def device(request, monkeypatch):
 
         monkeypatch.setattr(choice, "choose_plan", choose)
     elif variant == "halos":
-        from hotloop._backends.cuda import halos
+        from hotloop._backends.cuda import direct, halos
         from hotloop._backends.cuda.driver import Gpu
 
         if not Gpu(0).limits.has_warpgroups:
             pytest.skip("needs a Hopper GPU")
         monkeypatch.setattr(halos.HaloPlan, "beats", lambda *arguments: True)
+        monkeypatch.setattr(direct.DirectPlan, "beats", lambda *arguments: False)
     elif variant:
         from hotloop._backends.cuda.driver import Gpu
 

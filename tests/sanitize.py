@@ -88,6 +88,11 @@ def images(precision):
         model = hl.Model(layers, (3, 15, 14), device="cuda", precision=precision)
         x = np.random.default_rng(0).normal(size=(9, 3, 15, 14))
         train(model, x, x[:, :, 0, 0], 129)
+        # Narrow enough to be direct, in several runs of pixels.
+        layers = [nn.Conv2d(6, 5, padding=2), nn.MaxPool2d(2), nn.Conv2d(16, 5), nn.Flatten()]
+        model = hl.Model([*layers, nn.Dense(3)], (1, 38, 35), device="cuda", precision=precision)
+        x = np.random.default_rng(0).normal(size=(9, 1, 38, 35))
+        train(model, x, x[:, 0, 0, :3], 129)
 
 
 def large_tiles(precision):
@@ -105,6 +110,16 @@ def large_tiles(precision):
             model = hl.Model(layers, (9, 9, 8), device="cuda", precision=precision, plan="layered")
             x = np.random.default_rng(0).normal(size=(9, 9, 9, 8))
             train(model, x, x[:, :3, 0, 0], 11)
+
+
+def clusters(precision):
+    if Gpu(0).limits.has_warpgroups:
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            tiles.keep_to_clusters(2, monkeypatch)
+            layers = [nn.Dense(333), nn.Dense(300), nn.Dense(3)]
+            model = hl.Model(layers, 301, device="cuda", precision=precision, plan="layered")
+            x = np.random.default_rng(0).normal(size=(9, 301))
+            train(model, x, x[:, :3], 37)
 
 
 def matrices(precision):
@@ -136,7 +151,8 @@ def matrices(precision):
 if __name__ == "__main__":
     # More would hide an overrun.
     emulation.shared_bytes_to_ask = lambda nbytes, emulated, own: nbytes
-    plans = {run.__name__: run for run in (layered, fused, resident, images, large_tiles, matrices)}
+    runs = layered, fused, resident, images, large_tiles, clusters, matrices
+    plans = {run.__name__: run for run in runs}
     for plan, precision in itertools.product(sys.argv[1:2] or plans, sys.argv[2:] or PRECISIONS):
         plans[plan](precision)
     print("done")

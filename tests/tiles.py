@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from hotloop._backends.cuda import halos, tiling
+from hotloop._backends.cuda import direct, halos, tiling
 
 WARPGROUP_TILES = [
     (precision, tile)
@@ -14,14 +14,30 @@ WARPGROUP_TILES = [
 every_warpgroup_tile = pytest.mark.parametrize(("precision", "tile"), WARPGROUP_TILES, ids=str)
 
 
-def keep_to_warpgroups(tile, monkeypatch):
+def require_hopper():
     from hotloop._backends.cuda.driver import Gpu
 
     if not Gpu(0).limits.has_warpgroups:
         pytest.skip("needs a Hopper GPU")
+
+
+def keep_to_implicit_gemm(monkeypatch):
+    for plan in (halos.HaloPlan, direct.DirectPlan):
+        monkeypatch.setattr(plan, "beats", lambda *arguments: False)
+
+
+def keep_to_clusters(cluster, monkeypatch):
+    """Wherever the depth allows."""
+    require_hopper()
+    monkeypatch.setattr(tiling, "_CLUSTERS", (cluster,))
+    monkeypatch.setattr(tiling, "_CLUSTER_CYCLES", -1e9)
+
+
+def keep_to_warpgroups(tile, monkeypatch):
+    require_hopper()
     monkeypatch.setattr(tiling, "_SHAPES", ())
     monkeypatch.setattr(tiling, "_WARPGROUP_SHAPES", {2: (tile,), 4: (tile,)})
-    monkeypatch.setattr(halos.HaloPlan, "beats", lambda *arguments: False)
+    keep_to_implicit_gemm(monkeypatch)
 
 
 def keep_to_bands(monkeypatch):
@@ -30,4 +46,4 @@ def keep_to_bands(monkeypatch):
         return tiling.fastest([dataclasses.replace(tile, bands=2)], matmul, limits)
 
     monkeypatch.setattr(tiling, "choose", choose)
-    monkeypatch.setattr(halos.HaloPlan, "beats", lambda *arguments: False)
+    keep_to_implicit_gemm(monkeypatch)

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from tiles import every_warpgroup_tile, keep_to_bands, keep_to_warpgroups
+from tiles import every_warpgroup_tile, keep_to_bands, keep_to_implicit_gemm, keep_to_warpgroups
 
 import hotloop as hl
 from hotloop import nn
-from hotloop._backends.cuda import limits
+from hotloop._backends.cuda import direct, limits
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -36,6 +36,14 @@ HALO_SHAPES = {
     "4x8": (5, (9, 6, 10), nn.Conv2d(16, 3)),
     "16x4": (3, (40, 15, 4), nn.Conv2d(40, 3, padding="same", dilation=(2, 1))),
     "8x4": (7, (72, 8, 3), nn.Conv2d(8, (2, 5), padding="same")),
+}
+# One run an image and several, each count of channels, and each way to divide a gradient's warps.
+DIRECT_SHAPES = {
+    **{name: SHAPES[name] for name in ("lenet", "colour", "long strides", "all padding")},
+    "second layer": (9, (6, 14, 14), nn.Conv2d(16, 5)),
+    "many runs": (300, (8, 45, 37), nn.Conv2d(7, (3, 2), padding=(2, 0), dilation=(2, 3))),
+    "strided": (5, (3, 56, 51), nn.Conv2d(24, 5, stride=(2, 3), padding=2)),
+    "24 channels": (4, (20, 7, 9), nn.Conv2d(30, 3, padding=1)),
 }
 
 
@@ -70,8 +78,18 @@ def test_in_float32(device, name):
 @pytest.mark.variants("cuda")
 @pytest.mark.parametrize("precision", ["float64", "tf32", "bfloat16"])
 @pytest.mark.parametrize("name", SHAPES)
-def test_on_tensor_cores(device, precision, name):
+def test_on_tensor_cores(device, precision, name, monkeypatch):
+    keep_to_implicit_gemm(monkeypatch)
     check_exactly(device, precision, *SHAPES[name])
+
+
+@pytest.mark.variants("cuda")
+@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+@pytest.mark.parametrize("name", DIRECT_SHAPES)
+def test_directly(device, precision, name, monkeypatch):
+    monkeypatch.setattr(direct.DirectPlan, "beats", lambda *arguments: True)
+    rows, shape, layer = DIRECT_SHAPES[name]
+    assert "directly" in check_exactly(device, precision, rows, shape, layer).explain(rows)
 
 
 @pytest.mark.variants("cuda-halos")
@@ -117,15 +135,21 @@ def test_warpgroups_round_them_too(monkeypatch):
     check_rounding("cuda")
 
 
-def check_rounding(device):
-    almost_one, shape = 1 - 2**-13, (32, 8, 8)
+@pytest.mark.gpu
+def test_a_direct_convolution_rounds_them_too(monkeypatch):
+    monkeypatch.setattr(direct.DirectPlan, "beats", lambda *arguments: True)
+    check_rounding("cuda", channels=8)
+
+
+def check_rounding(device, channels=32):
+    almost_one, shape = 1 - 2**-13, (channels, 8, 8)
     model = hl.Model(
-        [nn.Conv2d(32, 3, padding=1, bias=False)], shape, device=device, precision="tf32"
+        [nn.Conv2d(channels, 3, padding=1, bias=False)], shape, device=device, precision="tf32"
     )
     if model.precision != "tf32":
         pytest.skip("this GPU has no such tensor cores")
-    model.set_weights({"0.weight": np.full((32, 32, 3, 3), almost_one)})
+    model.set_weights({"0.weight": np.full((channels, channels, 3, 3), almost_one)})
     output = model.forward(np.full((2, *shape), almost_one), training=True)
     model.backward(grad=np.full(output.shape, almost_one))
-    assert output.max() == model.input_gradient().max() == 32 * 9
+    assert output.max() == model.input_gradient().max() == channels * 9
     assert model.gradients()["0.weight"].max() == 2 * 64

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tiles import every_warpgroup_tile, keep_to_bands, keep_to_warpgroups
+from tiles import every_warpgroup_tile, keep_to_bands, keep_to_clusters, keep_to_warpgroups
 
 import hotloop as hl
 from hotloop import nn, optim
@@ -25,6 +25,7 @@ def check_three_matmuls(device, precision, rows, inputs, outputs, **options):
     np.testing.assert_array_equal(model.input_gradient(), dy @ weight)
     np.testing.assert_array_equal(model.gradients()["0.weight"], dy.T @ x)
     np.testing.assert_array_equal(model.gradients()["0.bias"], dy.sum(axis=0))
+    return model
 
 
 @pytest.mark.variants("cpu-avx512", "cpu-avx2", "cpu-generic")
@@ -81,6 +82,26 @@ def test_warpgroups_sum_in_runs(precision, tile, monkeypatch):
     keep_to_warpgroups(tile, monkeypatch)
     monkeypatch.setattr(limits, "MOST_TERMS", 130)
     check_three_matmuls("cuda", precision, 523, 601, 141)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("cluster", "shape"), [(2, (16, 16, 16, 16)), (4, (64, 64, 32, 32))])
+def test_a_cluster_shares_the_depth(precision, cluster, shape, monkeypatch):
+    keep_to_clusters(cluster, monkeypatch)
+    monkeypatch.setattr(tiling, "_SHAPES", (shape,))
+    monkeypatch.setattr(tiling, "_WARPGROUP_UNITS", {})
+    model = check_three_matmuls("cuda", precision, 13, 1001, 973)
+    assert f"{cluster} blocks each" in model.explain(13)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", PRECISIONS[2:])
+def test_a_cluster_of_warpgroups(precision, monkeypatch):
+    keep_to_clusters(4, monkeypatch)
+    keep_to_warpgroups((128, 128), monkeypatch)
+    model = check_three_matmuls("cuda", precision, 203, 1001, 973)
+    assert "on warpgroups, 4 blocks each" in model.explain(203)
 
 
 @pytest.mark.gpu

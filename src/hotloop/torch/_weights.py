@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._C._nn import flatten_dense_tensors, unflatten_dense_tensors
 
 from hotloop._backends.cpu.backend import CpuBackend
 from hotloop._backends.cpu.repacking import Repacker
@@ -21,6 +22,11 @@ _RESHAPED = "a Module's weights cannot change their shapes; make a new Module"
 
 def buffer_of(tensor: torch.Tensor, dtype: np.dtype[Any], shape: tuple[int, ...] = ()) -> Buffer:
     return Buffer(tensor.data_ptr(), shape or (tensor.numel(),), dtype, tensor)
+
+
+def _likes(flat: torch.Tensor, some: Sequence[Parameter]) -> list[torch.Tensor]:
+    """Tensors of their shapes, with one element each."""
+    return [flat.new_empty(()).expand(each.shape) for each in some]
 
 
 class Weights(ABC):
@@ -67,7 +73,7 @@ class GatheredWeights(Weights):
         return torch.tensor(places, dtype=dtype, device=self.parameters.device)
 
     def load(self, weights: Sequence[torch.Tensor], copies: bool) -> torch.Tensor | None:
-        joined = torch.cat([self._zero, *map(torch.flatten, weights)])
+        joined = flatten_dense_tensors([self._zero, *weights])
         if joined.numel() != self._joined_size:
             raise InputError(_RESHAPED)
         self.restore(joined)
@@ -79,14 +85,8 @@ class GatheredWeights(Weights):
     def unpacker(self, flat: torch.Tensor, some: Sequence[Parameter]) -> Unpacker:
         places = self.layout.unpack(np.arange(self.layout.size), some).values()
         indices = self._indices(np.concatenate([np.zeros(0, np.int64), *map(np.ravel, places)]))
-        sizes = [each.size for each in some]
-        shapes = [each.shape if len(each.shape) != 1 else None for each in some]
-
-        def unpack() -> list[torch.Tensor]:
-            parts = zip(flat.index_select(0, indices).split_with_sizes(sizes), shapes, strict=True)
-            return [part if shape is None else part.view(shape) for part, shape in parts]
-
-        return unpack
+        likes = _likes(flat, some)
+        return lambda: list(unflatten_dense_tensors(flat.index_select(0, indices), likes))
 
 
 class TransposedWeights(Weights):
@@ -131,8 +131,7 @@ class TransposedWeights(Weights):
 
     def unpacker(self, flat: torch.Tensor, some: Sequence[Parameter]) -> Unpacker:
         repack = self._repacker(flat, some, unpacks=True)
-        # Of one element each. `empty_like` is the quickest way to a new tensor.
-        likes = [flat.new_empty(()).expand(each.shape) for each in some]
+        likes = _likes(flat, some)  # `empty_like` is the quickest way to a new tensor
 
         def unpack() -> list[torch.Tensor]:
             tensors = [

@@ -188,6 +188,16 @@ def test_fused_matmuls_of_whole_numbers_are_exact(
     assert "a fused region of" in check_whole_numbers(device, precision, "fused", widths, 40_003)
 
 
+def test_biases_are_summed_on_chip_where_their_weights_do_not_fit(device, monkeypatch):
+    from hotloop._backends.cuda.driver import Gpu
+
+    if Gpu(0).limits.shared_bytes < 227 << 10:
+        pytest.skip("needs more shared memory")
+    prefer(monkeypatch, "whole", search._BLOCK_SHAPES[2])
+    plan = check_whole_numbers(device, "bfloat16", "fused", (32, 128, 128, 128, 128, 3), 40_003)
+    assert "DenseWeightGradient" in plan and "BiasGradient" not in plan
+
+
 @pytest.mark.variants("cuda", "cuda-sm89")
 def test_a_region_of_more_blocks_than_run_at_once(device, monkeypatch):
     prefer(monkeypatch, "whole")

@@ -21,7 +21,7 @@ from hotloop._errors import InputError
 
 # A fused region is straight-line code, and 1,000 instructions take about 0.5 s to compile.
 # The longer wait is for a plan that was asked for by name, and for a sweep's grid of members.
-_QUICK_TO_COMPILE = 4000
+_QUICK_TO_COMPILE = 4200
 _SLOW_TO_COMPILE = 15_000
 _SPILLS_IF_ASKED_FOR = 128  # registers
 _ASKED_FOR = "It was asked for."

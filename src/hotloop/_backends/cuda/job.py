@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Self
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.limits import THREADS
 from hotloop._backends.cuda.tiling import Tiling
+from hotloop._backends.memory import round_up
 from hotloop._graph import ops
 from hotloop._graph.values import Gradient, Parameter, PartialSums
 
@@ -86,6 +87,7 @@ class Job:
     # As soon as its inputs are ready; in the last launch so far; or in a new one, after all.
     placement: Literal["early", "late", "last"] = "early"
     runs_alone: bool = False
+    cluster: int = 1  # of blocks. Such jobs come first in their launch
     takes_any_threads: bool = False  # so it can run beside a job that has its own count
     block_cycles: float = 0  # roughly, where they may be many
     covers: Sequence[ops.Op] = ()  # the graph's ops that it runs, or finishes
@@ -132,8 +134,12 @@ class Launch:
         return threads_of(self.jobs)
 
     @property
+    def cluster(self) -> int:
+        return self.jobs[0].cluster
+
+    @property
     def blocks(self) -> int:
-        return sum(job.blocks for job in self.jobs)
+        return round_up(sum(job.blocks for job in self.jobs), self.cluster)
 
     @property
     def shared_bytes(self) -> int:
@@ -201,8 +207,9 @@ class Launch:
             ]
             body.append(emitter.braced("", lines))
         blocks = min(job.blocks_a_multiprocessor for job in self.jobs)
+        cluster = f" __cluster_dims__({self.cluster})" * (self.cluster > 1)
         head = (
-            f'\nextern "C" __global__ __launch_bounds__(kThreads, {blocks})\n'
+            f'\nextern "C" __global__ __launch_bounds__(kThreads, {blocks}){cluster}\n'
             f"void {self.name}({', '.join(parameters)})"
         )
         return "\n".join([*parts, emitter.braced(head, body), ""])

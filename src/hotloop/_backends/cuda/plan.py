@@ -7,8 +7,8 @@ Planning needs no GPU, only its `Limits`.
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from hotloop._backends.cuda import placement
 from hotloop._backends.cuda.job import Job, Launch, Scratch, Stored, threads_of
-from hotloop._backends.cuda.limits import Limits
 from hotloop._backends.cuda.lowering.ahead import gather_ahead, gather_next_batch
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.dispatch import lower_op
@@ -21,18 +21,13 @@ from hotloop._backends.cuda.lowering.row_groups import (
 )
 from hotloop._backends.cuda.lowering.step import advance
 from hotloop._backends.cuda.lowering.update import round_weights
-from hotloop._backends.cuda.schedule import can_join, schedule
+from hotloop._backends.cuda.schedule import schedule
 from hotloop._backends.cuda.tiling import Tiling
 from hotloop._graph import ops
 from hotloop._graph.buffers import BufferPlan, plan_buffers
 from hotloop._graph.fusion import from_weights_alone
 from hotloop._graph.values import Parameter, Tensor
 from hotloop._graph.verifier import verify_plan
-
-_LONG_CYCLES = 2000
-_VERY_LONG_CYCLES = 5000
-_NEARLY_ALL = 0.85
-_MOST_WAVES = 4  # of short blocks, which then run one at a time
 
 
 @dataclass(frozen=True)
@@ -78,7 +73,8 @@ def make_plan(context: Context, regions: Sequence[Job] = ()) -> Plan:
         jobs = _lower(context, stage, regions, ahead)
         sets = schedule(jobs)
         for job in (job for job in jobs if ahead in job.covers):
-            _move_to_idle_launch(sets, job, context.limits.multiprocessors)
+            placement.move_to_idle_launch(sets, job, context.limits)
+        placement.defer_from_full_launches(sets, jobs, context.limits)
         stages[name] = _launches(context, sets)
         all_jobs += jobs
     written = (value for job in all_jobs for value in job.writes if isinstance(value, Parameter))
@@ -108,57 +104,24 @@ def _covered_by(context: Context, jobs: Sequence[Job]) -> Context:
     return replace(context, fused_ops=frozenset(op for job in jobs for op in job.covers))
 
 
-def _move_to_idle_launch(sets: list[list[Job]], job: Job, multiprocessors: int) -> None:
-    """To the first before the last in which its blocks get multiprocessors of their own."""
-    first = next(index for index, jobs in enumerate(sets) if job in jobs)
-    sets[first].remove(job)
-    fitting = (
-        jobs
-        for jobs in sets[first:-1]
-        if job.blocks + sum(other.blocks for other in jobs) <= multiprocessors
-        and can_join(jobs, job)
-    )
-    next(fitting, sets[first]).append(job)
-
-
 def _launches(context: Context, sets: Sequence[Sequence[Job]]) -> list[Launch]:
     """The last launch writes the record, and a step's first launch the prepared copy of it."""
     launches, limits = [], context.limits
     for index, jobs in enumerate(sets):
         is_last = index == len(sets) - 1
-        # After an update, a kernel could read nothing early, and its blocks would crowd onto the
-        # multiprocessors that come free first.
-        admits_next = not (context.update if is_last else _would_crowd(sets[index + 1], limits))
+        following = sets[(index + 1) % len(sets)]
+        if is_last and context.update:
+            # It could read nothing early, and would crowd onto the multiprocessors that come free.
+            admits_next = placement.bytes_to_spread(following, limits) > 0
+        else:
+            admits_next = is_last or not placement.would_crowd(following, limits)
         preamble = context.preamble(threads_of(jobs), admits_next)
         is_prepared = context.updates_directly and is_last and index > 0
         record = context.rules.prepared if is_prepared else Stored("record")
         written = frozenset(value for job in sets[index - 1] for value in job.writes)
-        least_bytes = _bytes_to_spread(jobs, limits)
+        least_bytes = placement.bytes_to_spread(jobs, limits)
         launches.append(Launch(preamble, jobs, record, index > is_prepared, written, least_bytes))
     return launches
-
-
-def _bytes_to_spread(jobs: Sequence[Job], limits: Limits) -> int:
-    """Over half of an SM's shared memory, to keep two long blocks off one SM while another idles.
-
-    They would pair up if they start early, on those that come free first; or if they are nearly
-    as many as the multiprocessors, and only short blocks follow.
-    """
-    blocks, count = sum(job.blocks for job in jobs), limits.multiprocessors
-    long, very_long = (_blocks_over(cycles, jobs) for cycles in (_LONG_CYCLES, _VERY_LONG_CYCLES))
-    start_early = limits.overlaps_launches and long > 0 and blocks <= count
-    nearly_fill = _NEARLY_ALL * count < very_long == long <= count < blocks <= _MOST_WAVES * count
-    return limits.room_for_each_of(2) + 1 if start_early or nearly_fill else 0
-
-
-def _would_crowd(jobs: Sequence[Job], limits: Limits) -> bool:
-    """Whether long blocks could have a multiprocessor each, but must leave room for short ones."""
-    long_blocks, blocks = _blocks_over(_LONG_CYCLES, jobs), sum(job.blocks for job in jobs)
-    return 0 < long_blocks <= limits.multiprocessors < blocks and not _bytes_to_spread(jobs, limits)
-
-
-def _blocks_over(cycles: int, jobs: Sequence[Job]) -> int:
-    return sum(job.blocks for job in jobs if job.block_cycles > cycles)
 
 
 def _lower(

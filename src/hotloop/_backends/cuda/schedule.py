@@ -21,6 +21,7 @@ class _Group:
         self._arguments = 0
         self._calls: set[str] = set()
         self._threads: set[int] = set()  # that its jobs are written for
+        self._cluster = 1
 
     def has_room_for(self, job: Job) -> bool:
         return not self.jobs or (
@@ -28,6 +29,7 @@ class _Group:
             and self._arguments + 1 + len(job.arguments) <= MOST_ARGUMENTS
             and len(self._calls) + (job.call not in self._calls) <= _MOST_KINDS_OF_JOB
             and (job.takes_any_threads or self._threads <= {job.threads})
+            and len({self._cluster, job.cluster} - {1}) <= 1
         )
 
     def add(self, job: Job) -> None:
@@ -35,6 +37,7 @@ class _Group:
         self.jobs.append(job)
         self._arguments += 1 + len(job.arguments)
         self._calls.add(job.call)
+        self._cluster = max(self._cluster, job.cluster)
         self._threads.update([] if job.takes_any_threads else [job.threads])
 
 
@@ -48,7 +51,7 @@ def can_join(jobs: Sequence[Job], job: Job) -> bool:
 
 def schedule(jobs: Sequence[Job]) -> list[list[Job]]:
     """In the order in which they must run. Where there is a choice, earlier jobs go first."""
-    waits = _dependencies(jobs)
+    waits = dependencies(jobs)
     groups: list[_Group] = []
     group_of: dict[int, int] = {}
     first_last = None  # the first group after all that are not placed last
@@ -68,7 +71,7 @@ def schedule(jobs: Sequence[Job]) -> list[list[Job]]:
     return [sorted(group.jobs, key=_start_order) for group in groups]
 
 
-def _dependencies(jobs: Sequence[Job]) -> list[set[int]]:
+def dependencies(jobs: Sequence[Job]) -> list[set[int]]:
     """A job waits for all that write what it reads, but an update for all that read its weight.
 
     A running statistic is read and written in the jobs' order.
@@ -110,6 +113,6 @@ def _ordered(jobs: Sequence[Job], waits: Sequence[set[int]]) -> Iterator[int]:
         raise InvariantError("the plan's jobs wait for each other")
 
 
-def _start_order(job: Job) -> tuple[bool, int]:
+def _start_order(job: Job) -> tuple[int, bool, int]:
     """Blocks start in order, so the long ones go first: a job's only one, and then large tiles."""
-    return job.blocks > 1, -job.shared_bytes
+    return -job.cluster, job.blocks > 1, -job.shared_bytes

@@ -61,6 +61,7 @@ class MatmulShape:
     depth_is_contiguous: tuple[bool, bool]  # in each operand
     can_be_cut: bool = False  # along the depth, into parts that are summed afterwards
     has_whole_pieces: bool = True  # its operands are copied 16 bytes at a time
+    can_span_cluster: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Tiling:
     is_alone: bool = False  # on its multiprocessor, for its registers or its shared memory
     bands: int = 1
     run_slices: int = 0  # after which the sums move to float64 totals, if they are long
+    cluster: int = 1  # the blocks that share a tile's depth
 
     def __str__(self) -> str:
         sizes = (
@@ -88,7 +90,8 @@ class Tiling:
             self.stages,
             self.bands,
             int(self.is_swizzled),
-            *[self.run_slices] * bool(self.run_slices),
+            self.run_slices,
+            self.cluster,
         )
         return f"Tiling<{self.unit.name}, {', '.join(map(str, sizes))}>"
 
@@ -168,12 +171,14 @@ _AMPLE_SHARED_BYTES = 112 << 10  # on an H100, it leaves room for the next kerne
 _FEWEST_ROWS_A_PART = 256
 _ROWS_A_LONG_PART = 4096
 _MOST_LONG_PARTS = 8
+_CLUSTERS = (2,)  # larger ones leave some of an H100's multiprocessors out
 
 # A rough model of a multiprocessor, in cycles. It only has to rank the shapes.
 _LOADED_BYTES_A_CYCLE = 32
 _STORED_BYTES_A_CYCLE = 32
 _BLOCK_CYCLES = 500
 _LAUNCH_CYCLES = 3000
+_CLUSTER_CYCLES = 1000
 _LONE_WARPS_SLOWNESS = 1.2  # no other block fills the waits at their barriers
 
 
@@ -184,7 +189,7 @@ def choose(
     if setting:
         return fastest([variant(setting, matmul, unit, limits)], matmul, limits)
     tilings = fitting(_SHAPES, matmul, unit, limits) + _for_warpgroups(matmul, unit, limits)
-    return fastest(tilings, matmul, limits)
+    return fastest(tilings + _in_clusters(tilings, matmul, limits), matmul, limits)
 
 
 def fastest(tilings: Sequence[Tiling], matmul: MatmulShape, limits: Limits) -> tuple[Tiling, int]:
@@ -225,6 +230,20 @@ def _for_warpgroups(matmul: MatmulShape, unit: Unit, limits: Limits) -> list[Til
         options = (_staged(each, matmul, limits) for each in _paired_or_alone(tiling))
         tilings += itertools.islice(filter(None, options), 1)
     return tilings
+
+
+def _in_clusters(tilings: Sequence[Tiling], matmul: MatmulShape, limits: Limits) -> list[Tiling]:
+    """Where each block then still has a multiprocessor, and a slice."""
+    if not (limits.has_warpgroups and matmul.can_span_cluster):
+        return []
+    clustered = []
+    for tiling, cluster in itertools.product(tilings, _CLUSTERS):
+        slices = math.ceil(matmul.depth / tiling.depth)
+        has_slices = (cluster - 1) * math.ceil(slices / cluster) < slices
+        has_room = cluster * tiling.tiles(matmul) <= limits.multiprocessors
+        if has_slices and has_room and tiling.bands == 1 and not tiling.is_alone:
+            clustered.append(replace(tiling, cluster=cluster))
+    return clustered
 
 
 def _paired_or_alone(tiling: Tiling) -> list[Tiling]:
@@ -313,6 +332,8 @@ def cycles(tiling: Tiling, part_depth: int, matmul: MatmulShape, limits: Limits)
     storing = area * unit.sum_itemsize / _STORED_BYTES_A_CYCLE
     if unit.is_warpgroups and tiling.is_alone:  # nothing runs beside its start and its end
         storing *= 2
+    if tiling.cluster > 1:
+        return _BLOCK_CYCLES + _CLUSTER_CYCLES + (summing + storing) / tiling.cluster + storing
     waves = math.ceil(tiling.tiles(matmul) * parts / limits.multiprocessors)
     if parts == 1:
         return waves * (_BLOCK_CYCLES + summing + storing)

@@ -56,10 +56,14 @@ def lower_region(context: Context, region: FusedRegion) -> Job:
         loads.insert(0 if is_narrow else len(loads), writer.gather_ahead("index"))
 
     head = "" if shape.row_tiles == shape.warps else f"if (own_warp() < {shape.row_tiles})"
-    body = [emitter.braced(head, writer.iteration(bool(sources), next_index="next_index"))]
+    # The barrier's fence waits for a warp's loads, and so would any warps without rows.
+    late = bool(head and sources and region.sums) and region.uses_warpgroups
+    body = [emitter.braced(head, writer.iteration(bool(sources), "" if late else "next_index"))]
     if region.sums:
-        barrier = emitter.call("block_barrier", [region.uses_warpgroups]) + ";"
-        body += [barrier, *writer.accumulate(), "__syncthreads();"]
+        body.append(emitter.call("block_barrier", [region.uses_warpgroups]) + ";")
+        if late:
+            body.append(emitter.braced(head, [writer.gather_ahead("next_index")]))
+        body += [*writer.accumulate(), "__syncthreads();"]
     arguments = [
         *("block", row_count(flow.rows), f"BatchOrder({'run, counters' * bool(sources)})"),
         emitter.function("uint32 index", loads),

@@ -4,6 +4,7 @@ import bisect
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from hotloop._backends.cuda.cost import Costs
 from hotloop._backends.cuda.fused.dataflow import Dataflow, RowSum, both_ways, fragments
@@ -101,19 +102,26 @@ def _best_part(
 def _forms(
     context: Context, layouts: Layouts, block_shape: BlockShape, most_instructions: int
 ) -> Iterator[FusedRegion]:
-    """With no gradient on chip, and with as many as fit: first those that take least room."""
+    """With no gradient on chip, and with as many as fit: first those that take least room.
+
+    Then also with the others' biases, which would each read a whole tensor again.
+    """
     ranked = sorted(layouts.flow.gradients, key=_fragments_of)
     # Two small blocks share a multiprocessor.
     spare_bytes = context.limits.room_for_each_of(max(1, 8 // block_shape.warps))
 
     @functools.cache
-    def with_first(count: int) -> FusedRegion | None:
-        region = layouts.lay_out(ranked[:count], block_shape, spare_bytes)
+    def with_first(count: int, has_all_biases: bool = False) -> FusedRegion | None:
+        biases = [replace(each, products=()) for each in ranked[count:] if each.vector]
+        sums = ranked[:count] + biases * has_all_biases
+        region = layouts.lay_out(sums, block_shape, spare_bytes)
         return None if obstacle(context, region, region.needs, most_instructions) else region
 
     if not with_first(most := len(ranked)):
         most = bisect.bisect(range(1, most), False, key=lambda count: not with_first(count))
     yield from filter(None, map(with_first, dict.fromkeys((0, most))))
+    if 0 < most < len(ranked) and (region := with_first(most, has_all_biases=True)):
+        yield region
 
 
 def _fragments_of(gradient: RowSum) -> int:

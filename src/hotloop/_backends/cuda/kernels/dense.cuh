@@ -15,11 +15,12 @@ template <class T, bool kStartsEarly, bool kForward, int kOutputs, class Left, c
 INLINE void dense(Block block, int rows, Left left, Weight weight, Epilogue epilogue) {
   constexpr int kColumns = kForward ? Rows<Real, kOutputs>::kStride : Weight::kStride;
   constexpr int kTilesAcross = divide_up(kColumns, T::kColumns);
-  const int row = block.index / kTilesAcross * T::kRows;
+  const int tile = block.index / T::kCluster;
+  const int row = tile / kTilesAcross * T::kRows;
   if (row < rows) {
     tile_matmul<T, kStartsEarly>(
         MatrixOperand<true, Left>{left, rows}, MatrixOperand<kForward, Weight>{weight, kOutputs},
-        row, block.index % kTilesAcross * T::kColumns, rows, kColumns, 0, Left::kWidth,
+        row, tile % kTilesAcross * T::kColumns, rows, kColumns, 0, Left::kWidth,
         [&](int row, int column) { return [=] { return epilogue(row, column); }; });
   }
 }

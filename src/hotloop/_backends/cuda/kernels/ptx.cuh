@@ -37,6 +37,29 @@ INLINE void admit_next_kernel() {
 #endif
 }
 
+// From sm_90 on, the blocks of a cluster run together and can read each other's shared memory.
+INLINE uint32 rank_in_cluster() {
+  uint32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+INLINE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same without a fence, which would wait for the thread's stores.
+INLINE void wait_for_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+template <class T>
+INLINE T* in_block_of_cluster(T* own, uint32 rank) {
+  T* other;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(other) : "l"(own), "r"(rank));
+  return other;
+}
+
 INLINE uint32 shared_address(const void* pointer) {
   return static_cast<uint32>(__cvta_generic_to_shared(pointer));
 }

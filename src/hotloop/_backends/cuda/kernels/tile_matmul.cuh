@@ -5,6 +5,9 @@
 // epilogue whole rows to load and store. Where they would take more room than the stages, they go
 // in two bands: the upper half of each warp's rows, and then the lower.
 //
+// The blocks of a cluster may divide a tile's depth among them (split-K). Each then adds up some of
+// its rows from the shared memory of all, so that few large tiles can fill the GPU.
+//
 // A long sum would drift in float32. So it goes in runs of slices, which are added in float64.
 #pragma once
 
@@ -16,7 +19,7 @@
 #endif
 
 template <class Unit_, int kRows_, int kColumns_, int kDepth_, int kWarpRows_, int kWarpColumns_,
-          int kStages_, int kBands_, bool kIsSwizzled_, int kRunSlices_ = 0>
+          int kStages_, int kBands_, bool kIsSwizzled_, int kRunSlices_ = 0, int kCluster_ = 1>
 struct Tiling {
   using Unit = Unit_;
   static constexpr int kRows = kRows_;
@@ -28,6 +31,7 @@ struct Tiling {
   static constexpr int kBands = kBands_;
   static constexpr bool kIsSwizzled = kIsSwizzled_;
   static constexpr int kRunSlices = kRunSlices_;  // 0 if the sum is short
+  static constexpr int kCluster = kCluster_;
   static constexpr int kBandRows = kRows / kBands;
   static constexpr int kWarpsAcross = kColumns / kWarpColumns;
   static constexpr int kWarpsInPlane = kRows / kWarpRows * kWarpsAcross;
@@ -35,7 +39,7 @@ struct Tiling {
   static constexpr int kSumStride = kColumns + 8;
 
   static_assert(kDepth % (kPlanes * Unit::kStep) == 0);
-  static_assert(kBands == 1 || (kBands == 2 && kWarpRows == 64));
+  static_assert(kBands == 1 || (kBands == 2 && kWarpRows == 64 && kCluster == 1));
 
   static INLINE int tile_row(int band, uint32 row) {
     constexpr int kRun = kWarpRows / kBands;
@@ -92,16 +96,29 @@ class TileSum {
     for (int band = 0; band < T::kBands; ++band) {
       __syncthreads();
       mma.store([](int row, int column) { return shared_sum(row, column); });
-      __syncthreads();
-      finish(band);
+      if constexpr (T::kCluster > 1) {
+        sync_cluster();
+        finish(band);
+        wait_for_cluster();  // a block's shared memory ends with it
+      } else {
+        __syncthreads();
+        finish(band);
+      }
     }
   }
 
   static INLINE Vec4<Real> total(int band_row, int tile_column) {
-    Vec4<Real> total = load_vec4(shared_sum(band_row, tile_column));
+    const auto load_part = [&](int index) {
+      Real* own = shared_sum(index % T::kPlanes * T::kBandRows + band_row, tile_column);
+      if constexpr (T::kCluster > 1) {
+        own = in_block_of_cluster(own, index / T::kPlanes);
+      }
+      return load_vec4(own);
+    };
+    Vec4<Real> total = load_part(0);
 #pragma unroll
-    for (int other = 1; other < T::kPlanes; ++other) {
-      const Vec4<Real> part = load_vec4(shared_sum(other * T::kBandRows + band_row, tile_column));
+    for (int other = 1; other < T::kCluster * T::kPlanes; ++other) {
+      const Vec4<Real> part = load_part(other);
       total = make_vec4([&](int i) { return total[i] + part[i]; });
     }
     return total;
@@ -178,12 +195,20 @@ class TileSum {
 template <class T, bool kStartsEarly, class A, class B, class Epilogue>
 INLINE void tile_matmul(A a, B b, int row, int column, int rows, int columns, int first_depth,
                         int last_depth, Epilogue epilogue) {
+  constexpr int kOwnRows = T::kBandRows / T::kCluster;
+  int first_own_row = 0;
+  if constexpr (T::kCluster > 1) {  // the planner leaves no block without a slice
+    const int each = divide_up(last_depth - first_depth, T::kCluster * T::kDepth) * T::kDepth;
+    first_depth += rank_in_cluster() * each;
+    last_depth = min(last_depth, first_depth + each);
+    first_own_row = rank_in_cluster() * kOwnRows;
+  }
   TileSum<T, A, B> sum(a, b, row, column, first_depth, last_depth);
   constexpr int kVec4SAcross = T::kColumns / 4;
   constexpr int kRowsAtOnce = kThreads / kVec4SAcross;
   const int tile_column = threadIdx.x % kVec4SAcross * 4;
-  const auto band_row = [](int iteration) -> int {
-    return iteration * kRowsAtOnce + threadIdx.x / kVec4SAcross;
+  const auto band_row = [&](int iteration) -> int {
+    return first_own_row + iteration * kRowsAtOnce + threadIdx.x / kVec4SAcross;
   };
   const auto begin = [&](int band, int iteration) {
     return epilogue(min(row + T::tile_row(band, band_row(iteration)), rows - 1),
@@ -191,11 +216,12 @@ INLINE void tile_matmul(A a, B b, int row, int column, int rows, int columns, in
   };
   const auto end = [&](int band, int iteration, const auto& finish) {
     const int tile_row = T::tile_row(band, band_row(iteration));
-    if (tile_row < min(T::kRows, rows - row) && column + tile_column < columns) {
+    const int end_row = T::kCluster > 1 ? first_own_row + kOwnRows : T::kRows;
+    if (tile_row < min(end_row, rows - row) && column + tile_column < columns) {
       finish(sum.total(band_row(iteration), tile_column));
     }
   };
-  constexpr int kIterations = divide_up(T::kBandRows, kRowsAtOnce);
+  constexpr int kIterations = divide_up(kOwnRows, kRowsAtOnce);
   if constexpr (kIterations <= 2 && T::kBands == 1) {
     // A small tile is soon done, so its epilogue's loads had better be under way.
     const auto first = begin(0, 0);

@@ -1,9 +1,9 @@
-"""The jobs of convolution.cuh, or those with halos if they are expected to be faster."""
+"""A convolution's jobs: implicit GEMM, with halos or direct, whichever should be fastest."""
 
 import math
 from dataclasses import replace
 
-from hotloop._backends.cuda import halos, tiling
+from hotloop._backends.cuda import direct, halos, tiling
 from hotloop._backends.cuda.job import Job, job_for
 from hotloop._backends.cuda.limits import most_terms
 from hotloop._backends.cuda.lowering.context import Context
@@ -17,6 +17,7 @@ from hotloop._graph.values import Parameter
 from hotloop._graph.window import Window
 
 _HEADER = "convolution.cuh"
+_DIRECT_HEADER = "direct_convolution.cuh"
 
 
 def _phases(window: Window) -> tuple[int, int]:
@@ -39,6 +40,17 @@ def _has_whole_pieces(context: Context, weight: Parameter) -> bool:
 def _may_use_halos(context: Context, weight: Parameter) -> bool:
     has_unit = context.limits.has_warpgroups and context.precision in ("tf32", "bfloat16")
     return has_unit and _has_whole_pieces(context, weight)
+
+
+def _may_be_direct(context: Context) -> bool:
+    return context.precision in ("tf32", "bfloat16") and context.wanted_tile is None
+
+
+def _direct_job(op: ops.Op, plan: direct.DirectPlan, tile: tiling.Tiling) -> Job:
+    job = job_for(op, _DIRECT_HEADER)
+    job.title += f" directly, {plan.pixels} pixels at a time"
+    job.shared_bytes, job.block_cycles, job.tiling = plan.shared_bytes, plan.block_cycles, tile
+    return job
 
 
 def _halo_job(op: ops.Op, header: str, plan: halos.HaloPlan) -> tuple[Job, str]:
@@ -74,12 +86,20 @@ def convolve(context: Context, op: ops.Fused) -> Job:
     tile, part_depth = context.choose_tile(shape)
     if not is_forward:
         tile = tile.for_depth(_most_taps_a_phase(window) * stride(source.width))
-    plan = None
+    limits, rows, plan, narrow = context.limits, math.ceil(pixels / result.pixels), None, None
+    cycles = tiling.cycles(tile, part_depth, shape, limits)
     if _may_use_halos(context, weight) and depth <= most_terms(context.precision):
-        rows, depth_bytes = math.ceil(pixels / result.pixels), source.width * context.unit.itemsize
-        plan = halos.plan_matmul(window, not is_forward, rows, depth_bytes, columns, context.limits)
+        depth_bytes = source.width * context.unit.itemsize
+        plan = halos.plan_matmul(window, not is_forward, rows, depth_bytes, columns, limits)
+    if _may_be_direct(context):
+        narrow = direct.plan_matmul(window, not is_forward, rows, channels, weight.outputs, limits)
     template: list[object]
-    if plan and plan.beats(tiling.cycles(tile, part_depth, shape, context.limits)):
+    if narrow and narrow.beats(min(cycles, plan.cycles) if plan else cycles):
+        job = _direct_job(op, narrow, tile)
+        place = Place(columns // 4, columns // 4, most_rows * narrow.runs)
+        function, tiles = "convolve_directly", narrow.pixels // direct.TILE_PIXELS
+        template = [walk_type(window, not is_forward), tiles, is_forward]
+    elif plan and plan.beats(cycles):
         job, spatial_tiles = _halo_job(op, "halo.cuh", plan)
         parts = math.ceil(plan.spatial_tiles.groups(most_rows) / 2)
         place = Place(halos.TILE_CHANNELS // 4, columns // 4, parts)
@@ -110,11 +130,17 @@ def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> Job:
         has_whole_pieces=_has_whole_pieces(context, weight),
     )
     tile, part_pixels = context.choose_tile(shape)
+    cycles, plan = tiling.cycles(tile, part_pixels, shape, context.limits), None
     if _may_use_halos(context, weight):
         sizes = op.input.width, op.grad.width, context.precision
         plan = halos.plan_weight_gradient(op.window, rows, *sizes, context.limits)
-        if plan and plan.beats(tiling.cycles(tile, part_pixels, shape, context.limits)):
-            return replace(_halo_weight_gradient(context, op, plan), tiling=tile)
+    if _may_be_direct(context):
+        widths = placement.channels, op.grad.width
+        narrow = direct.plan_weight_gradient(op.window, rows, *widths, context.limits)
+        if narrow and narrow.beats(min(cycles, plan.cycles) if plan else cycles):
+            return _direct_weight_gradient(context, op, narrow, tile)
+    if plan and plan.beats(cycles):
+        return replace(_halo_weight_gradient(context, op, plan), tiling=tile)
     job, parts = tiled_job(op, _HEADER, tile, shape, part_pixels), math.ceil(pixels / part_pixels)
     job.blocks = parts * tile.tiles(shape)
     sink, name = gradient_sink(context, job, op, op.output, parts), InMemory(context, job)
@@ -122,6 +148,20 @@ def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> Job:
     counts = row_count(op.grad.rows), job.argument("int", part_pixels)
     arguments = "block", *counts, name(op.input), name(op.grad), sink
     return job.calling("convolve_weight_gradient", template, *arguments)
+
+
+def _direct_weight_gradient(
+    context: Context, op: ops.ConvolveWeightGradient, plan: direct.DirectPlan, tile: tiling.Tiling
+) -> Job:
+    job, channels = (
+        _direct_job(op, plan, tile),
+        context.layout.placements[op.output.parameter].channels,
+    )
+    job.blocks = plan.parts
+    parts, name = gradient_parts(context, job, op.output, plan.parts), InMemory(context, job)
+    template = [walk_type(op.window, is_gradient=False), plan.pixels, plan.groups, channels]
+    arguments = "block", row_count(op.grad.rows), name(op.input), name(op.grad), parts
+    return job.calling("direct_weight_gradient", template, *arguments)
 
 
 def _halo_weight_gradient(

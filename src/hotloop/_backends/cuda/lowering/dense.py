@@ -1,6 +1,7 @@
 """The jobs of dense.cuh."""
 
 import math
+from dataclasses import replace
 
 from hotloop._backends.cuda import tiling
 from hotloop._backends.cuda.job import Job, job_for
@@ -23,7 +24,13 @@ def matmul(context: Context, op: ops.Fused) -> Job:
     assert isinstance(producer, ops.Matmul)
     is_forward, (left, result) = isinstance(producer, ops.Dense), producer.tensors
     columns, tiled_rows = stride(flat_width(result)), context.tiled_matrix_rows(left.rows, 1)
-    shape = tiling.MatmulShape(tiled_rows, columns, flat_width(left), (True, is_forward))
+    shape = tiling.MatmulShape(
+        tiled_rows,
+        columns,
+        flat_width(left),
+        (True, is_forward),
+        can_span_cluster=context.has_gradients and not is_by_rows(epilogue),
+    )
     tile, depth = context.choose_tile(shape)
     job = tiled_job(op, _HEADER, tile, shape, depth)
     place, name = tile_place(tile, context.matrix_rows(left.rows), columns), InMemory(context, job)
@@ -34,16 +41,48 @@ def matmul(context: Context, op: ops.Fused) -> Job:
         return call_with_epilogue(
             context, job, place, epilogue, "dense_by_rows", template, "place", *operands
         )
-    job.blocks, job.early_reads = place.blocks, [producer.weight]
+    job.blocks, job.early_reads = place.blocks * tile.cluster, [producer.weight]
     arguments = "block", *operands, epilogue_function(name, epilogue)
     return job.calling("dense", [tile, "kStartsEarly", *sizes], *arguments)
 
 
-def weight_gradient(context: Context, op: ops.DenseWeightGradient) -> Job:
+def _gradient_shape(context: Context, op: ops.DenseWeightGradient) -> tiling.MatmulShape:
     rows, columns = context.matrix_rows(op.grad.rows), stride(flat_width(op.input))
-    shape = tiling.MatmulShape(op.grad.width, columns, rows, (False, False), can_be_cut=True)
-    tile, part_rows = context.choose_tile(shape)
-    job, parts = tiled_job(op, _HEADER, tile, shape, part_rows), math.ceil(rows / part_rows)
+    return tiling.MatmulShape(op.grad.width, columns, rows, (False, False), can_be_cut=True)
+
+
+def _last_gradients(context: Context) -> set[ops.DenseWeightGradient]:
+    """A first layer's, and that of the layer after it, whose update waits for the same matmul."""
+    last: set[ops.DenseWeightGradient] = set()
+    for op in context.graph.ops:
+        if not isinstance(op, ops.DenseWeightGradient):
+            continue
+        users = map(ops.unfused, context.users[op.grad])
+        matmuls = [each for each in users if isinstance(each, ops.DenseInputGradient)]
+        if len(matmuls) == 1 and matmuls[0].weight != op.output.parameter:
+            beside = context.users[matmuls[0].tensors[0]]
+            last.update(
+                [op], (each for each in beside if isinstance(each, ops.DenseWeightGradient))
+            )
+    return last - context.fused_ops
+
+
+def _gradient_tile(context: Context, op: ops.DenseWeightGradient) -> tuple[tiling.Tiling, int]:
+    """Those that share a step's last launch each plan for their share of the multiprocessors."""
+    shape, last = _gradient_shape(context, op), _last_gradients(context)
+    shapes = [_gradient_shape(context, each) for each in last]
+    if not (op in last and context.updates_directly and context.wanted_tile is None) or any(
+        context.choose_tile(each)[1] < each.depth for each in shapes
+    ):
+        return context.choose_tile(shape)
+    share = shape.rows * shape.columns / sum(each.rows * each.columns for each in shapes)
+    own = replace(context.limits, multiprocessors=math.ceil(share * context.limits.multiprocessors))
+    return tiling.choose(replace(shape, can_be_cut=False), context.unit, own, None)
+
+
+def weight_gradient(context: Context, op: ops.DenseWeightGradient) -> Job:
+    shape, (tile, part_rows) = _gradient_shape(context, op), _gradient_tile(context, op)
+    job, parts = tiled_job(op, _HEADER, tile, shape, part_rows), math.ceil(shape.depth / part_rows)
     job.blocks, job.early_reads = parts * tile.tiles(shape), [op.input, op.output.parameter]
     sink, name = gradient_sink(context, job, op, op.output, parts), InMemory(context, job)
     operands = name.flattened(op.input), name(op.grad)
@@ -76,10 +115,10 @@ def tiled_job(
     job = job_for(op, header)
     job.title += f" in {tile.rows}x{tile.columns} tiles"
     job.title += " on warpgroups" * tile.unit.is_warpgroups
-    job.tiling, job.shared_bytes = tile, tile.shared_bytes(shape)
+    job.title += f", {tile.cluster} blocks each" * (tile.cluster > 1)
+    job.tiling, job.shared_bytes, job.cluster = tile, tile.shared_bytes(shape), tile.cluster
     # Any job beside it would have only one block on a multiprocessor too.
     job.blocks_a_multiprocessor, job.runs_alone = tile.blocks_a_multiprocessor, tile.is_alone
-    job.block_cycles = (
-        tile.rows * tile.columns * min(part_depth, shape.depth) / tile.unit.fmas_per_cycle
-    )
+    depth = min(part_depth, shape.depth) / tile.cluster
+    job.block_cycles = tile.rows * tile.columns * depth / tile.unit.fmas_per_cycle
     return job
