@@ -22,7 +22,7 @@ from cuda_planning import (
 )
 
 from hotloop import nn
-from hotloop._backends.cuda import tiling
+from hotloop._backends.cuda import direct, tiling
 from hotloop._backends.cuda.limits import resolve_precision
 from hotloop._backends.cuda.lowering.context import make_context
 from hotloop._backends.cuda.plan import make_plan
@@ -98,6 +98,16 @@ def test_every_kernel_family_for_images_compiles(gpu, precision):
     assert_compile(sources, limits)
 
 
+@pytest.mark.parametrize(("gpu", "precision"), [("sm89", "bfloat16"), ("sm120", "tf32")])
+def test_direct_convolutions_compile(gpu, precision, monkeypatch):
+    monkeypatch.setattr(direct.DirectPlan, "beats", lambda *arguments: True)
+    layers = [nn.Conv2d(6, 5, padding=2), nn.MaxPool2d(2), nn.Conv2d(16, 5)]
+    made = plan(traced_network(layers, (1, 28, 28), "mse"), 128, precision, GPUS[gpu])
+    titles = [job.title for each in made.launches for job in each.jobs if "Convolve" in job.title]
+    assert len(titles) == 5 and all("directly" in title for title in titles)
+    assert_compile([source for source in made.sources if "direct" in source], GPUS[gpu])
+
+
 @pytest.mark.parametrize(("gpu", "precision"), DISTINCT)
 def test_convolutions_keep_within_the_devices_limits(gpu, precision):
     limits = GPUS[gpu]
@@ -115,7 +125,7 @@ def test_normalising_activating_and_pooling_take_one_pass_each_way():
     block = [nn.Conv2d(16, 3, bias=False), nn.BatchNorm(), nn.ReLU(), nn.MaxPool2d(2)]
     network = traced_network([*block, *block, nn.Flatten(), nn.Dense(3)], (3, 30, 30), "mse")
     made = plan(network, 64, "tf32", GPUS["sm90"])
-    titles = [job.title.partition(" in ")[0] for each in made.stages["step"] for job in each.jobs]
+    titles = [job.title.split()[0] for each in made.stages["step"] for job in each.jobs]
     on_images = [title for title in titles if title.startswith(("Conv", "Max", "Map"))]
     assert sorted(on_images) == [
         "Convolve(0.weight)+PartialSums",
@@ -164,6 +174,35 @@ def test_nor_does_an_opening_residual_layer():
     check_order(traced_network([nn.Residual([nn.Dense(8)]), nn.Dense(3)], 8, "mse"), 100, "layered")
 
 
+def mlp(inputs, *widths):
+    layers = [layer for width in widths for layer in (nn.Dense(width), nn.ReLU())][:-1]
+    return traced_network(layers, inputs, "mse")
+
+
+@pytest.mark.parametrize("batch_size", [128, 500, 1024])
+@pytest.mark.parametrize("widths", [(512, 1024, 1024, 100), (1000, 1000, 1000, 1000, 1000)])
+def test_nor_does_one_that_is_deferred(widths, batch_size):
+    check_order(mlp(*widths), batch_size, "layered")
+
+
+def test_the_update_is_prepared_in_the_first_launch_even_if_that_is_full():
+    layers = [nn.Dense(704, bias=False), nn.ReLU(), nn.Dense(512, bias=False)]
+    first = plan(traced_network(layers, 1024, "mse"), 384, "tf32", GPUS["sm90"]).stages["step"][0]
+    assert first.jobs[0].blocks == GPUS["sm90"].multiprocessors
+    assert "PrepareUpdate" in [job.title for job in first.jobs]
+
+
+def test_a_cluster_comes_first_in_its_launch_and_short_jobs_keep_out_of_its_way():
+    network = mlp(512, 1024, 1024, 100)
+    launches = plan(network, 512, "tf32", GPUS["sm90"]).stages["step"]
+    clustered = [each for each in launches if any(job.cluster > 1 for job in each.jobs)]
+    assert len(clustered) == 4
+    assert all(each.jobs[0].cluster == 2 and each.blocks % 2 == 0 for each in clustered)
+    assert [each.blocks for each in clustered if "(2.weight" in each.jobs[0].title] == [128, 128]
+    assert_compile([clustered[0].source], GPUS["sm90"])
+    assert all(each.cluster == 1 for each in plan(network, 512, "tf32", GPUS["sm120"]).launches)
+
+
 def check_order(network, batch_size, wanted):
     assert_in_order(plan(network, batch_size, "tf32", GPUS["sm90"], wanted), set(network.trained))
 
@@ -176,10 +215,7 @@ def check_order(network, batch_size, wanted):
     ],
 )
 def test_only_long_blocks_are_kept_apart(widths, batch_size, title, together):
-    layers = [layer for width in widths[1:] for layer in (nn.Dense(width), nn.ReLU())][:-1]
-    launches = plan(
-        traced_network(layers, widths[0], "mse"), batch_size, "tf32", GPUS["sm90"]
-    ).launches
+    launches = plan(mlp(*widths), batch_size, "tf32", GPUS["sm90"]).launches
     (launch,) = (each for each in launches if any(title in job.title for job in each.jobs))
     assert GPUS["sm90"].blocks_that_fit(launch.shared_bytes) == together
 

@@ -12,7 +12,8 @@ _WARPS = THREADS // WARP
 TILE_PIXELS = 16 * _WARPS  # with one tile for each warp
 _MOST_FETCHED = 8 * 4 * THREADS  # values of each operand, which wait in the registers
 _MOST_UNROLLED = 600  # loads and MMAs, which take 2 ms each to compile
-_MOST_SUMS = 16  # of 16 by 8 values, in a warp; half as many beside a gradient's fetched operands
+_MOST_SUMS = 16  # MMA results in a warp's registers
+_MOST_GRADIENT_SUMS = 8  # which last while the next operands are fetched
 # A rough model in cycles, on the scale of `tiling`'s. A load from shared memory takes one.
 _VALUES_A_CYCLE = 8
 _WAITING_CYCLES = 1500
@@ -24,7 +25,7 @@ class DirectPlan:
     pixels: int  # of a run
     runs: int  # of an image
     shared_bytes: int
-    block_cycles: float  # for each run, without its waits
+    block_cycles: float  # without its waits
     cycles: float
     groups: int = 1  # this and the next are of a weight gradient
     parts: int = 1
@@ -97,13 +98,13 @@ def plan_weight_gradient(
     outputs, down, across = stride(outputs), window.y.outputs, window.x.outputs
     for groups in (1, 2, 4, 8):
         tiles = math.ceil(window.taps * channels / (16 * groups))
-        if tiles * outputs // 8 <= _MOST_SUMS // 2:
+        if tiles * outputs // 8 <= _MOST_GRADIENT_SUMS:
             break
     else:
         return None
     totals, plans = _WARPS // groups * outputs * (16 * tiles * groups + 4), []
     fewest = math.ceil(down * across * outputs / _MOST_FETCHED)
-    for pixels in {round_up(math.ceil(down * across / (fewest * n)), 8) for n in range(1, 9)}:
+    for pixels in (round_up(math.ceil(down * across / (fewest * n)), 8) for n in range(1, 9)):
         staged = _source_pixels(window, down, across, pixels)
         if max(staged * round_up(channels, 4), pixels * outputs) > _MOST_FETCHED:
             continue
@@ -117,5 +118,6 @@ def plan_weight_gradient(
         cycles = _cycles(rows * runs, working, limits) + _SUMMING_CYCLES
         cycles += math.ceil(parts / limits.multiprocessors) * totals / _VALUES_A_CYCLE
         shared_bytes = 4 * max(operands, totals)
+        working *= math.ceil(rows * runs / parts)
         plans.append(DirectPlan(pixels, runs, shared_bytes, working, cycles, groups, parts))
     return _best(plans, limits)

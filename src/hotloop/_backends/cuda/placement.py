@@ -41,13 +41,14 @@ def move_to_idle_launch(sets: list[list[Job]], job: Job, limits: Limits) -> None
 
 
 def defer_from_full_launches(sets: list[list[Job]], jobs: Sequence[Job], limits: Limits) -> None:
-    """Short blocks would run after the long ones there, so they go to a later launch if they can."""
+    """Short blocks would run after the long ones there, so they move to a later launch."""
     full = [index for index, each in enumerate(sets) if _is_full(each, limits)]
     waits = dependencies(jobs) if full else []
     place = {job: index for index, each in enumerate(sets) for job in each}
     for index in reversed(full):
-        idle = limits.multiprocessors - _blocks(sets[index], _LONG_CYCLES)
-        for job in [j for j in sets[index] if j.block_cycles <= _LONG_CYCLES and j.blocks > idle]:
+        # A single block stays. The update's is one, and later launches read its result early.
+        most = max(1, limits.multiprocessors - _blocks(sets[index], _LONG_CYCLES))
+        for job in [j for j in sets[index] if j.block_cycles <= _LONG_CYCLES and j.blocks > most]:
             number = jobs.index(job)
             followers = (
                 place[other]

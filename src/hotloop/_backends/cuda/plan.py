@@ -111,7 +111,7 @@ def _launches(context: Context, sets: Sequence[Sequence[Job]]) -> list[Launch]:
         is_last = index == len(sets) - 1
         following = sets[(index + 1) % len(sets)]
         if is_last and context.update:
-            # It could read nothing early, and would crowd onto the multiprocessors that come free.
+            # The next step's first blocks have nothing to load, so may start only if kept apart.
             admits_next = placement.bytes_to_spread(following, limits) > 0
         else:
             admits_next = is_last or not placement.would_crowd(following, limits)
@@ -120,7 +120,8 @@ def _launches(context: Context, sets: Sequence[Sequence[Job]]) -> list[Launch]:
         record = context.rules.prepared if is_prepared else Stored("record")
         written = frozenset(value for job in sets[index - 1] for value in job.writes)
         least_bytes = placement.bytes_to_spread(jobs, limits)
-        launches.append(Launch(preamble, jobs, record, index > is_prepared, written, least_bytes))
+        are_settled = index > 0 and record not in written
+        launches.append(Launch(preamble, jobs, record, are_settled, written, least_bytes))
     return launches
 
 

@@ -61,7 +61,7 @@ class MatmulShape:
     depth_is_contiguous: tuple[bool, bool]  # in each operand
     can_be_cut: bool = False  # along the depth, into parts that are summed afterwards
     has_whole_pieces: bool = True  # its operands are copied 16 bytes at a time
-    can_span_cluster: bool = False
+    can_span_cluster: bool = False  # not in inference, whose tiles suit any number of rows
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def lower_region(context: Context, region: FusedRegion) -> Job:
         loads.insert(0 if is_narrow else len(loads), writer.gather_ahead("index"))
 
     head = "" if shape.row_tiles == shape.warps else f"if (own_warp() < {shape.row_tiles})"
-    # The barrier's fence waits for a warp's loads, and so would any warps without rows.
+    # The barrier's fence waits for loads. Where that holds up idle warps, the gather follows it.
     late = bool(head and sources and region.sums) and region.uses_warpgroups
     body = [emitter.braced(head, writer.iteration(bool(sources), "" if late else "next_index"))]
     if region.sums:

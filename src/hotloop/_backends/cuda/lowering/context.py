@@ -88,6 +88,19 @@ class Context:
         )
 
     @cached_property
+    def last_gradients(self) -> frozenset[ops.DenseWeightGradient]:
+        """A first layer's and the next one's, whose updates wait for the same input gradient."""
+        last: set[ops.Op] = set()
+        for op in self.graph.ops if self.updates_directly else ():
+            if isinstance(op, ops.DenseWeightGradient):
+                users = map(ops.unfused, self.users[op.grad])
+                matmuls = [each for each in users if isinstance(each, ops.DenseInputGradient)]
+                if len(matmuls) == 1 and matmuls[0].weight != op.output.parameter:
+                    last.update([op], self.users[matmuls[0].tensors[0]])
+        layered = last - self.fused_ops
+        return frozenset(op for op in layered if isinstance(op, ops.DenseWeightGradient))
+
+    @cached_property
     def weighted_ops(self) -> frozenset[ops.Op]:
         """Those of the stages that have a `SumWeights`."""
         stages = self.graph.stages.values()

@@ -86,25 +86,32 @@ def convolve(context: Context, op: ops.Fused) -> Job:
     tile, part_depth = context.choose_tile(shape)
     if not is_forward:
         tile = tile.for_depth(_most_taps_a_phase(window) * stride(source.width))
-    limits, rows, plan, narrow = context.limits, math.ceil(pixels / result.pixels), None, None
+    limits, rows, halo_plan, direct_plan = (
+        context.limits,
+        math.ceil(pixels / result.pixels),
+        None,
+        None,
+    )
     cycles = tiling.cycles(tile, part_depth, shape, limits)
     if _may_use_halos(context, weight) and depth <= most_terms(context.precision):
         depth_bytes = source.width * context.unit.itemsize
-        plan = halos.plan_matmul(window, not is_forward, rows, depth_bytes, columns, limits)
+        halo_plan = halos.plan_matmul(window, not is_forward, rows, depth_bytes, columns, limits)
     if _may_be_direct(context):
-        narrow = direct.plan_matmul(window, not is_forward, rows, channels, weight.outputs, limits)
+        direct_plan = direct.plan_matmul(
+            window, not is_forward, rows, channels, weight.outputs, limits
+        )
     template: list[object]
-    if narrow and narrow.beats(min(cycles, plan.cycles) if plan else cycles):
-        job = _direct_job(op, narrow, tile)
-        place = Place(columns // 4, columns // 4, most_rows * narrow.runs)
-        function, tiles = "convolve_directly", narrow.pixels // direct.TILE_PIXELS
+    if direct_plan and direct_plan.beats(min(cycles, halo_plan.cycles) if halo_plan else cycles):
+        job = _direct_job(op, direct_plan, tile)
+        place = Place(columns // 4, columns // 4, most_rows * direct_plan.runs)
+        function, tiles = "convolve_directly", direct_plan.pixels // direct.TILE_PIXELS
         template = [walk_type(window, not is_forward), tiles, is_forward]
-    elif plan and plan.beats(cycles):
-        job, spatial_tiles = _halo_job(op, "halo.cuh", plan)
-        parts = math.ceil(plan.spatial_tiles.groups(most_rows) / 2)
+    elif halo_plan and halo_plan.beats(cycles):
+        job, spatial_tiles = _halo_job(op, "halo.cuh", halo_plan)
+        parts = math.ceil(halo_plan.spatial_tiles.groups(most_rows) / 2)
         place = Place(halos.TILE_CHANNELS // 4, columns // 4, parts)
         job.tiling = tile  # which `tune` starts from
-        function, template = "convolve_halos", [spatial_tiles, plan.stages, is_forward]
+        function, template = "convolve_halos", [spatial_tiles, halo_plan.stages, is_forward]
     else:
         job = tiled_job(op, _HEADER, tile, shape, part_depth)
         place = tile_place(tile, most_rows * positions, columns)
@@ -130,17 +137,19 @@ def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> Job:
         has_whole_pieces=_has_whole_pieces(context, weight),
     )
     tile, part_pixels = context.choose_tile(shape)
-    cycles, plan = tiling.cycles(tile, part_pixels, shape, context.limits), None
+    cycles, halo_plan = tiling.cycles(tile, part_pixels, shape, context.limits), None
     if _may_use_halos(context, weight):
         sizes = op.input.width, op.grad.width, context.precision
-        plan = halos.plan_weight_gradient(op.window, rows, *sizes, context.limits)
+        halo_plan = halos.plan_weight_gradient(op.window, rows, *sizes, context.limits)
     if _may_be_direct(context):
         widths = placement.channels, op.grad.width
-        narrow = direct.plan_weight_gradient(op.window, rows, *widths, context.limits)
-        if narrow and narrow.beats(min(cycles, plan.cycles) if plan else cycles):
-            return _direct_weight_gradient(context, op, narrow, tile)
-    if plan and plan.beats(cycles):
-        return replace(_halo_weight_gradient(context, op, plan), tiling=tile)
+        direct_plan = direct.plan_weight_gradient(op.window, rows, *widths, context.limits)
+        if direct_plan and direct_plan.beats(
+            min(cycles, halo_plan.cycles) if halo_plan else cycles
+        ):
+            return _direct_weight_gradient(context, op, direct_plan, tile)
+    if halo_plan and halo_plan.beats(cycles):
+        return replace(_halo_weight_gradient(context, op, halo_plan), tiling=tile)
     job, parts = tiled_job(op, _HEADER, tile, shape, part_pixels), math.ceil(pixels / part_pixels)
     job.blocks = parts * tile.tiles(shape)
     sink, name = gradient_sink(context, job, op, op.output, parts), InMemory(context, job)

@@ -51,29 +51,13 @@ def _gradient_shape(context: Context, op: ops.DenseWeightGradient) -> tiling.Mat
     return tiling.MatmulShape(op.grad.width, columns, rows, (False, False), can_be_cut=True)
 
 
-def _last_gradients(context: Context) -> set[ops.DenseWeightGradient]:
-    """A first layer's, and that of the layer after it, whose update waits for the same matmul."""
-    last: set[ops.DenseWeightGradient] = set()
-    for op in context.graph.ops:
-        if not isinstance(op, ops.DenseWeightGradient):
-            continue
-        users = map(ops.unfused, context.users[op.grad])
-        matmuls = [each for each in users if isinstance(each, ops.DenseInputGradient)]
-        if len(matmuls) == 1 and matmuls[0].weight != op.output.parameter:
-            beside = context.users[matmuls[0].tensors[0]]
-            last.update(
-                [op], (each for each in beside if isinstance(each, ops.DenseWeightGradient))
-            )
-    return last - context.fused_ops
-
-
 def _gradient_tile(context: Context, op: ops.DenseWeightGradient) -> tuple[tiling.Tiling, int]:
     """Those that share a step's last launch each plan for their share of the multiprocessors."""
-    shape, last = _gradient_shape(context, op), _last_gradients(context)
-    shapes = [_gradient_shape(context, each) for each in last]
-    if not (op in last and context.updates_directly and context.wanted_tile is None) or any(
-        context.choose_tile(each)[1] < each.depth for each in shapes
-    ):
+    shape = _gradient_shape(context, op)
+    if op not in context.last_gradients or context.wanted_tile:
+        return context.choose_tile(shape)
+    shapes = [_gradient_shape(context, each) for each in context.last_gradients]
+    if any(context.choose_tile(each)[1] < each.depth for each in shapes):  # parts are summed later
         return context.choose_tile(shape)
     share = shape.rows * shape.columns / sum(each.rows * each.columns for each in shapes)
     own = replace(context.limits, multiprocessors=math.ceil(share * context.limits.multiprocessors))
