@@ -2,6 +2,7 @@
 
 from hotloop import losses, nn, ops, optim, random
 from hotloop._backends.selection import Device, devices
+from hotloop._calculus import grad, laplacian
 from hotloop._errors import (
     DeviceError,
     DivergenceError,
@@ -47,6 +48,8 @@ __all__ = [
     "capture",
     "devices",
     "from_torch",
+    "grad",
+    "laplacian",
     "load",
     "losses",
     "nn",

@@ -1,11 +1,12 @@
 """Layers, and what to write your own with. Input sizes are inferred."""
 
 from hotloop.nn import init
-from hotloop.nn._activations import GELU, LeakyReLU, ReLU, Sigmoid, SiLU, Softmax, Tanh
+from hotloop.nn._activations import GELU, LeakyReLU, ReLU, Sigmoid, SiLU, Sine, Softmax, Tanh
 from hotloop.nn._convolution import Conv2d
 from hotloop.nn._dense import Dense, Flatten
 from hotloop.nn._dropout import Dropout
 from hotloop.nn._embedding import Embedding
+from hotloop.nn._encodings import FourierFeatures, Frequencies, SphericalHarmonics
 from hotloop.nn._functions import (
     avg_pool2d,
     batch_norm,
@@ -41,6 +42,8 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Flatten",
+    "FourierFeatures",
+    "Frequencies",
     "GlobalAvgPool2d",
     "Layer",
     "LayerNorm",
@@ -56,7 +59,9 @@ __all__ = [
     "Sequential",
     "SiLU",
     "Sigmoid",
+    "Sine",
     "Softmax",
+    "SphericalHarmonics",
     "Tanh",
     "avg_pool2d",
     "batch_norm",

@@ -7,7 +7,7 @@ import numpy as np
 
 from hotloop import _checks as checks
 from hotloop._graph.traced.tensor import Tensor
-from hotloop.nn._dense import require_features
+from hotloop.nn._dense import SIREN_OMEGA, require_features
 from hotloop.nn._functions import gelu, leaky_relu, relu, sigmoid, silu, softmax
 from hotloop.nn._module import Layer
 
@@ -63,6 +63,19 @@ class LeakyReLU(Layer):
 
     def forward(self, x: Tensor) -> Any:
         return leaky_relu(x, self.slope)
+
+
+@dataclass(frozen=True)
+class Sine(Layer):
+    """sin(omega * x), which with `Dense(init="siren")` makes a SIREN."""
+
+    omega: float = SIREN_OMEGA
+
+    def __post_init__(self) -> None:
+        checks.assign(self, omega=checks.number("Sine's omega", self.omega))
+
+    def forward(self, x: Tensor) -> Any:
+        return np.sin(self.omega * x)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Conv2d(Linear):
 
     def forward(self, x: Tensor) -> Any:
         shape = (self.channels, x.shape[1] if x.ndim > 1 else 1, *pair("size", self.kernel_size))
-        weight, bias = self._weight_and_bias(shape)
+        weight, bias = self._weight_and_bias(x, shape)
         return conv2d(
             x, weight, bias, stride=self.stride, padding=self.padding, dilation=self.dilation
         )

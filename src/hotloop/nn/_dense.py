@@ -4,16 +4,19 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from hotloop import _checks as checks
-from hotloop._graph.traced.nodes import ShapeError
+from hotloop._graph.traced import operations as op
+from hotloop._graph.traced.nodes import ShapeError, reachable
 from hotloop._graph.traced.operations import MOST_FEATURES
-from hotloop._graph.traced.tensor import Tensor
+from hotloop._graph.traced.tensor import Tensor, unwrapped
 from hotloop.nn._functions import dense
 from hotloop.nn._module import Layer
 from hotloop.nn._scope import current_scope
 from hotloop.nn.init import Uniform
 
 Init = str | Callable[..., Any]
-INITS = ("uniform", "he", "glorot")
+INITS = ("uniform", "he", "glorot", "siren")
+SIREN_OMEGA = 30.0
+_MATMULS = op.Dense | op.Convolution
 
 
 @dataclass(frozen=True)
@@ -31,19 +34,21 @@ class Linear(Layer):
             checks.choice(f"{name}'s init", init, INITS)
         checks.assign(self, bias=checks.flag(f"{name}'s bias", bias))
 
-    def _weight_and_bias(self, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+    def _weight_and_bias(self, x: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
         fan_in, fan_out = math.prod(shape[1:]), shape[0] * math.prod(shape[2:])
         bounds = {
             "uniform": 1 / math.sqrt(fan_in),
             "he": math.sqrt(6 / fan_in),
             "glorot": math.sqrt(6 / (fan_in + fan_out)),
         }
+        if self.init == "siren":
+            bounds["siren"] = bounds["he"] / SIREN_OMEGA if _follows_a_layer(x) else 1 / fan_in
         init = self.init if callable(self.init) else Uniform(bounds[self.init])
         weight = self.parameter("weight", shape, init)
         if not vars(self)["bias"]:
             return weight, None
         # These zeros have signs, which count in the digest of a stored sweep's first weights.
-        start = init if self.init == "uniform" else Uniform(0)
+        start = Uniform(bounds["uniform"] if self.init in ("uniform", "siren") else 0)
         return weight, self.parameter("bias", shape[:1], start)
 
 
@@ -54,7 +59,8 @@ class Dense(Linear):
     `weight` is (units, features). Weights and biases start uniform in +-1/sqrt(features), as in
     PyTorch. With `init="he"` the weights' bound is sqrt(6/features), and with `"glorot"`
     sqrt(6/(features + units)). `init` may also be a function of a shape and a NumPy generator.
-    With those three, the biases start at zero.
+    With those three, the biases start at zero. With `"siren"` the weights' bound is
+    sqrt(6/features)/30, or 1/features if no dense layer or convolution comes before.
     """
 
     units: int
@@ -67,7 +73,7 @@ class Dense(Linear):
         self._check_options()
 
     def forward(self, x: Tensor) -> Any:
-        return dense(x, *self._weight_and_bias((self.units, require_features(x))))
+        return dense(x, *self._weight_and_bias(x, (self.units, require_features(x))))
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,11 @@ class Flatten(Layer):
 
     def forward(self, x: Tensor) -> Any:
         return x.reshape(x.shape[0], -1)
+
+
+def _follows_a_layer(x: Tensor) -> bool:
+    matmuls = (n for n in reachable([unwrapped(x)]) if isinstance(n.operation, _MATMULS))
+    return any(isinstance(node.operands[1].operation, op.Weight) for node in matmuls)
 
 
 def require_features(x: Tensor) -> int:

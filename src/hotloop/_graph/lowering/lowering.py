@@ -17,7 +17,7 @@ from hotloop._graph.lowering.placement import Placement
 from hotloop._graph.lowering.reductions import average, is_spatial_mean, lower_move, lower_reduce
 from hotloop._graph.pointwise import ADD
 from hotloop._graph.traced import operations as op
-from hotloop._graph.traced.building import in_steps, number_in
+from hotloop._graph.traced.building import in_steps, number_in, sliced_operand
 from hotloop._graph.traced.nodes import Node, reachable
 from hotloop._graph.values import Form, Parameter, Sample, Tensor, Vector
 from hotloop._graph.window import Axis, Window
@@ -93,6 +93,8 @@ class Lowering(Placement):
                 return lower_map(self, node, node.operands, lambda x: x)
             case op.Reshape() | op.Index():
                 return self._reshaped(node)
+            case op.Slice() if (part := sliced_operand(node)) and self._can_stand_for(part):
+                return self[part]  # so the other parts of a gradient need not be computed
             case op.Transpose() | op.Slice() | op.Concat():
                 return lower_move(self, node)
             case op.Reduce():
@@ -126,6 +128,9 @@ class Lowering(Placement):
                 return Placed(self._pool(node, operation), True)
         assert isinstance(operation, op.BatchNorm)
         return Placed(self._batch_norm(node, operation), True)
+
+    def _can_stand_for(self, node: Node) -> bool:
+        return not (self.copies_reshapes or node.operation.is_stored)
 
     def _reshaped(self, node: Node) -> Placed:
         (x,) = node.operands

@@ -128,6 +128,20 @@ def picked(x: Node, axis: int, indices: range | tuple[int, ...]) -> Node:
     return boolean(Node(op.Slice(axis, indices), x), x.is_boolean)
 
 
+def sliced_operand(node: Node) -> Node | None:
+    """If the node is a slice that takes one whole operand out of a join, that operand."""
+    if not isinstance(taken := node.operation, op.Slice):
+        return None
+    joined, start = node.operands[0], 0
+    if isinstance(joined.operation, op.Reshape) and joined.shape == joined.operands[0].shape:
+        joined = joined.operands[0]
+    for operand in joined.operands if joined.operation == op.Concat(taken.axis) else ():
+        own = range(start, start := start + (operand.shape[taken.axis] or 0))
+        if len(own) == len(taken.indices) and tuple(own) == tuple(taken.indices):
+            return operand
+    return None
+
+
 def concatenate(arrays: Iterable[Any], axis: int = 0) -> Node:
     nodes = [node_of(each) for each in arrays]
     joined = Node(op.Concat(checked_axis(axis, nodes[0].shape)), *nodes)

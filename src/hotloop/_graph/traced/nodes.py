@@ -47,6 +47,7 @@ class Node:
         self.number = next(_serial_numbers)
         self.is_boolean = False  # only tracing cares: NumPy adds booleans by "or"
         self.origin = ""  # the user's line, of a node that data can make fail
+        self.derivatives: object = None  # those by it, which calculus/derivatives.py keeps
         if None in shape[1:]:
             raise ShapeError(
                 f"the result would have shape {text(shape)}, with the batch not first; "

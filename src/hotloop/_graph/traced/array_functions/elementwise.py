@@ -124,5 +124,5 @@ _implements(np.ones_like)(lambda a, dtype=None: _full_like(a, 1, dtype))
 _implements(np.sinc)(lambda x: from_formula(_sinc)(x))
 _implements(np.isposinf)(lambda x: UFUNCS["equal"](x, math.inf))
 _implements(np.isneginf)(lambda x: UFUNCS["equal"](x, -math.inf))
-_implements(np.copy)(lambda a: a)
+_implements(np.copy)(lambda a: build.reshape(a, a.shape))  # a node of its own, for `hl.grad`
 _implements(np.real)(lambda val: val)

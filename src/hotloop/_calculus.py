@@ -1,0 +1,35 @@
+"""`hl.grad` and `hl.laplacian`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from hotloop._errors import InputError
+from hotloop._graph.traced.calculus.derivatives import Derivatives, by
+from hotloop._graph.traced.nodes import Node
+from hotloop._graph.traced.tensor import Tensor, unwrapped
+
+
+def grad(y: Tensor, x: Tensor) -> Any:
+    """The derivative of each row's one value of `y` by that row of `x`, in `x`'s shape.
+
+    It is a tensor like any other, so it nests, and an objective that uses it trains the weights.
+    """
+    return _taken("grad", Derivatives.gradient, y, x)
+
+
+def laplacian(y: Tensor, x: Tensor) -> Any:
+    """The sum of the second derivatives of each value of `y` by its row of `x`, in `y`'s shape."""
+    return _taken("laplacian", Derivatives.laplacian, y, x)
+
+
+def _taken(name: str, method: Callable[[Derivatives, Node], Node], y: Any, x: Any) -> Tensor:
+    for role, value in (("y", y), ("x", x)):
+        if not isinstance(value, Tensor):
+            raise InputError(
+                f"hl.{name} takes tensors, but {role} is a {type(value).__name__}. Call it inside a "
+                "function that minimize or apply traces, and give those any fixed points as arrays"
+            )
+    try:
+        return Tensor(method(by(unwrapped(x)), unwrapped(y)))
+    except InputError as error:
+        raise type(error)(f"hl.{name}: {error}") from None
