@@ -23,6 +23,7 @@ from hotloop._model.scores import History
 from hotloop._model.snapshot import Snapshot, state_names_for
 from hotloop._model.state import Arrays, Learned
 from hotloop._model.steps import Staging, Variant, top_calls
+from hotloop.optim import LBFGS
 
 
 class NotFiniteError(Exception):
@@ -89,11 +90,13 @@ class FailedStep:
         if history and history.loss:
             losses = ", ".join(f"{loss:.3g}" for loss in history.loss[-3:])
             parts.append(f"The last finished epochs had a loss of {losses}")
+        has_rate = not isinstance(self.state.optimizer, LBFGS)
         parts += [
             f"The weights are those of epoch {best_epoch:,}, the best"
             if best_epoch
             else "The weights keep their last finite values",
-            "Lower the learning rate, or scale the inputs and targets to about 1.",
+            f"{'Lower the learning rate, or scale' if has_rate else 'Scale'} the inputs and "
+            "targets to about 1.",
         ]
         error = DivergenceError(". ".join(parts))
         error.history, error.step, error.layer = history, self.number, place.layer
@@ -151,7 +154,7 @@ class FailedStep:
             name, rule = parameter.name, update.rule_of[parameter]
             weight = self.learned.weights[name]
             state = [self.learned.optimizer_state[each][name] for each in names[name]]
-            state += [weight] * (rule.state_size - len(state))  # for its average
+            state = [*state, weight][: rule.state_size]  # the weight stands for any average
             overflowed, *new = evaluate(
                 rule.formula, weight, gradients[name], *state, *norms, *coefficients
             )

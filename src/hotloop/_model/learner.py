@@ -22,9 +22,11 @@ from hotloop._model import steps
 from hotloop._model.engine import Compiled, Engine
 from hotloop._model.network import Network
 from hotloop._model.objective import Objective
+from hotloop._model.quasi_newton import QuasiNewtonProgram
 from hotloop._model.snapshot import Snapshot, state_names_for
 from hotloop._model.state import Learned
 from hotloop.optim import _update
+from hotloop.optim._lbfgs import computing_precision
 from hotloop.optim._schedules import Curve, Sampled, ScheduleState, curve_of, peak_of, rate
 from hotloop.optim._update import Average, Cohort
 
@@ -113,7 +115,8 @@ class Learner:
         threads = where.threads
         if threads is not None:
             threads = checks.integer("threads", threads, high=_MOST_THREADS)
-        backend = open_backend(where.device, state.precision, threads, where.plan)
+        precision = computing_precision(state.optimizer, state.precision)
+        backend = open_backend(where.device, precision, threads, where.plan)
         self.where, self.wanted_precision = where._replace(threads=threads), state.precision
         names = state_names_for(state.network, state.optimizer)
         self.engine = Engine(state.network, backend, state.seed, names, state.learned)
@@ -294,3 +297,18 @@ class Learner:
         return self.engine.compiled(
             key, capacity, lambda: gradients.step(self.update_op(updating), keeps_gradients)
         ), updating
+
+    def compiled_loop(
+        self, objective: Objective, variant: steps.Variant, capacity: int
+    ) -> tuple[Compiled, Updating]:
+        """For `fit` and `minimize`."""
+        searches = isinstance(self.optimizer, optim.LBFGS)
+        compiled, updating = self.compiled_step(objective, variant, capacity, searches)
+        if searches:
+            program = QuasiNewtonProgram(compiled.program, compiled.step)
+            compiled = replace(compiled, program=program)
+        return compiled, updating
+
+    def require_single_steps(self, call: str) -> None:
+        if isinstance(self.optimizer, optim.LBFGS):
+            raise InputError(f"LBFGS takes the whole data, so it has no {call}; use fit or minimize")

@@ -8,6 +8,7 @@ from hotloop._errors import InputError
 from hotloop._model.augmentation import checked_augmentations
 from hotloop._model.examples import Data
 from hotloop._model.training import FitConfig, steps_for
+from hotloop.optim import LBFGS, Optimizer
 
 _MOST_STEPS = 2**47
 
@@ -24,9 +25,11 @@ class Options:
     maximize: Any
     average: Any
 
-    def config(self, data: Data, validation: Data | None) -> FitConfig:
+    def config(self, data: Data, validation: Data | None, optimizer: Optimizer) -> FitConfig:
         objective, examples = data
         steps, batch_size = self._length(data)
+        if searches := isinstance(optimizer, LBFGS):
+            self._check_for_search(data, batch_size)
         if validation and objective.shapes != validation.objective.shapes:
             raise InputError("the validation's targets have another shape than the training's")
         monitor = self._monitor(data, validation is not None)
@@ -37,13 +40,19 @@ class Options:
             validation,
             steps,
             batch_size,
-            checks.flag("shuffle", self.shuffle) and bool(objective.shapes),
+            checks.flag("shuffle", self.shuffle) and bool(objective.shapes) and not searches,
             checked_augmentations(self.augment, objective),
             None if self.patience is None else checks.integer("patience", self.patience),
             monitor,
             is_accuracy if self.maximize is None else checks.flag("maximize", self.maximize),
             None if self.average is None else checks.fraction("average", self.average),
         )
+
+    def _check_for_search(self, data: Data, batch_size: int) -> None:
+        if data.objective.shapes and batch_size < (rows := data.examples.rows):
+            raise InputError(f"LBFGS takes the whole data in each step; pass batch_size={rows}")
+        if self.average is not None:
+            raise InputError("LBFGS lowers the loss in each step, so it takes no average")
 
     def _length(self, data: Data) -> tuple[int, int]:
         """The steps, and the batch size."""

@@ -14,6 +14,7 @@ from hotloop._model.steps import top_calls
 from hotloop._terminal import printable
 from hotloop.nn import Layer
 from hotloop.nn._description import is_built_in
+from hotloop.optim import LBFGS
 from hotloop.optim._update import cohorts_of, update_op
 
 
@@ -86,9 +87,8 @@ def explanation(learner: Learner, batch_size: int, function: Any, given: Sequenc
         network, objective, steps.plain_variant(objective.shapes), learner.frozen
     )
     cohorts = cohorts_of(learner.optimizer, gradients.parameters, {})
-    graph = gradients.step(
-        update_op(learner.optimizer, cohorts, averages=False), keeps_gradients=False
-    ).graph
+    update = update_op(learner.optimizer, cohorts, averages=False)
+    graph = gradients.step(update, keeps_gradients=isinstance(learner.optimizer, LBFGS)).graph
     backend, rows = engine.backend, f" of {batch_size:,} rows" * bool(objective.shapes)
     explanation = backend.explain(graph, batch_size, backend.layout(network.parameters.values()))
     return "\n".join(

@@ -77,6 +77,7 @@ class Stepper:
         self._learner, self._forward = learner, None
 
     def train_step(self, x: Any, y: Any, lr: float | None) -> float:
+        self._learner.require_single_steps("train_step")
         step, given = small_step.find(self._learner, x, y)
         # On a GPU, a refused batch would overwrite gradients that still await their update.
         awaits_update = not self._owner.is_finished and self._gradient_loss is not None
@@ -189,6 +190,7 @@ class Stepper:
 
     def update(self, lr: float | None) -> None:
         learner, engine = self._learner, self._learner.engine
+        learner.require_single_steps("update")
         loss = self._require_gradients("update")
         updating = learner.updating(
             tuple(p for p in self._with_gradients if p.name not in learner.frozen)

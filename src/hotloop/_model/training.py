@@ -136,7 +136,7 @@ def _train_with_one_program(
     """Returns True if a callback has made the rest need another, as by freezing a weight."""
     engine, epoch_steps, variant = learner.engine, config.steps_per_epoch, config.variant
     step_for = config.objective, variant, config.batch_size
-    compiled, updating = learner.compiled_step(*step_for, keeps_gradients=False)
+    compiled, updating = learner.compiled_loop(*step_for)
     program, sources = engine.supply(compiled, config.examples)
     feed = config.feed(sources, engine.seed, learner.settings(updating))
     position = train_state.steps % epoch_steps * config.batch_size

@@ -42,7 +42,7 @@ class DeviceWorker:
         self.members_done = 0.0
         self._step, self._splits = step, splits
         self._storage = GroupStorage(backend, spec, width)
-        self._program = backend.compile(step.graph, step.capacity, self._storage.storage)
+        self._program = step.compile(backend, self._storage.storage)
         self._pacer = Pacer(self._program)
         methods = (method for _, method in spec.start.optimizer._groups)
         self._has_plateau = any(isinstance(method.lr, optim.Plateau) for method in methods)

@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
-from hotloop._backends.interface import Rates, Settings
+from hotloop._backends.interface import Backend, Program, Rates, Settings, Storage
 from hotloop._errors import InputError
 from hotloop._model import steps
 from hotloop._model.learner import Updating, settings_for
+from hotloop._model.quasi_newton import QuasiNewtonProgram
 from hotloop._model.snapshot import Snapshot
 from hotloop._sweep.members import Member, common_start
 from hotloop._sweep.spec import SweepSpec
-from hotloop.optim import _update
+from hotloop.optim import LBFGS, _update
 from hotloop.optim._schedules import curve_of
 from hotloop.optim._update import Average
 
@@ -35,7 +36,9 @@ class SharedStep:
         # It refuses more settings than a program has room for.
         settings_for(optimizer, updating, (), self._missed, range(1), self._average)
         update = _update.update_op(optimizer, self._cohorts, self._average is not None)
-        self.graph = gradients.step(update, keeps_gradients=False).graph
+        self._searches = isinstance(optimizer, LBFGS)
+        self._step = gradients.step(update, keeps_gradients=self._searches)
+        self.graph = self._step.graph
         self.readout = gradients.readout
         self.capacity = max(split.config.batch_size for split in spec.splits)
         self._rates = {
@@ -44,6 +47,10 @@ class SharedStep:
         }
         self._names = [each.name for each in network.trained]
         self._left_alone = set(self._names) - {each.name for each in gradients.parameters}
+
+    def compile(self, backend: Backend, storage: Storage) -> Program:
+        program = backend.compile(self.graph, self.capacity, storage)
+        return QuasiNewtonProgram(program, self._step) if self._searches else program
 
     def settings(self, member: Member) -> Settings:
         """As `settings_for`, but members share one table of rates."""

@@ -13,6 +13,7 @@ from hotloop._sweep.members import Outcome, make_members
 from hotloop._sweep.running import Trainer
 from hotloop._sweep.spec import SweepSpec
 from hotloop._version import __version__
+from hotloop.optim._lbfgs import computing_precision
 
 # A worker is never told that its sweep is over, so it lets go of the memory after a while.
 _IDLE_SECONDS = 60
@@ -26,7 +27,8 @@ class _LoadedSweep:
     def __init__(self, spec: SweepSpec) -> None:
         device, threads, plan = spec.where
         self._members = make_members(spec.start, spec.grid, spec.splits)
-        backend = open_backend(own_device(device), spec.start.precision, threads, plan)
+        precision = computing_precision(spec.start.optimizer, spec.start.precision)
+        backend = open_backend(own_device(device), precision, threads, plan)
         self.trainer = Trainer(backend, spec)
 
     def train(self, numbers: Sequence[int]) -> list[Outcome]:

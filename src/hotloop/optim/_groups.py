@@ -4,6 +4,7 @@ from typing import Any, Self, final
 
 from hotloop import _checks as checks
 from hotloop._errors import InputError
+from hotloop.optim._lbfgs import LBFGS
 from hotloop.optim._optimizers import Method, Optimizer
 from hotloop.optim._schedules import Rate, checked_rate, peak_of, with_peak
 
@@ -34,6 +35,8 @@ class Groups(Optimizer):
                 f'Groups takes a dict such as {{"head.*": optim.Adam(1e-2), "*": optim.SGD()}}, '
                 f"not {groups!r}"
             )
+        if any(isinstance(each, LBFGS) for each in groups.values()):
+            raise InputError("LBFGS moves all weights at once, so it is no group's; use freeze")
         checks.integer("the number of groups", len(groups), high=_MOST_GROUPS)
         checks.assign(self, groups=dict(groups))
         self._check_clip_norm()

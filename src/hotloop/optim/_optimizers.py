@@ -69,6 +69,11 @@ class Method(Optimizer):
         """PyTorch's names for the arrays kept for each parameter."""
 
     @property
+    def _rule_state_size(self) -> int:
+        """How many of those `_rule` takes."""
+        return len(self._state_names)
+
+    @property
     @abstractmethod
     def _own_settings(self) -> tuple[float, ...]:
         """The run-time values that `_coefficients` receives."""

@@ -153,7 +153,7 @@ def _rule(
     method: Method, decay: Expr, per_step: Sequence[Expr], factor: Expr | None, gain: Expr | None
 ) -> tuple[list[Expr], list[Expr]]:
     """Its own arguments, and its results. The average is the last of its state."""
-    weight, gradient, *state = arguments = new_arguments(2 + len(method._state_names))
+    weight, gradient, *state = arguments = new_arguments(2 + method._rule_state_size)
     new = method._rule(
         weight, gradient if factor is None else gradient * factor, decay, state, per_step
     )
