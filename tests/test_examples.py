@@ -77,9 +77,9 @@ def test_backpropagation_with_matrices(device):
     assert f"Trained on {device}" in output and figure(output, "new digits") > 0.95
 
 
-def drawn(name, device, folder):
+def drawn(name, device, folder, shortened=()):
     """What it prints, and its picture's pixels."""
-    output = run_example(name, device, "--out", folder / "picture.png", shortened=())
+    output = run_example(name, device, "--out", folder / "picture.png", shortened=shortened)
     with Image.open(folder / "picture.png") as picture:
         return output, np.asarray(picture, float)
 
@@ -104,6 +104,26 @@ def test_recommending_films(device, tmp_path):
     assert 0.49 < figure(output, "new ratings") < 0.53
     for colour in ([0xD5, 0x5E, 0], [0, 0x72, 0xB2], [0, 0x9E, 0x73]):  # a genre lies together
         assert np.argwhere(np.all(picture == colour, axis=2)).std(axis=0).max() < 40
+
+
+def test_solving_burgers(device, tmp_path):
+    shortened = ("--points", 1024, "--width", 16, "--adam-steps", 1000, "--lbfgs-steps", 1000)
+    output, picture = drawn("solve_burgers.py", device, tmp_path, shortened)
+    assert figure(output, "after LBFGS") < (0.25 if device == "cpu" else 1e-3)
+    upper, lower = picture[50, 400], picture[150, 400]
+    assert upper[2] > upper[0] and lower[0] > lower[2]
+
+
+def test_learning_a_diffusivity(device, tmp_path):
+    output, _ = drawn("learn_diffusivity.py", device, tmp_path)
+    assert figure(output, "Learned diffusivity") == pytest.approx(0.07, rel=0.05)
+
+
+def test_fitting_a_distance(device, tmp_path):
+    output, picture = drawn("fit_distance.py", device, tmp_path, ("--epochs", 20))
+    assert figure(output, "of the distance") < 0.03
+    is_covered = (picture < 255).any(axis=2)
+    assert is_covered[200, 60] and not is_covered[200, 200] and not is_covered[:60].any()
 
 
 def test_balancing_a_pole(device):

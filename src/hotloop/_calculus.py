@@ -26,8 +26,8 @@ def _taken(name: str, method: Callable[[Derivatives, Node], Node], y: Any, x: An
     for role, value in (("y", y), ("x", x)):
         if not isinstance(value, Tensor):
             raise InputError(
-                f"hl.{name} takes tensors, but {role} is a {type(value).__name__}. Call it inside a "
-                "function that minimize or apply traces, and give those any fixed points as arrays"
+                f"hl.{name} takes tensors, but {role} is a {type(value).__name__}. Call it inside "
+                "a function that minimize or apply traces, and give those any fixed points"
             )
     try:
         return Tensor(method(by(unwrapped(x)), unwrapped(y)))

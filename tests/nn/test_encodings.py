@@ -80,7 +80,10 @@ def test_they_save_and_export_like_any_other_layer(layer, tmp_path):
     x = directions(6).astype(np.float32)
     model.save(tmp_path / "model")
     model.export_onnx(tmp_path / "model.onnx")
-    loaded, session = hl.load(tmp_path / "model"), onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    loaded, session = (
+        hl.load(tmp_path / "model"),
+        onnxruntime.InferenceSession(tmp_path / "model.onnx"),
+    )
     assert loaded.layers == model.layers
     for found in (
         loaded.predict(x),

@@ -311,4 +311,6 @@ class Learner:
 
     def require_single_steps(self, call: str) -> None:
         if isinstance(self.optimizer, optim.LBFGS):
-            raise InputError(f"LBFGS takes the whole data, so it has no {call}; use fit or minimize")
+            raise InputError(
+                f"LBFGS takes the whole data, so it has no {call}; use fit or minimize"
+            )

@@ -93,7 +93,8 @@ class QuasiNewtonProgram(Program):
     def _move(self, stage: str, start: _Point) -> None:
         slot, count = int(self._counters["step"][0]) % len(self._pairs), len(self._pairs)
         ages = (index % count for index in range(slot, slot + count))
-        pairs = [(*self._pairs[i], self._products[i]) for i in ages if self._products[i] > 0]
+        present = (i for i in ages if self._products[i] > 0)
+        pairs = [(self._pairs[i, 0], self._pairs[i, 1], self._products[i]) for i in present]
         line = np.where(self._is_trained, direction(start.gradient, pairs), 0)
         if (end := self._search(stage, start, line, is_scaled=bool(pairs))) is start:
             # Rounding hides any gain along that line. Without a history it would be the same again.

@@ -202,7 +202,10 @@ def _spec(
     grid: Mapping[str, list[Any]],
     options: Options,
 ) -> SweepSpec:
-    splits = [Split(options.config(fold.training, fold.validation, learner.optimizer), fold.number) for fold in folds]
+    splits = [
+        Split(options.config(fold.training, fold.validation, learner.optimizer), fold.number)
+        for fold in folds
+    ]
     count, data = member_count(grid, splits), folds[0].training
     if network is not learner.network:  # the model itself must not get those weights
         learner = Learner(learner.snapshot(), learner.where)

@@ -36,7 +36,16 @@ from hotloop.nn._scope import WeightSpec, current_scope, joined
 from hotloop.nn._sequential import Residual, Sequential
 from hotloop.nn._tree import ModuleTree, holds_members
 
-_HOMES = _activations, _convolution, _dense, _dropout, _embedding, _encodings, _normalization, _pooling
+_HOMES = (
+    _activations,
+    _convolution,
+    _dense,
+    _dropout,
+    _embedding,
+    _encodings,
+    _normalization,
+    _pooling,
+)
 _BASES = Layer, _dense.Linear, _pooling.Pooling
 LAYERS: dict[str, type[Layer]] = {
     name: kind

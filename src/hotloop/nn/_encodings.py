@@ -95,7 +95,7 @@ class SphericalHarmonics(Layer):
             raise ShapeError("it takes directions of 3 values")
         indices = [(band, m) for band in range(self.degree) for m in range(-band, band + 1)]
         orders = np.array([m for _, m in indices])
-        first, second, height = np.split(x, 3, axis=-1)
+        first, second, height = (x[..., i : i + 1] for i in range(3))
         # Each column is a polynomial of z, times the real or the imaginary part of (x + iy)^|m|.
         coefficients = np.transpose([_polynomial(*each, self.degree) for each in indices])
         polar = 0 * height + coefficients[-1]

@@ -5,4 +5,15 @@ from hotloop.optim._lbfgs import LBFGS
 from hotloop.optim._optimizers import SGD, Adam, AdamW, Optimizer
 from hotloop.optim._schedules import Cosine, Linear, Plateau, Schedule
 
-__all__ = ["LBFGS", "SGD", "Adam", "AdamW", "Cosine", "Groups", "Linear", "Optimizer", "Plateau", "Schedule"]
+__all__ = [
+    "LBFGS",
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Cosine",
+    "Groups",
+    "Linear",
+    "Optimizer",
+    "Plateau",
+    "Schedule",
+]

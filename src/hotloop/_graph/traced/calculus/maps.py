@@ -56,7 +56,7 @@ class Maps:
     def derivative(
         self, node: Node, direction: Mapping[int, Operand], order: int = 1
     ) -> Node | None:
-        """Along a `direction`, by the operands' positions. It only broadcasts to the node's shape."""
+        """Along a `direction`, by the operands' positions. It may still need broadcasting."""
         assert isinstance(node.operation, op.Map)
         primitive = node.operation.primitive
         if (formula := _along(primitive, tuple(direction), order)) is None:
