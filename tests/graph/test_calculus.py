@@ -273,3 +273,11 @@ def test_a_layers_weight_is_refused():
 
     with pytest.raises(hl.InputError, match="x is a layer's weight"):
         hl.Model([nn.Dense(2)], 2, device="reference").apply(by_weight)
+
+
+@pytest.mark.parametrize("interpolation", ["linear", "smoothstep"])
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_through_a_hash_grid(width, interpolation, device):
+    grid = nn.HashGrid(2, 2, 2**5, 2, 3.3, interpolation)
+    bent = [nn.Dense(width), nn.Sigmoid()] * (width == 2)
+    check([*bent, grid, lambda y: 1000 * y, nn.Dense(4), nn.Tanh(), nn.Dense(2)], (width,), device)

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop._errors import InputError
+from hotloop._exchange.onnx_arrays import Array, library_for
 from hotloop._exchange.onnx_emitter import Emitter
 from hotloop._exchange.onnx_file import OnnxFile
+from hotloop._graph import grid as grids
 from hotloop._graph.expr import equal, floor, where
 from hotloop._graph.traced import operations as op
 from hotloop._graph.traced.building import in_steps, number_in
@@ -95,6 +97,8 @@ class _Writer:
                 return self._checked_ids(operation.count, *operands)
             case op.Lookup():
                 return self._lookup(*operands)
+            case op.HashGrid():
+                return self._grid(node, *operands)
             case op.Softmax():
                 return file.node("Softmax", *operands, axis=-1)
         return self.values([in_steps(node)])[0]
@@ -197,6 +201,21 @@ class _Writer:
         rows = file.node("Gather", table, file.cast(valid, np.int64))
         by_row = file.node("Unsqueeze", ids, file.integers([-1]))
         return computed(lambda i, value: where(equal(i, i), value, i), by_row, rows)
+
+    @cached_property
+    def _library(self) -> grids.ArrayLibrary:
+        return library_for(self._file)
+
+    def _grid(self, node: Node, x: str, table: str) -> str:
+        file, grid = self._file, op.grid_of(node)
+        points = Array(file, x, np.float32).astype(np.float64)
+        coordinates = [points.taken([axis], axis=-1) for axis in range(grid.dimensions)]
+        terms = []
+        for entries, weights in grids.corners(grid, coordinates, self._library):
+            factors = file.node("Unsqueeze", weights.astype(np.float32).name, file.integers([-1]))
+            terms.append(file.node("Mul", file.node("Gather", table, entries.name), factors))
+        shape = file.integers([size or 0 for size in node.shape])
+        return file.node("Reshape", file.node("Sum", *terms), shape)
 
 
 def _is_bias(x: Node, term: Node) -> bool:

@@ -1,11 +1,13 @@
 """Each operation of a graph, in PyTorch."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import functional
 
+from hotloop._graph.grid import ArrayLibrary, Grid, blended
 from hotloop._graph.traced import operations as op
 from hotloop._graph.traced.building import number_in
 from hotloop._graph.traced.nodes import Node, Shape
@@ -94,6 +96,8 @@ def computed(
             return checked_ids(x, operation.count)
         case op.Lookup():
             return functional.embedding(others[0].long(), x)
+        case op.HashGrid():
+            return _blended(op.grid_of(node), x, others[0])
         case op.Softmax():
             return x.softmax(-1)
     assert isinstance(operation, op.CrossEntropy)
@@ -122,6 +126,13 @@ def _pool(pool: op.Pool, x: torch.Tensor) -> torch.Tensor:
     if pool.kind == "max":
         return functional.max_pool2d(x, *sizes, ceil_mode=pool.ceil_mode)
     return functional.avg_pool2d(x, *sizes, pool.ceil_mode, pool.counts_padding)
+
+
+def _blended(grid: Grid, points: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    constant = partial(torch.as_tensor, device=table.device)
+    library = ArrayLibrary(constant, torch.floor, torch.Tensor.long, torch.where)
+    result: torch.Tensor = blended(grid, points.double(), table, library)
+    return result.to(table.dtype)
 
 
 def checked_ids(ids: torch.Tensor, count: int) -> torch.Tensor:

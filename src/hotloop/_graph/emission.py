@@ -54,6 +54,14 @@ class Emitter:
         is_largest = self.map(equal, x.extent, x, self.spread_like(op, largest))
         return is_largest, self.sums_like(op, is_largest)
 
+    def slopes(self, op: ops.GridLookup) -> dict[int, Tensor]:
+        """By each axis along which they are not zero."""
+        return {
+            axis: self.emit(replace(op, grid=grid, output=op.output.like()))
+            for axis in range(op.grid.dimensions)
+            if (grid := op.grid.along(axis))
+        }
+
     def chosen(self, image: Tensor, choices: Tensor, window: Window) -> Tensor:
         """The value of each window at the tap that a max pool has chosen."""
         y, x, total = window.y, window.x, None

@@ -60,6 +60,13 @@ class _Walk(Emitter):
                 return self.emit(ops.Dense(dx, op.weight, dy))
             case ops.MaxPool(output_choices=Tensor() as choices):
                 return self.chosen(dx, choices, op.window)
+            case ops.GridLookup():
+                total = self.map(lambda: 0.0, dy.extent)
+                for axis, slope in self.slopes(op).items():
+                    step = dx.extent._replace(width=1).new_tensor()
+                    self.emit(ops.Take((dx,), table(np.array([axis])), "pixel", step))
+                    total = self.map(lambda a, b, c: a + b * c, dy.extent, total, slope, step)
+                return total
             case ops.ColumnSum():
                 return self.column_sums(dx)
             case ops.Convolve() | ops.AveragePool() | ops.Reorder() | ops.RowReduce():

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from hotloop._graph.formula import IDENTITY, Formula
+from hotloop._graph.grid import Grid
 from hotloop._graph.values import (
     Extent,
     FrozenArray,
@@ -187,6 +188,24 @@ class LookupGradient(Op):
 
     ids: Tensor
     grad: Tensor
+    output: Gradient
+
+
+@dataclass(frozen=True, eq=False)
+class GridLookup(Op):
+    """The blend of a hash grid's corners round each matrix row of `points`."""
+
+    points: Tensor
+    table: Parameter  # stored as a vector
+    grid: Grid
+    output: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class GridGradient(Op):
+    points: Tensor
+    grad: Tensor
+    grid: Grid
     output: Gradient
 
 
@@ -396,12 +415,14 @@ class Advance(Op):
 Matmul = Dense | DenseInputGradient  # of a tensor and a weight
 Convolution = Convolve | ConvolveInputGradient
 WeightGradient = DenseWeightGradient | ConvolveWeightGradient
-GradientOp = WeightGradient | BiasGradient | LookupGradient
+GradientOp = WeightGradient | BiasGradient | LookupGradient | GridGradient
 Pooling = MaxPool | MaxPoolGradient | AveragePool | AveragePoolGradient
 Windowed = Convolution | ConvolveWeightGradient | Pooling
 Loss = PointwiseLoss | CrossEntropy
 # Maps can follow in its kernel. A `Take` is one only if it writes a tensor.
-Producer = Gather | Reorder | Take | RowReduce | Lookup | Matmul | Convolution | Pooling
+Producer = (
+    Gather | Reorder | Take | RowReduce | Lookup | GridLookup | Matmul | Convolution | Pooling
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -96,8 +96,13 @@ def _verify_op(op: ops.Op) -> None:
             )
         case ops.BiasGradient():
             _require(op.grad.extent[1:] == op.output.parameter.extent[1:], op, "has a wrong input")
+        case ops.GridLookup():
+            extent = op.points.extent._replace(width=op.grid.width)
+            fits = op.points.width == op.grid.dimensions and op.output.extent == extent
+            size = op.grid.entries * op.grid.features
+            _require(fits and op.table.width == size, op, "has a wrong operand")
         case ops.Lookup():
-            extent = op.ids.rows, op.ids.size, op.table.channels
+            extent = Extent(op.ids.rows, op.ids.size, op.table.channels)
             _require(op.ids.pixels == 1 and op.output.extent == extent, op, "has a wrong output")
 
 

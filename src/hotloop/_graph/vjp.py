@@ -6,12 +6,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from hotloop._graph import ops
 from hotloop._graph.derivatives import pull_back
 from hotloop._graph.emission import Emitter, Reduction, is_max
 from hotloop._graph.expr import Expr, as_number, where
 from hotloop._graph.formula import new_arguments, record, record_used
-from hotloop._graph.takes import transposed
+from hotloop._graph.takes import table, transposed
 from hotloop._graph.values import Gradient, Operand, Parameter, Sample, Tensor, Value, is_vector
 
 _LONG_COST = 8  # of a formula
@@ -144,11 +146,22 @@ class _Walk(Emitter):
                 return self.emit(ops.AveragePoolGradient(dy, op.window, op.counts_padding, dx))
             case ops.AveragePoolGradient():
                 return self.emit(ops.AveragePool(dy, op.window, op.counts_padding, dx))
+            case ops.GridLookup():
+                return self._gradient_by_points(op, dy, dx)
             case ops.Reorder():
                 return self.emit(ops.Reorder(dy, dx))
             case ops.RowReduce() | ops.ColumnSum():
                 return self.map(lambda dy: dy, dx.extent, dy)
         raise NotImplementedError(f"no gradient rule for {type(op).__name__}")
+
+    def _gradient_by_points(self, op: ops.GridLookup, dy: Tensor, dx: Tensor) -> Tensor:
+        if not (slopes := self.slopes(op)):
+            return self.map(lambda: 0.0, dx.extent)
+        sums = (
+            self.row_sums(self.map(operator.mul, dy.extent, each, dy)) for each in slopes.values()
+        )
+        places = [list(slopes).index(axis) if axis in slopes else -1 for axis in range(dx.width)]
+        return self.emit(ops.Take(tuple(sums), table(np.array(places)), "pixel", dx))
 
     def _through_max(self, op: Reduction, dy: Tensor) -> None:
         is_largest, count = self.winners(op)
@@ -293,6 +306,8 @@ def _parameter_gradients(op: ops.Op, dy: Tensor) -> list[ops.GradientOp]:
             return [ops.ConvolveWeightGradient(op.input, dy, op.window, Gradient(op.weight))]
         case ops.ConvolveInputGradient():
             return [ops.ConvolveWeightGradient(dy, op.grad, op.window, Gradient(op.weight))]
+        case ops.GridLookup():
+            return [ops.GridGradient(op.points, dy, op.grid, Gradient(op.table))]
         case ops.Lookup():
             return [ops.LookupGradient(op.ids, dy, Gradient(op.table))]
     return []

@@ -28,6 +28,7 @@ from hotloop.nn._functions import (
     softplus,
     stop_gradient,
 )
+from hotloop.nn._hash_grid import HashGrid
 from hotloop.nn._module import Layer, Module, Parameter
 from hotloop.nn._normalization import BatchNorm, LayerNorm, Normalize, QuatNorm, RMSNorm
 from hotloop.nn._pooling import AvgPool2d, GlobalAvgPool2d, MaxPool2d
@@ -45,6 +46,7 @@ __all__ = [
     "FourierFeatures",
     "Frequencies",
     "GlobalAvgPool2d",
+    "HashGrid",
     "Layer",
     "LayerNorm",
     "LeakyReLU",

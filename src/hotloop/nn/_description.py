@@ -27,6 +27,7 @@ from hotloop.nn import (
     _dropout,
     _embedding,
     _encodings,
+    _hash_grid,
     _normalization,
     _pooling,
     init,
@@ -43,6 +44,7 @@ _HOMES = (
     _dropout,
     _embedding,
     _encodings,
+    _hash_grid,
     _normalization,
     _pooling,
 )

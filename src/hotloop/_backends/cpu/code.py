@@ -217,9 +217,14 @@ class Pointer:
         return self._masked(name, kind, places, kind, arguments)
 
     def store_masked(self, value: Value, mask: Value, step: int = 1) -> None:
-        name, places = "store", self.raw
         if step != 1:
-            name, places = "scatter", self._places(self._steps(step))
+            return self.scatter(self._steps(step), value, mask)
+        return self._masked_store("store", self.raw, value, mask)
+
+    def scatter(self, offsets: Value, value: Value, mask: Value) -> None:
+        self._masked_store("scatter", self._places(offsets), value, mask)
+
+    def _masked_store(self, name: str, places: ir.Value, value: Value, mask: Value) -> None:
         arguments = [value.raw, places, INT32(self._alignment), mask.raw]
         self._masked(name, value.raw.type, places, ir.VoidType(), arguments)
 

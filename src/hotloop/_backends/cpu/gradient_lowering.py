@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from hotloop._backends.cpu import gemm, image_lowering, lookup, update
+from hotloop._backends.cpu import gemm, grid, image_lowering, lookup, update
 from hotloop._backends.cpu.addresses import Addresses
 from hotloop._backends.cpu.geometry import geometry_of
 from hotloop._backends.cpu.kernel import Arguments, Call
@@ -19,6 +19,8 @@ def gradient(at: Addresses, op: ops.GradientOp) -> Iterator[Call]:
         yield _bias_gradient(at, op, at.gradient(op, op.output))
     elif isinstance(op, ops.LookupGradient):
         yield _lookup_gradient(at, op)
+    elif isinstance(op, ops.GridGradient):
+        yield _grid_gradient(at, op)
     elif geometry := geometry_of(op, at.plan.target):
         yield from image_lowering.weight_gradient(at, op, geometry)
     else:
@@ -69,6 +71,18 @@ def _lookup_gradient(at: Addresses, op: ops.LookupGradient) -> Call:
     arguments |= {"table_rows": table.outputs, "first_row": rows.start, "last_row": rows.stop}
     kernel = lookup.LookupGradient(placement.panel, at.is_long(op.output))
     return kernel, arguments | at.gradient(op, op.output)
+
+
+def _grid_gradient(at: Addresses, op: ops.GridGradient) -> Call:
+    levels, features = range(len(op.grid.levels)), op.grid.features
+    own = at.own(levels, 1) if at.rows(op).is_whole else levels
+    starts = [level.first_entry * features for level in op.grid.levels]
+    starts.append(at.plan.layout.placements[op.output.parameter].size)  # with the padding
+    arguments = at.operands(op.grad, grad=op.grad) | at.input(op.points)
+    arguments |= {"first": own.start * features, "width": own.stop * features}
+    arguments |= {"start": starts[own.start], "stop": starts[own.stop]}
+    arguments |= grid.by_column(op.grid, at.plan.target.lanes) | at.gradient(op, op.output)
+    return grid.GridGradient(grid.without_levels(op.grid), at.is_long(op.output)), arguments
 
 
 def _own_spans(at: Addresses, parameters: Iterable[Parameter]) -> Iterator[tuple[range, Arguments]]:

@@ -7,6 +7,7 @@ from functools import singledispatchmethod
 
 from hotloop._backends.cpu import (
     gradient_lowering,
+    grid,
     image_lowering,
     lookup,
     pointwise,
@@ -112,6 +113,10 @@ class Lowering:
             is_long_sum = self._has_long_rows(op.input) and not op.is_max
             kernel = rowwise.RowReduce(op.is_max, is_long_sum, epilogue)
             return kernel, at.input(op.input) | {"depth": op.input.width}
+        if isinstance(op, ops.GridLookup):
+            arguments = at.input(op.points) | grid.by_column(op.grid, target.lanes)
+            arguments["weight"] = at.of(op.table)
+            return grid.GridLookup(grid.without_levels(op.grid), epilogue), arguments
         if isinstance(op, ops.Lookup):
             panel = self._plan.layout.placements[op.table].panel
             arguments = at.input(op.ids) | at.weight(op.table) | {"table_rows": op.table.outputs}

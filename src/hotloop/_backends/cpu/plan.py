@@ -387,5 +387,7 @@ def _terms(op: ops.Op, rows: Mapping[RowCount, Rows], partitions: int, target: T
     count = own.capacity if own.is_whole else math.ceil(own.capacity / partitions)
     if isinstance(op, ops.LookupGradient):
         return count * op.ids.size
+    if isinstance(op, ops.GridGradient):
+        return count * op.points.pixels << op.grid.dimensions
     geometry = geometry_of(op, target)
     return math.ceil(count / own.chunk_rows) * (geometry.blocks(own.chunk_rows) if geometry else 1)

@@ -190,7 +190,8 @@ def _gradient_phases(gradient_ops: Sequence[ops.GradientOp], target: Target) -> 
     groups: dict[tuple[RowCount, int], list[ops.Op]] = defaultdict(list)
     for op in gradient_ops:
         geometry = geometry_of(op, target)
-        cut = type(op), geometry and (geometry.depth, geometry.taps)
+        levels = op.grid.levels if isinstance(op, ops.GridGradient) else None
+        cut = type(op), levels, geometry and (geometry.depth, geometry.taps)
         if cut not in cuts[op.output]:
             cuts[op.output].append(cut)
         groups[rows_of(op), cuts[op.output].index(cut)].append(op)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hotloop._backends.interface import Feed, Program
 from hotloop._backends.records import HISTORY_LENGTH
 from hotloop._backends.reference import windows
-from hotloop._graph import ops, random
+from hotloop._graph import grid, ops, random
 from hotloop._graph.formula import Formula
 from hotloop._graph.numpy_emitter import evaluate
 from hotloop._graph.takes import unit_size
@@ -179,6 +179,20 @@ class Interpreter:
         gradient = np.zeros(op.output.parameter.shape)
         np.add.at(gradient, ids[~is_bad], self.values[op.grad][~is_bad])
         return [gradient]
+
+    @_apply.register
+    def _grid_lookup(self, op: ops.GridLookup, batch: Batch) -> list[Array]:
+        table = self._get(op.table, batch).reshape(op.table.shape)
+        return [grid.blended(op.grid, self.values[op.points], table)]
+
+    @_apply.register
+    def _grid_gradient(self, op: ops.GridGradient, batch: Batch) -> list[Array]:
+        gradient = np.zeros(op.output.parameter.shape)
+        coordinates = grid.coordinates_of(self.values[op.points])
+        grad = self.values[op.grad].reshape(-1, len(op.grid.scales), op.grid.features)
+        for entries, weights in grid.corners(op.grid, coordinates, grid.NUMPY):
+            np.add.at(gradient, entries, weights[..., None] * grad)
+        return [gradient.ravel()]
 
     def _ids(self, ids: Tensor, table: Parameter) -> tuple[Array, Array]:
         is_bad = are_bad_indices(values := self.values[ids].ravel(), table.outputs)

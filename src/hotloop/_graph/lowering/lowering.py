@@ -117,6 +117,8 @@ class Lowering(Placement):
                 )
                 output = Layout(ids.rows, ids.size).new_tensor(node)
                 return Placed(self.emit(ops.Lookup(ids, table, output)))
+            case op.HashGrid():
+                return self._grid(node)
             case op.Dense():
                 return self._dense(node, operation)
             case op.Convolution():
@@ -161,6 +163,15 @@ class Lowering(Placement):
             return None
         scaled = ops.Map(IDENTITY, (replace(sample, scale=scale),), (drawn.like(),))
         return self[mask]._replace(value=self.emit(scaled))
+
+    def _grid(self, node: Node) -> Placed:
+        x, table = node.operands[0], self.parameter(node.operands[1])
+        if table.form is not Form.VECTOR:
+            raise InputError(f"{table.name} cannot serve both a HashGrid and a matmul or a look-up")
+        rows = rows_of(x) if len(x.shape) > 1 else 1
+        layout = Layout(rows, Layout(rows).row_size(x) // x.sizes[-1])
+        points, output = self.tensor(x, layout), layout.new_tensor(node)
+        return Placed(self.emit(ops.GridLookup(points, table, op.grid_of(node), output)))
 
     def _weight(self, node: Node, taps: int) -> Parameter:
         weight = self.parameter(node, Form.MATRIX, taps)

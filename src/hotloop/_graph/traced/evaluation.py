@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from hotloop._graph import numpy_emitter
 from hotloop._graph.expr import apply
 from hotloop._graph.formula import trace
+from hotloop._graph.grid import blended
 from hotloop._graph.traced import operations as op
 from hotloop._graph.traced.building import in_steps
 from hotloop._graph.traced.nodes import Node, Shape, reachable
@@ -75,6 +76,8 @@ def _apply(node: Node, operands: Sequence[Array], shape: tuple[int, ...]) -> Any
         case op.Dense():
             x, weight, *bias = operands
             return x @ (weight.T if operation.transposes else weight) + sum(bias)
+        case op.HashGrid():
+            return blended(op.grid_of(node), *operands)
         case op.Lookup():
             is_bad = are_bad_indices(operands[1], len(operands[0]))
             rows = operands[0][np.where(is_bad, 0, operands[1]).astype(np.intp)]

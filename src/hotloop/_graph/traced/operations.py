@@ -7,8 +7,11 @@ import math
 from dataclasses import dataclass
 from itertools import zip_longest
 
+import numpy as np
+
 from hotloop import _checks as checks
 from hotloop._errors import InputError
+from hotloop._graph import grid as grids
 from hotloop._graph.primitives import PRIMITIVES
 from hotloop._graph.traced.nodes import Node, Operation, Shape, ShapeError, text
 from hotloop._graph.values import FrozenArray
@@ -291,6 +294,49 @@ class Lookup(Operation):
         if ids.operation != Index(count):
             raise InputError("a look-up's ids must be checked against its table")
         return (*ids.shape, width)
+
+
+@dataclass(frozen=True)
+class HashGrid(Operation):
+    """Of points along x's last axis, and a table. The fields are as a `Grid`'s."""
+
+    scales: tuple[float, ...]
+    table_size: int
+    smoothstep: bool
+    orders: tuple[int, ...]
+
+    def grid(self, features: int) -> grids.Grid:
+        if not 1 <= len(self.orders) <= grids.MOST_DIMENSIONS:
+            raise ShapeError(f"it takes points of 1 to 4 coordinates, not {len(self.orders)}")
+        checks.integer("the number of levels", len(self.scales), high=grids.MOST_LEVELS)
+        for scale in self.scales:
+            if float(np.float32(checks.number("a scale", scale, 0, grids.MOST_SCALE))) != scale:
+                raise InputError(f"a level's scale is a float32, which {scale} is not")
+        checks.integer("table_size", self.table_size, high=grids.MOST_TABLE_VALUES)
+        grid = grids.Grid(self.scales, self.table_size, features, self.smoothstep, self.orders)
+        for order in self.orders:
+            checks.integer("a derivative's order", order, 0, grid.highest_order)
+        if (values := grid.entries * features) > grids.MOST_TABLE_VALUES:
+            raise InputError(
+                f"its table would have {values:,} values, and the limit is 2^30; lower table_size"
+            )
+        return grid
+
+    def result_shape(self, *operands: Node) -> Shape:
+        _require_count(self, operands, 2)
+        x, table = operands
+        entries, features = _stored_shape(table, 2)
+        grid = self.grid(features)
+        if x.shape[-1:] != (grid.dimensions,):
+            raise ShapeError(f"it takes {grid.dimensions} coordinates, not shape {text(x.shape)}")
+        if entries != grid.entries:
+            raise ShapeError(f"its levels have {grid.entries:,} entries, and its table {entries:,}")
+        return (*x.shape[:-1], grid.width)
+
+
+def grid_of(node: Node) -> grids.Grid:
+    assert isinstance(node.operation, HashGrid)
+    return node.operation.grid(node.operands[1].sizes[1])
 
 
 @dataclass(frozen=True)

@@ -256,6 +256,9 @@ _READERS: dict[Any, Callable[[str, Any], Any]] = {
     str: lambda title, value: checked_name(value),
     Shape: checked_shape,
     tuple[int, ...]: _wholes,
+    tuple[float, ...]: lambda title, v: tuple(
+        checks.number(title, n) for n in checked_list(title, v)
+    ),
     tuple[int, int]: _pair,
     tuple[int, int] | str: lambda title, v: v if isinstance(v, str) else _pair(title, v),
     range | tuple[int, ...]: _indices,

@@ -6,6 +6,7 @@ from hotloop._backends.cuda.job import Job, Scratch
 from hotloop._backends.cuda.lowering import (
     convolution,
     dense,
+    grid,
     lookup,
     pointwise,
     reduction,
@@ -38,6 +39,8 @@ def lower_op(
             return [convolution.weight_gradient(context, op)]
         case ops.LookupGradient():
             return lookup.lookup_gradient(context, op)
+        case ops.GridGradient():
+            return grid.gradient(context, op)
         case ops.Take():
             return [take.take_gradient(context, op)]
         case ops.Reduce():
@@ -63,6 +66,8 @@ def _lower_fused(context: Context, op: ops.Fused) -> list[Job]:
             return rowwise.row_reduce(context, op)
         case ops.Take():
             return [take.take(context, op)]
+        case ops.GridLookup():
+            return [grid.blend(context, op)]
         case ops.Lookup():
             return [lookup.lookup(context, op)]
         case ops.Gather(augment=()) if not row_loop.is_by_rows(op.epilogue):

@@ -1,6 +1,7 @@
 """The jobs of lookup.cuh."""
 
 import math
+from collections.abc import Callable
 
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.job import SMALL_JOBS, Job, Scratch, job_for
@@ -37,42 +38,71 @@ def lookup(context: Context, op: ops.Fused) -> Job:
     return job
 
 
+class FixedPointSums:
+    """The jobs round the one that adds a table's gradient in fixed point.
+
+    They clear the sums, find their scale, and convert them. `rescaled` may change that scale.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        op: ops.LookupGradient | ops.GridGradient,
+        header: str = _HEADER,
+        rescaled: Callable[[Job, str], str] = lambda job, scale: scale,
+    ) -> None:
+        self._context, self._op, self._header, self._rescaled = context, op, header, rescaled
+        grad, itemsize = op.grad, context.unit.sum_itemsize
+        self.terms = row_count(grad.rows, grad.pixels)
+        self._size = context.layout.placements[op.output.parameter].size
+        self._vec4s = context.matrix_rows(grad.rows, grad.pixels) * stride(grad.width) // 4
+        self._scanning = min(math.ceil(self._vec4s / THREADS), context.limits.multiprocessors)
+        self._sums = Scratch(self._size * (2 * itemsize + 1))  # as in lookup.cuh
+        self._maxima = Scratch(self._scanning * itemsize)
+
+    def _job(self, title: str, blocks: int) -> Job:
+        title = f"{title}({self._op.output.parameter.name})"
+        return Job(title, self._header, blocks, blocks_a_multiprocessor=SMALL_JOBS)
+
+    def _memory(self, job: Job) -> str:
+        parts = job.argument("char*", self._sums), job.argument("int64", self._size)
+        return f"FixedPointSums{{{', '.join(parts)}}}"
+
+    def arguments(self, job: Job) -> tuple[str, str]:
+        """The sums, and their scale."""
+        memory = self._memory(job)
+        parts = job.reading("Real*", self._maxima), job.argument("int", self._scanning)
+        return memory, self._rescaled(job, emitter.call("FixedPointScale", [], *parts, self.terms))
+
+    def adding_job(self) -> Job:
+        """With a thread for each value of the gradient that comes in."""
+        job = self._job("AddGradients", self._context.blocks_for(4 * self._vec4s))
+        job.reads, job.writes = [*self._op.reads, ("cleared", self._sums)], [("added", self._sums)]
+        return job
+
+    def around(self, add: Job) -> list[Job]:
+        context, op, blocks = self._context, self._op, self._context.blocks_for(self._size // 4)
+        clear = self._job("ClearSums", blocks)
+        # No sooner, so that the buffer is shared longer.
+        clear.reads, clear.writes = [op.grad], [("cleared", self._sums)]
+        clear.calling("clear_sums", [], "block", self._memory(clear))
+
+        scan = self._job("LargestGradient", self._scanning)
+        scan.reads, scan.writes = [op.grad], [self._maxima]
+        arguments = [InMemory(context, scan)(op.grad), scan.argument("Real*", self._maxima)]
+        scan.calling("largest_finite", [], "block", self.terms, *arguments)
+
+        job = job_for(op, self._header, blocks)
+        job.reads = list(add.writes)
+        arguments = [*self.arguments(job), gradient_sink(context, job, op, op.output)]
+        return [clear, scan, add, job.calling("lookup_gradient", [], "block", *arguments)]
+
+
 def lookup_gradient(context: Context, op: ops.LookupGradient) -> list[Job]:
-    """Clears the fixed-point sums and finds their scale; adds the terms; and converts the sums."""
-    table, grad = op.output.parameter, op.grad
-    size, terms = context.layout.placements[table].size, row_count(grad.rows, grad.pixels)
-    vec4s = context.matrix_rows(grad.rows, grad.pixels) * stride(grad.width) // 4
-    scanning = min(math.ceil(vec4s / THREADS), context.limits.multiprocessors)
-    # As `FixedPointSums` lays them out.
-    sums = Scratch(size * (2 * context.unit.sum_itemsize + 1))
-    maxima = Scratch(scanning * context.unit.sum_itemsize)
-
-    def new_job(title: str, blocks: int) -> Job:
-        return Job(f"{title}({table.name})", _HEADER, blocks, blocks_a_multiprocessor=SMALL_JOBS)
-
-    def fixed_point(job: Job) -> str:
-        return f"FixedPointSums{{{job.argument('char*', sums)}, {job.argument('int64', size)}}}"
-
-    def scale(job: Job) -> str:
-        parts = job.reading("Real*", maxima), job.argument("int", scanning)
-        return emitter.call("FixedPointScale", [], *parts, terms)
-
-    cleared, added = ("cleared", sums), ("added", sums)
-    clear = new_job("ClearSums", context.blocks_for(size // 4))
-    clear.reads, clear.writes = [grad], [cleared]  # no sooner, so that the buffer is shared longer
-    clear.calling("clear_sums", [], "block", fixed_point(clear))
-
-    scan = new_job("LargestGradient", scanning)
-    scan.reads, scan.writes = [grad], [maxima]
-    arguments = [InMemory(context, scan)(grad), scan.argument("Real*", maxima)]
-    scan.calling("largest_finite", [], "block", terms, *arguments)
-
-    add = new_job("AddGradients", context.blocks_for(4 * vec4s))
-    add.reads, add.writes = [op.ids, grad, cleared], [added]
-    arguments = [*map(InMemory(context, add), (op.ids, grad)), fixed_point(add), scale(add)]
-    add.calling("add_lookup_gradients", [table.outputs], "block", terms, *arguments)
-
-    job = job_for(op, _HEADER, context.blocks_for(size // 4))
-    job.reads = [added]
-    arguments = [fixed_point(job), scale(job), gradient_sink(context, job, op, op.output)]
-    return [clear, scan, add, job.calling("lookup_gradient", [], "block", *arguments)]
+    sums = FixedPointSums(context, op)
+    add = sums.adding_job()
+    arguments = [*map(InMemory(context, add), (op.ids, op.grad)), *sums.arguments(add)]
+    add.calling(
+        "add_lookup_gradients", [op.output.parameter.outputs], "block", sums.terms, *arguments
+    )
+    return sums.around(add)

@@ -25,7 +25,7 @@ class RoundedCopy(Scratch):
 
 
 def exact_tensors(graph: Graph) -> frozenset[Tensor]:
-    """Before fusion: ids, labels and what is tested for equality, with all that they come from.
+    """Before fusion: ids, points, labels and what is tested for equality, with all that they come from.
 
     A matmul ends the trail, since its results are only as exact as its operands.
     """
@@ -40,6 +40,8 @@ def exact_tensors(graph: Graph) -> frozenset[Tensor]:
 def _read_exactly(op: ops.Op) -> Iterator[Value]:
     if isinstance(op, ops.Lookup | ops.LookupGradient):
         yield op.ids
+    elif isinstance(op, ops.GridLookup | ops.GridGradient):
+        yield op.points
     elif isinstance(op, ops.CrossEntropy):
         yield op.target
     elif isinstance(op, ops.Map | ops.PointwiseLoss):

@@ -12,6 +12,7 @@ from hotloop._errors import InputError
 from hotloop._graph.traced import building as build
 from hotloop._graph.traced import operations as op
 from hotloop._graph.traced.calculus import linear
+from hotloop._graph.traced.calculus.grids import Grids
 from hotloop._graph.traced.calculus.maps import Maps
 from hotloop._graph.traced.calculus.paths import Link, Paths
 from hotloop._graph.traced.nodes import Node, ShapeError, text
@@ -36,6 +37,7 @@ def by(x: Node) -> "Derivatives":
 class Derivatives:
     def __init__(self, x: Node) -> None:
         self._x, self._paths, self._maps = x, Paths(x), Maps()
+        self._grids = Grids(self._maps)
         self._directions = x.size // (x.shape[0] or 1)
         self._tangents: dict[int, Tangents] = {}
         self._laplacians: Tangents = {x: None}
@@ -92,7 +94,7 @@ class Derivatives:
     def _carry(
         self, links: Sequence[Link], tangents: Tangents, added: Callable[[Link], Node | None]
     ) -> None:
-        """Forward. A map's tangent also gets what is `added`."""
+        """Forward. The tangent of a map or a grid also gets what is `added`."""
         for link in (link for link in links if link.node not in tangents):
             node, given = link.node, _given(link, tangents)
             if link.is_alias:
@@ -100,6 +102,9 @@ class Derivatives:
             elif isinstance(node.operation, op.Map):
                 total = self._maps.total([self._maps.derivative(node, given), added(link)])
                 tangents[node] = total and build.broadcast(total, node.shape)
+            elif isinstance(node.operation, op.HashGrid):
+                along = self._grids.derivative(node, given[0]) if given else None
+                tangents[node] = self._maps.total([along, added(link)])
             elif given:
                 of_operands = [given.get(position) for position in range(len(node.operands))]
                 tangents[node] = linear.applied(node, of_operands, self._maps)
@@ -107,9 +112,11 @@ class Derivatives:
                 tangents[node] = None
 
     def _curvature(self, link: Link, tangents: Sequence[Tangents]) -> Node | None:
-        """A map's second derivatives along its operands' tangents, summed over the directions."""
+        """The second derivatives along its operands' tangents, summed over the directions."""
         maps, node = self._maps, link.node
         directions = [given for each in tangents if (given := _given(link, each))]
+        if isinstance(node.operation, op.HashGrid):
+            return maps.total([self._grids.derivative(node, each[0], 2) for each in directions])
         if len(set(link.operands.values())) > 1:
             return maps.total([maps.derivative(node, each, order=2) for each in directions])
         second = maps.derivative(node, dict.fromkeys(link.operands, 1.0), order=2)
@@ -130,6 +137,8 @@ class Derivatives:
                 elif isinstance(node.operation, op.Map):
                     whole = build.broadcast(maps.derivative(node, {position: grad}), node.shape)
                     term = linear.summed_to(whole, operand.shape)
+                elif isinstance(node.operation, op.HashGrid):
+                    term = self._grids.transposed(node, grad)
                 else:
                     term = linear.transposed(node, position, grad, maps)
                 terms.setdefault(operand, []).append(term)

@@ -42,7 +42,7 @@ def origins_of(node: Node, of_operands: Mapping[int, Origins]) -> Origins | None
             return _merged(given[0][:, None])
         case op.Transpose(axes=(axis, *_)) if axis != 0:
             return None
-        case op.Dense() if len(node.shape) == 1:
+        case op.Dense() | op.HashGrid() if len(node.shape) == 1:
             return None
     if any(len(node.operands[position].shape) != len(node.shape) for position in of_operands):
         return None
