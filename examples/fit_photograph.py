@@ -3,8 +3,8 @@
     pip install pillow
     python examples/fit_photograph.py photograph.png --out fitted.png
 
-On bare coordinates a small network learns only a blur. Sines and cosines of them, at many
-frequencies, let it learn the detail too (Fourier features: Tancik and others, 2020).
+On bare coordinates a small network learns only a blur. Trained features on grids of many
+resolutions let it learn the detail too (a hash grid: Müller and others, 2022).
 """
 
 import argparse
@@ -18,7 +18,7 @@ from PIL import Image, ImageOps
 import hotloop as hl
 from hotloop import nn, optim
 
-FREQUENCIES = 64
+LEVELS, COARSEST = 16, 8
 
 
 def read_picture(path: Path, size: int) -> NDArray[np.uint8]:
@@ -29,15 +29,10 @@ def read_picture(path: Path, size: int) -> NDArray[np.uint8]:
     return np.asarray(picture)
 
 
-def fourier_features(height: int, width: int) -> NDArray[np.float32]:
-    """A row for each pixel: the sine and cosine of its phase in each of many plane waves."""
-    generator = np.random.default_rng(0)
-    wavelengths = np.geomspace(4, 2 * max(height, width), FREQUENCIES)  # in pixels
-    directions = generator.uniform(0, np.pi, FREQUENCIES)
-    waves = 2 * np.pi / wavelengths * np.stack([np.sin(directions), np.cos(directions)])
-    positions = np.indices((height, width)).reshape(2, -1).T
-    phases = (positions @ waves).astype(np.float32)
-    return np.hstack([np.sin(phases), np.cos(phases)])
+def pixel_centres(height: int, width: int) -> NDArray[np.float32]:
+    """A row for each pixel, with coordinates in [0, 1]."""
+    positions = np.indices((height, width), np.float32).reshape(2, -1).T
+    return (positions + 0.5) / max(height, width)
 
 
 def psnr(predicted: NDArray[np.uint8], target: NDArray[np.uint8]) -> float:
@@ -51,7 +46,7 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     parser.add_argument("--out", type=Path, default=Path("fitted.png"))
     parser.add_argument("--size", type=int, default=512, help="the longest side, in pixels")
-    parser.add_argument("--width", type=int, default=128, help="the units in a hidden layer")
+    parser.add_argument("--width", type=int, default=64, help="the units in a hidden layer")
     parser.add_argument("--epochs", type=int, default=50)
     parser.add_argument("--batch-size", type=int, default=4096)
     parser.add_argument("--device", default="auto")
@@ -61,15 +56,17 @@ def main() -> None:
         picture = read_picture(options.picture, options.size)
     except OSError as error:
         parser.error(f"cannot read the picture: {error}")
-    x = fourier_features(*picture.shape[:2])
+    x = pixel_centres(*picture.shape[:2])
     y = picture.reshape(-1, 3) / 255
 
-    hidden = [layer for _ in range(4) for layer in (nn.Dense(options.width), nn.ReLU())]
+    growth = max(1, max(picture.shape) / COARSEST) ** (1 / (LEVELS - 1))  # the last has the pixels
+    grid = nn.HashGrid(LEVELS, table_size=2**15, base_resolution=COARSEST, growth=growth)
+    hidden = [layer for _ in range(2) for layer in (nn.Dense(options.width), nn.ReLU())]
     model = hl.Model(
-        [*hidden, nn.Dense(3)],
+        [grid, *hidden, nn.Dense(3)],
         input_shape=x.shape[1:],
         loss="mse",
-        optimizer=optim.Adam(optim.Cosine(1e-2, warmup=100)),
+        optimizer=optim.Adam(optim.Cosine(1e-2, warmup=100), betas=(0.9, 0.99), eps=1e-15),
         device=options.device,
     )
     began = time.perf_counter()

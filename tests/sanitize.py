@@ -48,6 +48,13 @@ def layered(precision):
         run(device="cuda", precision=precision, plan="layered")
 
 
+def grids(precision):
+    x = np.random.default_rng(0).uniform(-0.5, 1.5, (100, 3))
+    for features, interpolation in ((1, "linear"), (2, "smoothstep"), (3, "linear"), (4, "linear")):
+        layers = [nn.HashGrid(5, features, 1000, 2, 1.9, interpolation), nn.Dense(3)]
+        train(hl.Model(layers, 3, device="cuda", precision=precision), x, x, 700)
+
+
 def fused(precision):
     for seed, batch_size in zip(SEEDS, (5000, 700, 40), strict=True):
         case = cases.draw(seed, widest=33)
@@ -151,7 +158,7 @@ def matrices(precision):
 if __name__ == "__main__":
     # More would hide an overrun.
     emulation.shared_bytes_to_ask = lambda nbytes, emulated, own: nbytes
-    runs = layered, fused, resident, images, large_tiles, clusters, matrices
+    runs = layered, grids, fused, resident, images, large_tiles, clusters, matrices
     plans = {run.__name__: run for run in runs}
     for plan, precision in itertools.product(sys.argv[1:2] or plans, sys.argv[2:] or PRECISIONS):
         plans[plan](precision)

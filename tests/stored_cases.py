@@ -298,6 +298,32 @@ def use_minimize_checkpoint(path, device):
     return _minimize(path, device, resume=True)
 
 
+class Field(nn.Module):
+    def __init__(self):
+        self.grid = nn.HashGrid(3, 2, 2**5, 2, 1.5, "smoothstep")
+        self.encodings = [nn.Frequencies(2), nn.FourierFeatures(2, 1.5), nn.SphericalHarmonics(2)]
+        self.siren = nn.Sequential(nn.Dense(4, init="siren"), nn.Sine(), nn.Dense(1))
+
+    def forward(self, x):
+        point = nn.sigmoid(x)
+        parts = [1000 * self.grid(point), *(each(point) for each in self.encodings)]
+        u = self.siren(np.concatenate(parts, axis=1))
+        return np.concatenate([u, hl.grad(u, x)[:, :1]], axis=1)
+
+
+def write_field(path):
+    model = hl.Model(Field(), 3, optimizer=optim.LBFGS(3), device="cpu", precision="float64")
+    model.fit(ROWS, ROWS[:, :2], epochs=2, batch_size=len(ROWS))
+    model.save(path)
+
+
+def use_field(path, device):
+    model = hl.load(path, device)
+    actual = {"outputs": model.predict(ROWS[:4])}
+    history = model.fit(ROWS, ROWS[:, :2], epochs=2, batch_size=len(ROWS))
+    return "float64", actual | {"loss": history.loss}
+
+
 def write_pickled_model(path):
     model = hl.Model([nn.Dense(2), np.sin], 3, device="cpu", precision="float64")
     model.fit(ROWS, ROWS[:, :2], epochs=1, batch_size=6)
@@ -337,6 +363,7 @@ FILES = IN_FORMAT_1 | {
     "minimize.checkpoint": (write_minimize_checkpoint, use_minimize_checkpoint),
     "model.pickle": (write_pickled_model, use_pickled_model),
     "pipeline.pickle": (write_pickled_pipeline, use_pickled_pipeline),
+    "field.safetensors": (write_field, use_field),
 }
 
 

@@ -102,10 +102,10 @@ class GridGradient(Kernel):
     def emit(self, code: Code) -> None:
         gradients = code.pointer("gradients")
         sums = code.pointer("totals", FLOAT64) if self.is_long else gradients
-        with code.when(accumulates(code) ^ 1):
-            with code.loop(code.argument("start"), code.argument("stop")) as offset:
-                gradients[offset] = code.constant(0, code.real)
-                sums[offset] = code.constant(0, sums.element)
+        start, stop = code.argument("start"), code.argument("stop")
+        with code.when(accumulates(code) ^ 1), code.loop(start, stop) as offset:
+            gradients[offset] = code.constant(0, code.real)
+            sums[offset] = code.constant(0, sums.element)
         with (
             code.each_pixel() as (row, pixel),
             code.loop(code.argument("first"), code.argument("width"), code.lanes) as column,

@@ -77,7 +77,7 @@ def _apply(node: Node, operands: Sequence[Array], shape: tuple[int, ...]) -> Any
             x, weight, *bias = operands
             return x @ (weight.T if operation.transposes else weight) + sum(bias)
         case op.HashGrid():
-            return blended(op.grid_of(node), *operands)
+            return blended(op.grid_of(node), operands[0], operands[1])
         case op.Lookup():
             is_bad = are_bad_indices(operands[1], len(operands[0]))
             rows = operands[0][np.where(is_bad, 0, operands[1]).astype(np.intp)]

@@ -16,7 +16,10 @@ INLINE Real upper_weight(Real w, int order) {
   if constexpr (!kSmoothstep) {
     return order == 0 ? w : 1;
   }
-  return order == 0 ? w * w * (3 - 2 * w) : order == 1 ? 6 * w * (1 - w) : order == 2 ? 6 - 12 * w : -12;
+  return order == 0   ? w * w * (3 - 2 * w)
+         : order == 1 ? 6 * w * (1 - w)
+         : order == 2 ? 6 - 12 * w
+                      : -12;
 }
 
 constexpr uint32 grid_prime(int axis) {

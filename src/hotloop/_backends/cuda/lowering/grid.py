@@ -19,7 +19,7 @@ _HEADER = "grid.cuh"
 
 def _hash_grid(job: Job, grid: Grid) -> str:
     levels = [
-        (np.float32(scale).view(np.int32), 0 if is_hashed else resolution, entries, first)
+        (int(np.float32(scale).view(np.int32)), 0 if is_hashed else resolution, entries, first)
         for scale, resolution, entries, first, is_hashed in grid.levels
     ]
     orders = sum(order << 4 * axis for axis, order in enumerate(grid.orders))

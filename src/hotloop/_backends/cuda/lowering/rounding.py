@@ -25,7 +25,7 @@ class RoundedCopy(Scratch):
 
 
 def exact_tensors(graph: Graph) -> frozenset[Tensor]:
-    """Before fusion: ids, points, labels and what is tested for equality, with all that they come from.
+    """Before fusion: ids, points, labels and what is tested for equality, with their sources.
 
     A matmul ends the trail, since its results are only as exact as its operands.
     """
