@@ -317,8 +317,6 @@ def test_mistakes(device):
         module(x.to("meta"))
     with pytest.raises(hl.InputError, match="must be float32 or float64"):
         copy.deepcopy(module).half()(x)
-    with pytest.raises(hl.InputError, match="no second derivatives"):
-        torch.autograd.grad(module(x).sum(), list(module.parameters()), create_graph=True)
     with pytest.raises(hl.InputError, match="not ndarray"):
         module(x.cpu().numpy())
     with pytest.raises(hl.InputError, match="cannot be traced"):

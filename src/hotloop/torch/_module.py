@@ -19,7 +19,8 @@ from hotloop._model.model import Model, model_of, snapshot_of, where_of
 from hotloop._model.snapshot import Snapshot, state_names_for
 from hotloop._model.state import Arrays, Learned
 from hotloop._model.stored_network import describe_network, restore_network
-from hotloop.torch._passes import Passes, Saved, precision_for
+from hotloop.torch._autograd import Call, Options
+from hotloop.torch._passes import Passes, precision_for
 
 _BATCH_NORMS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d
 
@@ -92,7 +93,9 @@ class Module(torch.nn.Module):
         dtype = passes.dtype
         inputs = [x if x.dtype is dtype else x.to(dtype) for x in inputs]
         if torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0:
-            outputs = _Call.apply((passes, self.training, leading, len(inputs)), *inputs, *weights)
+            outputs = Call.apply(
+                Options(passes, self.training, leading, len(inputs)), *inputs, *weights
+            )
         else:
             outputs, _ = passes.forward(inputs, weights, leading, self.training, None)
         for each in self._norms if self.training else ():
@@ -174,27 +177,3 @@ def _leading_axes(inputs: Sequence[torch.Tensor], shapes: Sequence[tuple[int, ..
             listed = " and ".join(str(tuple(each.shape)) for each in inputs)
             raise InputError(f"inputs of shapes {listed} do not have the same rows")
     return leading
-
-
-class _Call(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        context: Any, options: tuple[Passes, bool, torch.Size, int], *tensors: torch.Tensor
-    ) -> tuple[torch.Tensor, ...]:
-        """The tensors are so many inputs, and then the weights."""
-        passes, training, leading, count = options
-        inputs, wanted = tensors[:count], context.needs_input_grad[1:]
-        outputs, saved = passes.forward(
-            inputs, tensors[count:], leading, training, wanted if any(wanted) else None
-        )
-        context.save_for_backward(saved.weights, saved.draws, *inputs)
-        context.passes, context.call = passes, Saved(*saved[:4], None, None)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(context: Any, *grad_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise InputError("a Module has no second derivatives, which create_graph=True is for")
-        weights, draws, *inputs = context.saved_tensors
-        saved = context.call._replace(weights=weights, draws=draws)
-        return None, *context.passes.backward(inputs, grad_outputs, saved)

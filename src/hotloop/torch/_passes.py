@@ -6,6 +6,7 @@ MLP then stays on chip. The CPU still has the last call's activations, and uses 
 A small network's pass takes the device less time than it takes Python, so each call here counts.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from hotloop._model.ids import bad_id
 from hotloop._model.objective import widest_row
 from hotloop._model.snapshot import Snapshot
 from hotloop._model.steps import STAGE, has_samples
+from hotloop.torch._derivative import derivative_of
 from hotloop.torch._graphs import (
     BACKWARD,
     BAD_IDS,
@@ -116,6 +118,8 @@ class Passes:
         self._ids = {mode: ids_of(function) for mode, function in network.forward.items()}
         self._forward_passes: dict[bool, _Pass] = {}
         self._pairs: dict[tuple[bool, Wanted], tuple[_Pass, _Pass]] = {}
+        self._derivatives: dict[tuple[bool, tuple[int, ...]], Passes] = {}
+        self._start, self._settings = start, (device, dtype, threads, plan)
         self._lock = Lock()
         self._calls = itertools.count()
         self._last_call = -1  # whose weights the storage holds, and on the CPU its activations
@@ -131,15 +135,22 @@ class Passes:
         leading: torch.Size,
         training: bool,
         wanted: Wanted | None,
+        copy: torch.Tensor | None = None,
     ) -> tuple[list[torch.Tensor], Saved]:
-        """In training, it also moves the running statistics among `weights`."""
+        """In training, it also moves the running statistics among `weights`.
+
+        Their values come from `copy`, if that is an earlier call's.
+        """
         own = self._forward_pass(training) if wanted is None else self._pair(training, wanted)[0]
         rows, call = leading.numel(), next(self._calls)
         draws = torch.randint(_MOST_DRAWS, (), device=self._device) if own.draws else None
         outputs, arrays = self._forward_arrays(inputs, leading, training)
         with self._lock:
             stream, self._last_call = self._follow_stream(), -1
-            copy = self._flat.load(weights, copies=wanted is not None)
+            if copy is None:
+                copy = self._flat.load(weights, copies=wanted is not None)
+            else:
+                self._flat.restore(copy)
             self._run(own, rows, draws, arrays, stream)
             self._last_call = call
             if ids := self._ids[training]:
@@ -147,6 +158,17 @@ class Passes:
             for index, moved in zip(own.weights, own.weights and own.unpack(), strict=True):
                 weights[index].copy_(moved)
         return outputs, Saved(training, wanted, call, rows, copy, draws)
+
+    @property
+    def input_count(self) -> int:
+        return len(self._inputs)
+
+    def derivative(self, training: bool, by: tuple[int, ...]) -> "Passes":
+        """Those of `derivative_of` the network."""
+        if (key := (training, by)) not in self._derivatives:
+            start = dataclasses.replace(self._start, network=derivative_of(self._network, *key))
+            self._derivatives.setdefault(key, Passes(start, *self._settings))
+        return self._derivatives[key]
 
     def _forward_arrays(
         self, inputs: Sequence[torch.Tensor], leading: torch.Size, training: bool
