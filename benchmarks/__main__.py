@@ -24,14 +24,15 @@ from benchmarks import (
     tables,
     torch_module,
 )
-from benchmarks.forms import AUTO, PEERS, PLANS, Form, hotloop_forms, peer_forms
+from benchmarks.fields.problems import fields
+from benchmarks.forms import AUTO, FIRST_USE, PEERS, PLANS, Form, hotloop_forms, peer_forms
 from benchmarks.races import run_races
-from benchmarks.workloads import workloads
+from benchmarks.workloads import Workload, workloads
 from hotloop._backends.cuda import emulation
 
 T = TypeVar("T")
 _OTHER_PARTS = ("calls", "operations", "tables", "streaming", "module", "estimators")
-_ON_REQUEST = ("map", "drawn", "launches")
+_ON_REQUEST = ("map", "drawn", "launches", "fields")
 _GPU_PARTS = ("streaming", "map", "launches")
 _OLDER_GPUS = [f"sm_{capability}" for capability in emulation.SHARED_BYTES]
 _DEFAULT_PLANS = {"cpu": ["auto"], "cuda": ["auto", "layered"]}
@@ -123,8 +124,16 @@ def other_part(name: str, options: argparse.Namespace) -> str:
     if name == "calls":
         times = in_own_process(calls.table, device, rounds)
         return f"{times}\n{in_own_process(calls.new_model_seconds, device)}"
+    peers = () if options.no_peers else options.peers
+    if name == "fields":
+        forms: dict[Workload, list[Form]] = {
+            each: [AUTO, FIRST_USE, *peer_forms(each, device, peers)]
+            for each in fields(device).values()
+        }
+        races = run_races(forms, device, rounds, machine.most_processes(device))
+        return report.tables(races, AUTO, None)
     if name == "drawn":
-        seeds, peers = range(options.draws), () if options.no_peers else options.peers
+        seeds = range(options.draws)
         workloads = (drawn.draw(seed, device) for seed in seeds)
         entrants = {each: [AUTO, *peer_forms(each, device, peers)] for each in workloads}
         steps = drawn.table(run_races(entrants, device, rounds, machine.most_processes(device)))

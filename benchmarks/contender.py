@@ -114,7 +114,7 @@ def _serve(pipe: Connection, form: Form, workload: Workload, device: str) -> Non
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             os.environ["HOTLOOP_CACHE_DIR"] = os.environ["CUDA_CACHE_PATH"] = folder
         try:
-            library = importlib.import_module(f"benchmarks.with_{form.library}")
+            library = importlib.import_module(f"{workload.runners}.with_{form.library}")
             runner = library.prepare(workload, device, form.name)
             if not form.empty_cache:
                 runner.run(1)

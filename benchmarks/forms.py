@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from benchmarks.fields.problems import Field
 from benchmarks.workloads import UNROLLED_STEPS, Workload
 
 PLANS = ("auto", "layered", "fused", "resident")
@@ -53,6 +54,9 @@ def peer_forms(workload: Workload, device: str, wanted: Sequence[str] = PEERS) -
 def _suitable_peer_forms(workload: Workload, device: str) -> list[Form]:
     if workload.task == "inference":
         return [Form("torch", "graph"), Form("torch", "compiled"), Form("jax", "jit")]
+    if isinstance(workload, Field):
+        scanned = [Form("jax", "scan"), *[Form("jax", "jit")] * (device == "cpu")]
+        return [Form("torch", "eager"), Form("torch", "compiled"), *scanned]
     names = {"torch": ["eager", "compiled"], "jax": ["scan", "unrolled"]}
     cores = [False]
     if device == "cuda":

@@ -131,7 +131,7 @@ def _layer(layer: layers.Layer) -> Callable[[Any], Any]:
             return hl.nn.Residual(list(map(_layer, body)), list(map(_layer, shortcut)))
 
 
-class _ModelRunner(Runner):
+class ModelRunner(Runner):
     def __init__(self, workload: Workload, model: hl.Model) -> None:
         self._workload = workload
         self._model = model
@@ -141,7 +141,7 @@ class _ModelRunner(Runner):
         return int(backend.gpu.peak_bytes)
 
 
-class _EpochRunner(_ModelRunner):
+class _EpochRunner(ModelRunner):
     """A repeat is an epoch of the workload's data."""
 
     def __init__(self, workload: Workload, model: hl.Model) -> None:
@@ -179,7 +179,7 @@ class _Sweep(_EpochRunner):
             raise RuntimeError("a member diverged, and so skipped some of its steps")
 
 
-class _Inference(_ModelRunner):
+class _Inference(ModelRunner):
     """A run is one call, from a float32 PyTorch tensor into another."""
 
     def __init__(self, workload: Workload, model: hl.Model) -> None:

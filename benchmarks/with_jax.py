@@ -42,7 +42,7 @@ _DIRECTIONS = {
 def prepare(workload: Workload, device: str, form: str) -> Runner:
     if workload.task == "inference":
         return _Inference(workload)
-    return _Training(workload, device, form)
+    return _training(workload, device, form)
 
 
 def loss_and_state(workload: Workload, parameters: Any, state: Any, x: Any, y: Any) -> Any:
@@ -86,28 +86,14 @@ class _JaxRunner(Runner):
         return int(memory.argument_size_in_bytes + memory.temp_size_in_bytes + fresh_outputs)
 
 
-class _Training(_JaxRunner):
-    def __init__(self, workload: Workload, device: str, form: str) -> None:
-        self.steps_a_repeat = workload.batches
-        x, y = workload.data()
-        x, y = (
-            array.reshape(workload.batches, workload.batch_size, *array.shape[1:])
-            for array in (channels_last(x), y)
-        )
-        batches = jnp.asarray(x, _dtype(workload)), jnp.asarray(y)
-        step, self._carried = training_step(workload)
+class Loop(_JaxRunner):
+    """A repeat calls `function` on what it last returned and each of `calls`: so many `steps`."""
 
-        def epoch(carried: Any, batches: Any) -> Any:
-            unroll = UNROLLED_STEPS if form == "unrolled" else 1
-            carried, _ = jax.lax.scan(
-                lambda carried, batch: (step(carried, batch), None), carried, batches, unroll=unroll
-            )
-            return carried
-
-        self._calls = list(zip(*batches, strict=True)) if form == "jit" else [batches]
-        function = jax.jit(step if form == "jit" else epoch, donate_argnums=0)
-        lowered = function.lower(self._carried, self._calls[0])
-        autotunes = device == "cuda" and workload.is_convolutional
+    def __init__(
+        self, function: Any, carried: Any, calls: list[Any], steps: int, autotunes: bool = False
+    ) -> None:
+        self._carried, self._calls, self.steps_a_repeat = carried, calls, steps
+        lowered = jax.jit(function, donate_argnums=0).lower(carried, calls[0])
         with autotuning.one_at_a_time() if autotunes else nullcontext():
             self._compiled = lowered.compile()
 
@@ -116,6 +102,27 @@ class _Training(_JaxRunner):
             for data in self._calls:
                 self._carried = self._compiled(self._carried, data)
         jax.block_until_ready(self._carried)
+
+
+def _training(workload: Workload, device: str, form: str) -> Loop:
+    x, y = workload.data()
+    x, y = (
+        array.reshape(workload.batches, workload.batch_size, *array.shape[1:])
+        for array in (channels_last(x), y)
+    )
+    batches = jnp.asarray(x, _dtype(workload)), jnp.asarray(y)
+    step, start = training_step(workload)
+
+    def epoch(carried: Any, batches: Any) -> Any:
+        unroll = UNROLLED_STEPS if form == "unrolled" else 1
+        carried, _ = jax.lax.scan(
+            lambda carried, batch: (step(carried, batch), None), carried, batches, unroll=unroll
+        )
+        return carried
+
+    calls = list(zip(*batches, strict=True)) if form == "jit" else [batches]
+    autotunes = device == "cuda" and workload.is_convolutional
+    return Loop(step if form == "jit" else epoch, start, calls, workload.batches, autotunes)
 
 
 class _Inference(_JaxRunner):

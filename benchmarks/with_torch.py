@@ -31,10 +31,10 @@ def prepare(workload: Workload, device: str, form: str) -> Runner:
         step = _inference_step(workload, device, is_compiled)
     else:
         step = _training_step(workload, device, is_compiled, is_graphed)
-    return _Steps(step, device, is_graphed)
+    return Steps(step, device, is_graphed)
 
 
-class _Steps(Runner):
+class Steps(Runner):
     def __init__(self, step: Callable[[], object], device: str, is_graphed: bool) -> None:
         self._wait = (torch.cuda if device == "cuda" else torch.cpu).synchronize
         self._step = step  # a graph does not keep its tensors alive, but this does

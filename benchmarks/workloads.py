@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,8 @@ QUANTILE, MOMENTUM, WEIGHT_DECAY = 0.9, 0.9, 0.01  # of "quantile", "sgd" and "a
 
 @dataclass(frozen=True)
 class Workload:
+    runners: ClassVar[str] = "benchmarks"  # the package that has a `with_<library>` module for it
+
     name: str
     network: Network
     loss: str

@@ -1,0 +1,1 @@
+"""Neural fields and differential equations: `--only fields`."""
