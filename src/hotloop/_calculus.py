@@ -24,6 +24,8 @@ def laplacian(y: Tensor, x: Tensor) -> Any:
 
 def _taken(name: str, method: Callable[[Derivatives, Node], Node], y: Any, x: Any) -> Tensor:
     for role, value in (("y", y), ("x", x)):
+        if type(value).__module__.startswith("torch"):
+            raise InputError(f"{role} is a torch.Tensor: use torch.autograd.grad, not hl.{name}")
         if not isinstance(value, Tensor):
             raise InputError(
                 f"hl.{name} takes tensors, but {role} is a {type(value).__name__}. Call it inside "

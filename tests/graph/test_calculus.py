@@ -281,3 +281,24 @@ def test_through_a_hash_grid(width, interpolation, device):
     grid = nn.HashGrid(2, 2, 2**5, 2, 3.3, interpolation)
     bent = [nn.Dense(width), nn.Sigmoid()] * (width == 2)
     check([*bent, grid, lambda y: 1000 * y, nn.Dense(4), nn.Tanh(), nn.Dense(2)], (width,), device)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda u, x: hl.laplacian(u(x), x)[:, 0] + np.sin(x),
+        lambda u, x: u(x) - np.arange(8),
+        lambda u, x: np.where(x[:, 0] > 0.5, u(x), 0),
+    ],
+)
+def test_a_vector_and_a_column_of_fixed_rows_are_refused(term):
+    model = hl.Model([nn.Dense(4), nn.Tanh(), nn.Dense(1)], 1, device="reference")
+    with pytest.raises(hl.InputError, match=r"\(8,\) and \(8, 1\) would broadcast to \(8, 8\)"):
+        model.minimize(lambda u: term(u, hl.random.uniform((8, 1))) ** 2, steps=1)
+
+
+def test_a_layer_may_have_as_many_columns_as_there_are_points():
+    model = hl.Model([lambda x: x * np.arange(3), nn.Dense(1)], 1, device="reference")
+    x = points(1, rows=3)
+    found = model.apply(lambda u, row: row + u(x).sum(), np.zeros(1))
+    assert found == pytest.approx(model.predict(x).sum())

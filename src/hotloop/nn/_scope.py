@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from hotloop._errors import InputError
 from hotloop._graph.traced import operations as op
+from hotloop._graph.traced.broadcasting import guarded
 from hotloop._graph.traced.building import node_of
 from hotloop._graph.traced.nodes import Call, Function, Node, Packing, Shape, ShapeError
 from hotloop._graph.traced.origins import users_line_of
@@ -56,7 +57,8 @@ class Scope:
         inputs = tuple(Node(op.Input(index, shape)) for index, shape in enumerate(shapes))
         token = _current.set(self)
         try:
-            outputs, packing = unpacked(name, function(*map(Tensor, inputs)))
+            with guarded(True):
+                outputs, packing = unpacked(name, function(*map(Tensor, inputs)))
         except MemoryError:
             raise
         except Exception as error:
@@ -109,6 +111,7 @@ class Scope:
             self._nodes[name] = Node(op.Weight(name, self.weights[name].shape))
         return self._nodes[name]
 
+    @guarded(False)
     def call(
         self, path: str | None, function: Callable[..., Any], args: Any, kwargs: Any = None
     ) -> Any:

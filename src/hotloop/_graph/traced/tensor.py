@@ -10,9 +10,10 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from hotloop._errors import InputError
+from hotloop._graph.traced import broadcasting
 from hotloop._graph.traced import building as build
 from hotloop._graph.traced.array_functions import ARRAY_FUNCTIONS
-from hotloop._graph.traced.nodes import Node, ShapeError, text
+from hotloop._graph.traced.nodes import Node, Shape, ShapeError, text
 from hotloop._graph.traced.ufuncs import UFUNCS
 
 _NO_VALUES = "a traced tensor has no values yet"
@@ -52,6 +53,10 @@ def _in_place(ufunc: np.ufunc) -> Any:
         return result
 
     return operator
+
+
+def _shape_of(value: Any) -> Shape:
+    return build.node_of(unwrapped(value)).shape
 
 
 def _method(function: Any) -> Callable[..., Tensor]:
@@ -122,6 +127,8 @@ class Tensor(NDArrayOperatorsMixin):
             )
         if method != "__call__" or ufunc.__name__ not in UFUNCS or options:
             raise _untraceable(name + "".join(f" with {option}=" for option in options))
+        if not ufunc.signature:
+            broadcasting.check(map(_shape_of, inputs))
         return on_nodes(UFUNCS[ufunc.__name__], *inputs)
 
     def __array_function__(
@@ -137,6 +144,8 @@ class Tensor(NDArrayOperatorsMixin):
             raise InputError(
                 f"{name} cannot be traced with those arguments: {error}{hint}"
             ) from None
+        if function is np.where:
+            broadcasting.check(map(_shape_of, args))
         result = on_nodes(ARRAY_FUNCTIONS[function], *args, **kwargs)
         return self._as_views(result) if function in _VIEWS else result
 

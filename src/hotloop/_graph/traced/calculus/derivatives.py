@@ -47,9 +47,10 @@ class Derivatives:
         x, rows = self._x, self._x.shape[0]
         if y.shape[:1] != (rows,) or y.size != (rows or 1):
             hint = "; take one at a time, as y[:, 0]" * (y.shape[:1] == (rows,))
+            hint += "; leave out the sum that PyTorch needs" * (not y.shape)
             raise ShapeError(
-                f"y needs one value for each row of x, which has shape {text(x.shape)}, "
-                f"but has shape {text(y.shape)}{hint}"
+                f"y needs one value for each row of x, but x has shape {text(x.shape)} "
+                f"and y {text(y.shape)}{hint}"
             )
         links = self._paths.to(y)
         is_nested = any(link.node in self._results for link in links)
