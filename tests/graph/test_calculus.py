@@ -302,3 +302,12 @@ def test_a_layer_may_have_as_many_columns_as_there_are_points():
     x = points(1, rows=3)
     found = model.apply(lambda u, row: row + u(x).sum(), np.zeros(1))
     assert found == pytest.approx(model.predict(x).sum())
+
+
+def test_probabilities_that_a_cross_entropy_passes_over_are_refused():
+    def slopes(_, x):
+        shares = nn.softmax(x)
+        return hl.grad(nn.cross_entropy(shares, 0 * x[:, 0]) + shares[:, 1], shares)
+
+    with pytest.raises(hl.InputError, match="starts from x's logits"):
+        hl.Model([nn.Dense(1)], 3, device="reference").apply(slopes, points(3))

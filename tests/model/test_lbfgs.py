@@ -87,7 +87,7 @@ def test_after_adam_on_points_that_then_stay(device):
     np.testing.assert_allclose(model.predict(x), np.sin(np.pi * x), atol=1e-3)
 
 
-@pytest.mark.parametrize("layers", [(), (nn.BatchNorm(), nn.Dropout(0.1))], ids=["plain", "norm"])
+@pytest.mark.parametrize("layers", [(), (nn.Dropout(0.1),)], ids=["plain", "dropout"])
 def test_a_run_goes_on_bit_for_bit(device, layers, tmp_path):
     whole, saved, resumed, called = (curve(device, *layers) for _ in range(4))
     expected = fit(whole, 14)
@@ -99,6 +99,25 @@ def test_a_run_goes_on_bit_for_bit(device, layers, tmp_path):
     assert fit(resumed, 14, checkpoint=tmp_path / "run", resume=True).loss == expected.loss
     for each in (loaded, called, resumed):
         assert_same_bits(each.weights(), whole.weights())
+
+
+def test_a_batch_norm_must_be_frozen():
+    model = hl.Model([nn.BatchNorm(), nn.Dense(1)], 3, optimizer=optim.LBFGS(), device="cpu")
+    with pytest.raises(hl.InputError, match="freeze that layer"):
+        fit(model, 5)
+    model.freeze("0.*")
+    assert (
+        model.evaluate(X, Y)["loss"]
+        > fit(model, 5).loss[-1]
+        == pytest.approx(model.evaluate(X, Y)["loss"], rel=1e-4)
+    )
+
+
+@pytest.mark.parametrize(("inputs", "targets"), [(1e-5, 1), (1, 1e9)])
+def test_a_first_step_that_rounding_hides_is_lengthened(inputs, targets):
+    model = hl.Model([nn.Dense(1, bias=False)], 1, optimizer=optim.LBFGS(), device="cpu")
+    model.fit(X[:, :1] * inputs, X[:, :1] * targets, epochs=10, batch_size=len(X))
+    assert model.weights()["0.weight"].item() == pytest.approx(targets / inputs, rel=1e-4)
 
 
 def test_frozen_weights_stay_even_with_a_history():

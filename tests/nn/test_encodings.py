@@ -42,6 +42,19 @@ def test_fourier_features_keep_their_phases_in_bfloat16(device, shape):
     np.testing.assert_allclose(model.predict(x), expected, atol=2e-4)
 
 
+def test_coordinates_that_a_matmul_reads_too_stay_exact(device):
+    class Skip(nn.Module):
+        def __init__(self):
+            self.encoding, self.plain = nn.Frequencies(12), nn.Dense(1)
+
+        def forward(self, x):
+            return self.encoding(x)[:, -2] + 0 * self.plain(x)[:, 0]
+
+    x, model = uniform(50, 1), hl.Model(Skip(), 1, device=device, precision="bfloat16")
+    expected = np.sin(x.astype(float) * 2**11 * np.pi)
+    np.testing.assert_allclose(model.predict(x).ravel(), expected.ravel(), atol=0.01)
+
+
 def test_fourier_features_are_not_trained():
     model = hl.Model([nn.FourierFeatures(4, 1), nn.Dense(1)], 2, device="reference")
     before = model.weights()["0.frequencies"]

@@ -109,6 +109,20 @@ def test_a_gradient_of_any_size(device, factor):
     check_step(GRIDS[2], points(37, 2), device, "float32", factor)
 
 
+def test_a_high_derivative_trains_the_coarse_levels_too(device):
+    grid = nn.HashGrid(3, 1, 2**10, base_resolution=4, growth=256, interpolation="smoothstep")
+
+    def third_derivative(net, x):
+        return hl.grad(hl.laplacian(net(x).sum(1), x), x)[:, 0]
+
+    def coarsest(device, precision):
+        model = hl.Model([grid], 2, optimizer=optim.SGD(1), device=device, precision=precision)
+        model.minimize(third_derivative, points(500, 2), epochs=1, batch_size=500)
+        return model.weights()["0.weight"][:16]
+
+    assert_close(coarsest(device, "float32"), coarsest("reference", "float64"), "float32")
+
+
 def test_many_terms_in_one_entry_do_not_drift(device):
     grid, rows = GRIDS[2], 2**17
     model, table = with_table([grid], 2, optimizer=optim.SGD(1), device=device, precision="float32")

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from hotloop._backends.interface import Feed, Program
 from hotloop._backends.records import HISTORY_LENGTH
+from hotloop._errors import InputError
 from hotloop._graph.graph import with_gradients
-from hotloop._graph.values import Tensor
+from hotloop._graph.values import Parameter, Tensor
 from hotloop._model.steps import Step
 from hotloop.optim._lbfgs import Vector, direction, dot
 from hotloop.optim._line_search import Trial, search
@@ -21,7 +22,6 @@ class _Point(NamedTuple):
     loss: float  # infinite if it or the gradient is not finite
     gradient: Vector
     totals: Vector
-    statistics: Vector  # the running ones, after a pass at these weights
 
 
 class QuasiNewtonProgram(Program):
@@ -31,6 +31,11 @@ class QuasiNewtonProgram(Program):
     """
 
     def __init__(self, inner: Program, step: Step) -> None:
+        if any(isinstance(value, Parameter) for op in step.graph.ops for value in op.writes):
+            raise InputError(
+                "LBFGS moves the weights too fast for a BatchNorm's running statistics to follow; "
+                "freeze that layer, or use LayerNorm"
+            )
         super().__init__(inner.backend, step.graph, inner.capacity, inner.storage)
         self._inner, self._readout, layout = inner, step.readout, inner.storage.layout
         self._is_trained = np.zeros(layout.trained_size, bool)
@@ -43,7 +48,7 @@ class QuasiNewtonProgram(Program):
         self._status = self.statuses()
         self._counters = backend.download(storage.counters)
         parameters = backend.download(storage.parameters)
-        self._weights, self._statistics = parameters[:size], parameters[size:]
+        self._weights, self._untrained = parameters[:size], parameters[size:]
         self._pairs = backend.download(storage.optimizer_state).reshape(-1, 2, size)
         self._products = [dot(*pair) for pair in self._pairs]  # zero for a pair that is absent
         self._point: _Point | None = None
@@ -73,7 +78,7 @@ class QuasiNewtonProgram(Program):
         return self._inner.read(tensor, rows)
 
     def _upload(self, weights: Vector) -> None:
-        self.backend.upload(self.storage.parameters, np.concatenate([weights, self._statistics]))
+        self.backend.upload(self.storage.parameters, np.concatenate([weights, self._untrained]))
         self.backend.upload(self.storage.counters, self._counters)
 
     def _evaluate(self, stage: str, weights: Vector) -> _Point:
@@ -81,14 +86,12 @@ class QuasiNewtonProgram(Program):
         self._upload(weights)  # with the counters, so that the same points are drawn
         inner.bind(replace(feed, rows=feed.batch_size, position=0, totals=()))
         inner.run(stage, 1)
-        (totals,), statistics = inner.totals(range(1)), self._statistics
+        (totals,) = inner.totals(range(1))
         gradient = np.where(self._is_trained, backend.download(self.storage.gradients), 0)
         loss = self._readout.loss_of_step(totals, feed.batch_size)
         if inner.status()["diverged"] or not math.isfinite(loss + dot(gradient, gradient)):
             loss = math.inf
-        if len(statistics):
-            statistics = backend.download(self.storage.parameters)[len(weights) :]
-        return _Point(weights, loss, gradient, totals, statistics)
+        return _Point(weights, loss, gradient, totals)
 
     def _move(self, stage: str, start: _Point) -> None:
         slot, count = int(self._counters["step"][0]) % len(self._pairs), len(self._pairs)
@@ -107,7 +110,7 @@ class QuasiNewtonProgram(Program):
             pair[:] = 0
         self._pairs[slot], self._products[slot] = pair, dot(*pair)
         self.backend.upload(self.storage.optimizer_state.rows(2 * slot, 2 * slot + 2), pair)
-        self._point, self._weights, self._statistics = end, end.weights, end.statistics
+        self._point, self._weights = end, end.weights
 
     def _search(self, stage: str, start: _Point, line: Vector, is_scaled: bool) -> _Point:
         if not -math.inf < (slope := dot(start.gradient, line)) < 0:

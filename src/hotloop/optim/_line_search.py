@@ -7,6 +7,7 @@ from typing import NamedTuple
 _DECREASE = 1e-4
 _CURVATURE = 0.9
 _MOST_TRIALS = 25
+_ROUNDING = 1e-6  # of a loss in float32
 _MARGIN = 0.1  # of a bracket, which a trial keeps from its ends
 
 
@@ -23,6 +24,11 @@ def search(start: Trial, length: float, evaluate: Callable[[float], Trial]) -> T
     best, before, beyond = start, start, None  # a minimum lies between `best` and `beyond`
     for _ in range(_MOST_TRIALS):
         trial = evaluate(length)
+        is_unchanged = abs(trial.loss - start.loss) <= _ROUNDING * abs(start.loss)
+        if is_unchanged and beyond is None and trial.slope < _CURVATURE * start.slope:
+            before, best = (best, trial) if trial.loss < best.loss else (before, best)
+            length *= 10  # too short for the loss to show a gain, but the slope promises one
+            continue
         if trial.loss > start.loss + _DECREASE * length * start.slope or trial.loss >= best.loss:
             beyond = trial
         elif abs(trial.slope) <= -_CURVATURE * start.slope:

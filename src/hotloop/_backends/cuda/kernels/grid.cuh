@@ -31,6 +31,7 @@ template <int kDimensions_, int kFeatures_, uint32 kTableSize, bool kSmoothstep,
 struct HashGrid {
   static constexpr int kDimensions = kDimensions_;
   static constexpr int kFeatures = kFeatures_;
+  static constexpr int kTotalOrder = kOrders % 15;  // the sum of its digits, which is at most 12
 
   const int* table_of_levels;
 
@@ -38,7 +39,17 @@ struct HashGrid {
     return reinterpret_cast<const GridLevel*>(table_of_levels)[column / kFeatures];
   }
 
-  // Calls visit(entry, weight). A coordinate is clamped, and NaN gives weights of NaN.
+  // From a derivative by the place in a cell, to that by the point.
+  static INLINE Real rescaled(Real value, GridLevel level) {
+#pragma unroll
+    for (int n = 0; n < kTotalOrder; ++n) {
+      value *= level.scale;
+    }
+    return value;
+  }
+
+  // Calls visit(entry, weight). A coordinate is clamped, and NaN gives weights of NaN. A derivative
+  // is not yet `rescaled`, so that one fixed-point scale suits all levels.
   template <class Point, class Visit>
   static INLINE void for_each_corner(GridLevel level, const Point& point, Visit visit) {
     const bool is_hashed = level.resolution == 0;
@@ -55,11 +66,7 @@ struct HashGrid {
       Real cell = floor(fma(clamped, scale, Real{0.5}));
       cell -= fma(clamped, scale, Real{0.5} - cell) < 0;
       const Real upper = upper_weight<kSmoothstep>(fma(clamped, scale, Real{0.5} - cell), order);
-      Real factor = x == x ? Real{1} : x;
-#pragma unroll
-      for (int n = 0; n < order; ++n) {
-        factor *= x == clamped ? scale : 0;
-      }
+      const Real factor = x == x ? Real(order == 0 || x == clamped) : x;
       weights[axis][0] = factor * ((order == 0) - upper);
       weights[axis][1] = factor * upper;
       const uint32 step = is_hashed ? grid_prime(axis) : stride;
@@ -98,12 +105,13 @@ INLINE auto blending(Grid grid, Points points, const Real* table) {
 #pragma unroll
     for (int first = 0; first < 4; first += kRun) {
       const int own = min(column + first, kWidth - kRun);
-      Grid::for_each_corner(grid.level_of(own), point, [&](uint32 entry, Real weight) {
+      const GridLevel level = grid.level_of(own);
+      Grid::for_each_corner(level, point, [&](uint32 entry, Real weight) {
         const Real* place = table + (entry * Grid::kFeatures + own % Grid::kFeatures);
         const Piece<kRun> run = *reinterpret_cast<const Piece<kRun>*>(place);
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
-          sums[first + i] = fma(weight, run.values[i], sums[first + i]);
+          sums[first + i] = fma(Grid::rescaled(weight, level), run.values[i], sums[first + i]);
         }
       });
     }
@@ -134,4 +142,25 @@ INLINE void add_grid_gradients(Block block, int pixels, Grid grid, Points points
           sums.add(entry * Grid::kFeatures + column % Grid::kFeatures, weight * term, scale);
         });
   }
+}
+
+template <int kLevels, class Grid, class Sink>
+INLINE void grid_gradient(Block block, Grid grid, FixedPointSums sums, FixedPointScale scale,
+                          Sink sink) {
+  const auto level_at = [&](uint32 offset) {
+    int level = 0;
+    for (int step = 1 << (31 - __clz(kLevels)); step > 0; step /= 2) {
+      const int next = min(level + step, kLevels - 1);
+      const uint32 first = grid.level_of(next * Grid::kFeatures).first_entry;
+      level = first * Grid::kFeatures <= offset ? next : level;
+    }
+    return grid.level_of(level * Grid::kFeatures);
+  };
+  const auto value = [&](int64 offset) {
+    const Vec4<Real> vec4 = sums.load(offset, scale);
+    return make_vec4([&](int i) {
+      return Grid::kTotalOrder ? Grid::rescaled(vec4[i], level_at(offset + i)) : vec4[i];
+    });
+  };
+  fill_sink(block, sums.size, value, sink);
 }

@@ -39,10 +39,8 @@ def blend(context: Context, op: ops.Fused) -> Job:
 
 def _headroom(grid: Grid) -> int:
     """The bits by which the magnitudes of a point's weights can add up to more than 1."""
-    bits = sum(grid.orders) * math.log2(max(1, *grid.scales))
-    for axis in (axis for axis, order in enumerate(grid.orders) if order):
-        bits += math.log2(2 * sum(map(abs, grid.coefficients(axis))))
-    return math.ceil(bits)
+    derived = (axis for axis, order in enumerate(grid.orders) if order)
+    return math.ceil(sum(math.log2(2 * sum(map(abs, grid.coefficients(n)))) for n in derived))
 
 
 def gradient(context: Context, op: ops.GridGradient) -> list[Job]:
@@ -54,4 +52,8 @@ def gradient(context: Context, op: ops.GridGradient) -> list[Job]:
     add = sums.adding_job()
     operands = _hash_grid(add, op.grid), *map(InMemory(context, add), (op.points, op.grad))
     add.calling("add_grid_gradients", [], "block", sums.terms, *operands, *sums.arguments(add))
-    return sums.around(add)
+    last, arguments = sums.converting_job()
+    last.calling(
+        "grid_gradient", [len(op.grid.levels)], "block", _hash_grid(last, op.grid), *arguments
+    )
+    return [*sums.first_jobs(), add, last]

@@ -39,10 +39,7 @@ def lookup(context: Context, op: ops.Fused) -> Job:
 
 
 class FixedPointSums:
-    """The jobs round the one that adds a table's gradient in fixed point.
-
-    They clear the sums, find their scale, and convert them. `rescaled` may change that scale.
-    """
+    """The jobs that sum a table's gradient in fixed point. `rescaled` may change its scale."""
 
     def __init__(
         self,
@@ -80,9 +77,10 @@ class FixedPointSums:
         job.reads, job.writes = [*self._op.reads, ("cleared", self._sums)], [("added", self._sums)]
         return job
 
-    def around(self, add: Job) -> list[Job]:
-        context, op, blocks = self._context, self._op, self._context.blocks_for(self._size // 4)
-        clear = self._job("ClearSums", blocks)
+    def first_jobs(self) -> list[Job]:
+        """They clear the sums, and find their scale."""
+        context, op = self._context, self._op
+        clear = self._job("ClearSums", context.blocks_for(self._size // 4))
         # No sooner, so that the buffer is shared longer.
         clear.reads, clear.writes = [op.grad], [("cleared", self._sums)]
         clear.calling("clear_sums", [], "block", self._memory(clear))
@@ -91,11 +89,14 @@ class FixedPointSums:
         scan.reads, scan.writes = [op.grad], [self._maxima]
         arguments = [InMemory(context, scan)(op.grad), scan.argument("Real*", self._maxima)]
         scan.calling("largest_finite", [], "block", self.terms, *arguments)
+        return [clear, scan]
 
-        job = job_for(op, self._header, blocks)
-        job.reads = list(add.writes)
-        arguments = [*self.arguments(job), gradient_sink(context, job, op, op.output)]
-        return [clear, scan, add, job.calling("lookup_gradient", [], "block", *arguments)]
+    def converting_job(self) -> tuple[Job, list[str]]:
+        """With its `arguments`, and the gradient's sink."""
+        context, op = self._context, self._op
+        job = job_for(op, self._header, context.blocks_for(self._size // 4))
+        job.reads = [("added", self._sums)]
+        return job, [*self.arguments(job), gradient_sink(context, job, op, op.output)]
 
 
 def lookup_gradient(context: Context, op: ops.LookupGradient) -> list[Job]:
@@ -105,4 +106,5 @@ def lookup_gradient(context: Context, op: ops.LookupGradient) -> list[Job]:
     add.calling(
         "add_lookup_gradients", [op.output.parameter.outputs], "block", sums.terms, *arguments
     )
-    return sums.around(add)
+    last, arguments = sums.converting_job()
+    return [*sums.first_jobs(), add, last.calling("lookup_gradient", [], "block", *arguments)]

@@ -50,6 +50,12 @@ def _read_exactly(op: ops.Op) -> Iterator[Value]:
         for step in (step for step in steps if step.operation in ("equal", "floor")):
             if not any(index >= arity and steps[index - arity] == _ZERO for index in step.operands):
                 yield from (op.inputs[index] for index in step.operands if index < arity)
+        # What is left once the whole turns are taken away, as in an encoding, needs every digit.
+        sources: set[int] = set()
+        for number, step in reversed(list(enumerate(steps, arity))):
+            if step.operation == "rint" or number in sources:
+                sources.update(step.operands)
+        yield from (op.inputs[index] for index in sources if index < arity)
 
 
 def multiplying_copies(graph: Graph, exact: Collection[Tensor]) -> Graph:

@@ -8,6 +8,7 @@ from hotloop._graph.traced import operations as op
 from hotloop._graph.traced.building import in_steps, sliced_operand
 from hotloop._graph.traced.calculus import rows
 from hotloop._graph.traced.calculus.maps import moves_with
+from hotloop._graph.traced.inlining import is_folded
 from hotloop._graph.traced.nodes import Node, text
 
 _ROWS_MIX = (
@@ -43,6 +44,8 @@ class Paths:
         reached, links = {self._x}, dict[Node, Link]()
         for node in self._in_order(y):
             alias, operands = self._alias(node), self._operands(node)
+            if is_folded(self._x, node.operation) and node.operands[0] is self._x.operands[0]:
+                raise InputError("a cross-entropy starts from x's logits; write it with np.log(x)")
             if not reached.isdisjoint(operands):
                 reached.add(node)
             moving = {
