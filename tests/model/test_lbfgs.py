@@ -106,11 +106,9 @@ def test_a_batch_norm_must_be_frozen():
     with pytest.raises(hl.InputError, match="freeze that layer"):
         fit(model, 5)
     model.freeze("0.*")
-    assert (
-        model.evaluate(X, Y)["loss"]
-        > fit(model, 5).loss[-1]
-        == pytest.approx(model.evaluate(X, Y)["loss"], rel=1e-4)
-    )
+    history = fit(model, 20)
+    assert history.loss[0] > history.loss[-1]
+    assert model.evaluate(X, Y)["loss"] == pytest.approx(history.loss[-1], rel=1e-4)
 
 
 @pytest.mark.parametrize(("inputs", "targets"), [(1e-5, 1), (1, 1e9)])
