@@ -6,13 +6,14 @@ from cases import Case
 import hotloop as hl
 from hotloop import losses, nn, optim
 from hotloop._model.network import traced_network
-from hotloop.nn._dense import INITS
 
 ACTIVATIONS = [nn.ReLU(), nn.Tanh(), nn.GELU(), nn.LeakyReLU(-0.3), nn.SiLU()]
 CHANNELS = [1, 2, 3, 4, 6, 9, 16, 24, 40]
 ROWS = [2, 7, 13, 33]
 # Not Adam: it would blow up the rounding in a gradient that is truly zero, as before BatchNorm.
 OPTIMIZERS = [optim.SGD(3e-3), optim.SGD(1e-3, momentum=0.9, weight_decay=0.01)]
+# Not "siren", whose outputs vary so little round their bias that BatchNorm blows up rounding.
+INITS = ("uniform", "he", "glorot")
 SEEDS = range(12)
 
 

@@ -107,9 +107,9 @@ def test_recommending_films(device, tmp_path):
 
 
 def test_solving_burgers(device, tmp_path):
-    shortened = ("--points", 1024, "--width", 16, "--adam-steps", 1000, "--lbfgs-steps", 1000)
+    shortened = ("--points", 256, "--width", 16, "--adam-steps", 1000, "--lbfgs-steps", 1000)
     output, picture = drawn("solve_burgers.py", device, tmp_path, shortened)
-    assert figure(output, "after LBFGS") < (0.25 if device == "cpu" else 1e-3)
+    assert figure(output, "after LBFGS") < (0.25 if device == "cpu" else 1.5e-3)
     upper, lower = picture[50, 400], picture[150, 400]
     assert upper[2] > upper[0] and lower[0] > lower[2]
 

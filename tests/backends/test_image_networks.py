@@ -1,10 +1,14 @@
 """Every backend against PyTorch in float64, on the random networks of `image_cases`."""
 
+import itertools
+
 import image_cases
 import numpy as np
 import pytest
 from oracle import Twin
 from support import GRADIENT_TOLERANCES, TOLERANCES, assert_close, joined
+
+from hotloop import nn
 
 pytestmark = [
     pytest.mark.usefixtures("augments_any_network"),
@@ -25,6 +29,19 @@ def start(seed, device, precision):
         {name: w + generator.uniform(-0.4, 0.4, w.shape) for name, w in vectors.items()}
     )
     return case, model, Twin(model)
+
+
+def clear_the_heads_kinks(case, model):
+    """Among so few values, one that rounding moves across a kink changes a gradient by a tenth."""
+    weights, twin = model.weights(), Twin(model)
+    twin.forward(case.x, training=True)
+    for index, (layer, following) in enumerate(itertools.pairwise(case.layers)):
+        if isinstance(layer, nn.Dense) and isinstance(following, nn.ReLU | nn.LeakyReLU):
+            values = twin.activations[index + 1].detach().numpy()
+            shifts = np.array([0, 1, -1, 2, -2, 3, -3]) * 0.02 * values.std()
+            margins = np.abs(values + shifts[:, None, None]).min(axis=1).clip(max=shifts[1])
+            weights[f"{index}.bias"] += shifts[margins.argmax(axis=0)]
+    model.set_weights(weights)
 
 
 def check_gradients(model, twin):
@@ -86,7 +103,9 @@ def test_each_vector_width(device, seed):
 @pytest.mark.variants("cuda")
 @pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
 def test_on_tensor_cores(device, precision, seed):
-    case, model, twin = start(seed, device, precision)
+    case, model, _ = start(seed, device, precision)
+    clear_the_heads_kinks(case, model)
+    twin = Twin(model)
     assert_close(model.train_step(case.x, case.y), twin.train_step(case.x, case.y), precision)
     check_gradients(model, twin)
     assert_close(model.predict(case.x), twin.forward(case.x, training=False), precision)
