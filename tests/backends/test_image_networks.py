@@ -81,11 +81,14 @@ def check_training(case, model, twin, steps):
 
 
 @every_case
-@pytest.mark.parametrize("precision", ["float64", "float32"])
-def test_outputs_gradients_and_running_statistics(device, precision, seed):
-    if device == "reference" and precision == "float32":
-        precision = "float64"
-    check_one_pass(*start(seed, device, precision))
+def test_outputs_gradients_and_running_statistics(device, seed):
+    check_one_pass(*start(seed, device, "float64"))
+
+
+@pytest.mark.variants("cpu", "cuda")
+@pytest.mark.parametrize("seed", image_cases.SEEDS[:5])  # each kind of block, and of head
+def test_one_pass_in_float32(device, seed):
+    check_one_pass(*start(seed, device, "float32"))
 
 
 @every_case

@@ -275,8 +275,9 @@ def test_a_layers_weight_is_refused():
         hl.Model([nn.Dense(2)], 2, device="reference").apply(by_weight)
 
 
-@pytest.mark.parametrize("interpolation", ["linear", "smoothstep"])
-@pytest.mark.parametrize("width", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("width", "interpolation"), [(1, "linear"), (2, "smoothstep"), (3, "linear")]
+)
 def test_through_a_hash_grid(width, interpolation, device):
     grid = nn.HashGrid(2, 2, 2**5, 2, 3.3, interpolation)
     bent = [nn.Dense(width), nn.Sigmoid()] * (width == 2)

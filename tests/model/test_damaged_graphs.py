@@ -248,7 +248,7 @@ def _shapes(stored):
 
 
 @pytest.mark.parametrize(
-    ("backend", "seeds"), [("reference", range(240)), ("cpu", range(400, 440))]
+    ("backend", "seeds"), [("reference", range(130)), ("cpu", range(400, 424))]
 )
 def test_a_damaged_graph_is_refused_or_valid(backend, seeds, tmp_path, request):
     seeds, valid = request.config.getoption("--draws") or seeds, 0

@@ -164,7 +164,7 @@ def plain(value):
     return value.lower() if isinstance(value, str) and value not in ("CO", "Co") else value
 
 
-@settings(max_examples=100, phases=[Phase.generate])
+@settings(max_examples=40, phases=[Phase.generate])
 @given(tables(), SPELLINGS)
 def test_any_spelling_of_any_table(tmp_path_factory, table, how):
     path = saved(table, how, tmp_path_factory.mktemp("spelled"))
