@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from conftest import GPUS
 from cuda_planning import (
+    COMPILED,
     DISTINCT,
     PRECISIONS,
     adam_update,
@@ -54,7 +55,7 @@ EVERY_IMAGE_KERNEL = [
 ]
 
 
-@pytest.mark.parametrize(("gpu", "precision"), DISTINCT)
+@pytest.mark.parametrize(("gpu", "precision"), COMPILED)
 def test_every_kernel_family_compiles(gpu, precision):
     limits = GPUS[gpu]
     classifier, regressor = (

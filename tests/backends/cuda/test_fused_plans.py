@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from conftest import GPUS
 from cuda_planning import (
-    DISTINCT,
+    COMPILED,
     assert_compile,
     assert_in_order,
     context_for,
@@ -64,7 +64,7 @@ def context_of(train, monkeypatch, precision="tf32", limits=HOPPER, rows=None):
     return caught.value.args[0]
 
 
-@pytest.mark.parametrize(("gpu", "precision"), DISTINCT)
+@pytest.mark.parametrize(("gpu", "precision"), COMPILED)
 def test_the_regions_compile(gpu, precision):
     limits, wide = GPUS[gpu], mlp(20, 64 if precision == "bfloat16" else 9, 3)
     layers = [nn.Normalize(0, 2), nn.Dense(12), nn.GELU(), nn.Dropout(), nn.QuatNorm()]
