@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from benchmarks.layers import Activation, BatchNorm, Conv, LayerNorm, Placed, wa
 from benchmarks.networks import Network, mlp
 
 Array = NDArray[Any]
+W = TypeVar("W", bound="Workload")
 
 SWEEP_RATES = tuple(np.geomspace(1e-4, 3e-3, 16).tolist())
 SWEEP_SEEDS = range(16)
@@ -156,12 +157,16 @@ _HELD_OUT = [
 
 
 def workloads(device: str) -> dict[str, Workload]:
+    return for_device(_TUNED_FOR + _HELD_OUT, device)
+
+
+def for_device(some: list[W], device: str) -> dict[str, W]:
     if device == "cuda":
-        return {workload.name: workload for workload in _TUNED_FOR + _HELD_OUT}
-    return {w.name: _on_cpu(w) for w in _TUNED_FOR + _HELD_OUT if not w.gpu_only}
+        return {workload.name: workload for workload in some}
+    return {w.name: _on_cpu(w) for w in some if not w.gpu_only}
 
 
-def _on_cpu(workload: Workload) -> Workload:
+def _on_cpu(workload: W) -> W:
     return replace(
         workload,
         precision="float32",

@@ -1,7 +1,6 @@
 """The losses for JAX and PyTorch alike. `xp` is `jax.numpy` or `torch`.
 
-The derivatives are written out by hand, which is faster than either's nested differentiation, and
-lets `torch.compile` take them.
+The derivatives are written out by hand, so that `torch.compile` can take them.
 """
 
 import itertools

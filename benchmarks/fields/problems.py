@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from benchmarks.networks import mlp
-from benchmarks.workloads import Array, Workload
+from benchmarks.workloads import Array, Workload, for_device
 
 LEVELS, FEATURES, BASE_RESOLUTION = 16, 2, 16
 VISCOSITY = 0.01 / math.pi
@@ -68,9 +68,9 @@ class Field(Workload):
         width = self.network.input_shape[0]
         inside, drawn = (2 * uniform(n, width) - 1 for n in (self.batch_size, self.side_rows))
         if self.loss == "eikonal":
-            return [inside, drawn, distance(np, drawn)]
+            return [inside, drawn, distance(drawn)]
         inside[..., 1] = abs(inside[..., 1])
-        return [inside, *boundary(np, drawn)]
+        return [inside, *boundary(drawn)]
 
     def initial_weights(self) -> dict[str, Array]:
         """The MLP's, and a grid's as "table"."""
@@ -84,15 +84,15 @@ class Field(Workload):
         return weights
 
 
-def distance(xp: Any, points: Any) -> Any:
-    return xp.sqrt((points**2).sum(axis=-1, keepdims=True)) - _RADIUS
+def distance(points: Any) -> Any:
+    return np.sqrt((points**2).sum(axis=-1, keepdims=True)) - _RADIUS
 
 
-def boundary(xp: Any, drawn: Any) -> tuple[Any, Any]:
+def boundary(drawn: Any) -> tuple[Any, Any]:
     """Burgers' start and walls, and its values there, from points in [-1, 1]^2."""
     x, t = drawn[..., :1], drawn[..., 1:]
-    points = xp.concatenate([xp.where(t < 0, x, xp.sign(x)), xp.maximum(t, 0)], axis=-1)
-    return points, xp.where(t < 0, -xp.sin(math.pi * x), 0)
+    points = np.concatenate([np.where(t < 0, x, np.sign(x)), np.maximum(t, 0)], axis=-1)
+    return points, np.where(t < 0, -np.sin(math.pi * x), 0)
 
 
 _PHOTO = Field("photo", mlp(32, 64, 64, 3), "mse", 2**18, "bfloat16", grid=Grid(2, 2**15, 1.5))
@@ -107,10 +107,4 @@ _FIELDS = [
 
 
 def fields(device: str) -> dict[str, Field]:
-    if device == "cuda":
-        return {field.name: field for field in _FIELDS}
-    return {
-        f.name: replace(f, precision="float32", batch_size=min(f.batch_size, f.largest_cpu_batch))
-        for f in _FIELDS
-        if not f.gpu_only
-    }
+    return for_device(_FIELDS, device)

@@ -54,7 +54,7 @@ def _on_new_points(field: Field, u: Any) -> dict[str, Any]:
     width, is_burgers = field.network.input_shape[0], field.loss == "burgers"
     inside = hl.random.uniform((field.batch_size, width), low=(-1, 0) if is_burgers else -1)
     drawn = hl.random.uniform((field.side_rows, width), low=-1)
-    known = problems.boundary(np, drawn) if is_burgers else (drawn, problems.distance(np, drawn))
+    known = problems.boundary(drawn) if is_burgers else (drawn, problems.distance(drawn))
     return terms(field, u, inside, *known)
 
 
