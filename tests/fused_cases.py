@@ -170,3 +170,43 @@ class Wave(nn.Module):
 @case
 def no_matmul(**options):
     return fitted(Wave(), normal(ROWS, 3), normal(ROWS, seed=1), **options)
+
+
+def burgers(**options):
+    def objective(net):
+        inside, edge = hl.random.uniform((150, 2), low=-1), hl.random.uniform((64, 2))
+        u = net(inside)
+        u_x, u_t = np.split(hl.grad(u, inside), 2, axis=1)
+        residual = u_t + u * u_x - 0.1 * hl.grad(u_x, inside)[:, :1]
+        return {"equation": residual**2, "edge": (net(edge) - edge[:, :1]) ** 2}
+
+    layers = [nn.Dense(40), nn.Tanh(), nn.Dense(40), nn.Tanh(), nn.Dense(1)]
+    return minimized(layers, 2, objective, **options)
+
+
+def eikonal(**options):
+    def objective(net, x):
+        return (np.linalg.norm(hl.grad(net(x), x), axis=1) - 1) ** 2
+
+    layers = [nn.Frequencies(3), nn.Dense(48), np.sin, nn.Dense(36), np.sin, nn.Dense(1)]
+    return minimized(layers, 3, objective, normal(ROWS, 3) / 4, **options)
+
+
+def wide_outputs(**options):
+    def objective(net, x, y, label):
+        output = net(x)
+        return {"error": (output - y) ** 2, "label": hl.losses.CrossEntropy()(output, label)}
+
+    layers = [nn.Dense(50), nn.LayerNorm(), nn.Tanh(), nn.Dropout(0.2), nn.Dense(37)]
+    arrays = normal(ROWS, 35), normal(ROWS, 37, seed=1), whole(37, ROWS)
+    return minimized(layers, 35, objective, *arrays, **options)
+
+
+def grid(**options):
+    layers = [nn.HashGrid(17, 2, 200, 2, 1.3), lambda h: 3 * h, nn.Dense(40), np.tanh]
+    x, y = abs(normal(ROWS, 2)) / 3, normal(ROWS, 2, seed=1)
+    return fitted([*layers, nn.Dense(2)], x, y, **options)
+
+
+# With rows that a team of warps can share.
+WIDE_CASES = {each.__name__: each for each in (burgers, eikonal, wide_outputs, grid, gated)}

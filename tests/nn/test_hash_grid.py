@@ -86,7 +86,7 @@ def check_step(grid, x, device, precision, factor=1.0):
     assert_close(model.weights()["0.weight"], moved, precision, "the table")
 
 
-@pytest.mark.parametrize("precision", ["float32", "float64"])
+@pytest.mark.parametrize("precision", ["tf32", "float32", "float64"])
 @pytest.mark.parametrize("dimensions", GRIDS)
 def test_the_encoding_and_its_gradient(device, dimensions, precision):
     check_step(GRIDS[dimensions], points(37, dimensions), device, precision)
@@ -104,9 +104,33 @@ def test_the_finest_level_loses_no_digits(device):
     check_step(nn.HashGrid(3, 2, 2**10, base_resolution=2**21), points(99, 2), device, "float32")
 
 
+@pytest.mark.parametrize("precision", ["tf32", "float32"])
 @pytest.mark.parametrize("factor", [1e-12, 1e12])
-def test_a_gradient_of_any_size(device, factor):
-    check_step(GRIDS[2], points(37, 2), device, "float32", factor)
+def test_a_gradient_of_any_size(device, factor, precision):
+    check_step(GRIDS[2], points(37, 2), device, precision, factor)
+
+
+@pytest.mark.parametrize("precision", ["tf32", "float64"])
+@pytest.mark.parametrize(
+    ("grid", "dimensions"),
+    [(GRIDS[2], 2), (GRIDS[3], 3), (nn.HashGrid(4, 2, 2**17, base_resolution=8, growth=2.3), 3)],
+)
+def test_many_rows(device, grid, dimensions, precision):
+    """On a GPU the levels that fit are then in shared memory, which changes no bit of a look-up."""
+    x = points(40_001, dimensions)
+    y = np.random.default_rng(2).standard_normal((len(x), grid.levels * grid.features), np.float32)
+
+    def moved(device, precision):
+        options = {"optimizer": optim.SGD(1), "device": device, "precision": precision}
+        model, table = with_table([grid], dimensions, **options)
+        np.testing.assert_array_equal(model.predict(x)[:50], model.predict(x[:50]))
+        encoding = model.predict(x)
+        model.minimize(lambda net, x, y: (net(x) * y).sum(), x, y, epochs=1, batch_size=len(x))
+        return encoding, model.weights()["0.weight"] - table
+
+    for found, expected in zip(moved(device, precision), moved("reference", "auto"), strict=True):
+        bound = 1e-10 if precision == "float64" else 2**-13 * abs(expected).max()
+        np.testing.assert_allclose(found, expected, atol=bound, rtol=0)
 
 
 def test_a_high_derivative_trains_the_coarse_levels_too(device):
@@ -123,13 +147,14 @@ def test_a_high_derivative_trains_the_coarse_levels_too(device):
     assert_close(coarsest(device, "float32"), coarsest("reference", "float64"), "float32")
 
 
-def test_many_terms_in_one_entry_do_not_drift(device):
+@pytest.mark.parametrize(("precision", "bound"), [("float32", 1e-5), ("tf32", 1e-4)])
+def test_many_terms_in_one_entry_do_not_drift(device, precision, bound):
     grid, rows = GRIDS[2], 2**17
-    model, table = with_table([grid], 2, optimizer=optim.SGD(1), device=device, precision="float32")
+    model, table = with_table([grid], 2, optimizer=optim.SGD(1), device=device, precision=precision)
     x = np.full((rows, 2), 0.3, np.float32)
     model.minimize(lambda net, x: net(x).sum(1), x, epochs=1, batch_size=rows)
     moved = table - gradient_by_table(grid, table, x[:1], np.ones((1, 18)))
-    np.testing.assert_allclose(model.weights()["0.weight"], moved, atol=1e-5)
+    np.testing.assert_allclose(model.weights()["0.weight"], moved, atol=bound)
 
 
 def test_bfloat16_does_not_round_the_points(device):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from hotloop._graph import ops
 from hotloop._graph.expr import Expr
-from hotloop._graph.formula import Formula, record, record_used, trace
+from hotloop._graph.formula import IDENTITY, Formula, record, record_used, trace
 from hotloop._graph.values import Operand, PartialSums, Tensor, Value, is_vector
 
 # These bound a kernel's size and its arguments.
@@ -75,6 +75,14 @@ def compose(
     written: list[Tensor | PartialSums] = [*produced, *(v for op in maps for v in op.outputs)]
     outputs = tuple(value for value in written if value in needed)
     return ops.Map(*composition.formula([composition[value] for value in outputs]), outputs)
+
+
+def apart_from_epilogue(op: ops.Fused) -> list[ops.Op]:
+    """The producer, which stores its result as it is, and a map of that."""
+    assert isinstance(op.producer.output, Tensor)
+    raw = op.producer.output.like()
+    stored = ops.Fused(replace(op.producer, output=raw), ops.Map(IDENTITY, (raw,), (raw,)))
+    return [stored, replace(op.epilogue, inputs=(raw, *op.epilogue.inputs[1:]))]
 
 
 def with_bias_in_epilogue(op: ops.Fused) -> ops.Fused:

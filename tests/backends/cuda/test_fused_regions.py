@@ -30,10 +30,15 @@ FORMS = {
 
 
 def prefer(monkeypatch, form, block_shape=None):
-    monkeypatch.setattr(
-        Costs, "fused", lambda _, region: np.dot(FORMS[form](region), (100, 1)) - 1e6
-    )
-    if block_shape:
+    """A team needs rows that it can share, and else one warp takes them."""
+    team = block_shape.team if block_shape else 1
+
+    def cost(_, region):
+        return np.dot(FORMS[form](region), (100, 1)) - 1e6 * (1 + (region.flow.team == team))
+
+    monkeypatch.setattr(Costs, "fused", cost)
+    monkeypatch.setattr(search, "_TEAM_SHAPES", (block_shape,) * (team > 1))
+    if block_shape and team == 1:
         monkeypatch.setattr(search, "_BLOCK_SHAPES", (block_shape,))
 
 
@@ -84,6 +89,16 @@ def test_random_fused_networks(device, precision, seed, monkeypatch):
     check_training(device, precision, case, "fused", rows=1031)
 
 
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_random_networks_in_teams(device, precision, seed, monkeypatch):
+    index = seed + PRECISIONS.index(precision)
+    shapes = search._TEAM_SHAPES
+    prefer(monkeypatch, list(FORMS)[index % 3], shapes[seed % len(shapes)])
+    case = cases.draw(seed, widest={"float64": 50, "float32": 80}.get(precision, 140))
+    check_training(device, precision, case, "fused", rows=1031)
+
+
 def check_case(train, device, precision, plan):
     actual = train(device=device, precision=precision, plan=plan)
     assert_within_rounding(actual, lambda: train(device="reference"), precision)
@@ -106,6 +121,14 @@ def test_regions_among_layered_ops(device, precision, form, name, monkeypatch):
     check_case(layered_cases.CASES[name], device, precision, "fused")
 
 
+@pytest.mark.parametrize("name", fused_cases.WIDE_CASES)
+@pytest.mark.parametrize("block_shape", search._TEAM_SHAPES[::2], ids=str)
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_users_networks_in_teams(device, precision, block_shape, name, monkeypatch):
+    prefer(monkeypatch, "whole", block_shape)
+    check_case(fused_cases.WIDE_CASES[name], device, precision, "fused")
+
+
 class Fractions(nn.Module):
     """A row of zeros, after the mean over the batch, gives 0 / 0."""
 
@@ -118,10 +141,12 @@ class Fractions(nn.Module):
         return self.last(h / h.sum(axis=1, keepdims=True))
 
 
-@pytest.mark.parametrize("has_stash", [True, False])
+@pytest.mark.parametrize(
+    ("has_stash", "block_shape"), [(True, None), (False, None), (True, search._TEAM_SHAPES[0])]
+)
 @pytest.mark.parametrize("form", FORMS)
-def test_rows_past_the_batch_reach_no_gradient(device, form, has_stash, monkeypatch):
-    prefer(monkeypatch, form)
+def test_rows_past_the_batch_reach_no_gradient(device, form, has_stash, block_shape, monkeypatch):
+    prefer(monkeypatch, form, block_shape)
     if not has_stash:
         monkeypatch.setattr(limits.Limits, "room_for_each_of", lambda *_: 0)
     x, y = (layered_cases.normal(layered_cases.ROWS, width, seed=width) for width in (6, 2))
@@ -176,7 +201,7 @@ def test_resident_matmuls_of_whole_numbers_are_exact(device, precision, widths, 
 
 @pytest.mark.variants("cuda", "cuda-sm89")
 @pytest.mark.parametrize("precision", PRECISIONS[2:])
-@pytest.mark.parametrize("block_shape", search._BLOCK_SHAPES, ids=str)
+@pytest.mark.parametrize("block_shape", [*search._BLOCK_SHAPES, *search._TEAM_SHAPES], ids=str)
 @pytest.mark.parametrize(
     "widths", [(32, 64, 64, 3), (9, 110, 70, 17), (32, 128, 128, 128, 3)], ids=str
 )

@@ -9,6 +9,7 @@ from hotloop._backends.cuda.cost import Costs
 from hotloop._backends.cuda.fused.job import lower_region
 from hotloop._backends.cuda.fused.layout import FusedRegion
 from hotloop._backends.cuda.fused.search import find_regions, find_whole_pass
+from hotloop._backends.cuda.job import QUICK_TO_COMPILE
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.plan import Plan, make_plan
 from hotloop._backends.cuda.resident.layout import ResidentStep
@@ -19,9 +20,7 @@ from hotloop._backends.cuda.resident.plan import (
 )
 from hotloop._errors import InputError
 
-# A fused region is straight-line code, and 1,000 instructions take about 0.5 s to compile.
 # The longer wait is for a plan that was asked for by name, and for a sweep's grid of members.
-_QUICK_TO_COMPILE = 4200
 _SLOW_TO_COMPILE = 15_000
 _SPILLS_IF_ASKED_FOR = 128  # registers
 _ASKED_FOR = "It was asked for."
@@ -80,14 +79,14 @@ def _fastest(context: Context, members: int, prefers_fused: bool) -> Choice:
     cycles = {"layered": math.inf if prefers_fused else members * layered}
     choices: dict[str, Choice | str] = {}
     if _is_fit(context):
-        step = find_resident_step(context, _SLOW_TO_COMPILE if members > 1 else _QUICK_TO_COMPILE)
+        step = find_resident_step(context, _SLOW_TO_COMPILE if members > 1 else QUICK_TO_COMPILE)
         choices["resident"] = (
             step if isinstance(step, str) else Choice("resident", _RESIDENT, (), step)
         )
         if not isinstance(step, str):
             waves = math.ceil(members / context.limits.multiprocessors)
             cycles["resident"] = waves * costs.resident(step)
-    regions = find_regions(context, costs, _QUICK_TO_COMPILE)
+    regions = find_regions(context, costs, QUICK_TO_COMPILE)
     choices["fused"] = regions if isinstance(regions, str) else Choice("fused", _FUSED, regions)
     if not isinstance(regions, str):
         cycles["fused"] = members * (layered + sum(map(costs.fused, regions)))

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from hotloop._backends.cuda.fused.dataflow import FRAGMENT, fragments, weight_fragments
 from hotloop._backends.cuda.fused.job import spread
 from hotloop._backends.cuda.fused.layout import FusedRegion
+from hotloop._backends.cuda.fused.team_flow import TeamFlow
 from hotloop._backends.cuda.limits import WARP
 from hotloop._backends.cuda.lowering.ahead import find_first_layer
 from hotloop._backends.cuda.lowering.context import Context
@@ -35,6 +36,8 @@ _FETCHING_AN_INSTRUCTION = 0.57  # when a kernel first runs it
 _AN_INSTRUCTION = 2
 _A_RELOAD_FROM_MEMORY = 4900
 _WAIT_A_NODE = 67
+_A_PHASE = 250  # of a team
+_A_READ_A_PHASE = 1000
 _A_MOVED_FRAGMENT = 21  # to or from memory, which all of a multiprocessor's warps queue for
 _SCHEDULERS = 4
 # The fraction of its time in which a warp keeps the others from its scheduler.
@@ -149,10 +152,14 @@ def _iteration(region: FusedRegion, blocks_together: int) -> float:
     def is_from_memory(tensor: Tensor) -> bool:
         return tensor not in region.stashed and tensor.width > FRAGMENT  # a narrow one comes early
 
-    waits = sum(
-        _WAIT_A_NODE + _A_RELOAD_FROM_MEMORY * any(map(is_from_memory, node.reloaded))
-        for node in region.flow.nodes
-    )
+    flow, shape = region.flow, region.block_shape
+    if isinstance(flow, TeamFlow):
+        waits = sum(_A_PHASE + _A_READ_A_PHASE * bool(phase.read) for phase in flow.phases)
+    else:
+        waits = sum(
+            _WAIT_A_NODE + _A_RELOAD_FROM_MEMORY * any(map(is_from_memory, node.reloaded))
+            for node in flow.nodes
+        )
     working = region.flow.fragment_matmuls * region.unit.cycles
     working += region.other_instructions * _AN_INSTRUCTION
     moved = sum(fragments(tensor.width) for tensor in region.in_memory)
@@ -163,6 +170,6 @@ def _iteration(region: FusedRegion, blocks_together: int) -> float:
     )
     return (
         waits
-        + working * slowed(region.block_shape.row_tiles)
+        + working * slowed(shape.row_tiles * shape.team)
         + summing * slowed(region.block_shape.warps)
     )

@@ -16,6 +16,8 @@ from hotloop._graph.values import Gradient, Parameter, PartialSums
 _LEAST_SHARED_BYTES = 8192
 # Keeps a kernel's arguments under CUDA's 4 KB.
 MOST_ARGUMENTS = 500
+# A fused region is straight-line code, and 1,000 instructions take about 0.5 s to compile.
+QUICK_TO_COMPILE = 4200
 SMALL_JOBS = 4  # the blocks on a multiprocessor of a job that needs few registers
 # Stands for run->diverged among a job's reads and writes: an update waits for every loss.
 DIVERGED = "diverged"
@@ -82,6 +84,7 @@ class Job:
     # All that the call reads before it waits for the launch before, if it can do that waiting.
     early_reads: list[Hashable] | None = None
     arguments: list[Argument] = field(default_factory=list)
+    operand_headers: list[str] = field(default_factory=list)  # that its operands' types need
     reads: list[Hashable] = field(default_factory=list)
     writes: list[Hashable] = field(default_factory=list)
     # As soon as its inputs are ready; in the last launch so far; or in a new one, after all.
@@ -90,6 +93,7 @@ class Job:
     cluster: int = 1  # of blocks. Such jobs come first in their launch
     takes_any_threads: bool = False  # so it can run beside a job that has its own count
     block_cycles: float = 0  # roughly, where they may be many
+    instructions: int = 0  # likewise
     covers: Sequence[ops.Op] = ()  # the graph's ops that it runs, or finishes
     tiling: Tiling | None = None
     gradient_parts: list[GradientParts] = field(default_factory=list)
@@ -182,7 +186,8 @@ class Launch:
 
         Jobs that differ only in their arguments share their code.
         """
-        headers = dict.fromkeys(("random.cuh", *(job.header for job in self.jobs)))
+        needed = (header for job in self.jobs for header in (*job.operand_headers, job.header))
+        headers = dict.fromkeys(("random.cuh", *needed))
         parts = [self.preamble, *(f'#include "{header}"' for header in headers)]
         parameters = ["Run* run", "Counters* counters", "const int64* stored_rows"]
         records = ", ".join(parameters)

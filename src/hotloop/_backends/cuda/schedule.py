@@ -4,7 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from hotloop._backends.cuda.job import MOST_ARGUMENTS, Job
+from hotloop._backends.cuda.job import MOST_ARGUMENTS, QUICK_TO_COMPILE, Job
 from hotloop._backends.cuda.limits import THREADS
 from hotloop._graph.values import Parameter
 from hotloop._graph.verifier import InvariantError
@@ -18,15 +18,17 @@ class _Group:
 
     def __init__(self) -> None:
         self.jobs: list[Job] = []
-        self._arguments = 0
+        self._arguments = self._instructions = 0
         self._calls: set[str] = set()
         self._threads: set[int] = set()  # that its jobs are written for
         self._cluster = 1
 
     def has_room_for(self, job: Job) -> bool:
+        is_long = self._instructions + job.instructions > QUICK_TO_COMPILE
         return not self.jobs or (
             not (job.runs_alone or self.jobs[0].runs_alone)
             and self._arguments + 1 + len(job.arguments) <= MOST_ARGUMENTS
+            and not (self._instructions and job.instructions and is_long)
             and len(self._calls) + (job.call not in self._calls) <= _MOST_KINDS_OF_JOB
             and (job.takes_any_threads or self._threads <= {job.threads})
             and len({self._cluster, job.cluster} - {1}) <= 1
@@ -36,6 +38,7 @@ class _Group:
         assert job.threads == THREADS or not job.takes_any_threads
         self.jobs.append(job)
         self._arguments += 1 + len(job.arguments)
+        self._instructions += job.instructions
         self._calls.add(job.call)
         self._cluster = max(self._cluster, job.cluster)
         self._threads.update([] if job.takes_any_threads else [job.threads])

@@ -7,7 +7,7 @@ import numpy as np
 from hotloop._graph import ops
 from hotloop._graph.expr import Expr, Scalar
 from hotloop._graph.formula import record
-from hotloop._graph.lowering.layouts import Axes, Indices, Layout, Placed, varying_axes
+from hotloop._graph.lowering.layouts import Axes, Indices, Layout, Placed, rows_of, varying_axes
 from hotloop._graph.lowering.placement import Placement
 from hotloop._graph.traced import operations as op
 from hotloop._graph.traced.building import number_in
@@ -38,6 +38,9 @@ def _layout_for(at: Placement, node: Node, operands: Sequence[Node]) -> tuple[La
     rank = len(node.shape)
     aligned = [at[each].layout.rows for each in operands if len(each.shape) == rank]
     rows = None if node.has_batch else max((count or 1 for count in aligned), default=1)
+    # What is spread over random points, as a derivative's direction is, has their rows.
+    if rows == 1 and isinstance(node.operation, op.Broadcast) and rows_of(node) in at.row_counts:
+        rows = rows_of(node)
     full = [at[each].layout for each in operands if each.shape == node.shape]
     layout = min((each for each in full if each.rows == rows), default=Layout(rows))
     if axes := layout.axes(node):

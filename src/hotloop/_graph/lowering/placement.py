@@ -31,6 +31,7 @@ class Placement:
         self.ops: list[Op] = []
         self.placed: dict[Node, Placed] = {}
         self.is_dry = is_dry
+        self.row_counts: set[int | None] = set()  # of the tensors so far
         self._parameters = parameters
         self._constants: dict[tuple[FrozenArray, Form, int], Parameter] = {}
         self._converted: dict[tuple[Tensor | Parameter, Layout], Tensor] = {}
@@ -40,6 +41,7 @@ class Placement:
         """Returns its first output."""
         self.ops.append(step)
         assert isinstance(step.writes[0], Tensor)
+        self.row_counts.add(step.writes[0].rows)
         return step.writes[0]
 
     def __getitem__(self, node: Node) -> Placed:

@@ -3,9 +3,10 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from hotloop._backends.cuda.fused.shortcuts import without_last_relus
 from hotloop._backends.cuda.fused.shuffles import take_instructions
@@ -28,6 +29,7 @@ _CROSS_ENTROPY_COST = 50
 _CALL_INSTRUCTIONS = 12  # mostly moves of its operands
 
 Tile = Tensor | PartialSums  # of which a warp holds 16 rows
+Flow = TypeVar("Flow", bound="Dataflow")
 
 
 def fragments(size: int) -> int:
@@ -89,11 +91,13 @@ class RowSum:
 class Dataflow:
     """If it `calls`, each long formula is a function, and else is written out for each value."""
 
+    team = 1  # the warps that share a row tile
+
     def __init__(self, context: Context, region: Sequence[RowOp], calls: bool = False) -> None:
         self.ops = tuple(region)
-        self.called = {op for op in region if calls and _is_worth_a_call(op)}
+        self.called = {op for op in region if calls and self.is_worth_a_call(op)}
         self.rows = extent_of(region[0]).rows
-        self.nodes = tuple(_nodes(region))
+        self.nodes = tuple(self._nodes())
         self.matmuls = [node.matmul for node in self.nodes if node.matmul]
         self.gathers = [op for op in map(ops.unfused, region) if isinstance(op, ops.Gather)]
         self.weights = list(dict.fromkeys(op.weight for op in self.matmuls))
@@ -103,6 +107,37 @@ class Dataflow:
         }
         self.tensors = row_tensors(tensor for op in region for tensor in op.tensors)
         self._context = context
+
+    def _nodes(self) -> Iterator[Node]:
+        """A tensor stays in the registers until the next matmul, and a single column for good."""
+        held: set[Tensor] = set()
+        for op in self.ops:
+            node = Node(op, tuple(t for t in row_tensors(op.reads) if t not in held), matmul_of(op))
+            held.update(node.reloaded)
+            if node.matmul:
+                held = {tensor for tensor in held if tensor.width == 1}
+            held.update(row_tensors(op.writes))
+            yield node
+
+    def share(self, width: int) -> int:
+        """A warp's fragments of such a row."""
+        return math.ceil(fragments(width) / self.team)
+
+    def is_worth_a_call(self, op: RowOp) -> bool:
+        has_own_loop = isinstance(ops.unfused(op), ops.CrossEntropy | ops.RowReduce | ops.Lookup)
+        is_long = not has_own_loop and 4 * _formula_cost(op) > 3 * _CALL_INSTRUCTIONS
+        return is_long and self._vec4s(op) > 2
+
+    def _vec4s(self, op: RowOp) -> int:
+        """That a lane has."""
+        return 2 * (fragments if isinstance(op, ops.Loss) else self.share)(extent_of(op).width)
+
+    def _pointwise_instructions(self, op: RowOp) -> int:
+        """A rough count."""
+        mapped = op.epilogue if isinstance(op, ops.Fused) else op
+        samples = sum(isinstance(value, Sample) for value in op.reads)
+        each = _formula_cost(op) + 12 * samples + len(mapped.tensors) // 2
+        return 4 * self._vec4s(op) * each + _producing_instructions(ops.unfused(op))
 
     @cached_property
     def biases(self) -> list[Parameter]:
@@ -155,24 +190,26 @@ class Dataflow:
     @cached_property
     def fragment_matmuls(self) -> int:
         """How many there are on a warp's way through the region."""
-        return sum(weight_fragments(op.weight) for op in self.matmuls)
+        return sum(fragments(op.tensors[0].width) * self.share(op.output.width) for op in self.matmuls)
 
     @cached_property
     def pointwise_instructions(self) -> int:
         """That a warp executes."""
-        calling = sum(_CALL_INSTRUCTIONS * _vec4s(op) for op in self.called)
-        return sum(map(_pointwise_instructions, self.ops)) + calling
+        calling = sum(_CALL_INSTRUCTIONS * self._vec4s(op) for op in self.called)
+        return sum(map(self._pointwise_instructions, self.ops)) + calling
 
     @cached_property
     def repeated_instructions(self) -> int:
         """Those of them that are no code of their own."""
         functions = {_formula(op): _formula_cost(op) for op in self.called}
-        executed = sum(_formula_cost(op) * _vec4s(op) for op in self.called)
+        executed = sum(_formula_cost(op) * self._vec4s(op) for op in self.called)
         return 4 * (executed - sum(functions.values()))
 
     @cached_property
     def operand_count(self) -> int:
-        return sum(len(op.reads) + len(op.writes) for op in self.ops)
+        """That may each be an argument of the kernel. Most tensors are on chip."""
+        others = (value for op in self.ops for value in op.reads if value not in self.writers)
+        return len(self.tensors) + self.reloads.total() // 2 + sum(1 for _ in others)
 
     def needs_digits(self, tensor: Tensor) -> bool:
         """Whether anything does more with it than multiply it or test its sign."""
@@ -201,18 +238,6 @@ class Dataflow:
         return waiting[::-1]
 
 
-def _nodes(region: Sequence[RowOp]) -> Iterator[Node]:
-    """A tensor stays in the registers until the next matmul, and a single column for good."""
-    held: set[Tensor] = set()
-    for op in region:
-        node = Node(op, tuple(t for t in row_tensors(op.reads) if t not in held), matmul_of(op))
-        held.update(node.reloaded)
-        if node.matmul:
-            held = {tensor for tensor in held if tensor.width == 1}
-        held.update(row_tensors(op.writes))
-        yield node
-
-
 def _is_among(terms: Sequence[ops.BiasGradient], grads: Sequence[Tensor]) -> bool:
     return terms[0].grad in grads and Counter(op.grad for op in terms) <= Counter(grads)
 
@@ -230,20 +255,10 @@ def _needs_digits(op: ops.Op, tensor: Tensor) -> bool:
     return not all(map(op.formula.tests_only_sign, positions))
 
 
-def both_ways(context: Context, region: Sequence[RowOp]) -> list[Dataflow]:
+def both_ways(flow: Callable[..., Flow]) -> list[Flow]:
     """Without calls, which is faster; and with them, if that compiles sooner."""
-    has_calls = any(map(_is_worth_a_call, region))
-    return [Dataflow(context, region, calls) for calls in (False, True)[: 1 + has_calls]]
-
-
-def _is_worth_a_call(op: RowOp) -> bool:
-    has_own_loop = isinstance(ops.unfused(op), ops.CrossEntropy | ops.RowReduce | ops.Lookup)
-    return not has_own_loop and _vec4s(op) > 2 and 4 * _formula_cost(op) > 3 * _CALL_INSTRUCTIONS
-
-
-def _vec4s(op: RowOp) -> int:
-    """That a lane has."""
-    return 2 * fragments(extent_of(op).width)
+    plain = flow()
+    return [plain, flow(calls=True)] if any(map(plain.is_worth_a_call, plain.ops)) else [plain]
 
 
 def _formula(op: RowOp) -> Formula | None:
@@ -255,14 +270,6 @@ def _formula_cost(op: RowOp) -> int:
     if (formula := _formula(op)) is None:
         return _CROSS_ENTROPY_COST
     return formula.cost if isinstance(op, ops.PointwiseLoss) else _cost(formula)
-
-
-def _pointwise_instructions(op: RowOp) -> int:
-    """A rough count."""
-    mapped = op.epilogue if isinstance(op, ops.Fused) else op
-    samples = sum(isinstance(value, Sample) for value in op.reads)
-    each = _formula_cost(op) + 12 * samples + len(mapped.tensors) // 2
-    return 4 * _vec4s(op) * each + _producing_instructions(ops.unfused(op))
 
 
 @functools.lru_cache(maxsize=256)

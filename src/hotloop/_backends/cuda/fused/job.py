@@ -5,6 +5,7 @@ import math
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.fused.layout import NARROW_INPUTS, FusedRegion
 from hotloop._backends.cuda.fused.source import RegionWriter, fetch, loss_sums
+from hotloop._backends.cuda.fused.team_source import TeamWriter
 from hotloop._backends.cuda.job import Job, Scratch, Stored
 from hotloop._backends.cuda.limits import WARP, Limits, enough_parts
 from hotloop._backends.cuda.lowering import rowwise
@@ -32,7 +33,7 @@ def spread(region: FusedRegion, rows: int, precision: str, limits: Limits) -> tu
 def lower_region(context: Context, region: FusedRegion) -> Job:
     flow, shape = region.flow, region.block_shape
     job = _new_job(context, region)
-    writer = RegionWriter(context, region, job)
+    writer = (TeamWriter if shape.team > 1 else RegionWriter)(context, region, job)
     sources = writer.sources("run")
     losses = [op for op in flow.ops if isinstance(op, ops.Loss)]
     lines = [declare_results(context, op) for op in flow.ops if isinstance(op, ops.Scatter)]
@@ -55,22 +56,13 @@ def lower_region(context: Context, region: FusedRegion) -> Job:
         is_narrow = flow.gathers[0].output.width <= NARROW_INPUTS
         loads.insert(0 if is_narrow else len(loads), writer.gather_ahead("index"))
 
-    head = "" if shape.row_tiles == shape.warps else f"if (own_warp() < {shape.row_tiles})"
-    # The barrier's fence waits for loads. Where that holds up idle warps, the gather follows it.
-    late = bool(head and sources and region.sums) and region.uses_warpgroups
-    body = [emitter.braced(head, writer.iteration(bool(sources), "" if late else "next_index"))]
-    if region.sums:
-        body.append(emitter.call("block_barrier", [region.uses_warpgroups]) + ";")
-        if late:
-            body.append(emitter.braced(head, [writer.gather_ahead("next_index")]))
-        body += [*writer.accumulate(), "__syncthreads();"]
     arguments = [
         *("block", row_count(flow.rows), f"BatchOrder({'run, counters' * bool(sources)})"),
         emitter.function("uint32 index", loads),
-        emitter.function("WarpRows warp, uint32 index, uint32 next_index", body),
+        emitter.function("WarpRows warp, uint32 index, uint32 next_index", writer.loop_body()),
     ]
     lines += writer.declare_sums()
-    template = shape.row_tiles, region.uses_warpgroups
+    template = shape.row_tiles, shape.team, region.uses_warpgroups
     lines.append(emitter.call("for_each_iteration", template, *arguments) + ";")
     for index, (each, _, _) in enumerate(region.sums):
         if each.products:
@@ -94,7 +86,7 @@ def _new_job(context: Context, region: FusedRegion) -> Job:
     read = dict.fromkeys(value for op in region.ops for value in op.reads)
     return Job(
         str(region),
-        "fused.cuh",
+        "team.cuh" if flow.team > 1 else "fused.cuh",
         blocks,
         region.shared_bytes,
         WARP * region.block_shape.warps,
@@ -102,6 +94,7 @@ def _new_job(context: Context, region: FusedRegion) -> Job:
         "fused",
         reads=[value for value in read if value not in written],
         writes=[*written],
+        instructions=region.needs.instructions,
         covers=region.ops,
     )
 

@@ -1,6 +1,7 @@
 """Where a fused region keeps each value, and how much of a multiprocessor that takes."""
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,8 +29,8 @@ BANK_BYTES = 128
 VECTOR = "ChipVector"
 _MOST_REGISTERS = 255
 _WARPGROUP = 4
-_LOOP_REGISTERS = 36
-_CALL_REGISTERS = 16
+LOOP_REGISTERS = 36
+CALL_REGISTERS = 16
 _REGISTER_FILE = 1 << 16
 _MOST_WARPS = 16  # on a multiprocessor; more would each get too few registers
 
@@ -44,7 +45,7 @@ class FragmentUnit(NamedTuple):
     bias: str = VECTOR
 
 
-_WARPGROUPS = FragmentUnit("WarpgroupFragments", "Bfloat16", 23, 1, "WarpgroupFragments::Bias")
+WARPGROUPS = FragmentUnit("WarpgroupFragments", "Bfloat16", 23, 1, "WarpgroupFragments::Bias")
 _UNITS = {
     "bfloat16": FragmentUnit("TensorFragments", "Bfloat16", 25, 3),
     "tf32": FragmentUnit("TensorFragments", "ExactTf32", 76, 15),
@@ -53,17 +54,18 @@ _UNITS = {
 }
 
 
-def _unit(precision: str, limits: Limits, warps_together: int) -> FragmentUnit:
+def unit_for(precision: str, limits: Limits, warps_together: int) -> FragmentUnit:
     has_warpgroups = limits.has_warpgroups and warps_together % _WARPGROUP == 0
-    return _WARPGROUPS if has_warpgroups and precision == "bfloat16" else _UNITS[precision]
+    return WARPGROUPS if has_warpgroups and precision == "bfloat16" else _UNITS[precision]
 
 
 @dataclass(frozen=True)
 class BlockShape:
-    """A block's warps. The first `row_tiles` of them have rows, and all compute gradients."""
+    """A block's warps. The first have rows, a `team` for each row tile; all compute gradients."""
 
     warps: int
     row_tiles: int
+    team: int = 1
 
     @property
     def rows(self) -> int:
@@ -121,7 +123,7 @@ def _divide(outputs: int, inputs: int, warps: int, precision: str, limits: Limit
     options = []
     for warps_down in (count for count in (8, 4, 2, 1) if count <= warps):
         down, across = math.ceil(outputs / warps_down), math.ceil(inputs / (warps // warps_down))
-        unit = _unit(precision, limits, warps_down)
+        unit = unit_for(precision, limits, warps_down)
         options.append(WarpGrid(unit, warps_down, math.ceil(inputs / across), down, across))
     return min(options, key=lambda g: (g.down * g.across, g.warps_down * g.warps_across, g.down))
 
@@ -202,7 +204,8 @@ class FusedRegion:
         firsts = [each.sum.ops[0] for each in self.sums if each.sum.ops]
         if names := [op.output.parameter.name for op in firsts]:
             text += f", with the gradients of {', '.join(names)}"
-        return f"{text}, {self.block_shape.rows} rows at a time"
+        text += f", {self.block_shape.rows} rows at a time"
+        return text + f" in teams of {self.flow.team} warps" * (self.flow.team > 1)
 
     @cached_property
     def ops(self) -> tuple[ops.Op, ...]:
@@ -226,14 +229,14 @@ class FusedRegion:
 
     @property
     def uses_warpgroups(self) -> bool:
-        return _WARPGROUPS in (self.unit, *(each.grid.unit for each in self.sums))
+        return WARPGROUPS in (self.unit, *(each.grid.unit for each in self.sums))
 
     @cached_property
     def other_instructions(self) -> int:
         """On a warp's way: the formulas, and moving fragments to and from memory and the stash."""
         flow, on_chip, in_memory = self.flow, {slot.value for slot in self.offsets}, self.in_memory
         return flow.pointwise_instructions + sum(
-            fragments(tile.width) * (4 * (tile in on_chip) + 12 * (tile in in_memory))
+            flow.share(tile.width) * (4 * (tile in on_chip) + 12 * (tile in in_memory))
             for tile in (*flow.writers, *flow.reloads.elements())
         )
 
@@ -260,7 +263,10 @@ class Layouts:
         self.flow, self._context = flow, context
         self._elements = Elements(context, flow)
         self._real_size = context.unit.sum_itemsize
-        self._registers = list(map(self._node_registers, flow.nodes, flow.bystanders))
+
+    @cached_property
+    def _registers(self) -> list[tuple[int, list[tuple[Tensor, int]]]]:
+        return list(map(self._node_registers, self.flow.nodes, self.flow.bystanders))
 
     def lay_out(
         self, gradients: Sequence[RowSum], block_shape: BlockShape, spare_bytes: float
@@ -270,29 +276,17 @@ class Layouts:
         What only the region reads again is stashed too, while the total is within `spare_bytes`.
         """
         context, flow, elements = self._context, self.flow, self._elements
-        unit = _unit(context.precision, context.limits, block_shape.row_tiles)
-        offsets: dict[Slot, int] = {}
-        shared_bytes = 0
-
-        def place(slot: Slot, count: int, limit: float = math.inf) -> bool:
-            nonlocal shared_bytes
-            itemsize = {"Bfloat16": 2, _WARPGROUPS.bias: 16}.get(slot.kind, self._real_size)
-            if slot not in offsets and shared_bytes + count * itemsize <= limit:
-                offsets[slot] = shared_bytes
-                shared_bytes += round_up(count * itemsize, BANK_BYTES)
-            return slot in offsets
+        unit = unit_for(context.precision, context.limits, block_shape.row_tiles)
+        offsets, shared_bytes = self._parameters(unit)
 
         def stash(tile: Tile, element: str, limit: float = math.inf) -> bool:
-            count = block_shape.rows * round_up(tile.width, FRAGMENT)
-            return place(Slot(tile, element), count, limit)
+            nonlocal shared_bytes
+            nbytes = self._stash_bytes(slot := Slot(tile, element), block_shape)
+            if slot not in offsets and shared_bytes + nbytes <= limit:
+                offsets[slot] = shared_bytes
+                shared_bytes += nbytes
+            return slot in offsets
 
-        # Biases go first, since compute-sanitizer takes a warpgroup to read twice a bias's bytes.
-        for bias in flow.biases:
-            place(Slot(bias, unit.bias), round_up(bias.size, FRAGMENT))
-        for vector in flow.vectors:
-            place(Slot(vector, VECTOR), round_up(vector.width, FRAGMENT))
-        for weight in flow.weights:
-            place(Slot(weight, unit.element), FRAGMENT * FRAGMENT * weight_fragments(weight))
         sums = self._accumulators([*gradients, *flow.partial_sums], block_shape.warps)
         tiles = dict.fromkeys(tile for each in sums for term in each.sum.terms for tile in term)
         for_sums = [Slot(tile, elements.for_matmuls(tile)) for tile in tiles]
@@ -327,11 +321,28 @@ class Layouts:
             frozenset(stashed),
             frozenset(reused),
             shared_bytes,
-            _LOOP_REGISTERS + working + ahead + _CALL_REGISTERS * bool(flow.called),
+            LOOP_REGISTERS + working + ahead + CALL_REGISTERS * bool(flow.called),
             sum(each.grid.sums for each in sums) * self._real_size // 4,
             ahead > 0,
             context.graph.kept,
         )
+
+    def _bytes(self, slot: Slot, count: int) -> int:
+        itemsize = {"Bfloat16": 2, WARPGROUPS.bias: 16}.get(slot.kind, self._real_size)
+        return round_up(count * itemsize, BANK_BYTES)
+
+    def _stash_bytes(self, slot: Slot, block_shape: BlockShape) -> int:
+        return self._bytes(slot, block_shape.rows * round_up(slot.value.width, FRAGMENT))
+
+    def _parameters(self, unit: FragmentUnit) -> tuple[dict[Slot, int], int]:
+        """Their offsets, and the end of the last."""
+        # Biases go first, since compute-sanitizer takes a warpgroup to read twice a bias's bytes.
+        counts = {Slot(b, unit.bias): round_up(b.size, FRAGMENT) for b in self.flow.biases}
+        counts |= {Slot(v, VECTOR): round_up(v.width, FRAGMENT) for v in self.flow.vectors}
+        for weight in self.flow.weights:
+            counts[Slot(weight, unit.element)] = FRAGMENT * FRAGMENT * weight_fragments(weight)
+        *starts, end = itertools.accumulate(map(self._bytes, counts, counts.values()), initial=0)
+        return dict(zip(counts, starts, strict=True)), end
 
     def _free_until_read(self, own: Slot, for_sums: Sequence[Slot]) -> Slot | None:
         """The first slot of that size that is written only after the last reload of `own`.
@@ -355,7 +366,7 @@ class Layouts:
         context, accumulators, first = self._context, [], 0
         for each in sums:
             grid = _divide(*map(fragments, each.shape), warps, context.precision, context.limits)
-            first -= first % (_WARPGROUP if grid.unit == _WARPGROUPS else 1)
+            first -= first % (_WARPGROUP if grid.unit == WARPGROUPS else 1)
             accumulators.append(Accumulator(each, grid, first))
             first = (first + grid.warps_down * grid.warps_across) % warps
         return tuple(accumulators)

@@ -2,9 +2,11 @@
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from hotloop._backends.cuda.cost import Costs
 from hotloop._backends.cuda.fused.dataflow import Dataflow, RowSum, both_ways, fragments
@@ -15,7 +17,10 @@ from hotloop._backends.cuda.fused.structure import (
     growing_parts,
     is_worth_a_kernel,
     largest_regions,
+    matmul_of,
 )
+from hotloop._backends.cuda.fused.team_flow import TeamFlow
+from hotloop._backends.cuda.fused.team_layout import TeamLayouts
 from hotloop._backends.cuda.job import MOST_ARGUMENTS
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.memory import format_bytes
@@ -27,9 +32,17 @@ _BLOCK_SHAPES = (
     BlockShape(8, 2),
     BlockShape(8, 1),
 )
+_TEAM_SHAPES = (
+    BlockShape(8, 4, 2),
+    BlockShape(8, 2, 4),
+    BlockShape(4, 1, 4),
+    BlockShape(8, 1, 8),
+)
 # Without gradients, the block shape is the same for any number of rows: the first that fits.
 _INFERENCE_BLOCK_SHAPES = (BlockShape(16, 16), BlockShape(8, 8))
 _MOST_ROWS_ALONE = 1024
+# An equation takes so many steps, and gains so much in each, that it may compile for longer.
+_FOR_DERIVATIVES = 2
 
 
 def obstacle(
@@ -57,13 +70,15 @@ def find_regions(context: Context, costs: Costs, most_instructions: int) -> list
     largest = [
         each for stage in stages for each in largest_regions(stage) if is_worth_a_kernel(each)
     ]
-    # They share the time to compile, so those with the most work go first.
+    most_instructions *= _FOR_DERIVATIVES if any(map(_carries_derivatives, largest)) else 1
+    # Two can compile side by side. More share that time, so those with the most work go first.
+    spare = 2 * most_instructions
     largest.sort(key=lambda each: -len(each) * (extent_of(each[0]).rows or context.tiled_rows))
     for index, each in enumerate(largest):
-        best = _best_part(context, costs, each, most_instructions)
+        best = _best_part(context, costs, each, min(spare, most_instructions))
         if isinstance(best, FusedRegion):
             found.append(best)
-            most_instructions -= best.needs.instructions * (costs.fused(best) < 0)
+            spare -= best.needs.instructions * (costs.fused(best) < 0)
         elif index == 0:
             reason = best
     if not found:
@@ -71,32 +86,61 @@ def find_regions(context: Context, costs: Costs, most_instructions: int) -> list
     return [region for region in found if costs.fused(region) < 0] or [min(found, key=costs.fused)]
 
 
+def _carries_derivatives(region: Sequence[RowOp]) -> bool:
+    """Whether each weight has more than a matmul and its gradient, on average."""
+    weights = [matmul.weight for matmul in map(matmul_of, region) if matmul]
+    return len(weights) > 2 * len(set(weights))
+
+
 def _best_part(
     context: Context, costs: Costs, largest: Sequence[RowOp], most_instructions: int
 ) -> FusedRegion | str:
     candidates: list[FusedRegion] = []
     problem = None
-    for part in growing_parts(largest):
-        problems = []
-        for flow in both_ways(context, part):
-            layouts, has_sums = Layouts(context, flow), bool(flow.gradients or flow.partial_sums)
-            bare = layouts.lay_out([], _INFERENCE_BLOCK_SHAPES[-1], 0)
-            problems.append(problem := obstacle(context, bare, bare.needs, most_instructions))
-            block_shapes = _BLOCK_SHAPES if has_sums else _INFERENCE_BLOCK_SHAPES
-            fitting = [
-                region
-                for block_shape in (() if problem else block_shapes)
-                for region in _forms(context, layouts, block_shape, most_instructions)
-            ]
-            candidates += fitting if has_sums else fitting[:1]
-            whole = layouts.lay_out(flow.gradients, block_shapes[0], 0)
-            if whole.needs.instructions <= most_instructions:  # so calls would gain nothing
+    widest = max(fragments(extent_of(op).width) for op in largest)
+    for team in (1, *dict.fromkeys(s.team for s in _TEAM_SHAPES if s.team < 2 * widest)):
+        for part in growing_parts(largest):
+            found = _of_part(context, part, team, most_instructions)
+            if isinstance(found, str):
+                problem = problem or found
                 break
-        if all(problems):
-            break
+            candidates += found
     if not candidates:
         return f"even its last layer {problem or 'would not fit a block'}"
     return min(candidates, key=costs.fused)
+
+
+def _of_part(
+    context: Context, part: Sequence[RowOp], team: int, most_instructions: int
+) -> list[FusedRegion] | str:
+    """Its forms, or else why no larger part can fit either."""
+    found: list[FusedRegion] = []
+    problems = []
+    for layouts in _ways(context, part, team):
+        flow = layouts.flow
+        has_sums = bool(flow.gradients or flow.partial_sums)
+        block_shapes: Sequence[BlockShape] = _BLOCK_SHAPES if has_sums else _INFERENCE_BLOCK_SHAPES
+        smallest = _INFERENCE_BLOCK_SHAPES[-1]
+        if team > 1:
+            block_shapes = [shape for shape in _TEAM_SHAPES if shape.team == team and has_sums]
+            smallest = BlockShape(team, 1, team)
+        bare = layouts.lay_out([], smallest, 0)
+        problems.append(problem := obstacle(context, bare, bare.needs, most_instructions))
+        if problem or not block_shapes:
+            continue
+        forms = [_forms(context, layouts, shape, most_instructions) for shape in block_shapes]
+        found += itertools.islice(itertools.chain(*forms), None if has_sums else 1)
+        whole = layouts.lay_out(flow.gradients, block_shapes[0], 0)
+        if whole.needs.instructions <= most_instructions:  # so calls would gain nothing
+            break
+    return problems[-1] or found if all(problems) else found
+
+
+def _ways(context: Context, part: Sequence[RowOp], team: int) -> list[Layouts]:
+    if team == 1:
+        return [Layouts(context, flow) for flow in both_ways(partial(Dataflow, context, part))]
+    flows = both_ways(partial(TeamFlow, context, part, team))
+    return [TeamLayouts(context, flow) for flow in flows]
 
 
 def _forms(

@@ -9,7 +9,7 @@ from typing import cast
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.fused import padding, shuffles
 from hotloop._backends.cuda.fused.dataflow import FRAGMENT, Node, Tile, weight_fragments
-from hotloop._backends.cuda.fused.layout import VECTOR, FusedRegion, Slot
+from hotloop._backends.cuda.fused.layout import VECTOR, Accumulator, FusedRegion, Slot
 from hotloop._backends.cuda.fused.shortcuts import without_last_relus
 from hotloop._backends.cuda.fused.structure import RowOp, extent_of
 from hotloop._backends.cuda.job import Job
@@ -71,6 +71,8 @@ class RegionWriter:
     `weight_sum`. `job` gets their run-time arguments.
     """
 
+    _worker = "warp"
+
     def __init__(self, context: Context, region: FusedRegion, job: Job) -> None:
         self._context, self._region, self._flow = context, region, region.flow
         self._memory = InMemory(context, job)
@@ -90,10 +92,24 @@ class RegionWriter:
         return [f"{kind} sum{index};" for index, kind in enumerate(self._region.sums)]
 
     def declare_ahead(self) -> str:
-        return f"RowTile<Real, {self._gathers[0].output.width}> ahead;"
+        return f"{self._tile_type('Real', self._gathers[0].output)} ahead;"
 
     def gather_ahead(self, index: str) -> str:
-        return f"ahead = gather_row_tile(source0, {index});"
+        return f"ahead = {self._gathered(self._gathers[0], index)};"
+
+    def loop_body(self) -> list[str]:
+        """In the fused plan, with `next_index`."""
+        region, shape, gathers = self._region, self._region.block_shape, bool(self._gathers)
+        head = "" if shape.row_tiles == shape.warps else f"if (own_warp() < {shape.row_tiles})"
+        # The barrier's fence waits for loads. Where that holds up idle warps, the gather follows it.
+        late = bool(head and gathers and region.sums) and region.uses_warpgroups
+        body = [emitter.braced(head, self.iteration(gathers, "" if late else "next_index"))]
+        if region.sums:
+            body.append(barrier(region.uses_warpgroups))
+            if late:
+                body.append(emitter.braced(head, [self.gather_ahead("next_index")]))
+            body += [*self.accumulate(), "__syncthreads();"]
+        return body
 
     def iteration(self, gathers_ahead: bool, next_index: str = "") -> list[str]:
         """Takes a warp's rows through the region, and leaves in the stash what the sums need.
@@ -125,17 +141,20 @@ class RegionWriter:
 
     def accumulate(self) -> list[str]:
         """Follows a barrier."""
-        lines, row_tiles = [], self._region.block_shape.row_tiles
-        for index, (each, _, _) in enumerate(self._region.sums):
-            pending = Counter(each.vector_terms)
-            for op in each.products:
-                operands = map(self._for_sums, (op.grad, op.input))
+        return [line for _, _, line in self._accumulations()]
+
+    def _accumulations(self) -> Iterator[tuple[Accumulator, Sequence[Tile], str]]:
+        """Each term's sum, its factors, and its statement."""
+        row_tiles = self._region.block_shape.row_tiles
+        for index, each in enumerate(self._region.sums):
+            pending = Counter(each.sum.vector_terms)
+            for op in each.sum.products:
+                operands = map(self._for_sums, factors := (op.grad, op.input))
                 call = emitter.call("accumulate", [row_tiles, pending[op.grad] > 0], *operands)
-                lines.append(f"sum{index}.{call};")
+                yield each, factors, f"sum{index}.{call};"
                 pending[op.grad] -= 1
             for tile in (+pending).elements():
-                lines.append(f"sum{index}.accumulate<{row_tiles}>({self._for_sums(tile)});")
-        return lines
+                yield each, [tile], f"sum{index}.accumulate<{row_tiles}>({self._for_sums(tile)});"
 
     def _clear_rows_past(self) -> list[str]:
         region = self._region
@@ -169,21 +188,36 @@ class RegionWriter:
         yield from (self._unstash(slot) for slot in stashed if slot not in late)
         yield from self._produce(ops.unfused(op))
         yield from map(self._unstash, late)
+        yield from self._finish(op)
+
+    def _finish(self, op: RowOp) -> Iterator[str]:
+        """Computes its results, and puts them wherever they are needed."""
         outputs = [value for value in op.writes if isinstance(value, Tile)]
-        for tile in outputs:
-            kind = f"RowTile<{elements.in_registers(tile)}, {tile.width}>"
-            yield f"auto {self._new(tile)} = {kind}::zeros();"
-        yield from self._compute(op)
+        yield from self._results(op, outputs)
         for tile in outputs:
             yield from self._stash(tile)
-            if isinstance(tile, Tensor) and tile in region.in_memory:
-                arguments = "warp", self._rows, self._memory(tile), self._row_tiles[tile]
-                yield emitter.call("write_row_tile", [], *arguments) + ";"
+            if isinstance(tile, Tensor) and tile in self._region.in_memory:
+                yield self._write(tile)
+
+    def _results(self, op: RowOp, outputs: Sequence[Tile]) -> Iterator[str]:
+        for tile in outputs:
+            kind = self._tile_type(self._region.elements.in_registers(tile), tile)
+            yield f"auto {self._new(tile)} = {kind}::zeros();"
+        yield from self._compute(op)
+
+    def _tile_type(self, element: str, tile: Tile) -> str:
+        return f"RowTile<{element}, {tile.width}>"
+
+    def _write(self, tensor: Tensor) -> str:
+        arguments = "warp", self._rows, self._memory(tensor), self._row_tiles[tensor]
+        return emitter.call("write_row_tile", [], *arguments) + ";"
 
     def _gather(self, op: ops.Gather) -> Iterator[str]:
         if op not in self._row_tiles:
-            source = f"source{self._gathers.index(op)}"
-            yield f"const auto {self._new(op, 'gathered')} = gather_row_tile({source}, index);"
+            yield f"const auto {self._new(op, 'gathered')} = {self._gathered(op, 'index')};"
+
+    def _gathered(self, op: ops.Gather, index: str) -> str:
+        return f"gather_row_tile(source{self._gathers.index(op)}, {index})"
 
     def _read(self, tensor: Tensor) -> Iterator[str]:
         # Only sums care about the rows past the batch. Another warp may not have written the last.
@@ -214,12 +248,19 @@ class RegionWriter:
         elif isinstance(op, ops.Take):
             yield from self._take(op)
         elif isinstance(op, ops.Matmul):
-            unit, bias = self._region.unit, op.bias if isinstance(op, ops.Dense) else None
-            start = self._on_chip(bias, unit.bias) if bias else "Zeros{}"
-            operands = start, self._row_tiles[op.tensors[0]], self._on_chip(op.weight, unit.element)
-            template = [unit.name, isinstance(op, ops.Dense), op.output.width]
-            matmul = emitter.call("fused_matmul", template, *operands)
-            yield f"const auto {self._new(op, 'matmul')} = {matmul};"
+            template = [self._region.unit.name, isinstance(op, ops.Dense), op.output.width]
+            operands = self._start(op), self._row_tiles[op.tensors[0]], self._weight(op)
+            yield f"const auto {self._new(op, 'matmul')} = {self._matmul(template, *operands)};"
+
+    def _matmul(self, template: Sequence[object], *operands: str) -> str:
+        return emitter.call("fused_matmul", template, *operands)
+
+    def _start(self, op: ops.Matmul) -> str:
+        bias = op.bias if isinstance(op, ops.Dense) else None
+        return self._on_chip(bias, self._region.unit.bias) if bias else "Zeros{}"
+
+    def _weight(self, op: ops.Matmul) -> str:
+        return self._on_chip(op.weight, self._region.unit.element)
 
     def _take(self, op: ops.Take) -> Iterator[str]:
         taken, pulled = self._new(op, "taken"), dict[shuffles.Pull, str]()
@@ -259,25 +300,26 @@ class RegionWriter:
                 yield f"const OneColumn {variable}(warp, {name(value)});"
                 own[value] = variable
         if isinstance(op, ops.Scatter):
-            yield pointwise.scatter_call(self._context, name, op, "warp") + ";"
+            yield pointwise.scatter_call(self._context, name, op, self._worker) + ";"
         elif isinstance(op, ops.Loss):
             call = rowwise.loss_call(name, op, _LANES_A_ROW, "warp", self._rows, statements)
-            yield f"add_to({loss_sums(op)}, {call});"
+            yield f"add_to({loss_sums(op)}, {self._counted(call)});"
         elif isinstance(op, ops.Map):
-            yield (
-                pointwise.map_call(name, self._shortened(op, own), "warp", self._rows, statements)
-                + ";"
-            )
+            mapped = self._shortened(op, own)
+            yield pointwise.map_call(name, mapped, self._worker, self._rows, statements) + ";"
         else:
             fused = ops.Fused(op.producer, self._shortened(op.epilogue, own))
             if isinstance(op.producer, ops.RowReduce):
                 call = rowwise.row_reduce_call(name, fused, _LANES_A_ROW, "warp", "kAllRows")
             elif isinstance(op.producer, ops.Lookup):
-                call = lookup_call(name, fused, "warp", self._rows)
+                call = lookup_call(name, fused, self._worker, self._rows)
             else:
                 epilogue = pointwise.epilogue_function(name, fused.epilogue, statements)
-                call = emitter.call("finish", [], "warp", self._row_tiles[op.producer], epilogue)
+                call = emitter.call("finish", [], self._worker, self._row_tiles[op.producer], epilogue)
             yield f"{call};"
+
+    def _counted(self, sums: str) -> str:
+        return sums
 
     def _single_columns(self, op: RowOp) -> list[Operand]:
         """Its operands that have one value a row."""
@@ -295,6 +337,10 @@ class RegionWriter:
             plain = self._row_tiles[tile]
             names[output] = f"Rectifying<decltype({plain})>{{{plain}}}" if is_relu else plain
         return ops.Map(formula, op.inputs, outputs)
+
+
+def barrier(for_warpgroups: bool) -> str:
+    return emitter.call("block_barrier", [for_warpgroups]) + ";"
 
 
 def loss_sums(op: ops.Loss) -> str:

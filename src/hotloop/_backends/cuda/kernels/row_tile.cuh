@@ -3,6 +3,7 @@
 // Rows past the batch repeat its last, so their values are as finite as that one's.
 #pragma once
 
+#include "column_major.cuh"
 #include "fragment_matmul.cuh"
 
 // As a count of rows, it lets those past the batch be computed too.
@@ -183,5 +184,52 @@ INLINE RowTile<T, Matrix::kWidth> read_row_tile(WarpRows warp, int rows, Matrix 
               matrix.at(row, own_column(0)) + kFragmentSize * column.slot,
               row < rows && is_within_stride<Matrix>(column));
   });
+  return row_tile;
+}
+
+// A lane's two rows are neighbours there. Its padding takes the second, if that is past the batch.
+template <class T, class Stored, int kWidth>
+INLINE void write_fragment(const Fragment<T>& fragment, ColumnMajor<Stored, kWidth> matrix,
+                           int rows, WarpRows warp, int across) {
+  const Vec4<Real> upper = fragment.load(0);
+  const Vec4<Real> lower = fragment.load(1);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int column = own_column(across) + i;
+    if (warp.row(0) < rows && (kWidth % kFragmentSize == 0 || column < kWidth)) {
+      store_pair(matrix.at(warp.row(0), column), upper[i], lower[i]);
+    }
+  }
+}
+
+// Rows past the batch read as its last.
+template <class T, class Stored, int kWidth>
+INLINE Fragment<T> read_fragment(ColumnMajor<Stored, kWidth> matrix, int rows, WarpRows warp,
+                                 int across) {
+  Fragment<T> fragment;
+#pragma unroll
+  for (int slot = 0; slot < 2; ++slot) {
+    fragment.store(slot, matrix.load(min(warp.row(slot).value, rows - 1), own_column(across)));
+  }
+  return fragment;
+}
+
+template <class Stored, int kWidth, class Held>
+INLINE void write_row_tile(WarpRows warp, int rows, ColumnMajor<Stored, kWidth> matrix,
+                           const Held& row_tile) {
+#pragma unroll
+  for (int across = 0; across < Held::kFragments; ++across) {
+    write_fragment(row_tile.fragments[across], matrix, rows, warp, across);
+  }
+}
+
+template <class T, bool kRepeatsLast, class Stored, int kWidth>
+INLINE RowTile<T, kWidth> read_row_tile(WarpRows warp, int rows,
+                                        ColumnMajor<Stored, kWidth> matrix) {
+  RowTile<T, kWidth> row_tile;
+#pragma unroll
+  for (int across = 0; across < row_tile.kFragments; ++across) {
+    row_tile.fragments[across] = read_fragment<T>(matrix, rows, warp, across);
+  }
   return row_tile;
 }

@@ -9,10 +9,11 @@ from functools import cached_property
 from hotloop._backends.cuda import emitter, tiling
 from hotloop._backends.cuda.job import Scratch
 from hotloop._backends.cuda.limits import THREADS, Limits
-from hotloop._backends.cuda.lowering import rewrites, rounding, writers
+from hotloop._backends.cuda.lowering import column_major, rewrites, rounding, writers
 from hotloop._backends.cuda.lowering.rules import Rules
 from hotloop._backends.cuda.rows import stride
 from hotloop._backends.layout import Layout
+from hotloop._backends.memory import round_up
 from hotloop._backends.tasks import Setting
 from hotloop._errors import InputError
 from hotloop._graph import ops
@@ -143,6 +144,10 @@ class Context:
             if isinstance(op, ops.MaxPool) and op.output_choices
         }
 
+    @cached_property
+    def column_major(self) -> frozenset[Tensor]:
+        return column_major.tensors_of(self.graph)
+
     def kind(self, tensor: Tensor) -> str:
         """The type of its elements in memory."""
         kind = "Bfloat16" if tensor in self.rounded_tensors else "Real"
@@ -152,8 +157,10 @@ class Context:
         if isinstance(value, Scratch):
             return value.nbytes
         itemsizes = {"uint8": 1, "Bfloat16": 2, "int": 4, "Real": self.unit.sum_itemsize}
-        elements = self.matrix_rows(value.rows, value.pixels) * stride(value.width)
-        return elements * itemsizes[self.kind(value)]
+        rows, width = self.matrix_rows(value.rows, value.pixels), stride(value.width)
+        if value in self.column_major:
+            rows, width = round_up(rows, column_major.BAND_ROWS), value.width
+        return rows * width * itemsizes[self.kind(value)]
 
     def blocks_for(self, threads: int) -> int:
         """For a job whose threads loop until the work is done."""
@@ -187,5 +194,7 @@ def make_context(
             raise InputError(f"on a GPU, {what} of this model has at most {most_rows:,} rows")
     layout = layout.including(graph.constants)
     graph, exact = rewrites.for_kernels(graph, precision)
-    rounded = rounding.rounded_tensors(graph, exact) if precision == "bfloat16" else frozenset()
+    rounded: frozenset[Tensor] = frozenset()
+    if precision == "bfloat16":
+        rounded = column_major.with_rounded(graph, rounding.rounded_tensors(graph, exact))
     return Context(graph, capacity, layout, precision, limits, exact, rounded, tile)

@@ -7,6 +7,7 @@ from hotloop._backends.cuda.lowering import (
     convolution,
     dense,
     grid,
+    grid_gradient,
     lookup,
     pointwise,
     reduction,
@@ -40,7 +41,7 @@ def lower_op(
         case ops.LookupGradient():
             return lookup.lookup_gradient(context, op)
         case ops.GridGradient():
-            return grid.gradient(context, op)
+            return grid_gradient.gradient(context, op)
         case ops.Take():
             return [take.take_gradient(context, op)]
         case ops.Reduce():

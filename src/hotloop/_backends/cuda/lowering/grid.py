@@ -4,20 +4,21 @@ import math
 
 import numpy as np
 
-from hotloop._backends.cuda import emitter
-from hotloop._backends.cuda.job import Job, job_for
+from hotloop._backends.cuda.job import SMALL_JOBS, Job, job_for
+from hotloop._backends.cuda.limits import THREADS
 from hotloop._backends.cuda.lowering.context import Context
-from hotloop._backends.cuda.lowering.lookup import FixedPointSums
-from hotloop._backends.cuda.lowering.operands import InMemory
-from hotloop._backends.cuda.lowering.row_loop import loop_over_rows
+from hotloop._backends.cuda.lowering.operands import InMemory, row_count
 from hotloop._graph import ops
 from hotloop._graph.grid import Grid
 from hotloop._graph.values import FrozenArray
 
 _HEADER = "grid.cuh"
+_THREADS_ON_CHIP = 1024  # since one block fills a multiprocessor's shared memory
+_LEAST_ROWS_ON_CHIP = 1 << 15  # fewer do not repay moving the levels there
+_ROWS_A_THREAD = 4
 
 
-def _hash_grid(job: Job, grid: Grid) -> str:
+def hash_grid(job: Job, grid: Grid) -> str:
     levels = [
         (int(np.float32(scale).view(np.int32)), 0 if is_hashed else resolution, entries, first)
         for scale, resolution, entries, first, is_hashed in grid.levels
@@ -28,32 +29,47 @@ def _hash_grid(job: Job, grid: Grid) -> str:
     return f"HashGrid<{', '.join(map(str, template))}>{{{pointer}}}"
 
 
+def columns_on_chip(context: Context, grid: Grid, rows: int) -> int:
+    """How many of the first each fit in shared memory, if that pays."""
+    most = context.limits.shared_bytes // context.unit.sum_itemsize
+    fitting = next((n for n, level in enumerate(grid.levels) if level.entries > most), None)
+    levels = len(grid.levels) if fitting is None else fitting
+    return levels * grid.features if rows >= _LEAST_ROWS_ON_CHIP else 0
+
+
+def spread_on_chip(context: Context, job: Job, grid: Grid, columns: int) -> str:
+    """With a task for each of so many columns. Returns the argument `parts`."""
+    entries = max(level.entries for level in grid.levels[: columns // grid.features])
+    parts = max(1, context.limits.multiprocessors // columns)
+    job.title += " in shared memory"
+    job.blocks, job.shared_bytes = columns * parts, entries * context.unit.sum_itemsize
+    job.threads, job.blocks_a_multiprocessor = _THREADS_ON_CHIP, 1
+    return job.argument("int", parts)
+
+
+def spread(job: Job, tasks: int, threads: int) -> str:
+    """Each task has work for so many threads. Returns the argument `parts`."""
+    parts = math.ceil(threads / (THREADS * _ROWS_A_THREAD))
+    job.blocks, job.blocks_a_multiprocessor = tasks * parts, SMALL_JOBS
+    return job.argument("int", parts)
+
+
+def run_length(grid: Grid) -> int:
+    """The columns that lie side by side in every entry, and can be loaded at once."""
+    return math.gcd(grid.features, 4)
+
+
 def blend(context: Context, op: ops.Fused) -> Job:
     producer, job = op.producer, job_for(op, _HEADER)
     assert isinstance(producer, ops.GridLookup)
-    name, grid = InMemory(context, job), producer.grid
-    operands = _hash_grid(job, grid), name(producer.points), name.pointer(producer.table)
-    blending = emitter.call("blending", [grid.width], *operands)
-    return loop_over_rows(context, job, op.epilogue, "grid", blending, 2 << grid.dimensions)
-
-
-def _headroom(grid: Grid) -> int:
-    """The bits by which the magnitudes of a point's weights can add up to more than 1."""
-    derived = (axis for axis, order in enumerate(grid.orders) if order)
-    return math.ceil(sum(math.log2(2 * sum(map(abs, grid.coefficients(n)))) for n in derived))
-
-
-def gradient(context: Context, op: ops.GridGradient) -> list[Job]:
-    def scale(job: Job, plain: str) -> str:
-        headroom = job.argument("int", _headroom(op.grid))
-        return emitter.call("with_headroom", [op.grid.dimensions], plain, headroom)
-
-    sums = FixedPointSums(context, op, _HEADER, scale)
-    add = sums.adding_job()
-    operands = _hash_grid(add, op.grid), *map(InMemory(context, add), (op.points, op.grad))
-    add.calling("add_grid_gradients", [], "block", sums.terms, *operands, *sums.arguments(add))
-    last, arguments = sums.converting_job()
-    last.calling(
-        "grid_gradient", [len(op.grid.levels)], "block", _hash_grid(last, op.grid), *arguments
-    )
-    return [*sums.first_jobs(), add, last]
+    name, grid, points = InMemory(context, job), producer.grid, producer.points
+    rows = context.matrix_rows(points.rows, points.pixels)
+    if columns_on_chip(context, grid, rows) == grid.width:
+        function, template = "blend_on_chip", []
+        parts = spread_on_chip(context, job, grid, grid.width)
+    else:
+        function, template = "blend", [run_length(grid)]
+        parts = spread(job, grid.width // run_length(grid), rows)
+    operands = name(points), name.pointer(producer.table), name(op.tensors[-1])
+    count = row_count(points.rows, points.pixels)
+    return job.calling(function, template, "block", count, parts, hash_grid(job, grid), *operands)

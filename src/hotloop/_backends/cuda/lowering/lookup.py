@@ -1,7 +1,7 @@
 """The jobs of lookup.cuh."""
 
 import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.job import SMALL_JOBS, Job, Scratch, job_for
@@ -15,6 +15,7 @@ from hotloop._backends.cuda.rows import stride
 from hotloop._graph import ops
 
 _HEADER = "lookup.cuh"
+_TableGradient = ops.LookupGradient | ops.GridGradient
 
 
 def lookup_call(name: Namer, op: ops.Fused, worker: str, rows: str) -> str:
@@ -38,38 +39,23 @@ def lookup(context: Context, op: ops.Fused) -> Job:
     return job
 
 
-class FixedPointSums:
-    """The jobs that sum a table's gradient in fixed point. `rescaled` may change its scale."""
+class FixedPointSums(ABC):
+    """The jobs that sum a table's gradient in fixed point."""
 
-    def __init__(
-        self,
-        context: Context,
-        op: ops.LookupGradient | ops.GridGradient,
-        header: str = _HEADER,
-        rescaled: Callable[[Job, str], str] = lambda job, scale: scale,
-    ) -> None:
-        self._context, self._op, self._header, self._rescaled = context, op, header, rescaled
-        grad, itemsize = op.grad, context.unit.sum_itemsize
-        self.terms = row_count(grad.rows, grad.pixels)
-        self._size = context.layout.placements[op.output.parameter].size
-        self._vec4s = context.matrix_rows(grad.rows, grad.pixels) * stride(grad.width) // 4
-        self._scanning = min(math.ceil(self._vec4s / THREADS), context.limits.multiprocessors)
-        self._sums = Scratch(self._size * (2 * itemsize + 1))  # as in lookup.cuh
-        self._maxima = Scratch(self._scanning * itemsize)
+    def __init__(self, context: Context, op: _TableGradient, header: str, bytes_a_value: int):
+        self._context, self._op, self._header = context, op, header
+        self.terms = row_count(op.grad.rows, op.grad.pixels)
+        self.size = context.layout.placements[op.output.parameter].size
+        self._sums = Scratch(self.size * bytes_a_value)
+        self._vec4s = context.matrix_rows(op.grad.rows, op.grad.pixels) * stride(op.grad.width) // 4
 
-    def _job(self, title: str, blocks: int) -> Job:
-        title = f"{title}({self._op.output.parameter.name})"
-        return Job(title, self._header, blocks, blocks_a_multiprocessor=SMALL_JOBS)
-
-    def _memory(self, job: Job) -> str:
-        parts = job.argument("char*", self._sums), job.argument("int64", self._size)
-        return f"FixedPointSums{{{', '.join(parts)}}}"
-
-    def arguments(self, job: Job) -> tuple[str, str]:
+    @abstractmethod
+    def arguments(self, job: Job) -> list[str]:
         """The sums, and their scale."""
-        memory = self._memory(job)
-        parts = job.reading("Real*", self._maxima), job.argument("int", self._scanning)
-        return memory, self._rescaled(job, emitter.call("FixedPointScale", [], *parts, self.terms))
+
+    @abstractmethod
+    def first_jobs(self) -> list[Job]:
+        """They clear the sums, and find their scale."""
 
     def adding_job(self) -> Job:
         """With a thread for each value of the gradient that comes in."""
@@ -77,30 +63,53 @@ class FixedPointSums:
         job.reads, job.writes = [*self._op.reads, ("cleared", self._sums)], [("added", self._sums)]
         return job
 
-    def first_jobs(self) -> list[Job]:
-        """They clear the sums, and find their scale."""
-        context, op = self._context, self._op
-        clear = self._job("ClearSums", context.blocks_for(self._size // 4))
-        # No sooner, so that the buffer is shared longer.
-        clear.reads, clear.writes = [op.grad], [("cleared", self._sums)]
-        clear.calling("clear_sums", [], "block", self._memory(clear))
-
-        scan = self._job("LargestGradient", self._scanning)
-        scan.reads, scan.writes = [op.grad], [self._maxima]
-        arguments = [InMemory(context, scan)(op.grad), scan.argument("Real*", self._maxima)]
-        scan.calling("largest_finite", [], "block", self.terms, *arguments)
-        return [clear, scan]
-
     def converting_job(self) -> tuple[Job, list[str]]:
         """With its `arguments`, and the gradient's sink."""
         context, op = self._context, self._op
-        job = job_for(op, self._header, context.blocks_for(self._size // 4))
-        job.reads = [("added", self._sums)]
+        job = job_for(op, self._header, context.blocks_for(self.size // 4))
+        job.reads, job.blocks_a_multiprocessor = [("added", self._sums)], SMALL_JOBS
         return job, [*self.arguments(job), gradient_sink(context, job, op, op.output)]
+
+    def _job(self, title: str, blocks: int) -> Job:
+        title = f"{title}({self._op.output.parameter.name})"
+        return Job(title, self._header, blocks, blocks_a_multiprocessor=SMALL_JOBS)
+
+    def _clearing_job(self) -> Job:
+        job = self._job("ClearSums", self._context.blocks_for(self.size // 4))
+        # No sooner, so that the buffer is shared longer.
+        job.reads, job.writes = [self._op.grad], [("cleared", self._sums)]
+        return job
+
+
+class LongSums(FixedPointSums):
+    """Of 64 bits, as in lookup.cuh."""
+
+    def __init__(self, context: Context, op: _TableGradient, header: str = _HEADER) -> None:
+        itemsize = context.unit.sum_itemsize
+        super().__init__(context, op, header, 2 * itemsize + 1)
+        self._scanning = min(math.ceil(self._vec4s / THREADS), context.limits.multiprocessors)
+        self._maxima = Scratch(self._scanning * itemsize)
+
+    def _memory(self, job: Job) -> str:
+        parts = job.argument("char*", self._sums), job.argument("int64", self.size)
+        return f"FixedPointSums{{{', '.join(parts)}}}"
+
+    def arguments(self, job: Job) -> list[str]:
+        memory = self._memory(job)
+        parts = job.reading("Real*", self._maxima), job.argument("int", self._scanning)
+        return [memory, emitter.call("FixedPointScale", [], *parts, self.terms)]
+
+    def first_jobs(self) -> list[Job]:
+        clear, grad = self._clearing_job(), self._op.grad
+        clear.calling("clear_sums", [], "block", self._memory(clear))
+        scan = self._job("LargestGradient", self._scanning)
+        scan.reads, scan.writes = [grad], [self._maxima]
+        arguments = [InMemory(self._context, scan)(grad), scan.argument("Real*", self._maxima)]
+        return [clear, scan.calling("largest_finite", [], "block", self.terms, *arguments)]
 
 
 def lookup_gradient(context: Context, op: ops.LookupGradient) -> list[Job]:
-    sums = FixedPointSums(context, op)
+    sums = LongSums(context, op)
     add = sums.adding_job()
     arguments = [*map(InMemory(context, add), (op.ids, op.grad)), *sums.arguments(add)]
     add.calling(

@@ -27,6 +27,9 @@ class InMemory:
             return "Absent{}"
         if isinstance(value, Sample):
             return self._sample(value)
+        if isinstance(value, Tensor) and value in self.context.column_major:
+            self.job.operand_headers.append("column_major.cuh")
+            return f"ColumnMajor<{self.kind(value)}, {value.width}>{{{self.pointer(value)}}}"
         width = stored_width(value) if isinstance(value, Parameter) else value.width
         return f"Rows<{self.kind(value)}, {width}>{{{self.pointer(value)}}}"
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from hotloop._backends.cuda.lowering import rounding
+from hotloop._backends.cuda.lowering import column_major, rounding
 from hotloop._backends.cuda.lowering.approximations import approximated
 from hotloop._graph import ops
-from hotloop._graph.formula import IDENTITY
 from hotloop._graph.fusion import fuse
 from hotloop._graph.graph import Graph
+from hotloop._graph.pointwise import apart_from_epilogue
 from hotloop._graph.pooling import average_by_axes
 from hotloop._graph.takes import table
 from hotloop._graph.values import Extent, PartialSums, Tensor
@@ -24,11 +24,13 @@ def for_kernels(graph: Graph, precision: str) -> tuple[Graph, frozenset[Tensor]]
     """The fused graph, and the tensors that must stay exact."""
     graph = average_by_axes(graph, _LARGE_WINDOW_TAPS)
     graph = graph.rewritten(lambda stage: [part for op in stage for part in _short_takes(op)])
+    graph = graph.rewritten(column_major.with_copied_operands)
     exact = rounding.exact_tensors(graph)
     if precision in ("tf32", "bfloat16"):
         graph = approximated(graph, exact)
         graph = rounding.multiplying_copies(graph, exact) if exact else graph
-    return fuse(graph).rewritten(_sums_apart_from_row_reductions), exact
+    graph = fuse(graph).rewritten(_sums_apart_from_row_reductions)
+    return graph.rewritten(column_major.with_epilogues_apart), exact
 
 
 def _short_takes(op: ops.Op) -> list[ops.Op]:
@@ -53,8 +55,5 @@ def _sums_apart_from_row_reductions(stage: Sequence[ops.Op]) -> list[ops.Op]:
         if not (isinstance(op, ops.Fused) and isinstance(op.producer, ops.RowReduce) and has_sums):
             rewritten.append(op)
             continue
-        reduced = op.producer.output.like()
-        stored = ops.Map(IDENTITY, (reduced,), (reduced,))
-        rewritten.append(ops.Fused(replace(op.producer, output=reduced), stored))
-        rewritten.append(replace(op.epilogue, inputs=(reduced, *op.epilogue.inputs[1:])))
+        rewritten += apart_from_epilogue(op)
     return rewritten

@@ -17,7 +17,7 @@ from hotloop._backends.cuda.lowering.gradients import gradient_parts
 from hotloop._backends.cuda.lowering.operands import InMemory, row_count
 from hotloop._backends.cuda.rows import stride
 from hotloop._graph import ops
-from hotloop._graph.formula import IDENTITY
+from hotloop._graph.pointwise import apart_from_epilogue
 from hotloop._graph.values import Extent, Operand, PartialSums, Tensor, is_vector
 
 _WIDEST = 4096
@@ -55,9 +55,7 @@ def with_light_epilogues(context: Context) -> Context:
             isinstance(producer, ops.Matmul | ops.Convolution) and is_reduced and _extent(epilogue)
         ):
             return [op]
-        raw = producer.output.like()
-        stored = ops.Fused(replace(producer, output=raw), ops.Map(IDENTITY, (raw,), (raw,)))
-        return [stored, replace(epilogue, inputs=(raw, *epilogue.inputs[1:]))]
+        return apart_from_epilogue(op)
 
     graph = context.graph.rewritten(lambda stage: [part for op in stage for part in split(op)])
     return replace(context, graph=graph)

@@ -35,14 +35,15 @@ def row_reduce(context: Context, op: ops.Fused) -> list[Job]:
     assert isinstance(op.producer, ops.RowReduce)
     x, is_max = op.producer.input, op.producer.is_max
     rows, most_rows = row_count(x.rows, x.pixels), context.matrix_rows(x.rows, x.pixels)
-    parts = math.ceil(x.width / _PART_COLUMNS) if x.width > _WIDE_ROW else 0
+    # Parts past the row's end are neutral, and leave no padding unwritten.
+    parts = stride(math.ceil(x.width / _PART_COLUMNS)) if x.width > _WIDE_ROW else 0
     lanes = _lanes(parts or x.width)
     job = job_for(op, _HEADER, context.blocks_for(most_rows * lanes))
     job.function, name = "row_reduce", InMemory(context, job)
     if not parts:
         job.call = row_reduce_call(name, op, lanes, "block", rows)
         return [job]
-    scratch = Scratch(most_rows * stride(parts) * context.unit.sum_itemsize)
+    scratch = Scratch(most_rows * parts * context.unit.sum_itemsize)
     blocks = context.blocks_for(most_rows * parts * WARP)
     first = Job("RowReduceParts", _HEADER, blocks, reads=[x], writes=[scratch])
     results = f"Rows<Real, {parts}>{{{first.argument('Real*', scratch)}}}"

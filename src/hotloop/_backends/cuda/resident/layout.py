@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
-from hotloop._backends.cuda.fused.dataflow import FRAGMENT, both_ways
+from hotloop._backends.cuda.fused.dataflow import FRAGMENT, Dataflow, both_ways
 from hotloop._backends.cuda.fused.layout import (
     VECTOR,
     Accumulator,
@@ -127,7 +127,7 @@ def resident_parts(context: Context) -> tuple[list[Layouts], list[VectorOp]] | s
             return f"it is for dense layers on flat rows, and cannot run {ops.op_name(op)}"
     if len(largest) != 1:
         return "it needs one set of rows, each of which goes through the whole step alone"
-    flow, *_ = flows = both_ways(context, largest[0])
+    flow, *_ = flows = both_ways(partial(Dataflow, context, largest[0]))
     if (rows := context.matrix_rows(flow.rows)) > _MOST_ROWS:
         return f"a batch has at most {_MOST_ROWS:,} rows there, not {rows:,}"
     trained = with_gradients(stage)

@@ -1,0 +1,162 @@
+"""Where a region whose warps work in teams keeps each value."""
+
+import bisect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from hotloop._backends.cuda.fused.dataflow import FRAGMENT, RowSum, Tile, fragments
+from hotloop._backends.cuda.fused.layout import (
+    CALL_REGISTERS,
+    LOOP_REGISTERS,
+    BlockShape,
+    FusedRegion,
+    Layouts,
+    Slot,
+    unit_for,
+)
+from hotloop._backends.cuda.fused.team_flow import Phase, TeamFlow, exchanged, shared_out
+from hotloop._graph import ops
+from hotloop._graph.values import Tensor
+
+_OPERAND_FRAGMENTS = 3  # that are on their way from shared memory during a matmul
+
+
+@dataclass(frozen=True, eq=False)
+class TeamRegion(FusedRegion):
+    """Slots whose phases do not overlap share their offsets."""
+
+    flow: TeamFlow
+    exact_slots: Mapping[Tensor, Slot]  # from which all but matmuls read
+    held: frozenset[Tensor]  # whose shares stay in the registers from phase to phase
+
+    @cached_property
+    def other_instructions(self) -> int:
+        flow, count = self.flow, self.flow.pointwise_instructions
+        stashed = (slot.value for slot in self.offsets if slot.value in flow.made_in)
+        count += sum(6 * flow.share(tile.width) for tile in stashed)
+        count += sum(12 * flow.share(tensor.width) for tensor in self.in_memory)
+        for phase in flow.phases:
+            reloaded = {t for node in phase.nodes for t in node.reloaded} - self.held
+            count += sum(2 * flow.share(tensor.width) for tensor in reloaded)
+        return count + sum(2 * fragments(t.width) for op in flow.ops for t in exchanged(op))
+
+
+class TeamLayouts(Layouts):
+    flow: TeamFlow
+
+    def lay_out(
+        self, gradients: Sequence[RowSum], block_shape: BlockShape, spare_bytes: float
+    ) -> TeamRegion:
+        context, flow, elements = self._context, self.flow, self._elements
+        unit = unit_for(context.precision, context.limits, block_shape.row_tiles)
+        sums = self._accumulators([*gradients, *flow.partial_sums], block_shape.warps)
+        last_reads: dict[Slot, int] = {}
+        exact_slots: dict[Tensor, Slot] = {}
+
+        def read(slot: Slot, phase: int) -> None:
+            last_reads[slot] = max(phase, last_reads.get(slot, phase))
+
+        def exact_slot(tensor: Tensor) -> Slot:
+            slot = Slot(tensor, elements.for_reloading(tensor))
+            is_plain = slot.kind != "Bfloat16" and slot not in last_reads
+            return exact_slots.setdefault(tensor, Slot(tensor, "Real") if is_plain else slot)
+
+        for term in (term for each in sums for term in each.sum.terms):
+            for tile in term:
+                read(Slot(tile, elements.for_matmuls(tile)), flow.summed_in(term))
+        for node in sorted(flow.nodes, key=lambda node: not node.matmul):
+            for tensor in exchanged(node.op):
+                rounded = Slot(tensor, elements.for_matmuls(tensor))
+                read(rounded if node.matmul else exact_slot(tensor), flow.phase_of[node.op])
+
+        sum_registers = sum(each.grid.sums for each in sums) * self._real_size // 4
+        fixed = LOOP_REGISTERS + CALL_REGISTERS * bool(flow.called)
+        room = block_shape.most_registers - sum_registers - fixed
+        in_use, held = list(self._working_registers), set()
+        for tensor, last in self._last_reloads.items():
+            span, size = range(flow.made_in[tensor], last + 1), self._size(tensor)
+            is_stashed = last_reads.get(Slot(tensor, elements.for_reloading(tensor)), -1) >= last
+            if is_stashed or max(in_use[number] for number in span) + size > room:
+                read(exact_slot(tensor), last)
+                continue
+            held.add(tensor)
+            for number in span:
+                in_use[number] += size
+
+        offsets, start = self._parameters(unit)
+        shared_bytes = self._place(last_reads, block_shape, start, offsets)
+        return TeamRegion(
+            flow,
+            elements,
+            sums,
+            block_shape,
+            unit,
+            offsets,
+            stashed=frozenset(flow.reloads),
+            reused_slots=frozenset(),
+            shared_bytes=shared_bytes,
+            working_registers=fixed + max(in_use),
+            sum_registers=sum_registers,
+            keeps_inputs_ahead=False,
+            kept=context.graph.kept,
+            exact_slots=exact_slots,
+            held=frozenset(held),
+        )
+
+    def _place(
+        self,
+        last_reads: Mapping[Slot, int],
+        block_shape: BlockShape,
+        start: int,
+        offsets: dict[Slot, int],
+    ) -> int:
+        """Each slot takes the first gap that fits. Returns the end of the stash."""
+        taken: list[tuple[int, int, int]] = []  # from, to, and until which phase
+        end = start
+        for slot in sorted(last_reads, key=lambda s: (self._made_in(s), -last_reads[s])):
+            taken = [each for each in taken if each[2] >= self._made_in(slot)]
+            offset, nbytes = start, self._stash_bytes(slot, block_shape)
+            for first, stop, _ in taken:
+                if offset + nbytes <= first:
+                    break
+                offset = stop
+            bisect.insort(taken, (offset, offset + nbytes, last_reads[slot]))
+            offsets[slot], end = offset, max(end, offset + nbytes)
+        return end
+
+    def _made_in(self, slot: Slot) -> int:
+        assert isinstance(slot.value, Tile)
+        return self.flow.made_in[slot.value]
+
+    @cached_property
+    def _last_reloads(self) -> dict[Tensor, int]:
+        """The last phase that needs each share from an earlier one. Short waits go first."""
+        flow = self.flow
+        last = {
+            tensor: flow.phase_of[node.op]
+            for node in flow.nodes
+            for tensor in shared_out(node.op)
+            if tensor in node.reloaded
+        }
+        return dict(sorted(last.items(), key=lambda item: item[1] - flow.made_in[item[0]]))
+
+    def _size(self, tensor: Tensor) -> int:
+        is_rounded = tensor in self._context.rounded_tensors
+        return 2 * self.flow.share(tensor.width) * (2 if is_rounded else self._real_size)
+
+    @cached_property
+    def _working_registers(self) -> list[int]:
+        return list(map(self._phase_registers, self.flow.phases))
+
+    def _phase_registers(self, phase: Phase) -> int:
+        """A rough count: the matmuls' results, and what their operands or a whole row take."""
+        flow, a_fragment = self.flow, 2 * self._real_size
+        results = [flow.share(n.matmul.output.width) for n in phase.nodes if n.matmul]
+        rows = [
+            sum(fragments(t.width) for t in node.op.tensors if t.width > FRAGMENT)
+            for node in phase.nodes
+            if isinstance(ops.unfused(node.op), ops.Take | ops.RowReduce | ops.Loss)
+        ]
+        count = sum(results) + max([_OPERAND_FRAGMENTS, *results, *rows])
+        return a_fragment * count + sum(map(self._size, phase.read))

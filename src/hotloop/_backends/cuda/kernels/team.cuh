@@ -1,0 +1,256 @@
+// A fused region in which a team of warps shares each row tile, and each takes some of its columns.
+//
+// So a warp holds, computes and compiles only its share of every tensor. A matmul needs whole rows,
+// which the team exchanges through the stash, with a barrier. The sums over rows follow the same
+// barriers, which frees their terms' places in the stash early.
+#pragma once
+
+#include "fused.cuh"
+
+// The fragments of a row that this warp has. The last warps move back inside the row, and so repeat
+// some. All of them have a row of one fragment.
+template <int kWidth, int kTeam>
+struct Share {
+  static constexpr int kAll = fragments_for(kWidth);
+  static constexpr int kFragments = divide_up(kAll, kTeam);
+
+  static INLINE int member() { return own_warp() / (kWarps / kTeam); }
+
+  static constexpr int first_of(int member) {
+    const int first = member * kFragments;
+    return kAll % kTeam == 0 || first < kAll - kFragments ? first : kAll - kFragments;
+  }
+
+  static INLINE int first() { return first_of(member()); }
+
+  static INLINE bool is_repeated(int slot) {
+    return kAll % kTeam != 0 && first() + slot < member() * kFragments;
+  }
+};
+
+// The `Worker` (see pointwise.cuh) that such a warp is.
+template <int kTeam>
+struct TeamRows : WarpRows {
+  static INLINE int row_tile() { return own_warp() % (kWarps / kTeam); }
+
+  // For what all of the team have computed.
+  static INLINE double2 counted_once(double2 sums) {
+    return own_warp() < kWarps / kTeam ? sums : double2{};
+  }
+};
+
+template <int kWidth, int kTeam, class Visit>
+INLINE void for_each_vec4(TeamRows<kTeam> team, int /* rows */, Visit visit) {
+  using Mine = Share<kWidth, kTeam>;
+#pragma unroll
+  for (int index = 0; index < 2 * Mine::kFragments; ++index) {
+    visit(team.row(index % 2), Own{own_column(Mine::first() + index / 2), index / 2});
+  }
+}
+
+// A warp's share of a `RowTile`.
+template <class T, int kWidth_, int kTeam>
+struct TeamTile : RowTile<T, kFragmentSize * Share<kWidth_, kTeam>::kFragments> {
+  static constexpr int kWidth = kWidth_;
+  using Mine = Share<kWidth, kTeam>;
+
+  // From fragment(across).
+  template <class Make>
+  static INLINE TeamTile of(Make fragment) {
+    TeamTile tile;
+#pragma unroll
+    for (int slot = 0; slot < Mine::kFragments; ++slot) {
+      tile.fragments[slot] = fragment(Mine::first() + slot);
+    }
+    return tile;
+  }
+
+  static INLINE TeamTile zeros() {
+    return of([](int) { return converted<T>(Fragment<Real>{}); });
+  }
+
+  // visit(across, fragment), for those that no other warp visits.
+  template <class Visit>
+  INLINE void for_own_fragments(Visit visit) const {
+#pragma unroll
+    for (int slot = 0; slot < Mine::kFragments; ++slot) {
+      if (!Mine::is_repeated(slot)) {
+        visit(Mine::first() + slot, this->fragments[slot]);
+      }
+    }
+  }
+
+  INLINE void store(Own row, Own column, const Vec4<Real>& vec4) {
+    this->fragments[column.slot].store(row.slot, padded_at(column, vec4));
+  }
+
+  static INLINE Vec4<Real> padded_at(Own column, const Vec4<Real>& vec4) {
+    const bool is_whole = kWidth % kFragmentSize == 0 || column.slot + 1 < Mine::kFragments;
+    return is_whole ? vec4 : padded<kWidth>(column, vec4);
+  }
+};
+
+template <int kTeam, class T, int kWidth>
+INLINE TeamTile<T, kWidth, kTeam> share_of(TeamRows<kTeam>, const RowTile<T, kWidth>& whole) {
+  using Mine = Share<kWidth, kTeam>;
+  TeamTile<T, kWidth, kTeam> tile;
+#pragma unroll
+  for (int index = 0; index < kTeam * Mine::kFragments; ++index) {
+    const int member = index / Mine::kFragments;
+    const int slot = index % Mine::kFragments;
+    if (member == 0 || member == Mine::member()) {
+      tile.fragments[slot] = whole.fragments[Mine::first_of(member) + slot];
+    }
+  }
+  return tile;
+}
+
+template <int kTeam, int kWidth, class Epilogue>
+INLINE void finish(TeamRows<kTeam> team, const TeamTile<Real, kWidth, kTeam>& produced,
+                   Epilogue epilogue) {
+  for_each_vec4<kWidth>(
+      team, 0, [&](Own row, Own column) { epilogue(row, column)(produced.load(row, column)); });
+}
+
+// As `gather_row_tile`.
+template <int kTeam, class Source>
+INLINE TeamTile<Real, Source::kWidth, kTeam> gather_share(Source source, uint32 index) {
+  const uint32 indices[2] = {__shfl_sync(kAllLanes, index, 2 * lane_row()),
+                             __shfl_sync(kAllLanes, index, 2 * lane_row() + 1)};
+  return TeamTile<Real, Source::kWidth, kTeam>::of([&](int across) {
+    Fragment<Real> fragment;
+    fragment.store(0, source.load(indices[0], own_column(across)));
+    fragment.store(1, source.load(indices[1], own_column(across)));
+    return fragment;
+  });
+}
+
+template <class T, int kTeam, class Matrix>
+INLINE auto read_share(TeamRows<kTeam> team, int rows, Matrix matrix) {
+  return TeamTile<T, Matrix::kWidth, kTeam>::of(
+      [&](int across) { return read_fragment<T>(matrix, rows, team, across); });
+}
+
+template <int kTeam, class Matrix, class Held>
+INLINE void write_share(TeamRows<kTeam> team, int rows, Matrix matrix, const Held& tile) {
+  tile.for_own_fragments([&](int across, const auto& fragment) {
+    write_fragment(fragment, matrix, rows, team, across);
+  });
+}
+
+// With zeros in the rows from `rows` on, which keeps them out of the sums.
+template <int kTeam, class T, int kWidth, class Held>
+INLINE void stash_share(TeamRows<kTeam> team, int rows, ChipMatrix<T, kWidth> chip,
+                        const Held& tile) {
+  tile.for_own_fragments([&](int across, const auto& held) {
+    Fragment<T> fragment = converted<T>(held);
+#pragma unroll
+    for (int slot = 0; slot < 2; ++slot) {
+      if (rows != kAllRows && team.row(slot) >= rows) {
+        fragment.store(slot, {});
+      }
+    }
+    chip.store(team.row_tile(), across, fragment);
+  });
+}
+
+template <int kTeam, class T, int kWidth>
+INLINE auto unstash_share(TeamRows<kTeam> team, ChipMatrix<T, kWidth> chip) {
+  return TeamTile<T, kWidth, kTeam>::of(
+      [&](int across) { return chip.template load<false>(team.row_tile(), across); });
+}
+
+template <int kTeam, class T, int kWidth>
+INLINE RowTile<T, kWidth> unstash_whole(TeamRows<kTeam> team, ChipMatrix<T, kWidth> chip) {
+  RowTile<T, kWidth> row_tile;
+#pragma unroll
+  for (int across = 0; across < fragments_for(kWidth); ++across) {
+    row_tile.fragments[across] = chip.template load<false>(team.row_tile(), across);
+  }
+  return row_tile;
+}
+
+// A matmul's start, from that fragment on.
+INLINE Zeros moved_to(Zeros zeros, int /* across */) {
+  return zeros;
+}
+
+INLINE ChipVector moved_to(ChipVector bias, int across) {
+  bias.values += kFragmentSize * across;
+  return bias;
+}
+
+#if CAPABILITY >= 80
+INLINE WarpgroupFragments::Bias moved_to(WarpgroupFragments::Bias bias, int across) {
+  bias.rows += kFragmentSize * across;
+  return bias;
+}
+#endif
+
+// As `fused_matmul`, of a `left` of one fragment, which every warp has.
+template <class Unit, bool kForward, int kWidth, int kTeam, class Start, class Left, class Weight>
+INLINE auto team_matmul(TeamRows<kTeam>, Start start, const Left& left, Weight weight) {
+  TeamTile<Real, kWidth, kTeam> result;
+  const int first = Share<kWidth, kTeam>::first();
+  Unit::template multiply<1, !kForward>(
+      result.fragments, moved_to(start, first), [&](int) { return left.fragments[0]; }, weight,
+      first);
+  return result;
+}
+
+// One of several matmuls with the same weight, such as a value's and its derivatives'.
+template <class Result, class Start, class Left>
+struct Product {
+  Result& result;
+  Start start;
+  Left left;  // in the stash
+
+  INLINE Product(Result& result, Start start, Left left) : result(result), start(start), left(left) {}
+};
+
+template <bool kForward, int kWidth, class Unit, int kTeam, class Weight, class... Products>
+INLINE void multiply_stashed(Unit, TeamRows<kTeam> team, Weight weight, Products... products) {
+  const int first = Share<kWidth, kTeam>::first();
+  const auto multiply = [&](auto product) {
+    Unit::template multiply<fragments_for(decltype(product.left)::kWidth), !kForward>(
+        product.result.fragments, moved_to(product.start, first),
+        [&](int k) { return product.left.template load<false>(team.row_tile(), k); }, weight,
+        first);
+  };
+  (multiply(products), ...);
+}
+
+// From the stash a lane can load any column of its rows, so no shuffle is needed.
+template <bool kForward, int kWidth, int kTeam, class Weight, class... Products>
+INLINE void multiply_stashed(PlainFragments, TeamRows<kTeam> team, Weight weight,
+                             Products... products) {
+  constexpr int kCount = Share<kWidth, kTeam>::kFragments;
+  constexpr int kDepth = fragments_for((decltype(products.left)::kWidth, ...));
+  const int first = Share<kWidth, kTeam>::first();
+  const auto for_each = [&](auto visit) { (visit(products), ...); };
+  for_each([&](auto each) { begin_sums(each.result.fragments, moved_to(each.start, first)); });
+#pragma unroll 1
+  for (int k = 0; k < kDepth; ++k) {
+#pragma unroll(sizeof...(Products) * kCount > 4 ? 2 : sizeof...(Products) * kCount > 1 ? 4 : 8)
+    for (int pair = 0; pair < kFragmentSize / 2; ++pair) {
+      Vec4<Real> right[2 * kCount];
+#pragma unroll
+      for (int index = 0; index < 2 * kCount; ++index) {
+        right[index] = weight.template square<!kForward>(first + index / 2, k,
+                                                         2 * lane_column() + index % 2, pair);
+      }
+      for_each([&](auto each) {
+        const Vec4<Real> a = each.left.template square<false>(team.row_tile(), k, lane_row(), pair);
+#pragma unroll
+        for (int index = 0; index < 2 * kCount; ++index) {
+#pragma unroll
+          for (int i = 0; i < 8; ++i) {
+            Real& sum = each.result.fragments[index / 2].at(i % 2, index % 2 * 2 + i / 2 % 2);
+            sum = fma(a[i % 2 + i / 4 * 2],
+                      Weight::template element<!kForward>(right[index], i / 2 % 2, i / 4), sum);
+          }
+        }
+      });
+    }
+  }
+}
