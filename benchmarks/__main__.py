@@ -24,6 +24,7 @@ from benchmarks import (
     tables,
     torch_module,
 )
+from benchmarks.fields import photograph
 from benchmarks.fields.problems import fields
 from benchmarks.forms import AUTO, FIRST_USE, PEERS, PLANS, Form, hotloop_forms, peer_forms
 from benchmarks.races import run_races
@@ -85,6 +86,7 @@ def parse_options() -> argparse.Namespace:
         "--mnist", type=Path, help="a folder of MNIST's files, for the start-up and for estimators"
     )
     parser.add_argument("--housing", type=Path, help="California's housing.csv, for estimators")
+    parser.add_argument("--photograph", type=Path, help="a picture to fit, for fields")
     options = parser.parse_args()
     available = workloads(options.device)
     names = dict.fromkeys(options.workloads or available)
@@ -131,7 +133,10 @@ def other_part(name: str, options: argparse.Namespace) -> str:
             for each in fields(device).values()
         }
         races = run_races(forms, device, rounds, machine.most_processes(device))
-        return report.tables(races, AUTO, None)
+        times = report.tables(races, AUTO, None)
+        if options.photograph:
+            times += "\n" + in_own_process(photograph.summary, device, options.photograph)
+        return times
     if name == "drawn":
         seeds = range(options.draws)
         workloads = (drawn.draw(seed, device) for seed in seeds)

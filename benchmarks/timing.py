@@ -15,8 +15,8 @@ _AMPLE_DIFFERENCE_SECONDS = 2.0
 _SHORT_RUNS_A_DIFFERENCE = 6
 _FASTEST_GROWTH = 16
 # Memory limits the rows of an inference call, so many calls make up for their shortness.
-_INFERENCE_BATCHES = 4, 36
-_INFERENCE_CALLS = 15
+INFERENCE_BATCHES = 4, 36
+INFERENCE_CALLS = 15
 _WHOLE_CALLS = 101
 
 
@@ -58,7 +58,7 @@ class Stopwatch:
         self._warm_up_seconds = _WARM_UP_SECONDS[device]
         self._steps_a_repeat = contender.facts().steps_a_repeat
         if contender.workload.task == "inference":
-            self._lengths = Lengths(*_INFERENCE_BATCHES, _INFERENCE_CALLS)
+            self._lengths = Lengths(*INFERENCE_BATCHES, INFERENCE_CALLS)
         else:
             self._warm_up(1)
             self._lengths = calibrate(contender.seconds, _LEAST_DIFFERENCE_SECONDS[device])

@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("burgers.png"))
     parser.add_argument("--points", type=int, default=8192)
     parser.add_argument("--width", type=int, default=64)
-    parser.add_argument("--adam-steps", type=int, default=50_000)
+    parser.add_argument("--adam-steps", type=int, default=20_000)
     parser.add_argument("--lbfgs-steps", type=int, default=1000)
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
@@ -76,7 +76,7 @@ def main() -> None:
     hidden = [nn.Dense(options.width, init="glorot"), nn.Tanh()]
     model = hl.Model([*hidden * 4, nn.Dense(1, init="glorot")], 2, device=options.device)
     for optimizer, steps, points in (
-        (optim.Adam(optim.Cosine(3e-3)), options.adam_steps, options.points),
+        (optim.Adam(optim.Cosine(1e-2), betas=(0.99, 0.99)), options.adam_steps, options.points),
         (optim.LBFGS(), options.lbfgs_steps, 8 * options.points),  # it keeps the same points
     ):
         began, model.optimizer = time.perf_counter(), optimizer

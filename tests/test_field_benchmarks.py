@@ -1,13 +1,15 @@
 """The fields' benchmark gives hotloop and its peers the same work."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
-from benchmarks.fields import with_hotloop, with_torch
+from benchmarks.fields import photograph, with_hotloop, with_torch
 from benchmarks.fields.problems import fields
 
 
@@ -29,3 +31,11 @@ def test_the_peers_have_the_same_loss(name):
     theirs = with_torch.loss_of(field, tensors, *map(torch.tensor, batch))
     assert ours == pytest.approx(theirs.item(), rel=1e-9)
     with_hotloop.prepare(field, "reference", "auto").run(2)
+
+
+def test_a_photograph_is_fitted_and_timed(tmp_path, monkeypatch):
+    ramp = np.linspace(0, 255, 8 * 12 * 3).reshape(8, 12, 3)
+    Image.fromarray(ramp.astype(np.uint8)).save(picture := tmp_path / "ramp.png")
+    monkeypatch.setattr(photograph, "INFERENCE_CALLS", 1)
+    text = photograph.summary("cpu", picture, steps=100)
+    assert float(re.search(r"([\d.]+) dB after 100 steps", text)[1]) > 30

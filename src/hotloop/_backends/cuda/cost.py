@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from hotloop._backends.cuda.fused.dataflow import FRAGMENT, fragments, weight_fragments
 from hotloop._backends.cuda.fused.job import spread
-from hotloop._backends.cuda.fused.layout import FusedRegion
+from hotloop._backends.cuda.fused.layout import WARPGROUPS, FusedRegion
 from hotloop._backends.cuda.fused.team_flow import TeamFlow
 from hotloop._backends.cuda.limits import WARP
 from hotloop._backends.cuda.lowering.ahead import find_first_layer
@@ -36,16 +36,19 @@ _FETCHING_AN_INSTRUCTION = 0.57  # when a kernel first runs it
 _AN_INSTRUCTION = 2
 _A_RELOAD_FROM_MEMORY = 4900
 _WAIT_A_NODE = 67
-_A_PHASE = 250  # of a team
-_A_READ_A_PHASE = 1000
+_A_PHASE = 250  # of a team, as is the next
+_A_FIRST_READ = 1000
+_A_WARPGROUP_MATMUL = 220  # and then for each fragment:
+_A_WARPGROUP_FRAGMENT = 9
 _A_MOVED_FRAGMENT = 21  # to or from memory, which all of a multiprocessor's warps queue for
 _SCHEDULERS = 4
 # The fraction of its time in which a warp keeps the others from its scheduler.
 _BUSY = 0.72
 _BUSY_IN_STEP = 0.85  # the warps of one block all want the same unit at the same time
+_BUSY_IN_TEAMS = 1.0  # which queue for shared memory
 # Of the resident plan.
-_RESIDENT_STEP = 860
-_UPDATE_A_FRAGMENT = 680
+_RESIDENT_STEP = 300
+_UPDATE_A_FRAGMENT = 400
 _SPILLED_REGISTER = 76
 _A_BARRIER = 100  # this and the next are estimates, and were not fitted
 _A_VECTOR_OP = 150
@@ -126,7 +129,7 @@ class Costs:
             most_blocks, region.needs.blocks_a_multiprocessor(region.block_shape, limits)
         )
         moving = self._moving(region.in_memory)
-        working = most_blocks / together * iterations * _iteration(region, together)
+        working = most_blocks / together * iterations * _iteration(region, together, iterations > 1)
         weights = FRAGMENT * FRAGMENT * sum(map(weight_fragments, region.flow.weights))
         loading = _FETCHING_AN_INSTRUCTION * region.needs.instructions
         loading += most_blocks * weights * real_size / _CACHE_BYTES_A_CYCLE
@@ -144,9 +147,10 @@ class Costs:
         return _RESIDENT_STEP + step.iterations * _iteration(region, 1) + updating
 
 
-def _iteration(region: FusedRegion, blocks_together: int) -> float:
+def _iteration(region: FusedRegion, blocks_together: int, is_repeated: bool = False) -> float:
     def slowed(warps: int) -> float:
         busy = _BUSY if blocks_together > 1 else _BUSY_IN_STEP
+        busy = _BUSY_IN_TEAMS if region.flow.team > 1 else busy
         return max(1, busy * blocks_together * warps / _SCHEDULERS)
 
     def is_from_memory(tensor: Tensor) -> bool:
@@ -154,13 +158,19 @@ def _iteration(region: FusedRegion, blocks_together: int) -> float:
 
     flow, shape = region.flow, region.block_shape
     if isinstance(flow, TeamFlow):
-        waits = sum(_A_PHASE + _A_READ_A_PHASE * bool(phase.read) for phase in flow.phases)
+        # A single iteration's reads hit the L2 cache, or else overlap the start of the kernel.
+        a_read = _A_RELOAD_FROM_MEMORY if is_repeated else _A_FIRST_READ
+        reading = (any(t.width > FRAGMENT for t in phase.read) for phase in flow.phases)
+        waits = _A_PHASE * len(flow.phases) + a_read * sum(reading)
     else:
         waits = sum(
             _WAIT_A_NODE + _A_RELOAD_FROM_MEMORY * any(map(is_from_memory, node.reloaded))
             for node in flow.nodes
         )
-    working = region.flow.fragment_matmuls * region.unit.cycles
+    working = flow.fragment_matmuls * region.unit.cycles
+    if region.unit == WARPGROUPS:  # a large matmul runs faster
+        large = _A_WARPGROUP_MATMUL * len(flow.matmuls)
+        working = min(working, large + _A_WARPGROUP_FRAGMENT * flow.fragment_matmuls)
     working += region.other_instructions * _AN_INSTRUCTION
     moved = sum(fragments(tensor.width) for tensor in region.in_memory)
     waits += moved * region.block_shape.row_tiles * blocks_together * _A_MOVED_FRAGMENT

@@ -18,6 +18,7 @@ from hotloop._backends.cuda.lowering.row_groups import (
     find_groups,
     lower_group,
     with_light_epilogues,
+    with_rounded_rows,
 )
 from hotloop._backends.cuda.lowering.step import advance
 from hotloop._backends.cuda.lowering.update import round_weights
@@ -62,9 +63,9 @@ def make_plan(context: Context, regions: Sequence[Job] = ()) -> Plan:
     """`regions` are the jobs of fused regions. The ops that none covers run layered."""
     context = with_light_epilogues(_covered_by(context, regions))
     covered = [job.covers for job in regions]
-    groups = (
-        each for stage in context.graph.stages.values() for each in find_groups(stage, covered)
-    )
+    all_ops = context.graph.stages.values()
+    groups = [each for stage in all_ops for each in find_groups(stage, covered)]
+    context = with_rounded_rows(context, groups)
     regions = [*regions, *(lower_group(context, group) for group in groups)]
     context = _covered_by(context, regions)
     context, ahead = gather_ahead(context)

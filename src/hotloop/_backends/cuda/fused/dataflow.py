@@ -190,7 +190,9 @@ class Dataflow:
     @cached_property
     def fragment_matmuls(self) -> int:
         """How many there are on a warp's way through the region."""
-        return sum(fragments(op.tensors[0].width) * self.share(op.output.width) for op in self.matmuls)
+        return sum(
+            fragments(op.tensors[0].width) * self.share(op.output.width) for op in self.matmuls
+        )
 
     @cached_property
     def pointwise_instructions(self) -> int:
@@ -204,12 +206,6 @@ class Dataflow:
         functions = {_formula(op): _formula_cost(op) for op in self.called}
         executed = sum(_formula_cost(op) * self._vec4s(op) for op in self.called)
         return 4 * (executed - sum(functions.values()))
-
-    @cached_property
-    def operand_count(self) -> int:
-        """That may each be an argument of the kernel. Most tensors are on chip."""
-        others = (value for op in self.ops for value in op.reads if value not in self.writers)
-        return len(self.tensors) + self.reloads.total() // 2 + sum(1 for _ in others)
 
     def needs_digits(self, tensor: Tensor) -> bool:
         """Whether anything does more with it than multiply it or test its sign."""

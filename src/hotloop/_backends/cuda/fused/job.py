@@ -17,6 +17,8 @@ from hotloop._backends.cuda.rows import stride
 from hotloop._graph import ops
 from hotloop._graph.values import Gradient, Parameter, PartialSums, Tensor, is_vector
 
+_ALWAYS_INLINED = 6000  # instructions; forcing it doubles the time to compile
+
 
 def spread(region: FusedRegion, rows: int, precision: str, limits: Limits) -> tuple[int, int]:
     """The fewest iterations that a block can have, and the fewest blocks that then suffice."""
@@ -56,10 +58,13 @@ def lower_region(context: Context, region: FusedRegion) -> Job:
         is_narrow = flow.gathers[0].output.width <= NARROW_INPUTS
         loads.insert(0 if is_narrow else len(loads), writer.gather_ahead("index"))
 
+    # Past some length, the compiler would call the body and keep the sums in memory.
+    head = "[&](WarpRows warp, uint32 index, uint32 next_index)"
+    head += " __attribute__((always_inline))" * (region.needs.instructions > _ALWAYS_INLINED)
     arguments = [
         *("block", row_count(flow.rows), f"BatchOrder({'run, counters' * bool(sources)})"),
         emitter.function("uint32 index", loads),
-        emitter.function("WarpRows warp, uint32 index, uint32 next_index", writer.loop_body()),
+        emitter.braced(head, writer.loop_body()),
     ]
     lines += writer.declare_sums()
     template = shape.row_tiles, shape.team, region.uses_warpgroups

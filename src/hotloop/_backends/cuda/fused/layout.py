@@ -22,14 +22,14 @@ from hotloop._backends.cuda.limits import WARP, Limits
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.memory import round_up
 from hotloop._graph import ops
-from hotloop._graph.values import Parameter, Tensor
+from hotloop._graph.values import Parameter, Sample, Tensor
 
 NARROW_INPUTS = 2 * FRAGMENT  # so few can wait in the registers during other work
 BANK_BYTES = 128
 VECTOR = "ChipVector"
 _MOST_REGISTERS = 255
 _WARPGROUP = 4
-LOOP_REGISTERS = 36
+_LOOP_REGISTERS = 36
 CALL_REGISTERS = 16
 _REGISTER_FILE = 1 << 16
 _MOST_WARPS = 16  # on a multiprocessor; more would each get too few registers
@@ -52,11 +52,18 @@ _UNITS = {
     "float32": FragmentUnit("PlainFragments", "Real", 390, 38),
     "float64": FragmentUnit("PlainFragments", "Real", 880, 44),
 }
+# Where both operands are in shared memory, which saves the shuffles.
+_UNITS_ON_STASH = _UNITS | {
+    "float32": FragmentUnit("PlainFragments", "Real", 230, 20),
+    "float64": FragmentUnit("PlainFragments", "Real", 520, 24),
+}
 
 
-def unit_for(precision: str, limits: Limits, warps_together: int) -> FragmentUnit:
+def unit_for(precision: str, limits: Limits, warps_together: int, on_stash: bool) -> FragmentUnit:
     has_warpgroups = limits.has_warpgroups and warps_together % _WARPGROUP == 0
-    return WARPGROUPS if has_warpgroups and precision == "bfloat16" else _UNITS[precision]
+    if has_warpgroups and precision == "bfloat16":
+        return WARPGROUPS
+    return (_UNITS_ON_STASH if on_stash else _UNITS)[precision]
 
 
 @dataclass(frozen=True)
@@ -123,9 +130,18 @@ def _divide(outputs: int, inputs: int, warps: int, precision: str, limits: Limit
     options = []
     for warps_down in (count for count in (8, 4, 2, 1) if count <= warps):
         down, across = math.ceil(outputs / warps_down), math.ceil(inputs / (warps // warps_down))
-        unit = unit_for(precision, limits, warps_down)
+        unit = unit_for(precision, limits, warps_down, on_stash=True)
         options.append(WarpGrid(unit, warps_down, math.ceil(inputs / across), down, across))
-    return min(options, key=lambda g: (g.down * g.across, g.warps_down * g.warps_across, g.down))
+    # For plain multiply-adds, a fragment across takes four times the loads of one down.
+    is_plain = _UNITS[precision].element == "Real"
+    return min(
+        options,
+        key=lambda g: (
+            g.down * g.across,
+            g.warps_down * g.warps_across,
+            g.across if is_plain else g.down,
+        ),
+    )
 
 
 class Accumulator(NamedTuple):
@@ -145,6 +161,11 @@ class Accumulator(NamedTuple):
     @property
     def terms(self) -> int:
         return len(self.sum.products or self.sum.vector_terms)
+
+    @property
+    def instructions(self) -> int:
+        """For a row tile's terms."""
+        return self.terms * self.grid.down * (self.grid.across * self.grid.unit.instructions + 12)
 
 
 class Slot(NamedTuple):
@@ -223,6 +244,16 @@ class FusedRegion:
         )
 
     @property
+    def arguments(self) -> int:
+        """The most that its job has. A sample takes three, and an op's own are at most two."""
+        flow = self.flow
+        samples = sum(isinstance(value, Sample) for op in flow.ops for value in op.reads)
+        own = sum(not (node.matmul or isinstance(node.op, ops.Map)) for node in flow.nodes)
+        tensors = sum(1 + flow.reloads[tensor] for tensor in self.in_memory)
+        parameters = len(flow.weights) + len(flow.biases) + len(flow.vectors)
+        return 3 * samples + 2 * own + tensors + parameters + 2 * len(self.sums)
+
+    @property
     def sum_fragments(self) -> int:
         """Of the weights' gradients, that a warp has at most."""
         return sum(each.grid.down * each.grid.across for each in self.sums)
@@ -245,15 +276,17 @@ class FusedRegion:
         """In the fused plan."""
         flow, shape = self.flow, self.block_shape
         loading = 40 * sum(map(weight_fragments, flow.weights)) // shape.warps
-        summing = 0
-        for each in self.sums:
-            grid = each.grid
-            adding = each.terms * shape.row_tiles * (grid.across * grid.unit.instructions + 12)
-            summing += grid.down * (adding + 20 * grid.across)
-        passing = flow.fragment_matmuls * self.unit.instructions + self.other_instructions
-        passing -= flow.repeated_instructions
-        registers = self.working_registers + self.sum_registers
-        return Needs(self.shared_bytes, loading + passing + summing, registers)
+        instructions = (
+            loading + self._passing_code() + self._adding_code() + 20 * self.sum_fragments
+        )
+        return Needs(self.shared_bytes, instructions, self.working_registers + self.sum_registers)
+
+    def _passing_code(self) -> int:
+        executed = self.flow.fragment_matmuls * self.unit.instructions + self.other_instructions
+        return executed - self.flow.repeated_instructions
+
+    def _adding_code(self) -> int:
+        return self.block_shape.row_tiles * sum(each.instructions for each in self.sums)
 
 
 class Layouts:
@@ -276,7 +309,7 @@ class Layouts:
         What only the region reads again is stashed too, while the total is within `spare_bytes`.
         """
         context, flow, elements = self._context, self.flow, self._elements
-        unit = unit_for(context.precision, context.limits, block_shape.row_tiles)
+        unit = unit_for(context.precision, context.limits, block_shape.row_tiles, on_stash=False)
         offsets, shared_bytes = self._parameters(unit)
 
         def stash(tile: Tile, element: str, limit: float = math.inf) -> bool:
@@ -321,7 +354,7 @@ class Layouts:
             frozenset(stashed),
             frozenset(reused),
             shared_bytes,
-            LOOP_REGISTERS + working + ahead + CALL_REGISTERS * bool(flow.called),
+            _LOOP_REGISTERS + working + ahead + CALL_REGISTERS * bool(flow.called),
             sum(each.grid.sums for each in sums) * self._real_size // 4,
             ahead > 0,
             context.graph.kept,

@@ -42,7 +42,7 @@ _TEAM_SHAPES = (
 _INFERENCE_BLOCK_SHAPES = (BlockShape(16, 16), BlockShape(8, 8))
 _MOST_ROWS_ALONE = 1024
 # An equation takes so many steps, and gains so much in each, that it may compile for longer.
-_FOR_DERIVATIVES = 2
+_FOR_DERIVATIVES = 1.4
 
 
 def obstacle(
@@ -56,7 +56,7 @@ def obstacle(
         )
     if needs.registers - needs.spillable > region.block_shape.most_registers:
         return "would need more registers than a block has"
-    if 2 * region.flow.operand_count + 6 * len(region.sums) > MOST_ARGUMENTS:
+    if region.arguments > MOST_ARGUMENTS:
         return "would have too many operands for one kernel"
     if needs.instructions > most_instructions:
         return "would take too long to compile"
@@ -70,7 +70,8 @@ def find_regions(context: Context, costs: Costs, most_instructions: int) -> list
     largest = [
         each for stage in stages for each in largest_regions(stage) if is_worth_a_kernel(each)
     ]
-    most_instructions *= _FOR_DERIVATIVES if any(map(_carries_derivatives, largest)) else 1
+    if any(map(_carries_derivatives, largest)):
+        most_instructions = round(_FOR_DERIVATIVES * most_instructions)
     # Two can compile side by side. More share that time, so those with the most work go first.
     spare = 2 * most_instructions
     largest.sort(key=lambda each: -len(each) * (extent_of(each[0]).rows or context.tiled_rows))
@@ -98,13 +99,18 @@ def _best_part(
     candidates: list[FusedRegion] = []
     problem = None
     widest = max(fragments(extent_of(op).width) for op in largest)
-    for team in (1, *dict.fromkeys(s.team for s in _TEAM_SHAPES if s.team < 2 * widest)):
-        for part in growing_parts(largest):
+    parts = list(growing_parts(largest))
+    # With derivatives, more layers always pay: the largest part that fits is the best.
+    is_greedy = _carries_derivatives(largest)
+    for team in (1, *dict.fromkeys(s.team for s in _TEAM_SHAPES if 1 < widest >= s.team / 2)):
+        for part in reversed(parts) if is_greedy else parts:
             found = _of_part(context, part, team, most_instructions)
             if isinstance(found, str):
-                problem = problem or found
+                problem = found if is_greedy and team == 1 else problem or found
+            else:
+                candidates += found
+            if isinstance(found, str) != is_greedy:
                 break
-            candidates += found
     if not candidates:
         return f"even its last layer {problem or 'would not fit a block'}"
     return min(candidates, key=costs.fused)
@@ -130,6 +136,8 @@ def _of_part(
             continue
         forms = [_forms(context, layouts, shape, most_instructions) for shape in block_shapes]
         found += itertools.islice(itertools.chain(*forms), None if has_sums else 1)
+        if flow.called:
+            break
         whole = layouts.lay_out(flow.gradients, block_shapes[0], 0)
         if whole.needs.instructions <= most_instructions:  # so calls would gain nothing
             break

@@ -8,8 +8,8 @@ from typing import cast
 
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.fused import padding, shuffles
-from hotloop._backends.cuda.fused.dataflow import FRAGMENT, Node, Tile, weight_fragments
-from hotloop._backends.cuda.fused.layout import VECTOR, Accumulator, FusedRegion, Slot
+from hotloop._backends.cuda.fused.dataflow import FRAGMENT, Node, RowSum, Tile, weight_fragments
+from hotloop._backends.cuda.fused.layout import VECTOR, FusedRegion, Slot
 from hotloop._backends.cuda.fused.shortcuts import without_last_relus
 from hotloop._backends.cuda.fused.structure import RowOp, extent_of
 from hotloop._backends.cuda.job import Job
@@ -25,7 +25,7 @@ _LANES_A_ROW = 4
 _FRAGMENTS_IN_FLIGHT = 10
 
 
-def on_chip(slot: Slot, offset: int) -> str:
+def on_chip(slot: Slot, offset: int | str) -> str:
     value, kind = slot
     if isinstance(value, Parameter) and value.form is Form.MATRIX:
         return f"ChipMatrix<{kind}, {value.shape[1]}>({offset})"
@@ -141,20 +141,15 @@ class RegionWriter:
 
     def accumulate(self) -> list[str]:
         """Follows a barrier."""
-        return [line for _, _, line in self._accumulations()]
+        return [
+            self._adding(f"sum{index}", *term)
+            for index, each in enumerate(self._region.sums)
+            for term in terms_of(each.sum)
+        ]
 
-    def _accumulations(self) -> Iterator[tuple[Accumulator, Sequence[Tile], str]]:
-        """Each term's sum, its factors, and its statement."""
-        row_tiles = self._region.block_shape.row_tiles
-        for index, each in enumerate(self._region.sums):
-            pending = Counter(each.sum.vector_terms)
-            for op in each.sum.products:
-                operands = map(self._for_sums, factors := (op.grad, op.input))
-                call = emitter.call("accumulate", [row_tiles, pending[op.grad] > 0], *operands)
-                yield each, factors, f"sum{index}.{call};"
-                pending[op.grad] -= 1
-            for tile in (+pending).elements():
-                yield each, [tile], f"sum{index}.accumulate<{row_tiles}>({self._for_sums(tile)});"
+    def _adding(self, total: str, factors: Sequence[Tile], sums_columns: bool) -> str:
+        template = [self._region.block_shape.row_tiles, sums_columns][: len(factors)]
+        return f"{total}.{emitter.call('accumulate', template, *map(self._for_sums, factors))};"
 
     def _clear_rows_past(self) -> list[str]:
         region = self._region
@@ -315,7 +310,9 @@ class RegionWriter:
                 call = lookup_call(name, fused, self._worker, self._rows)
             else:
                 epilogue = pointwise.epilogue_function(name, fused.epilogue, statements)
-                call = emitter.call("finish", [], self._worker, self._row_tiles[op.producer], epilogue)
+                call = emitter.call(
+                    "finish", [], self._worker, self._row_tiles[op.producer], epilogue
+                )
             yield f"{call};"
 
     def _counted(self, sums: str) -> str:
@@ -337,6 +334,15 @@ class RegionWriter:
             plain = self._row_tiles[tile]
             names[output] = f"Rectifying<decltype({plain})>{{{plain}}}" if is_relu else plain
         return ops.Map(formula, op.inputs, outputs)
+
+
+def terms_of(total: RowSum) -> Iterator[tuple[Sequence[Tile], bool]]:
+    """Each one's factors, and whether the first is a term of the vector too."""
+    pending = Counter(total.vector_terms)
+    for op in total.products:
+        yield (op.grad, op.input), pending[op.grad] > 0
+        pending[op.grad] -= 1
+    yield from (((tile,), True) for tile in (+pending).elements())
 
 
 def barrier(for_warpgroups: bool) -> str:

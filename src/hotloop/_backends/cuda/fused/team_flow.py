@@ -1,6 +1,6 @@
 """How values flow through a region whose warps work in teams. See kernels/team.cuh."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from hotloop._backends.cuda.fused.dataflow import FRAGMENT, Dataflow, Node, Tile
 from hotloop._backends.cuda.fused.structure import RowOp, matmul_of, row_tensors
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._graph import ops
-from hotloop._graph.values import Tensor
+from hotloop._graph.values import Sample, Tensor
 
 
 class Phase(NamedTuple):
@@ -17,19 +17,35 @@ class Phase(NamedTuple):
     read: list[Tensor]
     nodes: list[Node]
 
+    @property
+    def kind(self) -> Hashable:
+        """Phases of one kind, as those of equal layers are, can share their code."""
+        return tuple(
+            (type(ops.unfused(op)), _map_of(op).formula, *(tensor.width for tensor in op.tensors))
+            for op in (node.op for node in self.nodes if _is_plain(node))
+        )
 
-def exchanged(op: RowOp) -> list[Tensor]:
-    """The operands of which each warp needs more than its share."""
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has only matmuls and maps, which need nothing from outside the chip."""
+        return bool(self.nodes) and not self.read and all(map(_is_plain, self.nodes))
+
+
+def _is_plain(node: Node) -> bool:
+    is_drawn = any(isinstance(value, Sample) for value in node.op.reads)
+    return bool(node.matmul or isinstance(node.op, ops.Map)) and not is_drawn
+
+
+def _map_of(op: RowOp) -> ops.Map:
+    mapped = op.epilogue if isinstance(op, ops.Fused) else op
+    assert isinstance(mapped, ops.Map)
+    return mapped
+
+
+def _exchanged(op: RowOp) -> list[Tensor]:
     is_whole = isinstance(op, ops.Fused | ops.Loss)
     operands = row_tensors(ops.unfused(op).reads) if is_whole else []
     return [tensor for tensor in operands if tensor.width > FRAGMENT]
-
-
-def shared_out(op: RowOp) -> list[Tensor]:
-    """The operands of which each warp needs its share."""
-    mapped = op.epilogue.inputs[1:] if isinstance(op, ops.Fused) else ()
-    whole = exchanged(op)
-    return [tensor for tensor in row_tensors(op.reads) if tensor not in whole or tensor in mapped]
 
 
 class TeamFlow(Dataflow):
@@ -39,10 +55,12 @@ class TeamFlow(Dataflow):
         self, context: Context, region: Sequence[RowOp], team: int, calls: bool = False
     ) -> None:
         self.team = team
+        # The operands of which each warp needs more than its share.
+        self.exchanged = {op: _exchanged(op) for op in region}
         self.phase_of: dict[RowOp, int] = {}
         self.made_in: dict[Tile, int] = {}  # or read in
         for op in region:
-            whole = exchanged(op)
+            whole = self.exchanged[op]
             after = (self.made_in.get(t, 0) + (t in whole) for t in row_tensors(op.reads))
             self.phase_of[op] = phase = max(after, default=0)
             self.made_in.update((value, phase) for value in op.writes if isinstance(value, Tile))
@@ -51,7 +69,7 @@ class TeamFlow(Dataflow):
         self._read_in: dict[Tensor, int] = {}
         for op in ordered:
             for tensor in (t for t in row_tensors(op.reads) if t not in self.made_in):
-                last = self.phase_of[op] - (tensor in exchanged(op))
+                last = self.phase_of[op] - (tensor in self.exchanged[op])
                 first = min(last, self._read_in.get(tensor, last))
                 self._read_in[tensor] = first if tensor.width > FRAGMENT else 0
         self.made_in |= self._read_in
@@ -71,6 +89,11 @@ class TeamFlow(Dataflow):
         for node in self.nodes:
             phases[self.phase_of[node.op]].nodes.append(node)
         return phases
+
+    def shared_out(self, op: RowOp) -> list[Tensor]:
+        """The operands of which each warp needs its share."""
+        mapped = op.epilogue.inputs[1:] if isinstance(op, ops.Fused) else ()
+        return [t for t in row_tensors(op.reads) if t not in self.exchanged[op] or t in mapped]
 
     def summed_in(self, factors: Sequence[Tile]) -> int:
         """The phase in which such a term is added to its sum."""

@@ -1,24 +1,28 @@
 """Where a region whose warps work in teams keeps each value."""
 
 import bisect
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hotloop._backends.cuda.fused.dataflow import FRAGMENT, RowSum, Tile, fragments
 from hotloop._backends.cuda.fused.layout import (
     CALL_REGISTERS,
-    LOOP_REGISTERS,
+    Accumulator,
     BlockShape,
     FusedRegion,
     Layouts,
     Slot,
     unit_for,
 )
-from hotloop._backends.cuda.fused.team_flow import Phase, TeamFlow, exchanged, shared_out
+from hotloop._backends.cuda.fused.structure import extent_of
+from hotloop._backends.cuda.fused.team_flow import Phase, TeamFlow
+from hotloop._backends.cuda.job import QUICK_TO_COMPILE
 from hotloop._graph import ops
 from hotloop._graph.values import Tensor
 
+_LOOP_REGISTERS = 28
 _OPERAND_FRAGMENTS = 3  # that are on their way from shared memory during a matmul
 
 
@@ -29,6 +33,38 @@ class TeamRegion(FusedRegion):
     flow: TeamFlow
     exact_slots: Mapping[Tensor, Slot]  # from which all but matmuls read
     held: frozenset[Tensor]  # whose shares stay in the registers from phase to phase
+    shares_code: bool = False  # between equal layers, as functions
+
+    @cached_property
+    def called_phases(self) -> list[int]:
+        """Those that come several times, and take all their operands from shared memory."""
+        outside = self.held | self.in_memory
+        kinds = {
+            number: phase.kind
+            for number, phase in enumerate(self.flow.phases)
+            if self.shares_code and phase.is_plain
+            if all(outside.isdisjoint(node.op.tensors) for node in phase.nodes)
+        }
+        counts = Counter(kinds.values())
+        return [number for number, kind in kinds.items() if counts[kind] > 1]
+
+    @cached_property
+    def called_sums(self) -> list[Accumulator]:
+        """Those that come several times, and have enough terms to be worth a call."""
+        large = [each for each in self.sums if self.shares_code and each.terms > 1]
+        counts = Counter(map(str, large))
+        return [each for each in large if counts[str(each)] > 1]
+
+    def _passing_code(self) -> int:
+        called = [self.flow.phases[number] for number in self.called_phases]
+        distinct = {phase.kind: phase for phase in called}.values()
+        saved = sum(len(each.nodes) for each in called) - sum(len(each.nodes) for each in distinct)
+        return round(super()._passing_code() * (1 - saved / len(self.flow.nodes)))
+
+    def _adding_code(self) -> int:
+        inline = [each for each in self.sums if each not in self.called_sums]
+        distinct = {str(each): each for each in self.called_sums}.values()
+        return self.block_shape.row_tiles * sum(each.instructions for each in (*inline, *distinct))
 
     @cached_property
     def other_instructions(self) -> int:
@@ -39,7 +75,7 @@ class TeamRegion(FusedRegion):
         for phase in flow.phases:
             reloaded = {t for node in phase.nodes for t in node.reloaded} - self.held
             count += sum(2 * flow.share(tensor.width) for tensor in reloaded)
-        return count + sum(2 * fragments(t.width) for op in flow.ops for t in exchanged(op))
+        return count + sum(2 * fragments(t.width) for op in flow.ops for t in flow.exchanged[op])
 
 
 class TeamLayouts(Layouts):
@@ -48,8 +84,19 @@ class TeamLayouts(Layouts):
     def lay_out(
         self, gradients: Sequence[RowSum], block_shape: BlockShape, spare_bytes: float
     ) -> TeamRegion:
+        """A long one shares its code, and to that end holds nothing that it can stash."""
+        quick = self._laid_out(gradients, block_shape, may_hold=True)
+        if quick.needs.instructions <= QUICK_TO_COMPILE:
+            return quick
+        short = replace(self._laid_out(gradients, block_shape, may_hold=False), shares_code=True)
+        fits = short.shared_bytes <= self._context.limits.shared_bytes
+        return short if fits and short.called_phases else replace(quick, shares_code=True)
+
+    def _laid_out(
+        self, gradients: Sequence[RowSum], block_shape: BlockShape, may_hold: bool
+    ) -> TeamRegion:
         context, flow, elements = self._context, self.flow, self._elements
-        unit = unit_for(context.precision, context.limits, block_shape.row_tiles)
+        unit = unit_for(context.precision, context.limits, block_shape.row_tiles, on_stash=True)
         sums = self._accumulators([*gradients, *flow.partial_sums], block_shape.warps)
         last_reads: dict[Slot, int] = {}
         exact_slots: dict[Tensor, Slot] = {}
@@ -66,13 +113,13 @@ class TeamLayouts(Layouts):
             for tile in term:
                 read(Slot(tile, elements.for_matmuls(tile)), flow.summed_in(term))
         for node in sorted(flow.nodes, key=lambda node: not node.matmul):
-            for tensor in exchanged(node.op):
+            for tensor in flow.exchanged[node.op]:
                 rounded = Slot(tensor, elements.for_matmuls(tensor))
                 read(rounded if node.matmul else exact_slot(tensor), flow.phase_of[node.op])
 
         sum_registers = sum(each.grid.sums for each in sums) * self._real_size // 4
-        fixed = LOOP_REGISTERS + CALL_REGISTERS * bool(flow.called)
-        room = block_shape.most_registers - sum_registers - fixed
+        fixed = _LOOP_REGISTERS + CALL_REGISTERS * bool(flow.called)
+        room = block_shape.most_registers - sum_registers - fixed if may_hold else 0
         in_use, held = list(self._working_registers), set()
         for tensor, last in self._last_reloads.items():
             span, size = range(flow.made_in[tensor], last + 1), self._size(tensor)
@@ -136,7 +183,7 @@ class TeamLayouts(Layouts):
         last = {
             tensor: flow.phase_of[node.op]
             for node in flow.nodes
-            for tensor in shared_out(node.op)
+            for tensor in flow.shared_out(node.op)
             if tensor in node.reloaded
         }
         return dict(sorted(last.items(), key=lambda item: item[1] - flow.made_in[item[0]]))
@@ -152,11 +199,15 @@ class TeamLayouts(Layouts):
     def _phase_registers(self, phase: Phase) -> int:
         """A rough count: the matmuls' results, and what their operands or a whole row take."""
         flow, a_fragment = self.flow, 2 * self._real_size
-        results = [flow.share(n.matmul.output.width) for n in phase.nodes if n.matmul]
+        matmuls = [node for node in phase.nodes if node.matmul]
+        results = [
+            flow.share(extent_of(node.op).width) for node in matmuls if flow.exchanged[node.op]
+        ]
+        widest = max((flow.share(extent_of(node.op).width) for node in phase.nodes), default=0)
         rows = [
             sum(fragments(t.width) for t in node.op.tensors if t.width > FRAGMENT)
             for node in phase.nodes
             if isinstance(ops.unfused(node.op), ops.Take | ops.RowReduce | ops.Loss)
         ]
-        count = sum(results) + max([_OPERAND_FRAGMENTS, *results, *rows])
+        count = sum(results) + max([_OPERAND_FRAGMENTS, widest, *rows])
         return a_fragment * count + sum(map(self._size, phase.read))

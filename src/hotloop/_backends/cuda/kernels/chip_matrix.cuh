@@ -43,6 +43,13 @@ struct ChipMatrix {
     }
   }
 
+  // As a matmul's right operand: of a lane's four columns of the result, at a `pair` of depths.
+  template <bool kTransposed>
+  INLINE Vec4s<2> right_squares(int down, int across, int pair) const {
+    return {{square<kTransposed>(down, across, 2 * lane_column(), pair),
+             square<kTransposed>(down, across, 2 * lane_column() + 1, pair)}};
+  }
+
   template <bool kTransposed>
   static INLINE Real element(const Vec4<Real>& square, int row, int column) {
     return square[kTransposed ? column + 2 * row : row + 2 * column];

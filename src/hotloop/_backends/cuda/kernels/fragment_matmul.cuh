@@ -28,6 +28,22 @@ INLINE void begin_sums(Fragment<Real> (&sums)[kCount], Start start) {
 
 // Plain fused multiply-adds: true float32 and float64 on any GPU.
 struct PlainFragments {
+  // Two steps of the depth for a lane's two rows, from the squares of two `ChipMatrix`es.
+  template <bool kLeftTransposed, bool kRightTransposed>
+  static INLINE void add_squares(Fragment<Real>& sums, const Vec4<Real>& left,
+                                 const Vec4s<2>& right) {
+    using Chip = ChipMatrix<Real, kFragmentSize>;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int row = i % 2;
+      const int column = i / 2 % 4;
+      const int depth = i / 8;
+      Real& sum = sums.at(row, column);
+      sum = fma(Chip::element<kLeftTransposed>(left, row, depth),
+                Chip::element<kRightTransposed>(right.values[column / 2], column % 2, depth), sum);
+    }
+  }
+
   template <int kDepth, bool kTransposed, int kCount, class Start, class Left, class Right>
   static INLINE void multiply(Fragment<Real> (&sums)[kCount], Start start, Left left, Right right,
                               int first) {
@@ -98,7 +114,6 @@ struct TensorFragments {
     }
   }
 
- private:
   // On either kind of tf32.
   template <class Sums, class A, class B>
   static INLINE void mma(Sums& sums, const Fragment<A>& a, const Fragment<B>& b) {

@@ -89,12 +89,6 @@ class GridCell {
     }
   }
 
-  template <class Visit>
-  INLINE void for_each_corner(Visit visit) const {
-    for_corners_on(0, visit);
-    for_corners_on(1, visit);
-  }
-
  private:
   Real weights_[Grid::kDimensions][2];
   uint32 parts_[Grid::kDimensions][2];
@@ -136,7 +130,7 @@ struct HashGrid {
   }
 
   // For the rows from `first` on, `step` apart: begin(row) starts other loads, and returns a
-  // function of the row's cell.
+  // function of the row's cell and of whether it is real. Whole warps work, on the last row again.
   template <class Points, class Begin>
   static INLINE void for_each_cell(GridLevel level, Points points, int first, int step, int rows,
                                    Begin begin) {
@@ -154,8 +148,9 @@ struct HashGrid {
   template <bool kIsHashed, class Points, class Begin>
   static INLINE void walk(GridLevel level, Points points, int first, int step, int rows,
                           Begin begin) {
+    const int end = divide_up(rows, kWarp) * kWarp;
 #pragma unroll 1
-    for (; first < rows; first += kTogether * step) {
+    for (; first < end; first += kTogether * step) {
       together<kTogether>([&](int n) {
         const int row = min(first + n * step, rows - 1);
         Point point;
@@ -164,9 +159,7 @@ struct HashGrid {
           point.values[axis] = points.value(row, axis);
         }
         return [=, finish = begin(row)] {
-          if (first + n * step < rows) {
-            finish(GridCell<HashGrid, kIsHashed>(level, point));
-          }
+          finish(GridCell<HashGrid, kIsHashed>(level, point), first + n * step < rows);
         };
       });
     }
@@ -188,56 +181,104 @@ struct GridTask {
         step(parts * kRows) {}
 };
 
-// Of `kRun` columns from `column` on. values(entry) gives theirs.
-template <int kRun, class Grid, class Points, class Values, class Output>
-INLINE void blend_columns(GridTask<> own, int rows, int column, Grid grid, Points points,
-                          Values values, Output output) {
-  const GridLevel level = grid.level_of(column);
-  Grid::for_each_cell(level, points, own.first_row, own.step, rows, [&](int row) {
-    return [&, row](const auto& cell) {
-      Real sums[kRun] = {};
-      cell.for_each_corner([&](uint32 entry, Real weight) {
-        const Piece<kRun> run = values(entry);
+// `kRun` neighbouring values of an entry, as they are blended.
+template <class T, int kRun>
+struct GridRun {
+  Piece<kRun> piece;
+
+  INLINE explicit GridRun(const Real* source) : piece(*reinterpret_cast<const Piece<kRun>*>(source)) {}
+  INLINE Real operator[](int i) const { return piece.values[i]; }
+};
+
+#if CAPABILITY >= 80
+template <int kRun>
+struct GridRun<Bfloat16, kRun> {
+  uint32 pairs[kRun / 2];
+
+  INLINE explicit GridRun(const Real* source) {
+    const GridRun<Real, kRun> exact(source);
 #pragma unroll
-        for (int i = 0; i < kRun; ++i) {
-          sums[i] = fma(Grid::rescaled(weight, level), run.values[i], sums[i]);
-        }
-      });
+    for (int i = 0; i < kRun; i += 2) {
+      pairs[i / 2] = round_to_bfloat16_pair(exact[i], exact[i + 1]);
+    }
+  }
+
+  INLINE Real operator[](int i) const {
+    return __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+  }
+};
+#endif
+
+// Of a cell's corners on one side. run_at(entry) gives a `GridRun`.
+template <int kRun, class Grid, class Cell, class RunAt>
+INLINE Piece<kRun> blend_side(const Cell& cell, int side, GridLevel level, RunAt run_at) {
+  Piece<kRun> sums{};
+  cell.for_corners_on(side, [&](uint32 entry, Real weight) {
+    const auto run = run_at(entry);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      sums.values[i] = fma(Grid::rescaled(weight, level), run[i], sums.values[i]);
+    }
+  });
+  return sums;
+}
+
+// A task is `kRun` columns, whose values are rounded to `T`. Two lanes take the sides along the
+// first axis, which mostly lie in one cache line.
+template <class T, int kRun, class Grid, class Points, class Output>
+INLINE void blend(Block block, int rows, int parts, Grid grid, Points points, const Real* table,
+                  Output output) {
+  const GridTask<2> own(block, parts);
+  const int column = own.task * kRun;
+  const int side = threadIdx.x % 2;
+  const GridLevel level = grid.level_of(column);
+  const Real* first = table + grid.offset_of(column);
+  const auto run_at = [=](uint32 entry) { return GridRun<T, kRun>(first + entry * Grid::kFeatures); };
+  Grid::for_each_cell(level, points, own.first_row, own.step, rows, [&](int row) {
+    return [&, row](const auto& cell, bool is_real) {
+      const Piece<kRun> half = blend_side<kRun, Grid>(cell, side, level, run_at);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        store_value(output.at(row, column + i), sums[i]);
+        const Real total = sum_lanes<2>(half.values[i]);
+        if (is_real && i % 2 == side) {
+          store_value(output.at(row, column + i), total);
+        }
       }
     };
   });
 }
 
-// A task is `kRun` columns.
-template <int kRun, class Grid, class Points, class Output>
-INLINE void blend(Block block, int rows, int parts, Grid grid, Points points, const Real* table,
-                  Output output) {
-  const GridTask<> own(block, parts);
-  const Real* __restrict__ first = table + grid.offset_of(own.task * kRun);
-  const auto values = [=](uint32 entry) {
-    return *reinterpret_cast<const Piece<kRun>*>(first + entry * Grid::kFeatures);
-  };
-  blend_columns<kRun>(own, rows, own.task * kRun, grid, points, values, output);
-}
-
-// The same bits. A task is one column, whose values fit in shared memory.
-template <class Grid, class Points, class Output>
+// The same bits, where a task's values fit in shared memory.
+template <class T, int kRun, class Grid, class Points, class Output>
 INLINE void blend_on_chip(Block block, int rows, int parts, Grid grid, Points points,
                           const Real* table, Output output) {
   const GridTask<> own(block, parts);
-  const Real* first = table + grid.offset_of(own.task);
-  const uint32 entries = grid.level_of(own.task).entries;
-  Piece<1>* held = on_chip<Piece<1>>(0);
-#pragma unroll 8
-  for (uint32 entry = threadIdx.x; entry < entries; entry += kThreads) {
-    start_copy<sizeof(Real), true>(held + entry, first + entry * Grid::kFeatures, true);
+  const int column = own.task * kRun;
+  const GridLevel level = grid.level_of(column);
+  const Real* first = table + grid.offset_of(column);
+  auto* held = on_chip<GridRun<T, kRun>>(0);
+#pragma unroll 1
+  for (uint32 start = threadIdx.x; start < level.entries; start += 16 * kThreads) {
+    together<16>([&](int n) {
+      const uint32 entry = start + n * kThreads;
+      const GridRun<Real, kRun> run(first + min(entry, level.entries - 1) * Grid::kFeatures);
+      return [=] {
+        if (entry < level.entries) {
+          held[entry] = GridRun<T, kRun>(run.piece.values);
+        }
+      };
+    });
   }
-  close_copy_group();
-  wait_for_copies<0>();
   __syncthreads();
-  const auto values = [=](uint32 entry) { return held[entry]; };
-  blend_columns<1>(own, rows, own.task, grid, points, values, output);
+  const auto run_at = [=](uint32 entry) { return held[entry]; };
+  Grid::for_each_cell(level, points, own.first_row, own.step, rows, [&](int row) {
+    return [&, row](const auto& cell, bool is_real) {
+      const Piece<kRun> low = blend_side<kRun, Grid>(cell, 0, level, run_at);
+      const Piece<kRun> high = blend_side<kRun, Grid>(cell, 1, level, run_at);
+#pragma unroll
+      for (int i = 0; i < kRun && is_real; ++i) {
+        store_value(output.at(row, column + i), low.values[i] + high.values[i]);
+      }
+    };
+  });
 }

@@ -28,7 +28,7 @@ struct LongGridSums {
   INLINE Vec4<Real> load(int64 offset) const { return sums.load(offset, scale); }
 };
 
-constexpr int kNormParts = 8;
+constexpr int kNormParts = 16;
 
 // What a column's terms are known by: the sum of their magnitudes, and whether a weight was NaN.
 struct ColumnNorm {
@@ -85,11 +85,14 @@ INLINE void sum_magnitudes(Block block, int rows, Grad grad, ColumnNorm* norms) 
   const int column = block.index / kNormParts;
   const int part = block.index % kNormParts;
   Real own = 0;
-#pragma unroll 8
-  for (int row = 4 * (part * kThreads + threadIdx.x); row + 4 <= rows;
-       row += 4 * kNormParts * kThreads) {
-    const Vec4<Real> four = load_vec4(grad.at(row, column));
-    own += (fabs(four[0]) + fabs(four[1])) + (fabs(four[2]) + fabs(four[3]));
+  constexpr int kStep = 4 * kNormParts * kThreads;
+#pragma unroll 1
+  for (int first = 4 * (part * kThreads + threadIdx.x); first < rows; first += 16 * kStep) {
+    together<16>([&](int n) {
+      const int row = first + n * kStep;
+      const Vec4<Real> four = row + 4 <= rows ? load_vec4(grad.at(row, column)) : Vec4<Real>{};
+      return [=, &own] { own += (fabs(four[0]) + fabs(four[1])) + (fabs(four[2]) + fabs(four[3])); };
+    });
   }
   if (part == 0 && threadIdx.x < rows % 4) {
     own += fabs(grad.value(rows - 1 - threadIdx.x, column));
@@ -112,10 +115,12 @@ INLINE void add_grid_gradients(Block block, int rows, int parts, int first_colum
   const uint32 first = grid.offset_of(column);
   const auto add = sums.adder(column);
   Grid::for_each_cell(grid.level_of(column), points, own.first_row, own.step, rows, [&](int row) {
-    return [&, term = grad.value(row, column)](const auto& cell) {
-      cell.for_corners_on(side, [&](uint32 entry, Real weight) {
-        add(first + entry * Grid::kFeatures, weight * term);
-      });
+    return [&, term = grad.value(row, column)](const auto& cell, bool is_real) {
+      if (is_real) {
+        cell.for_corners_on(side, [&](uint32 entry, Real weight) {
+          add(first + entry * Grid::kFeatures, weight * term);
+        });
+      }
     };
   });
 }
@@ -133,8 +138,11 @@ INLINE void add_grid_gradients_on_chip(Block block, int rows, int parts, Grid gr
   }
   __syncthreads();
   Grid::for_each_cell(level, points, own.first_row, own.step, rows, [&](int row) {
-    return [&, term = grad.value(row, own.task)](const auto& cell) {
-      cell.for_each_corner([&](uint32 entry, Real weight) { add(entry, weight * term); });
+    return [&, term = grad.value(row, own.task)](const auto& cell, bool is_real) {
+#pragma unroll
+      for (int side = 0; side < 2 && is_real; ++side) {
+        cell.for_corners_on(side, [&](uint32 entry, Real weight) { add(entry, weight * term); });
+      }
     };
   });
   __syncthreads();

@@ -105,10 +105,7 @@ struct LayerGradient : VectorGradient<kOutputs, kWarpsDown, kWarpsAcross, kFirst
   // grad^T * input, over `kRowTiles` warps' rows.
   template <int kRowTiles, bool kSumsColumns, class Grad, class Input>
   INLINE void accumulate(Grad grad, Input input) {
-    this->template for_own_columns<kRowTiles, kSumsColumns>(grad, [&](int m, const auto& grads) {
-      Unit::template multiply<kRowTiles, true>(
-          sums[m], OldSums{}, [&](int k) { return grads[k]; }, input, first_across());
-    });
+    add_products<kRowTiles, kSumsColumns>(Unit{}, grad, input);
   }
 
   // visit(m, n, down, across): sums[m][n] is that fragment of the weight.
@@ -135,6 +132,37 @@ struct LayerGradient : VectorGradient<kOutputs, kWarpsDown, kWarpsAcross, kFirst
   }
 
  private:
+  template <int kRowTiles, bool kSumsColumns, class Other, class Grad, class Input>
+  INLINE void add_products(Other, Grad grad, Input input) {
+    this->template for_own_columns<kRowTiles, kSumsColumns>(grad, [&](int m, const auto& grads) {
+      Unit::template multiply<kRowTiles, true>(
+          sums[m], OldSums{}, [&](int k) { return grads[k]; }, input, first_across());
+    });
+  }
+
+  // From the stash a lane can load any of the rows, so no shuffle is needed.
+  template <int kRowTiles, bool kSumsColumns, class Grad, class Input>
+  INLINE void add_products(PlainFragments, Grad grad, Input input) {
+    if constexpr (kSumsColumns) {
+      Base::template accumulate<kRowTiles>(grad);
+    }
+#pragma unroll 1
+    for (int k = 0; k < kRowTiles && Base::takes_part(); ++k) {
+#pragma unroll(Base::kDown * kAcross > 2 ? 2 : 4)
+      for (int pair = 0; pair < kFragmentSize / 2; ++pair) {
+#pragma unroll
+        for (int index = 0; index < Base::kDown * kAcross; ++index) {
+          const int m = index / kAcross;
+          const int n = index % kAcross;
+          const int down = min(Base::fragment_down(m), fragments_for(kOutputs) - 1);
+          PlainFragments::add_squares<true, true>(
+              sums[m][n], grad.template square<true>(down, k, lane_row(), pair),
+              input.template right_squares<true>(first_across() + n, k, pair));
+        }
+      }
+    }
+  }
+
   // The last warps across move back inside the weight, and so repeat some fragments.
   static INLINE int first_across() {
     return kWarpsAcross == 1

@@ -187,14 +187,37 @@ INLINE WarpgroupFragments::Bias moved_to(WarpgroupFragments::Bias bias, int acro
 }
 #endif
 
+template <bool kForward, class Unit, int kCount, class Start, class Left, class Weight>
+INLINE void multiply_narrow(Unit, Fragment<Real> (&sums)[kCount], Start start, const Left& left,
+                            Weight weight, int first) {
+  Unit::template multiply<1, !kForward>(
+      sums, start, [&](int) { return left.fragments[0]; }, weight, first);
+}
+
+// It leaves out the padding, which is most of a row of coordinates.
+template <bool kForward, int kCount, class Start, class Left, class Weight>
+INLINE void multiply_narrow(PlainFragments, Fragment<Real> (&sums)[kCount], Start start,
+                            const Left& left, Weight weight, int first) {
+  begin_sums(sums, start);
+#pragma unroll
+  for (int pair = 0; pair < divide_up(Left::kWidth, 2); ++pair) {
+    const Vec4<Real> a = make_vec4([&](int i) {
+      return __shfl_sync(kAllLanes, left.fragments[0].at(i % 2, pair % 2 * 2 + i / 2), pair / 2, 4);
+    });
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      const Vec4s<2> right = weight.template right_squares<!kForward>(first + n, 0, pair);
+      PlainFragments::add_squares<false, !kForward>(sums[n], a, right);
+    }
+  }
+}
+
 // As `fused_matmul`, of a `left` of one fragment, which every warp has.
 template <class Unit, bool kForward, int kWidth, int kTeam, class Start, class Left, class Weight>
 INLINE auto team_matmul(TeamRows<kTeam>, Start start, const Left& left, Weight weight) {
   TeamTile<Real, kWidth, kTeam> result;
   const int first = Share<kWidth, kTeam>::first();
-  Unit::template multiply<1, !kForward>(
-      result.fragments, moved_to(start, first), [&](int) { return left.fragments[0]; }, weight,
-      first);
+  multiply_narrow<kForward>(Unit{}, result.fragments, moved_to(start, first), left, weight, first);
   return result;
 }
 
@@ -220,6 +243,31 @@ INLINE void multiply_stashed(Unit, TeamRows<kTeam> team, Weight weight, Products
   (multiply(products), ...);
 }
 
+template <bool kForward, int kWidth, int kTeam, class Weight, class... Products>
+INLINE void multiply_stashed(TensorFragments, TeamRows<kTeam> team, Weight weight,
+                             Products... products) {
+  constexpr int kCount = Share<kWidth, kTeam>::kFragments;
+  constexpr int kDepth = fragments_for((decltype(products.left)::kWidth, ...));
+  const int first = Share<kWidth, kTeam>::first();
+  const auto for_each = [&](auto visit) { (visit(products), ...); };
+  for_each([&](auto each) { begin_sums(each.result.fragments, moved_to(each.start, first)); });
+#pragma unroll
+  for (int k = 0; k < kDepth; ++k) {
+    Fragment<typename Weight::Element> right[kCount];
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      right[n] = weight.template load<!kForward, true>(first + n, k);
+    }
+    for_each([&](auto each) {
+      const auto left = each.left.template load<false>(team.row_tile(), k);
+#pragma unroll
+      for (int n = 0; n < kCount; ++n) {
+        TensorFragments::mma(each.result.fragments[n], left, right[n]);
+      }
+    });
+  }
+}
+
 // From the stash a lane can load any column of its rows, so no shuffle is needed.
 template <bool kForward, int kWidth, int kTeam, class Weight, class... Products>
 INLINE void multiply_stashed(PlainFragments, TeamRows<kTeam> team, Weight weight,
@@ -231,24 +279,18 @@ INLINE void multiply_stashed(PlainFragments, TeamRows<kTeam> team, Weight weight
   for_each([&](auto each) { begin_sums(each.result.fragments, moved_to(each.start, first)); });
 #pragma unroll 1
   for (int k = 0; k < kDepth; ++k) {
-#pragma unroll(sizeof...(Products) * kCount > 4 ? 2 : sizeof...(Products) * kCount > 1 ? 4 : 8)
+#pragma unroll(sizeof...(Products) * kCount > 2 ? 2 : 4)
     for (int pair = 0; pair < kFragmentSize / 2; ++pair) {
-      Vec4<Real> right[2 * kCount];
+      Vec4s<2> right[kCount];
 #pragma unroll
-      for (int index = 0; index < 2 * kCount; ++index) {
-        right[index] = weight.template square<!kForward>(first + index / 2, k,
-                                                         2 * lane_column() + index % 2, pair);
+      for (int n = 0; n < kCount; ++n) {
+        right[n] = weight.template right_squares<!kForward>(first + n, k, pair);
       }
       for_each([&](auto each) {
         const Vec4<Real> a = each.left.template square<false>(team.row_tile(), k, lane_row(), pair);
 #pragma unroll
-        for (int index = 0; index < 2 * kCount; ++index) {
-#pragma unroll
-          for (int i = 0; i < 8; ++i) {
-            Real& sum = each.result.fragments[index / 2].at(i % 2, index % 2 * 2 + i / 2 % 2);
-            sum = fma(a[i % 2 + i / 4 * 2],
-                      Weight::template element<!kForward>(right[index], i / 2 % 2, i / 4), sum);
-          }
+        for (int n = 0; n < kCount; ++n) {
+          PlainFragments::add_squares<false, !kForward>(each.result.fragments[n], a, right[n]);
         }
       });
     }

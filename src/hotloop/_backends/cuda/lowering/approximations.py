@@ -8,14 +8,14 @@ import functools
 from collections.abc import Collection
 from dataclasses import replace
 
+from hotloop._backends.cuda.lowering.rounding import rough_values, shown_values
 from hotloop._graph import ops
 from hotloop._graph.expr import Expr, apply, as_number
 from hotloop._graph.formula import Formula, expanded, new_arguments, record
 from hotloop._graph.graph import Graph
 from hotloop._graph.primitives import APPROXIMATE_COSTS
-from hotloop._graph.values import Tensor, Value, is_vector
+from hotloop._graph.values import Tensor, is_vector
 
-_Multiplying = ops.Matmul | ops.Convolution
 _FUNCTIONS = {name.removesuffix("_approx") for name in APPROXIMATE_COSTS} - {"multiply"}
 # These are within a few units in the last place, so that any later step can take them.
 _FINE = {"exp", "sqrt", "divide"}
@@ -26,15 +26,7 @@ _MAGNIFYING = {"log", "log1p", "sqrt", "power", "arctan2"}
 
 def approximated(graph: Graph, exact: Collection[Tensor]) -> Graph:
     """Before fusion."""
-    rough: set[Value] = set()
-    for op in graph.ops:
-        if isinstance(op, _Multiplying) or not rough.isdisjoint(op.reads):
-            rough.update(op.tensors[-1:] if isinstance(op, _Multiplying) else op.writes)
-    shown: set[Value] = {*graph.kept, *exact}
-    for op in reversed(graph.ops):
-        is_end = isinstance(op, ops.Loss | ops.Scatter)
-        if is_end or not (isinstance(op, _Multiplying) or shown.isdisjoint(op.writes)):
-            shown.update(op.reads)
+    rough, shown = rough_values(graph), shown_values(graph, exact)
 
     def rewrite(op: ops.Op) -> ops.Op:
         if not isinstance(op, ops.Map) or not shown.isdisjoint(op.outputs):

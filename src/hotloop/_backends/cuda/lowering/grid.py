@@ -37,12 +37,12 @@ def columns_on_chip(context: Context, grid: Grid, rows: int) -> int:
     return levels * grid.features if rows >= _LEAST_ROWS_ON_CHIP else 0
 
 
-def spread_on_chip(context: Context, job: Job, grid: Grid, columns: int) -> str:
-    """With a task for each of so many columns. Returns the argument `parts`."""
+def spread_on_chip(context: Context, job: Job, grid: Grid, columns: int, tasks: int) -> str:
+    """A task keeps one word for each entry of a level. Returns the argument `parts`."""
     entries = max(level.entries for level in grid.levels[: columns // grid.features])
-    parts = max(1, context.limits.multiprocessors // columns)
+    parts = max(1, context.limits.multiprocessors // tasks)
     job.title += " in shared memory"
-    job.blocks, job.shared_bytes = columns * parts, entries * context.unit.sum_itemsize
+    job.blocks, job.shared_bytes = tasks * parts, entries * context.unit.sum_itemsize
     job.threads, job.blocks_a_multiprocessor = _THREADS_ON_CHIP, 1
     return job.argument("int", parts)
 
@@ -64,12 +64,15 @@ def blend(context: Context, op: ops.Fused) -> Job:
     assert isinstance(producer, ops.GridLookup)
     name, grid, points = InMemory(context, job), producer.grid, producer.points
     rows = context.matrix_rows(points.rows, points.pixels)
+    output, run = op.tensors[-1], run_length(grid)
+    # Values that only matmuls read are rounded as weights are. A derivative would magnify that.
+    is_rounded = output in context.rounded_tensors and run > 1 and not any(grid.orders)
     if columns_on_chip(context, grid, rows) == grid.width:
-        function, template = "blend_on_chip", []
-        parts = spread_on_chip(context, job, grid, grid.width)
+        function, run = "blend_on_chip", 1 + is_rounded
+        parts = spread_on_chip(context, job, grid, grid.width, grid.width // run)
     else:
-        function, template = "blend", [run_length(grid)]
-        parts = spread(job, grid.width // run_length(grid), rows)
-    operands = name(points), name.pointer(producer.table), name(op.tensors[-1])
+        function, parts = "blend", spread(job, grid.width // run, 2 * rows)
+    template = "Bfloat16" if is_rounded else "Real", run
+    operands = name(points), name.pointer(producer.table), name(output)
     count = row_count(points.rows, points.pixels)
     return job.calling(function, template, "block", count, parts, hash_grid(job, grid), *operands)

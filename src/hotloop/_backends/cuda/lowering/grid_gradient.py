@@ -13,7 +13,7 @@ from hotloop._graph.grid import Grid
 
 _HEADER = "grid_gradient.cuh"
 _SHORT_BITS = 30  # this and the next as in that header
-_NORM_PARTS = 8
+_NORM_PARTS = 16
 _SIGNIFICANT_BITS = {"tf32": 11, "bfloat16": 8}
 
 
@@ -51,7 +51,7 @@ class _ShortSums(FixedPointSums):
         scan = self._job("SumMagnitudes", grad.width * _NORM_PARTS)
         scan.reads, scan.writes = [grad], [self._norms]
         arguments = InMemory(self._context, scan)(grad), scan.argument("ColumnNorm*", self._norms)
-        return [clear, scan.calling("sum_magnitudes", [], "block", self.terms, *arguments)]
+        return [scan.calling("sum_magnitudes", [], "block", self.terms, *arguments), clear]
 
 
 def gradient(context: Context, op: ops.GridGradient) -> list[Job]:
@@ -68,7 +68,7 @@ def gradient(context: Context, op: ops.GridGradient) -> list[Job]:
 
     if first := grids.columns_on_chip(context, grid, rows) * is_short:
         jobs.append(add := sums.adding_job())
-        parts = grids.spread_on_chip(context, add, grid, first)
+        parts = grids.spread_on_chip(context, add, grid, first, first)
         add.calling("add_grid_gradients_on_chip", [], "block", sums.terms, parts, *operands(add))
     if first < grid.width:
         jobs.append(add := sums.adding_job())

@@ -15,6 +15,7 @@ from hotloop._backends.cuda.rows import stride
 from hotloop._graph import ops
 
 _HEADER = "lookup.cuh"
+_CLEARED_A_THREAD = 64
 _TableGradient = ops.LookupGradient | ops.GridGradient
 
 
@@ -75,7 +76,7 @@ class FixedPointSums(ABC):
         return Job(title, self._header, blocks, blocks_a_multiprocessor=SMALL_JOBS)
 
     def _clearing_job(self) -> Job:
-        job = self._job("ClearSums", self._context.blocks_for(self.size // 4))
+        job = self._job("ClearSums", self._context.blocks_for(self.size // _CLEARED_A_THREAD))
         # No sooner, so that the buffer is shared longer.
         job.reads, job.writes = [self._op.grad], [("cleared", self._sums)]
         return job

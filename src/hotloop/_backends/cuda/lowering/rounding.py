@@ -58,6 +58,31 @@ def _read_exactly(op: ops.Op) -> Iterator[Value]:
         yield from (op.inputs[index] for index in sources if index < arity)
 
 
+def rough_values(graph: Graph) -> set[Value]:
+    """Those that follow from a matmul, and so have its rounding errors."""
+    rough: set[Value] = set()
+    for op in graph.ops:
+        if _is_matmul(op):
+            rough.update(op.writes if isinstance(op, ops.Fused) else op.tensors[-1:])
+        elif not rough.isdisjoint(op.reads):
+            rough.update(op.writes)
+    return rough
+
+
+def shown_values(graph: Graph, exact: Collection[Tensor]) -> set[Value]:
+    """Those that reach a loss or the caller without being rounded for a matmul."""
+    shown: set[Value] = {*graph.kept, *exact}
+    for op in reversed(graph.ops):
+        if isinstance(op, ops.Loss | ops.Scatter) or not shown.isdisjoint(op.writes):
+            multiplied = ops.unfused(op).reads if _is_matmul(op) else ()
+            shown.update(value for value in op.reads if value not in multiplied)
+    return shown
+
+
+def _is_matmul(op: ops.Op) -> bool:
+    return isinstance(ops.unfused(op), ops.Matmul | ops.Convolution)
+
+
 def multiplying_copies(graph: Graph, exact: Collection[Tensor]) -> Graph:
     """Before fusion. A matmul reads a copy of an exact tensor, so that only that is rounded."""
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.job import Job
 from hotloop._backends.cuda.limits import THREADS, most_terms
-from hotloop._backends.cuda.lowering import pointwise
+from hotloop._backends.cuda.lowering import pointwise, rounding
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.gradients import gradient_parts
 from hotloop._backends.cuda.lowering.operands import InMemory, row_count
@@ -21,6 +21,7 @@ from hotloop._graph.pointwise import apart_from_epilogue
 from hotloop._graph.values import Extent, Operand, PartialSums, Tensor, is_vector
 
 _WIDEST = 4096
+_LEAST_ROUNDED_WIDTH = 128
 _VEC4S_A_THREAD = 2
 _MOST_OPS = 24  # which bounds a kernel's arguments and its registers
 _SUMMING_BLOCKS_A_MULTIPROCESSOR = 4  # each leaves a part of every gradient
@@ -114,6 +115,22 @@ def in_memory(context: Context, group: Group) -> list[Tensor]:
     written -= context.graph.kept
     tensors = dict.fromkeys(t for op in group for t in op.tensors if not is_vector(t))
     return [t for t in tensors if t not in written or not inside.issuperset(context.users[t])]
+
+
+def with_rounded_rows(context: Context, groups: Sequence[Group]) -> Context:
+    """In bfloat16, as under autocast, also the wide rows that pass between groups and matmuls."""
+    if context.precision != "bfloat16" or not groups:
+        return context
+    graph = context.graph
+    hidden = rounding.rough_values(graph) - rounding.shown_values(graph, context.exact_tensors)
+    more = {
+        tensor
+        for group in groups
+        for tensor in in_memory(context, group)
+        if tensor in hidden and tensor.width >= _LEAST_ROUNDED_WIDTH
+        if context.fused_ops.isdisjoint(context.users[tensor])
+    }
+    return replace(context, rounded_tensors=context.rounded_tensors | more)
 
 
 def lower_group(context: Context, group: Group) -> Job:
