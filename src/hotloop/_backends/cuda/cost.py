@@ -45,7 +45,7 @@ _SCHEDULERS = 4
 # The fraction of its time in which a warp keeps the others from its scheduler.
 _BUSY = 0.72
 _BUSY_IN_STEP = 0.85  # the warps of one block all want the same unit at the same time
-_BUSY_IN_TEAMS = 1.0  # which queue for shared memory
+_BUSY_IN_TEAMS = 0.9  # which queue for shared memory
 # Of the resident plan.
 _RESIDENT_STEP = 300
 _UPDATE_A_FRAGMENT = 400
@@ -178,8 +178,8 @@ def _iteration(region: FusedRegion, blocks_together: int, is_repeated: bool = Fa
         each.terms * (_WAIT_A_NODE + region.block_shape.row_tiles * each.grid.cycles)
         for each in region.sums
     )
-    return (
-        waits
-        + working * slowed(shape.row_tiles * shape.team)
-        + summing * slowed(region.block_shape.warps)
-    )
+    working *= slowed(shape.row_tiles * shape.team)
+    summing *= slowed(len(shape.summing_warps))
+    if shape.summing_warps.start:  # they run side by side
+        return waits + max(working, summing) + min(working, summing) / 2
+    return waits + working + summing

@@ -1,10 +1,11 @@
 """The fused plan's job: a fused region on every SM, each with its partition of the batch."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.fused.layout import NARROW_INPUTS, FusedRegion
-from hotloop._backends.cuda.fused.source import RegionWriter, fetch, loss_sums
+from hotloop._backends.cuda.fused.source import RegionWriter, barrier, fetch, loss_sums
 from hotloop._backends.cuda.fused.team_source import TeamWriter
 from hotloop._backends.cuda.job import Job, Scratch, Stored
 from hotloop._backends.cuda.limits import WARP, Limits, enough_parts
@@ -55,29 +56,44 @@ def lower_region(context: Context, region: FusedRegion) -> Job:
     if sources:
         lines += [f"const auto {name} = {value};" for name, value in sources.items()]
         lines.append(writer.declare_ahead())
-        is_narrow = flow.gathers[0].output.width <= NARROW_INPUTS
-        loads.insert(0 if is_narrow else len(loads), writer.gather_ahead("index"))
 
-    # Past some length, the compiler would call the body and keep the sums in memory.
-    head = "[&](WarpRows warp, uint32 index, uint32 next_index)"
-    head += " __attribute__((always_inline))" * (region.needs.instructions > _ALWAYS_INLINED)
-    arguments = [
-        *("block", row_count(flow.rows), f"BatchOrder({'run, counters' * bool(sources)})"),
-        emitter.function("uint32 index", loads),
-        emitter.braced(head, writer.loop_body()),
-    ]
-    lines += writer.declare_sums()
-    template = shape.row_tiles, shape.team, region.uses_warpgroups
-    lines.append(emitter.call("for_each_iteration", template, *arguments) + ";")
-    for index, (each, _, _) in enumerate(region.sums):
-        if each.products:
-            copies = _copies(context, job, each.products[0].output)
-            lines.append(f"sum{index}.write_weight(block, {copies});")
-        if each.vector:
-            lines.append(f"sum{index}.write_vector(block, {_copies(context, job, each.vector)});")
+    ready, order = barrier(region.uses_warpgroups), "run, counters" * bool(sources)
+    declared, written = writer.declare_sums(), list(_written_sums(context, region, job))
+    if isinstance(writer, TeamWriter) and (first := shape.summing_warps.start):
+        ahead = [writer.gather_ahead("index")] if sources else []
+        passing = _loop(region, order, ahead, writer.loop_body())
+        summing = [*declared, _loop(region, "", [], writer.summing_body()), *written]
+        # As a function, it takes the compiler less time.
+        called = emitter.braced("[=]() __attribute__((noinline))", summing) + "();"
+        lines += [*loads, ready, emitter.braced(f"if (own_warp() < {first})", [passing])]
+        lines.append(emitter.braced("else", [called]))
+    else:
+        if sources:
+            is_narrow = flow.gathers[0].output.width <= NARROW_INPUTS
+            loads.insert(0 if is_narrow else len(loads), writer.gather_ahead("index"))
+        lines += [*declared, _loop(region, order, [*loads, ready], writer.loop_body()), *written]
     lines += [rowwise.report_loss(job, op, loss_sums(op)) + ";" for op in losses]
     job.call = "\n".join(lines)
     return job
+
+
+def _loop(region: FusedRegion, order: str, begin: Sequence[str], body: Sequence[str]) -> str:
+    # Past some length, the compiler would call the body and keep the sums in memory.
+    head = "[&](WarpRows warp, uint32 index, uint32 next_index)"
+    if region.needs.instructions > _ALWAYS_INLINED and not region.block_shape.summing_warps.start:
+        head += " __attribute__((always_inline))"
+    arguments = "block", row_count(region.flow.rows), f"BatchOrder({order})"
+    functions = emitter.function("uint32 index", begin), emitter.braced(head, body)
+    template = region.block_shape.row_tiles, region.block_shape.team
+    return emitter.call("for_each_iteration", template, *arguments, *functions) + ";"
+
+
+def _written_sums(context: Context, region: FusedRegion, job: Job) -> Iterator[str]:
+    for index, (each, _, _) in enumerate(region.sums):
+        if each.products:
+            yield f"sum{index}.write_weight(block, {_copies(context, job, each.products[0].output)});"
+        if each.vector:
+            yield f"sum{index}.write_vector(block, {_copies(context, job, each.vector)});"
 
 
 def _new_job(context: Context, region: FusedRegion) -> Job:

@@ -68,7 +68,7 @@ def unit_for(precision: str, limits: Limits, warps_together: int, on_stash: bool
 
 @dataclass(frozen=True)
 class BlockShape:
-    """A block's warps. The first have rows, a `team` for each row tile; all compute gradients."""
+    """A block's warps. The first have rows, a `team` for each row tile."""
 
     warps: int
     row_tiles: int
@@ -77,6 +77,12 @@ class BlockShape:
     @property
     def rows(self) -> int:
         return FRAGMENT * self.row_tiles
+
+    @property
+    def summing_warps(self) -> range:
+        """All of them, unless some are left beside teams."""
+        with_rows = self.row_tiles * self.team
+        return range(with_rows if 1 < self.team and with_rows < self.warps else 0, self.warps)
 
     @property
     def most_registers(self) -> int:
@@ -279,7 +285,10 @@ class FusedRegion:
         instructions = (
             loading + self._passing_code() + self._adding_code() + 20 * self.sum_fragments
         )
-        return Needs(self.shared_bytes, instructions, self.working_registers + self.sum_registers)
+        return Needs(self.shared_bytes, instructions, self._registers())
+
+    def _registers(self) -> int:
+        return self.working_registers + self.sum_registers
 
     def _passing_code(self) -> int:
         executed = self.flow.fragment_matmuls * self.unit.instructions + self.other_instructions
@@ -320,7 +329,7 @@ class Layouts:
                 shared_bytes += nbytes
             return slot in offsets
 
-        sums = self._accumulators([*gradients, *flow.partial_sums], block_shape.warps)
+        sums = self._accumulators([*gradients, *flow.partial_sums], block_shape.summing_warps)
         tiles = dict.fromkeys(tile for each in sums for term in each.sum.terms for tile in term)
         for_sums = [Slot(tile, elements.for_matmuls(tile)) for tile in tiles]
         for tile in tiles:
@@ -394,13 +403,15 @@ class Layouts:
         ]
         return min(fitting, key=lambda slot: written.index(slot.value), default=None)
 
-    def _accumulators(self, sums: Sequence[RowSum], warps: int) -> tuple[Accumulator, ...]:
+    def _accumulators(self, sums: Sequence[RowSum], summing: range) -> tuple[Accumulator, ...]:
         """Each starts at the warp after the last one's, so that small sums run side by side."""
-        context, accumulators, first = self._context, [], 0
+        context, accumulators, first, warps = self._context, [], 0, len(summing)
         for each in sums:
             grid = _divide(*map(fragments, each.shape), warps, context.precision, context.limits)
             first -= first % (_WARPGROUP if grid.unit == WARPGROUPS else 1)
-            accumulators.append(Accumulator(each, grid, first))
+            if summing.start and first + grid.warps_down * grid.warps_across > warps:
+                first = 0  # it would wrap round to a team
+            accumulators.append(Accumulator(each, grid, summing.start + first))
             first = (first + grid.warps_down * grid.warps_across) % warps
         return tuple(accumulators)
 

@@ -33,16 +33,17 @@ _BLOCK_SHAPES = (
     BlockShape(8, 1),
 )
 _TEAM_SHAPES = (
-    BlockShape(8, 4, 2),
-    BlockShape(8, 2, 4),
-    BlockShape(4, 1, 4),
+    BlockShape(8, 1, 4),
+    BlockShape(8, 2, 2),
     BlockShape(8, 1, 8),
+    BlockShape(8, 2, 4),
 )
 # Without gradients, the block shape is the same for any number of rows: the first that fits.
 _INFERENCE_BLOCK_SHAPES = (BlockShape(16, 16), BlockShape(8, 8))
 _MOST_ROWS_ALONE = 1024
+_WIDEST_IN_TEAMS = 256  # beyond which layered jobs have been as fast
 # An equation takes so many steps, and gains so much in each, that it may compile for longer.
-_FOR_DERIVATIVES = 1.4
+_FOR_DERIVATIVES = 1.6
 
 
 def obstacle(
@@ -106,7 +107,7 @@ def _best_part(
         for part in reversed(parts) if is_greedy else parts:
             found = _of_part(context, part, team, most_instructions)
             if isinstance(found, str):
-                problem = found if is_greedy and team == 1 else problem or found
+                problem = found if team == 1 else problem
             else:
                 candidates += found
             if isinstance(found, str) != is_greedy:
@@ -120,6 +121,8 @@ def _of_part(
     context: Context, part: Sequence[RowOp], team: int, most_instructions: int
 ) -> list[FusedRegion] | str:
     """Its forms, or else why no larger part can fit either."""
+    if team > 1 and any(extent_of(op).width > _WIDEST_IN_TEAMS for op in part):
+        return "would be too wide"
     found: list[FusedRegion] = []
     problems = []
     for layouts in _ways(context, part, team):
@@ -128,17 +131,17 @@ def _of_part(
         block_shapes: Sequence[BlockShape] = _BLOCK_SHAPES if has_sums else _INFERENCE_BLOCK_SHAPES
         smallest = _INFERENCE_BLOCK_SHAPES[-1]
         if team > 1:
-            block_shapes = [shape for shape in _TEAM_SHAPES if shape.team == team and has_sums]
-            smallest = BlockShape(team, 1, team)
+            if not has_sums:
+                return []
+            smallest, *_ = block_shapes = [shape for shape in _TEAM_SHAPES if shape.team == team]
         bare = layouts.lay_out([], smallest, 0)
-        problems.append(problem := obstacle(context, bare, bare.needs, most_instructions))
-        if problem or not block_shapes:
-            continue
-        forms = [_forms(context, layouts, shape, most_instructions) for shape in block_shapes]
-        found += itertools.islice(itertools.chain(*forms), None if has_sums else 1)
-        if flow.called:
-            break
         whole = layouts.lay_out(flow.gradients, block_shapes[0], 0)
+        # A team's layers share code only while their tensors stay on chip, so `whole` may be shorter.
+        problem = obstacle(context, bare, bare.needs, most_instructions)
+        problems.append(obstacle(context, whole, whole.needs, most_instructions) and problem)
+        if not problems[-1]:
+            forms = (_forms(context, layouts, shape, most_instructions) for shape in block_shapes)
+            found += itertools.islice(itertools.chain(*forms), None if has_sums else 1)
         if whole.needs.instructions <= most_instructions:  # so calls would gain nothing
             break
     return problems[-1] or found if all(problems) else found

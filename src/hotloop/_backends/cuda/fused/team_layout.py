@@ -24,6 +24,12 @@ from hotloop._graph.values import Tensor
 
 _LOOP_REGISTERS = 28
 _OPERAND_FRAGMENTS = 3  # that are on their way from shared memory during a matmul
+_SUMMING_REGISTERS = 56  # beside the sums, in a warp that does nothing else
+
+
+def loops(accumulator: Accumulator) -> bool:
+    """Whether it takes a phase's terms in a loop. Tensor cores would then wait for their loads."""
+    return accumulator.grid.unit.element == "Real"
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,13 +54,6 @@ class TeamRegion(FusedRegion):
         counts = Counter(kinds.values())
         return [number for number, kind in kinds.items() if counts[kind] > 1]
 
-    @cached_property
-    def called_sums(self) -> list[Accumulator]:
-        """Those that come several times, and have enough terms to be worth a call."""
-        large = [each for each in self.sums if self.shares_code and each.terms > 1]
-        counts = Counter(map(str, large))
-        return [each for each in large if counts[str(each)] > 1]
-
     def _passing_code(self) -> int:
         called = [self.flow.phases[number] for number in self.called_phases]
         distinct = {phase.kind: phase for phase in called}.values()
@@ -62,9 +61,13 @@ class TeamRegion(FusedRegion):
         return round(super()._passing_code() * (1 - saved / len(self.flow.nodes)))
 
     def _adding_code(self) -> int:
-        inline = [each for each in self.sums if each not in self.called_sums]
-        distinct = {str(each): each for each in self.called_sums}.values()
-        return self.block_shape.row_tiles * sum(each.instructions for each in (*inline, *distinct))
+        code = (each.instructions // (each.terms if loops(each) else 1) for each in self.sums)
+        return self.block_shape.row_tiles * sum(code)
+
+    def _registers(self) -> int:
+        if self.block_shape.summing_warps.start:
+            return max(self.working_registers, self.sum_registers + _SUMMING_REGISTERS)
+        return super()._registers()
 
     @cached_property
     def other_instructions(self) -> int:
@@ -90,14 +93,14 @@ class TeamLayouts(Layouts):
             return quick
         short = replace(self._laid_out(gradients, block_shape, may_hold=False), shares_code=True)
         fits = short.shared_bytes <= self._context.limits.shared_bytes
-        return short if fits and short.called_phases else replace(quick, shares_code=True)
+        return short if fits and short.called_phases else quick
 
     def _laid_out(
         self, gradients: Sequence[RowSum], block_shape: BlockShape, may_hold: bool
     ) -> TeamRegion:
         context, flow, elements = self._context, self.flow, self._elements
-        unit = unit_for(context.precision, context.limits, block_shape.row_tiles, on_stash=True)
-        sums = self._accumulators([*gradients, *flow.partial_sums], block_shape.warps)
+        unit = unit_for(context.precision, context.limits, 1, on_stash=True)
+        sums = self._accumulators([*gradients, *flow.partial_sums], block_shape.summing_warps)
         last_reads: dict[Slot, int] = {}
         exact_slots: dict[Tensor, Slot] = {}
 
@@ -119,7 +122,8 @@ class TeamLayouts(Layouts):
 
         sum_registers = sum(each.grid.sums for each in sums) * self._real_size // 4
         fixed = _LOOP_REGISTERS + CALL_REGISTERS * bool(flow.called)
-        room = block_shape.most_registers - sum_registers - fixed if may_hold else 0
+        taken = fixed + (0 if block_shape.summing_warps.start else sum_registers)
+        room = block_shape.most_registers - taken if may_hold else 0
         in_use, held = list(self._working_registers), set()
         for tensor, last in self._last_reloads.items():
             span, size = range(flow.made_in[tensor], last + 1), self._size(tensor)

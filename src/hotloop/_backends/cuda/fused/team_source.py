@@ -2,19 +2,21 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.fused.dataflow import FRAGMENT, Node, Tile
 from hotloop._backends.cuda.fused.layout import WARPGROUPS, Accumulator, FusedRegion, Slot
-from hotloop._backends.cuda.fused.source import RegionWriter, barrier, on_chip, terms_of
+from hotloop._backends.cuda.fused.source import RegionWriter, on_chip, terms_of
 from hotloop._backends.cuda.fused.structure import RowOp
 from hotloop._backends.cuda.fused.team_flow import Phase, TeamFlow
-from hotloop._backends.cuda.fused.team_layout import TeamRegion
+from hotloop._backends.cuda.fused.team_layout import TeamRegion, loops
 from hotloop._backends.cuda.job import Job
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._graph import ops
 from hotloop._graph.values import Parameter, Tensor
+
+_END_PHASE = "end_phase<false>();"
 
 
 class TeamWriter(RegionWriter):
@@ -28,56 +30,76 @@ class TeamWriter(RegionWriter):
         self._passed: dict[Slot, str] | None = None  # the offsets that a function takes
 
     def loop_body(self) -> list[str]:
+        """A team's. It has the sums too, unless other warps take those."""
         region, flow, lines = self._region, self._flow, list[str]()
         if self._gathers:
             self._row_tiles[self._gathers[0]] = "ahead"
         for number, phase in enumerate(flow.phases):
-            adding = list(self._sums_in(number))
-            if number and (adding or phase.nodes):
-                lines.append(barrier(any(each.grid.unit == WARPGROUPS for each, _ in adding)))
+            lines += self._barrier(number)
             if self._gathers and phase is flow.phases[-1]:
                 lines.append(self.gather_ahead("next_index"))
-            lines += [line for _, own in adding for line in own]
-            if number in region.called_phases:
-                own = {f"TeamRows<{flow.team}> team": "team", "int rows": "rows"}
-                lines.append(self._call("void", own, self._called_phase(phase)) + ";")
-            else:
-                lines += self._phase(phase)
+            if not region.block_shape.summing_warps.start:
+                lines += self._sums_in(number)
+            lines += [self._call(phase)] if number in region.called_phases else self._phase(phase)
         functions = (emitter.braced(f"struct {n}", [c]) + ";" for c, n in self._functions.items())
         team = f"const TeamRows<{flow.team}> team{{warp}};"
-        return [*self._called.definitions(), *functions, team, *lines, "__syncthreads();"]
+        return [*self._called.definitions(), *functions, team, *lines, _END_PHASE]
 
-    def _sums_in(self, number: int) -> Iterator[tuple[Accumulator, list[str]]]:
-        """With the statements that add that phase's terms."""
+    def summing_body(self) -> list[str]:
+        """Of the warps that are in no team."""
+        numbers = range(len(self._flow.phases))
+        return [
+            *(line for n in numbers for line in (*self._barrier(n), *self._sums_in(n))),
+            _END_PHASE,
+        ]
+
+    def _terms_in(self, number: int, each: Accumulator) -> list[tuple[Sequence[Tile], bool]]:
+        return [term for term in terms_of(each.sum) if self._flow.summed_in(term[0]) == number]
+
+    def _barrier(self, number: int) -> Iterator[str]:
+        units = [each.grid.unit for each in self._region.sums if self._terms_in(number, each)]
+        if number and (units or self._flow.phases[number].nodes):
+            yield emitter.call("end_phase", [WARPGROUPS in units]) + ";"
+
+    def _sums_in(self, number: int) -> Iterator[str]:
         for index, each in enumerate(self._region.sums):
-            terms = [term for term in terms_of(each.sum) if self._flow.summed_in(term[0]) == number]
-            if len(terms) > 1 and each in self._region.called_sums:
-                body = itertools.chain((self._adding("sum", *t) for t in terms), ["return sum;"])
-                call = self._call(str(each), {f"{each} sum": f"sum{index}"}, body)
-                yield each, [f"sum{index} = {call};"]
-            elif terms:
-                yield each, [self._adding(f"sum{index}", *term) for term in terms]
+            total, terms = f"sum{index}", self._terms_in(number, each)
+            products = [factors for factors, _ in terms if len(factors) == 2]
+            if len(products) < 2 or not loops(each):
+                yield from (self._adding(total, *term) for term in terms)
+                continue
+            yield from (self._adding(total, tiles[:1], True) for tiles, is_sum in terms if is_sum)
+            operands = map(self._one_of, zip(*products, strict=True))
+            call = emitter.call(
+                "accumulate", [self._region.block_shape.row_tiles, False], *operands
+            )
+            yield "#pragma unroll 1"
+            head = f"for (int term = 0; term < {len(products)}; ++term)"
+            yield emitter.braced(head, [f"{total}.{call};"])
 
-    def _call(self, result: str, arguments: Mapping[str, str], body: Iterator[str]) -> str:
-        """Of a function, which equal bodies share. `body` names its offsets as it is written."""
+    def _one_of(self, tiles: Sequence[Tile]) -> str:
+        slots = [Slot(tile, self._region.elements.for_matmuls(tile)) for tile in tiles]
+        offset = emitter.call("one_of", [], "term", *map(self._region.offsets.get, slots))
+        return on_chip(slots[0], offset)
+
+    def _call(self, phase: Phase) -> str:
+        """Of a function that takes its offsets, and which equal phases therefore share."""
         numbers, self._numbers, self._passed = self._numbers, itertools.count(), {}
-        lines, passed = list(body), self._passed
+        lines, passed = ["const WarpRows warp = team;", *self._phase(phase)], self._passed
         self._numbers, self._passed = numbers, None
-        parameters = ", ".join([*arguments, *(f"int {name}" for name in passed.values())])
-        code = emitter.braced(f"static __noinline__ {result} of({parameters})", lines)
-        name = self._functions.setdefault(code, f"Step{len(self._functions)}")
-        offsets = map(self._region.offsets.get, passed)
-        return emitter.call(f"{name}::of", [], *arguments.values(), *offsets)
+        offsets = "".join(f", int {name}" for name in passed.values())
+        head = f"static __noinline__ void run(TeamRows<{self._flow.team}> team, int rows{offsets})"
+        name = self._functions.setdefault(
+            emitter.braced(head, lines), f"Phase{len(self._functions)}"
+        )
+        arguments = "team", "rows", *map(self._region.offsets.get, passed)
+        return emitter.call(f"{name}::run", [], *arguments) + ";"
 
     def _on_chip(self, value: Tile | Parameter, kind: str) -> str:
         if self._passed is None:
             return super()._on_chip(value, kind)
         slot = Slot(value, kind)
         return on_chip(slot, self._passed.setdefault(slot, f"offset{len(self._passed)}"))
-
-    def _called_phase(self, phase: Phase) -> Iterator[str]:
-        yield "const WarpRows warp = team;"
-        yield from self._phase(phase)
 
     def _phase(self, phase: Phase) -> Iterator[str]:
         for tensor in phase.read:

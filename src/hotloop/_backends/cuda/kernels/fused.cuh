@@ -30,14 +30,13 @@ INLINE void block_barrier() {
 // The fused plan's loop. Each iteration takes `kRowTiles` row tiles, with `kTeam` warps for each.
 // A block calls begin(index) once, and then body(warp, index, next_index), with the indices that
 // `gather_row_tile` wants.
-template <int kRowTiles, int kTeam, bool kUsesWarpgroups, class Begin, class Body>
+template <int kRowTiles, int kTeam, class Begin, class Body>
 INLINE void for_each_iteration(Block block, int rows, BatchOrder order, Begin begin, Body body) {
   constexpr int kRows = kRowTiles * kFragmentSize;
-  const int row_tile = kTeam > 1 ? own_warp() % kRowTiles : own_warp();
+  const int row_tile = own_warp() / kTeam;
   const auto warp_at = [=](int first) { return WarpRows{first + kFragmentSize * row_tile}; };
   uint32 index = order[row_to_gather(warp_at(block.index * kRows), rows)];
   begin(index);
-  block_barrier<kUsesWarpgroups>();
 #pragma unroll 1
   for (int first = block.index * kRows; first < rows; first += block.count * kRows) {
     const uint32 next_index = order[row_to_gather(warp_at(first + block.count * kRows), rows)];

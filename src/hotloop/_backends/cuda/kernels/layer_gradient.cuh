@@ -102,6 +102,8 @@ struct LayerGradient : VectorGradient<kOutputs, kWarpsDown, kWarpsAcross, kFirst
 
   Fragment<Real> sums[Base::kDown][kAcross] = {};
 
+  using Base::accumulate;
+
   // grad^T * input, over `kRowTiles` warps' rows.
   template <int kRowTiles, bool kSumsColumns, class Grad, class Input>
   INLINE void accumulate(Grad grad, Input input) {

@@ -2,10 +2,20 @@
 //
 // So a warp holds, computes and compiles only its share of every tensor. A matmul needs whole rows,
 // which the team exchanges through the stash, with a barrier. The sums over rows follow the same
-// barriers, which frees their terms' places in the stash early.
+// barriers, which frees their terms' places in the stash early. Warps that are in no team compute
+// all of those sums meanwhile, in a loop of their own.
 #pragma once
 
 #include "fused.cuh"
+
+// As `block_barrier`, but the warps may wait at different places in the code.
+template <bool kUsesWarpgroups>
+INLINE void end_phase() {
+  if constexpr (kUsesWarpgroups) {
+    publish_to_warpgroups();
+  }
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
 
 // The fragments of a row that this warp has. The last warps move back inside the row, and so repeat
 // some. All of them have a row of one fragment.
@@ -14,7 +24,7 @@ struct Share {
   static constexpr int kAll = fragments_for(kWidth);
   static constexpr int kFragments = divide_up(kAll, kTeam);
 
-  static INLINE int member() { return own_warp() / (kWarps / kTeam); }
+  static INLINE int member() { return own_warp() % kTeam; }
 
   static constexpr int first_of(int member) {
     const int first = member * kFragments;
@@ -31,11 +41,11 @@ struct Share {
 // The `Worker` (see pointwise.cuh) that such a warp is.
 template <int kTeam>
 struct TeamRows : WarpRows {
-  static INLINE int row_tile() { return own_warp() % (kWarps / kTeam); }
+  static INLINE int row_tile() { return own_warp() / kTeam; }
 
   // For what all of the team have computed.
   static INLINE double2 counted_once(double2 sums) {
-    return own_warp() < kWarps / kTeam ? sums : double2{};
+    return own_warp() % kTeam == 0 ? sums : double2{};
   }
 };
 
@@ -180,13 +190,6 @@ INLINE ChipVector moved_to(ChipVector bias, int across) {
   return bias;
 }
 
-#if CAPABILITY >= 80
-INLINE WarpgroupFragments::Bias moved_to(WarpgroupFragments::Bias bias, int across) {
-  bias.rows += kFragmentSize * across;
-  return bias;
-}
-#endif
-
 template <bool kForward, class Unit, int kCount, class Start, class Left, class Weight>
 INLINE void multiply_narrow(Unit, Fragment<Real> (&sums)[kCount], Start start, const Left& left,
                             Weight weight, int first) {
@@ -231,18 +234,7 @@ struct Product {
   INLINE Product(Result& result, Start start, Left left) : result(result), start(start), left(left) {}
 };
 
-template <bool kForward, int kWidth, class Unit, int kTeam, class Weight, class... Products>
-INLINE void multiply_stashed(Unit, TeamRows<kTeam> team, Weight weight, Products... products) {
-  const int first = Share<kWidth, kTeam>::first();
-  const auto multiply = [&](auto product) {
-    Unit::template multiply<fragments_for(decltype(product.left)::kWidth), !kForward>(
-        product.result.fragments, moved_to(product.start, first),
-        [&](int k) { return product.left.template load<false>(team.row_tile(), k); }, weight,
-        first);
-  };
-  (multiply(products), ...);
-}
-
+#if CAPABILITY >= 80
 template <bool kForward, int kWidth, int kTeam, class Weight, class... Products>
 INLINE void multiply_stashed(TensorFragments, TeamRows<kTeam> team, Weight weight,
                              Products... products) {
@@ -267,6 +259,7 @@ INLINE void multiply_stashed(TensorFragments, TeamRows<kTeam> team, Weight weigh
     });
   }
 }
+#endif
 
 // From the stash a lane can load any column of its rows, so no shuffle is needed.
 template <bool kForward, int kWidth, int kTeam, class Weight, class... Products>
@@ -295,4 +288,13 @@ INLINE void multiply_stashed(PlainFragments, TeamRows<kTeam> team, Weight weight
       });
     }
   }
+}
+
+// The one at that index, without an array in memory.
+template <class... Others>
+INLINE int one_of(int index, int first, Others... others) {
+  if constexpr (sizeof...(Others) > 0) {
+    return index == 0 ? first : one_of(index - 1, others...);
+  }
+  return first;
 }

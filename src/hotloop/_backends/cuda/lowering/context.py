@@ -102,15 +102,6 @@ class Context:
         return frozenset(op for op in layered if isinstance(op, ops.DenseWeightGradient))
 
     @cached_property
-    def gradients_after_regions(self) -> frozenset[ops.DenseWeightGradient]:
-        """The layered ones that wait for a fused region, and so start together."""
-        made = {value for op in self.fused_ops for value in op.writes}
-        layered = (op for op in self.graph.ops if op not in self.fused_ops)
-        return frozenset(
-            op for op in layered if isinstance(op, ops.DenseWeightGradient) and op.grad in made
-        )
-
-    @cached_property
     def weighted_ops(self) -> frozenset[ops.Op]:
         """Those of the stages that have a `SumWeights`."""
         stages = self.graph.stages.values()

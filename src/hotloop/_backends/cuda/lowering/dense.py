@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from hotloop._backends.cuda import tiling
 from hotloop._backends.cuda.job import Job, job_for
-from hotloop._backends.cuda.limits import THREADS, Limits, enough_parts
+from hotloop._backends.cuda.limits import THREADS, enough_parts
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.gradients import gradient_sink
 from hotloop._backends.cuda.lowering.operands import InMemory, row_count
@@ -17,7 +17,6 @@ from hotloop._graph.pointwise import with_bias_in_epilogue
 
 _HEADER = "dense.cuh"
 _BIAS_ROWS_A_THREAD = 32
-_FEW_GRADIENTS = 6  # of one launch, which can each plan for the whole GPU
 
 
 def matmul(context: Context, op: ops.Fused) -> Job:
@@ -53,24 +52,16 @@ def _gradient_shape(context: Context, op: ops.DenseWeightGradient) -> tiling.Mat
 
 
 def _gradient_tile(context: Context, op: ops.DenseWeightGradient) -> tuple[tiling.Tiling, int]:
-    """Those that share a launch each plan for their share of the multiprocessors."""
+    """Those that share a step's last launch each plan for their share of the multiprocessors."""
     shape = _gradient_shape(context, op)
-    if len(beside := context.gradients_after_regions) > _FEW_GRADIENTS and op in beside:
-        own = _share(context, shape, [_gradient_shape(context, each) for each in beside])
-        return tiling.choose(shape, context.unit, own, context.wanted_tile)
     if op not in context.last_gradients or context.wanted_tile:
         return context.choose_tile(shape)
     shapes = [_gradient_shape(context, each) for each in context.last_gradients]
     if any(context.choose_tile(each)[1] < each.depth for each in shapes):  # parts are summed later
         return context.choose_tile(shape)
-    own = _share(context, shape, shapes)
+    share = shape.rows * shape.columns / sum(each.rows * each.columns for each in shapes)
+    own = replace(context.limits, multiprocessors=math.ceil(share * context.limits.multiprocessors))
     return tiling.choose(replace(shape, can_be_cut=False), context.unit, own, None)
-
-
-def _share(context: Context, own: tiling.MatmulShape, every: list[tiling.MatmulShape]) -> Limits:
-    first, *all_work = (each.rows * each.columns * each.depth for each in (own, *every))
-    multiprocessors = math.ceil(first / sum(all_work) * context.limits.multiprocessors)
-    return replace(context.limits, multiprocessors=multiprocessors)
 
 
 def weight_gradient(context: Context, op: ops.DenseWeightGradient) -> Job:
