@@ -194,8 +194,8 @@ class Pointer:
         store = builder.store(value.raw, self.raw, align=value.lanes * self.code.itemsize)
         store.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
 
-    def vector(self, offset: Value | int = 0) -> Value:
-        return self._load(offset, ir.VectorType(self.element, self.code.lanes))
+    def vector(self, offset: Value | int = 0, lanes: int | None = None) -> Value:
+        return self._load(offset, ir.VectorType(self.element, lanes or self.code.lanes))
 
     def _load(self, offset: Value | int, kind: ir.Type) -> Value:
         address = (self + offset).raw

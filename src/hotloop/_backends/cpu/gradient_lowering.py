@@ -74,15 +74,13 @@ def _lookup_gradient(at: Addresses, op: ops.LookupGradient) -> Call:
 
 
 def _grid_gradient(at: Addresses, op: ops.GridGradient) -> Call:
-    levels, features = range(len(op.grid.levels)), op.grid.features
-    own = at.own(levels, 1) if at.rows(op).is_whole else levels
-    starts = [level.first_entry * features for level in op.grid.levels]
-    starts.append(at.plan.layout.placements[op.output.parameter].size)  # with the padding
     arguments = at.operands(op.grad, grad=op.grad) | at.input(op.points)
-    arguments |= {"first": own.start * features, "width": own.stop * features}
-    arguments |= {"start": starts[own.start], "stop": starts[own.stop]}
-    arguments |= grid.by_column(op.grid, at.plan.target.lanes) | at.gradient(op, op.output)
-    return grid.GridGradient(grid.without_levels(op.grid), at.is_long(op.output)), arguments
+    arguments |= grid.by_level(op.grid) | at.gradient(op, op.output)
+    arguments |= {"first": at.partition, "step": at.plan.partitions}
+    arguments["size"] = at.plan.layout.placements[op.output.parameter].size
+    arguments["scratch"] = at.workspace.scratch.address
+    is_long = grid.has_long_sums(op, at.rows(op).capacity, at.plan.target)
+    return grid.GridGradient(grid.without_levels(op.grid), is_long), arguments
 
 
 def _own_spans(at: Addresses, parameters: Iterable[Parameter]) -> Iterator[tuple[range, Arguments]]:

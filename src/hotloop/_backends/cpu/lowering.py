@@ -114,9 +114,9 @@ class Lowering:
             kernel = rowwise.RowReduce(op.is_max, is_long_sum, epilogue)
             return kernel, at.input(op.input) | {"depth": op.input.width}
         if isinstance(op, ops.GridLookup):
-            arguments = at.input(op.points) | grid.by_column(op.grid, target.lanes)
+            arguments = at.input(op.points) | grid.by_level(op.grid)
             arguments["weight"] = at.of(op.table)
-            return grid.GridLookup(grid.without_levels(op.grid), epilogue), arguments
+            return grid.GridLookup(grid.without_levels(op.grid)), arguments
         if isinstance(op, ops.Lookup):
             panel = self._plan.layout.placements[op.table].panel
             arguments = at.input(op.ids) | at.weight(op.table) | {"table_rows": op.table.outputs}

@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from hotloop._backends.cpu import schedule, sparsity
+from hotloop._backends.cpu import grid, schedule, sparsity
 from hotloop._backends.cpu.geometry import geometry_of, scratch_size
 from hotloop._backends.cpu.machine import CACHE_LINE, Target, usable_cores
 from hotloop._backends.cpu.records import PhaseKind
@@ -173,6 +173,7 @@ class _Workload:
         for name, stage in graph.stages.items():
             whole.update(tensor.rows for tensor in schedule.crossing(stage, self.phases[name]))
         gradient_ops = [op for op in graph.ops if isinstance(op, ops.GradientOp)]
+        whole.update(rows_of(op) for op in gradient_ops if isinstance(op, ops.GridGradient))
         saved = {tensor for op in gradient_ops for tensor in op.tensors if tensor.rows not in whole}
         saved_size = sum((tensor.rows or self.capacity) * tensor.size for tensor in saved)
         copies_size = threads * self.gradient_size * bool(saved)
@@ -206,6 +207,7 @@ def make_plan(
 ) -> Plan:
     layout = layout.including(graph.constants)  # as the program's: fusion may reorder them
     graph = fuse(graph).rewritten(schedule.with_halves)
+    graph = graph.rewritten(lambda stage: [o for op in stage for o in grid.without_epilogue(op)])
     work = _Workload(graph, capacity, layout)
     threads = threads or work.worthwhile_threads()
     whole, partitions = work.arrangement(threads)
@@ -227,6 +229,8 @@ def make_plan(
 
     direct = [op for stage in stages.values() for op in stage.direct_ops]
     scratch = max([scratch, *(target.padded(op.grad.width) for op in direct)])  # for a bias's
+    for op in (op for op in ordered if isinstance(op, ops.GridGradient)):
+        scratch = max(scratch, grid.scratch_size(op, rows[rows_of(op)].capacity, target))
     wide_data = sparsity.wide_data(ordered)
     for tensor in wide_data:
         most_rows = max(_SINGLE_PASS_ROWS, rows[None].chunk_rows)
@@ -381,13 +385,11 @@ def _gradients(
 
 def _terms(op: ops.Op, rows: Mapping[RowCount, Rows], partitions: int, target: Target) -> int:
     """How often it can add to one value of its gradient in memory."""
-    if not isinstance(op, ops.GradientOp):
+    if not isinstance(op, ops.GradientOp) or isinstance(op, ops.GridGradient):
         return 1
     own = rows[rows_of(op)]
     count = own.capacity if own.is_whole else math.ceil(own.capacity / partitions)
     if isinstance(op, ops.LookupGradient):
         return count * op.ids.size
-    if isinstance(op, ops.GridGradient):
-        return count * op.points.pixels << op.grid.dimensions
     geometry = geometry_of(op, target)
     return math.ceil(count / own.chunk_rows) * (geometry.blocks(own.chunk_rows) if geometry else 1)

@@ -187,12 +187,13 @@ def all_phases(
 def _gradient_phases(gradient_ops: Sequence[ops.GradientOp], target: Target) -> list[Phase]:
     """A gradient's writers share a phase only if they give each partition the same part of it."""
     cuts: dict[Gradient, list[object]] = defaultdict(list)
-    groups: dict[tuple[RowCount, int], list[ops.Op]] = defaultdict(list)
+    groups: dict[tuple[PhaseKind, RowCount, int], list[ops.Op]] = defaultdict(list)
     for op in gradient_ops:
         geometry = geometry_of(op, target)
         levels = op.grid.levels if isinstance(op, ops.GridGradient) else None
         cut = type(op), levels, geometry and (geometry.depth, geometry.taps)
         if cut not in cuts[op.output]:
             cuts[op.output].append(cut)
-        groups[rows_of(op), cuts[op.output].index(cut)].append(op)
-    return [Phase(PhaseKind.ALL_ROWS, rows, tuple(some)) for (rows, _), some in groups.items()]
+        kind = PhaseKind.ONCE if levels else PhaseKind.ALL_ROWS  # a level takes all rows at once
+        groups[kind, rows_of(op), cuts[op.output].index(cut)].append(op)
+    return [Phase(kind, rows, tuple(some)) for (kind, rows, _), some in groups.items()]
