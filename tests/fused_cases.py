@@ -180,7 +180,7 @@ def burgers(**options):
         residual = u_t + u * u_x - 0.1 * hl.grad(u_x, inside)[:, :1]
         return {"equation": residual**2, "edge": (net(edge) - edge[:, :1]) ** 2}
 
-    layers = [nn.Dense(40), nn.Tanh(), nn.Dense(40), nn.Tanh(), nn.Dense(1)]
+    layers = [*[nn.Dense(40), nn.Tanh()] * 3, nn.Dense(1)]
     return minimized(layers, 2, objective, **options)
 
 

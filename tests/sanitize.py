@@ -8,6 +8,7 @@ import itertools
 import sys
 
 import cases
+import fused_cases
 import image_cases
 import layered_cases
 import numpy as np
@@ -17,7 +18,9 @@ import tiles
 import hotloop as hl
 from hotloop import nn
 from hotloop._backends.cuda import emulation
+from hotloop._backends.cuda.cost import Costs
 from hotloop._backends.cuda.driver import Gpu
+from hotloop._backends.cuda.fused import search, team_layout
 from hotloop._inspection.network_json import SigmoidNetwork
 from hotloop._inspection.one_pass import run_pass
 from hotloop._matrix import queue
@@ -53,6 +56,19 @@ def grids(precision):
     for features, interpolation in ((1, "linear"), (2, "smoothstep"), (3, "linear"), (4, "linear")):
         layers = [nn.HashGrid(5, features, 1000, 2, 1.9, interpolation), nn.Dense(3)]
         train(hl.Model(layers, 3, device="cuda", precision=precision), x, x, 700)
+    for table_size in (1000, 2**17):  # enough rows to keep all or some levels in shared memory
+        layers = [nn.HashGrid(3, 2, table_size, 8, 2.5), nn.Dense(3)]
+        train(hl.Model(layers, 3, device="cuda", precision=precision), x, x, 33_001)
+
+
+def teams(precision):
+    for index, run in enumerate(fused_cases.WIDE_CASES.values()):
+        shapes = search._TEAM_SHAPES
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            monkeypatch.setattr(search, "_TEAM_SHAPES", (shapes[index % len(shapes)],))
+            monkeypatch.setattr(team_layout, "QUICK_TO_COMPILE", 0)
+            monkeypatch.setattr(Costs, "fused", lambda _, each: -len(each.ops) * each.flow.team)
+            run(device="cuda", precision=precision, plan="fused")
 
 
 def fused(precision):
@@ -158,7 +174,7 @@ def matrices(precision):
 if __name__ == "__main__":
     # More would hide an overrun.
     emulation.shared_bytes_to_ask = lambda nbytes, emulated, own: nbytes
-    runs = layered, grids, fused, resident, images, large_tiles, clusters, matrices
+    runs = layered, grids, fused, teams, resident, images, large_tiles, clusters, matrices
     plans = {run.__name__: run for run in runs}
     for plan, precision in itertools.product(sys.argv[1:2] or plans, sys.argv[2:] or PRECISIONS):
         plans[plan](precision)

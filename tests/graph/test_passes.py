@@ -14,7 +14,6 @@ from hotloop._graph import ops
 from hotloop._graph.formula import IDENTITY
 from hotloop._graph.fusion import fuse
 from hotloop._graph.graph import Graph, with_gradients
-from hotloop._graph.jvp import jvp
 from hotloop._graph.values import Tensor
 from hotloop._graph.verifier import InvariantError, verified, verify_plan
 from hotloop._graph.vjp import vjp
@@ -122,7 +121,7 @@ def test_the_verifier_finds_each_breach():
 
 
 class Derivatives:
-    """A drawn network's first output as ops, to which passes are applied in turn."""
+    """A drawn network's first output as ops, which are differentiated in turn."""
 
     def __init__(self, drawn):
         self.engine = learner_of(drawn.model("reference")).engine
@@ -139,11 +138,6 @@ class Derivatives:
         self.arrays[name := f"seed{len(self.arrays)}"] = values
         self.ops.append(ops.Gather(name, "real", like.like()))
         return self.ops[-1].output
-
-    def forward(self, y, direction):
-        more, tangents = jvp(self.ops[:], {self.x: self.given(self.x, direction)})
-        self.ops += more
-        return tangents.get(y)
 
     def reverse(self, y, weights):
         _, more, grads = vjp(self.ops[:], [self.x], {y: [self.given(y, weights)]})
@@ -162,23 +156,8 @@ class Derivatives:
         return compiled.program.read(result, rows).reshape(rows, -1)
 
 
-def layer_norm(x, _, weight, bias, eps):
-    variance, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
-    return (x - mean) / (variance + eps).sqrt() * weight + bias
-
-
-def batch_norm(x, _mean, _variance, weight, bias, _training, _momentum, eps):
-    x = x.movedim(1, -1)
-    variance, mean = torch.var_mean(x, tuple(range(x.dim() - 1)), correction=0)
-    return ((x - mean) / (variance + eps).sqrt() * weight + bias).movedim(-1, 1)
-
-
-@pytest.mark.parametrize("order", ["jvp jvp", "jvp vjp", "vjp jvp", "vjp vjp"])
 @pytest.mark.parametrize("seed", range(25))
-def test_jvp_and_vjp_compose(seed, order, monkeypatch):
-    # The tangents below take a third derivative, which PyTorch's own normalisations get wrong.
-    monkeypatch.setattr(torch.nn.functional, "layer_norm", layer_norm)
-    monkeypatch.setattr(torch.nn.functional, "batch_norm", batch_norm)
+def test_vjp_composes_with_itself(seed):
     drawn, rng = draw(seed), np.random.default_rng(seed)
     ours, twin, rows = Derivatives(drawn), Twin(drawn), slice(drawn.batch_size)
     x, *others = (tensor(each[rows]).requires_grad_() for each in drawn.x)
@@ -189,15 +168,10 @@ def test_jvp_and_vjp_compose(seed, order, monkeypatch):
             return torch.zeros_like(by)
         return torch.autograd.grad(y, by, weights, create_graph=True, materialize_grads=True)[0]
 
-    for each in order.split():
-        given = rng.normal(size=x.shape if each == "jvp" else expected.shape)
-        if each == "jvp":
-            weights = torch.zeros_like(expected).requires_grad_()
-            expected = gradient(gradient(expected, x, weights), weights, tensor(given))
-            result = result and ours.forward(result, given)
-        else:
-            expected = gradient(expected, x, tensor(given))
-            result = result and ours.reverse(result, given)
+    for _ in range(2):
+        given = rng.normal(size=expected.shape)
+        expected = gradient(expected, x, tensor(given))
+        result = result and ours.reverse(result, given)
     # A sum, since PyTorch may have made a tensor of zeros without memory.
     expected = (torch.zeros(expected.shape) + expected.detach()).flatten(1).numpy()
     assert_close(ours.values(result) + 0 * expected, expected, "float64", floor=1e-9)

@@ -3,14 +3,17 @@
 import itertools
 import math
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
 import torch
-from support import assert_close
+from support import assert_close, assert_same_bits
 
 import hotloop as hl
 from hotloop import nn, optim
+from hotloop._backends import memory
+from hotloop._model.model import learner_of
 
 PRIMES = 1, 2654435761, 805459861, 3674653429
 # By the number of coordinates. Each has levels that are hashed, and some that are not.
@@ -239,6 +242,34 @@ def test_a_table_that_is_too_large_is_refused_at_once():
     with pytest.raises(hl.InputError, match="lower table_size"):
         hl.Model([nn.HashGrid(features=8, table_size=2**28)], 3)
     assert time.perf_counter() - began < 2
+
+
+def test_a_table_beyond_the_devices_memory_is_refused_before_it_is_drawn(device, monkeypatch):
+    backend = type(learner_of(hl.Model([GRIDS[2]], 2, device=device)).engine.backend)
+
+    def require_memory(_, nbytes, what):
+        memory.require_free(nbytes, what, lambda: 1 << 30, "a small device")
+
+    monkeypatch.setattr(backend, "require_memory", require_memory)
+    tracemalloc.start()
+    with pytest.raises(hl.OutOfMemoryError, match="a small device"):
+        hl.Model([nn.HashGrid(16, 2, 2**24, base_resolution=4096, growth=1.1)], 3, device=device)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 50 << 20
+
+
+def test_a_sweeps_member_is_the_model_that_trains_alone(device):
+    x = points(300, 2)
+    y = np.sin(9 * x[:, :1])
+    layers = [GRIDS[2], nn.Dense(8), nn.ReLU(), nn.Dense(1)]
+    options = {"epochs": 3, "batch_size": 128}
+    model = hl.Model(layers, 2, optimizer=optim.Adam(1e-2), device=device)
+    result = hl.sweep(model, x, y, grid={"seed": [3, 4]}, validation=(x, y), **options)
+    for index, seed in enumerate([3, 4]):
+        alone = hl.Model(layers, 2, optimizer=optim.Adam(1e-2), device=device, seed=seed)
+        alone.fit(x, y, **options)
+        assert_same_bits(result.model(index).weights(), alone.weights())
 
 
 @pytest.mark.parametrize(

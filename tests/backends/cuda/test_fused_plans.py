@@ -21,7 +21,8 @@ import hotloop as hl
 from hotloop import nn
 from hotloop._backends.cuda.choice import choose_plan, planned
 from hotloop._backends.cuda.cost import Costs
-from hotloop._backends.cuda.fused import padding, shuffles, structure
+from hotloop._backends.cuda.fused import padding, search, shuffles, structure
+from hotloop._backends.cuda.fused.dataflow import fragments
 from hotloop._backends.cuda.fused.search import find_regions
 from hotloop._backends.cuda.limits import MOST_TERMS
 from hotloop._backends.cuda.lowering.context import make_context
@@ -123,6 +124,65 @@ def test_users_networks_fit_wholly_on_chip(name, monkeypatch):
 def test_the_planner_chooses(widths, batch_size, precision, expected):
     context = training_context(mlp(*widths), batch_size, precision)
     assert choose_plan("auto", context).plan == expected
+
+
+def in_teams(name, block_shape, monkeypatch, precision="tf32", limits=HOPPER):
+    context = context_of(fused_cases.WIDE_CASES[name], monkeypatch, precision, limits)
+    monkeypatch.setattr(search, "_TEAM_SHAPES", (block_shape,))
+    monkeypatch.setattr(Costs, "fused", lambda _, region: -len(region.ops) * region.flow.team)
+    return planned("fused", context)
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu", "precision"),
+    [
+        ("burgers", "sm75", "float32"),
+        ("wide_outputs", "sm89", "tf32"),
+        ("grid", "sm90", "bfloat16"),
+    ],
+)
+def test_teams_compile(name, gpu, precision, monkeypatch):
+    _, made = in_teams(name, search._TEAM_SHAPES[0], monkeypatch, precision, GPUS[gpu])
+    assert any("team.cuh" in source for source in made.sources)
+    assert_compile(made.sources, GPUS[gpu])
+
+
+@pytest.mark.parametrize("block_shape", search._TEAM_SHAPES[:2], ids=str)
+@pytest.mark.parametrize("name", fused_cases.WIDE_CASES)
+def test_no_slot_of_a_team_is_overwritten_before_it_is_read(name, block_shape, monkeypatch):
+    (region, *_) = in_teams(name, block_shape, monkeypatch)[0].regions
+    flow, owners = region.flow, {}
+
+    def places(slot):
+        start = region.offsets[slot]
+        return range(start, start + 4 * block_shape.rows * 16 * fragments(slot.value.width), 128)
+
+    terms = [term for each in region.sums for term in each.sum.terms]
+    for number, phase in enumerate(flow.phases):
+        made = (slot for slot in region.offsets if flow.made_in.get(slot.value) == number)
+        owners |= {place: slot.value for slot in made for place in places(slot)}
+        read = {tile for term in terms if flow.summed_in(term) == number for tile in term}
+        read |= {tensor for node in phase.nodes for tensor in flow.exchanged[node.op]}
+        read |= {tensor for node in phase.nodes for tensor in node.reloaded} - region.held
+        for tile in read:
+            slots = [slot for slot in region.offsets if slot.value is tile]
+            assert any(all(owners[place] is tile for place in places(slot)) for slot in slots)
+
+
+@pytest.mark.parametrize(("depth", "width"), [(4, 64), (8, 20)])
+def test_an_equation_stays_on_chip_and_its_layers_share_their_code(depth, width, monkeypatch):
+    def objective(net):
+        points = hl.random.uniform((8192, 2))
+        return hl.laplacian(net(points), points) ** 2
+
+    def train(device):
+        layers = [*[nn.Dense(width), nn.Tanh()] * depth, nn.Dense(1)]
+        hl.Model(layers, 2, device=device).minimize(objective, steps=1)
+
+    choice, made = planned("auto", context_of(train, monkeypatch))
+    (region,) = choice.regions
+    assert not region.in_memory and len(made.launches) == 2
+    assert made.sources[0].count("struct Phase") < len(region.called_phases)
 
 
 def test_a_deep_network_is_planned_quickly():

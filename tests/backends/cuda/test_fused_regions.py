@@ -16,7 +16,7 @@ import hotloop as hl
 from hotloop import nn, optim
 from hotloop._backends.cuda import limits
 from hotloop._backends.cuda.cost import Costs
-from hotloop._backends.cuda.fused import search
+from hotloop._backends.cuda.fused import search, team_layout
 from hotloop._model.model import learner_of
 
 pytestmark = pytest.mark.variants("cuda")
@@ -126,6 +126,8 @@ def test_regions_among_layered_ops(device, precision, form, name, monkeypatch):
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_users_networks_in_teams(device, precision, block_shape, name, monkeypatch):
     prefer(monkeypatch, "whole", block_shape)
+    if block_shape.summing_warps.start:  # so that equal layers share their code
+        monkeypatch.setattr(team_layout, "QUICK_TO_COMPILE", 0)
     check_case(fused_cases.WIDE_CASES[name], device, precision, "fused")
 
 

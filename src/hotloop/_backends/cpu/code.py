@@ -217,14 +217,8 @@ class Pointer:
         return self._masked(name, kind, places, kind, arguments)
 
     def store_masked(self, value: Value, mask: Value, step: int = 1) -> None:
-        if step != 1:
-            return self.scatter(self._steps(step), value, mask)
-        return self._masked_store("store", self.raw, value, mask)
-
-    def scatter(self, offsets: Value, value: Value, mask: Value) -> None:
-        self._masked_store("scatter", self._places(offsets), value, mask)
-
-    def _masked_store(self, name: str, places: ir.Value, value: Value, mask: Value) -> None:
+        name = "store" if step == 1 else "scatter"
+        places = self.raw if step == 1 else self._places(self._steps(step))
         arguments = [value.raw, places, INT32(self._alignment), mask.raw]
         self._masked(name, value.raw.type, places, ir.VoidType(), arguments)
 

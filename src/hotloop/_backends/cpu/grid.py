@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -140,14 +141,10 @@ class GridLookup(Kernel):
     grid: Grid
 
     def emit(self, code: Code) -> None:
-        block, output, features = (
-            _Block(code, self.grid),
-            code.tensor("output0"),
-            self.grid.features,
-        )
-        with code.each_pixel() as (row, pixel):
-            with code.loop(code.argument("width"), code.argument("padded")) as column:
-                output[code.pixel_offset(row, pixel) + column] = code.constant(0, code.real)
+        block, output = _Block(code, self.grid), code.tensor("output0")
+        features, padding = self.grid.features, (code.argument("width"), code.argument("padded"))
+        with code.each_pixel() as (row, pixel), code.loop(*padding) as column:
+            output[code.pixel_offset(row, pixel) + column] = code.constant(0, code.real)
         with block.each() as count, code.loop(0, code.argument("levels")) as level:
             table = code.pointer("weight") + code.pointer("starts", INT64)[level]
             with block.each_point(count, level) as (place, corners):
@@ -167,35 +164,31 @@ class GridGradient(Kernel):
 
     def emit(self, code: Code) -> None:
         block, starts = _Block(code, self.grid), code.pointer("starts", INT64)
-        levels, adds = code.argument("levels"), accumulates(code)
-        with code.loop(code.argument("first"), levels, code.argument("step")) as level:
-            gradients, size = (
-                code.pointer("gradients") + starts[level],
-                starts[level + 1] - starts[level],
-            )
+        first, levels, table = (
+            code.argument("first"),
+            code.argument("levels"),
+            code.pointer("gradients"),
+        )
+        with code.loop(first, levels, code.argument("step")) as level:
+            gradients, size = table + starts[level], starts[level + 1] - starts[level]
+            sums = code.pointer("scratch", FLOAT64) if self.is_long else gradients
+            with code.when(~accumulates(code) | self.is_long):
+                _fill(code, sums, size, lambda _, lanes: code.constant(0, sums.element, lanes))
+            self._add(code, block, level, sums)
+
+            def finished(*at: Any) -> Value:
+                return sums.vector(*at).to_float(code.real)
+
             if self.is_long:
-                totals = code.pointer("scratch", FLOAT64)
-                _fill(code, totals, size, lambda _, lanes: code.constant(0, FLOAT64, lanes))
-                self._add(code, block, level, totals)
-
-                def finished(at: Value, lanes: int) -> Value:
-                    return totals.vector(at, lanes).to_float(code.real)
-
-                with code.when(adds):
+                with code.when(accumulates(code)):
                     _fill(code, gradients, size, lambda *at: finished(*at) + gradients.vector(*at))
-                with code.when(~adds):
+                with code.when(~accumulates(code)):
                     _fill(code, gradients, size, finished)
-            else:
-                with code.when(~adds):
-                    _fill(
-                        code, gradients, size, lambda _, lanes: code.constant(0, code.real, lanes)
-                    )
-                self._add(code, block, level, gradients)
         with (
-            code.when(code.argument("first").equals(0)),
+            code.when(first.equals(0)),
             code.loop(starts[levels], code.argument("size")) as padding,
         ):
-            code.pointer("gradients")[padding] = code.constant(0, code.real)
+            table[padding] = code.constant(0, code.real)
 
     def _add(self, code: Code, block: _Block, level: Value, sums: Pointer) -> None:
         features = self.grid.features

@@ -167,14 +167,14 @@ def _iteration(region: FusedRegion, blocks_together: int, is_repeated: bool = Fa
             _WAIT_A_NODE + _A_RELOAD_FROM_MEMORY * any(map(is_from_memory, node.reloaded))
             for node in flow.nodes
         )
-    working = flow.fragment_matmuls * region.unit.cycles
+    working: float = flow.fragment_matmuls * region.unit.cycles
     if region.unit == WARPGROUPS:  # a large matmul runs faster
         large = _A_WARPGROUP_MATMUL * len(flow.matmuls)
         working = min(working, large + _A_WARPGROUP_FRAGMENT * flow.fragment_matmuls)
     working += region.other_instructions * _AN_INSTRUCTION
     moved = sum(fragments(tensor.width) for tensor in region.in_memory)
     waits += moved * region.block_shape.row_tiles * blocks_together * _A_MOVED_FRAGMENT
-    summing = sum(
+    summing: float = sum(
         each.terms * (_WAIT_A_NODE + region.block_shape.row_tiles * each.grid.cycles)
         for each in region.sums
     )

@@ -91,7 +91,8 @@ def _loop(region: FusedRegion, order: str, begin: Sequence[str], body: Sequence[
 def _written_sums(context: Context, region: FusedRegion, job: Job) -> Iterator[str]:
     for index, (each, _, _) in enumerate(region.sums):
         if each.products:
-            yield f"sum{index}.write_weight(block, {_copies(context, job, each.products[0].output)});"
+            copies = _copies(context, job, each.products[0].output)
+            yield f"sum{index}.write_weight(block, {copies});"
         if each.vector:
             yield f"sum{index}.write_vector(block, {_copies(context, job, each.vector)});"
 

@@ -82,7 +82,7 @@ class BlockShape:
     def summing_warps(self) -> range:
         """All of them, unless some are left beside teams."""
         with_rows = self.row_tiles * self.team
-        return range(with_rows if 1 < self.team and with_rows < self.warps else 0, self.warps)
+        return range(with_rows if self.team > 1 and with_rows < self.warps else 0, self.warps)
 
     @property
     def most_registers(self) -> int:

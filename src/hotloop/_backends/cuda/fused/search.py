@@ -136,7 +136,7 @@ def _of_part(
             smallest, *_ = block_shapes = [shape for shape in _TEAM_SHAPES if shape.team == team]
         bare = layouts.lay_out([], smallest, 0)
         whole = layouts.lay_out(flow.gradients, block_shapes[0], 0)
-        # A team's layers share code only while their tensors stay on chip, so `whole` may be shorter.
+        # A team's layers share code only if their tensors stay on chip, so `whole` can be shorter.
         problem = obstacle(context, bare, bare.needs, most_instructions)
         problems.append(obstacle(context, whole, whole.needs, most_instructions) and problem)
         if not problems[-1]:
@@ -144,7 +144,7 @@ def _of_part(
             found += itertools.islice(itertools.chain(*forms), None if has_sums else 1)
         if whole.needs.instructions <= most_instructions:  # so calls would gain nothing
             break
-    return problems[-1] or found if all(problems) else found
+    return found or problems[-1] or []
 
 
 def _ways(context: Context, part: Sequence[RowOp], team: int) -> list[Layouts]:

@@ -101,7 +101,7 @@ class RegionWriter:
         """In the fused plan, with `next_index`."""
         region, shape, gathers = self._region, self._region.block_shape, bool(self._gathers)
         head = "" if shape.row_tiles == shape.warps else f"if (own_warp() < {shape.row_tiles})"
-        # The barrier's fence waits for loads. Where that holds up idle warps, the gather follows it.
+        # The barrier's fence waits for loads. Where that holds up idle warps, the gather is later.
         late = bool(head and gathers and region.sums) and region.uses_warpgroups
         body = [emitter.braced(head, self.iteration(gathers, "" if late else "next_index"))]
         if region.sums:
@@ -172,7 +172,7 @@ class RegionWriter:
         return self._row_tiles[key]
 
     def _node(self, node: Node, reloaded: Sequence[Tensor]) -> Iterator[str]:
-        op, region, elements = node.op, self._region, self._region.elements
+        op, elements = node.op, self._region.elements
         slots = [Slot(tensor, elements.for_reloading(tensor)) for tensor in reloaded]
         stashed = [slot for slot in slots if slot in self._stashed]
         for tensor, slot in zip(reloaded, slots, strict=True):

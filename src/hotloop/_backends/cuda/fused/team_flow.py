@@ -72,7 +72,7 @@ class TeamFlow(Dataflow):
                 last = self.phase_of[op] - (tensor in self.exchanged[op])
                 first = min(last, self._read_in.get(tensor, last))
                 self._read_in[tensor] = first if tensor.width > FRAGMENT else 0
-        self.made_in |= self._read_in
+        self.made_in.update(self._read_in.items())
         super().__init__(context, ordered, calls)
 
     def _nodes(self) -> Iterator[Node]:

@@ -166,7 +166,8 @@ struct HashGrid {
   }
 };
 
-// A block's work: the job's `task`, and one of `parts` partitions of the rows. `kLanes` share a row.
+// A block's work: the job's `task`, and one of `parts` partitions of the rows. `kLanes` share a
+// row.
 template <int kLanes = 1>
 struct GridTask {
   static constexpr int kRows = kThreads / kLanes;
@@ -186,7 +187,8 @@ template <class T, int kRun>
 struct GridRun {
   Piece<kRun> piece;
 
-  INLINE explicit GridRun(const Real* source) : piece(*reinterpret_cast<const Piece<kRun>*>(source)) {}
+  INLINE explicit GridRun(const Real* source)
+      : piece(*reinterpret_cast<const Piece<kRun>*>(source)) {}
   INLINE Real operator[](int i) const { return piece.values[i]; }
 };
 
@@ -233,7 +235,9 @@ INLINE void blend(Block block, int rows, int parts, Grid grid, Points points, co
   const int side = threadIdx.x % 2;
   const GridLevel level = grid.level_of(column);
   const Real* first = table + grid.offset_of(column);
-  const auto run_at = [=](uint32 entry) { return GridRun<T, kRun>(first + entry * Grid::kFeatures); };
+  const auto run_at = [=](uint32 entry) {
+    return GridRun<T, kRun>(first + entry * Grid::kFeatures);
+  };
   Grid::for_each_cell(level, points, own.first_row, own.step, rows, [&](int row) {
     return [&, row](const auto& cell, bool is_real) {
       const Piece<kRun> half = blend_side<kRun, Grid>(cell, side, level, run_at);

@@ -91,7 +91,8 @@ INLINE void sum_magnitudes(Block block, int rows, Grad grad, ColumnNorm* norms) 
     together<16>([&](int n) {
       const int row = first + n * kStep;
       const Vec4<Real> four = row + 4 <= rows ? load_vec4(grad.at(row, column)) : Vec4<Real>{};
-      return [=, &own] { own += (fabs(four[0]) + fabs(four[1])) + (fabs(four[2]) + fabs(four[3])); };
+      return
+          [=, &own] { own += (fabs(four[0]) + fabs(four[1])) + (fabs(four[2]) + fabs(four[3])); };
     });
   }
   if (part == 0 && threadIdx.x < rows % 4) {

@@ -150,7 +150,7 @@ struct LayerGradient : VectorGradient<kOutputs, kWarpsDown, kWarpsAcross, kFirst
     }
 #pragma unroll 1
     for (int k = 0; k < kRowTiles && Base::takes_part(); ++k) {
-#pragma unroll(Base::kDown * kAcross > 2 ? 2 : 4)
+#pragma unroll(Base::kDown* kAcross > 2 ? 2 : 4)
       for (int pair = 0; pair < kFragmentSize / 2; ++pair) {
 #pragma unroll
         for (int index = 0; index < Base::kDown * kAcross; ++index) {

@@ -231,7 +231,8 @@ struct Product {
   Start start;
   Left left;  // in the stash
 
-  INLINE Product(Result& result, Start start, Left left) : result(result), start(start), left(left) {}
+  INLINE Product(Result& result, Start start, Left left)
+      : result(result), start(start), left(left) {}
 };
 
 #if CAPABILITY >= 80

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from hotloop._graph.derivatives import push_forward
 from hotloop._graph.expr import COMPARISONS, Expr, apply, as_number
-from hotloop._graph.formula import Formula, new_arguments, record
+from hotloop._graph.formula import Formula, new_arguments, record, trace
 from hotloop._graph.primitives import PRIMITIVES
 from hotloop._graph.traced import building as build
 from hotloop._graph.traced import operations as op
@@ -14,15 +14,10 @@ from hotloop._graph.traced.nodes import Node
 Operand = Node | float
 
 
-def _plain(primitive: str) -> Formula:
-    arguments = new_arguments(PRIMITIVES[primitive].arity)
-    return record(arguments, [apply(primitive, *arguments)])
-
-
 @functools.cache
 def _along(primitive: str, positions: tuple[int, ...], order: int) -> Formula | None:
     """Of the operands, and then of a direction for those at `positions`. None if it is zero."""
-    formula = _plain(primitive)
+    formula = trace(functools.partial(apply, primitive), PRIMITIVES[primitive].arity)
     arguments = new_arguments(formula.arity + len(positions))
     direction = dict(zip(positions, arguments[formula.arity :], strict=True))
     for _ in range(order):
