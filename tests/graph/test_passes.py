@@ -156,8 +156,22 @@ class Derivatives:
         return compiled.program.read(result, rows).reshape(rows, -1)
 
 
+def layer_norm(x, _, weight, bias, eps):
+    variance, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
+    return (x - mean) / (variance + eps).sqrt() * weight + bias
+
+
+def batch_norm(x, _mean, _variance, weight, bias, _training, _momentum, eps):
+    x = x.movedim(1, -1)
+    variance, mean = torch.var_mean(x, tuple(range(x.dim() - 1)), correction=0)
+    return ((x - mean) / (variance + eps).sqrt() * weight + bias).movedim(-1, 1)
+
+
 @pytest.mark.parametrize("seed", range(25))
-def test_vjp_composes_with_itself(seed):
+def test_vjp_composes_with_itself(seed, monkeypatch):
+    # PyTorch's own normalisations get some higher derivatives wrong.
+    monkeypatch.setattr(torch.nn.functional, "layer_norm", layer_norm)
+    monkeypatch.setattr(torch.nn.functional, "batch_norm", batch_norm)
     drawn, rng = draw(seed), np.random.default_rng(seed)
     ours, twin, rows = Derivatives(drawn), Twin(drawn), slice(drawn.batch_size)
     x, *others = (tensor(each[rows]).requires_grad_() for each in drawn.x)

@@ -269,7 +269,7 @@ def test_a_sweeps_member_is_the_model_that_trains_alone(device):
     for index, seed in enumerate([3, 4]):
         alone = hl.Model(layers, 2, optimizer=optim.Adam(1e-2), device=device, seed=seed)
         alone.fit(x, y, **options)
-        assert_same_bits(result.model(index).weights(), alone.weights())
+        assert_same_bits(result.models[index].weights(), alone.weights())
 
 
 @pytest.mark.parametrize(

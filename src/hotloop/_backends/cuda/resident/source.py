@@ -88,7 +88,7 @@ def _network(step: ResidentStep, gathers_ahead: bool) -> tuple[list[str], list[i
         "void load()": fetch(InMemory(context, job), frozen, region.block_shape.warps),
         "void save() const": [f"{each.name}.save({each.storage});" for each in trained],
         "void prefetch(uint32 index) const": [f"prefetch_row({name}, index);" for name in sources],
-        "void gather_ahead(uint32 index)": [writer.gather_ahead("index")] * gathers_ahead,
+        "void gather_ahead(uint32 index)": [writer.gather_ahead("index")] if gathers_ahead else [],
         "void begin_step()": [
             *(f"{name} = {{}};" for name in sums),
             *vectors.run_vector_ops(before, step.vector_offsets),
