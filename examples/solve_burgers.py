@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("burgers.png"))
     parser.add_argument("--points", type=int, default=8192)
     parser.add_argument("--width", type=int, default=64)
-    parser.add_argument("--adam-steps", type=int, default=20_000)
+    parser.add_argument("--adam-steps", type=int, default=16_000)
     parser.add_argument("--lbfgs-steps", type=int, default=1000)
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()

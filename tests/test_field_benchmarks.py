@@ -37,5 +37,5 @@ def test_a_photograph_is_fitted_and_timed(tmp_path, monkeypatch):
     ramp = np.linspace(0, 255, 8 * 12 * 3).reshape(8, 12, 3)
     Image.fromarray(ramp.astype(np.uint8)).save(picture := tmp_path / "ramp.png")
     monkeypatch.setattr(photograph, "INFERENCE_CALLS", 1)
-    text = photograph.summary("cpu", picture, steps=100)
+    text = photograph.summary("cpu", picture, steps=100, seeds=2)
     assert float(re.search(r"([\d.]+) dB after 100 steps", text)[1]) > 30

@@ -13,22 +13,24 @@ from benchmarks.fields.with_hotloop import build_model
 from benchmarks.timing import INFERENCE_BATCHES, INFERENCE_CALLS
 from benchmarks.workloads import Array
 
-STEPS = 1000
 
-
-def summary(device: str, picture: Path, steps: int = STEPS) -> str:
+def summary(device: str, picture: Path, steps: int = 1000, seeds: int = 16) -> str:
+    """At a constant rate the error swings from step to step, so one seed says little."""
     with Image.open(picture) as file:
         pixels = np.asarray(file.convert("RGB"), np.float32) / 255
     height, width, _ = pixels.shape
     x = (np.indices((height, width), np.float32).reshape(2, -1).T[:, ::-1] + 0.5) / (width, height)
     y, field = pixels.reshape(-1, 3), fields(device)["photo"]
-    model, rows = build_model(field, device, "auto"), min(len(x), field.batch_size)
-    model.fit(x, y, epochs=max(1, steps * rows // len(x)), batch_size=rows, progress=False)
-    psnr = -10 * np.log10(np.mean(np.square(model.predict(x) - y, dtype=np.float64)))
+    rows, ratios = min(len(x), field.batch_size), []
+    for seed in range(seeds):
+        model = build_model(field, device, "auto", seed)
+        model.fit(x, y, epochs=max(1, steps * rows // len(x)), batch_size=rows, progress=False)
+        ratios.append(-10 * np.log10(np.mean(np.square(model.predict(x) - y, dtype=np.float64))))
     seconds = _batch_seconds(model, np.resize(x, (field.batch_size, 2)).astype(np.float32))
     return (
-        f"`photo` on {picture.name}: {psnr:.2f} dB after {steps:,} steps, and then "
-        f"{1e6 * seconds:,.1f} microseconds to predict a batch among many\n"
+        f"`photo` on {picture.name}: {np.mean(ratios):.1f} dB after {steps:,} steps, from "
+        f"{min(ratios):.1f} to {max(ratios):.1f} over {seeds} seeds. It then predicts a batch "
+        f"among many in {1e6 * seconds:,.1f} microseconds.\n"
     )
 
 

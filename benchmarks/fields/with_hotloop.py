@@ -19,7 +19,7 @@ def prepare(field: Field, device: str, form: str) -> Runner:
     return (_Fitting if field.grid else _Solving)(field, build_model(field, device, form))
 
 
-def build_model(field: Field, device: str, plan: str) -> hl.Model:
+def build_model(field: Field, device: str, plan: str, seed: int = 0) -> hl.Model:
     layers: list[Any] = [
         nn.Dense(each.output_shape[0]) if each.fan_in else _ACTIVATIONS[field.loss]
         for each in field.layers
@@ -32,7 +32,13 @@ def build_model(field: Field, device: str, plan: str) -> hl.Model:
     rate, betas, eps = field.adam
     optimizer = hl.optim.Adam(rate, betas=betas, eps=eps)
     model = hl.Model(
-        layers, inputs, optimizer=optimizer, device=device, precision=field.precision, plan=plan
+        layers,
+        inputs,
+        optimizer=optimizer,
+        device=device,
+        precision=field.precision,
+        plan=plan,
+        seed=seed,
     )
     if not field.grid:
         model.set_weights(field.initial_weights())

@@ -15,7 +15,9 @@ import hotloop as hl
 from hotloop import nn
 from hotloop._backends.cuda.choice import choose_plan, planned
 from hotloop._backends.cuda.fused import dataflow, search
+from hotloop._backends.cuda.job import QUICK_TO_COMPILE
 from hotloop._backends.cuda.resident import layout
+from hotloop._backends.cuda.resident.plan import find_resident_step
 from hotloop._graph import ops
 from hotloop._model.network import traced_network
 
@@ -55,7 +57,9 @@ def test_any_activation_keeps_relus_plan(name):
     assert len(region.sums) == len(FIELD) - 1
     assert {op for op in context.graph.ops if isinstance(op, ops.Fused)} <= set(region.flow.ops)
     tiny = context_of(layers_of(TINY, ACTIVATIONS[name]), TINY[0])
-    assert choose_plan("auto", tiny).plan == "resident"
+    # With the longest formulas, teams that share the work can be as fast as one block.
+    assert choose_plan("auto", tiny).plan in ("resident", "fused")
+    assert not isinstance(find_resident_step(tiny, QUICK_TO_COMPILE), str)
 
 
 def long_formula(x):

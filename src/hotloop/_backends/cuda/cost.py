@@ -47,7 +47,7 @@ _BUSY = 0.72
 _BUSY_IN_STEP = 0.85  # the warps of one block all want the same unit at the same time
 _BUSY_IN_TEAMS = 0.9  # which queue for shared memory
 # Of the resident plan.
-_RESIDENT_STEP = -700  # since the other plans' sums leave out their last launch
+_RESIDENT_STEP = 300
 _UPDATE_A_FRAGMENT = 400
 _SPILLED_REGISTER = 76
 _A_BARRIER = 100  # this and the next are estimates, and were not fitted

@@ -24,11 +24,10 @@ class _Group:
         self._cluster = 1
 
     def has_room_for(self, job: Job) -> bool:
-        is_long = self._instructions + job.instructions > QUICK_TO_COMPILE
         return not self.jobs or (
             not (job.runs_alone or self.jobs[0].runs_alone)
             and self._arguments + 1 + len(job.arguments) <= MOST_ARGUMENTS
-            and not (self._instructions and job.instructions and is_long)
+            and self._instructions + job.instructions <= QUICK_TO_COMPILE
             and len(self._calls) + (job.call not in self._calls) <= _MOST_KINDS_OF_JOB
             and (job.takes_any_threads or self._threads <= {job.threads})
             and len({self._cluster, job.cluster} - {1}) <= 1

@@ -145,15 +145,16 @@ struct LayerGradient : VectorGradient<kOutputs, kWarpsDown, kWarpsAcross, kFirst
   // From the stash a lane can load any of the rows, so no shuffle is needed.
   template <int kRowTiles, bool kSumsColumns, class Grad, class Input>
   INLINE void add_products(PlainFragments, Grad grad, Input input) {
+    constexpr int kFragments = Base::kDown * kAcross;
     if constexpr (kSumsColumns) {
       Base::template accumulate<kRowTiles>(grad);
     }
 #pragma unroll 1
     for (int k = 0; k < kRowTiles && Base::takes_part(); ++k) {
-#pragma unroll(Base::kDown* kAcross > 2 ? 2 : 4)
+#pragma unroll(kFragments > 4 ? 2 : 4)
       for (int pair = 0; pair < kFragmentSize / 2; ++pair) {
 #pragma unroll
-        for (int index = 0; index < Base::kDown * kAcross; ++index) {
+        for (int index = 0; index < kFragments; ++index) {
           const int m = index / kAcross;
           const int n = index % kAcross;
           const int down = min(Base::fragment_down(m), fragments_for(kOutputs) - 1);

@@ -273,7 +273,7 @@ INLINE void multiply_stashed(PlainFragments, TeamRows<kTeam> team, Weight weight
   for_each([&](auto each) { begin_sums(each.result.fragments, moved_to(each.start, first)); });
 #pragma unroll 1
   for (int k = 0; k < kDepth; ++k) {
-#pragma unroll(sizeof...(Products) * kCount > 2 ? 2 : 4)
+#pragma unroll(sizeof...(Products) * kCount > 4 ? 2 : 8)
     for (int pair = 0; pair < kFragmentSize / 2; ++pair) {
       Vec4s<2> right[kCount];
 #pragma unroll
