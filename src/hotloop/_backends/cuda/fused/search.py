@@ -71,13 +71,14 @@ def find_regions(context: Context, costs: Costs, most_instructions: int) -> list
     largest = [
         each for stage in stages for each in largest_regions(stage) if is_worth_a_kernel(each)
     ]
-    if any(map(_carries_derivatives, largest)):
-        most_instructions = round(_FOR_DERIVATIVES * most_instructions)
+    budgets = [
+        round(most_instructions * (_FOR_DERIVATIVES if _carries_derivatives(each) else 1))
+        for each in largest
+    ]
     # Two can compile side by side. More share that time, so those with the most work go first.
-    spare = 2 * most_instructions
-    largest.sort(key=lambda each: -len(each) * (extent_of(each[0]).rows or context.tiled_rows))
-    for index, each in enumerate(largest):
-        best = _best_part(context, costs, each, min(spare, most_instructions))
+    spare = 2 * max(budgets, default=0)
+    for index, (each, budget) in enumerate(zip(largest, budgets, strict=True)):
+        best = _best_part(context, costs, each, min(spare, budget))
         if isinstance(best, FusedRegion):
             found.append(best)
             spare -= best.needs.instructions * (costs.fused(best) < 0)
