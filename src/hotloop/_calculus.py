@@ -29,7 +29,8 @@ def _taken(name: str, method: Callable[[Derivatives, Node], Node], y: Any, x: An
         if not isinstance(value, Tensor):
             raise InputError(
                 f"hl.{name} takes tensors, but {role} is a {type(value).__name__}. Call it inside "
-                "a function that minimize or apply traces, and give those any fixed points"
+                f"a function that minimize or apply traces, as hl.{name}(u(p), p). Fixed points "
+                "are arrays of those, and one point a is hl.random.uniform((1, d), low=a, high=a)"
             )
     try:
         return Tensor(method(by(unwrapped(x)), unwrapped(y)))

@@ -312,3 +312,18 @@ def test_probabilities_that_a_cross_entropy_passes_over_are_refused():
 
     with pytest.raises(hl.InputError, match="starts from x's logits"):
         hl.Model([nn.Dense(1)], 3, device="reference").apply(slopes, points(3))
+
+
+def test_a_derivative_at_one_known_point():
+    def objective(u):
+        start = hl.random.uniform((1, 1), low=0.5, high=0.5)
+        return (hl.grad(u(start) ** 2, start) - 1) ** 2
+
+    model = hl.Model([nn.Dense(1)], 1, optimizer=hl.optim.LBFGS(), device="reference")
+    model.minimize(objective, steps=30)
+    slope = model.apply(lambda u, p: hl.grad(u(p) ** 2, p), np.array([[0.5]]))
+    assert slope.item() == pytest.approx(1)
+    with pytest.raises(hl.InputError, match="low=a, high=a"):
+        model.minimize(lambda u: hl.grad(u(at := np.zeros((1, 1))), at), steps=1)
+    with pytest.raises(hl.InputError, match="not made from arrays"):
+        hl.Tensor(np.zeros((1, 1)))

@@ -96,7 +96,7 @@ class FailedStep:
             if best_epoch
             else "The weights keep their last finite values",
             f"{'Lower the learning rate, or scale' if has_rate else 'Scale'} the inputs and "
-            "targets to about 1.",
+            "targets to about 1. A root or a logarithm of 0 also does this.",
         ]
         error = DivergenceError(". ".join(parts))
         error.history, error.step, error.layer = history, self.number, place.layer

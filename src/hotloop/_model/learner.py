@@ -238,10 +238,7 @@ class Learner:
     def updating(self, parameters: tuple[Parameter, ...]) -> Updating:
         """For the steps that follow. As in PyTorch, a weight counts only its own updates."""
         if parameters != self._updated:
-            if self.network.trained and not parameters:
-                raise InputError(
-                    "there is nothing to train: the loss depends on no weight that is not frozen"
-                )
+            steps.require_trained(self.network, parameters)
             if self._updated is not None or len(parameters) < len(self.network.trained):
                 self._missed, self._since = self._missed_until(step := self.step), step
             self._updated, self._updating = parameters, None

@@ -27,9 +27,9 @@ class Options:
 
     def config(self, data: Data, validation: Data | None, optimizer: Optimizer) -> FitConfig:
         objective, examples = data
-        steps, batch_size = self._length(data)
         if searches := isinstance(optimizer, LBFGS):
-            self._check_for_search(data, batch_size)
+            self._check_for_search(data)
+        steps, batch_size = self._length(data)
         if validation and objective.shapes != validation.objective.shapes:
             raise InputError("the validation's targets have another shape than the training's")
         monitor = self._monitor(data, validation is not None)
@@ -48,8 +48,9 @@ class Options:
             None if self.average is None else checks.fraction("average", self.average),
         )
 
-    def _check_for_search(self, data: Data, batch_size: int) -> None:
-        if data.objective.shapes and batch_size < (rows := data.examples.rows):
+    def _check_for_search(self, data: Data) -> None:
+        rows = data.examples.rows
+        if data.objective.shapes and checks.integer("batch_size", self.batch_size or 1) < rows:
             raise InputError(f"LBFGS takes the whole data in each step; pass batch_size={rows}")
         if self.average is not None:
             raise InputError("LBFGS lowers the loss in each step, so it takes no average")

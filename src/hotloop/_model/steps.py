@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from hotloop._errors import InputError
 from hotloop._graph import ops
 from hotloop._graph.graph import Graph, with_gradients
 from hotloop._graph.lowering.layouts import Held
@@ -243,3 +244,12 @@ def staged(
     }
     kept.update(grad for found in grads.values() for grad in found.values())
     return Step(verified(prune(Graph(stages, frozenset(kept)))), readout, tensors, grads, function)
+
+
+def require_trained(network: Network, parameters: Collection[Parameter]) -> None:
+    """`parameters` are those that have a gradient."""
+    if network.trained and not parameters:
+        raise InputError(
+            "there is nothing to train: the loss depends on no weight that is not frozen, or only "
+            "through derivatives that are zero, as ReLU's second is"
+        )

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from hotloop._backends.interface import Backend, Program, Rates, Settings, Storage
-from hotloop._errors import InputError
 from hotloop._model import steps
 from hotloop._model.learner import Updating, settings_for
 from hotloop._model.quasi_newton import QuasiNewtonProgram
@@ -22,10 +21,7 @@ class SharedStep:
         sample = common_start(spec.start, spec.grid)
         network, optimizer, config = sample.network, sample.optimizer, spec.splits[0].config
         gradients = steps.gradients(network, config.objective, config.variant, sample.frozen)
-        if network.trained and not gradients.parameters:
-            raise InputError(
-                "there is nothing to train: the loss depends on no weight that is not frozen"
-            )
+        steps.require_trained(network, gradients.parameters)
         self._first_step = sample.learned.counters["step"] if sample.learned else 0
         self._missed = dict(sample.missed_steps)
         self._cohorts = _update.cohorts_of(optimizer, gradients.parameters, self._missed)

@@ -76,6 +76,8 @@ class Tensor(NDArrayOperatorsMixin):
     """
 
     def __init__(self, node: Node) -> None:
+        if not isinstance(node, Node):
+            raise InputError("tensors are not made from arrays: a traced function is given them")
         self._own_node, self._memory = node, Memory()
 
     @property

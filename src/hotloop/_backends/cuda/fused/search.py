@@ -71,6 +71,7 @@ def find_regions(context: Context, costs: Costs, most_instructions: int) -> list
     largest = [
         each for stage in stages for each in largest_regions(stage) if is_worth_a_kernel(each)
     ]
+    largest.sort(key=lambda each: -len(each) * (extent_of(each[0]).rows or context.tiled_rows))
     budgets = [
         round(most_instructions * (_FOR_DERIVATIVES if _carries_derivatives(each) else 1))
         for each in largest
