@@ -185,6 +185,23 @@ def test_an_equation_stays_on_chip_and_its_layers_share_their_code(depth, width,
     assert made.sources[0].count("struct Phase") < len(region.called_phases)
 
 
+class PreNorm(nn.Module):
+    def __init__(self, adds):
+        self.adds, self.first, self.norm = adds, nn.Dense(512), nn.LayerNorm()
+        self.rest = nn.Sequential(nn.Dense(512), np.tanh, nn.Dense(1))
+
+    def forward(self, x):
+        return self.rest(self.norm(self.first(x) + x if self.adds else self.first(x)))
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_bfloat16_rounds_a_normalisations_input_unless_it_is_a_residual_sum(adds):
+    made = plan(traced_network(PreNorm(adds), 512, "mse"), 4096, "bfloat16", HOPPER)
+    jobs = (job for launch in made.launches for job in launch.jobs)
+    (stored,) = next(job for job in jobs if job.title.startswith("Dense(first")).writes
+    assert (stored in made.rounded_tensors) != adds
+
+
 def test_a_deep_network_is_planned_quickly():
     context = training_context(mlp(*[16] * 51), 5000)
     began = time.process_time()

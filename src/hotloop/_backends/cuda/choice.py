@@ -20,7 +20,7 @@ from hotloop._backends.cuda.resident.plan import (
 )
 from hotloop._errors import InputError
 
-# The longer wait is for a plan that was asked for by name, and for a sweep's grid of members.
+# A longer wait than QUICK_TO_COMPILE is for a plan that was asked for by name, and for a sweep.
 _SLOW_TO_COMPILE = 15_000
 _SPILLS_IF_ASKED_FOR = 128  # registers
 _ASKED_FOR = "It was asked for."

@@ -43,7 +43,7 @@ _INFERENCE_BLOCK_SHAPES = (BlockShape(16, 16), BlockShape(8, 8))
 _MOST_ROWS_ALONE = 1024
 _WIDEST_IN_TEAMS = 256  # beyond which layered jobs have been as fast
 # An equation takes so many steps, and gains so much in each, that it may compile for longer.
-_FOR_DERIVATIVES = 1.6
+_FOR_DERIVATIVES = 6700  # instructions
 
 
 def obstacle(
@@ -73,8 +73,7 @@ def find_regions(context: Context, costs: Costs, most_instructions: int) -> list
     ]
     largest.sort(key=lambda each: -len(each) * (extent_of(each[0]).rows or context.tiled_rows))
     budgets = [
-        round(most_instructions * (_FOR_DERIVATIVES if _carries_derivatives(each) else 1))
-        for each in largest
+        max(most_instructions, _FOR_DERIVATIVES * _carries_derivatives(each)) for each in largest
     ]
     # Two can compile side by side. More share that time, so those with the most work go first.
     spare = 2 * max(budgets, default=0)
@@ -91,7 +90,7 @@ def find_regions(context: Context, costs: Costs, most_instructions: int) -> list
 
 
 def _carries_derivatives(region: Sequence[RowOp]) -> bool:
-    """Whether each weight has more than a matmul and its gradient, on average."""
+    """Whether each weight has more than a matmul and its gradient, as shared weights have too."""
     weights = [matmul.weight for matmul in map(matmul_of, region) if matmul]
     return len(weights) > 2 * len(set(weights))
 

@@ -1,6 +1,7 @@
 // What a warp of a fused region does to its 16 rows, beside formulas. All its lanes take part.
 //
-// Rows past the batch repeat its last, so their values are as finite as that one's.
+// Rows past the batch repeat its last, so their values are as finite as that one's. A team clears
+// them instead (team.cuh).
 #pragma once
 
 #include "column_major.cuh"
@@ -223,7 +224,7 @@ INLINE void write_row_tile(WarpRows warp, int rows, ColumnMajor<Stored, kWidth> 
   }
 }
 
-template <class T, bool kRepeatsLast, class Stored, int kWidth>
+template <class T, bool /* it always repeats the last */, class Stored, int kWidth>
 INLINE RowTile<T, kWidth> read_row_tile(WarpRows warp, int rows,
                                         ColumnMajor<Stored, kWidth> matrix) {
   RowTile<T, kWidth> row_tile;

@@ -65,7 +65,7 @@ def blend(context: Context, op: ops.Fused) -> Job:
     name, grid, points = InMemory(context, job), producer.grid, producer.points
     rows = context.matrix_rows(points.rows, points.pixels)
     output, run = op.tensors[-1], run_length(grid)
-    # Values that only matmuls read are rounded as weights are. A derivative would magnify that.
+    # For a rounded result the values are rounded too, as weights are. A derivative magnifies that.
     is_rounded = output in context.rounded_tensors and run > 1 and not any(grid.orders)
     if columns_on_chip(context, grid, rows) == grid.width:
         function, run = "blend_on_chip", 1 + is_rounded

@@ -19,8 +19,10 @@ _SIGNIFICANT_BITS = {"tf32": 11, "bfloat16": 8}
 
 def _headroom(grid: Grid) -> int:
     """The bits by which the magnitudes of a point's weights can add up to more than 1."""
+    # The derivatives of either interpolation are largest at a cell's edge or in its middle.
     derived = (axis for axis, order in enumerate(grid.orders) if order)
-    return math.ceil(sum(math.log2(2 * sum(map(abs, grid.coefficients(n)))) for n in derived))
+    largest = (max(abs(grid.weights(axis, w)[1]) for w in (0, 0.5, 1)) for axis in derived)
+    return math.ceil(sum(math.log2(2 * each) for each in largest))
 
 
 class _LongSums(LongSums):
@@ -55,7 +57,7 @@ class _ShortSums(FixedPointSums):
 
 
 def gradient(context: Context, op: ops.GridGradient) -> list[Job]:
-    """The sums are short where an average term keeps as many bits as the precision has."""
+    """The sums are short where an average row's gradient keeps as many bits as the precision has."""
     grid, rows = op.grid, context.matrix_rows(op.grad.rows, op.grad.pixels)
     bits = _SHORT_BITS - _headroom(grid) - math.log2(rows)
     is_short = bits >= _SIGNIFICANT_BITS.get(context.precision, math.inf)

@@ -118,11 +118,12 @@ def in_memory(context: Context, group: Group) -> list[Tensor]:
 
 
 def with_rounded_rows(context: Context, groups: Sequence[Group]) -> Context:
-    """In bfloat16, as under autocast, also the wide rows that pass between groups and matmuls."""
+    """In bfloat16, also the wide rows that pass between groups and matmuls, but no residual sum."""
     if context.precision != "bfloat16" or not groups:
         return context
     graph = context.graph
     hidden = rounding.rough_values(graph) - rounding.shown_values(graph, context.exact_tensors)
+    hidden -= {value for op in graph.ops if _adds_rows(op) for value in op.writes}
     more = {
         tensor
         for group in groups
@@ -131,6 +132,15 @@ def with_rounded_rows(context: Context, groups: Sequence[Group]) -> Context:
         if context.fused_ops.isdisjoint(context.users[tensor])
     }
     return replace(context, rounded_tensors=context.rounded_tensors | more)
+
+
+def _adds_rows(op: ops.Op) -> bool:
+    mapped = op.epilogue if isinstance(op, ops.Fused) else op
+    if not isinstance(mapped, ops.Map):
+        return False
+    rows = [v for v in mapped.inputs if isinstance(v, Tensor) and v.extent == mapped.extent]
+    has_sum = any(step.operation in ("add", "subtract") for step in mapped.formula.basic_steps)
+    return has_sum and len(rows) > 1
 
 
 def lower_group(context: Context, group: Group) -> Job:
