@@ -54,7 +54,7 @@ def tensors_of(graph: Graph) -> frozenset[Tensor]:
 
 
 def with_rounded(graph: Graph, rounded: frozenset[Tensor]) -> frozenset[Tensor]:
-    """Adds the features whose readers get them rounded anyway, and the gradients that matmuls make."""
+    """Adds the features that are then rounded anyway, and the gradients that matmuls make."""
     stored = tensors_of(graph)
     points = {op.points for op in map(ops.unfused, graph.ops) if isinstance(op, _GridOp)}
     more: set[object] = set()

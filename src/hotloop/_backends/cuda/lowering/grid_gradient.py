@@ -57,7 +57,7 @@ class _ShortSums(FixedPointSums):
 
 
 def gradient(context: Context, op: ops.GridGradient) -> list[Job]:
-    """The sums are short where an average row's gradient keeps as many bits as the precision has."""
+    """The sums are short where an average row's gradient keeps the precision's bits."""
     grid, rows = op.grid, context.matrix_rows(op.grad.rows, op.grad.pixels)
     bits = _SHORT_BITS - _headroom(grid) - math.log2(rows)
     is_short = bits >= _SIGNIFICANT_BITS.get(context.precision, math.inf)
