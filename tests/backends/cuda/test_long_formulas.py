@@ -14,7 +14,7 @@ from scipy import special
 import hotloop as hl
 from hotloop import nn
 from hotloop._backends.cuda.choice import choose_plan, planned
-from hotloop._backends.cuda.fused import dataflow, search
+from hotloop._backends.cuda.fused import search
 from hotloop._backends.cuda.job import QUICK_TO_COMPILE
 from hotloop._backends.cuda.resident import layout
 from hotloop._backends.cuda.resident.plan import find_resident_step
@@ -153,9 +153,7 @@ def test_an_approximation_is_as_good_as_tf32(ours, true, low, high):
 )
 def test_written_out_and_as_calls(name, precision, calls, wanted, monkeypatch):
     for module in (search, layout):
-        monkeypatch.setattr(
-            module, "both_ways", lambda context, region: [dataflow.Dataflow(context, region, calls)]
-        )
+        monkeypatch.setattr(module, "both_ways", lambda flow: [flow(calls=calls)])
     layers = layers_of((6, 40, 40, 2), ACTIVATIONS[name], nn.Dropout(0.2))
     x, y = (layered_cases.normal(layered_cases.ROWS, width, seed=width) for width in (6, 2))
     train = functools.partial(layered_cases.fitted, layers, x, y)
