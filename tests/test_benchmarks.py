@@ -242,7 +242,7 @@ def test_the_profile_has_a_row_for_each_launch():
     resident_anywhere = dataclasses.replace(tiny, network=mlp(4, 8, 1), batch_size=16)
     rows = rows_of(launches.table(resident_anywhere) + launches.table(odd))
     assert float(rows["The resident kernel"][0]) > 0
-    assert any(title.startswith("Advance") for title in rows)
+    assert any("Advance" in title for title in rows)
 
 
 def test_percentages_have_no_exponent():

@@ -8,13 +8,13 @@
 
 #include "fused.cuh"
 
-// As `block_barrier`, but the warps may wait at different places in the code.
+// As `block_barrier`, but not aligned, so the warps may wait at different places in the code.
 template <bool kUsesWarpgroups>
 INLINE void end_phase() {
   if constexpr (kUsesWarpgroups) {
     publish_to_warpgroups();
   }
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+  asm volatile("barrier.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
 // The fragments of a row that this warp has. The last warps move back inside the row, and so repeat
