@@ -21,6 +21,7 @@ import hotloop as hl
 from hotloop import nn, optim
 
 VISCOSITY = 0.01 / np.pi
+CONDITIONS = 4  # how much more they weigh than the equation
 Array = NDArray[np.float64]
 
 
@@ -34,8 +35,8 @@ def burgers(u: Any, points: int) -> dict[str, Any]:
     walls = np.where([True, False], np.sign(edge), edge)
     return {
         "equation": (u_t + value * u_x - VISCOSITY * u_xx) ** 2,
-        "start": (u(start) + np.sin(np.pi * start[:, :1])) ** 2,
-        "walls": u(walls) ** 2,
+        "start": CONDITIONS * (u(start) + np.sin(np.pi * start[:, :1])) ** 2,
+        "walls": CONDITIONS * u(walls) ** 2,
     }
 
 
@@ -68,7 +69,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("burgers.png"))
     parser.add_argument("--points", type=int, default=8192)
     parser.add_argument("--width", type=int, default=64)
-    parser.add_argument("--adam-steps", type=int, default=16_000)
+    parser.add_argument("--adam-steps", type=int, default=14_000)
     parser.add_argument("--lbfgs-steps", type=int, default=1000)
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
@@ -76,7 +77,7 @@ def main() -> None:
     hidden = [nn.Dense(options.width, init="glorot"), nn.Tanh()]
     model = hl.Model([*hidden * 4, nn.Dense(1, init="glorot")], 2, device=options.device)
     for optimizer, steps, points in (
-        (optim.Adam(optim.Cosine(1e-2), betas=(0.99, 0.99)), options.adam_steps, options.points),
+        (optim.Adam(optim.Cosine(1e-2), betas=(0.95, 0.99)), options.adam_steps, options.points),
         (optim.LBFGS(), options.lbfgs_steps, 8 * options.points),  # it keeps the same points
     ):
         began, model.optimizer = time.perf_counter(), optimizer

@@ -107,7 +107,7 @@ def test_recommending_films(device, tmp_path):
 
 
 def test_solving_burgers(device, tmp_path):
-    shortened = ("--points", 256, "--width", 16, "--adam-steps", 1000, "--lbfgs-steps", 1000)
+    shortened = ("--points", 512, "--width", 16, "--adam-steps", 3000, "--lbfgs-steps", 300)
     output, picture = drawn("solve_burgers.py", device, tmp_path, shortened)
     assert figure(output, "after LBFGS") < (0.25 if device == "cpu" else 1.5e-3)
     upper, lower = picture[50, 400], picture[150, 400]
