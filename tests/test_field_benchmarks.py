@@ -17,7 +17,7 @@ from benchmarks.fields.problems import fields
 def test_the_peers_have_the_same_loss(name):
     field = replace(fields("cpu")[name], batch_size=64, precision="float64")
     if field.grid:
-        field = replace(field, grid=field.grid._replace(table_size=2**13))
+        field = replace(field, grid=replace(field.grid, table_size=2**13))
     model, weights = with_hotloop.build_model(field, "reference", "auto"), field.initial_weights()
     batch = [each[0, :8].astype(float) for each in field.arrays()]
     if field.grid:

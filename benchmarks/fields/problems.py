@@ -15,18 +15,22 @@ OMEGA = 30
 _RADIUS = 0.5  # of the sphere whose distance `eikonal` is told
 
 
-class Grid(NamedTuple):
+@dataclass(unsafe_hash=True)
+class Grid:
+    """`levels` has each one's scale, resolution and entries.
+
+    They are computed beforehand, since NumPy's scalars would break a graph of `torch.compile`.
+    """
+
     dimensions: int
     table_size: int
     growth: float
 
-    @property
-    def levels(self) -> list[tuple[float, int, int]]:
-        """Each one's scale, resolution and entries."""
+    def __post_init__(self) -> None:
         scales = (BASE_RESOLUTION * self.growth ** np.arange(LEVELS) - 1).astype(np.float32)
         sides = [math.ceil(scale) + 1 for scale in scales]
         counts = [min(math.ceil(side**self.dimensions / 8) * 8, self.table_size) for side in sides]
-        return list(zip(scales.tolist(), sides, counts, strict=True))
+        self.levels = list(zip(scales.tolist(), sides, counts, strict=True))
 
 
 class Adam(NamedTuple):

@@ -1,6 +1,7 @@
 """hotloop, through `fit` with shuffling, or `minimize` with new points at each step."""
 
 import functools
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def build_model(field: Field, device: str, plan: str, seed: int = 0) -> hl.Model
     ]
     inputs = field.network.input_shape[0]
     if field.grid:
-        inputs, table_size, growth = field.grid
+        inputs, table_size, growth = astuple(field.grid)
         sizes = problems.LEVELS, problems.FEATURES, table_size, problems.BASE_RESOLUTION
         layers.insert(0, nn.HashGrid(*sizes, growth))
     rate, betas, eps = field.adam

@@ -445,6 +445,11 @@ def unfused(op: Op) -> Op:
     return op.producer if isinstance(op, Fused) else op
 
 
+def pointwise_part(op: Op) -> Op:
+    """A fused op's epilogue, or else the op itself."""
+    return op.epilogue if isinstance(op, Fused) else op
+
+
 def op_name(op: Op) -> str:
     """How `explain` shows an op."""
     if isinstance(op, Fused):

@@ -1,12 +1,13 @@
 """Runs of maps: following them back from a tensor, and composing them into one."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from hotloop._graph import ops
 from hotloop._graph.expr import Expr
 from hotloop._graph.formula import IDENTITY, Formula, record, record_used, trace
+from hotloop._graph.graph import Graph
 from hotloop._graph.values import Operand, PartialSums, Tensor, Value, is_vector
 
 # These bound a kernel's size and its arguments.
@@ -83,6 +84,13 @@ def apart_from_epilogue(op: ops.Fused) -> list[ops.Op]:
     raw = op.producer.output.like()
     stored = ops.Fused(replace(op.producer, output=raw), ops.Map(IDENTITY, (raw,), (raw,)))
     return [stored, replace(op.epilogue, inputs=(raw, *op.epilogue.inputs[1:]))]
+
+
+def with_epilogues_apart(graph: Graph, is_chosen: Callable[[ops.Fused], bool]) -> Graph:
+    def parts(op: ops.Op) -> list[ops.Op]:
+        return apart_from_epilogue(op) if isinstance(op, ops.Fused) and is_chosen(op) else [op]
+
+    return graph.rewritten(lambda stage: [part for op in stage for part in parts(op)])
 
 
 def with_bias_in_epilogue(op: ops.Fused) -> ops.Fused:

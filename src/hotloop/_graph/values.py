@@ -4,6 +4,7 @@ import hashlib
 import math
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,15 +55,15 @@ class Tensor:
     pixels: int = 1
     rows: int | None = None
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def width(self) -> int:
         return self.size // self.pixels
 
-    @property
+    @cached_property
     def extent(self) -> Extent:
         return Extent(self.rows, self.pixels, self.width)
 

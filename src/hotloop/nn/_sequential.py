@@ -114,6 +114,9 @@ def checked_layers(name: str, layers: Iterable[Any], fewest: int = 1) -> tuple[L
         raise InputError(f"{name} needs a list of layers such as [nn.Dense(10)], not {layers!r}")
     checked = tuple(layers)
     for index, layer in enumerate(checked):
+        if isinstance(layer, type) and issubclass(layer, Module):
+            own = layer.__name__
+            raise InputError(f"layer {index} is the class {own}, not a layer; write {own}(...)")
         if not callable(layer) or isinstance(layer, type) or hasattr(type(layer), "state_dict"):
             raise InputError(
                 f"layer {index} is {layer!r}, not a layer of hotloop.nn such as nn.ReLU(), "

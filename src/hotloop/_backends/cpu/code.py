@@ -146,6 +146,13 @@ class Value:
         picks = [index // 2 + index % 2 * lanes for index in range(2 * lanes)]
         return self.shuffle(other, picks[:lanes]), self.shuffle(other, picks[lanes:])
 
+    def joined(self, other: Value) -> Value:
+        return self.shuffle(other, range(2 * self.lanes))
+
+    def halves(self) -> tuple[Value, Value]:
+        half = self.lanes // 2
+        return self.shuffle(self, range(half)), self.shuffle(self, range(half, self.lanes))
+
     def opaque(self) -> Value:
         """The same float, but LLVM no longer knows where it came from."""
         return self.code.intrinsic("arithmetic.fence", self)

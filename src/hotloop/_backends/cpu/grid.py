@@ -21,7 +21,6 @@ from hotloop._backends.cpu.sums import accumulates, is_long
 from hotloop._graph import ops
 from hotloop._graph.formula import IDENTITY
 from hotloop._graph.grid import PRIMES, Grid
-from hotloop._graph.pointwise import apart_from_epilogue
 from hotloop._graph.values import Tensor
 
 _BLOCK = 64
@@ -43,12 +42,10 @@ def by_level(grid: Grid) -> Arguments:
     }
 
 
-def without_epilogue(op: ops.Op) -> list[ops.Op]:
+def needs_own_map(op: ops.Fused) -> bool:
     """A look-up fills its result level by level, so any map comes afterwards."""
-    if not (isinstance(op, ops.Fused) and isinstance(op.producer, ops.GridLookup)):
-        return [op]
     is_stored = op.epilogue.formula == IDENTITY and isinstance(op.writes[0], Tensor)
-    return [op] if is_stored else apart_from_epilogue(op)
+    return isinstance(op.producer, ops.GridLookup) and not is_stored
 
 
 def has_long_sums(op: ops.GridGradient, rows: int, target: Target) -> bool:

@@ -28,6 +28,7 @@ from hotloop._graph import ops
 from hotloop._graph.buffers import BufferPlan, plan_buffers
 from hotloop._graph.fusion import fuse
 from hotloop._graph.graph import Graph, with_gradients
+from hotloop._graph.pointwise import with_epilogues_apart
 from hotloop._graph.values import Gradient, Parameter, PartialSums, Sample, Tensor
 from hotloop._graph.verifier import verify_plan
 
@@ -207,7 +208,7 @@ def make_plan(
 ) -> Plan:
     layout = layout.including(graph.constants)  # as the program's: fusion may reorder them
     graph = fuse(graph).rewritten(schedule.with_halves)
-    graph = graph.rewritten(lambda stage: [o for op in stage for o in grid.without_epilogue(op)])
+    graph = with_epilogues_apart(graph, grid.needs_own_map)
     work = _Workload(graph, capacity, layout)
     threads = threads or work.worthwhile_threads()
     whole, partitions = work.arrangement(threads)

@@ -1,5 +1,6 @@
 """Kernels that treat each element alone: gather, map, scatter."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -50,6 +51,11 @@ class Pointwise:
     def results(
         self, code: Code, row: Value, column: Value, produced: Value | None, pixel: Value | None
     ) -> list[Value]:
+        return emit(code, self.formula, self._arguments(code, row, column, produced, pixel))
+
+    def _arguments(
+        self, code: Code, row: Value, column: Value, produced: Value | None, pixel: Value | None
+    ) -> list[Value]:
         arguments = []
         for index, kind in enumerate(self.inputs):
             name = f"input{index}"
@@ -64,7 +70,7 @@ class Pointwise:
             else:
                 assert produced is not None
                 arguments.append(produced)
-        return emit(code, self.formula, arguments)
+        return arguments
 
     def apply(
         self,
@@ -74,8 +80,30 @@ class Pointwise:
         produced: Value | None = None,
         pixel: Value | None = None,
     ) -> None:
+        self._store(code, row, column, self.results(code, row, column, produced, pixel), pixel)
+
+    def apply_to_pair(
+        self, code: Code, rows: tuple[Value, Value], column: Value, produced: Sequence[Value]
+    ) -> None:
+        """As one vector of twice the lanes, since a long formula waits on its own results.
+
+        The two may be the same row, which is then stored once.
+        """
+        upper, lower = (
+            self._arguments(code, row, column, value, None)
+            for row, value in zip(rows, produced, strict=True)
+        )
+        results = emit(code, self.formula, list(map(Value.joined, upper, lower)))
+        halves = [result.halves() for result in results]
+        self._store(code, rows[0], column, [first for first, _ in halves], None)
+        with code.when(rows[1] > rows[0]):
+            self._store(code, rows[1], column, [second for _, second in halves], None)
+
+    def _store(
+        self, code: Code, row: Value, column: Value, results: Sequence[Value], pixel: Value | None
+    ) -> None:
         offset = code.pixel_offset(row, pixel) + column
-        for index, result in enumerate(self.results(code, row, column, produced, pixel)):
+        for index, result in enumerate(results):
             name, output = f"output{index}", self.outputs[index]
             if output == "tensor":
                 code.tensor(name)[offset] = code.where(code.inside(column), result, 0)
@@ -106,9 +134,10 @@ class TileEpilogue(Kernel):
 
     def emit(self, code: Code) -> None:
         address, top, left, height, width = (code.chunk(name)[0] for name in TILE_FIELDS)
-        with code.loop(0, height) as row, code.loop(0, width, code.lanes) as column:
-            value = code.pointer(address).vector(row * width + column)
-            self.pointwise.apply(code, top + row, left + column, value)
+        with code.loop(0, height, 2) as upper, code.loop(0, width, code.lanes) as column:
+            lower = code.intrinsic("smin", upper + 1, height - 1)
+            values = [code.pointer(address).vector(row * width + column) for row in (upper, lower)]
+            self.pointwise.apply_to_pair(code, (top + upper, top + lower), left + column, values)
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ _LOG2_PARTS = (
     (float.fromhex("0x1.62e42feep-1"), 1.9082149292705877e-10),
     (355 / 512, math.log(2) - 355 / 512),
 )
-# Likewise in float64, for the multiples of pi / 2 up to _LARGEST_ANGLE.
-_PI_PARTS = (float.fromhex("0x1.921fb544p+1"), 1.2154201013012384e-10)
+# Three float32s that add up to pi closely enough for the angles up to _LARGEST_ANGLE.
+_PI_PARTS = tuple(map(float.fromhex, ("0x1.921fb6p+1", "-0x1.777a5cp-24", "-0x1.ee59dap-49")))
 _LARGEST_ANGLE = 2.0**20
 # In float64, a smaller quotient of float32s has the right whole part, and an exact product.
 _LARGEST_QUOTIENT = 2.0**27
@@ -78,7 +78,7 @@ _log_erfc = _polynomial(lambda x: math.log(math.erfc(x + 2.5)), -1.5, 1.5, 8)
 _log_over_ratio = _polynomial(lambda s: 2 * math.atanh(s**0.5 / 2) / s**0.5, 0, 0.12, 3)
 _tanh_over_x = _polynomial(lambda s: math.tanh(s**0.5) / s**0.5, 0, 0.36, 5)
 _erf_over_x = _polynomial(lambda s: math.erf(s**0.5) / s**0.5, 0, 1, 6)
-_sin_tail = _polynomial(lambda s: (math.sin(s**0.5) / s**0.5 - 1) / s, 0, 2.47, 4)
+_sin_tail = _polynomial(lambda s: (math.sin(s**0.5) / s**0.5 - 1) / s, 0, 2.8, 4)
 _arctan_tail = _polynomial(lambda s: (math.atan(s**0.5) / s**0.5 - 1) / s, 0, 1, 8)
 
 
@@ -90,8 +90,7 @@ def _from_library(name: str, *operands: Value) -> Value:
         place[0] = operand if element == FLOAT64 else operand.to_float(FLOAT64)
     with code.loop(0, lanes or 1) as lane:
         places[0][lane] = code.call(name, FLOAT64, [place[lane].raw for place in places])
-    kind = ir.VectorType(FLOAT64, lanes) if lanes else FLOAT64
-    result = Value(code, code.builder.load(places[0].raw, typ=kind))
+    result = places[0].vector(0, lanes) if lanes else places[0][0]
     return result if element == FLOAT64 else result.to_float(element)
 
 
@@ -244,15 +243,15 @@ def erf(x: Value) -> Value:
 
 
 def _shifted_sin(x: Value, is_cos: bool) -> Value:
-    """The nearest zero of the function is subtracted in float64, so that it keeps its digits."""
-    wide = x.to_float(FLOAT64)
-    half_turns = wide * (1 / math.pi)
+    """The nearest zero of the function is subtracted by FMAs, so that it keeps its digits."""
+    half_turns = x * (1 / math.pi)
     nearest, nearest_bits = _nearest_whole(half_turns + 0.5 if is_cos else half_turns)
-    zero = nearest - 0.5 if is_cos else nearest
-    rest = (wide - zero * _PI_PARTS[0] - zero * _PI_PARTS[1]).to_float(FLOAT32)
+    zero, rest = nearest - 0.5 if is_cos else nearest, x
+    for part in _PI_PARTS:
+        rest = x.code.intrinsic("fma", zero, -part, rest)
     square = rest * rest
     result = _clamp(rest * (1 + square * _sin_tail(square)), -1, 1)
-    signed = (_bits(result) ^ (nearest_bits.cast("trunc", INT32) << 31)).cast("bitcast", FLOAT32)
+    signed = (_bits(result) ^ (nearest_bits << 31)).cast("bitcast", FLOAT32)
     name = "cos" if is_cos else "sin"
     return _unless_rare(signed, abs(x) > _LARGEST_ANGLE, lambda: _from_library(name, x))
 

@@ -96,7 +96,7 @@ class Costs:
 
     def _computing(self, op: ops.Op) -> float:
         """Its formula, at the pace of a fused region's."""
-        mapped = op.epilogue if isinstance(op, ops.Fused) else op
+        mapped = ops.pointwise_part(op)
         if not isinstance(mapped, ops.Map):
             return 0
         rows, pixels, width = mapped.extent

@@ -134,7 +134,7 @@ class Dataflow:
 
     def _pointwise_instructions(self, op: RowOp) -> int:
         """A rough count."""
-        mapped = op.epilogue if isinstance(op, ops.Fused) else op
+        mapped = ops.pointwise_part(op)
         samples = sum(isinstance(value, Sample) for value in op.reads)
         each = _formula_cost(op) + 12 * samples + len(mapped.tensors) // 2
         return 4 * self._vec4s(op) * each + _producing_instructions(ops.unfused(op))
@@ -148,7 +148,7 @@ class Dataflow:
     @cached_property
     def vectors(self) -> list[Vector]:
         """Those that a formula or a loss reads."""
-        parts = (op.epilogue if isinstance(op, ops.Fused) else op for op in self.ops)
+        parts = map(ops.pointwise_part, self.ops)
         read = dict.fromkeys(v for op in parts for v in op.reads if isinstance(v, Vector))
         return list(filter(is_vector, read))
 
@@ -258,7 +258,7 @@ def both_ways(flow: Callable[..., Flow]) -> list[Flow]:
 
 
 def _formula(op: RowOp) -> Formula | None:
-    mapped = op.epilogue if isinstance(op, ops.Fused) else op
+    mapped = ops.pointwise_part(op)
     return mapped.formula if isinstance(mapped, ops.Map | ops.PointwiseLoss) else None
 
 

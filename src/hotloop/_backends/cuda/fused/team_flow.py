@@ -37,7 +37,7 @@ def _is_plain(node: Node) -> bool:
 
 
 def _map_of(op: RowOp) -> ops.Map:
-    mapped = op.epilogue if isinstance(op, ops.Fused) else op
+    mapped = ops.pointwise_part(op)
     assert isinstance(mapped, ops.Map)
     return mapped
 

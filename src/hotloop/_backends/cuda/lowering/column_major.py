@@ -9,7 +9,6 @@ from dataclasses import replace
 from hotloop._graph import ops
 from hotloop._graph.formula import IDENTITY
 from hotloop._graph.graph import Graph
-from hotloop._graph.pointwise import apart_from_epilogue
 from hotloop._graph.values import Tensor
 
 BAND_ROWS = 256
@@ -33,17 +32,6 @@ def with_copied_operands(stage: Sequence[ops.Op]) -> list[ops.Op]:
         elif isinstance(op, ops.GridLookup):
             op = replace(op, points=copy(op.points))
         rewritten.append(op)
-    return rewritten
-
-
-def with_epilogues_apart(stage: Sequence[ops.Op]) -> list[ops.Op]:
-    """After fusion."""
-    rewritten: list[ops.Op] = []
-    for op in stage:
-        if isinstance(op, ops.Fused) and isinstance(op.producer, ops.GridLookup):
-            rewritten += apart_from_epilogue(op)
-        else:
-            rewritten.append(op)
     return rewritten
 
 

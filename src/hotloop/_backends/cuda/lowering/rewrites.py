@@ -1,7 +1,6 @@
 """Rewrites a graph into the ops that the kernels are written for."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +10,7 @@ from hotloop._backends.cuda.lowering.approximations import approximated
 from hotloop._graph import ops
 from hotloop._graph.fusion import fuse
 from hotloop._graph.graph import Graph
-from hotloop._graph.pointwise import apart_from_epilogue
+from hotloop._graph.pointwise import with_epilogues_apart
 from hotloop._graph.pooling import average_by_axes
 from hotloop._graph.takes import table
 from hotloop._graph.values import Extent, PartialSums, Tensor
@@ -29,8 +28,7 @@ def for_kernels(graph: Graph, precision: str) -> tuple[Graph, frozenset[Tensor]]
     if precision in ("tf32", "bfloat16"):
         graph = approximated(graph, exact)
         graph = rounding.multiplying_copies(graph, exact) if exact else graph
-    graph = fuse(graph).rewritten(_sums_apart_from_row_reductions)
-    return graph.rewritten(column_major.with_epilogues_apart), exact
+    return with_epilogues_apart(fuse(graph), _takes_no_epilogue), exact
 
 
 def _short_takes(op: ops.Op) -> list[ops.Op]:
@@ -47,13 +45,10 @@ def _short_takes(op: ops.Op) -> list[ops.Op]:
     return [*_short_takes(first), *_short_takes(then)]
 
 
-def _sums_apart_from_row_reductions(stage: Sequence[ops.Op]) -> list[ops.Op]:
-    """Threads that share a row cannot also keep a column's partial sums."""
-    rewritten: list[ops.Op] = []
-    for op in stage:
-        has_sums = any(isinstance(value, PartialSums) for value in op.writes)
-        if not (isinstance(op, ops.Fused) and isinstance(op.producer, ops.RowReduce) and has_sums):
-            rewritten.append(op)
-            continue
-        rewritten += apart_from_epilogue(op)
-    return rewritten
+def _takes_no_epilogue(op: ops.Fused) -> bool:
+    """A grid goes level by level, and threads that share a row cannot also keep a column's sums."""
+    has_sums = any(isinstance(value, PartialSums) for value in op.writes)
+    producer = op.producer
+    return isinstance(producer, ops.GridLookup) or (
+        isinstance(producer, ops.RowReduce) and has_sums
+    )

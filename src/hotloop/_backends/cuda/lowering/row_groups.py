@@ -135,7 +135,7 @@ def with_rounded_rows(context: Context, groups: Sequence[Group]) -> Context:
 
 
 def _adds_rows(op: ops.Op) -> bool:
-    mapped = op.epilogue if isinstance(op, ops.Fused) else op
+    mapped = ops.pointwise_part(op)
     if not isinstance(mapped, ops.Map):
         return False
     rows = [v for v in mapped.inputs if isinstance(v, Tensor) and v.extent == mapped.extent]
