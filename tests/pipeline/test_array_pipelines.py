@@ -5,8 +5,8 @@ import pytest
 from support import blobs
 
 import hotloop as hl
+from hotloop._data.targets import guess_task
 from hotloop._pipeline.recipe import Recipe
-from hotloop._pipeline.targets import guess_task
 
 
 @pytest.mark.parametrize(

@@ -19,11 +19,11 @@ from table_cases import NAMES, as_text, houses, trained, write
 
 import hotloop as hl
 from benchmarks import tables as large
-from hotloop._data.tables.options import Reading
 from hotloop._model import model_file
 from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.search import _parts, search
-from hotloop._pipeline.tables.training_table import Roles
+from hotloop._tables.describe.training_table import Roles
+from hotloop._tables.read.options import Reading
 
 TABLES = MNIST.parent / "tables"
 ROWS = houses(120)

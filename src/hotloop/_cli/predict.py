@@ -12,7 +12,6 @@ from hotloop._cli.reading_options import reads_tables
 from hotloop._data.dataset import Part
 from hotloop._data.images import Images
 from hotloop._data.reading import read_dataset, read_several
-from hotloop._data.tables.options import Reading
 from hotloop._errors import FileError, InputError
 from hotloop._files import check_destinations, require_kind, write_atomically
 from hotloop._model import arrays
@@ -20,6 +19,7 @@ from hotloop._model.arrays import Array
 from hotloop._model.model import Model, classified, learner_of
 from hotloop._pipeline.pipeline import NO_TABLE, Pipeline, load
 from hotloop._pipeline.raw_data import as_rows
+from hotloop._tables.read.options import Reading
 
 _PREDICTIONS = re.compile(rb'\x93NUMPY|(file,)?"?prediction')
 _DATA_HELP = (

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hotloop._data.tables.options import Reading
+from hotloop._tables.read.options import Reading
 
 
 def _option(kind: Any, metavar: str | None, text: str, *flags: str) -> Any:

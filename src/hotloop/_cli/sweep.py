@@ -11,16 +11,16 @@ from hotloop._cli.common_options import DeviceOption, JsonOption
 from hotloop._cli.destinations import Destinations
 from hotloop._cli.output import print_json, say
 from hotloop._cli.reading_options import reads_tables
-from hotloop._data.tables.options import Reading
 from hotloop._errors import DeviceError, DivergenceError, InputError
 from hotloop._extras import require_extra
 from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.report.pages import write_sweep_report
 from hotloop._pipeline.search import search, table_cells
-from hotloop._pipeline.tables.training_table import Roles
 from hotloop._sweep.members import MOST_MEMBERS, checked_grid
 from hotloop._sweep.splits import MOST_FOLDS
 from hotloop._sweep.sweep import Setup
+from hotloop._tables.describe.training_table import Roles
+from hotloop._tables.read.options import Reading
 
 
 @reads_tables

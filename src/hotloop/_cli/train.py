@@ -10,11 +10,11 @@ from hotloop._cli.common_options import DeviceOption, JsonOption
 from hotloop._cli.destinations import Destinations
 from hotloop._cli.output import metrics_text, print_json, say
 from hotloop._cli.reading_options import reads_tables
-from hotloop._data.tables.options import Reading
 from hotloop._errors import DivergenceError
 from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.report.pages import write_training_report
-from hotloop._pipeline.tables.training_table import Roles
+from hotloop._tables.describe.training_table import Roles
+from hotloop._tables.read.options import Reading
 
 _INTERRUPTED = 130
 

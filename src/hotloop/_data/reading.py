@@ -7,7 +7,7 @@ from hotloop._data import cifar, idx, image_folders, image_formats, listing, npz
 from hotloop._data.dataset import Dataset, Part
 from hotloop._data.image_formats import FORMATS
 from hotloop._data.images import Images
-from hotloop._data.tables.reading import is_table_name
+from hotloop._data.table_names import is_table_name
 from hotloop._data.wording import abridged
 from hotloop._errors import FileError
 from hotloop._files import PathLike, accessing

@@ -9,14 +9,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hotloop._data.pixel_format import WHITE
+from hotloop._data.scaling import exported_type
 from hotloop._exchange import to_onnx
 from hotloop._exchange.onnx_file import OnnxFile
 from hotloop._files import PathLike
 from hotloop._model.comparison import RowShape
 from hotloop._model.snapshot import Snapshot
-from hotloop._pipeline.encoder import ArrayEncoder, exported_type
-from hotloop._pipeline.tables.column_codes import MEASURED, ColumnCode
-from hotloop._pipeline.tables.encoder import TableEncoder
+from hotloop._pipeline.encoder import ArrayEncoder
+from hotloop._tables.encode.column_codes import MEASURED, ColumnCode
+from hotloop._tables.encode.encoder import TableEncoder
 
 _TABLE = (
     "Not the table's own columns, but the values that the metadata's `features` lists, in that "

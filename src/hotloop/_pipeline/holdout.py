@@ -8,8 +8,8 @@ import numpy as np
 from hotloop import _checks as checks
 from hotloop._data.dataset import Dataset, Part
 from hotloop._data.images import Images
+from hotloop._data.targets import labels, real_targets
 from hotloop._pipeline.raw_data import as_dataset
-from hotloop._pipeline.targets import labels, real_targets
 from hotloop._sweep.splits import copy_groups, holdout_rows
 
 _USUAL_FRACTION = 0.2

@@ -10,7 +10,7 @@ from hotloop import _checks as checks
 from hotloop import losses
 from hotloop._data.dataset import Part
 from hotloop._data.images import Images
-from hotloop._data.tables.options import Reading, ReadingOptions
+from hotloop._data.targets import real_targets
 from hotloop._errors import InputError
 from hotloop._extras import require_extra
 from hotloop._files import PathLike
@@ -26,9 +26,9 @@ from hotloop._pipeline.encoder import ArrayEncoder
 from hotloop._pipeline.export import write_onnx
 from hotloop._pipeline.image_inputs import arranged, decoded_for_model
 from hotloop._pipeline.raw_data import as_dataset, as_inputs, as_rows
-from hotloop._pipeline.tables.encoder import TableEncoder
-from hotloop._pipeline.tables.sources import table_to_predict, tables_to_score
-from hotloop._pipeline.targets import real_targets
+from hotloop._tables.encode.encoder import TableEncoder
+from hotloop._tables.read.options import Reading, ReadingOptions
+from hotloop._tables.sources import table_to_predict, tables_to_score
 
 NO_TABLE = "a model that was not trained on a table"
 _OUTPUTS_AT_ONCE = 1 << 23

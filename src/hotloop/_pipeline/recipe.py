@@ -12,11 +12,11 @@ from hotloop import _checks as checks
 from hotloop import nn, optim
 from hotloop._data.dataset import Dataset, Part
 from hotloop._data.images import Images
+from hotloop._data.outliers import outlying_targets
 from hotloop._data.pixel_format import WHITE, PixelFormat
 from hotloop._data.reading import DIGITS
-from hotloop._data.tables.options import Reading
-from hotloop._data.tables.table import number_text
-from hotloop._data.tables.typed import is_categorical
+from hotloop._data.scaling import Scaling
+from hotloop._data.targets import TASKS, find_classes, guess_task, real_targets
 from hotloop._errors import InputError
 from hotloop._files import PathLike
 from hotloop._model import arrays, model_file
@@ -28,20 +28,21 @@ from hotloop._model.overwriting import FileStatus, identify, unfinished_beside
 from hotloop._model.snapshot import LARGEST_SEED
 from hotloop._pipeline import image_files, image_inputs
 from hotloop._pipeline.architecture import Architecture
-from hotloop._pipeline.encoder import ArrayEncoder, Scaling, largest_bytes
+from hotloop._pipeline.encoder import ArrayEncoder, largest_bytes
 from hotloop._pipeline.holdout import held_fraction, is_fraction, split_dataset
 from hotloop._pipeline.network_file import is_network_file, read_architecture
-from hotloop._pipeline.outliers import outlying_targets
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.pixels import Pixels
 from hotloop._pipeline.presets import preset, preset_for_images
 from hotloop._pipeline.raw_data import as_dataset, as_rows
-from hotloop._pipeline.tables.sources import reading_for, table_to_train_on, tables_to_score
-from hotloop._pipeline.tables.training_table import Roles, TrainingTable
-from hotloop._pipeline.targets import TASKS, find_classes, guess_task, real_targets
 from hotloop._pipeline.training import TableSource, Training
 from hotloop._sweep.checkpoint import member_headers
 from hotloop._sweep.splits import holdout_rows
+from hotloop._tables.describe.training_table import Roles, TrainingTable
+from hotloop._tables.read.options import Reading
+from hotloop._tables.read.table import number_text
+from hotloop._tables.read.typed import is_categorical
+from hotloop._tables.sources import reading_for, table_to_train_on, tables_to_score
 
 SCHEDULES = ("cosine", "constant", "plateau")
 _USUAL_STEPS = 4000

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from hotloop import _checks as checks
-from hotloop._data.tables.options import Reading, ReadingOptions
 from hotloop._errors import DivergenceError, HotloopError
 from hotloop._files import PathLike, check_destinations
 from hotloop._model.checkpoint import checked_resume, make_usable
@@ -15,7 +14,8 @@ from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.report.kind import require_report
 from hotloop._pipeline.report.pages import write_training_report
-from hotloop._pipeline.tables.training_table import Roles
+from hotloop._tables.describe.training_table import Roles
+from hotloop._tables.read.options import Reading, ReadingOptions
 from hotloop._terminal import printable, warn
 
 Columns = str | int | Sequence[str | int] | None

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from hotloop._data.dataset import Part
-from hotloop._data.tables.table import Indices, Table
 from hotloop._data.wording import abridged, quoted, quoted_list
 from hotloop._files import PathLike
 from hotloop._model.format_1 import BEGUN_IN_FORMAT_1
 from hotloop._model.model import learner_of
 from hotloop._model.training import ENDLESS_PATIENCE
 from hotloop._pipeline.pipeline import Pipeline
-from hotloop._pipeline.tables.encoder import TableEncoder
-from hotloop._pipeline.tables.training_table import TrainingTable
+from hotloop._tables.describe.training_table import TrainingTable
+from hotloop._tables.encode.encoder import TableEncoder
+from hotloop._tables.read.table import Indices, Table
 
 _MOST_LISTED_COLUMNS = 60
 _LONGEST_LISTED_NAME = 32

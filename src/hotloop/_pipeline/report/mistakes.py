@@ -5,12 +5,12 @@ import io
 
 import numpy as np
 
+from hotloop._data.targets import real_targets
 from hotloop._model.arrays import Array
 from hotloop._model.model import classified
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.report.charts import scatter_chart
 from hotloop._pipeline.report.markup import Markup, shortened, table, tag
-from hotloop._pipeline.targets import real_targets
 from hotloop._pipeline.training import Training
 
 _WORST_ROWS = 15

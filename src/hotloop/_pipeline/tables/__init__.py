@@ -1,1 +1,0 @@
-"""Between a table and the arrays of a model."""

@@ -1,0 +1,1 @@
+"""Tables, from a file to a trained ensemble: read, describe, split, encode, train."""

@@ -1,0 +1,1 @@
+"""The part that each column plays, and what becomes of it."""

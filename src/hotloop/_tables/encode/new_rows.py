@@ -1,0 +1,60 @@
+"""Compares the columns of a new table with what a model was trained on."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from hotloop._data.scaling import warn_of_clipping
+from hotloop._data.wording import abridged, quoted, quoted_list
+from hotloop._tables.describe.decisions import FEW_CATEGORIES
+from hotloop._tables.encode.column_codes import ColumnCode, measured
+from hotloop._tables.read import numerals
+from hotloop._tables.read.keys import find_keys
+from hotloop._tables.read.meaning import Cells
+from hotloop._tables.read.table import Indices
+from hotloop._terminal import warn
+
+_MANY_ROWS = 20
+
+
+def check_columns(codes: Sequence[ColumnCode], cells: Mapping[str, Cells], rows: Indices) -> None:
+    """Refuses one that is written in another way, and tells of cells that training never had."""
+    gaps, clipped = [], []
+    for code, own in ((code, cells[code.name]) for code in codes):
+
+        def counted(some: Indices, own: Cells = own) -> list[str]:
+            where = own.table.where(int(some[0])) if len(some) else ""
+            return [f"{len(some):,} in {quoted(own.column.name)} from {where}"] * bool(where)
+
+        if code.kind == "category":
+            _refuse_other_categories(code, own)
+            is_missing = own.categories[0][rows] < 0
+        else:
+            is_missing = np.isnan(values := measured(own, code.kind)[rows])
+            if code.bounds and code.kind == "number":
+                if problem := code.bounds.other_unit(values):
+                    row = int(rows[np.argsort(np.abs(values))[np.count_nonzero(~is_missing) // 2]])
+                    cure = "or pass --missing if it stands for a missing value"
+                    raise own.table.fault(own.column, row, f"{problem}; {cure}")
+                clipped += counted(rows[code.bounds.beyond(values)])
+        gaps += [] if code.has_flag else counted(rows[is_missing])
+    warn_of_clipping(clipped)
+    if gaps:
+        problem = "missing values, of which training had none, are taken as average"
+        warn(f"{problem}: {abridged(gaps)}")
+
+
+def _refuse_other_categories(code: ColumnCode, cells: Cells) -> None:
+    """A new town is an unseen category. Numbers for names, or only strangers, are another code."""
+    places, keys = cells.categories
+    if not keys or max(find_keys(code.categories, keys)) >= 0:
+        return
+    were_numbers, are_numbers = ({*map(numerals.is_number, k)} for k in (code.categories, keys))
+    is_recoded = len(code.categories) <= FEW_CATEGORIES and len(keys) > 1
+    if not were_numbers & are_numbers or (is_recoded and len(places) >= _MANY_ROWS):
+        raise cells.table.fault(
+            cells.column,
+            int((places >= 0).argmax()),
+            f"and none of the categories of training, {quoted_list(code.categories)}. Spell it as "
+            "they were; or, for new ones to count as average, name them with --missing",
+        )

@@ -1,0 +1,97 @@
+"""The decimal mark, and the dates' order and century, where a column's cells leave them open."""
+
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hotloop._tables.read import dates, numerals
+from hotloop._tables.read.options import DATE_ORDERS
+from hotloop._tables.read.table import Floats
+
+_PLAUSIBLE_DEVIATIONS = 10
+_MANY_ROWS = 10
+_FIRST_YEARS = (1940, dates.FIRST_YEAR, 1920)
+_YEAR = 365 * dates.DAY
+_IN_2020 = 50 * _YEAR
+DateReadings = Mapping[str, Mapping[str, float]]  # `parse_date` of each text
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What a model remembers of a column."""
+
+    missing: tuple[str, ...] = ()
+    table_decimal: str | None = None
+    decimal: str | None = None
+    has_thousands: bool = False
+    date_order: str | None = None
+    scale: tuple[float, float] | None = None  # the mean and the deviation
+    categories: Sequence[str] = ()
+    unit: str | None = None  # None if it is unknown or does not matter
+    first_year: int = dates.FIRST_YEAR
+
+    def could_have(self, texts: Sequence[str], mark: str) -> bool:
+        if self.scale is None or not texts:
+            return True
+        usual = statistics.median(numerals.parse_number(text, mark) or 0 for text in texts)
+        return abs(usual - self.scale[0]) <= _PLAUSIBLE_DEVIATIONS * self.scale[1]
+
+    def only_fitting(self, values: Floats, factors: Sequence[float]) -> float | None:
+        """The one factor that takes them among the training rows. Many rows say more than few."""
+        (mean, deviation), values = self.scale or (0, 0), values[~np.isnan(values)]
+        reach = deviation * (2 if len(values) < _MANY_ROWS else 1)
+        fitting = [each for each in factors if abs(values.mean() * each - mean) <= reach]
+        return fitting[0] if len(fitting) == 1 else None
+
+
+def usual_mark(forms: set[str], texts: Sequence[str], separator: str | None) -> str | None:
+    """5.250 is a fraction, unless something hints at a country where it is not."""
+    if numerals.COMMA_OR_THOUSANDS in forms or any("€" in text for text in texts):
+        return None
+    # What writes a fraction as 5.250 would write 950 as 950.000.
+    is_suspect = separator == ";" or (separator != "," and numerals.BARE in forms)
+    return None if is_suspect else "."
+
+
+def in_one_century(readings: DateReadings, order: str) -> DateReadings:
+    """Years of two digits lie as close together as they can: 55 beside 75 is 1955."""
+    late = [text for text, each in readings.items() if each.get(order, 0) > _IN_2020]
+    if not late or dates.parse_date(late[0], 1900) == readings[late[0]]:
+        return readings
+    choices = ({t: dates.parse_date(t, first) for t in readings} for first in _FIRST_YEARS)
+    return min(
+        choices, key=lambda each: np.ptp([r[order] for r in each.values() if order in r]) // _YEAR
+    )
+
+
+def telling_dates(readings: DateReadings) -> DateReadings:
+    """Those that are not the same date in every order."""
+    return {t: r for t, r in readings.items() if r and (len(r) < 3 or len(set(r.values())) > 1)}
+
+
+def fitting_orders(telling: DateReadings) -> list[str]:
+    fits = Counter(order for each in telling.values() for order in each)
+    return [order for order in DATE_ORDERS if fits[order] == max(fits.values(), default=0)]
+
+
+def open_date(telling: DateReadings, orders: Sequence[str]) -> str | None:
+    """The first whose meaning depends on which of the orders it has."""
+    if "dmy" not in orders or "mdy" not in orders:
+        return None
+    return next(
+        (text for text, each in telling.items() if each.get("dmy") != each.get("mdy")), None
+    )
+
+
+def narrowed_orders(
+    telling: DateReadings, orders: list[str], shown: set[str], remembered: str | None
+) -> list[str]:
+    """By what the table's other dates have `shown`, and then by the training's order."""
+    orders = [order for order in orders if order in shown] or orders
+    if "dmy" in orders and all(map(dates.has_points, telling)):
+        # These have the day first, unless the model makes that doubtful.
+        return orders if remembered == "mdy" else ["dmy"]
+    return [remembered] if remembered in orders else orders
