@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,13 @@ from hotloop._terminal import warn
 
 _MEMBER = re.compile(r"member-[0-9]+\.safetensors")
 
+# What a resumed sweep must share. Files keep these digests, so their parts never change.
+Recipe = dict[str, int]
+# A member, and the names of its model's scores.
+Scored = tuple[Member, Sequence[str]]
 
-def _recipe(spec: SweepSpec, backend: Backend) -> dict[str, int]:
-    """What a resumed sweep must share. Files keep these digests, so their parts never change."""
+
+def recipe_of(spec: SweepSpec, backend: Backend) -> Recipe:
     start, network, configs = spec.start, spec.start.network, [s.config for s in spec.splits]
     assert start.learned is not None
     first, weights = configs[0], start.learned.weights.values()
@@ -50,9 +54,16 @@ def _recipe(spec: SweepSpec, backend: Backend) -> dict[str, int]:
     return {name: json_digest(part) for name, part in parts.items()}
 
 
+def joined_recipe(grid: Mapping[str, Any], recipes: Sequence[Recipe]) -> Recipe:
+    """Of a function's models, from each one's. `grid` has JSON's values."""
+    names = dict.fromkeys(name for each in recipes for name in each if name != "grid")
+    joined = {name: json_digest([each.get(name) for each in recipes]) for name in names}
+    return {"grid": json_digest(grid), **joined}
+
+
 class SweepCheckpoint:
-    def __init__(self, path: PathLike, spec: SweepSpec, backend: Backend) -> None:
-        self._recipe, self._score_names = _recipe(spec, backend), spec.score_names
+    def __init__(self, path: PathLike, recipe: Recipe) -> None:
+        self._recipe = recipe
         with accessing(path, "write") as self._folder:
             if self._folder.is_file():
                 raise FileError(f"cannot write {path}: it is a file, and a sweep needs a folder")
@@ -60,9 +71,9 @@ class SweepCheckpoint:
         remove_partial_files(self._folder / "member")
 
     def _file(self, member: Member) -> Path:
-        return self._folder / f"member-{member.number}.safetensors"
+        return self._folder / f"member-{member.position}.safetensors"
 
-    def begin(self, members: Sequence[Member], resume: bool, overwrite: bool) -> None:
+    def begin(self, members: Sequence[Scored], resume: bool, overwrite: bool) -> None:
         """This same sweep's members stay until their equals replace them, if it had finished."""
         if overwrite and not resume:
             remove_members(self._folder)
@@ -86,25 +97,25 @@ class SweepCheckpoint:
         elif 0 < len(files) < len(members):
             raise unfinished_sweep(self._folder)
 
-    def _restore_all(self, members: Sequence[Member]) -> None:
+    def _restore_all(self, members: Sequence[Scored]) -> None:
         """Fill in those that were finished."""
-        stored = [member for member in members if self._file(member).exists()]
+        stored = [(member, names) for member, names in members if self._file(member).exists()]
         if not stored:
             warn(f"{self._folder} has no finished member, so all start anew")
-        for member in stored:
+        for member, names in stored:
             try:
-                self._restore(member)
+                self._restore(member, names)
             except FileError as error:  # a power cut can do that, since no write waits for the disk
                 warn(f"{error}; that member is trained again")
 
-    def _restore(self, member: Member) -> None:
+    def _restore(self, member: Member, score_names: Sequence[str]) -> None:
         contents = model_file.read(path := self._file(member))
         with model_file.damage_reported(path):
             stored, metrics = (contents.run or {})["metrics"], None
             if stored is not None:
                 metrics = {
                     name: None if stored[name] is None else checks.number(name, stored[name])
-                    for name in self._score_names
+                    for name in score_names
                 }
         state = contents.snapshot
         assert state.learned is not None

@@ -1,6 +1,6 @@
 """From the arrays that `sweep` is given to the checked rows that train and score its members."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,20 +50,60 @@ def _on_host(learner: Learner, data: Data) -> Data:
     return data._replace(examples=Examples(rows, arrays | dict(data.examples.arrays)))
 
 
-def cross_validation(data: Data, folds: int, split_seed: int, groups_copies: bool) -> list[Fold]:
-    objective, examples = data
-    inputs, targets = (
-        [examples.arrays[name] for name in objective.shapes if name[0] == kind] for kind in "xy"
-    )
-    has_labels = objective.takes_labels and [each.shape[1] for each in targets] == [1]
-    labels, groups = targets[0][:, 0] if has_labels else None, None
+class SharedArrays:
+    """Each model converts the data for itself. Of equal arrays, only the first is kept."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[Any, ...], list[Array]] = {}
+
+    def of(self, data: Data) -> Data:
+        arrays = {name: self._first(name, array) for name, array in data.examples.arrays.items()}
+        return data._replace(examples=Examples(data.examples.rows, arrays))
+
+    def _first(self, name: str, array: Array) -> Array:
+        kept = self._kept.setdefault((name, array.dtype, array.shape), [])
+        for each in kept:
+            if np.array_equal(each, array):
+                return each
+        kept.append(array)
+        return array
+
+
+def cross_validations(
+    of_models: Sequence[Data], folds: int, split_seed: int, groups_copies: bool = True
+) -> list[list[Fold]]:
+    """The same rows for every model's data. An array that they share is split once."""
+    leader = next((data for data in of_models if _labels(data) is not None), of_models[0])
+    examples, groups = leader.examples, None
     if groups_copies:
-        groups = copy_groups(*(_side_by_side(some, examples.rows) for some in (inputs, targets)))
-    pairs = fold_rows(examples.rows, folds, split_seed, labels, examples.nbytes, groups)
-    return [
-        Fold(Data(objective, examples.picked(rows)), Data(objective, examples.picked(held)), number)
-        for number, (rows, held) in enumerate(pairs)
-    ]
+        groups = copy_groups(*(_side_by_side(_arrays(leader, k), examples.rows) for k in "xy"))
+    distinct = {id(array): array for data in of_models for array in data.examples.arrays.values()}
+    nbytes = sum(array.nbytes for array in distinct.values())
+
+    def picked(rows: Array) -> list[Data]:
+        parts, of_rows = {key: array[rows] for key, array in distinct.items()}, []
+        for objective, whole in of_models:
+            arrays = {name: parts[id(array)] for name, array in whole.arrays.items()}
+            of_rows.append(Data(objective, Examples(len(rows), arrays)))
+        return of_rows
+
+    pairs = fold_rows(examples.rows, folds, split_seed, _labels(leader), nbytes, groups)
+    by_model: list[list[Fold]] = [[] for _ in of_models]
+    for number, (rows, held) in enumerate(pairs):
+        for own, training, validation in zip(by_model, picked(rows), picked(held), strict=True):
+            own.append(Fold(training, validation, number))
+    return by_model
+
+
+def _arrays(data: Data, kind: str) -> list[Array]:
+    """The inputs for "x", and the targets for "y"."""
+    return [data.examples.arrays[name] for name in data.objective.shapes if name[0] == kind]
+
+
+def _labels(data: Data) -> Array | None:
+    targets = _arrays(data, "y")
+    has_labels = data.objective.takes_labels and [each.shape[1] for each in targets] == [1]
+    return targets[0][:, 0] if has_labels else None
 
 
 def _side_by_side(arrays: list[Array], rows: int) -> Array:

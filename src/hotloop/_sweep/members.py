@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,8 +44,9 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Member:
-    number: int
-    setting: dict[str, float]
+    number: int  # among its model's members, which is how a worker knows it
+    position: int  # among all of the sweep's
+    setting: dict[str, Any]  # one object for all of its seeds and folds
     split: Split
     state: Snapshot  # its `learned` stays what it starts from
     trained: Packed | Learned | None = None
@@ -64,7 +65,7 @@ class Member:
         return Outcome(self.learned(), state.schedule_states, state.missed_steps, self.metrics)
 
 
-def member_count(grid: Mapping[str, list[Any]], splits: Sequence[Split]) -> int:
+def member_count(grid: Mapping[str, list[Any]], splits: Sized) -> int:
     if (count := math.prod(map(len, grid.values())) * len(splits)) > MOST_MEMBERS:
         raise InputError(f"a sweep has at most {MOST_MEMBERS:,} members")
     return count
@@ -94,7 +95,7 @@ def make_members(
         state = dataclasses.replace(start, optimizer=_optimizer(start.optimizer, setting))
         states = [dataclasses.replace(state, seed=seed) for seed in seeds]
         for each, split in itertools.product(states or [state], splits):
-            members.append(Member(len(members), setting, split, each))
+            members.append(Member(len(members), len(members), setting, split, each))
     return members
 
 
@@ -108,22 +109,36 @@ def grouped(members: Sequence[Member], size: int) -> Iterator[list[Member]]:
             yield alike[start : start + size]
 
 
-def checked_grid(grid: Any) -> dict[str, list[Any]]:
+def require_grid(grid: Any) -> Mapping[Any, Any]:
     if not isinstance(grid, Mapping):
         raise InputError(f'grid must be a dict such as {{"lr": [1e-3, 3e-3]}}, not {grid!r}')
+    return grid
+
+
+def listed_values(key: str, values: Any) -> list[Any]:
+    """Of an endless iterator, just enough to pass the limit on members."""
+    is_list = np.iterable(values) and not isinstance(values, str | bytes)
+    if not (listed := list(itertools.islice(values, MOST_MEMBERS + 1)) if is_list else [values]):
+        raise InputError(f"grid needs at least one value for {key}")
+    return listed
+
+
+def checked_grid(grid: Any) -> dict[str, list[Any]]:
+    """For one model."""
     checked = {}
-    for key, values in grid.items():
-        checks.choice("a key of grid", key, GRID_KEYS)
-        is_list = np.iterable(values) and not isinstance(values, str | bytes)
-        listed = itertools.islice(values, MOST_MEMBERS + 1) if is_list else [values]
+    for key, values in require_grid(grid).items():
+        try:
+            checks.choice("a key of grid", key, GRID_KEYS)
+        except InputError as error:
+            raise InputError(
+                f"{error} For other keys, pass a function that builds the Model from them"
+            ) from None
         checked[key] = [
             checks.integer(key, value, 0, LARGEST_SEED)
             if key == "seed"
             else checks.number(key, value, low=0)
-            for value in listed
+            for value in listed_values(key, values)
         ]
-        if not checked[key]:
-            raise InputError(f"grid needs at least one value for {key}")
         ((commonest, count),) = Counter(checked[key]).most_common(1)
         if count > 1:
             raise InputError(f"{key} has the value {commonest} more than once")

@@ -17,6 +17,7 @@ from hotloop._model.model import Model, learner_of, model_of
 from hotloop._sweep import pickling
 from hotloop._sweep.members import Member
 from hotloop._sweep.ranking import Ranking
+from hotloop._sweep.subsweep import Subsweep
 
 
 @final
@@ -74,9 +75,9 @@ def _by_key(outputs: Any) -> dict[Any, Array]:
 class _Models(Sequence[Model]):
     """Each is unpacked and put on the device when it is first asked for."""
 
-    def __init__(self, members: Sequence[Member], where: Where) -> None:
+    def __init__(self, members: Sequence[Member], wheres: Sequence[Where]) -> None:
         self._states = [(member.state, member.trained) for member in members]  # not their data
-        self._where = where
+        self._wheres = wheres
         self._restored: dict[int, Model] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -105,8 +106,8 @@ class _Models(Sequence[Model]):
         if index not in self._restored:
             state, trained = self._states[index]
             assert trained is not None
-            model = model_of(dataclasses.replace(state, learned=trained.unpack()), self._where)
-            self._restored.setdefault(index, model)
+            state = dataclasses.replace(state, learned=trained.unpack())
+            self._restored.setdefault(index, model_of(state, self._wheres[index]))
         return self._restored[index]
 
 
@@ -116,7 +117,8 @@ class SweepResult:
 
     A score is the validation `metric`: the one that the sweep was given, or else accuracy for a
     classifier, r2 for a regression, and the loss for any other. What is best goes by `ranked_by`,
-    which is "loss" or that metric. The dicts also have each term and each of the model's metrics.
+    which is "loss" or that metric; it is never a loss that differs between the models. The dicts
+    also have each term and each of the models' metrics.
     """
 
     metric: str
@@ -131,21 +133,34 @@ class SweepResult:
         raise TypeError("a SweepResult comes from hotloop.sweep")
 
     @classmethod
-    def _of(cls, members: Sequence[Member], ranking: Ranking, where: Where) -> Self:
+    def _of(cls, subsweeps: Sequence[Subsweep], ranking: Ranking) -> Self:
+        placed = {m.position: (m, each.where) for each in subsweeps for m in each.members}
+        members, wheres = zip(*(placed[position] for position in range(len(placed))), strict=True)
         result = cls.__new__(cls)
         result.metric, result.ranked_by, result._ranking = ranking.score, ranking.ranked_by, ranking
-        result.models = _Models(members, where)
+        result.models = _Models(members, wheres)
         result.members = [result._describe(member) for member in members]
-        by_setting: dict[tuple[tuple[str, float], ...], list[int]] = {}
+        by_setting: dict[int, list[int]] = {}  # by identity, since values need not be hashable
         for index, member in enumerate(members):
-            by_setting.setdefault(tuple(member.setting.items()), []).append(index)
+            by_setting.setdefault(id(member.setting), []).append(index)
         rows = [
-            (result._summarise(dict(key), indices), indices) for key, indices in by_setting.items()
+            (result._summarise(members[indices[0]].setting, indices), indices)
+            for indices in by_setting.values()
         ]
         rows.sort(key=lambda row: ranking.key(row[0]))
         result.table = [summary for summary, _ in rows]
         result._finalists = [index for index in rows[0][1] if not result.members[index]["diverged"]]
         return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A setting's value that pickle refuses, such as a lambda, becomes its repr."""
+        values = {id(value): value for row in self.table for value in row.values()}
+        texts = {key: repr(value) for key, value in values.items() if not _can_pickle(value)}
+
+        def stored(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+            return [{key: texts.get(id(v), v) for key, v in row.items()} for row in rows]
+
+        return vars(self) | {"table": stored(self.table), "members": stored(self.members)}
 
     def __repr__(self) -> str:
         return (
@@ -182,7 +197,7 @@ class SweepResult:
             "diverged": not metrics,
         }
 
-    def _summarise(self, setting: dict[str, float], indices: list[int]) -> dict[str, Any]:
+    def _summarise(self, setting: dict[str, Any], indices: list[int]) -> dict[str, Any]:
         alive = [self.members[index] for index in indices if not self.members[index]["diverged"]]
 
         def mean(name: str) -> float | None:
@@ -197,3 +212,11 @@ class SweepResult:
             "members": len(indices),
             "diverged": len(indices) - len(alive),
         }
+
+
+def _can_pickle(value: Any) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:  # an object's own __reduce__ may raise anything
+        return False
+    return True

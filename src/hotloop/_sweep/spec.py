@@ -1,4 +1,4 @@
-"""All of a sweep as data. What only the user's code can compute is computed here, beforehand."""
+"""A sweep of one model as data. What only the user's code can compute is computed beforehand."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,9 +7,12 @@ from typing import Any
 from hotloop._model.arrays import Array
 from hotloop._model.learner import Where
 from hotloop._model.network import Network
+from hotloop._model.options import Options
 from hotloop._model.snapshot import Snapshot
 from hotloop._model.state import Arrays
+from hotloop._sweep.folds import Fold
 from hotloop._sweep.members import Split
+from hotloop._sweep.start import Start
 from hotloop.nn._description import INITS
 from hotloop.optim._update import forget_rates, rate_table
 
@@ -26,6 +29,27 @@ class SweepSpec:
     predicts: bool  # whether rmse and r2 are computed from a member's predictions
     rate_tables: Mapping[int, tuple[Array, int] | None]  # by a member's steps
     drawn: Mapping[int, Arrays]  # by seed: the weights whose init is a function of the user's
+
+
+def spec_of(
+    start: Start, folds: Sequence[Fold], grid: Mapping[str, list[Any]], options: Options
+) -> SweepSpec:
+    state, objective = start.state, folds[0].training.objective
+    splits = [
+        Split(options.config(fold.training, fold.validation, state.optimizer), fold.number)
+        for fold in folds
+    ]
+    own = ["loss", *["accuracy"] * objective.has_accuracy, *["rmse", "r2"] * start.predicts]
+    return SweepSpec(
+        state,
+        grid,
+        splits,
+        start.where,
+        tuple(dict.fromkeys([*own, *objective.term_names, *objective.metric_names])),
+        start.predicts,
+        rate_tables(state, splits),
+        drawn_weights(state.network, grid.get("seed", ())),
+    )
 
 
 def rate_tables(start: Snapshot, splits: Sequence[Split]) -> dict[int, tuple[Array, int] | None]:

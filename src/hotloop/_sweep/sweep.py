@@ -1,49 +1,37 @@
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from hotloop import _checks as checks
-from hotloop import nn
-from hotloop._backends.interface import Backend
-from hotloop._backends.memory import frees_on_failure, require_host_memory
+from hotloop._backends.memory import require_host_memory
 from hotloop._errors import InputError
 from hotloop._files import PathLike
-from hotloop._graph.values import Role
 from hotloop._model.checkpoint import checked_resume
-from hotloop._model.fitting import warn_of_short_average
-from hotloop._model.inference import is_regression
 from hotloop._model.learner import Learner
 from hotloop._model.model import Model, borrowed, where_of
 from hotloop._model.network import Network
 from hotloop._model.options import Options
-from hotloop._model.progress import ProgressBar, is_wanted
-from hotloop._sweep.checkpoint import SweepCheckpoint, member_headers
-from hotloop._sweep.dispatch import checked_executor, train_remotely
-from hotloop._sweep.folds import Fold, cross_validation, prepared_data
-from hotloop._sweep.members import Member, Split, checked_grid, make_members, member_count
-from hotloop._sweep.ranking import Ranking
+from hotloop._model.progress import is_wanted
+from hotloop._model.running import Prepared
+from hotloop._sweep.builder import Builder
+from hotloop._sweep.built import built_subsweeps
+from hotloop._sweep.checkpoint import Recipe, joined_recipe, member_headers, recipe_of
+from hotloop._sweep.folds import Fold, cross_validations, prepared_data
+from hotloop._sweep.members import checked_grid, make_members, member_count
+from hotloop._sweep.ranking import Ranking, require_free_keys
 from hotloop._sweep.result import SweepResult
-from hotloop._sweep.running import Trainer
-from hotloop._sweep.spec import SweepSpec, drawn_weights, rate_tables
+from hotloop._sweep.spec import spec_of
+from hotloop._sweep.start import check_start, start_of
+from hotloop._sweep.subsweep import Setup, Subsweep, train
 
-
-class Setup(NamedTuple):
-    """Where members train, and where finished ones are kept."""
-
-    executor: Any
-    checkpoint: PathLike | None
-    resume: bool
-    overwrite: bool = False
-
+__all__ = ["LOCAL", "Setup", "sweep", "sweep_folds", "training_options"]
 
 LOCAL = Setup(None, None, False)
 
 
 def sweep(
-    model: Model,
+    model: Model | Callable[..., Model],
     x: Any = None,
     y: Any = None,
     *,
@@ -69,6 +57,10 @@ def sweep(
 ) -> SweepResult:
     """Train a copy of `model` for each combination of `lr`, `weight_decay` and `seed` in `grid`.
 
+    `model` may be a function that builds a Model. `grid` may then have any other keys, whose values
+    it gets as keywords, or as a dict if its one parameter is no key. It gets `lr`, `weight_decay`
+    and `seed` only if it names them. Models whose losses differ are ranked by a score they share.
+
     Each trains as by `fit`, or with an `objective` as by `minimize`. Its arrays are then `x`, which
     may be a tuple, and any `y`. Without arrays it takes `steps`.
 
@@ -84,24 +76,23 @@ def sweep(
     in the folder `checkpoint`, and `resume` trains only the others. `overwrite` removes the members
     of an unfinished or another sweep from it, which are otherwise an error.
     """
-    if not isinstance(model, Model):
-        raise InputError(f"sweep takes a Model, not {type(model).__name__}")
-    grid, pretrained = checked_grid(grid), checks.flag("pretrained", pretrained)
-    with borrowed(model) as learner:
-        _check_start(learner, "seed" in grid, folds is not None, pretrained)
-        network, data, held_out, _ = prepared_data(learner, x, y, validation, objective)
-    if not data.objective.shapes:
-        if steps is None or (epochs, batch_size, folds) != (None, None, None):
-            raise InputError(
-                "without arrays, sweep takes steps=, and no epochs, batch_size or folds"
-            )
-    elif steps is not None or epochs is None or batch_size is None:
-        raise InputError("with arrays, sweep takes epochs= and batch_size=, and not steps")
-    elif (validation is None) == (folds is None):
-        raise InputError(
-            "sweep needs either validation=(x, y) or folds=5 to score its members, and not both"
-        )
+    pretrained = checks.flag("pretrained", pretrained)
     options = training_options(epochs, batch_size, steps, shuffle, augment, average)
+    setup = Setup(executor, checkpoint, resume, checks.flag("overwrite", overwrite))
+
+    def prepare(learner: Learner) -> Prepared:
+        check_start(learner, "seed" in grid, folds is not None, pretrained)
+        prepared = prepared_data(learner, x, y, validation, objective)
+        _check_length(bool(prepared.data.objective.shapes), options, validation is not None, folds)
+        return prepared
+
+    if not isinstance(model, Model):
+        builder = Builder(model, grid)
+        subsweeps = built_subsweeps(builder, prepare, folds, split_seed, options)
+        return _sweep_built(builder, subsweeps, progress, setup, metric, maximize)
+    grid = checked_grid(grid)
+    with borrowed(model) as learner:
+        network, data, held_out, _ = prepare(learner)
     parts = [Fold(data, held_out)]
     if folds is not None:
         # A sweep that began in format version 1 goes on in its folds, which ignored copies.
@@ -109,44 +100,25 @@ def sweep(
             member_headers(checkpoint) if checked_resume(resume, checkpoint) and checkpoint else []
         )
         as_format_1 = any(header.as_format_1 for header in kept)
-        parts = cross_validation(data, folds, split_seed, groups_copies=not as_format_1)
-    setup = Setup(executor, checkpoint, resume, checks.flag("overwrite", overwrite))
+        (parts,) = cross_validations([data], folds, split_seed, groups_copies=not as_format_1)
     return sweep_folds(model, parts, grid, options, progress, setup, metric, maximize, network)
 
 
-def _check_start(learner: Learner, has_seeds: bool, has_folds: bool, pretrained: bool) -> None:
-    if has_seeds and pretrained:
-        raise InputError("a seed in grid would replace the pretrained weights; leave one out")
-    weights, members = learner.network.weights, learner.network.tree.members
-    of_norms = {n for n in weights if isinstance(members.get(n.rpartition(".")[0]), nn.BatchNorm)}
-    untrained = {name for name, spec in weights.items() if spec.role is Role.RUNNING} - of_norms
-    if has_seeds and _have_changed(learner, learner.frozen | untrained):
+def _check_length(
+    has_arrays: bool, options: Options, has_validation: bool, folds: int | None
+) -> None:
+    epochs, batch_size, steps = options.epochs, options.batch_size, options.steps
+    if not has_arrays:
+        if steps is None or (epochs, batch_size, folds) != (None, None, None):
+            raise InputError(
+                "without arrays, sweep takes steps=, and no epochs, batch_size or folds"
+            )
+    elif steps is not None or epochs is None or batch_size is None:
+        raise InputError("with arrays, sweep takes epochs= and batch_size=, and not steps")
+    elif has_validation == (folds is not None):
         raise InputError(
-            "a seed in grid would replace the frozen weights, which were trained or set; "
-            "leave it out, or unfreeze them"
+            "sweep needs either validation=(x, y) or folds=5 to score its members, and not both"
         )
-    # A bias or a BatchNorm that was set holds no rows.
-    may_hold_rows = {n for n, spec in weights.items() if spec.role is not Role.BIAS} - of_norms
-    starts_as_it_is = has_folds and not pretrained and not has_seeds
-    if starts_as_it_is and _have_changed(learner, may_hold_rows):
-        raise InputError(
-            "the model's weights were trained or set, so they may have seen the rows that score "
-            'each fold; add "seed": [0] to grid to start from new weights, '
-            "or pass pretrained=True if they have seen none of x"
-        )
-
-
-def _have_changed(learner: Learner, names: Collection[str]) -> bool:
-    """By their values, which may come from another model."""
-    if not names:
-        return False
-    network, weights = learner.network, learner.engine.state.weights()
-    if any(network.weights[name].initial is None for name in names):  # a file lacks its init
-        return True
-    return any(
-        not np.array_equal(weights[name], initial.astype(weights[name].dtype))
-        for name, initial in network.initial_weights(learner.engine.seed, names).items()
-    )
 
 
 def training_options(
@@ -184,72 +156,34 @@ def sweep_folds(
     network: Network | None = None,
 ) -> SweepResult:
     """`network` is the model's, with any weights that only the objective uses."""
+    grid = checked_grid(grid)
+    count = member_count(grid, folds)
     with borrowed(model) as learner:  # the members use its backend, which serves one thread
-        spec = _spec(learner, network or learner.network, folds, checked_grid(grid), options)
-        ranking = Ranking.of(spec, metric, maximize)
-        shortest = min((split.config for split in spec.splits), key=lambda config: config.steps)
-        warn_of_short_average(shortest.average, shortest.steps)
+        start = start_of(learner, network or learner.network, folds[0].training)
+        require_host_memory(count * start.nbytes, f"{count:,} trained models")
+        spec, backend = spec_of(start, folds, grid, options), learner.engine.backend
+        ranking = Ranking.of([spec], metric, maximize)
         members = make_members(spec.start, spec.grid, spec.splits)
-        _train(learner.engine.backend, spec, members, is_wanted(progress), setup)
-        return SweepResult._of(members, ranking, where_of(model))
+        whole = [Subsweep(spec, members, where_of(model), lambda: backend)]
+        train(whole, functools.partial(recipe_of, spec, backend), is_wanted(progress), setup)
+        return SweepResult._of(whole, ranking)
 
 
-@frees_on_failure
-def _spec(
-    learner: Learner,
-    network: Network,
-    folds: Sequence[Fold],
-    grid: Mapping[str, list[Any]],
-    options: Options,
-) -> SweepSpec:
-    splits = [
-        Split(options.config(fold.training, fold.validation, learner.optimizer), fold.number)
-        for fold in folds
-    ]
-    count, data = member_count(grid, splits), folds[0].training
-    if network is not learner.network:  # the model itself must not get those weights
-        learner = Learner(learner.snapshot(), learner.where)
-        learner.rebuild(network)
-    start, engine, objective = learner.snapshot(), learner.engine, data.objective
-    require_host_memory(
-        count * (engine.storage.parameters.nbytes + engine.storage.optimizer_state.nbytes),
-        f"{count:,} trained models",
-    )
-    predicts = is_regression(engine, data)
-    own = ["loss", *["accuracy"] * objective.has_accuracy, *["rmse", "r2"] * predicts]
-    return SweepSpec(
-        start,
-        grid,
-        splits,
-        learner.where,
-        tuple(dict.fromkeys([*own, *objective.term_names, *objective.metric_names])),
-        predicts,
-        rate_tables(start, splits),
-        drawn_weights(network, grid.get("seed", ())),
-    )
+def _sweep_built(
+    builder: Builder,
+    subsweeps: Sequence[Subsweep],
+    progress: bool | None,
+    setup: Setup,
+    metric: str,
+    maximize: bool | None,
+) -> SweepResult:
+    ranking = Ranking.of([each.spec for each in subsweeps], metric, maximize)
+    require_free_keys(builder.grid, ranking.others)
 
+    def recipe() -> Recipe:
+        backend = subsweeps[0].backend()
+        recipes = [recipe_of(each.spec, backend) for each in subsweeps]
+        return joined_recipe(builder.described_grid(), recipes)
 
-@frees_on_failure
-def _train(
-    backend: Backend, spec: SweepSpec, members: list[Member], show_progress: bool, setup: Setup
-) -> None:
-    executor = checked_executor(setup.executor)
-    resume, stored = checked_resume(setup.resume, setup.checkpoint), None
-    if setup.checkpoint is not None:
-        stored = SweepCheckpoint(setup.checkpoint, spec, backend)
-        stored.begin(members, resume, setup.overwrite)
-    if not (left := [member for member in members if member.trained is None]):
-        return
-    train = (
-        Trainer(backend, spec).train
-        if executor is None
-        else functools.partial(train_remotely, executor, spec)
-    )
-    epochs = spec.splits[0].config.epochs
-    rows = sum(member.split.config.examples.rows for member in left)
-    with ProgressBar(epochs, rows, show_progress) as bar:
-        train(
-            left,
-            lambda done: bar.show(round(done / len(left) * epochs * rows), {}),
-            stored.keep if stored else lambda group: None,
-        )
+    train(subsweeps, recipe, is_wanted(progress), setup)
+    return SweepResult._of(subsweeps, ranking)
