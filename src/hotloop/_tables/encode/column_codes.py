@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from hotloop._data.outliers import Bounds
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
 from hotloop._tables.read.dates import FIRST_YEAR
-from hotloop._tables.read.keys import find_keys
+from hotloop._tables.read.keys import KnownKeys, find_keys
 from hotloop._tables.read.meaning import Cells
 from hotloop._tables.read.options import DATE_ORDERS, Reading
 from hotloop._tables.read.table import Floats, Indices
@@ -48,7 +49,11 @@ class ColumnCode:
     first_year: int = FIRST_YEAR
     is_embedded: bool = False
 
-    @property
+    @cached_property
+    def keys(self) -> KnownKeys:
+        return KnownKeys(self.categories)
+
+    @cached_property
     def width(self) -> int:
         is_one_value = self.kind in MEASURED or self.is_embedded
         values = 1 + 2 * len(self.periods) if is_one_value else len(self.categories)
@@ -80,7 +85,7 @@ class ColumnCode:
     def _write_categories(self, cells: Cells, rows: Indices, out: Array) -> int:
         codes, keys = cells.categories
         codes = codes[rows]
-        known = np.array([*find_keys(self.categories, keys), -1])[codes]
+        known = np.array([*find_keys(self.keys, keys), -1])[codes]
         is_known = known >= 0
         if self.is_embedded:
             out[:, 0] = known + 1

@@ -1,7 +1,9 @@
 """The encoder of a table: from its columns to a model's inputs."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -9,14 +11,14 @@ import numpy as np
 from hotloop import _checks as checks
 from hotloop._backends.memory import require_host_memory
 from hotloop._data.dataset import Part
-from hotloop._data.wording import abridged, quoted
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
 from hotloop._tables.describe.matching import match_columns
 from hotloop._tables.describe.targets import Classes, label_keys, target_values
 from hotloop._tables.encode.column_codes import ColumnCode
-from hotloop._tables.encode.new_rows import check_columns
+from hotloop._tables.encode.new_rows import check_columns, warn_of_unseen
 from hotloop._tables.read.conventions import Trained
+from hotloop._tables.read.keys import KnownKeys
 from hotloop._tables.read.meaning import Cells, Neighbours
 from hotloop._tables.read.options import Reading
 from hotloop._tables.read.table import (
@@ -47,12 +49,21 @@ class TableEncoder:
     def target_names(self) -> list[str]:
         return [code.name for code in self.columns if code.kind == "target"]
 
+    @cached_property
+    def starts(self) -> list[tuple[ColumnCode, int]]:
+        """The columns that the model takes, each with the place of its first input."""
+        used = [code for code in self.columns if code.width]
+        starts = itertools.accumulate((code.width for code in used), initial=0)
+        return list(zip(used, starts, strict=False))
+
+    @cached_property
+    def _categories(self) -> frozenset[str]:
+        return frozenset(key.casefold() for code in self.columns for key in code.categories)
+
     @property
     def expected_names(self) -> Expected:
         expected = Expected(code.name for code in self.columns if code.width and self.has_header)
-        expected.categories = frozenset(
-            key.casefold() for code in self.columns for key in code.categories
-        )
+        expected.categories = self._categories
         expected.is_headerless = not self.has_header
         expected.may_be_one_column = len(self.columns) - len(self.target_names) == 1
         expected.encoding = self.encoding
@@ -67,9 +78,9 @@ class TableEncoder:
         """
         what = f"{len(rows):,} rows of {self.width:,} inputs"
         require_host_memory(2 * len(rows) * self.width * np.dtype(real).itemsize, what)
-        by_input, start, unknown = np.zeros((self.width, len(rows)), real), 0, {}
-        for code in (code for code in self.columns if code.width):
-            out, start = by_input[start : start + code.width].T, start + code.width
+        by_input, unknown = np.zeros((self.width, len(rows)), real), {}
+        for code, start in self.starts:
+            out = by_input[start : start + code.width].T
             unknown[code.name] = code.write(cells[code.name], rows, out)
             if not keeps_table:
                 cells[code.name].column.release()
@@ -111,10 +122,10 @@ class TableEncoder:
     ) -> dict[str, Cells]:
         cells, neighbours = {}, Neighbours()
         for code in (code for code in self.columns if code.name in columns):
-            kind, keys = code.kind, list(code.categories)
+            kind, keys = code.kind, code.keys
             if kind == "target":
                 kind = "category" if classes else "number"
-                keys = label_keys(classes or (), code.decimal, code.has_thousands)
+                keys = KnownKeys(label_keys(classes or (), code.decimal, code.has_thousands))
             trained = Trained(
                 self.missing,
                 self.decimal,
@@ -134,9 +145,7 @@ class TableEncoder:
     ) -> Array:
         check_columns([code for code in self.columns if code.width], cells, rows)
         x, unknown = self.inputs(cells, rows, real, keeps_table)
-        if counts := [f"{count:,} in {quoted(name)}" for name, count in unknown.items() if count]:
-            message = f"unseen or rare categories are taken as average: {abridged(counts)}"
-            warn(message)
+        warn_of_unseen(unknown)
         return x
 
     def describe(self) -> dict[str, Any]:

@@ -9,12 +9,11 @@ from hotloop._data.wording import abridged, quoted, quoted_list
 from hotloop._tables.describe.decisions import FEW_CATEGORIES
 from hotloop._tables.encode.column_codes import ColumnCode, measured
 from hotloop._tables.read import numerals
-from hotloop._tables.read.keys import find_keys
 from hotloop._tables.read.meaning import Cells
 from hotloop._tables.read.table import Indices
 from hotloop._terminal import warn
 
-_MANY_ROWS = 20
+MANY_ROWS = 20
 
 
 def check_columns(codes: Sequence[ColumnCode], cells: Mapping[str, Cells], rows: Indices) -> None:
@@ -44,14 +43,20 @@ def check_columns(codes: Sequence[ColumnCode], cells: Mapping[str, Cells], rows:
         warn(f"{problem}: {abridged(gaps)}")
 
 
+def warn_of_unseen(unseen: Mapping[str, int]) -> None:
+    """By the columns' names, how many rows were of no known category."""
+    if counts := [f"{count:,} in {quoted(name)}" for name, count in unseen.items() if count]:
+        warn(f"unseen or rare categories are taken as average: {abridged(counts)}")
+
+
 def _refuse_other_categories(code: ColumnCode, cells: Cells) -> None:
     """A new town is an unseen category. Numbers for names, or only strangers, are another code."""
     places, keys = cells.categories
-    if not keys or max(find_keys(code.categories, keys)) >= 0:
+    if not keys or any(code.keys.place(key) >= 0 for key in keys):
         return
-    were_numbers, are_numbers = ({*map(numerals.is_number, k)} for k in (code.categories, keys))
+    is_alike = not code.keys.are_numbers.isdisjoint(map(numerals.is_number, keys))
     is_recoded = len(code.categories) <= FEW_CATEGORIES and len(keys) > 1
-    if not were_numbers & are_numbers or (is_recoded and len(places) >= _MANY_ROWS):
+    if not is_alike or (is_recoded and len(places) >= MANY_ROWS):
         raise cells.table.fault(
             cells.column,
             int((places >= 0).argmax()),

@@ -1,10 +1,12 @@
-"""From rows of text to columns. DuckDB reads the plain numbers, and the rest stays text."""
+"""From rows of text to columns. Plain numbers are read, and the rest stays text."""
 
 import contextlib
 import itertools
+import math
 import mmap
+import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
@@ -19,17 +21,19 @@ from hotloop._tables.read.table import Contents, Floats, Indices, boxed
 
 BETWEEN = "\x1f"  # the cells of a row, which hold no line break either
 _BLOCK_CHARACTERS = 1 << 20
+FEW_CELLS = 20_000  # which Python reads in the time that DuckDB takes to connect
 _THREADS = 2
 _BYTES_A_TEXT = 128
 _FEWEST_MAPPED_ROWS, _FEWEST_HUGE_PAGE_ROWS = 1 << 17, 1 << 20
 LARGEST_EXACT = 2**53  # longer digits stay text, since they may be labels
-# DuckDB would read 1_2 as 12; and with a decimal comma, a point is left to a closer look.
-_FOR_DUCKDB = {".": bytes.maketrans(b"_", b"x"), ",": bytes.maketrans(b"_,.", b"x.x")}
+# A cast would read 1_2 as 12; and with a decimal comma, a point is left to a closer look.
+_FOR_CASTING = {".": bytes.maketrans(b"_", b"x"), ",": bytes.maketrans(b"_,.", b"x.x")}
 # Without the subquery, each cast that fails is thirty times slower.
 _NUMBERS = """
     SELECT try_cast(cell AS DOUBLE) AS number
     FROM (SELECT unnest(string_split($cells, chr(31))) AS cell)
 """
+_NUMBER_START = re.compile(rb"\s*[-+.0-9]")
 _UNPRINTABLE = str.maketrans(dict.fromkeys(f"{BETWEEN}\r\n\0", " "))
 
 
@@ -41,20 +45,34 @@ def joined(cells: Iterable[str]) -> str:
     return BETWEEN.join(cell.translate(_UNPRINTABLE) for cell in listed)
 
 
-def _parse(connection: Any, rows: list[str], decimal: str) -> tuple[bytes, Floats]:
+def _cast_in_duckdb(connection: Any, cells: str) -> Floats:
+    with connection.cursor() as cursor:
+        cursor.execute("PRAGMA disable_optimizer")  # it would split the text while planning, slowly
+        found = cursor.execute(_NUMBERS, {"cells": cells}).fetchnumpy()
+    return np.asarray(np.ma.filled(found["number"], np.nan))
+
+
+def _cast_in_python(cells: str) -> Floats:
+    """As bytes, in which only ASCII's digits and blanks count, as they do for DuckDB."""
+    listed = cells.encode().split(BETWEEN.encode())
+    numbers = dict.fromkeys(listed, math.nan)
+    for cell in filter(_NUMBER_START.match, numbers):
+        with contextlib.suppress(ValueError):
+            numbers[cell] = float(cell)
+    return np.fromiter(map(numbers.__getitem__, listed), float, len(listed))
+
+
+def _parse(cast: Callable[[str], Floats], rows: list[str], decimal: str) -> tuple[bytes, Floats]:
     """A cell before and one after them give every cell two bounds."""
     text = BETWEEN.join(["0", *rows, "0", ""]).encode(errors="replace")
     plain = bytearray(text)
-    plain = plain.translate(_FOR_DUCKDB[decimal]) if decimal == "," or b"_" in text else plain
+    plain = plain.translate(_FOR_CASTING[decimal]) if decimal == "," or b"_" in text else plain
     plain = plain.replace(b"+-", b"xx") if b"+" in plain else plain
     letters = np.frombuffer(plain, np.uint8)
     is_padded = (letters[:-2] <= ord(" ")) & (letters[1:-1] == ord("0"))
     is_padded &= letters[2:] - ord("0") < 10
     letters[1:-1][is_padded] = ord("x")  # 007 stays text
-    with connection.cursor() as cursor:
-        cursor.execute("PRAGMA disable_optimizer")  # it would split the text while planning, slowly
-        found = cursor.execute(_NUMBERS, {"cells": plain.decode()}).fetchnumpy()
-    numbers = np.ma.filled(found["number"], np.nan)[1:-2]
+    numbers = cast(plain.decode())[1:-2]
     assert len(numbers) == len(rows) * (rows[0].count(BETWEEN) + 1)
     numbers[~(np.abs(numbers) < LARGEST_EXACT)] = np.nan
     return text, numbers
@@ -109,8 +127,8 @@ def _reserve(rows: int) -> Floats:
 
 
 class _Columns:
-    def __init__(self, name: str, width: int, mark: str) -> None:
-        self._name, self._rows, self._mark, self._spare_bytes = name, 0, mark, 0
+    def __init__(self, name: str, width: int, mark: str, spare_bytes: int = 0) -> None:
+        self._name, self._rows, self._mark, self._spare_bytes = name, 0, mark, spare_bytes
         self._forms = [set[str]() for _ in range(width)]
         self._cells = [np.empty(0) for _ in range(width)]
         self._codes: list[dict[bytes, int]] = [{b"": 0} for _ in range(width)]
@@ -162,14 +180,25 @@ class _Columns:
 
 def read_columns(name: str, rows: Iterable[str], width: int, mark: str) -> list[Contents]:
     """Each row is `joined` from `width` cells. Numbers with another decimal `mark` stay text."""
+    blocks = _blocks(rows)
+    first = list(itertools.islice(blocks, 2))
+    if len(first) > 1 or width * sum(map(len, first)) > FEW_CELLS:
+        return _read_blocks(name, itertools.chain(first, blocks), width, mark)
+    columns = _Columns(name, width, mark, CHECKED_BYTES)
+    for block in first:
+        columns.add(*_parse(_cast_in_python, block, mark))
+    return columns.finish()
+
+
+def _read_blocks(name: str, blocks: Iterable[list[str]], width: int, mark: str) -> list[Contents]:
     columns, parsing = _Columns(name, width, mark), deque[Future[tuple[bytes, Floats]]]()
     # Once it has freed a block of this size, glibc stops unmapping DuckDB's after each query.
     np.empty(8 * _BLOCK_CHARACTERS, np.uint8)
     with database() as connection:
         try:
-            for block in itertools.chain(_blocks(rows), [None]):
+            for block in itertools.chain(blocks, [None]):
                 if block:
-                    task = partial(_parse, connection, block, mark)
+                    task = partial(_parse, partial(_cast_in_duckdb, connection), block, mark)
                     parsing.append(workers("tables").submit(task, _THREADS))
                 while len(parsing) > (_THREADS if block else 0):
                     columns.add(*parsing[0].result())

@@ -3,11 +3,12 @@
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from hotloop._tables.read import dates, numerals
+from hotloop._tables.read.keys import KnownKeys
 from hotloop._tables.read.options import DATE_ORDERS
 from hotloop._tables.read.table import Floats
 
@@ -29,7 +30,7 @@ class Trained:
     has_thousands: bool = False
     date_order: str | None = None
     scale: tuple[float, float] | None = None  # the mean and the deviation
-    categories: Sequence[str] = ()
+    categories: KnownKeys = field(default_factory=KnownKeys)
     unit: str | None = None  # None if it is unknown or does not matter
     first_year: int = dates.FIRST_YEAR
 

@@ -123,11 +123,11 @@ def _refuse_subtotals(table: Table) -> None:
         is_sum &= some[3:] > 1.001 * np.maximum.accumulate(np.abs(some))[2:-1]
         return start + 3 + int(is_sum.argmax()) if is_sum.any() else None
 
-    for column in table.columns[-_SEARCHED_COLUMNS:]:
+    for column in table.columns[-_SEARCHED_COLUMNS:] if len(table) >= _MANY_SUMMANDS else ():
         values = np.nan_to_num(_values(column, slice(_SEARCHED_ROWS)))
         # Among a few distinct values, such as counts, chance gives short sums.
         summands = 3 if len(np.unique(values)) > len(values) / 2 else _MANY_SUMMANDS
-        first = next_sum(values, 0, summands) if len(values) >= _MANY_SUMMANDS else None
+        first = next_sum(values, 0, summands)
         if first and next_sum(values, first + 1, summands):
             problem = "the sum of the rows above it. Remove the subtotals between the rows of data"
             raise table.fault(column, first, problem)

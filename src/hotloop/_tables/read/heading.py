@@ -48,6 +48,10 @@ def _is_time(text: str) -> bool:
     return dates.parse_time(text) is not None or dates.parse_duration(text) is not None
 
 
+def _count_values(cells: list[str]) -> int:
+    return sum(count for cell, count in Counter(cells).items() if is_value(cell))
+
+
 class _Sample:
     def __init__(self, records: Sequence[Record], reading: Reading, expected: Expected) -> None:
         self.records, self._names = records, set(map(bare_name, expected))
@@ -62,7 +66,7 @@ class _Sample:
         self.value_places = [
             place
             for place, some in enumerate(present)
-            if some and sum(map(is_value, some)) >= _USUAL_FRACTION * len(some)
+            if some and _count_values(some) >= _USUAL_FRACTION * len(some)
         ]
 
     def _is_present(self, text: str) -> bool:

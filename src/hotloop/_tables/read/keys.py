@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 
 from hotloop._tables.read import numerals
 from hotloop._tables.read.table import folded, number_text
@@ -69,15 +70,47 @@ def _truth(key: str) -> str:
     return TRUTHS.get(key.casefold(), key)
 
 
+class KnownKeys(tuple[str, ...]):
+    """Categories with their look-up tables, each of which is built at its first use."""
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._places(str)
+
+    @cached_property
+    def folded(self) -> frozenset[str]:
+        return frozenset(map(folded, self))
+
+    @cached_property
+    def are_numbers(self) -> frozenset[bool]:
+        """Both answers, if only some are."""
+        return frozenset(map(numerals.is_number, self))
+
+    @cached_property
+    def _spellings(self) -> tuple[Callable[[str], str], ...]:
+        """From the strictest to the loosest."""
+        is_boolean = len(self) == 2 and sorted(map(_truth, self)) == ["0", "1"]
+        return (str, _composed, str.casefold, _loosened, *[_truth] * is_boolean)
+
+    @cached_property
+    def _tables(self) -> dict[Callable[[str], str], dict[str, int]]:
+        return {}
+
+    def _places(self, spell: Callable[[str], str]) -> dict[str, int]:
+        if spell not in self._tables:
+            self._tables[spell] = {spell(self[i]): i for i in reversed(range(len(self)))}
+        return self._tables[spell]
+
+    def place(self, key: str, ignores_case: bool = False) -> int:
+        """-1 if it is none of them. An exact spelling wins over a near one."""
+        for spell in self._spellings[2:] if ignores_case else self._spellings:
+            if (place := self._places(spell).get(spell(key))) is not None:
+                return place
+        return -1
+
+
 def find_keys(known: Sequence[str], keys: Iterable[str]) -> list[int]:
-    """Each one's place, or -1. An exact spelling wins over a near one."""
-    places = dict.fromkeys(listed := list(keys), -1)
-    is_boolean = sorted(map(_truth, known)) == ["0", "1"]
-    for spell in (str, _composed, str.casefold, _loosened, *[_truth] * is_boolean):
-        if unknown := [key for key, place in places.items() if place < 0]:
-            spelled = {spell(known[place]): place for place in reversed(range(len(known)))}
-            places |= {key: spelled.get(spell(key), -1) for key in unknown}
-    return [places[key] for key in listed]
+    """Each one's `place`."""
+    return list(map((known if isinstance(known, KnownKeys) else KnownKeys(known)).place, keys))
 
 
 def sorting(key: str) -> tuple[int, float, str, str]:

@@ -13,10 +13,10 @@ from hotloop._errors import InputError
 from hotloop._tables.read import conventions, dates, keys, numerals
 from hotloop._tables.read.conventions import Trained
 from hotloop._tables.read.kinds import apparent_kind
+from hotloop._tables.read.markers import Markers, markers_of
 from hotloop._tables.read.options import DATE_ORDERS, Reading
 from hotloop._tables.read.table import Column, Floats, Indices, Table, folded, number_text
 
-_LONGEST_MISSING = max(map(len, numerals.MISSING_VALUE))
 _MANY_TEXTS = 1000
 _SHAPE = str.maketrans("13456789", "22222222")  # 2 may still end a unit, as in m2
 
@@ -65,25 +65,16 @@ class Cells:
             )
 
     @cached_property
-    def _markers(self) -> frozenset[str]:
+    def _markers(self) -> Markers:
         remembered = self.trained.missing if self.trained else ()
-        return frozenset(map(folded, (*self.reading.missing, *remembered))) - self._values
-
-    @cached_property
-    def _values(self) -> frozenset[str]:
-        return frozenset(map(folded, self.reading.not_missing)) - {""}
-
-    @cached_property
-    def _marker_numbers(self) -> list[float]:
-        found = (numerals.parse_number(m.replace(",", "."), ".") for m in self._markers)
-        return [number for number in found if number is not None]
+        return markers_of((*self.reading.missing, *remembered), self.reading.not_missing)
 
     def _plain_numbers(self) -> Floats:
         """A copy."""
         cells = self.column.cells
-        if not self._marker_numbers:
+        if not self._markers.numbers:
             return cells.copy()
-        return np.where(np.isin(cells, self._marker_numbers), np.nan, cells)
+        return np.where(np.isin(cells, self._markers.numbers), np.nan, cells)
 
     @cached_property
     def kind(self) -> str:
@@ -93,10 +84,7 @@ class Cells:
         return kind if kind != "version" else "date" if self.reading.dates else "category"
 
     def _is_missing_value(self, text: str) -> bool:
-        """Among numbers or dates, where no such word can be a value."""
-        if len(text) > _LONGEST_MISSING and not self._markers:
-            return False
-        return (key := folded(text)) in numerals.MISSING_VALUE or key in self._markers
+        return self._markers.is_missing_value(text)
 
     @property
     def _texts(self) -> list[str]:
@@ -171,7 +159,7 @@ class Cells:
             return number
 
         values = self._converted(parse, "a number", None)
-        for marker in self._marker_numbers:
+        for marker in self._markers.numbers:
             values[values == marker] = np.nan
         if units and (np.abs(self._plain_numbers()) > 0).any():
             units.setdefault("", "")
@@ -326,7 +314,7 @@ class Cells:
         numbers, (rows, text_codes) = self._plain_numbers(), column.text_rows()
         is_number = ~np.isnan(numbers)
         found, number_codes = np.unique(numbers[is_number], return_inverse=True)
-        texts, known = column.texts, set(self.trained.categories if self.trained else ())
+        texts, known = column.texts, self.trained.categories if self.trained else ()
         if column.is_typed and not self.trained:
             spelled = keys.distinct_keys(texts, mark)
         else:
@@ -339,19 +327,22 @@ class Cells:
 
     def _missing_among(self, spelled: set[str]) -> set[str]:
         """A dash is a category among words but not among numbers, and NA may be either."""
-        markers = self._markers | {keys.key_of(m) for m in self._markers if numerals.is_number(m)}
-        marked = {key for key in spelled if folded(key) in markers}
-        suspects = {key for key in spelled - marked if self._is_missing_value(key)}
-        known = set(self.trained.categories) if self.trained else spelled - suspects - marked
-        values = self._values | set(map(folded, known))
-        suspects = {key for key in suspects if folded(key) not in values} - {""}
-        if self.column.is_categorical and not self.trained:
+        markers = self._markers
+        if self.trained:
+            known = self.trained.categories
+            return {key for key in spelled if markers.is_missing_category(key, known)}
+        marked = {key for key in spelled if folded(key) in markers.keys}
+        if self.column.is_categorical:
             return marked
-        if len(known) > 1 and all(map(numerals.is_number, known)):
+        suspects = {key for key in spelled - marked if self._is_missing_value(key)}
+        others = spelled - suspects - marked
+        values = markers.values | set(map(folded, others))
+        suspects = {key for key in suspects if folded(key) not in values} - {""}
+        if len(others) > 1 and all(map(numerals.is_number, others)):
             return marked | suspects
+        if self.column.is_typed:
+            return marked
         suspects = {key for key in suspects if folded(key) in numerals.MISSING}
-        if self.trained or self.column.is_typed:
-            return marked | (suspects if self.trained else set())
         words = set(filter(numerals.ALSO_WORDS.fullmatch, suspects))
         if words and self.is_label:
             word = min(words)
@@ -372,11 +363,12 @@ class Cells:
         codes, spelled = self.spellings
         if self.trained:
             ordered = sorted(set(spelled) - {""})
-        else:
-            counts = Counter[str]()
-            for key, count in zip(spelled, np.bincount(codes).tolist(), strict=False):
-                counts[key] += count * bool(key)
-            ordered = sorted(self._keys(+counts), key=keys.sorting)
+            places = {key: place for place, key in enumerate(ordered)}
+            return np.array([places.get(key, -1) for key in spelled])[codes], ordered
+        counts = Counter[str]()
+        for key, count in zip(spelled, np.bincount(codes).tolist(), strict=False):
+            counts[key] += count * bool(key)
+        ordered = sorted(self._keys(+counts), key=keys.sorting)
         return np.array(keys.find_keys(ordered, spelled))[codes], ordered
 
     def _keys(self, counts: Counter[str]) -> list[str]:

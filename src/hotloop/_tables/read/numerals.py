@@ -119,7 +119,10 @@ def form_of(text: str) -> str | None:
 
 
 def commonest_mark(texts: Iterable[str]) -> str:
-    forms = Counter(form_of(text) for text in texts if "," in text or "." in text)
+    marked = [text for text in texts if "," in text or "." in text]
+    if not any("," in text for text in marked):
+        return "."
+    forms = Counter(map(form_of, marked))
     return "," if forms[","] > forms["."] else "."
 
 

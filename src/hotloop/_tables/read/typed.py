@@ -2,8 +2,10 @@
 
 import datetime
 import decimal
+import numbers
 import re
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,16 +18,32 @@ from hotloop._data.dataset import MOST_UNPACKED_BYTES
 from hotloop._errors import FileError, InputError
 from hotloop._tables.read import dates, numerals
 from hotloop._tables.read.arrow_schema import arrow_types
-from hotloop._tables.read.cells import LARGEST_EXACT, joined, read_columns
+from hotloop._tables.read.cells import BETWEEN, FEW_CELLS, LARGEST_EXACT, joined, read_columns
 from hotloop._tables.read.engine import database, literal_path
 from hotloop._tables.read.options import Reading
 from hotloop._tables.read.rows import SAMPLE_ROWS
-from hotloop._tables.read.table import Contents, Indices, Table, make_table, require_few_columns
+from hotloop._tables.read.table import (
+    Contents,
+    Floats,
+    Indices,
+    Table,
+    make_table,
+    require_few_columns,
+)
 
 Array = NDArray[Any]
 INAPPLICABLE = ("separator", "quote", "encoding", "header", "skip", "sheet", "empty_rows")
 _PLAIN_TYPE = re.compile(r"U?(TINY|SMALL|BIG)INT|U?INTEGER|FLOAT|DOUBLE|BOOLEAN")
 _CELLS_AT_ONCE = 1 << 22
+_SCALARS = (
+    str,
+    bytes,
+    numbers.Number,
+    np.generic,
+    datetime.date,
+    datetime.time,
+    datetime.timedelta,
+)
 _NULLS = frozenset(["None", "nan", "NaN", "<NA>", "NaT", "--"])  # as Python prints them
 
 
@@ -36,7 +54,9 @@ def is_frame(data: Any) -> bool:
 
 
 def frame_columns(data: Any) -> list[tuple[Any, Any]]:
-    """Each name and column."""
+    """Each name and column. A dict of single values is one row."""
+    if isinstance(data, Mapping) and all(map(_is_single_value, data.values())):
+        return [(name, [value]) for name, value in data.items()]
     if hasattr(data, "collect_schema") and hasattr(data, "collect"):
         data = data.collect()
     if hasattr(data, "column_names"):
@@ -49,19 +69,28 @@ def frame_columns(data: Any) -> list[tuple[Any, Any]]:
     return list(data.items())
 
 
+def _is_single_value(value: Any) -> bool:
+    return isinstance(value, _SCALARS) or (not hasattr(value, "__len__") and str(value) in _NULLS)
+
+
+def columns_of_dicts(rows: list[Any]) -> list[tuple[Any, Any]]:
+    """Each name and column, if every row is a dict."""
+    if not all(isinstance(row, dict) for row in rows):
+        return []
+    names = dict.fromkeys(name for row in rows for name in row)
+    return [(name, [row.get(name) for row in rows]) for name in names]
+
+
 def read_frame(
     name: str, names: Sequence[Any] | None, columns: Sequence[Any], reading: Reading
 ) -> Table:
     reading.refuse("a DataFrame or an array", *INAPPLICABLE)
     require_few_columns(name, len(columns))
-    arrays = [_as_array(column) for column in columns]
+    arrays = [as_array(column) for column in columns]
     if len(shapes := {array.shape for array in arrays}) != 1 or arrays[0].ndim != 1:
         raise InputError(f"{name} needs columns of one length, but has the shapes {sorted(shapes)}")
     require_host_memory(8 * len(arrays) * len(arrays[0]), name)
-    contents = [
-        _contents(name, array, reading, is_categorical(column))
-        for array, column in zip(arrays, columns, strict=True)
-    ]
+    contents = _contents(name, arrays, reading, list(map(is_categorical, columns)))
     titles = None if names is None else list(map(str, names))
     return make_table(name, titles, contents, **_sources(arrays.__getitem__))
 
@@ -75,37 +104,68 @@ def _type_of(column: Any) -> Any:
     return getattr(column, "dtype", getattr(column, "type", None))
 
 
-def _as_array(column: Any) -> Array:
+def as_array(column: Any) -> Array:
     if isinstance(column, list | tuple):  # NumPy would turn None or a number among text into text
         return np.fromiter(column, object, len(column))
     if hasattr(kind := _type_of(column), "index_type"):  # NumPy would fill in Arrow's nulls
         column = column.cast(kind.value_type)
+    if type(kind).__name__ in ("Int128", "UInt128"):  # of Polars, which NumPy lacks
+        return as_array(column.to_list())
     array = column if isinstance(column, np.ma.MaskedArray) else np.asarray(column)
     if array.dtype.kind == "M" and (getattr(kind, "tz", None) or getattr(kind, "time_zone", None)):
         return np.where(np.isnat(array), "", np.datetime_as_string(array, "us", "UTC"))
     return array
 
 
-def _contents(name: str, array: Array, reading: Reading, is_categorical: bool) -> Contents:
-    if array.dtype.kind in "iuf":
-        numbers = np.ma.filled(array.astype(np.float64), np.nan)
-        if not (np.abs(numbers) >= LARGEST_EXACT).any():
-            numbers[np.isnan(numbers)] = np.nan  # whatever bits it had
-            return Contents(numbers, [""], is_typed=True, is_categorical=is_categorical)
-    mark = reading.decimal or numerals.commonest_mark(_texts(array[:SAMPLE_ROWS]))
-    (contents,) = read_columns(name, _texts(array), 1, mark)
-    return contents._replace(is_typed=True, is_categorical=is_categorical)
+def _contents(
+    name: str, arrays: Sequence[Array], reading: Reading, are_categorical: Sequence[bool]
+) -> list[Contents]:
+    """Short columns are read together, since each reading has a fixed cost."""
+    found, by_mark = dict[int, Contents](), defaultdict[str, list[int]](list)
+    for place, array in enumerate(arrays):
+        if (exact := _exact_numbers(array)) is not None:
+            found[place] = Contents(exact, [""])
+        else:
+            mark = reading.decimal or numerals.commonest_mark(texts_of(array[:SAMPLE_ROWS]))
+            by_mark[mark].append(place)
+    for mark, places in by_mark.items():
+        step = max(1, FEW_CELLS // max(1, *(len(arrays[place]) for place in places)))
+        for some in (places[first : first + step] for first in range(0, len(places), step)):
+            texts = [texts_of(arrays[place]) for place in some]
+            rows = map(BETWEEN.join, zip(*texts, strict=True))
+            found.update(zip(some, read_columns(name, rows, len(some), mark), strict=True))
+    return [
+        found[place]._replace(is_typed=True, is_categorical=is_categorical)
+        for place, is_categorical in enumerate(are_categorical)
+    ]
 
 
-def _texts(array: Array) -> Iterator[str]:
+def _exact_numbers(array: Array) -> Floats | None:
+    if array.dtype == object and not np.ma.is_masked(array) and _are_plain_numbers(array):
+        array = array.astype(np.float64)
+    if array.dtype.kind not in "iuf":
+        return None
+    values = np.ma.filled(array.astype(np.float64), np.nan)
+    values[np.isnan(values)] = np.nan  # whatever bits it had
+    return None if (np.abs(values) >= LARGEST_EXACT).any() else values
+
+
+def _are_plain_numbers(array: Array) -> bool:
+    return all(
+        cell is None or type(cell) is float or (type(cell) is int and abs(cell) < LARGEST_EXACT)
+        for cell in array.flat
+    )
+
+
+def texts_of(array: Array) -> Iterator[str]:
     if array.dtype.kind == "m":
         array = array.astype("m8[us]")  # which gives Python's own
-    return map(_text, (array.astype(str) if array.dtype.kind in "MS" else array).tolist())
+    return map(cell_text, (array.astype(str) if array.dtype.kind in "MS" else array).tolist())
 
 
-def _text(value: Any) -> str:
+def cell_text(value: Any) -> str:
     if isinstance(value, str):
-        return joined([value])
+        return value if type(value) is str and value.isprintable() else joined([value])
     if str(value) in _NULLS:
         return ""
     if isinstance(value, float):
@@ -131,7 +191,7 @@ def _sources(column_at: Callable[[int], Array]) -> dict[str, Any]:
             return list(np.array(values).tolist())
         return list(map(str, values))
 
-    return {"originals": originals, "texts_at": lambda place: _texts(column_at(place))}
+    return {"originals": originals, "texts_at": lambda place: texts_of(column_at(place))}
 
 
 def read_parquet(path: Path, reading: Reading) -> Table:
@@ -176,11 +236,10 @@ def read_parquet(path: Path, reading: Reading) -> Table:
         raise FileError(f"{path} claims to unpack to more than {MOST_UNPACKED_BYTES >> 30} GiB")
     require_host_memory(int(8 * rows * len(names)), name)
     places, step = range(len(names)), max(1, int(_CELLS_AT_ONCE // max(1, rows)))
-    contents = [
-        _contents(name, array, reading, types.get(place) == "category")
-        for first in places[::step]
-        for place, array in enumerate(fetch(places[first : first + step]), first)
-    ]
+    contents = list[Contents]()
+    for some in (places[first : first + step] for first in places[::step]):
+        are_categorical = [types.get(place) == "category" for place in some]
+        contents += _contents(name, fetch(some), reading, are_categorical)
     if len({len(each.cells) for each in contents}) > 1:
         raise FileError(f"{path} is damaged: its columns differ in length")
     return make_table(name, list(names), contents, **_sources(lambda p: fetch([p])[0]))
