@@ -13,10 +13,11 @@ from hotloop._version import __version__
 
 # Old enough for most runtimes.
 _OPSET, _IR_VERSION = 17, 8
+_ML_DOMAIN, _ML_OPSET, _ML_KINDS = "ai.onnx.ml", 2, {"LabelEncoder"}
 _LARGEST_FILE = 2**31 - 1  # that a protocol buffer can be
 _BYTES_OF_A_NODE = 256  # about
 _ROWS = "rows"
-_TYPES = {"float32": 1, "int64": 7, "float64": 11}  # onnx.TensorProto's
+_TYPES = {"float32": 1, "int64": 7, "str": 8, "float64": 11}  # onnx.TensorProto's
 
 
 class _Node(NamedTuple):
@@ -97,12 +98,21 @@ class OnnxFile:
             shape = [_ROWS if size is None else size for size in end.shape]
             return helper.make_tensor_value_info(end.name, _TYPES[np.dtype(end.dtype).name], shape)
 
+        nodes = [
+            helper.make_node(
+                node.kind,
+                node.inputs,
+                [name],
+                name,
+                domain=_ML_DOMAIN if node.kind in _ML_KINDS else None,
+                **node.attributes,
+            )
+            for name, node in self._nodes.items()
+            if name in needed
+        ]
+        opsets = {"": _OPSET} | {node.domain: _ML_OPSET for node in nodes if node.domain}
         graph = helper.make_graph(
-            [
-                helper.make_node(node.kind, node.inputs, [name], name, **node.attributes)
-                for name, node in self._nodes.items()
-                if name in needed
-            ],
+            nodes,
             "hotloop",
             list(map(described, self._inputs)),
             list(map(described, self._outputs)),
@@ -111,7 +121,7 @@ class OnnxFile:
         model = helper.make_model(
             graph,
             ir_version=_IR_VERSION,
-            opset_imports=[helper.make_opsetid("", _OPSET)],
+            opset_imports=[helper.make_opsetid(*each) for each in opsets.items()],
             producer_name="hotloop",
             producer_version=__version__,
         )
