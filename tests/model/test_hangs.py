@@ -79,7 +79,9 @@ def slow_down(event, arguments):
         logging.getLogger("imported")
 sys.addaudithook(slow_down)
 def work():
-    hl.train({"a": [0.5 * i for i in range(50)], "y": [0.3 * i for i in range(50)]}, device="cpu")
+    rows = range(25_000)  # fewer cells of text would not need DuckDB
+    table = {"a": [f"{i % 50}.5" for i in rows], "y": [0.3 * (i % 50) for i in rows]}
+    hl.train(table, model="mlp:8", epochs=1, device="cpu")
 thread = threading.Thread(target=work)
 thread.start()
 assert has_begun.wait(60)

@@ -1,12 +1,9 @@
 """The files that `train` and `sweep` write. Finished work in them is never replaced by less."""
 
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from hotloop._cli.output import print_json, say
 from hotloop._errors import FileError, InputError
@@ -19,7 +16,7 @@ from hotloop._files import (
     writable_target,
     write_atomically,
 )
-from hotloop._model import model_file, snapshot
+from hotloop._model import model_file
 from hotloop._model.checkpoint import json_digest, make_usable, require_usable
 from hotloop._model.model import snapshot_of
 from hotloop._model.overwriting import FileStatus, identify, refusal, unfinished_beside
@@ -84,7 +81,7 @@ class Destinations:
         out, checkpoint = self._out, self.checkpoint
         if not (out and checkpoint):
             return False
-        self._digest = json_digest([_digest(training), options])
+        self._digest = json_digest([training.identity(), options])
         has_work = member_files(checkpoint) if checkpoint.is_dir() else not is_vacant(checkpoint)
         if (
             not self._resume
@@ -200,16 +197,3 @@ def _expanded(path: Path) -> Path:
 def _copy(source: Path, target: Path) -> None:
     with accessing(source, "read"):
         write_atomically(target, source.read_bytes())
-
-
-def _digest(training: Training) -> list[object]:
-    """The model before its first step, its data and its length."""
-    pipeline = training.pipeline
-    parts = [part for part in (training.rows, training.held_out) if part]
-    arrays = [array for part in parts for array in (part.x, pipeline._targets(part))]
-    return [
-        snapshot.identity(snapshot_of(pipeline.model)),
-        pipeline._describe(),
-        [zlib.crc32(np.ascontiguousarray(array).data) for array in arrays],
-        [training.epochs, training.batch_size, training.augment],
-    ]

@@ -5,14 +5,18 @@ import typer
 
 from hotloop._cli.common_options import ModelArgument
 from hotloop._cli.output import say
-from hotloop._errors import FileError
+from hotloop._errors import FileError, InputError
 from hotloop._files import check_destinations
+from hotloop._pipeline.export import RAW_NEEDS_A_TABLE
 from hotloop._pipeline.pipeline import Pipeline, load
 
 
 def export(
     model: ModelArgument,
     file: Annotated[Path, typer.Argument(help="The .onnx file to write.")],
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Take a table's own columns, each as a named input.")
+    ] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace FILE even if it is not an ONNX file.")
     ] = False,
@@ -22,7 +26,14 @@ def export(
     if file.suffix.lower() != ".onnx":
         raise FileError(f"cannot write {file}: a model is exported to an .onnx file")
     loaded = load(model, "cpu")
-    loaded.export_onnx(file, overwrite=overwrite)
+    if isinstance(loaded, Pipeline):
+        loaded.export_onnx(file, raw=raw, overwrite=overwrite)
+    elif raw:
+        raise InputError(RAW_NEEDS_A_TABLE)
+    else:
+        loaded.export_onnx(file, overwrite=overwrite)
     say(f"Exported to {file}.")
-    if isinstance(loaded, Pipeline) and loaded.columns:
-        say("It takes the encoded columns, which its metadata lists, and not the table's own.")
+    if raw:
+        say("It takes the table's columns by their names, which its metadata lists.")
+    elif isinstance(loaded, Pipeline) and loaded.columns:
+        say("It takes the encoded columns that its metadata lists. --raw takes the table's own.")

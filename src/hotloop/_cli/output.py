@@ -38,13 +38,6 @@ def print_json(result: Mapping[str, Any]) -> None:
     print(json.dumps(plain(result)))
 
 
-def metrics_text(metrics: Mapping[str, float]) -> str:
-    return ", ".join(
-        f"{name} {value:{'.2%' if name == 'accuracy' else '.5g'}}"
-        for name, value in metrics.items()
-    )
-
-
 def print_csv(columns: dict[str, Array]) -> None:
     """A terminal is shown control characters as escapes. A pipe or a file gets the text itself."""
     is_terminal = sys.stdout.isatty()

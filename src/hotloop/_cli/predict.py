@@ -7,21 +7,24 @@ import numpy as np
 import typer
 
 from hotloop._cli.common_options import DeviceOption, JsonOption, ModelArgument
-from hotloop._cli.output import metrics_text, print_csv, print_json, say, write_csv
+from hotloop._cli.output import print_csv, print_json, say, write_csv
 from hotloop._cli.reading_options import reads_tables
 from hotloop._data.dataset import Part
 from hotloop._data.images import Images
 from hotloop._data.reading import read_dataset, read_several
+from hotloop._data.wording import metrics_text, quoted
 from hotloop._errors import FileError, InputError
 from hotloop._files import check_destinations, require_kind, write_atomically
 from hotloop._model import arrays
 from hotloop._model.arrays import Array
-from hotloop._model.model import Model, classified, learner_of
+from hotloop._model.model import Model, classified, learner_of, real_of
 from hotloop._pipeline.pipeline import NO_TABLE, Pipeline, load
 from hotloop._pipeline.raw_data import as_rows
+from hotloop._tables.describe.matching import find_columns
 from hotloop._tables.read.options import Reading
+from hotloop._tables.read.table import Table
+from hotloop._tables.sources import table_to_predict
 
-_PREDICTIONS = re.compile(rb'\x93NUMPY|(file,)?"?prediction')
 _DATA_HELP = (
     "A table; an .npz, .npy or IDX file,"
     " a folder of IDX files, CIFAR-10's binary batches, or images in "
@@ -41,6 +44,14 @@ def predict(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace --out even if it holds no predictions.")
     ] = False,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Copy this column of the table, first. Repeatable."),
+    ] = None,
+    interval: Annotated[
+        float | None,
+        typer.Option(metavar="COVERAGE", help="Add bounds that hold this share of rows, as 0.9."),
+    ] = None,
     device: DeviceOption = "auto",
 ) -> None:
     """Write a CSV row for each row or image: its prediction, and each class's probability."""
@@ -48,21 +59,43 @@ def predict(
         check_destinations({"--out": out}, [model, *data])
         if out.suffix.lower() not in ("", ".csv", ".txt", ".npy"):
             raise FileError(f"cannot write {out}: predictions go to a .csv or an .npy file")
-        if not overwrite:
-            require_kind(out, _PREDICTIONS, "a file of predictions")
+        if out.suffix.lower() == ".npy" and (keep or interval is not None):
+            raise InputError("an .npy file holds the predictions alone; write a .csv file")
+        if not (overwrite or keep):
+            _require_predictions(out, [])
     loaded = _load(model, device)
     table = loaded._table if isinstance(loaded, Pipeline) else None
     if len(data) > 1 and table:
         raise InputError("this model was trained on a table, and takes one at a time")
-    part = (
-        _read(loaded, data[0], reading, is_scored=False) if len(data) == 1 else read_several(data)
-    )
+    if interval is not None:
+        if not isinstance(loaded, Pipeline):
+            raise InputError("--interval is for a model that came from hotloop train")
+        loaded._require_intervals(interval)
+    part: Part | Images
+    columns: dict[str, Array] = {}
+    if keep:
+        if not table:
+            raise InputError(f"--keep does not apply to {NO_TABLE}")
+        given = table_to_predict(data[0], table, reading)
+        columns = _kept_columns(given, keep)
+        if out and not overwrite:
+            _require_predictions(out, list(columns))
+        part = table.rows_to_predict(given, reading, real_of(loaded.model))
+    elif len(data) == 1:
+        part = _read(loaded, data[0], reading, is_scored=False)
+    else:
+        part = read_several(data)
     predictions, probabilities = _predictions(loaded, part)
-    columns = {"file": np.array(part.names)} if isinstance(part, Images) else {}
-    answers = predictions.reshape(len(predictions), -1).T
-    names = [f"prediction_{n}" for n in (table.target_names if table else range(len(answers)))]
-    columns |= dict(zip(names if len(names) > 1 else ["prediction"], answers, strict=True))
-    columns |= {f"probability_{label}": each for label, each in probabilities.items()}
+    if isinstance(part, Images):
+        columns["file"] = np.array(part.names)
+    answers = {"prediction": predictions}
+    if interval is not None:
+        answers["lower"], answers["upper"] = loaded._interval(predictions, interval)
+    own = _named(answers, table.target_names if table else None)
+    own |= {f"probability_{label}": each for label, each in probabilities.items()}
+    if taken := own.keys() & columns.keys():
+        raise InputError(f"--keep cannot copy {quoted(min(taken))}: the output has that column")
+    columns |= own
     if out and out.suffix.lower() == ".npy":
         array_file = io.BytesIO()
         np.save(array_file, predictions)
@@ -75,6 +108,34 @@ def predict(
         print_csv(columns)
     if out:
         say(f"Wrote {len(predictions):,} predictions to {out}.")
+
+
+def _require_predictions(path: Path, kept: list[str]) -> None:
+    """By its header, which may begin with these same kept columns."""
+    names = "".join(f'"?\'?{re.escape(name)}"?,' for name in kept).encode(errors="replace")
+    start = re.compile(rb'\x93NUMPY|(file,|%b)?"?prediction' % names)
+    require_kind(path, start, "a file of predictions")
+
+
+def _kept_columns(table: Table, wanted: list[str]) -> dict[str, Array]:
+    """As the table spells them."""
+    kept, rows = {}, np.arange(len(table))
+    for column in (table.columns[place] for place in find_columns(table, "--keep", wanted)):
+        cells = np.array(list(map(str, table.originals(column.place, rows))), object)
+        of_text, codes = column.text_rows()
+        cells[of_text[codes == 0]] = ""
+        kept[column.name] = cells
+    return kept
+
+
+def _named(answers: dict[str, Array], targets: list[str] | None) -> dict[str, Array]:
+    """A column for each kind of answer and each target."""
+    columns: dict[str, Array] = {}
+    for kind, values in answers.items():
+        by_target = values.reshape(len(values), -1).T
+        names = [f"{kind}_{target}" for target in targets or range(len(by_target))]
+        columns |= dict(zip(names if len(names) > 1 else [kind], by_target, strict=True))
+    return columns
 
 
 @reads_tables

@@ -3,13 +3,14 @@
 import contextlib
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from hotloop import _checks as checks
 from hotloop._cli.output import say
 from hotloop._errors import InputError
+from hotloop._extras import require_extra
 from hotloop._graph.random import AUGMENTATIONS
 from hotloop._pipeline.network_file import is_network_file
 from hotloop._pipeline.training import Training
@@ -31,7 +32,8 @@ Model = Annotated[
     typer.Option(
         metavar="NAME|FILE",
         help="mlp (256, 128), widths as in mlp:64,64,64, lenet, cifar, vgg, resnet9, or a .toml "
-        "file of layers. Default: mlp for tables and arrays; cifar or lenet for images.",
+        "file of layers. Default: an ensemble for tables (in a sweep, mlp); mlp for arrays; "
+        "cifar or lenet for images.",
     ),
 ]
 ImageSize = Annotated[
@@ -45,10 +47,16 @@ Augment = Annotated[
     str, typer.Option(help="For images: flip, crop or flip,crop.", show_default=False)
 ]
 Length = Annotated[int | None, typer.Option(help="Default: to suit the data's size.")]
-Schedule = Annotated[str, typer.Option(help="cosine, constant or plateau.")]
+Schedule = Annotated[
+    str | None,
+    typer.Option(help="cosine, constant or plateau. Default: cosine, or in an ensemble linear."),
+]
 Validation = Annotated[
     str | None,
-    typer.Option(metavar="DATA|FRACTION", help="Default: the data's own held-out part, or 0.2."),
+    typer.Option(
+        metavar="DATA|FRACTION",
+        help="Default: out of fold for an ensemble; else the data's own held-out part, or 0.2.",
+    ),
 ]
 Target = Annotated[
     list[str] | None,
@@ -74,6 +82,9 @@ Overwrite = Annotated[
     typer.Option(
         "--overwrite", help="Replace an unfinished run, or a file of another kind, if one is there."
     ),
+]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Train on this Dask scheduler's workers.")
 ]
 Precision = Annotated[str, typer.Option(help="auto, float64, float32, tf32 or bfloat16.")]
 
@@ -109,3 +120,19 @@ def announce(training: Training, data: Path | None, folds: int | None = None) ->
     if data is None:
         say("No data given, so using 8x8 handwritten digits (E. Alpaydin and C. Kaynak, UCI).")
     say("\n".join(map(printable, training.account(folds))))
+
+
+def connected(scheduler: str | None) -> Any:
+    if scheduler is None:
+        return contextlib.nullcontext()
+    require_extra("dask")
+    from distributed import Client, comm
+
+    try:
+        comm.resolve_address(scheduler)  # a Client with a malformed one hangs when it is freed
+        client: Any = Client(scheduler, set_as_default=False)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {scheduler!r}: {error}") from error
+    workers = len(client.nthreads())
+    say(f"Workers at {scheduler}: {workers or 'none yet; waiting for one'}.")
+    return client

@@ -1,7 +1,6 @@
 import time
-from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -12,7 +11,6 @@ from hotloop._cli.destinations import Destinations
 from hotloop._cli.output import print_json, say
 from hotloop._cli.reading_options import reads_tables
 from hotloop._errors import DeviceError, DivergenceError, InputError
-from hotloop._extras import require_extra
 from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.report.pages import write_sweep_report
 from hotloop._pipeline.search import search, table_cells
@@ -46,7 +44,7 @@ def sweep(
     augment: options.Augment = "",
     epochs: options.Length = None,
     batch_size: options.Length = None,
-    schedule: options.Schedule = "cosine",
+    schedule: options.Schedule = None,
     validation: options.Validation = None,
     device: DeviceOption = "auto",
     precision: options.Precision = "auto",
@@ -56,9 +54,7 @@ def sweep(
         bool, typer.Option("--resume", help="Finish the sweep that this same command began.")
     ] = False,
     overwrite: options.Overwrite = False,
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Train on this Dask scheduler's workers.")
-    ] = None,
+    scheduler: options.Scheduler = None,
     report: options.Report = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -94,7 +90,7 @@ def sweep(
         Roles.of(target=target, ignore=ignore, categorical=categorical, numeric=numeric),
         reading,
     ).resuming(checkpoint if resume else None)
-    with _connected(scheduler) as client:
+    with options.connected(scheduler) as client:
         training = recipe.prepare(data, held_out, keeps_table=bool(report or folds))
         checks.choice(
             "--metric", metric, ("loss", "accuracy" if training.pipeline.classes else "r2")
@@ -130,22 +126,6 @@ def sweep(
             print(*(f"{cell:>12}" for cell in row))
     keeping = f"The best is in {out}." if out else "To keep the best, add --out model.safetensors."
     say(f"Trained {len(result.members):,} models in {seconds:.2f} s. {keeping}")
-
-
-def _connected(scheduler: str | None) -> Any:
-    if scheduler is None:
-        return nullcontext()
-    require_extra("dask")
-    from distributed import Client, comm
-
-    try:
-        comm.resolve_address(scheduler)  # a Client with a malformed one hangs when it is freed
-        client: Any = Client(scheduler, set_as_default=False)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"cannot reach a Dask scheduler at {scheduler!r}: {error}") from error
-    workers = len(client.nthreads())
-    say(f"Workers at {scheduler}: {workers or 'none yet; waiting for one'}.")
-    return client
 
 
 def _numbers(flag: str, text: str) -> list[float]:

@@ -8,11 +8,13 @@ from hotloop import _checks as checks
 from hotloop._cli import recipe_options as options
 from hotloop._cli.common_options import DeviceOption, JsonOption
 from hotloop._cli.destinations import Destinations
-from hotloop._cli.output import metrics_text, print_json, say
+from hotloop._cli.output import print_json, say
 from hotloop._cli.reading_options import reads_tables
-from hotloop._errors import DivergenceError
+from hotloop._errors import DeviceError, DivergenceError, InputError
 from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.report.pages import write_training_report
+from hotloop._pipeline.search_recipe import SearchOptions
+from hotloop._pipeline.training import Training
 from hotloop._tables.describe.training_table import Roles
 from hotloop._tables.read.options import Reading
 
@@ -27,14 +29,44 @@ def train(
     ignore: options.Ignore = None,
     categorical: options.Categorical = None,
     numeric: options.Numeric = None,
+    weight: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="What each row counts for.")
+    ] = None,
+    class_weight: Annotated[
+        list[str] | None,
+        typer.Option(metavar="balanced|LABEL=X", help="What a class counts for. Repeatable."),
+    ] = None,
+    group: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="Rows with one value here stay in one fold."),
+    ] = None,
+    time_column: Annotated[
+        str | None,
+        typer.Option("--time", metavar="COLUMN", help="Validate on later rows than trained on."),
+    ] = None,
+    effort: Annotated[
+        int | None,
+        typer.Option(help="How many settings a table's search tries. Default: to suit the device."),
+    ] = None,
+    folds: Annotated[
+        int | None, typer.Option(help="In how many folds each setting trains. Default: 5.")
+    ] = None,
+    metric: Annotated[
+        str | None,
+        typer.Option(help="What chooses the ensemble: loss, accuracy, balanced_accuracy or auc."),
+    ] = None,
+    scheduler: options.Scheduler = None,
     task: options.Task = None,
     model: options.Model = None,
     image_size: options.ImageSize = None,
     augment: options.Augment = "",
     epochs: options.Length = None,
     batch_size: options.Length = None,
-    lr: Annotated[float, typer.Option(help="Adam's learning rate, at its peak.")] = 1e-3,
-    schedule: options.Schedule = "cosine",
+    lr: Annotated[
+        float | None,
+        typer.Option(help="Adam's learning rate, at its peak. Default: searched, or else 1e-3."),
+    ] = None,
+    schedule: options.Schedule = None,
     validation: options.Validation = None,
     patience: Annotated[
         int | None,
@@ -42,6 +74,9 @@ def train(
     ] = None,
     device: DeviceOption = "auto",
     precision: options.Precision = "auto",
+    threads: Annotated[
+        int | None, typer.Option(help="The most cores to use. Default: all.")
+    ] = None,
     seed: Annotated[
         int, typer.Option(help="Fixes the split, the weights and the batch order.")
     ] = 0,
@@ -60,36 +95,33 @@ def train(
         checks.integer("--patience", patience)
     files = Destinations(out, report, resume, overwrite, is_sweep=False)
     files.check(options.files_read(data, held_out, model))
-    recipe = Recipe(
-        task,
-        model,
-        epochs,
-        batch_size,
-        lr,
-        schedule,
-        device,
-        precision,
-        seed,
-        options.image_size(image_size),
-        options.augmentations(augment),
-        Roles.of(target=target, ignore=ignore, categorical=categorical, numeric=numeric),
-        reading,
-    ).resuming(files.checkpoint if resume else None)
-    training = recipe.prepare(data, held_out, keeps_table=bool(report))
-    pipeline = training.pipeline
-    if files.has_finished(training, patience, as_json):
-        return
-    options.announce(training, data)
-    files.prepare_checkpoint()
-    try:
-        training.run(True, patience, files.checkpoint, resume)
-    except KeyboardInterrupt:
-        say(f"Stopped. {files.keep_unfinished()}".strip())
-        raise typer.Exit(_INTERRUPTED) from None
-    except DivergenceError:
-        if files.has_kept_best():
-            say(files.keep_unfinished())
-        raise
+    columns = {"target": target, "ignore": ignore, "categorical": categorical, "numeric": numeric}
+    with options.connected(scheduler) as client:
+        recipe = Recipe(
+            task,
+            model,
+            epochs,
+            batch_size,
+            lr,
+            schedule,
+            device,
+            precision,
+            seed,
+            options.image_size(image_size),
+            options.augmentations(augment),
+            Roles.of(**columns, weight=weight, group=group, time=time_column),
+            reading,
+            _class_weight(class_weight),
+            threads,
+            SearchOptions(effort, folds, metric, client),
+        ).resuming(files.checkpoint if resume else None)
+        training = recipe.prepare(data, held_out, keeps_table=bool(report))
+        pipeline = training.pipeline
+        if files.has_finished(training, patience, as_json):
+            return
+        options.announce(training, data)
+        files.prepare_checkpoint()
+        _run(training, files, patience, resume)
     seconds = time.perf_counter() - began
     parts = training.rows, training.held_out, training.test
     result = {
@@ -99,21 +131,49 @@ def train(
         "rows": sum(len(part.x) for part in parts if part),
         "seconds": seconds,
         "validation": pipeline.validation,
+        "baseline": pipeline.validation and training.baseline(),
     }
     files.save(pipeline, result)
     if report:
         with files.reporting():
             write_training_report(report, training, resume)
     files.remove_checkpoint()
-    if pipeline.history and (patience or (training.held_out and not training.as_format_1)):
-        watched = pipeline.history.val_loss or pipeline.history.loss
-        say(f"Kept epoch {watched.index(min(watched)) + 1:,} of {len(watched):,}, the best.")
+    if outcome := training.outcome(patience):
+        say(outcome)
     if as_json:
         print_json(result)
+    elif pipeline.validation:
+        print(f"Trained in {seconds:.2f} s. {training.scores_text()}", flush=True)
+        say(training.baseline_text())
     else:
-        part = training.scored_name.capitalize()
-        scores = f" {part}: {metrics_text(pipeline.validation)}." if pipeline.validation else ""
-        print(f"Trained in {seconds:.2f} s.{scores}", flush=True)
+        print(f"Trained in {seconds:.2f} s.", flush=True)
     if report:
         say(f"The report is in {report}.")
     say(f"Saved to {out}." if out else "To keep the model, add --out model.safetensors.")
+
+
+def _run(training: Training, files: Destinations, patience: int | None, resume: bool) -> None:
+    try:
+        training.run(True, patience, files.checkpoint, resume)
+    except KeyboardInterrupt:
+        say(f"Stopped. {files.keep_unfinished()}".strip())
+        raise typer.Exit(_INTERRUPTED) from None
+    except DivergenceError:
+        if files.has_kept_best():
+            say(files.keep_unfinished())
+        raise
+    except DeviceError:
+        if kept := files.keep_unfinished():
+            say(kept)
+        raise
+
+
+def _class_weight(given: list[str] | None) -> str | dict[str, float] | None:
+    if not given or given == ["balanced"]:
+        return "balanced" if given else None
+    try:
+        return {label: float(x) for label, x in (each.rsplit("=", 1) for each in given)}
+    except ValueError:
+        raise InputError(
+            f"--class-weight takes balanced, or a label and its weight as in yes=3, not {given}"
+        ) from None

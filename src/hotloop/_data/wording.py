@@ -1,6 +1,6 @@
 """A user's names and values in a message."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from hotloop._terminal import printable
 
@@ -21,3 +21,10 @@ def quoted(text: object) -> str:
 
 def quoted_list(items: Iterable[object]) -> str:
     return abridged(list(map(quoted, items)))
+
+
+def metrics_text(metrics: Mapping[str, float]) -> str:
+    return ", ".join(
+        f"{name} {value:{'.2%' if name.endswith('accuracy') else '.5g'}}"
+        for name, value in metrics.items()
+    )

@@ -98,7 +98,7 @@ class _NamedLayers(nn.Module):
             x = layer(x)
         return x
 
-    def _members(self) -> Mapping[str, Any]:
+    def _member_attributes(self) -> Mapping[str, Any]:
         return self._layers
 
     def _replace_members(self, members: Mapping[str, Any]) -> None:

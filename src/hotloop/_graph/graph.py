@@ -9,7 +9,7 @@ from hotloop._graph.ops import Op
 from hotloop._graph.values import Gradient, Parameter, Role, Tensor, Value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
     """Named lists of ops, each run as a whole. A stage may read what an earlier one wrote.
 

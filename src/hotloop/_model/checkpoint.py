@@ -111,6 +111,8 @@ class Checkpoint:
             warn(f"there is no {path}, so the run starts anew")
             return None
         contents = model_file.read(path)
+        if "search" in (contents.run or {}):
+            raise mismatch(path, "that run was a table's search, and this one trains one network")
         with model_file.damage_reported(path):
             assert contents.run is not None and contents.snapshot.learned is not None
             train_state, best, last, averages = _train_state(contents)

@@ -264,7 +264,9 @@ def require_same(title: str, first: Function, again: Function) -> None:
 def layers_of(root: nn.Module) -> tuple[Any, ...]:
     if isinstance(root, nn.Sequential):
         return tuple(root)
-    members = (m if isinstance(m, list | tuple) else [m] for m in root._members().values())
+    members = (
+        m if isinstance(m, list | tuple) else [m] for m in root._member_attributes().values()
+    )
     return tuple(each for some in members for each in some if isinstance(each, nn.Module)) or (
         root,
     )

@@ -18,6 +18,8 @@ from hotloop._model.comparison import require_named_terms
 from hotloop._model.ids import IdChecks, id_checks
 from hotloop.losses._loss import ClassifierLoss
 
+_LAYERS_AS_ONE = 16  # dense ones, whose results may all be held at once, as an ensemble's are
+
 
 class Outputs(NamedTuple):
     """The outputs of an objective's function, by what they are."""
@@ -137,8 +139,10 @@ class Objective:
 
 
 def widest_row(function: Function) -> int:
-    """The most values that a row of any of its tensors has."""
-    return max((node.size for node in function.nodes if node.has_batch), default=1)
+    """The most values that a row of any of its tensors has. Many branches count as a wide one."""
+    rows = [node for node in function.nodes if node.has_batch]
+    in_dense_layers = sum(node.size for node in rows if isinstance(node.operation, op.Dense))
+    return max(1, in_dense_layers // _LAYERS_AS_ONE, *(node.size for node in rows))
 
 
 def of_terms(functions: Mapping[bool, Function]) -> Objective:

@@ -18,13 +18,12 @@ def is_wanted(progress: bool | None) -> bool:
     return checks.flag("progress", progress)
 
 
-class ProgressBar:
-    def __init__(self, epochs: int, rows: int, enabled: bool) -> None:
-        self._epochs, self._rows, self._enabled = epochs, rows, enabled
+class _Bar:
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
         self._live: Any = None
-        self._first: tuple[float, int] | None = None
         self._shown = time.perf_counter()
-        self._unshown: tuple[int, str] | None = None
+        self._unshown: tuple[float, str] | None = None
 
     def __enter__(self) -> Self:
         if not self._enabled:
@@ -42,7 +41,7 @@ class ProgressBar:
                 auto_refresh=False,
                 redirect_stdout=False,
             )
-            self._task = self._live.add_task("compiling", total=self._epochs * self._rows)
+            self._task = self._live.add_task("compiling", total=1)
             self._live.start()
         return self
 
@@ -50,6 +49,28 @@ class ProgressBar:
         self._draw()
         if self._live:
             self._live.stop()
+
+    def _update(self, fraction: float, text: str) -> None:
+        self._unshown, now = (fraction, text), time.perf_counter()
+        if now - self._shown >= (_REFRESH_SECONDS if self._live else _LINE_SECONDS):
+            self._draw()
+            self._shown = now
+
+    def _draw(self) -> None:
+        if self._unshown is None:
+            return
+        (fraction, text), self._unshown = self._unshown, None
+        if self._live:
+            self._live.update(self._task, completed=fraction, description=text, refresh=True)
+        else:
+            self._console.print(text, soft_wrap=True)
+
+
+class ProgressBar(_Bar):
+    def __init__(self, epochs: int, rows: int, enabled: bool) -> None:
+        super().__init__(enabled)
+        self._epochs, self._rows = epochs, rows
+        self._first: tuple[float, int] | None = None
 
     def show(self, rows_done: int, metrics: Mapping[str, float]) -> None:
         if not self._enabled:
@@ -65,16 +86,16 @@ class ProgressBar:
             parts.append(f"val loss {metrics['val_loss']:.4g}")
         if now > began:
             parts.append(f"{(rows_done - rows_before) / (now - began):,.0f} rows/s")
-        self._unshown = rows_done, "  ".join(parts)
-        if now - self._shown >= (_REFRESH_SECONDS if self._live else _LINE_SECONDS):
-            self._draw()
-            self._shown = now
+        self._update(rows_done / max(1, self._epochs * self._rows), "  ".join(parts))
 
-    def _draw(self) -> None:
-        if self._unshown is None:
-            return
-        (rows_done, text), self._unshown = self._unshown, None
-        if self._live:
-            self._live.update(self._task, completed=rows_done, description=text, refresh=True)
-        else:
-            self._console.print(text, soft_wrap=True)
+
+class CountingBar(_Bar):
+    """For a number of things, such as networks."""
+
+    def __init__(self, noun: str, enabled: bool) -> None:
+        super().__init__(enabled)
+        self._noun = noun
+
+    def count(self, done: float, total: int) -> None:
+        if self._enabled:
+            self._update(done / total, f"{self._noun} {math.ceil(done):,}/{total:,}")

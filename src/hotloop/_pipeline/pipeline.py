@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import asdict
 from typing import Any, Self, TypeVar, Unpack, final
 
 import numpy as np
@@ -25,10 +26,12 @@ from hotloop._model.scores import History
 from hotloop._pipeline.encoder import ArrayEncoder
 from hotloop._pipeline.export import write_onnx
 from hotloop._pipeline.image_inputs import arranged, decoded_for_model
+from hotloop._pipeline.intervals import Errors
 from hotloop._pipeline.raw_data import as_dataset, as_inputs, as_rows
 from hotloop._tables.encode.encoder import TableEncoder
+from hotloop._tables.importance import importances
 from hotloop._tables.read.options import Reading, ReadingOptions
-from hotloop._tables.sources import table_to_predict, tables_to_score
+from hotloop._tables.sources import part_to_predict, tables_to_score
 
 NO_TABLE = "a model that was not trained on a table"
 _OUTPUTS_AT_ONCE = 1 << 23
@@ -49,6 +52,7 @@ class Pipeline:
     validation: dict[str, float] | None  # likewise: `evaluate` on the validation or test rows
     _encoder: ArrayEncoder
     _table: TableEncoder | None  # it comes first, and makes a `Part` of a table
+    _errors: tuple[Errors, ...]  # for each target of a regression that was scored
 
     def __init__(self) -> None:
         raise TypeError("a Pipeline comes from hotloop.train or hotloop.load")
@@ -58,6 +62,7 @@ class Pipeline:
         pipeline = cls.__new__(cls)
         pipeline._encoder, pipeline.model, pipeline._table = encoder, model, table
         pipeline.history = pipeline.validation = None
+        pipeline._errors = ()
         return pipeline
 
     def __getstate__(self) -> dict[str, Any]:
@@ -110,8 +115,7 @@ class Pipeline:
         if self._table is None:
             reading.refuse(NO_TABLE)
             return self._checked(as_inputs(data))
-        table = table_to_predict(data, self._table, reading)
-        return self._table.rows_to_predict(table, reading, real_of(self.model))
+        return part_to_predict(data, self._table, reading, real_of(self.model))
 
     def _checked(self, data: _Rows) -> _Rows:
         """New arrays, compared with those of training."""
@@ -151,6 +155,58 @@ class Pipeline:
         """(rows, classes)"""
         return self.model.predict_proba(self._inputs(self._to_predict(data, Reading.of(reading))))
 
+    def predict_interval(
+        self, data: Any, coverage: float = 0.9, **reading: Unpack[ReadingOptions]
+    ) -> tuple[Array, Array]:
+        """Lower and upper bounds, each like `predict`'s result, by conformal prediction.
+
+        Of new rows like those of training, a share of `coverage` have their target between them.
+        """
+        self._require_intervals(coverage)
+        return self._interval(self.predict(data, **reading), coverage)
+
+    def _require_intervals(self, coverage: float) -> None:
+        if not 0 < checks.number("coverage", coverage) < 1:
+            raise InputError(f"coverage is a fraction between 0 and 1, such as 0.9, not {coverage}")
+        if self.classes:
+            raise InputError("intervals are for a regression; a classifier has probabilities")
+        if not self._errors:
+            raise InputError(
+                "this model has no errors on unseen rows to make intervals from; train it again, "
+                "to the end and with validation rows"
+            )
+
+    def _interval(self, predicted: Array, coverage: float) -> tuple[Array, Array]:
+        columns = zip(self._errors, predicted.reshape(len(predicted), -1).T, strict=True)
+        bounds = np.stack([errors.bounds(column, coverage) for errors, column in columns], axis=-1)
+        lower, upper = bounds.reshape(2, *predicted.shape)
+        return lower, upper
+
+    def importance(
+        self, data: Any, y: Any = None, **reading: Unpack[ReadingOptions]
+    ) -> dict[str, float]:
+        """For each column, the most first: what the error rises by when its cells are shuffled.
+
+        The error is the cross-entropy, or the RMSE in the target's units. `data` is as for
+        `evaluate`, and is best made of rows that the model was not trained on.
+        """
+        if self._table is None:
+            raise InputError(f"importance is by a table's columns, and this is {NO_TABLE}")
+        part = self._to_score(data if y is None else (data, y), Reading.of(reading))
+        return self._importance(self._decoded(part))
+
+    def _importance(self, part: Part) -> dict[str, float]:
+        def error(x: Array, y: Array) -> float:
+            if (scaling := self._encoder.target_scaling) is None:
+                return self.model.evaluate(x, y)["loss"]
+            return regression_scores(scaling.undo(self.model.predict(x)), y)["rmse"]
+
+        assert self._table is not None
+        if len(part.x) < 2:
+            raise InputError(f"importance shuffles rows, and {part.name} has only one")
+        y = self._targets(part) if self.classes else real_targets(part.targets)
+        return importances(self._table.columns, part.x, y, error)
+
     def _classify(self, data: Part | Images | Array) -> tuple[Array, Array]:
         """The labels and the probabilities, from one pass."""
         numbers, probabilities = classified(self.model, self._inputs(data))
@@ -179,11 +235,14 @@ class Pipeline:
         """Write the model and the encoder to one safetensors file, atomically."""
         model_file.write(path, self._contents())
 
-    def export_onnx(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write an ONNX file from `encode`'s array to the probabilities, or to the target."""
+    def export_onnx(self, path: PathLike, *, raw: bool = False, overwrite: bool = False) -> None:
+        """Write an ONNX file from `encode`'s array to the probabilities, or to the target.
+
+        With `raw`, it takes a table's own columns instead, each as an input of that name.
+        """
         require_extra("onnx")
         check_onnx_target(path, overwrite)
-        write_onnx(path, snapshot_of(self.model), self._encoder, self._table)
+        write_onnx(path, snapshot_of(self.model), self._encoder, self._table, raw)
 
     def encode(self, data: Any, **reading: Unpack[ReadingOptions]) -> Array:
         """The array that the file of `export_onnx` takes for this data."""
@@ -196,9 +255,10 @@ class Pipeline:
         return Contents(snapshot_of(self.model), self._describe())
 
     def _describe(self) -> dict[str, Any]:
+        errors = {"errors": list(map(asdict, self._errors))} if self._errors else {}
         if self._table is None:
-            return {"type": "arrays", **self._encoder.describe()}
-        return {"type": "table", **self._encoder.describe(), **self._table.describe()}
+            return {"type": "arrays", **self._encoder.describe(), **errors}
+        return {"type": "table", **self._encoder.describe(), **self._table.describe(), **errors}
 
     def _decoded(self, data: Part | Images) -> Part:
         """Rows with targets."""
@@ -259,4 +319,9 @@ def _restored(path: PathLike, contents: Contents, where: Where) -> Pipeline:
         if checks.choice("the encoder's type", description["type"], ("arrays", "table")) == "table":
             targets = 1 if encoder.classes else outputs
             table = TableEncoder.restore(description, math.prod(shape), targets)
-    return Pipeline._of(encoder, model_of(contents.snapshot, where), table)
+        errors = tuple(map(Errors.restore, description.get("errors", ())))
+        if errors and (encoder.classes or len(errors) != outputs):
+            raise InputError("its intervals do not fit the model")
+    pipeline = Pipeline._of(encoder, model_of(contents.snapshot, where), table)
+    pipeline._errors = errors
+    return pipeline

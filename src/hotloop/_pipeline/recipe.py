@@ -23,6 +23,7 @@ from hotloop._model import arrays, model_file
 from hotloop._model.arrays import Array
 from hotloop._model.augmentation import checked_augmentations
 from hotloop._model.comparison import RowShape
+from hotloop._model.learner import Where
 from hotloop._model.model import Model, learner_of, real_of
 from hotloop._model.overwriting import FileStatus, identify, unfinished_beside
 from hotloop._model.snapshot import LARGEST_SEED
@@ -35,17 +36,20 @@ from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.pixels import Pixels
 from hotloop._pipeline.presets import preset, preset_for_images
 from hotloop._pipeline.raw_data import as_dataset, as_rows
+from hotloop._pipeline.search_recipe import SearchOptions, SearchRecipe
 from hotloop._pipeline.training import TableSource, Training
 from hotloop._sweep.checkpoint import member_headers
-from hotloop._sweep.splits import holdout_rows
+from hotloop._tables import split
 from hotloop._tables.describe.training_table import Roles, TrainingTable
 from hotloop._tables.read.options import Reading
 from hotloop._tables.read.table import number_text
 from hotloop._tables.read.typed import is_categorical
 from hotloop._tables.sources import reading_for, table_to_train_on, tables_to_score
+from hotloop._tables.train.settings import Overrides
 
 SCHEDULES = ("cosine", "constant", "plateau")
 _USUAL_STEPS = 4000
+_USUAL_RATE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,8 @@ class Recipe:
     model: PathLike | None
     epochs: int | None
     batch_size: int | None
-    lr: float
-    schedule: str
+    lr: float | None
+    schedule: str | None
     device: str
     precision: str
     seed: int
@@ -63,6 +67,9 @@ class Recipe:
     augment: Sequence[str] = ()
     roles: Roles = field(default_factory=Roles)
     reading: Reading = field(default_factory=Reading)
+    class_weight: Any = None
+    threads: int | None = None
+    search: SearchOptions | None = None  # None where a table gets one network, as in a sweep
     as_format_1: bool = False
 
     def resuming(self, checkpoint: PathLike | None) -> "Recipe":
@@ -72,7 +79,11 @@ class Recipe:
         beside = unfinished_beside(checkpoint)
         run = checkpoint if identify(beside) is FileStatus.NOTHING else beside
         headers = model_file.read_header(run), *member_headers(checkpoint)
-        return replace(self, as_format_1=any(header and header.as_format_1 for header in headers))
+        if not any(header and header.as_format_1 for header in headers):
+            return self
+        if self.search:
+            self.search.refuse(f"{checkpoint} holds a run of one network")
+        return replace(self, as_format_1=True, search=None)
 
     def prepare(self, data: Any, validation: Any, keeps_table: bool = False) -> Training:
         """With `keeps_table`, the result has a table's `source`."""
@@ -81,11 +92,18 @@ class Recipe:
         checks.integer("seed", self.seed, 0, LARGEST_SEED)
         if self.task is not None:
             checks.choice("task", self.task, TASKS)
-        if found := table_to_train_on(
-            data, reading_for(data, validation, self.reading), self.roles
-        ):
+        search = self.search or SearchOptions()
+        if architecture:
+            search.refuse(f"--model names one network, {architecture.name}")
+        is_asked = bool(search.given) or self.class_weight is not None
+        own_reading = reading_for(data, validation, self.reading)
+        if found := table_to_train_on(data, own_reading, self.roles, is_asked):
             whole = TrainingTable(found[0], self.reading, found[1], self.task, self.as_format_1)
             reading = reading_for(validation, data, self.reading)
+            if self.augment or self.image_size:
+                raise InputError(f"that option is for images, and {whole.table.name} is a table")
+            if self.search and not architecture:
+                return self._searching(self.search).prepare(whole, validation, reading, keeps_table)
             return self._on_table(
                 whole, architecture or preset("mlp"), validation, reading, keeps_table
             )
@@ -97,6 +115,17 @@ class Recipe:
             _refuse_outlying_targets(dataset.main)
         return self._on_arrays(dataset, classes, architecture, size, validation)
 
+    def _searching(self, options: SearchOptions) -> SearchRecipe:
+        epochs, batch_size = (
+            None if value is None else checks.integer(name, value)
+            for name, value in (("epochs", self.epochs), ("batch_size", self.batch_size))
+        )
+        fixed = Overrides(epochs, batch_size, None if self.lr is None else float(self.lr))
+        where, precision = Where(self.device, self.threads), self.precision
+        return SearchRecipe(
+            options, fixed, self.class_weight, self.schedule, where, precision, self.seed
+        )
+
     def _on_table(
         self,
         whole: TrainingTable,
@@ -106,16 +135,14 @@ class Recipe:
         keeps_table: bool,
     ) -> Training:
         """`reading` is for the `validation` table."""
-        if architecture.takes_images or self.augment or self.image_size:
-            wanted = architecture.name if architecture.takes_images else "that option"
-            raise InputError(f"{wanted} is for images, and {whole.table.name} is a table")
+        if architecture.takes_images:
+            name = architecture.name
+            raise InputError(f"{name} is for images, and {whole.table.name} is a table")
         if architecture.takes_ids:
             raise _lacks_ids(architecture, f"the columns of {whole.table.name} are standardised")
         classes, fraction = whole.classes, held_fraction(validation)
-        groups = whole.copy_groups() if (fraction or keeps_table) and not self.as_format_1 else None
-        strata = whole.y[whole.rows] if classes else None
-        split = holdout_rows(whole.table.name, len(whole.rows), fraction, self.seed, strata, groups)
-        trained, held = (whole.rows[some] for some in split)
+        trained, held = split.held_out(whole, fraction, self.seed, not self.as_format_1)
+        groups = whole.groups(whole.rows) if keeps_table and not self.as_format_1 else None
         encoder = whole.fit(trained)
         new_model = partial(self._model, [], architecture, classes, whole.y[0].size)
         if architecture.input_shape not in (None, (encoder.width,)):
@@ -144,6 +171,7 @@ class Recipe:
             if keeps_table
             else None,
             as_format_1=self.as_format_1,
+            weights=whole.weights_of(trained, self.class_weight),
         )
 
     def _on_arrays(
@@ -234,6 +262,7 @@ class Recipe:
             device=self.device,
             precision=self.precision,
             seed=self.seed,
+            threads=self.threads,
         )
 
     def _architecture(self) -> Architecture | None:
@@ -243,10 +272,10 @@ class Recipe:
         return read_architecture(self.model) if is_file else preset(str(self.model))
 
     def _rate(self) -> float | optim.Schedule:
-        lr = checks.number("lr", self.lr, low=0)
-        if checks.choice("schedule", self.schedule, SCHEDULES) == "constant":
-            return lr
-        return optim.Cosine(lr) if self.schedule == "cosine" else optim.Plateau(lr, 0.5, patience=2)
+        lr = _USUAL_RATE if self.lr is None else checks.number("lr", self.lr, low=0)
+        if self.schedule is None or checks.choice("schedule", self.schedule, SCHEDULES) == "cosine":
+            return optim.Cosine(lr)
+        return lr if self.schedule == "constant" else optim.Plateau(lr, 0.5, patience=2)
 
     def _length(self, rows: int) -> tuple[int, int]:
         """(epochs, batch size). A small data set gets small batches and many epochs."""

@@ -67,6 +67,7 @@ def _parts(
             raise InputError("a sweep needs validation rows, or folds, to score its members")
         yield None, training.pipeline, (rows, training.held_out)
         return
+    assert training.fit_pipeline is not None
     labels = encoder.targets(rows.targets, real_of(model)) if encoder.classes else None
     encoded_bytes = rows.x.size * (1 if rows.x.dtype == np.uint8 else real_of(model).itemsize)
     if source := training.source:

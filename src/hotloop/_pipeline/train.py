@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from hotloop import _checks as checks
@@ -14,6 +14,7 @@ from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.report.kind import require_report
 from hotloop._pipeline.report.pages import write_training_report
+from hotloop._pipeline.search_recipe import SearchOptions
 from hotloop._tables.describe.training_table import Roles
 from hotloop._tables.read.options import Reading, ReadingOptions
 from hotloop._terminal import printable, warn
@@ -28,14 +29,22 @@ def train(
     ignore: Columns = None,
     categorical: Columns = None,
     numeric: Columns = None,
+    weight: str | int | None = None,
+    group: str | int | None = None,
+    time: str | int | None = None,
+    class_weight: str | Mapping[Any, float] | None = None,
+    effort: int | None = None,
+    folds: int | None = None,
+    metric: str | None = None,
+    executor: Any = None,
     task: str | None = None,
     model: PathLike | None = None,
     image_size: int | tuple[int, int] | None = None,
     augment: Sequence[str] = (),
     epochs: int | None = None,
     batch_size: int | None = None,
-    lr: float = 1e-3,
-    schedule: str = "cosine",
+    lr: float | None = None,
+    schedule: str | None = None,
     validation: Any = None,
     patience: int | None = None,
     checkpoint: PathLike | None = None,
@@ -44,26 +53,35 @@ def train(
     report: PathLike | None = None,
     device: str = "auto",
     precision: str = "auto",
+    threads: int | None = None,
     seed: int = 0,
     progress: bool | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Pipeline:
-    """Train with Adam on a path, a DataFrame or a pair (x, y), as `hotloop train` does.
+    """Train on a path, a DataFrame or a pair (x, y), as `hotloop train` does.
 
     Without `data` it uses the digits in the package. A table's columns go by name, or by position
-    from 1, and the last is the default `target`. `validation` is more data, or the fraction to hold
-    out; by default it is the data set's own validation part, or else a fifth. The epoch that is
-    best on it is kept. `model` is a preset's name or a TOML file; by default it suits the data.
-    Image files are stretched to `image_size`, which is one side or (height, width). `report` names
-    an HTML file to write. `overwrite` lets it, or `checkpoint`, replace a file of another kind or
-    an unfinished run.
-    With `progress`, what was decided is shown first.
+    from 1, and the last is the default `target`. `weight` is a column of the rows' weights, and
+    `class_weight` a dict by label or "balanced". The rows of a `group` stay on one side of each
+    split, and by `time` the validation rows come after the training rows.
+
+    A table gets an ensemble: `effort` settings are each trained in `folds` folds, perhaps on the
+    workers of an `executor`, and the best by `metric` are kept. Its scores are out of fold, unless
+    `validation` is more data or a fraction to hold out.
+
+    Other data gets one network, as does a table if `model` is a preset's name or a TOML file. The
+    epoch that is best on `validation` is then kept; by default that is the data set's own part, or
+    else a fifth. Image files are stretched to `image_size`, which is one side or (height, width).
+
+    `report` names an HTML file to write. `overwrite` lets it, or `checkpoint`, replace a file of
+    another kind or an unfinished run. With `progress`, what was decided is shown first.
     """
     paths = [each for each in (data, validation, model) if isinstance(each, str | os.PathLike)]
     check_destinations({"checkpoint": checkpoint, "report": report}, paths)
     resume, overwrite = checked_resume(resume, checkpoint), checks.flag("overwrite", overwrite)
     if report is not None and not overwrite:
         require_report(report)
+    columns = {"target": target, "ignore": ignore, "categorical": categorical, "numeric": numeric}
     recipe = Recipe(
         task,
         model,
@@ -76,8 +94,11 @@ def train(
         seed,
         image_size,
         augment,
-        Roles.of(target=target, ignore=ignore, categorical=categorical, numeric=numeric),
+        Roles.of(**columns, weight=weight, group=group, time=time),
         Reading.of(reading),
+        class_weight,
+        threads,
+        SearchOptions(effort, folds, metric, executor),
     ).resuming(checkpoint if resume else None)
     training = recipe.prepare(data, validation, keeps_table=report is not None)
     if is_wanted(progress):
@@ -89,6 +110,8 @@ def train(
     except DivergenceError as error:
         error.pipeline = training.pipeline
         raise
+    if is_wanted(progress) and pipeline.validation:
+        print(training.scores_text(), training.baseline_text(), sep="\n", file=sys.stderr)
     if report is not None:
         try:
             write_training_report(report, training, is_resumed=resume)

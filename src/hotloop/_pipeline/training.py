@@ -1,19 +1,27 @@
 """A pipeline that is about to be trained, and the account of what was decided for it."""
 
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from hotloop._data.dataset import Part
-from hotloop._data.wording import abridged, quoted, quoted_list
+from hotloop._data.targets import real_targets
+from hotloop._data.wording import abridged, metrics_text, quoted, quoted_list
 from hotloop._files import PathLike
+from hotloop._model import snapshot
+from hotloop._model.arrays import Array
 from hotloop._model.format_1 import BEGUN_IN_FORMAT_1
-from hotloop._model.model import learner_of
+from hotloop._model.model import learner_of, snapshot_of
 from hotloop._model.training import ENDLESS_PATIENCE
+from hotloop._pipeline.intervals import errors_of
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._tables.describe.training_table import TrainingTable
 from hotloop._tables.encode.encoder import TableEncoder
 from hotloop._tables.read.table import Indices, Table
+from hotloop._tables.train.scores import scores_of
 
 _MOST_LISTED_COLUMNS = 60
 _LONGEST_LISTED_NAME = 32
@@ -36,13 +44,16 @@ class Training:
     held_out: Part | None
     epochs: int
     batch_size: int
-    model_name: str
-    fit_pipeline: Callable[[Part], Pipeline]  # an untrained one, scaled for those rows
+    model_name: str = ""
+    fit_pipeline: Callable[[Part], Pipeline] | None = (
+        None  # an untrained one, scaled for those rows
+    )
     augment: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
     source: TableSource | None = None
     test: Part | None = None  # scored at the end, and never chosen by
     as_format_1: bool = False
+    weights: Array | None = None  # of `rows`
     seconds: float = 0.0  # that `run` took
 
     @property
@@ -52,6 +63,46 @@ class Training:
     @property
     def scored_name(self) -> str:
         return "test" if self.test else "validation"
+
+    @property
+    def has_unseen_rows(self) -> bool:
+        """Whether `scored` is such."""
+        return bool(self.test or self.held_out)
+
+    def outputs(self, pipeline: Pipeline, rows: slice) -> Array:
+        """The model's, for some of `scored`."""
+        return np.asarray(pipeline.model.predict(pipeline._inputs(self.scored.x[rows])))
+
+    def scores(self) -> dict[str, float]:
+        return self.pipeline._evaluate(self.scored)
+
+    def baseline(self) -> dict[str, float]:
+        """The scores of always answering with the training rows' mean, or their classes' shares."""
+        pipeline, rows = self.pipeline, len(self.scored.x)
+        if not pipeline.classes:
+            mean = real_targets(self.rows.targets).mean(axis=0, dtype=np.float64)
+            actual = real_targets(self.scored.targets)
+            return scores_of(np.broadcast_to(mean, actual.shape), actual, None, False)
+        counts = np.bincount(pipeline._targets(self.rows), minlength=len(pipeline.classes))
+        actual, shares = pipeline._targets(self.scored), np.maximum(counts, 0.5) / counts.sum()
+        hits = np.count_nonzero(actual == counts.argmax())
+        return {"loss": float(-np.log(shares)[actual].mean()), "accuracy": hits / rows}
+
+    def importance(self) -> dict[str, float]:
+        return self.pipeline._importance(self.scored)
+
+    def identity(self) -> list[object]:
+        """The model before its first step, its data and its length."""
+        pipeline = self.pipeline
+        parts = [part for part in (self.rows, self.held_out) if part]
+        arrays = [array for part in parts for array in (part.x, pipeline._targets(part))]
+        arrays += [] if self.weights is None else [self.weights]
+        return [
+            snapshot.identity(snapshot_of(pipeline.model)),
+            pipeline._describe(),
+            [zlib.crc32(np.ascontiguousarray(array).data) for array in arrays],
+            [self.epochs, self.batch_size, self.augment],
+        ]
 
     def run(
         self,
@@ -71,6 +122,7 @@ class Training:
                 epochs=self.epochs,
                 batch_size=self.batch_size,
                 validation=pipeline._encode(self.held_out) if self.held_out else None,
+                sample_weight=self.weights,
                 augment=self.augment,
                 patience=patience,
                 checkpoint=checkpoint,
@@ -80,21 +132,38 @@ class Training:
         finally:
             learner_of(model).encoder = None
         self.seconds = time.perf_counter() - began
-        pipeline.validation = (
-            pipeline._evaluate(self.scored) if self.test or self.held_out else None
-        )
+        pipeline.validation = self.scores() if self.has_unseen_rows else None
+        if self.has_unseen_rows and not pipeline.classes:
+            pipeline._errors = errors_of(pipeline._predict(self.scored), self.scored.targets)
         return pipeline
+
+    def outcome(self, patience: int | None) -> str | None:
+        """What `run` has kept."""
+        history = self.pipeline.history
+        if not (history and (patience or (self.held_out and not self.as_format_1))):
+            return None
+        watched = history.val_loss or history.loss
+        return f"Kept epoch {watched.index(min(watched)) + 1:,} of {len(watched):,}, the best."
+
+    def scores_text(self) -> str:
+        return f"{self.scored_name.capitalize()}: {metrics_text(self.pipeline.validation or {})}."
+
+    def baseline_text(self) -> str:
+        answer = "the classes' shares" if self.pipeline.classes else "the mean"
+        return f"Always answering {answer}: {metrics_text(self.baseline())}."
+
+    def _rows_text(self, folds: int | None) -> str:
+        held_out = len(self.held_out.x) if self.held_out else 0
+        if self.test:
+            return f"training, {held_out:,} validation and {len(self.test.x):,} test rows"
+        return f"rows in {folds:,} folds" if folds else f"training and {held_out:,} validation rows"
 
     def account(self, folds: int | None = None) -> Iterator[str]:
         pipeline, model, table = self.pipeline, self.pipeline.model, self.pipeline._table
-        held_out = len(self.held_out.x) if self.held_out else 0
-        rows = f"rows in {folds:,} folds" if folds else f"training and {held_out:,} validation rows"
-        if self.test:
-            rows = f"training, {held_out:,} validation and {len(self.test.x):,} test rows"
         shape = f" of shape {model.input_shape}"
         if table:
             shape = f", {len(table.columns):,} columns, {table.width:,} inputs"
-        yield f"Data:  {len(self.rows.x):,} {rows}{shape}"
+        yield f"Data:  {len(self.rows.x):,} {self._rows_text(folds)}{shape}"
         if table and table.encoding:
             yield f"       Read as {table.encoding}. If its letters look wrong, pass --encoding."
         for line in (*self.notes, *(_column_lines(table) if table else ())):
@@ -103,7 +172,11 @@ class Training:
         task += f" of {quoted_list(table.target_names)}" if table else ""
         task += f", {len(classes):,} classes" if classes else ""
         yield f"Task:  {task}" + (f": {quoted_list(classes)}" if table and classes else "")
-        yield (
+        yield self._model_line()
+
+    def _model_line(self) -> str:
+        model = self.pipeline.model
+        return (
             f"Model: {self.model_name}, {learner_of(model).network.parameter_count:,} parameters, "
             f"on {model.device} in {model.precision}; "
             f"epochs {self.epochs:,}, batch size {self.batch_size:,}"

@@ -51,6 +51,12 @@ def copy_groups(inputs: Values, targets: Values) -> Array:
     return np.where(recurs, own, firsts)
 
 
+def example_hashes(inputs: Values, targets: Values) -> Array:
+    """64 bits for each row, which follow from its values alone."""
+    input_hashes, hashes = (_scan(each, counts_values=False)[0] for each in (inputs, targets))
+    return hashes + _mix(input_hashes, _key(0)) if len(input_hashes) else hashes
+
+
 def _equal_rows(hashes: Array) -> tuple[Array, Array]:
     """For each row, the first with its hash, and how many have it."""
     order = np.argsort(hashes)

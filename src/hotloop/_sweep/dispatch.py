@@ -15,9 +15,9 @@ from uuid import uuid4
 from hotloop._errors import DeviceError, HotloopError, InputError
 from hotloop._files import accessing
 from hotloop._sweep import pickling, worker
-from hotloop._sweep.members import Member, Outcome, grouped
+from hotloop._sweep.members import Member, grouped
 from hotloop._sweep.spec import SweepSpec
-from hotloop._sweep.worker import Reply
+from hotloop._sweep.worker import Job, Reply, SweepJob
 from hotloop._version import __version__
 
 _MOST_GROUPS = 1000
@@ -53,10 +53,10 @@ def _work_by_value() -> Callable[[str, str, bytes | None, Sequence[int]], Reply]
 
 
 class _Transport(ABC):
-    """Gets the spec to each worker once."""
+    """Gets the job to each worker once."""
 
-    def __init__(self, executor: Any, spec: SweepSpec, path: str, stack: ExitStack) -> None:
-        self._executor, self._spec, self._path = executor, spec, path
+    def __init__(self, executor: Any, job: Job, path: str, stack: ExitStack) -> None:
+        self._executor, self._job, self._path = executor, job, path
         stack.callback(worker.forget, path)
 
     @abstractmethod
@@ -67,21 +67,21 @@ class _Transport(ABC):
         return future.result()
 
     def _pickled(self) -> bytes:
-        return pickling.dumps(self._spec)
+        return pickling.dumps(self._job)
 
-    def _submit(self, work: Callable[..., Reply], spec: Any, numbers: list[int]) -> Future[Any]:
-        future: Future[Any] = self._executor.submit(work, __version__, self._path, spec, numbers)
+    def _submit(self, work: Callable[..., Reply], job: Any, numbers: list[int]) -> Future[Any]:
+        future: Future[Any] = self._executor.submit(work, __version__, self._path, job, numbers)
         return future
 
 
 class _FileTransport(_Transport):
-    """Workers read a file. One on another machine asks, and gets the spec with a group.
+    """Workers read a file. One on another machine asks, and gets the job with a group.
 
     The file is deleted while it is still empty and read through /proc, so that no kill leaves the
     user's rows behind. Without /proc, every worker asks.
     """
 
-    def __init__(self, executor: Executor, spec: SweepSpec, stack: ExitStack) -> None:
+    def __init__(self, executor: Executor, job: Job, stack: ExitStack) -> None:
         name = f"hotloop-{uuid4().hex}"
         if Path("/proc/self/fd").is_dir():
             with accessing(Path(tempfile.gettempdir(), name), "write the sweep's data to") as path:
@@ -89,10 +89,10 @@ class _FileTransport(_Transport):
                 file = stack.enter_context(os.fdopen(os.open(path, flags, 0o600), "wb"))
                 path.unlink()
                 stack.callback(os.ftruncate, file.fileno(), 0)  # forked workers hold it open
-                pickling.dump(spec, file)
+                pickling.dump(job, file)
                 file.flush()
             name += f":/proc/{os.getpid()}/fd/{file.fileno()}"
-        super().__init__(executor, spec, name, stack)
+        super().__init__(executor, job, name, stack)
 
     def send(self, numbers: list[int], is_again: bool) -> Future[Any]:
         return self._submit(_work_from_file, self._pickled() if is_again else None, numbers)
@@ -114,13 +114,13 @@ def _work_from_file(version: str, path: str, pickled: bytes | None, numbers: lis
 
 
 class _DaskTransport(_Transport):
-    """Dask spreads the spec itself."""
+    """Dask spreads the job itself."""
 
-    def __init__(self, executor: Any, spec: SweepSpec, stack: ExitStack) -> None:
+    def __init__(self, executor: Any, job: Job, stack: ExitStack) -> None:
         self._client = _dask_client(executor)
         self._scattered: Any = None
         executor = executor.get_executor() if executor is self._client else executor
-        super().__init__(executor, spec, uuid4().hex, stack)
+        super().__init__(executor, job, uuid4().hex, stack)
 
     def send(self, numbers: list[int], is_again: bool) -> Future[Any]:
         if self._scattered is None or self._scattered.status != "finished":
@@ -144,32 +144,43 @@ def train_remotely(
     keep: Callable[[Sequence[Member]], None],
 ) -> None:
     """As `Trainer.train`."""
-    done = 0
+    by_number, done = {member.number: member for member in members}, 0
+
+    def groups(size: int) -> list[list[int]]:
+        return [[member.number for member in group] for group in grouped(members, size)]
+
+    with closing(remote_outcomes(executor, SweepJob(spec), len(members), groups)) as answers:
+        for outcomes in answers:
+            for number, outcome in outcomes.items():
+                by_number[number].take(outcome)
+            keep([by_number[number] for number in outcomes])
+            report(done := done + len(outcomes))
+
+
+def remote_outcomes(
+    executor: Any, job: Job, members: int, groups: Callable[[int], list[list[int]]]
+) -> Generator[dict[int, Any], None, None]:
+    """By number, group after group. `groups` cuts the numbers into those of at most some size."""
     with ExitStack() as stack:
-        transport = (_DaskTransport if _dask_client(executor) else _FileTransport)(
-            executor, spec, stack
-        )
+        kind = _DaskTransport if _dask_client(executor) else _FileTransport
+        transport = kind(executor, job, stack)
         ((_, at_once, _),) = _answers(transport, [[]])
-        size = at_once * math.ceil(len(members) / (at_once * _MOST_GROUPS))
-        answers = _answers(transport, list(grouped(members, size)))
-        for group, _, outcomes in stack.enter_context(closing(answers)):
-            for member, outcome in zip(group, outcomes, strict=True):
-                member.take(outcome)
-            keep(group)
-            report(done := done + len(group))
+        size = at_once * math.ceil(members / (at_once * _MOST_GROUPS))
+        for group, _, outcomes in stack.enter_context(closing(_answers(transport, groups(size)))):
+            yield dict(zip(group, outcomes, strict=True))
 
 
 def _answers(
-    transport: _Transport, groups: list[list[Member]]
-) -> Generator[tuple[list[Member], int, list[Outcome]], None, None]:
+    transport: _Transport, groups: list[list[int]]
+) -> Generator[tuple[list[int], int, list[Any]], None, None]:
     """Each group with its `Reply`, as they come. What is left at the end is cancelled."""
-    pending: dict[Future[Any], tuple[list[Member], int]] = {}
+    pending: dict[Future[Any], tuple[list[int], int]] = {}
     finished: SimpleQueue[Future[Any]] = SimpleQueue()
 
-    def send(group: list[Member], sendings: int) -> None:
+    def send(group: list[int], sendings: int) -> None:
         if sendings == _MOST_SENDINGS:
             raise DeviceError("the sweep's workers keep losing its data")
-        future = transport.send([member.number for member in group], is_again=sendings > 0)
+        future = transport.send(group, is_again=sendings > 0)
         pending[future] = group, sendings + 1
         future.add_done_callback(finished.put)
 

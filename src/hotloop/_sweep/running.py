@@ -4,22 +4,16 @@ The backend says how many workers run at once, and how many members each trains 
 CPU a worker for each core, and in the resident plan one worker with a block for each member.
 """
 
-import queue
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
-from functools import partial
 
 from hotloop._backends.interface import Backend
-from hotloop._backends.workers import workers
 from hotloop._model.arrays import Examples
 from hotloop._sweep.device_worker import DeviceWorker, PlacedSplit
 from hotloop._sweep.members import Member, grouped, member_count
 from hotloop._sweep.scoring import Sources
 from hotloop._sweep.spec import SweepSpec
 from hotloop._sweep.step import SharedStep
-
-_REPORT_SECONDS = 0.1
+from hotloop._sweep.threads import run_workers
 
 
 class Trainer:
@@ -55,58 +49,17 @@ class Trainer:
 
         `keep` gets each finished group, on its worker's thread.
         """
-        groups: queue.SimpleQueue[list[Member]] = queue.SimpleQueue()
-        for group in grouped(members, self._width):
-            groups.put(group)
+        left = list(grouped(members, self._width))[::-1]
         for worker in self._workers:
             worker.members_done = 0
-        _run(
-            self._workers, groups, lambda: report(sum(e.members_done for e in self._workers)), keep
+        run_workers(
+            self._workers,
+            lambda _: left.pop() if left else None,
+            lambda: report(sum(worker.members_done for worker in self._workers)),
+            keep,
         )
         report(len(members))
 
 
 def _place(backend: Backend, examples: Examples) -> Sources:
     return {source: backend.place(array) for source, array in examples.arrays.items()}
-
-
-def _run(
-    device_workers: Sequence[DeviceWorker],
-    groups: queue.SimpleQueue[list[Member]],
-    report: Callable[[], None],
-    keep: Callable[[Sequence[Member]], None],
-) -> None:
-    """The first worker runs in this thread, where Ctrl-C reaches it as it reaches `fit`.
-
-    After Ctrl-C or an error nobody waits for the others: they write only their own memory, and
-    stop after their current steps.
-    """
-    stopped = threading.Event()
-
-    def work(worker: DeviceWorker, between_steps: Callable[[], None] = lambda: None) -> None:
-        try:
-            while not stopped.is_set():
-                for _ in worker.train(group := groups.get_nowait()):
-                    if stopped.is_set():
-                        return
-                    between_steps()
-                keep(group)
-        except queue.Empty:
-            return
-        except BaseException:
-            stopped.set()
-            raise
-
-    helpers: list[Future[None]] = []
-    try:
-        for worker in device_workers[1:]:
-            helpers.append(workers("sweep").submit(partial(work, worker), len(device_workers)))
-        work(device_workers[0], report)
-        # One that has not started is queued behind another sweep's.
-        helpers = [helper for helper in helpers if not helper.cancel()]
-        while wait(helpers, _REPORT_SECONDS).not_done:
-            report()
-    finally:
-        stopped.set()
-    for helper in helpers:
-        helper.result()

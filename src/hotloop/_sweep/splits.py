@@ -15,7 +15,7 @@ from hotloop._model.arrays import Array
 from hotloop._model.snapshot import LARGEST_SEED
 from hotloop._sweep.copies import copy_groups
 
-__all__ = ["MOST_FOLDS", "copy_groups", "fold_rows", "holdout_rows"]
+__all__ = ["MOST_FOLDS", "copy_groups", "fold_rows", "holdout_rows", "shuffled_places"]
 
 MOST_FOLDS = 1000
 
@@ -32,7 +32,7 @@ def holdout_rows(
 
     `fraction` counts groups, not rows. `name` is the data's, for the error.
     """
-    places, ordered_labels = _places(rows, seed, labels, groups)
+    places, ordered_labels = shuffled_places(rows, seed, labels, groups)
     count = len(ordered_labels)
     # Every nth of each class in turn; never its first, so that training sees every class.
     is_held = np.diff(np.floor(np.arange(count + 1) * fraction + 0.5)) > 0
@@ -61,7 +61,7 @@ def fold_rows(
     """
     folds = checks.integer("folds", folds, low=2, high=MOST_FOLDS)
     seed = checks.integer("split_seed", split_seed, 0, LARGEST_SEED)
-    places, ordered_labels = _places(rows, seed, labels, groups)
+    places, ordered_labels = shuffled_places(rows, seed, labels, groups)
     if folds > (count := len(ordered_labels)):
         raise InputError(
             f"{folds} folds need at least as many rows, and there are {_count(count, rows)}"
@@ -72,7 +72,7 @@ def fold_rows(
         yield np.flatnonzero(places != fold), np.flatnonzero(places == fold)
 
 
-def _places(
+def shuffled_places(
     rows: int, seed: int, labels: Array | None, groups: Array | None
 ) -> tuple[Array, Array]:
     """Shuffles the groups. Gives the place of each row's group, and the label at each place.

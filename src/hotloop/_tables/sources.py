@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hotloop._data.dataset import Part
 from hotloop._data.reading import holds_other_data
 from hotloop._data.table_names import is_table_name
 from hotloop._data.wording import quoted, quoted_list
@@ -15,12 +16,15 @@ from hotloop._files import accessing
 from hotloop._tables.describe.matching import Names
 from hotloop._tables.describe.training_table import Roles
 from hotloop._tables.encode.encoder import TableEncoder
+from hotloop._tables.encode.plain_rows import MOST_ROWS, plain_inputs
+from hotloop._tables.read.few_rows import few_rows
 from hotloop._tables.read.footer import without_footer
 from hotloop._tables.read.options import Reading
 from hotloop._tables.read.reading import inapplicable_options, read_table
 from hotloop._tables.read.table import Expected, Table
 from hotloop._tables.read.typed import (
     INAPPLICABLE,
+    columns_of_dicts,
     frame_columns,
     is_categorical,
     is_frame,
@@ -61,6 +65,14 @@ def table_to_predict(data: Any, encoder: TableEncoder, reading: Reading) -> Tabl
     return table if table.lines is None else without_footer(table, expected.categories)
 
 
+def part_to_predict(data: Any, encoder: TableEncoder, reading: Reading, real: Any) -> Part:
+    """The model's inputs."""
+    columns = few_rows(data, MOST_ROWS) if encoder.has_header and reading == Reading() else None
+    if columns and (x := plain_inputs(encoder, columns, real)) is not None:
+        return Part("the data", x, None)
+    return encoder.rows_to_predict(table_to_predict(data, encoder, reading), reading, real)
+
+
 def tables_to_score(
     data: Any, encoder: TableEncoder, reading: Reading
 ) -> tuple[Table, Table | None]:
@@ -99,9 +111,14 @@ def _is_pair(data: Any) -> bool:
     return isinstance(data, tuple) and len(data) == 2
 
 
-def table_to_train_on(data: Any, reading: Reading, roles: Roles) -> tuple[Table, Roles] | None:
-    """None for other data. The y of a pair (x, y) becomes the last columns."""
-    is_asked = roles != Roles() or reading != Reading()
+def table_to_train_on(
+    data: Any, reading: Reading, roles: Roles, is_asked: bool
+) -> tuple[Table, Roles] | None:
+    """None for other data. The y of a pair (x, y) becomes the last columns.
+
+    A table `is_asked` for by an option that only tables have, as the roles and the reading are.
+    """
+    is_asked = is_asked or roles != Roles() or reading != Reading()
     if isinstance(data, str | os.PathLike):
         with accessing(data, "read") as path:
             is_asked = is_asked or (is_table_name(path) and not holds_other_data(path))
@@ -158,8 +175,8 @@ def _named_columns(name: str, data: Any) -> tuple[list[Any] | None, list[Any]]:
     if is_categorical(data):
         return None, [data]
     if isinstance(data, list) and data and all(isinstance(row, dict) for row in data):
-        titles = list(dict.fromkeys(title for row in data for title in row))
-        return titles, [[row.get(title) for row in data] for title in titles]
+        named = columns_of_dicts(data)
+        return [title for title, _ in named], [column for _, column in named]
     if isinstance(data, list | tuple):  # NumPy would drop the masks; None is a missing value
         data = [row.tolist() if isinstance(row, np.ma.MaskedArray) else row for row in data]
     try:

@@ -109,7 +109,7 @@ class Traced(Module):
             f"{known or 'nothing that can be repeated'}; {_WAY_OUT}"
         )
 
-    def _members(self) -> Mapping[str, Any]:
+    def _member_attributes(self) -> Mapping[str, Any]:
         return self._inner
 
     def _replace_members(self, members: Mapping[str, Any]) -> None:
@@ -184,7 +184,7 @@ def describe_tree(tree: ModuleTree) -> Any:
             elif callable(start := options.get("init")):
                 options["init"] = describe_init(start)
             return {"type": type(value).__name__, **options}
-        inner = value._members() if isinstance(value, Module) else {}
+        inner = value._member_attributes() if isinstance(value, Module) else {}
         return {"type": "Traced", "name": name_of(value), "members": members_of(inner, path)}
 
     def members_of(members: Mapping[Any, Any], path: str) -> dict[str, Any]:

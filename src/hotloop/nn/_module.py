@@ -59,7 +59,7 @@ class Module:
                 raise InputError(f"there is no {path}; a layer gets its weights in its first call")
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
-    def _members(self) -> Mapping[str, Any]:
+    def _member_attributes(self) -> Mapping[str, Any]:
         """Its attributes, of which some may be modules, parameters or collections of them."""
         return vars(self)
 

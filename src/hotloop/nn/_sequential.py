@@ -54,7 +54,7 @@ class Sequential(Module):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self._layers))})"
 
-    def _members(self) -> Mapping[str, Any]:
+    def _member_attributes(self) -> Mapping[str, Any]:
         """The list has no name of its own: its layers are "0", "1" and so on."""
         return {"" if name == "_layers" else name: value for name, value in vars(self).items()}
 

@@ -107,7 +107,7 @@ class ModuleTree:
                 return own
             copies.named.update(map(id, own))  # for the whole, if that comes later
         if isinstance(own, Module):
-            own._replace_members(self._bound_by_name(own._members(), path, copies, depth))
+            own._replace_members(self._bound_by_name(own._member_attributes(), path, copies, depth))
         return own
 
 

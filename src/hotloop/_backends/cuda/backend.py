@@ -1,7 +1,9 @@
 """The CUDA backend."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from cuda.bindings import driver
@@ -29,7 +31,13 @@ from hotloop._graph.graph import Graph
 from hotloop._graph.values import Parameter
 
 _MEMBERS_A_MULTIPROCESSOR = 4
+# A small step leaves most multiprocessors idle, so a sweep runs several, each on its own stream.
+_MOST_STREAMS = 8
+_MOST_BYTES_A_STREAM = 64 << 20
 _RESERVE_BYTES = 512 << 20  # that a data set leaves for kernels, graphs and a later program
+# A sweep's workers each compile the same graph.
+_plans: WeakKeyDictionary[Graph, dict[Hashable, tuple[Choice, Plan | ResidentPlan]]]
+_plans = WeakKeyDictionary()
 
 
 class CudaBackend(TaskBackend):
@@ -40,6 +48,7 @@ class CudaBackend(TaskBackend):
         self.name = f"cuda:{gpu.index}"
         self.gpu = gpu
         self.precision = resolve_precision(precision, self.gpu.limits)
+        self._streams: list[CudaBackend] = []  # for a sweep's other workers
 
     def arrange(self, parameter: Parameter) -> Arrangement:
         return arrange(parameter)
@@ -54,7 +63,7 @@ class CudaBackend(TaskBackend):
             return max(free - _RESERVE_BYTES, free // 2)
         return nbytes
 
-    def beside(self) -> Backend:
+    def beside(self) -> "CudaBackend":
         return CudaBackend(Gpu(self.gpu.index), self.precision, self._wanted_plan)
 
     def staging_array(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -113,13 +122,22 @@ class CudaBackend(TaskBackend):
         self, graph: Graph, capacity: int, layout: Layout, members: int
     ) -> tuple[list[Backend], int]:
         width = min(members, _MEMBERS_A_MULTIPROCESSOR * self.gpu.limits.multiprocessors)
-        choice, _ = self._plan(graph, capacity, layout, width)
-        return [self], width if choice.plan == "resident" else 1
+        _, plan = self._plan(graph, capacity, layout, width)
+        if isinstance(plan, ResidentPlan):
+            return [self], width
+        nbytes = plan.buffers.nbytes + 4 * layout.size * self.real.itemsize
+        count = min(members, _MOST_STREAMS) if nbytes <= _MOST_BYTES_A_STREAM else 1
+        self._streams += [self.beside() for _ in range(count - 1 - len(self._streams))]
+        return [self, *self._streams[: count - 1]], 1
 
     def _plan(
         self, graph: Graph, capacity: int, layout: Layout, members: int
     ) -> tuple[Choice, Plan | ResidentPlan]:
-        return planned(self._wanted_plan, self._context(graph, capacity, layout), members)
+        known = _plans.setdefault(graph, {})
+        asked = self._wanted_plan, self._wanted_tile, self.precision, self.gpu.limits
+        if (key := (*asked, capacity, tuple(layout.placements.items()), members)) not in known:
+            known[key] = planned(self._wanted_plan, self._context(graph, capacity, layout), members)
+        return known[key]
 
     def compile(self, graph: Graph, capacity: int, storage: Storage) -> Program:
         _, plan = self._plan(graph, capacity, storage.layout, storage.members)

@@ -15,14 +15,16 @@ from hotloop._backends.workers import workers
 
 KERNELS = Path(__file__).parent / "kernels"
 _MOST_THREADS = 16
+_unfinished: dict[tuple[str, int, bool], Future[bytes]] = {}  # which a sweep's workers share
 
 
 def compile_soon(source: str, capability: int, keeps_denormals: bool = False) -> Future[bytes]:
     forks.require_cuda()  # a thread that is gone may have held NVRTC's locks
-    threads = min(_MOST_THREADS, os.cpu_count() or 1)
-    return workers("nvrtc").submit(
-        lambda: compile_now(source, capability, keeps_denormals), threads
-    )
+    key, threads = (source, capability, keeps_denormals), min(_MOST_THREADS, os.cpu_count() or 1)
+    if (future := _unfinished.get(key)) is None:
+        future = _unfinished[key] = workers("nvrtc").submit(lambda: compile_now(*key), threads)
+        future.add_done_callback(lambda _: _unfinished.pop(key, None))
+    return future
 
 
 def compile_now(source: str, capability: int, keeps_denormals: bool) -> bytes:

@@ -6,10 +6,13 @@ import io
 import numpy as np
 
 from hotloop._data.targets import real_targets
+from hotloop._data.wording import quoted
 from hotloop._model.arrays import Array
-from hotloop._model.model import classified
+from hotloop._model.classification import Classifier
+from hotloop._model.model import learner_of
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.report.charts import scatter_chart
+from hotloop._pipeline.report.diagnostics import calibration
 from hotloop._pipeline.report.markup import Markup, shortened, table, tag
 from hotloop._pipeline.training import Training
 
@@ -29,27 +32,36 @@ def mistakes(pipeline: Pipeline, training: Training) -> list[Markup]:
 def _of_classes(pipeline: Pipeline, training: Training) -> list[Markup]:
     part, classes = training.scored, pipeline.classes or []
     actual = pipeline._targets(part)
-    predicted, of_predicted, of_actual = _classified(pipeline, pipeline._inputs(part), actual)
+    predicted, of_predicted, of_actual = _classified(pipeline, training, actual)
     wrong = np.flatnonzero(actual != predicted)
     worst = wrong[np.argsort(of_actual[wrong], kind="stable")][:_WORST_ROWS]
     answers = [
         [classes[actual[row]], classes[predicted[row]], f"{of_predicted[row]:.1%}"] for row in worst
     ]
+    stated, happened, what = of_predicted, actual == predicted, "the predicted class"
+    if len(classes) == 2:
+        happened, what = actual == 1, quoted(classes[1])
+        stated = np.where(happened, of_actual, 1 - of_actual)
     return [
         tag("h2", "Confusion matrix"),
         *_confusion(classes, actual, predicted),
+        *calibration(stated, happened, what),
         *_worst(training, worst, ["actual", "predicted", "how sure"], answers),
     ]
 
 
-def _classified(pipeline: Pipeline, x: Array, actual: Array) -> tuple[Array, Array, Array]:
+def _classified(
+    pipeline: Pipeline, training: Training, actual: Array
+) -> tuple[Array, Array, Array]:
     """Each row's predicted class, its probability, and that of the actual class.
 
     In blocks, since rows times classes may not fit in memory.
     """
     length, blocks = max(1, _PROBABILITIES_AT_ONCE // len(pipeline.classes or [])), []
-    for start in range(0, len(x), length):
-        predicted, probabilities = classified(pipeline.model, x[start : start + length])
+    classifier = Classifier(learner_of(pipeline.model).network, "predict_classes")
+    for start in range(0, len(actual), length):
+        outputs = training.outputs(pipeline, slice(start, start + length))
+        predicted, probabilities = classifier.classes(outputs), classifier.probabilities(outputs)
         of_actual = probabilities[np.arange(len(predicted)), actual[start : start + length]]
         blocks.append((predicted, probabilities.max(axis=1), of_actual))
     predicted, of_predicted, of_actual = map(np.concatenate, zip(*blocks, strict=True))
@@ -76,7 +88,8 @@ def _confusion(classes: list[object], actual: Array, predicted: Array) -> list[M
 
 def _of_values(pipeline: Pipeline, training: Training) -> list[Markup]:
     actual = real_targets(training.scored.targets).astype(float)
-    predicted = pipeline._predict(training.scored).reshape(actual.shape)
+    assert pipeline._encoder.target_scaling is not None
+    predicted = pipeline._encoder.target_scaling.undo(training.outputs(pipeline, slice(None)))
     names = [f"target {number + 1}" for number in range(actual.shape[1])]
     names = pipeline._table.target_names if pipeline._table else names
     charts = [

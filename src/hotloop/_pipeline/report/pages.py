@@ -8,9 +8,11 @@ from hotloop._files import PathLike, write_atomically
 from hotloop._model.scores import History
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.report.charts import line_chart
+from hotloop._pipeline.report.diagnostics import importance
 from hotloop._pipeline.report.markup import Markup, page, table, tag
 from hotloop._pipeline.report.mistakes import mistakes
 from hotloop._pipeline.search import table_cells
+from hotloop._pipeline.search_training import SearchTraining
 from hotloop._pipeline.training import Training
 from hotloop._sweep.result import SweepResult
 from hotloop._version import __version__
@@ -23,15 +25,23 @@ def write_training_report(path: PathLike, training: Training, is_resumed: bool) 
     pipeline, history = training.pipeline, training.pipeline.history or History()
     rows, epochs = len(training.rows.x), len(history.loss)
     speed = f"{epochs:,} epochs of {rows:,} rows, in batches of {training.batch_size:,}. "
+    work, settings = epochs * rows, []
+    if isinstance(training, SearchTraining):
+        members, settings = training.search.members, _settings(training)
+        speed = f"{len(members):,} networks, of {rows:,} rows. {training.outcome(None)} "
+        work = sum(member.setting.epochs * len(member.rows.training) for member in members)
     if is_resumed:
         speed += f"Since it was resumed, it took {training.seconds:.2f} s"
     else:
-        rate = epochs * rows / training.seconds
-        speed += f"It took {training.seconds:.2f} s, or {rate:,.0f} rows a second"
+        speed += (
+            f"It took {training.seconds:.2f} s, or {work / training.seconds:,.0f} rows a second"
+        )
     body = [
-        *_scores(training, pipeline.validation or pipeline._evaluate(training.rows)),
+        *_scores(training, pipeline.validation or training.scores()),
+        *importance(training),
         tag("h2", "Training"),
         tag("div", *_curves(history, pipeline), class_="row"),
+        *settings,
         *mistakes(pipeline, training),
         *_model(pipeline, f"{speed}, with any compiling."),
     ]
@@ -69,7 +79,9 @@ def _title(training: Training, kind: str) -> str:
 def _scores(training: Training, scores: Mapping[str, float]) -> list[Markup]:
     count = len(training.scored.x)
     remark = f"On {count:,} {training.scored_name} rows, which the model was not trained on."
-    if not (training.test or training.held_out):
+    if isinstance(training, SearchTraining) and not training.held_out:
+        remark = f"On {count:,} rows, each predicted by networks that were not trained on it."
+    if not training.has_unseen_rows:
         remark = (
             f"On the {count:,} training rows, since none were held out. New rows will do worse."
         )
@@ -78,11 +90,32 @@ def _scores(training: Training, scores: Mapping[str, float]) -> list[Markup]:
         for name, value in scores.items()
         if name != "loss" or "accuracy" in scores
     )
-    return [tag("p", remark), tag("div", *shown, class_="row")]
+    trivial = tag("p", training.baseline_text())
+    return [tag("p", remark), tag("div", *shown, class_="row"), trivial]
+
+
+def _settings(training: SearchTraining) -> list[Markup]:
+    search, choice = training.search, training.search.choice()
+    assert choice is not None
+    name, total = "loss" if training.pipeline.classes else "rmse", sum(choice.weights.values())
+    rows = [
+        [
+            f"{choice.weights.get(position, 0) / total:.0%}",
+            _figure(name, scores[name]) if scores else "diverged",
+            tag("span", setting),  # in full
+        ]
+        for position, (setting, scores) in enumerate(
+            zip(search.settings, training.setting_scores(), strict=True)
+        )
+    ]
+    remark = "The curves are of the setting with the largest share, as the mean of its folds."
+    return [tag("p", remark), table(["share", f"{name}, alone", "setting"], rows[:_MOST_LISTED])]
 
 
 def _figure(name: str, value: float) -> str:
-    return format(value, ".1%" if name == "accuracy" else ",.0f" if abs(value) > 100 else ".3g")
+    return format(
+        value, ".1%" if name.endswith("accuracy") else ",.0f" if abs(value) > 100 else ".3g"
+    )
 
 
 def _curves(history: History, pipeline: Pipeline) -> list[Markup]:

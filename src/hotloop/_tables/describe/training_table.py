@@ -1,7 +1,8 @@
 """A table to train on, with the part that each column plays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from hotloop._data.dataset import Part
 from hotloop._data.scaling import Scaling
 from hotloop._data.wording import abridged, quoted
 from hotloop._errors import InputError
-from hotloop._sweep.splits import copy_groups
-from hotloop._tables.describe import decisions
+from hotloop._sweep.copies import copy_groups, example_hashes
+from hotloop._tables.describe import decisions, row_roles
 from hotloop._tables.describe.matching import find_columns
 from hotloop._tables.describe.targets import find_table_classes, refuse_outliers, target_values
 from hotloop._tables.encode.column_codes import ColumnCode
@@ -19,10 +20,12 @@ from hotloop._tables.encode.encoder import TableEncoder
 from hotloop._tables.read.footer import without_footer
 from hotloop._tables.read.meaning import Cells, Neighbours
 from hotloop._tables.read.options import Reading, as_list
-from hotloop._tables.read.table import Expected, Indices, Table
+from hotloop._tables.read.table import Expected, Floats, Indices, Table
 
 _INPUT_CURE = "; or pass --categorical or --ignore for the column"
 _TARGET_CURE = "; or pass --task classification, if the targets are labels"
+_ROW_ROLES = ("weight", "group", "time")
+_LEFT_OUT = {"ignore": "ignored", "weight": "the rows' weights", "group": "the rows' groups"}
 _KINDS = {  # that a role or a task asks for
     **dict.fromkeys(("categorical", "classification"), "category"),
     **dict.fromkeys(("numeric", "regression"), "number"),
@@ -37,6 +40,10 @@ class Roles:
     ignore: Sequence[Any] = ()
     categorical: Sequence[Any] = ()
     numeric: Sequence[Any] = ()
+    # One column each, which may have one of the roles above too.
+    weight: Sequence[Any] = ()
+    group: Sequence[Any] = ()
+    time: Sequence[Any] = ()
 
     @staticmethod
     def of(**given: Any) -> "Roles":
@@ -47,21 +54,41 @@ class Roles:
         named = (each for columns in vars(self).values() for each in columns)
         return Expected(each for each in named if isinstance(each, str) and not each.isdigit())
 
+    def of_rows(self, table: Table) -> dict[str, int]:
+        """The columns of the weights, the groups and the times."""
+        if self.group and self.time:
+            raise InputError("give either --group or --time")
+        found: dict[str, int] = {}
+        for role in _ROW_ROLES:
+            if len(places := find_columns(table, f"--{role}", vars(self)[role])) > 1:
+                raise InputError(f"--{role} takes one column, not {len(places)}")
+            if places:
+                found[role] = places[0]
+        return found
+
     def by_column(self, table: Table) -> dict[int, str]:
         found: dict[int, str] = {}
-        for role, columns in vars(self).items():
-            for place in find_columns(table, f"--{role}", columns):
+        for role in (role for role in vars(self) if role not in _ROW_ROLES):
+            for place in find_columns(table, f"--{role}", vars(self)[role]):
                 if found.setdefault(place, role) != role:
                     name = quoted(table.columns[place].name)
                     raise InputError(f"{name} is given to both --{found[place]} and --{role}")
+        for role, place in self.of_rows(table).items():
+            if found.setdefault(place, role) == "target":
+                name = quoted(table.columns[place].name)
+                raise InputError(f"{name} is given to both --target and --{role}")
         if not self.target:
-            free = [p for p in range(len(table.columns)) if found.get(p) != "ignore"]
+            taken = ("ignore", *_ROW_ROLES)
+            free = [p for p in range(len(table.columns)) if found.get(p) not in taken]
             found |= dict.fromkeys(free[-1:], "target")
         return found
 
 
 class TrainingTable:
-    """`rows` are those that have a target. `y` has class numbers or values, for every row."""
+    """`rows` are those that have a target and a weight.
+
+    `y` has class numbers or values, and it, `weights` and `times` have an entry for every row.
+    """
 
     def __init__(
         self, table: Table, reading: Reading, roles: Roles, task: str | None, as_format_1: bool
@@ -69,12 +96,12 @@ class TrainingTable:
         table = table if as_format_1 else without_footer(table)
         self.table, self._reading, self._is_bounded = table, reading, not as_format_1
         self._roles = roles.by_column(table)
-        if len(table.columns) - list(self._roles.values()).count("ignore") < 2:
+        if len(table.columns) - sum(role in _LEFT_OUT for role in self._roles.values()) < 2:
             hint = "; if it has more, pass --separator" if len(table.columns) == 1 else ""
             raise InputError(f"{table.name} needs a column of inputs besides the target{hint}")
         self._cells, neighbours = dict[int, Cells](), Neighbours()
         for place, column in enumerate(table.columns):
-            if (role := self._roles.get(place, "")) != "ignore":
+            if (role := self._roles.get(place, "")) not in _LEFT_OUT:
                 wanted, cure = (task, _TARGET_CURE) if role == "target" else (role, _INPUT_CURE)
                 kind = _KINDS.get(wanted or "")
                 self._cells[place] = Cells(
@@ -83,22 +110,66 @@ class TrainingTable:
         targets = [self._cells[p] for p in sorted(self._roles) if self._roles[p] == "target"]
         self.classes = find_table_classes(targets, task)
         self.y, self.rows = target_values(targets, self.classes)
+        self._read_row_roles(roles.of_rows(table))
         if not (self.classes or as_format_1):
             refuse_outliers(targets, self.y, self.rows)
 
-    def copy_groups(self) -> Indices:
-        """Of `rows`."""
-        inputs = (each for each in self._cells.values() if not each.is_label)
-        used = (each for each in inputs if not decisions.tells_rows_apart(each, self.rows))
-        rows = self.rows if len(self.rows) < len(self.table) else slice(None)
-        columns = (
-            each.categories[0].astype(float) if each.kind == "category" else each.column.cells
-            for each in used
-        )
-        return copy_groups((column[rows] for column in columns), self.y[rows])
+    def _read_row_roles(self, places: dict[str, int]) -> None:
+        def cells(role: str, kind: str | None) -> Cells:
+            column = self.table.columns[places[role]]
+            return Cells(self.table, column, self._reading, Neighbours(), kind)
 
-    def fit(self, rows: Indices) -> TableEncoder:
+        self.weights: Floats | None = None
+        self.times: Floats | None = None
+        self._groups: Indices | None = None
+        self.group_name: str | None = None
+        if "weight" in places:
+            self.weights = row_roles.row_weights(cells("weight", "number"), self.rows)
+            self.rows = self.rows[self.weights[self.rows] > 0]
+        if "group" in places:
+            self._groups = row_roles.row_groups(own := cells("group", "category"))
+            self.group_name = quoted(own.column.name)
+        if "time" in places:
+            own = self._cells.get(places["time"]) or cells("time", None)
+            self.times = row_roles.row_times(own, self.rows)
+            if own.kind == "number":  # even if it only counts the rows
+                own.wanted = "number"
+
+    def groups(self, rows: Indices) -> Indices:
+        """The same number for those that must stay together: the user's groups, or else copies."""
+        if self._groups is not None:
+            return np.asarray(self._groups[rows])
+        return copy_groups(self._telling_columns(rows), self.y[rows])
+
+    def row_hashes(self, rows: Indices) -> Indices:
+        return example_hashes(self._telling_columns(rows), self.y[rows])
+
+    def _telling_columns(self, rows: Indices) -> Iterator[Floats]:
+        for cells in self._telling_cells:
+            is_category = cells.kind == "category"
+            yield (cells.categories[0].astype(float) if is_category else cells.column.cells)[rows]
+
+    @cached_property
+    def _telling_cells(self) -> list[Cells]:
+        """The inputs in which copies of an example are the same."""
+        inputs = (each for each in self._cells.values() if not each.is_label)
+        return [each for each in inputs if not decisions.tells_rows_apart(each, self.rows)]
+
+    def weights_of(self, rows: Indices, class_weight: Any = None) -> Floats | None:
+        """With a mean of 1. None if all are equal."""
+        weights = np.ones(len(rows)) if self.weights is None else self.weights[rows]
+        weights = weights / weights.max()
+        if class_weight is not None:
+            labels = self.y[rows] if self.classes else np.zeros(len(rows), np.intp)
+            totals = np.bincount(labels, weights, len(self.classes or ())).astype(float)
+            weights *= row_roles.class_weights(class_weight, self.classes, totals)[labels]
+        return weights / weights.mean() if np.ptp(weights) else None
+
+    def fit(self, rows: Indices, embeds: bool = False) -> TableEncoder:
+        """If it `embeds`, a column of many categories gives their ids."""
         codes = [self._decide(place, rows) for place in range(len(self.table.columns))]
+        for place, cells in self._cells.items() if embeds else ():
+            codes[place] = decisions.embedded(codes[place], cells, rows)
         codes = decisions.with_counters_settled(codes, self._cells, rows, self.y, self._is_bounded)
         if not (width := sum(code.width for code in codes)):
             reasons = [f"{quoted(c.name)} is {c.remark}" for c in codes if c.kind == "unused"]
@@ -120,7 +191,7 @@ class TrainingTable:
     def _decide(self, place: int, rows: Indices) -> ColumnCode:
         name, cells = self.table.columns[place].name, self._cells.get(place)
         if cells is None:
-            return ColumnCode(name, "unused", "ignored")
+            return ColumnCode(name, "unused", _LEFT_OUT[self._roles[place]])
         if self._roles.get(place) == "target":
             code = ColumnCode(
                 name, "target", decimal=cells.decimal, has_thousands=cells.has_thousands
