@@ -24,6 +24,7 @@ from benchmarks import (
     tables,
     torch_module,
 )
+from benchmarks.boosting import comparison
 from benchmarks.fields import photograph
 from benchmarks.fields.problems import fields
 from benchmarks.forms import AUTO, FIRST_USE, PEERS, PLANS, Form, hotloop_forms, peer_forms
@@ -33,7 +34,7 @@ from hotloop._backends.cuda import emulation
 
 T = TypeVar("T")
 _OTHER_PARTS = ("calls", "operations", "tables", "streaming", "module", "estimators")
-_ON_REQUEST = ("map", "drawn", "launches", "fields")
+_ON_REQUEST = ("map", "drawn", "launches", "fields", "boosting")
 _GPU_PARTS = ("streaming", "map", "launches")
 _OLDER_GPUS = [f"sm_{capability}" for capability in emulation.SHARED_BYTES]
 _DEFAULT_PLANS = {"cpu": ["auto"], "cuda": ["auto", "layered"]}
@@ -85,6 +86,13 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--mnist", type=Path, help="a folder of MNIST's files, for the start-up and for estimators"
     )
+    parser.add_argument(
+        "--tables", type=Path, help="a folder of tables with a tables.json, for boosting"
+    )
+    parser.add_argument("--split-seed", type=int, default=0, help="of those tables")
+    parser.add_argument(
+        "--rows", type=int, nargs="+", default=[], help="of generated tables, for boosting"
+    )
     parser.add_argument("--housing", type=Path, help="California's housing.csv, for estimators")
     parser.add_argument("--photograph", type=Path, help="a picture to fit, for fields")
     options = parser.parse_args()
@@ -98,13 +106,15 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"--imitate takes {', '.join(_OLDER_GPUS)}")
     if options.only and (options.imitate or options.plans):
         parser.error(f"--only has no use for --imitate or --plans; set {emulation.VARIABLE}")
-    for folder in (options.pictures, options.mnist):
+    for folder in (options.pictures, options.mnist, options.tables):
         if folder and not folder.is_dir():
             parser.error(f"{folder} is not a folder")
     if options.workloads and options.only not in (None, "launches"):
         parser.error(f"--only {options.only} has workloads of its own")
     if options.only == "estimators" and not (options.mnist or options.housing):
         parser.error("--mnist or --housing is needed for estimators")
+    if options.only == "boosting" and not (options.tables or options.rows):
+        parser.error("--tables or --rows is needed for boosting")
     if options.turns < 1:
         parser.error("--turns must be at least 1")
     options.is_whole = not (options.workloads or options.no_peers) and options.peers == PEERS
@@ -148,6 +158,15 @@ def other_part(name: str, options: argparse.Namespace) -> str:
         if options.pictures:
             (options.pictures / "speed-map.svg").write_text(pictures.speed_map(ratios), "utf-8")
         return f"{speed_map.summary(ratios)}\n\n{other_part('drawn', options)}"
+    if name == "boosting":
+        libraries = comparison.LIBRARIES[: 1 if options.no_peers else None]
+        how = device, libraries, rounds
+        public = options.tables and comparison.public_tables(
+            options.tables, *how, options.split_seed
+        )
+        return (public or "") + (
+            comparison.generated_tables(options.rows, *how) if options.rows else ""
+        )
     if name == "estimators":
         return in_own_process(estimators.table, device, rounds, options.mnist, options.housing)
     return tables.table(device) if name == "tables" else in_own_process(streaming.table)

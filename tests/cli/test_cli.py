@@ -38,6 +38,7 @@ def test_train_eval_and_predict(device, tmp_path):
         "plateau",
     )
     result = json.loads(hotloop("train", DIGITS, *options, *on_device, "--out", model, "--json"))
+    assert abs(result.pop("baseline")["accuracy"] - 0.1) < 0.01
     assert result.keys() == {"device", "precision", "task", "rows", "seconds", "validation"}
     assert result["device"].startswith(device) and result["task"] == "classification"
     assert result["rows"] == 2 * 1797 and result["validation"]["accuracy"] > 0.9

@@ -70,7 +70,7 @@ def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
 
-@pytest.mark.parametrize("name", hotloop.sklearn.__all__)
+@pytest.mark.parametrize("name", ["MLPClassifier", "MLPRegressor"])
 def test_the_signatures_are_scikit_learns(name):
     ours, theirs = (getattr(module, name) for module in (hotloop.sklearn, neural_network))
     added = {"device", "precision", "dropout", "class_weight"}

@@ -60,9 +60,9 @@ def test_a_classifiers_page_is_true_and_keeps_text_as_text(tmp_path):
     pipeline = trained(path, MARKUP, report=tmp_path / "r.html")
     page = Page(tmp_path / "r.html")
     assert (
-        f"Classification of {MARKUP} in <b>.csv" in page.text and page.tags.count("polyline") == 4
+        f"Classification of {MARKUP} in <b>.csv" in page.text and page.tags.count("polyline") == 6
     )
-    confusion, worst, columns = page.tables
+    _, confusion, worst, columns = page.tables
     counts = np.array([row[1:] for row in confusion[1:]], int)
     assert f"On {counts.sum()} validation rows" in page.text
     assert np.trace(counts) / counts.sum() == pipeline.validation["accuracy"] < 1
@@ -74,6 +74,26 @@ def test_a_classifiers_page_is_true_and_keeps_text_as_text(tmp_path):
         assert predictions[line - 3] == predicted != actual
 
 
+def test_an_ensembles_page_is_of_rows_out_of_fold(tmp_path):
+    generator = np.random.default_rng(0)
+    x, noise, flips = generator.normal(size=(3, 400))
+    rows = [
+        [f"{a:.4f}", f"{b:.4f}", "yes" if c else "no"]
+        for a, b, c in zip(x, noise, x > flips / 2, strict=True)
+    ]
+    path = write(tmp_path, "a.csv", as_text(rows, [MARKUP, "noise", "y"]))
+    pipeline = hl.train(path, effort=2, device="cpu", report=tmp_path / "r.html")
+    page = Page(tmp_path / "r.html")
+    importance, settings, confusion, worst, _ = page.tables
+    assert [row[0] for row in importance[1:]] == [MARKUP, "noise"] and len(settings) == 3
+    counts = np.array([row[1:] for row in confusion[1:]], int)
+    assert np.trace(counts) / 400 == pytest.approx(pipeline.validation["accuracy"])
+    for where, actual, _, _, first, _ in worst[1:]:
+        given = rows[int(where.removeprefix("line ")) - 2]
+        assert (float(given[0]), given[2]) == (float(first), actual)
+    assert "Calibration" in page.text and "Always answering" in page.text
+
+
 def test_a_regressions_page(tmp_path):
     path = write(tmp_path, "a.csv", as_text(houses()))
     pipeline = trained(path, "price", validation=0, epochs=1, report=tmp_path / "r.html")
@@ -81,7 +101,7 @@ def test_a_regressions_page(tmp_path):
         Page(tmp_path / "r.html"),
         abs(pipeline.predict(path) - [row[6] for row in houses()]),
     )
-    assert page.tables[0][1][0] == f"line {errors.argmax() + 2}"
+    assert page.tables[1][1][0] == f"line {errors.argmax() + 2}"
     assert "Predicted against actual" in page.text and "none were held out" in page.text
 
 

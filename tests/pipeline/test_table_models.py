@@ -354,17 +354,15 @@ def test_the_command_line(device, tmp_path):
     [
         ("penguins", "species", "accuracy", 0.95),
         ("titanic", "Survived", "accuracy", 0.77),
-        ("housing", "median_house_value", "r2", 0.77),
+        ("housing", "median_house_value", "r2", 0.81),
         ("abalone", None, "r2", 0.52),
         ("winequality-red", "quality", "accuracy", 0.55),
         ("mnist_train_100", 1, "accuracy", 0.6),
     ],
 )
 def test_real_tables(device, name, target, metric, least):
-    runs = [hl.train(TABLES / f"{name}.csv", target, seed=seed, device=device) for seed in range(3)]
-    scores = [each.validation[metric] for each in runs]
-    print(f"{name} on {device}: {np.mean(scores):.4f}")
-    assert np.mean(scores) >= least
+    pipeline = hl.train(TABLES / f"{name}.csv", target, effort=1, device=device)
+    assert pipeline.validation[metric] >= least
 
 
 @needs_tables
@@ -376,7 +374,7 @@ def test_a_real_table_that_has_lost_a_field(tmp_path):
     path = write(tmp_path, "a.csv", b"".join(lines[:9344] + lines[9345:]))
     with pytest.raises(hl.InputError, match="line 9332") as refused:
         hl.train(path, "T")
-    pipeline = hl.train(path, "T", epochs=10, missing=str(refused.value).split("'")[3])
+    pipeline = hl.train(path, "T", epochs=10, effort=1, missing=str(refused.value).split("'")[3])
     assert (
         pipeline.columns["RH"] == "number: with a decimal comma"
         and pipeline.validation["r2"] > 0.99

@@ -281,10 +281,11 @@ def _row_weights(
     return {ROW_WEIGHTS: weights, MEAN_WEIGHTS: mean_weights.astype(real)}
 
 
-def validation_pair(validation: Any) -> tuple[Any, Any]:
-    if not isinstance(validation, tuple | list) or len(validation) != 2:
-        raise InputError("validation must be a pair (x, y)")
-    return validation[0], validation[1]
+def validation_arrays(validation: Any) -> tuple[Any, Any, Any]:
+    """x, y, and the rows' weights or None."""
+    if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
+        raise InputError("validation must be a pair (x, y), or (x, y, sample_weight)")
+    return validation[0], validation[1], validation[2] if validation[2:] else None
 
 
 def named_weights(weights: Any, network: Network, real: Real) -> dict[str, Array]:

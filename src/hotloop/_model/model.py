@@ -213,7 +213,7 @@ class Model(Final):
         *,
         epochs: int,
         batch_size: int,
-        validation: tuple[Any, Any] | None = None,
+        validation: tuple[Any, Any] | tuple[Any, Any, Any] | None = None,
         shuffle: bool = True,
         sample_weight: ArrayLike | None = None,
         augment: Iterable[str] = (),

@@ -39,7 +39,7 @@ def data_to_fit(learner: Learner, x: Any, y: Any, sample_weight: Any, validation
     data = examples.supervised(engine, x, y, sample_weight)
     if validation is not None:
         held_out = examples.supervised(
-            engine, *arrays.validation_pair(validation), prefix="validation "
+            engine, *arrays.validation_arrays(validation), prefix="validation "
         )
     learner.network.check_code()
     return Prepared(learner.network, data, held_out, learner.network.check_code)

@@ -157,8 +157,14 @@ class Recipe:
             held_out, held = encoder.rows_to_score(
                 scored_table, targets, reading, classes, real_of(model)
             )
+        pipeline = Pipeline._of(self._encoder(rows, classes, scales_inputs=False), model, encoder)
+        held_out_weights = None
+        if held_out and is_fraction(validation):
+            held_out_weights = whole.weights_of(held, self.class_weight)
+        elif held_out and self.class_weight is not None:
+            held_out_weights = whole.class_weights(self.class_weight)[pipeline._targets(held_out)]
         return Training(
-            Pipeline._of(self._encoder(rows, classes, scales_inputs=False), model, encoder),
+            pipeline,
             rows,
             held_out,
             *self._length(len(trained)),
@@ -172,6 +178,7 @@ class Recipe:
             else None,
             as_format_1=self.as_format_1,
             weights=whole.weights_of(trained, self.class_weight),
+            held_out_weights=held_out_weights,
         )
 
     def _on_arrays(

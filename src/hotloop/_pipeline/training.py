@@ -54,6 +54,7 @@ class Training:
     test: Part | None = None  # scored at the end, and never chosen by
     as_format_1: bool = False
     weights: Array | None = None  # of `rows`
+    held_out_weights: Array | None = None  # for choosing the epoch
     seconds: float = 0.0  # that `run` took
 
     @property
@@ -121,7 +122,9 @@ class Training:
                 *pipeline._encode(self.rows),
                 epochs=self.epochs,
                 batch_size=self.batch_size,
-                validation=pipeline._encode(self.held_out) if self.held_out else None,
+                validation=(*pipeline._encode(self.held_out), self.held_out_weights)
+                if self.held_out
+                else None,
                 sample_weight=self.weights,
                 augment=self.augment,
                 patience=patience,

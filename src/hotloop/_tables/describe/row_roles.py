@@ -41,10 +41,8 @@ def row_times(cells: Cells, rows: Indices) -> Floats:
     return times
 
 
-def class_weights(given: Any, classes: Classes | None, totals: Floats) -> Floats:
+def class_weights(given: Any, classes: Classes, totals: Floats) -> Floats:
     """For each class. `totals` has the weight of its rows. A label that is not named has 1."""
-    if not classes:
-        raise InputError("class_weight is for classes, and this is a regression")
     if isinstance(given, str) and given == "balanced":
         return np.asarray(totals.sum() / np.where(totals > 0, totals, np.inf))
     if not isinstance(given, Mapping):

@@ -160,10 +160,15 @@ class TrainingTable:
         weights = np.ones(len(rows)) if self.weights is None else self.weights[rows]
         weights = weights / weights.max()
         if class_weight is not None:
-            labels = self.y[rows] if self.classes else np.zeros(len(rows), np.intp)
-            totals = np.bincount(labels, weights, len(self.classes or ())).astype(float)
-            weights *= row_roles.class_weights(class_weight, self.classes, totals)[labels]
+            weights *= self.class_weights(class_weight)[self.y[rows]]
         return weights / weights.mean() if np.ptp(weights) else None
+
+    def class_weights(self, given: Any) -> Floats:
+        if not self.classes:
+            raise InputError("class_weight is for classes, and this is a regression")
+        weights = None if self.weights is None else self.weights[self.rows]
+        totals = np.bincount(self.y[self.rows], weights, len(self.classes)).astype(float)
+        return row_roles.class_weights(given, self.classes, totals)
 
     def fit(self, rows: Indices, embeds: bool = False) -> TableEncoder:
         """If it `embeds`, a column of many categories gives their ids."""

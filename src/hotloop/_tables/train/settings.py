@@ -35,7 +35,7 @@ class Architecture(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """The other rates are multiples of `lr`. The lower that of the ramps, the smoother a network."""
+    """The other rates are multiples of `lr`. A low one for the ramps keeps a network smooth."""
 
     architecture: Architecture
     epochs: int

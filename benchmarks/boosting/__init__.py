@@ -1,0 +1,1 @@
+"""The default recipe for tables, beside CatBoost's and LightGBM's defaults."""
