@@ -1,4 +1,4 @@
-"""The two estimators: from the user's targets to a column for each output, and back."""
+"""The two MLPs: from the user's targets to a column for each output, and back."""
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
@@ -14,7 +14,8 @@ from sklearn.utils.validation import validate_data
 from hotloop import _checks as checks
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array, checked_row_weights
-from hotloop.sklearn._perceptron import FEATURES, Perceptron, unmasked
+from hotloop.sklearn._arrays import unmasked
+from hotloop.sklearn._perceptron import FEATURES, Perceptron
 
 
 def _validated(owner: Perceptron, X: Any, y: Any, is_first: bool, **options: Any) -> Any:

@@ -1,24 +1,20 @@
 """An estimator's fitted attributes, and the model behind them."""
 
-import math
 import weakref
 from abc import abstractmethod
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from sklearn.utils import gen_batches
 
 from hotloop import nn
-from hotloop._backends.memory import require_host_memory
 from hotloop._model import arrays
 from hotloop._model.arrays import Array
 from hotloop._model.model import Model, learner_of, real_of
 from hotloop._model.state import Arrays
+from hotloop.sklearn._arrays import dense_blocks
 from hotloop.sklearn._objective import Head, head_for
 from hotloop.sklearn._parameters import ACTIVATIONS, Parameters
 
-_DENSE_VALUES_AT_ONCE = 1 << 24
 # Apart from the estimators, whose pickles therefore hold only plain arrays and no device.
 _models: weakref.WeakKeyDictionary[Any, tuple[object, Model]] = weakref.WeakKeyDictionary()
 
@@ -77,13 +73,5 @@ class Fitted(Parameters):
         self.coefs_, self.intercepts_ = [each.T.copy() for each in values[::2]], values[1::2]
 
     def _outputs_of(self, model: Model, x: Any) -> Array:
-        parts = gen_batches(x.shape[0], max(1, _DENSE_VALUES_AT_ONCE // x.shape[1]))
-        outputs = np.concatenate([model.predict(as_dense(x[part])) for part in parts])
+        outputs = np.concatenate([model.predict(block) for block in dense_blocks(x)])
         return np.exp(outputs) if self.out_activation_ == "exp" else outputs
-
-
-def as_dense(x: Any) -> Any:
-    if not sparse.issparse(x):
-        return x
-    require_host_memory(math.prod(x.shape) * x.dtype.itemsize, "the sparse X as a dense array")
-    return x.toarray(order="C")

@@ -1,4 +1,4 @@
-"""The estimators' parameters, and their checks."""
+"""The MLPs' parameters, and their checks."""
 
 import math
 from collections.abc import Iterable

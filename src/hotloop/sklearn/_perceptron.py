@@ -1,4 +1,4 @@
-"""What the two estimators share: their checks of the data, `fit` and their pickles."""
+"""What the two MLPs share: their checks of the data, `fit` and their pickles."""
 
 import copy
 import itertools
@@ -13,12 +13,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from hotloop._backends.memory import require_host_memory
 from hotloop._errors import InputError
 from hotloop._files import require_known_version
-from hotloop._foreign_arrays import as_numpy, require_unmasked, resolved
 from hotloop._model import arrays
 from hotloop._model.arrays import Array
 from hotloop._model.model import borrowed
+from hotloop.sklearn._arrays import as_dense, unmasked
 from hotloop.sklearn._descent import Descent, Rows
-from hotloop.sklearn._fitted import Fitted, as_dense
+from hotloop.sklearn._fitted import Fitted
 
 FEATURES = {"accept_sparse": ["csr", "csc"], "dtype": (np.float64, np.float32)}
 _PICKLE_VERSION = 1
@@ -108,14 +108,6 @@ class Perceptron(Fitted):
         with borrowed(model):
             model.set_weights(self._weights_for(model))
             return self._outputs_of(model, x)
-
-
-def unmasked(name: str, values: Any) -> Any:
-    """scikit-learn's checks drop a mask, and fail on a tensor with the negative bit."""
-    require_unmasked(name, values)
-    if hasattr(values, "__array__") and not hasattr(values, "columns"):  # a frame has no mask
-        as_numpy(name, values)
-    return resolved(values)
 
 
 def _row_weights(sample_weight: Any, by_class: Array | float, rows: int) -> Array | None:
