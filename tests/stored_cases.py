@@ -24,6 +24,7 @@ from support import joined
 import hotloop as hl
 from hotloop import losses, nn, optim
 from hotloop._model.pacing import Pacer
+from hotloop._tables.train import search
 
 IMAGES, ROWS, LABELS = numbers(16, 2, 6, 6), numbers(16, 3), np.arange(16) % 3
 EVERY_LAYER = [
@@ -258,6 +259,43 @@ def use_estimator(path, device):
     return "float64", actual | {"loss": estimator.loss_curve_, "later weights": estimator.coefs_[0]}
 
 
+SHOPS = {"shop": [f"s{n % 36}" for n in range(72)], "x": numbers(72)}
+SHOP_SALES = np.exp(2 * SHOPS["x"]) + np.arange(72) % 36 / 9
+
+
+def _search(path, device, resume):
+    options = {"effort": 1, "folds": 2, "epochs": 3, "precision": "float64", "threads": 1}
+    data = SHOPS, SHOP_SALES
+    pipeline = hl.train(data, device=device, checkpoint=path, resume=resume, **options)
+    return "float64", {"bounds": np.array(pipeline.predict_interval(SHOPS))[:, :4]}
+
+
+def write_search_checkpoint(path):
+    def one_member(spec, members, *others, train=search.train_members):
+        train(spec, members[:1], *others)
+        raise KeyboardInterrupt
+
+    with (
+        mock.patch.object(search, "train_members", one_member),
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        _search(path, "cpu", resume=False)
+
+
+def write_table_estimator(path):
+    from hotloop.sklearn import TableRegressor
+
+    estimator = TableRegressor(
+        effort=1, folds=2, epochs=3, device="cpu", precision="float32", random_state=0
+    )
+    path.write_bytes(pickle.dumps(estimator.fit(ROWS, TARGETS["regressor"])))
+
+
+def use_table_estimator(path, device):
+    estimator = pickle.loads(path.read_bytes()).set_params(device=device)
+    return "float32", {"bounds": np.array(estimator.predict_interval(ROWS[:4], 0.5))}
+
+
 def write_module(path):
     every_operation.trained("cpu").save(path)
 
@@ -364,6 +402,8 @@ FILES = IN_FORMAT_1 | {
     "model.pickle": (write_pickled_model, use_pickled_model),
     "pipeline.pickle": (write_pickled_pipeline, use_pickled_pipeline),
     "field.safetensors": (write_field, use_field),
+    "search.checkpoint": (write_search_checkpoint, lambda *where: _search(*where, resume=True)),
+    "table-regressor.pickle": (write_table_estimator, use_table_estimator),
 }
 
 

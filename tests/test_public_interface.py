@@ -63,6 +63,8 @@ def samples():
         *(hotloop.torch.Residual(hotloop.torch.QuatNorm()), hotloop.torch.Normalize(0, 1)),
         hotloop.sklearn.MLPClassifier(device="reference").partial_fit(frame, y, classes=[0, 1]),
         hotloop.sklearn.MLPRegressor(device="reference").partial_fit(frame, y),
+        hotloop.sklearn.TableClassifier(effort=1, **options).fit(frame, y),
+        hotloop.sklearn.TableRegressor(effort=1, **options).fit(frame, y),
     ]
     return {type(each): each for each in found}
 

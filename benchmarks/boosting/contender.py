@@ -42,26 +42,32 @@ def _boosted(library: str, folder: Path, target: str, task: str) -> Callable[[],
     def job() -> Answers:
         x = read(folder / "train.csv")
         y = x.pop(target) if task == "regression" else x.pop(target).astype(str)
+        x = x.dropna(axis=1, how="all")
         texts = [name for name in x if not pd.api.types.is_numeric_dtype(x[name])]
         types = {name: x[name].astype("category").dtype for name in texts}
 
         def prepared(frame: Any) -> Any:
+            frame = frame[x.columns]
             if library == "catboost":
-                return frame.astype(dict.fromkeys(texts, object)).fillna(dict.fromkeys(texts, "?"))
+                return frame.fillna(dict.fromkeys(texts, "?"))
             return frame.astype(types).set_axis(range(frame.shape[1]), axis=1)
 
         own = {"cat_features": texts, "allow_writing_files": False} if library == "catboost" else {}
         model = kind(verbose=0 if own else -1, **own).fit(prepared(x), y)
         answer = model.predict if task == "regression" else model.predict_proba
-        return answer(prepared(read(folder / "test.csv"))), None, lambda row: answer(prepared(row))
+        return (
+            answer(prepared(read(folder / "test.csv", dict.fromkeys(texts, str)))),
+            None,
+            lambda row: answer(prepared(row)),
+        )
 
     return job
 
 
-def read(path: Path) -> Any:
+def read(path: Path, types: Any = None) -> Any:
     import pandas as pd
 
-    return pd.read_csv(path, keep_default_na=False, na_values=[""])
+    return pd.read_csv(path, keep_default_na=False, na_values=[""], dtype=types)
 
 
 def main(library: str, place: str, target: str, task: str, device: str) -> None:
@@ -76,7 +82,9 @@ def main(library: str, place: str, target: str, task: str, device: str) -> None:
     cpu_seconds, ended = time.process_time() - began, time.time()
     with Path("/proc/self/status").open() as status:
         peak = 1024 * int(next(line for line in status if line.startswith("VmHWM")).split()[1])
-    test, row_seconds = read(folder / "test.csv"), []
+    types = read(folder / "train.csv").dtypes
+    texts = [name for name, kind in types.items() if kind.kind == "O"]
+    test, row_seconds = read(folder / "test.csv", dict.fromkeys(texts, str)), []
     for row in (test.iloc[[n]] for n in range(min(_SINGLE_ROWS, len(test)))):
         began = time.perf_counter()
         predict(row)

@@ -123,7 +123,7 @@ class Recipe:
         fixed = Overrides(epochs, batch_size, None if self.lr is None else float(self.lr))
         where, precision = Where(self.device, self.threads), self.precision
         return SearchRecipe(
-            options, fixed, self.class_weight, self.schedule, where, precision, self.seed
+            options, fixed, self.class_weight, self.schedule, where, precision, int(self.seed)
         )
 
     def _on_table(

@@ -19,6 +19,7 @@ from hotloop._model.overwriting import FileStatus, identify, unfinished_beside
 from hotloop._model.state import Arrays
 from hotloop._tables.train.epochs import Outcome
 from hotloop._tables.train.search import Search
+from hotloop._tables.train.settings import MOST_EFFORT, Overrides, Setting, restored_setting
 from hotloop._terminal import warn
 
 _LEAST_SECONDS_BETWEEN = 5.0
@@ -26,20 +27,20 @@ _MOST_FRACTION_OF_TIME = 0.05
 _WEIGHTS = "weights."
 
 
-def search_recipe(search: Search) -> dict[str, Any]:
-    """What a resumed search must share."""
+def search_recipe(search: Search, effort: int | None, fixed: Overrides) -> dict[str, Any]:
+    """What a resumed search must share. It takes the file's settings, whatever its own would be."""
     spec = search.spec
     arrays = (each[: spec.folds.count] for each in spec.arrays.values())
     return {
         "folds": len(spec.folds.folds),
         "seed": search.seed,
-        "effort": len(search.settings),
+        "effort": effort,
+        **fixed._asdict(),
         "metric": search.metric,
         "schedule": spec.schedule,
         "patience": spec.patience,
         "data": json_digest([zlib.crc32(np.ascontiguousarray(each).data) for each in arrays]),
         "split": json_digest([each.validation.stop for each in spec.folds.folds]),
-        "list of settings": json_digest(search.settings),
     }
 
 
@@ -50,7 +51,12 @@ class SearchCheckpoint:
     """
 
     def __init__(
-        self, path: PathLike, search: Search, describe: Callable[[], dict[str, Any]], resume: bool
+        self,
+        path: PathLike,
+        search: Search,
+        recipe: dict[str, Any],
+        describe: Callable[[], dict[str, Any]],
+        resume: bool,
     ) -> None:
         writable_target(path)
         existing, beside = identify(path), unfinished_beside(path)
@@ -58,7 +64,7 @@ class SearchCheckpoint:
         has_begun_beside = identify(beside) is not FileStatus.NOTHING
         self._working = beside if existing is FileStatus.FINISHED or has_begun_beside else path
         self._path, self._search, self._describe = path, search, describe
-        self._recipe = search_recipe(search)
+        self._recipe = recipe
         if resume:
             self._read(beside if has_begun_beside else path)
         self._kept = len(search.outcomes)
@@ -76,11 +82,23 @@ class SearchCheckpoint:
                 raise mismatch(path, f"that run's {name} was different")
         by_member: dict[str, Arrays] = {}
         with model_file.damage_reported(path):
+            self._search.begin(self._settings((contents.run or {})["settings"]))
             for name, array in contents.run_arrays.items():
                 number, _, own = name.partition(".")
                 by_member.setdefault(number, {})[own] = array
             for number, arrays in by_member.items():
                 self._search.outcomes[int(number)] = self._outcome(int(number), arrays)
+
+    def _settings(self, stored: Any) -> list[Setting]:
+        checks.integer("the number of settings", len(stored), high=MOST_EFFORT)
+        settings, spec = list(map(restored_setting, stored)), self._search.spec
+        for setting in settings:
+            own = setting.architecture
+            lacks_ramps = own.bins and not spec.inputs.ramp_count(own.bins)
+            lacks_floor = own.is_exponential and spec.outputs.floor is None
+            if lacks_ramps or lacks_floor or setting.batch_size != spec.batch_size:
+                raise InputError("its settings do not fit the table")
+        return settings
 
     def _outcome(self, number: int, arrays: Arrays) -> Outcome:
         members, outputs = self._search.members, self._search.spec.outputs
@@ -117,7 +135,7 @@ class SearchCheckpoint:
             own = {"best_epoch": np.array([best_epoch]), "deviations": deviations}
             own |= {_WEIGHTS + n: array for n, array in weights.items() if number in with_weights}
             arrays |= {f"{number}.{n}": a for n, a in (own | {"history": history}).items()}
-        run = {"search": self._recipe, "status": status.value}
+        run = {"search": self._recipe, "settings": search.settings, "status": status.value}
         contents = Contents(search.snapshot(search.shares()), self._describe())
         try:
             model_file.write(path, replace(contents, run=run, run_arrays=arrays))

@@ -77,8 +77,8 @@ class SearchRecipe:
         """`reading` is for the `validation` table."""
         classes, options = whole.classes, self.options
         metric = options.checked_metric(len(classes or ()))
-        if options.effort is not None:
-            checks.integer("effort", options.effort, high=MOST_EFFORT)
+        effort = options.effort
+        effort = None if effort is None else checks.integer("effort", effort, high=MOST_EFFORT)
         executor = checked_executor(options.executor)
         # It checks the device, and finds the type of its numbers.
         probe = Model([nn.Dense(1)], 1, precision=self.precision, **self.where._asdict())
@@ -100,8 +100,7 @@ class SearchRecipe:
 
         inputs = Inputs.of([code for code, _ in table.starts], rows.x, BINS)
         outputs = Outputs.of(y, len(classes or ()), weights)
-        effort, device = options.effort, probe.device
-        settings = chosen_settings(inputs, outputs, folds.count, device, effort, self.fixed)
+        settings = chosen_settings(inputs, outputs, folds.count, probe.device, effort, self.fixed)
         spec = SearchSpec(
             x,
             _in_fold_order(y, folds),
@@ -126,6 +125,8 @@ class SearchRecipe:
             notes=whole.table.notes,
             source=source if keeps_table else None,
             search=search,
+            effort=effort,
+            fixed=self.fixed,
             executor=executor,
             row_weights=whole.weights_of(ordered),
             is_scored=validation is None or held_out is not None,

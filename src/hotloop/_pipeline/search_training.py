@@ -20,6 +20,7 @@ from hotloop._tables.importance import most_first
 from hotloop._tables.train.outputs import Outputs
 from hotloop._tables.train.scores import scores_of
 from hotloop._tables.train.search import Search
+from hotloop._tables.train.settings import Overrides
 
 
 @dataclass(kw_only=True)
@@ -30,6 +31,8 @@ class SearchTraining(Training):
     """
 
     search: Search
+    effort: int | None  # as it was asked for
+    fixed: Overrides
     executor: Any
     row_weights: Array | None  # without those of the classes
     is_scored: bool
@@ -54,7 +57,10 @@ class SearchTraining(Training):
 
     def identity(self) -> list[object]:
         held_out = super().identity()[2] if self.held_out else None
-        return [search_recipe(self.search), self.pipeline._describe(), held_out, self.is_scored]
+        return [self._recipe(), self.pipeline._describe(), held_out, self.is_scored]
+
+    def _recipe(self) -> dict[str, Any]:
+        return search_recipe(self.search, self.effort, self.fixed)
 
     def run(
         self,
@@ -68,7 +74,9 @@ class SearchTraining(Training):
             search.spec = replace(search.spec, patience=checks.integer("patience", patience))
         stored = None
         if checkpoint is not None:
-            stored = SearchCheckpoint(checkpoint, search, pipeline._describe, resume)
+            stored = SearchCheckpoint(
+                checkpoint, search, self._recipe(), pipeline._describe, resume
+            )
         self._train(stored, is_wanted(progress))
         pipeline.model = model_of(search.snapshot(search.shares()), search.spec.where)
         pipeline.history = search.history()

@@ -4,7 +4,7 @@ A pipeline refuses a batch whose numbers or categories are mostly unlike those o
 of a cross-validation by time or by group may well be such a batch, so here that is a warning.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,20 +12,15 @@ import numpy as np
 from scipy import sparse
 
 from hotloop._data.dataset import Part
-from hotloop._data.scaling import warn_of_clipping
-from hotloop._data.wording import abridged, quoted
 from hotloop._model.arrays import Array
 from hotloop._model.model import real_of
 from hotloop._pipeline.pipeline import Pipeline
-from hotloop._tables.encode.column_codes import ColumnCode, measured
 from hotloop._tables.encode.encoder import TableEncoder
-from hotloop._tables.encode.new_rows import warn_of_unseen
+from hotloop._tables.encode.new_rows import check_columns, warn_of_unseen
 from hotloop._tables.encode.plain_rows import MOST_ROWS, plain_inputs
 from hotloop._tables.read.few_rows import few_rows
-from hotloop._tables.read.meaning import Cells
 from hotloop._tables.read.options import Reading
 from hotloop._tables.read.typed import read_frame
-from hotloop._terminal import warn
 from hotloop.sklearn._arrays import dense_blocks
 from hotloop.sklearn._table_features import columns_of
 from hotloop.sklearn._table_messages import flags_as_parameters
@@ -49,25 +44,7 @@ def _inputs(encoder: TableEncoder, used: dict[str, Any], reading: Reading, real:
     table = read_frame("X", list(used), list(used.values()), reading)
     table = replace(table, lines=(rows := np.arange(len(table))))
     cells = encoder._cells(table, dict(zip(used, table.columns, strict=True)), reading, None)
-    _warn_of_unusual_values([code for code in encoder.columns if code.width], cells)
+    check_columns([code for code, _ in encoder.starts], cells, rows, refuses=False)
     inputs, unseen = encoder.inputs(cells, rows, real, keeps_table=False)
     warn_of_unseen(unseen)
     return inputs
-
-
-def _warn_of_unusual_values(codes: Sequence[ColumnCode], cells: Mapping[str, Cells]) -> None:
-    def counted(count: int, code: ColumnCode) -> list[str]:
-        return [f"{count:,} in {quoted(code.name)}"] if count else []
-
-    clipped, gaps = [], []
-    for code in codes:
-        if code.kind == "category":
-            is_missing = cells[code.name].categories[0] < 0
-        else:
-            is_missing = np.isnan(values := measured(cells[code.name], code.kind))
-            if code.bounds and code.kind == "number":
-                clipped += counted(len(code.bounds.beyond(values)), code)
-        gaps += [] if code.has_flag else counted(int(is_missing.sum()), code)
-    warn_of_clipping(clipped)
-    if gaps:
-        warn(f"missing values, of which training had none, are taken as average: {abridged(gaps)}")

@@ -22,14 +22,10 @@ _MOST_COPIES = 1000  # in all; beyond that, copying rows would cost time that we
 
 
 class Samples(TrainingTable):
-    """Every row is a sample: none is a total, and no target is too far from the others."""
-
     def __init__(
         self, table: Table, reading: Reading, roles: Roles, task: str, weights: Array | None
     ) -> None:
-        # Format 1 had neither of those rules, but had no bounds for outliers either.
-        super().__init__(table, reading, roles, task, as_format_1=True)
-        self._is_bounded = True
+        super().__init__(table, reading, roles, task, has_only_samples=True)
         if weights is not None:  # not as a column, which the pipeline would expect of arrays
             self.weights, self.rows = weights, self.rows[weights[self.rows] > 0]
 

@@ -91,9 +91,17 @@ class TrainingTable:
     """
 
     def __init__(
-        self, table: Table, reading: Reading, roles: Roles, task: str | None, as_format_1: bool
+        self,
+        table: Table,
+        reading: Reading,
+        roles: Roles,
+        task: str | None,
+        as_format_1: bool = False,
+        has_only_samples: bool = False,
     ) -> None:
-        table = table if as_format_1 else without_footer(table)
+        """If it `has_only_samples`, no row is a total, and no target is too far from the others."""
+        has_only_samples |= as_format_1
+        table = table if has_only_samples else without_footer(table)
         self.table, self._reading, self._is_bounded = table, reading, not as_format_1
         self._roles = roles.by_column(table)
         if len(table.columns) - sum(role in _LEFT_OUT for role in self._roles.values()) < 2:
@@ -111,7 +119,7 @@ class TrainingTable:
         self.classes = find_table_classes(targets, task)
         self.y, self.rows = target_values(targets, self.classes)
         self._read_row_roles(roles.of_rows(table))
-        if not (self.classes or as_format_1):
+        if not (self.classes or has_only_samples):
             refuse_outliers(targets, self.y, self.rows)
 
     def _read_row_roles(self, places: dict[str, int]) -> None:

@@ -16,8 +16,10 @@ from hotloop._terminal import warn
 MANY_ROWS = 20
 
 
-def check_columns(codes: Sequence[ColumnCode], cells: Mapping[str, Cells], rows: Indices) -> None:
-    """Refuses one that is written in another way, and tells of cells that training never had."""
+def check_columns(
+    codes: Sequence[ColumnCode], cells: Mapping[str, Cells], rows: Indices, refuses: bool = True
+) -> None:
+    """Tells of cells that training never had, and `refuses` a column in another unit or coding."""
     gaps, clipped = [], []
     for code, own in ((code, cells[code.name]) for code in codes):
 
@@ -26,12 +28,13 @@ def check_columns(codes: Sequence[ColumnCode], cells: Mapping[str, Cells], rows:
             return [f"{len(some):,} in {quoted(own.column.name)} from {where}"] * bool(where)
 
         if code.kind == "category":
-            _refuse_other_categories(code, own)
+            if refuses:
+                _refuse_other_categories(code, own)
             is_missing = own.categories[0][rows] < 0
         else:
             is_missing = np.isnan(values := measured(own, code.kind)[rows])
             if code.bounds and code.kind == "number":
-                if problem := code.bounds.other_unit(values):
+                if refuses and (problem := code.bounds.other_unit(values)):
                     row = int(rows[np.argsort(np.abs(values))[np.count_nonzero(~is_missing) // 2]])
                     cure = "or pass --missing if it stands for a missing value"
                     raise own.table.fault(own.column, row, f"{problem}; {cure}")

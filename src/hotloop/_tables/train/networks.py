@@ -11,8 +11,6 @@ from hotloop._tables.train.features import Features, Inputs
 from hotloop._tables.train.outputs import Outputs
 from hotloop._tables.train.settings import EMBEDDING_WIDTH, Architecture
 
-_ACTIVATIONS = {"relu": nn.ReLU(), "silu": nn.SiLU()}
-
 
 def _dropout(p: float) -> list[nn.Layer]:
     return [nn.Dropout(p)] if p else []
@@ -22,14 +20,14 @@ class Perceptron(nn.Module):
     """From `Features`. The ramps' weights start at zero, so it starts out smooth."""
 
     def __init__(self, architecture: Architecture, inputs: Inputs, outputs: int) -> None:
-        width, depth, bins, activation, dropout, input_dropout, _ = architecture
+        width, depth, bins, dropout, input_dropout, _ = architecture
         if inputs.ids:
             count = sum(inputs.id_counts)
             self.categories = nn.Embedding(count, EMBEDDING_WIDTH, init=nn.init.Normal(0.02))
         if inputs.ramp_count(bins):
             self.ramps = nn.Dense(width, bias=False, init=nn.init.Uniform(0))
         self.first = nn.Sequential(*_dropout(input_dropout), nn.Dense(width))
-        between = [_ACTIVATIONS[activation], *_dropout(dropout)]
+        between = [nn.ReLU(), *_dropout(dropout)]
         hidden = [*between, nn.Dense(width)] * (depth - 1)
         self.rest = nn.Sequential(*hidden, *between, nn.Dense(outputs))
 

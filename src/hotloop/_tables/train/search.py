@@ -38,11 +38,16 @@ class Choice(NamedTuple):
 class Search:
     """`outcomes` has the finished members by their numbers, and is all of its progress."""
 
-    def __init__(self, spec: SearchSpec, settings: Sequence[Setting], metric: str, seed: int):
-        self.spec, self.settings, self.metric, self.seed = spec, settings, metric, seed
+    def __init__(
+        self, spec: SearchSpec, settings: Sequence[Setting], metric: str, seed: int
+    ) -> None:
+        self.spec, self.metric, self.seed, self._folds = spec, metric, seed, spec.folds.folds
+        self.begin(settings)
+
+    def begin(self, settings: Sequence[Setting]) -> None:
+        spec, folds, self.settings = self.spec, self._folds, settings
         self.outcomes: dict[int, Outcome] = {}
         self._choice: tuple[list[int], Choice] | None = None
-        self._folds = folds = spec.folds.folds
         self.members = [
             self._member(position * len(folds) + index, setting, fold)
             for position, setting in enumerate(settings)

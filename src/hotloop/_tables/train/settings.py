@@ -3,16 +3,19 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hotloop import _checks as checks
 from hotloop import optim
+from hotloop._errors import InputError
 from hotloop._tables.train.features import Inputs
 from hotloop._tables.train.outputs import Outputs
 
 EMBEDDING_WIDTH = 8
 MOST_EFFORT = 1000
+_WIDEST, _DEEPEST = 4096, 16
 
 
 class Architecture(NamedTuple):
@@ -21,13 +24,12 @@ class Architecture(NamedTuple):
     width: int
     depth: int
     bins: int
-    activation: str = "relu"
     dropout: float = 0
     input_dropout: float = 0
     is_exponential: bool = False  # if the target is skewed
 
     def __str__(self) -> str:
-        parts = [f"{self.depth} layers of {self.width} with {self.activation}"]
+        parts = [f"{self.depth} layers of {self.width}"]
         parts += [f"{self.bins} bins"] * bool(self.bins)
         parts += [f"dropout {self.dropout}"] * bool(self.dropout)
         parts += [f"input dropout {self.input_dropout}"] * bool(self.input_dropout)
@@ -52,6 +54,25 @@ class Setting(NamedTuple):
         return f"{self.architecture}, {rates}, {self.epochs:,} epochs"
 
 
+def restored_setting(stored: Any) -> Setting:
+    """From the nested lists that JSON makes of one."""
+    (width, depth, bins, *dropouts, is_exponential), epochs, *rates, batch_size = stored
+    dropout, input_dropout = (checks.fraction("a dropout", each) for each in dropouts)
+    architecture = Architecture(
+        checks.integer("a width", width, high=_WIDEST),
+        checks.integer("a depth", depth, high=_DEEPEST),
+        checks.integer("the bins", bins, low=0),
+        dropout,
+        input_dropout,
+        checks.flag("is_exponential", is_exponential),
+    )
+    lr, decay, ramps, ramp_decay, scale, embedding = checks.vector("the rates", rates, low=0)
+    if not (ramps and embedding):
+        raise InputError("a setting has a rate of 0")
+    epochs, batch_size = (checks.integer("a length", each) for each in (epochs, batch_size))
+    return Setting(architecture, epochs, lr, decay, ramps, ramp_decay, scale, embedding, batch_size)
+
+
 class Overrides(NamedTuple):
     """What the user has fixed for all settings."""
 
@@ -60,12 +81,30 @@ class Overrides(NamedTuple):
     lr: float | None
 
 
+_SHALLOW = Architecture(64, 2, 24)
+_MIDDLE = Architecture(96, 3, 24, is_exponential=True)
+_WIDE = Architecture(256, 3, 24, is_exponential=True)
+_DEEP = Architecture(128, 4, 48, dropout=0.05)
+_NOISY = Architecture(64, 3, 24, dropout=0.1, input_dropout=0.1, is_exponential=True)
+# Drawn settings that did well together, the best alone first: see "Tables" in docs/benchmarks.md.
 _ON_CPU = [
-    Setting(Architecture(64, 2, 24), 16, 0.024, 0.03, 0.23, 0.12, 4, 1),
-    Setting(Architecture(64, 3, 8), 32, 0.01, 0.2, 0.04, 0.8, 2, 1),
-    Setting(Architecture(64, 3, 24, "relu", 0.1, 0.1), 32, 0.03, 0.22, 0.07, 0.9, 2, 1),
+    Setting(_MIDDLE, 28, 0.01, 0.3, 0.08, 1.3, 3.7, 1.8),
+    Setting(_MIDDLE, 28, 0.0087, 0.1, 0.57, 0.73, 2.7, 0.28),
+    Setting(_SHALLOW, 24, 0.0092, 0.74, 0.25, 1.7, 3.0, 0.18),
 ]
-_ON_GPU = _ON_CPU
+_ON_GPU = [
+    Setting(_WIDE, 60, 0.0052, 0.11, 0.35, 1.8, 5.5, 0.42),
+    Setting(_SHALLOW, 24, 0.0092, 0.74, 0.25, 1.7, 3.0, 0.18),
+    Setting(_SHALLOW, 24, 0.0095, 0.12, 0.076, 2.6, 4.7, 1.6),
+    Setting(_SHALLOW, 60, 0.029, 0.81, 0.4, 0.74, 3.2, 0.26),
+    Setting(_DEEP, 24, 0.0058, 0.74, 0.06, 0.74, 5.7, 0.44),
+    Setting(_DEEP, 60, 0.008, 0.39, 0.18, 1.0, 2.4, 0.73),
+    Setting(_WIDE, 24, 0.006, 0.14, 0.044, 0.74, 2.8, 0.54),
+    Setting(_MIDDLE, 60, 0.024, 0.27, 0.087, 2.1, 3.2, 0.1),
+    Setting(_MIDDLE, 60, 0.0089, 0.72, 0.11, 2.4, 2.0, 0.69),
+    Setting(_DEEP, 24, 0.0052, 0.17, 0.53, 1.2, 4.1, 2.0),
+    Setting(_NOISY, 14, 0.046, 0.52, 0.036, 0.62, 4.5, 1.2),
+]
 BINS = {each.architecture.bins for each in (*_ON_CPU, *_ON_GPU)}
 _USUAL_ROWS = 20_000  # a longer table gets fewer epochs
 _FEWEST_EPOCHS = 4
