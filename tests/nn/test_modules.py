@@ -321,7 +321,7 @@ def test_other_mistakes_are_named():
     for network, message in (
         ([lambda x: None], "layer 0 returns nothing"),
         ([lambda x: x.mean()], "first axis must be the batch"),
-        ([nn.ReLU], "not a layer"),
+        ([nn.ReLU], r"not a layer; write ReLU\(...\)"),
         (nn.Module(), "needs a forward method"),
         (module(lambda self, x: self.a(self.a(x)), a=layer), r"a.weight would need shape \(3, 3\)"),
         (module(lambda self, x: x if self.training else x[:, :1]), "other shapes in training"),

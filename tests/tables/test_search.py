@@ -302,3 +302,8 @@ TEN = {"x": np.linspace(0.5, 2, 10), "g": ["a", "b"] * 5, "y": ["no"] * 5 + ["ye
 def test_bad_options_are_refused(changes, options, message):
     with pytest.raises(hl.InputError, match=message):
         hl.train(TEN | changes, device="cpu", **options)
+
+
+def test_numbers_near_1e18_are_not_taken_for_amounts_with_a_unit():
+    x = np.linspace(1, 2, 40) * 1e18
+    assert hl.train({"x": x, "y": x / 1e18}, **QUICK).columns["x"] == "number"
