@@ -53,14 +53,14 @@ def test_a_class_weight_is_a_label_and_a_number(folder):
 
 
 def test_ctrl_c_leaves_a_model_and_resume_finishes_the_search(folder):
-    command = "train", "sales.csv", "--effort", 8, "--epochs", 300, "--device", "cpu", "--out", "n"
+    command = "train", "sales.csv", "--effort", 2, "--epochs", 400, "--device", "cpu", "--out", "n"
     with subprocess.Popen(**python_command("-m", "hotloop", *command), cwd=folder) as process:
         lines = iter(process.stderr)
-        next(line for line in lines if line.startswith("network") and int(line[8:-4]) > 3)
+        next(line for line in lines if line.startswith("network") and int(line[8:-4]) > 2)
         process.send_signal(signal.SIGINT)
         assert "add --resume" in "".join(lines) and process.wait() == 130
     assert hl.load(folder / "n", "cpu").evaluate(folder / "sales.csv")["r2"] > 0.8
     hotloop(*command, "--resume", folder=folder)
-    expected = hl.train(folder / "sales.csv", effort=8, epochs=300, device="cpu")
+    expected = hl.train(folder / "sales.csv", effort=2, epochs=400, device="cpu")
     assert_same_bits(hl.load(folder / "n", "cpu").model.weights(), expected.model.weights())
     assert not (folder / "n.checkpoint").exists()

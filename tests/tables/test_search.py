@@ -5,6 +5,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas
 import pytest
 from sklearn import metrics
 from support import assert_same_bits
@@ -106,6 +107,17 @@ def test_intervals_cover_cheap_and_dear_rows_alike(prices, coverage):
     assert abs(is_covered[is_dear].mean() - is_covered[~is_dear].mean()) < 0.1
 
 
+def test_a_positive_target_has_no_negative_bound():
+    x, y = np.random.default_rng(0).random((2, 300))
+    table = {"x": x, "y": np.where(y < 0.5, 0, x * y)}
+    assert hl.train(table, **QUICK).predict_interval(table, 0.99)[0].min() == 0
+
+
+def test_a_row_of_a_data_frame_is_one_row(prices):
+    frame = pandas.DataFrame(houses(3))
+    assert prices.predict(frame.iloc[1]) == prices.predict(frame.iloc[[1]])
+
+
 def test_intervals_that_cannot_be_had_are_refused(prices):
     row = houses(1)
     for coverage, message in ((90, "such as 0.9"), (0.9999, "allow up to 0.9986")):
@@ -113,7 +125,7 @@ def test_intervals_that_cannot_be_had_are_refused(prices):
             prices.predict_interval(row, coverage)
     with pytest.raises(hl.InputError, match="for a regression"):
         hl.train(coins(40)[0], **QUICK).predict_interval(coins(1)[0])
-    with pytest.raises(hl.InputError, match="train it again"):
+    with pytest.raises(hl.InputError, match="if it had validation rows"):
         hl.train(houses(40), model="mlp:4", validation=0, device="cpu").predict_interval(row)
 
 
@@ -131,12 +143,13 @@ def test_importance_ranks_the_raw_columns(prices):
 
 
 def test_the_order_of_the_rows_does_not_matter_and_nor_does_an_executor():
-    table = coins(200)[0]
-    expected = hl.train(table, **QUICK).model.weights()
+    table = coins(200)[0] | {"on": [f"2024-03-{1 + n % 28:02}" for n in range(200)]}
+    table, options = {"on": table.pop("on"), **table}, QUICK | {"validation": 0.2}
+    expected = hl.train(table, **options).model.weights()
     reversed_table = {name: column[::-1] for name, column in table.items()}
-    assert_same_bits(hl.train(reversed_table, **QUICK).model.weights(), expected)
+    assert_same_bits(hl.train(reversed_table, **options).model.weights(), expected)
     with ThreadPoolExecutor(2) as executor:
-        assert_same_bits(hl.train(table, executor=executor, **QUICK).model.weights(), expected)
+        assert_same_bits(hl.train(table, executor=executor, **options).model.weights(), expected)
 
 
 @pytest.mark.parametrize("options", [{"effort": 1}, {"model": "mlp:32"}])
@@ -185,10 +198,48 @@ def test_by_time_scores_come_from_the_past_and_the_model_sees_the_latest_rows():
     assert hl.train(table, time="day", device="cpu", model="mlp:8").validation["rmse"] > 2
 
 
+def test_by_time_a_trends_score_is_that_of_the_rows_to_come():
+    t = np.arange(1100.0)
+    y = t + np.random.default_rng(0).normal(0, 5, 1100)
+    pipeline = hl.train({"t": t[:1000], "y": y[:1000]}, time="t", device="cpu", effort=1)
+    later = pipeline.evaluate({"t": t[1000:], "y": y[1000:]})["rmse"]
+    assert later < 1.3 * pipeline.validation["rmse"]
+
+
+def test_a_fold_for_each_group_is_scored_at_its_best_epochs_and_has_a_report(tmp_path):
+    x, y = np.random.default_rng(0).normal(size=(2, 401))
+    table = {"x": x, "y": y, "site": np.arange(401) // 100}
+    options = {"group": "site", "categorical": "site", "epochs": 60, "report": tmp_path / "r.html"}
+    pipeline = hl.train(table, **(QUICK | options))
+    assert pipeline.task == "regression" and abs(pipeline.validation["r2"]) < 0.03
+    assert "Importance" in (tmp_path / "r.html").read_text()
+
+
+def test_many_targets_keep_no_intervals_and_so_a_small_file(tmp_path):
+    x = np.random.default_rng(0).normal(size=(200, 2))
+    hl.train((x, x[:, :1] * np.ones(500)), model="mlp:1", epochs=1).save(tmp_path / "model")
+    assert (tmp_path / "model").stat().st_size < 100_000
+
+
+@pytest.mark.variants("cuda")
+@pytest.mark.parametrize("folds", [2, 5])
+def test_every_network_trains_whichever_plan_its_architecture_gets(device, folds, monkeypatch):
+    def checking(search, *arguments, run=search_module.Search.run):
+        run(search, *arguments)
+        losses.extend(outcome.history[-1, 2] for outcome in search.outcomes.values())
+
+    losses, (a, b) = [], np.random.default_rng(0).normal(size=(2, 10_000))
+    monkeypatch.setattr(search_module.Search, "run", checking)
+    hl.train({"a": a, "b": b, "y": a + b}, folds=folds, epochs=3, device=device)
+    assert len(losses) >= 10 * folds and max(losses) < 0.3
+
+
 def test_held_out_rows_are_only_scored():
     table, other = houses(200), houses(50, seed=1)
     pipeline = hl.train(table, validation=other, **QUICK)
     assert pipeline.validation == pipeline.evaluate(other)
+    labels = coins(100)[0]
+    assert "auc" in hl.train(labels, validation=0.3, **QUICK).validation
     unscored = hl.train(table, validation=0, **QUICK)
     assert unscored.validation is None
     assert_same_bits(pipeline.model.weights(), unscored.model.weights())
@@ -288,6 +339,7 @@ TEN = {"x": np.linspace(0.5, 2, 10), "g": ["a", "b"] * 5, "y": ["no"] * 5 + ["ye
         ({}, {"metric": "r2"}, "metric"),
         ({}, {"effort": 2, "model": "mlp"}, "--model names one network"),
         ({}, {"group": "g", "time": "x"}, "either --group or --time"),
+        ({}, {"group": TEN["g"]}, "name of one column"),
         ({}, {"time": "g"}, "dates or numbers"),
         ({"g": [1, None] * 5}, {"time": "g"}, "row 2.*needs its time"),
         ({"g": [1, -1] * 5}, {"weight": "g"}, "row 2.*at least 0"),

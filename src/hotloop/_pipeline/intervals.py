@@ -10,6 +10,7 @@ from hotloop import _checks as checks
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
 
+MOST_TARGETS = 100
 _ROWS_A_KNOT, _MOST_KNOTS = 100, 10
 _MOST_QUANTILES = 1001
 _LEAST_SPREAD = 0.05  # of the mean error
@@ -26,6 +27,7 @@ class Errors:
     knots: tuple[float, ...]
     spreads: tuple[float, ...]
     quantiles: tuple[float, ...]  # evenly, from the least to the largest
+    can_be_negative: bool
 
     @classmethod
     def of(cls, predicted: Array, actual: Array) -> Self:
@@ -36,12 +38,18 @@ class Errors:
         spreads = np.maximum(spreads, _LEAST_SPREAD * spreads.mean() or 1)
         levels = np.linspace(0, 1, min(len(errors), _MOST_QUANTILES))
         quantiles = np.quantile(errors / np.interp(predicted, knots, spreads), levels)
-        return cls(len(errors), *(tuple(each.tolist()) for each in (knots, spreads, quantiles)))
+        at, widths, ratios = (tuple(each.tolist()) for each in (knots, spreads, quantiles))
+        return cls(len(errors), at, widths, ratios, bool(actual.min() < 0))
 
     @classmethod
     def restore(cls, stored: Any) -> Self:
-        lists = (checks.vector(name, stored[name]) for name in ("knots", "spreads", "quantiles"))
-        errors = cls(checks.integer("the rows of the intervals", stored["rows"]), *lists)
+        errors = cls(
+            checks.integer("the rows of the intervals", stored["rows"]),
+            checks.vector("knots", stored["knots"]),
+            checks.vector("spreads", stored["spreads"]),
+            checks.vector("quantiles", stored["quantiles"]),
+            checks.flag("can_be_negative", stored["can_be_negative"]),
+        )
         is_ordered = all(sorted(each) == list(each) for each in (errors.knots, errors.quantiles))
         if not (
             is_ordered and len(errors.knots) == len(errors.spreads) and min(errors.spreads) > 0
@@ -61,10 +69,13 @@ class Errors:
         places = np.linspace(1, self.rows, len(self.quantiles))
         low, high = np.interp([rank, self.rows + 1 - rank], places, self.quantiles)
         spreads = np.interp(predicted, self.knots, self.spreads)
-        return predicted + min(low, 0) * spreads, predicted + max(high, 0) * spreads
+        lower, upper = predicted + min(low, 0) * spreads, predicted + max(high, 0) * spreads
+        return lower if self.can_be_negative else np.maximum(lower, np.minimum(predicted, 0)), upper
 
 
 def errors_of(predicted: Array, actual: Array) -> tuple[Errors, ...]:
-    """For each target."""
+    """For each target; or for none if they are many, as an image's pixels are."""
+    if actual[0].size > MOST_TARGETS:
+        return ()
     pairs = (each.reshape(len(each), -1).astype(np.float64).T for each in (predicted, actual))
     return tuple(map(Errors.of, *pairs))

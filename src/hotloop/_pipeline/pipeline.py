@@ -26,7 +26,7 @@ from hotloop._model.scores import History
 from hotloop._pipeline.encoder import ArrayEncoder
 from hotloop._pipeline.export import write_onnx
 from hotloop._pipeline.image_inputs import arranged, decoded_for_model
-from hotloop._pipeline.intervals import Errors
+from hotloop._pipeline.intervals import MOST_TARGETS, Errors
 from hotloop._pipeline.raw_data import as_dataset, as_inputs, as_rows
 from hotloop._tables.encode.encoder import TableEncoder
 from hotloop._tables.importance import importances
@@ -172,8 +172,9 @@ class Pipeline:
             raise InputError("intervals are for a regression; a classifier has probabilities")
         if not self._errors:
             raise InputError(
-                "this model has no errors on unseen rows to make intervals from; train it again, "
-                "to the end and with validation rows"
+                "this model has no errors on unseen rows to make intervals from. They come with "
+                f"what train returns or saves, if it had validation rows and up to {MOST_TARGETS} "
+                "targets; if its run was stopped, finish that with --resume"
             )
 
     def _interval(self, predicted: Array, coverage: float) -> tuple[Array, Array]:

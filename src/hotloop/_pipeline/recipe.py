@@ -141,7 +141,7 @@ class Recipe:
         if architecture.takes_ids:
             raise _lacks_ids(architecture, f"the columns of {whole.table.name} are standardised")
         classes, fraction = whole.classes, held_fraction(validation)
-        trained, held = split.held_out(whole, fraction, self.seed, not self.as_format_1)
+        trained, held = split.held_out(whole, whole.rows, fraction, self.seed, not self.as_format_1)
         groups = whole.groups(whole.rows) if keeps_table and not self.as_format_1 else None
         encoder = whole.fit(trained)
         new_model = partial(self._model, [], architecture, classes, whole.y[0].size)

@@ -27,7 +27,7 @@ _MOST_FRACTION_OF_TIME = 0.05
 _WEIGHTS = "weights."
 
 
-def search_recipe(search: Search, effort: int | None, fixed: Overrides) -> dict[str, Any]:
+def recipe_of(search: Search, effort: int | None, fixed: Overrides) -> dict[str, Any]:
     """What a resumed search must share. It takes the file's settings, whatever its own would be."""
     spec = search.spec
     arrays = (each[: spec.folds.count] for each in spec.arrays.values())

@@ -84,9 +84,9 @@ class SearchRecipe:
         probe = Model([nn.Dense(1)], 1, precision=self.precision, **self.where._asdict())
         real = real_of(probe)
         fraction = 0 if validation is None else held_fraction(validation)
-        trained, held = split.held_out(whole, fraction, self.seed, by_copies=True)
+        trained, held = split.held_out(whole, split.by_content(whole), fraction, self.seed, True)
         folds = split.in_folds(whole, trained, options.folds, self.seed)
-        table, ordered = whole.fit(trained, embeds=True), folds.order[: folds.count]
+        table, ordered = whole.fit(np.sort(trained), embeds=True), folds.order[: folds.count]
         rows, held_out = whole.parts(table, (ordered, held), real, keeps_table)
         held_out, scored_table = held_out and held_out.take(np.arange(len(held))), whole.table
         if not is_fraction(validation):
@@ -99,7 +99,7 @@ class SearchRecipe:
         weights = whole.weights_of(ordered, self._class_weight(metric))
 
         inputs = Inputs.of([code for code, _ in table.starts], rows.x, BINS)
-        outputs = Outputs.of(y, len(classes or ()), weights)
+        outputs = Outputs.of(y, len(classes or ()), weights, folds)
         settings = chosen_settings(inputs, outputs, folds.count, probe.device, effort, self.fixed)
         spec = SearchSpec(
             x,

@@ -1,6 +1,7 @@
 """The default for tables: a pipeline whose model is the ensemble that a search finds."""
 
 import time
+import zlib
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from hotloop._model.model import borrowed, model_of
 from hotloop._model.progress import CountingBar, is_wanted
 from hotloop._pipeline.intervals import errors_of
 from hotloop._pipeline.pipeline import Pipeline
-from hotloop._pipeline.search_checkpoint import SearchCheckpoint, search_recipe
+from hotloop._pipeline.search_checkpoint import SearchCheckpoint, recipe_of
 from hotloop._pipeline.training import Training
 from hotloop._tables.importance import most_first
 from hotloop._tables.train.outputs import Outputs
@@ -56,11 +57,12 @@ class SearchTraining(Training):
         return choice.values
 
     def identity(self) -> list[object]:
-        held_out = super().identity()[2] if self.held_out else None
+        arrays = self.pipeline._encode(self.held_out) if self.held_out else ()
+        held_out = [zlib.crc32(np.ascontiguousarray(each).data) for each in arrays]
         return [self._recipe(), self.pipeline._describe(), held_out, self.is_scored]
 
     def _recipe(self) -> dict[str, Any]:
-        return search_recipe(self.search, self.effort, self.fixed)
+        return recipe_of(self.search, self.effort, self.fixed)
 
     def run(
         self,
@@ -77,41 +79,43 @@ class SearchTraining(Training):
             stored = SearchCheckpoint(
                 checkpoint, search, self._recipe(), pipeline._describe, resume
             )
-        self._train(stored, is_wanted(progress))
-        pipeline.model = model_of(search.snapshot(search.shares()), search.spec.where)
-        pipeline.history = search.history()
-        if scaling := pipeline._encoder.target_scaling:
-            targets = self.rows.targets[search.spec.folds.scored]
-            pipeline._errors = errors_of(scaling.undo(self._out_of_fold), targets)
-        if self.is_scored:
-            pipeline.validation = self.scores()
+        try:
+            self._train(stored, is_wanted(progress))
+            pipeline.model = model_of(search.snapshot(search.shares()), search.spec.where)
+            pipeline.history = search.history()
+            if scaling := pipeline._encoder.target_scaling:
+                targets = self.rows.targets[search.spec.folds.scored]
+                pipeline._errors = errors_of(scaling.undo(self._out_of_fold), targets)
+            pipeline.validation = self.scores() if self.is_scored else None
+        except BaseException:
+            if stored:
+                stored.write_unfinished()
+            raise
         if stored:
             stored.finish()
         self.seconds = time.perf_counter() - began
         return pipeline
 
     def _train(self, stored: SearchCheckpoint | None, shows_progress: bool) -> None:
+        def report(done: float, total: int) -> None:
+            bar.count(done, total)
+            if stored:
+                stored.write_if_due()
+
         with (
             CountingBar("network", shows_progress) as bar,
             borrowed(self.pipeline.model) as learner,
         ):
-
-            def report(done: float, total: int) -> None:
-                bar.count(done, total)
-                if stored:
-                    stored.write_if_due()
-
-            try:
-                self.search.run(learner.engine.backend, self.executor, report)
-            except BaseException:
-                if stored:
-                    stored.write_unfinished()
-                raise
+            self.search.run(learner.engine.backend, self.executor, report)
 
     def scores(self) -> dict[str, float]:
-        if self.held_out:
-            return self.pipeline._evaluate(self.held_out)
-        return self._scores_of(self._out_of_fold, self.search.spec.folds.scored)
+        if not self.held_out:
+            return self._scores_of(self._out_of_fold, self.search.spec.folds.scored)
+        scores, pipeline = self.pipeline._evaluate(self.held_out), self.pipeline
+        if not pipeline.classes:
+            return scores
+        logits, y = self.outputs(pipeline, slice(None)), pipeline._targets(self.held_out)
+        return scores_of(logits, y, None, True) | scores
 
     def _scores_of(self, outputs: Array, rows: slice) -> dict[str, float]:
         weights = None if self.row_weights is None else self.row_weights[rows]
@@ -123,7 +127,9 @@ class SearchTraining(Training):
         if self.held_out:
             return super().baseline()
         spec, count = self.search.spec, len(self.rows.x)
-        outputs = Outputs.of(spec.y[:count], len(self.pipeline.classes or ()), self.row_weights)
+        outputs = Outputs.of(
+            spec.y[:count], len(self.pipeline.classes or ()), self.row_weights, spec.folds
+        )
         trivial = np.broadcast_to(outputs.baseline, self._out_of_fold.shape)
         return self._scores_of(trivial, spec.folds.scored)
 
@@ -142,12 +148,15 @@ class SearchTraining(Training):
         """Each fold's networks on the rows that they did not train on."""
         if self.held_out:
             return super().importance()
-        search, own, by_fold = self.search, self.pipeline, []
+        search, own, rises = self.search, self.pipeline, dict[str, float]()
         for index, (_, rows) in enumerate(search.spec.folds.folds):
-            model = model_of(search.snapshot(search.in_fold(index)), search.spec.where)
-            part = self.rows.take(np.arange(rows.start, rows.stop))
-            by_fold.append(Pipeline._of(own._encoder, model, own._table)._importance(part))
-        return most_first({n: float(np.mean([each[n] for each in by_fold])) for n in by_fold[0]})
+            if len(rows) > 1:  # or it has nothing to shuffle
+                model = model_of(search.snapshot(search.in_fold(index)), search.spec.where)
+                part = self.rows.take(np.arange(rows.start, rows.stop))
+                in_fold = Pipeline._of(own._encoder, model, own._table)._importance(part)
+                share = len(rows) / len(self._out_of_fold)
+                rises = {name: rises.get(name, 0) + share * rise for name, rise in in_fold.items()}
+        return most_first(rises)
 
     def _rows_text(self, folds: int | None) -> str:
         own = self.search.spec.folds

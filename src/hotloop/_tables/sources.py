@@ -67,6 +67,8 @@ def table_to_predict(data: Any, encoder: TableEncoder, reading: Reading) -> Tabl
 
 def part_to_predict(data: Any, encoder: TableEncoder, reading: Reading, real: Any) -> Part:
     """The model's inputs."""
+    if getattr(data, "ndim", None) == 1 and encoder.starts[0][0].name in getattr(data, "index", ()):
+        data = [data.to_dict()]  # a row of a pandas table
     columns = few_rows(data, MOST_ROWS) if encoder.has_header and reading == Reading() else None
     if columns and (x := plain_inputs(encoder, columns, real)) is not None:
         return Part("the data", x, None)

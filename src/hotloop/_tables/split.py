@@ -36,9 +36,16 @@ class Folds:
         return slice(self.folds[0].validation.start, self.count)
 
 
-def held_out(table: TrainingTable, fraction: float, seed: int, by_copies: bool) -> list[Indices]:
+def by_content(table: TrainingTable) -> Indices:
+    """Its rows, in an order that follows from what they hold."""
+    return np.asarray(table.rows[np.argsort(table.row_hashes(table.rows), kind="stable")])
+
+
+def held_out(
+    table: TrainingTable, rows: Indices, fraction: float, seed: int, by_copies: bool
+) -> list[Indices]:
     """The rows that train, and those that only score."""
-    rows, name = table.rows, table.table.name
+    name = table.table.name
     if not fraction:
         return [rows, rows[:0]]
     if table.times is not None:
@@ -53,10 +60,8 @@ def held_out(table: TrainingTable, fraction: float, seed: int, by_copies: bool) 
 
 
 def in_folds(table: TrainingTable, rows: Indices, wanted: int | None, seed: int) -> Folds:
-    """They follow from what the rows hold, and not from their order in the table."""
     if wanted is not None:
         wanted = checks.integer("folds", wanted, low=2, high=MOST_FOLDS)
-    rows = rows[np.argsort(table.row_hashes(rows), kind="stable")]
     if table.times is not None:
         return _by_time(table, rows[np.argsort(table.times[rows], kind="stable")], wanted)
     strata = table.y[rows] if table.classes else None
@@ -71,7 +76,8 @@ def in_folds(table: TrainingTable, rows: Indices, wanted: int | None, seed: int)
         for start, end in zip(starts, ends, strict=True)
     )
     order = np.concatenate([rows, rows[: starts[-1]]])
-    return Folds(order, len(rows), tuple(folds), (places // count % PARTS)[by_fold])
+    parts = (places // count + places % count) % PARTS
+    return Folds(order, len(rows), tuple(folds), parts[by_fold])
 
 
 def _fold_count(wanted: int | None, most: int, fact: str) -> int:

@@ -40,6 +40,7 @@ class CudaProgram(Program):
     def __init__(
         self, backend: Backend, gpu: Gpu, graph: Graph, capacity: int, storage: Storage, plan: Plan
     ) -> None:
+        assert storage.members == 1, "only the resident plan runs several members"
         # Started first, so that it overlaps the upload of the data, and other programs' compiling.
         self._cubins = {
             source: compiler.compile_soon(source, gpu.capability) for source in plan.sources

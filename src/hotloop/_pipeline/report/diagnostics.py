@@ -31,7 +31,8 @@ def importance(training: Training) -> list[Markup]:
     if len(columns) > _MOST_COLUMNS:
         advice = "It would take long for so many columns; call the pipeline's importance."
         return [heading, tag("p", advice)]
-    rises = list(training.importance().items())[:_SHOWN_COLUMNS]
+    if not (rises := list(training.importance().items())[:_SHOWN_COLUMNS]):
+        return []
     most = max(rises[0][1], np.finfo(float).tiny)
 
     def bar(rise: float) -> Markup:

@@ -1,5 +1,6 @@
 """A table to train on, with the part that each column plays."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +16,7 @@ from hotloop._sweep.copies import copy_groups, example_hashes
 from hotloop._tables.describe import decisions, row_roles
 from hotloop._tables.describe.matching import find_columns
 from hotloop._tables.describe.targets import find_table_classes, refuse_outliers, target_values
-from hotloop._tables.encode.column_codes import ColumnCode
+from hotloop._tables.encode.column_codes import ColumnCode, measured
 from hotloop._tables.encode.encoder import TableEncoder
 from hotloop._tables.read.footer import without_footer
 from hotloop._tables.read.meaning import Cells, Neighbours
@@ -57,11 +58,15 @@ class Roles:
     def of_rows(self, table: Table) -> dict[str, int]:
         """The columns of the weights, the groups and the times."""
         if self.group and self.time:
-            raise InputError("give either --group or --time")
+            raise InputError(
+                "give either --group or --time: --time to predict later rows of the same groups, "
+                "or --group to predict other groups"
+            )
         found: dict[str, int] = {}
         for role in _ROW_ROLES:
-            if len(places := find_columns(table, f"--{role}", vars(self)[role])) > 1:
-                raise InputError(f"--{role} takes one column, not {len(places)}")
+            given = vars(self)[role]
+            if len(given) > 1 or len(places := find_columns(table, f"--{role}", given)) > 1:
+                raise InputError(f"--{role} takes the name of one column, which is in the table")
             if places:
                 found[role] = places[0]
         return found
@@ -73,13 +78,13 @@ class Roles:
                 if found.setdefault(place, role) != role:
                     name = quoted(table.columns[place].name)
                     raise InputError(f"{name} is given to both --{found[place]} and --{role}")
-        for role, place in self.of_rows(table).items():
+        for role, place in (of_rows := self.of_rows(table)).items():
             if found.setdefault(place, role) == "target":
                 name = quoted(table.columns[place].name)
                 raise InputError(f"{name} is given to both --target and --{role}")
         if not self.target:
-            taken = ("ignore", *_ROW_ROLES)
-            free = [p for p in range(len(table.columns)) if found.get(p) not in taken]
+            free = [p for p in range(len(table.columns)) if found.get(p) != "ignore"]
+            free = [place for place in free if place not in of_rows.values()]
             found |= dict.fromkeys(free[-1:], "target")
         return found
 
@@ -150,12 +155,15 @@ class TrainingTable:
         return copy_groups(self._telling_columns(rows), self.y[rows])
 
     def row_hashes(self, rows: Indices) -> Indices:
-        return example_hashes(self._telling_columns(rows), self.y[rows])
+        weights = [] if self.weights is None else [self.weights[rows]]
+        return example_hashes(itertools.chain(self._telling_columns(rows), weights), self.y[rows])
 
     def _telling_columns(self, rows: Indices) -> Iterator[Floats]:
         for cells in self._telling_cells:
-            is_category = cells.kind == "category"
-            yield (cells.categories[0].astype(float) if is_category else cells.column.cells)[rows]
+            if cells.kind == "category":
+                yield cells.categories[0][rows].astype(float)
+            else:
+                yield measured(cells, cells.kind)[rows]
 
     @cached_property
     def _telling_cells(self) -> list[Cells]:

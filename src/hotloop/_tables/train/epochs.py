@@ -1,4 +1,4 @@
-"""Chooses a member's epoch, so that no row's prediction depends on that row's own target."""
+"""Chooses a member's epoch: for each row's prediction, by the other rows."""
 
 import math
 from typing import NamedTuple
@@ -44,6 +44,8 @@ class BestEpochs:
         self._member, self._outputs, self._y = member, spec.outputs, spec.y[own]
         self._weights = np.ones(len(rows)) if spec.weights is None else spec.weights[own, 0]
         self._parts = spec.folds.parts[rows.start - first : rows.stop - first]
+        if len(np.unique(self._parts)) == 1:  # a fold of one group has no other rows to choose by
+            self._parts = np.arange(len(rows)) % PARTS
         self._least = np.full(PARTS + 1, math.inf)  # without each part, and with all
         self._deviations = np.zeros((len(rows), len(spec.outputs.baseline)), np.float32)
         self._parameters: Array | None = None

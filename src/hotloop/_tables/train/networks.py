@@ -40,7 +40,7 @@ class Perceptron(nn.Module):
         return self.rest(h + self.ramps(features["ramps"]) if "ramps" in features else h)
 
 
-class Member(nn.Module):
+class Single(nn.Module):
     """One network, as it trains."""
 
     def __init__(self, architecture: Architecture, inputs: Inputs, outputs: Outputs) -> None:
@@ -55,7 +55,7 @@ class Member(nn.Module):
 
 def member_network(architecture: Architecture, inputs: Inputs, outputs: Outputs) -> Network:
     loss = outputs.poisson_deviance if architecture.is_exponential else _usual_loss(outputs)
-    return traced_network(Member(architecture, inputs, outputs), inputs.width, loss)
+    return traced_network(Single(architecture, inputs, outputs), inputs.width, loss)
 
 
 def _usual_loss(outputs: Outputs) -> str:

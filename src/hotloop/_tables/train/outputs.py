@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from hotloop._model.arrays import Array
+from hotloop._tables.split import Folds
 
 _LEAST_SKEW = 1
 _FLOOR_MARGIN = 0.05  # in deviations, below the least target
@@ -22,17 +23,23 @@ class Outputs:
     baseline: Array  # the logarithms of the classes' shares, or the targets' means
     limits: tuple[Array, Array] | None = None  # of a regression's targets
     floor: float | None = None
+    is_clipped: bool = False  # to the limits
 
     @classmethod
-    def of(cls, y: Array, classes: int, weights: Array | None) -> Self:
+    def of(cls, y: Array, classes: int, weights: Array | None, folds: Folds) -> Self:
+        """By time, no answer may draw on the range or the mean of later rows."""
+        known = slice(folds.scored.start if folds.is_by_time else None)
+        if weights is not None:
+            weights = weights[known] if weights[known].any() else None
         if classes:
-            totals = np.bincount(y[:, 0].astype(np.intp), weights, classes)
+            totals = np.bincount(y[known, 0].astype(np.intp), weights, classes)
             shares = np.maximum(totals / totals.sum(), 0.01 / len(y))  # of one without a row here
-            return cls(np.log(shares))
-        mean = np.average(y.astype(np.float64), axis=0, weights=weights)
+            return cls(np.log(shares).astype(y.dtype))
+        mean = np.average(y[known].astype(np.float64), axis=0, weights=weights)
         is_skewed = y.shape[1] == 1 and np.mean(y.astype(np.float64) ** 3) > _LEAST_SKEW
         floor = float(y.min()) - _FLOOR_MARGIN if is_skewed else None
-        return cls(mean, (y.min(axis=0), y.max(axis=0)), floor)
+        limits = y.min(axis=0), y.max(axis=0)
+        return cls(mean.astype(y.dtype), limits, floor, not folds.is_by_time)
 
     @property
     def are_classes(self) -> bool:
@@ -49,7 +56,7 @@ class Outputs:
 
     def final(self, deviations: Any) -> Any:
         values = deviations + self.baseline
-        return values if self.limits is None else np.clip(values, *self.limits)
+        return np.clip(values, *self.limits) if self.limits and self.is_clipped else values
 
     def poisson_deviance(self, raw: Any, y: Any) -> Any:
         """Least at the mean, and near it the squared error; but large targets do not rule it."""

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from hotloop._backends.interface import Backend
@@ -16,6 +17,7 @@ from hotloop._tables.train.members import Member, SearchSpec, alike
 from hotloop._tables.train.settings import Architecture
 from hotloop._tables.train.worker import Steps, Worker
 
+_MANY_MEMBERS = 1 << 16
 # It gets the outcomes that are new, and how many more members' work is under way.
 Report = Callable[[Mapping[int, Outcome], float], None]
 
@@ -61,11 +63,14 @@ class Trainer:
         for architecture, member in {m.setting.architecture: m for m in members}.items():
             shared = Steps(spec, member)
             layout = backend.layout(shared.network.parameters.values())
-            own, width = backend.sweep_workers(
-                shared.training.graph, spec.batch_size, layout, len(members)
+            workers_for = partial(
+                backend.sweep_workers, shared.training.graph, spec.batch_size, layout
             )
-            self._steps[architecture] = shared, min(width, counts[architecture])
-            backends = max(own, backends, key=len)
+            own, width = workers_for(counts[architecture])
+            self._steps[architecture] = shared, width
+            # As for very many, so that each member has one thread, whatever the cores.
+            backends = max(workers_for(_MANY_MEMBERS)[0], backends, own, key=len)
+        backends = backends[: len(members)]
         self._workers = [Worker(each, spec, sources, self._steps) for each in backends]
         self.at_once = max(len(backends), *(width for _, width in self._steps.values()))
 

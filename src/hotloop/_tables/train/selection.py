@@ -13,7 +13,7 @@ from hotloop._tables.train.scores import scores_of
 
 _ROUNDS = 12
 _MOST_SETTINGS = 8
-_VALUES_THAT_CHOOSE, _FEWEST_ROWS_THAT_CHOOSE = 1 << 20, 20_000
+_VALUES_THAT_CHOOSE, _FEWEST_ROWS_THAT_CHOOSE = 1 << 21, 5000
 # What the deviations from the baseline may be multiplied by. The first of equals is taken.
 _SCALES = np.array([1, *np.arange(0.95, 0.04, -0.05), 0.01, *np.arange(1.05, 2, 0.05)], np.float32)
 
@@ -34,7 +34,7 @@ class _Rows:
         return _Rows(self.deviations[:, rows], self.y[rows], self.weights[rows], self.outputs)
 
     def losses(self, deviations: Array) -> Array:
-        values = self.outputs.final(deviations).astype(np.float32)
+        values = self.outputs.final(deviations)
         return np.asarray(self.outputs.row_losses(values, self.y) @ self.weights)
 
     def ranks(self, deviations: Array, metric: str) -> list[tuple[float, float]]:
@@ -56,7 +56,9 @@ def select(
     metric: str,
 ) -> Selection:
     """`deviations` has each setting's for the rows of `y`."""
-    most_rows = max(_FEWEST_ROWS_THAT_CHOOSE, _VALUES_THAT_CHOOSE // len(deviations))
+    most_rows = max(
+        _FEWEST_ROWS_THAT_CHOOSE, _VALUES_THAT_CHOOSE // (len(deviations) * len(outputs.baseline))
+    )
     sample = slice(None, None, -(-len(y) // most_rows))
     weights = np.ones(len(y), np.float32) if weights is None else weights[:, 0]
     stacked = np.stack([each[sample] for each in deviations])
