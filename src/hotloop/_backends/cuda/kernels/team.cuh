@@ -236,8 +236,14 @@ struct Product {
 };
 
 #if CAPABILITY >= 80
-template <bool kForward, int kCount, int kDepth, class Team, class Weight, class ForEach>
-INLINE void add_stashed(TensorFragments, Team team, Weight weight, int first, ForEach for_each) {
+template <bool kForward, int kWidth, int kTeam, class Weight, class... Products>
+INLINE void multiply_stashed(TensorFragments, TeamRows<kTeam> team, Weight weight,
+                             Products... products) {
+  constexpr int kCount = Share<kWidth, kTeam>::kFragments;
+  constexpr int kDepth = fragments_for((decltype(products.left)::kWidth, ...));
+  const int first = Share<kWidth, kTeam>::first();
+  const auto for_each = [&](auto visit) { (visit(products), ...); };
+  for_each([&](auto each) { begin_sums(each.result.fragments, moved_to(each.start, first)); });
 #pragma unroll
   for (int k = 0; k < kDepth; ++k) {
     Fragment<typename Weight::Element> right[kCount];
@@ -257,8 +263,14 @@ INLINE void add_stashed(TensorFragments, Team team, Weight weight, int first, Fo
 #endif
 
 // From the stash a lane can load any column of its rows, so no shuffle is needed.
-template <bool kForward, int kCount, int kDepth, class Team, class Weight, class ForEach>
-INLINE void add_stashed(PlainFragments, Team team, Weight weight, int first, ForEach for_each) {
+template <bool kForward, int kWidth, int kTeam, class Weight, class... Products>
+INLINE void multiply_stashed(PlainFragments, TeamRows<kTeam> team, Weight weight,
+                             Products... products) {
+  constexpr int kCount = Share<kWidth, kTeam>::kFragments;
+  constexpr int kDepth = fragments_for((decltype(products.left)::kWidth, ...));
+  const int first = Share<kWidth, kTeam>::first();
+  const auto for_each = [&](auto visit) { (visit(products), ...); };
+  for_each([&](auto each) { begin_sums(each.result.fragments, moved_to(each.start, first)); });
 #pragma unroll 1
   for (int k = 0; k < kDepth; ++k) {
 #pragma unroll(sizeof...(Products) * kCount > 4 ? 2 : 8)
@@ -277,16 +289,6 @@ INLINE void add_stashed(PlainFragments, Team team, Weight weight, int first, For
       });
     }
   }
-}
-
-template <bool kForward, int kWidth, class Unit, int kTeam, class Weight, class... Products>
-INLINE void multiply_stashed(Unit unit, TeamRows<kTeam> team, Weight weight, Products... products) {
-  constexpr int kCount = Share<kWidth, kTeam>::kFragments;
-  constexpr int kDepth = fragments_for((decltype(products.left)::kWidth, ...));
-  const int first = Share<kWidth, kTeam>::first();
-  const auto for_each = [&](auto visit) { (visit(products), ...); };
-  for_each([&](auto each) { begin_sums(each.result.fragments, moved_to(each.start, first)); });
-  add_stashed<kForward, kCount, kDepth>(unit, team, weight, first, for_each);
 }
 
 // The one at that index, without an array in memory.
