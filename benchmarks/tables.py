@@ -25,7 +25,7 @@ def run_some(self, most, original=pacing.Pacer.run_some):
     os._exit(0)
 
 pacing.Pacer.run_some = run_some
-hl.train(sys.argv[1], device=sys.argv[2])
+hl.train(sys.argv[1], model="mlp", device=sys.argv[2])
 """
 
 

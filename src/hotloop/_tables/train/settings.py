@@ -108,6 +108,8 @@ _ON_GPU = [
 BINS = {each.architecture.bins for each in (*_ON_CPU, *_ON_GPU)}
 _USUAL_ROWS = 20_000  # a longer table gets fewer epochs
 _FEWEST_EPOCHS = 4
+# A longer run shrinks its weights no more in all, since the decays were chosen on short tables.
+_MOST_DECAYING_STEPS = 4000
 _BATCH_SIZES = {1500: 32, 4000: 64, 50_000: 128, 200_000: 256, math.inf: 512}  # up to so many rows
 _MOST_FLOPS = {"cpu": 4e12, "cuda": 2e14}  # that the default effort may take
 
@@ -146,11 +148,15 @@ def _for_table(
     bins = own.bins if inputs.ramp_count(own.bins) else 0
     epochs = max(_FEWEST_EPOCHS, round(setting.epochs * min(1, _USUAL_ROWS / rows) ** 0.3))
     batch_size = next(size for most, size in _BATCH_SIZES.items() if rows <= most)
+    epochs, batch_size = fixed.epochs or epochs, min(fixed.batch_size or batch_size, rows)
+    relief = min(1, _MOST_DECAYING_STEPS / (epochs * rows / batch_size))
     return setting._replace(
         architecture=own._replace(bins=bins, is_exponential=own.is_exponential and is_skewed),
         lr=setting.lr if fixed.lr is None else fixed.lr,
-        epochs=fixed.epochs or epochs,
-        batch_size=min(fixed.batch_size or batch_size, rows),
+        weight_decay=setting.weight_decay * relief,
+        ramp_decay=setting.ramp_decay * relief,
+        epochs=epochs,
+        batch_size=batch_size,
     )
 
 
