@@ -260,7 +260,8 @@ def use_estimator(path, device):
 
 
 SHOPS = {"shop": [f"s{n % 36}" for n in range(72)], "x": numbers(72)}
-SHOP_SALES = np.exp(2 * SHOPS["x"]) + np.arange(72) % 36 / 9
+# Skewed, and without a function whose last bit differs between machines.
+SHOP_SALES = 99 / (3 + np.arange(72) * 5 % 72) + np.arange(72) % 36 / 8
 
 
 def _search(path, device, resume):

@@ -103,7 +103,7 @@ DEFINITIONS = {
     ),
     "multiple of 4 features": lambda: build([nn.QuatNorm()]),
     "mean has 2 values": lambda: build([nn.Normalize([1, 2], 1)]),
-    "layer 0 is <class": lambda: build([nn.ReLU]),
+    "layer 0 is the class": lambda: build([nn.ReLU]),
     "1 to 1,000 layers, not 0": lambda: build([]),
     "1 to 1,000 layers, not 1,001": lambda: build([nn.ReLU()] * 1001),
     "at most 16,777,216 values": lambda: build([nn.ReLU()], (2**20, 2**20)),
