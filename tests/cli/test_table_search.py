@@ -64,3 +64,12 @@ def test_ctrl_c_leaves_a_model_and_resume_finishes_the_search(folder):
     expected = hl.train(folder / "sales.csv", effort=2, epochs=400, device="cpu")
     assert_same_bits(hl.load(folder / "n", "cpu").model.weights(), expected.model.weights())
     assert not (folder / "n.checkpoint").exists()
+
+
+def test_a_search_on_dask_gives_the_local_model(folder):
+    distributed = pytest.importorskip("distributed")
+    command = "train", "sales.csv", "--effort", 1, "--device", "cpu", "--out", "remote"
+    with distributed.LocalCluster(n_workers=1, dashboard_address=None, host="127.0.0.1") as cluster:
+        hotloop(*command, "--scheduler", cluster.scheduler_address, folder=folder)
+    expected = hl.train(folder / "sales.csv", effort=1, device="cpu")
+    assert_same_bits(hl.load(folder / "remote", "cpu").model.weights(), expected.model.weights())

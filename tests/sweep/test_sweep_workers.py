@@ -173,7 +173,9 @@ def test_only_unfinished_members_are_trained_again(device, tmp_path, monkeypatch
     time.sleep(0.2)  # another worker may still be writing
     damaged, *whole = tmp_path.glob("member-*")
     # Up to eight members were under way, on a GPU's streams.
-    assert len(whole) >= (17 if device == "cpu" else 11) and hl.load(whole[0], "cpu").input_shape == (5,)
+    assert len(whole) >= (17 if device == "cpu" else 11) and hl.load(
+        whole[0], "cpu"
+    ).input_shape == (5,)
     damaged.write_bytes(b"")
     with pytest.raises(hl.FileError, match=r"unfinished sweep.*resume=True"):
         sweep(device, checkpoint=tmp_path)
