@@ -19,7 +19,7 @@ from benchmarks.boosting.generated import COLUMNS, generated_table
 
 LIBRARIES = ("hotloop", "catboost", "lightgbm")
 _GENERATED_TEST_ROWS = 50_000
-_NEARLY_SOLVED = 0.01  # a log loss of CatBoost's below this makes ratios meaningless
+_NEARLY_SOLVED = 0.02  # a log loss of CatBoost's below this makes ratios meaningless
 
 
 class Result(NamedTuple):
