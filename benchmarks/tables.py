@@ -14,15 +14,15 @@ COLUMNS = 50
 _ROWS_AT_ONCE = 20_000
 # `hl.train`, stopped once its first steps have run.
 _START = """
-import json, os, sys, time
+import json, sys, time
 import hotloop as hl
 from hotloop._model import pacing
 
 def run_some(self, most, original=pacing.Pacer.run_some):
     original(self, most)
     peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
-    os.write(1, json.dumps([time.time(), 1024 * int(peak.split()[1])]).encode() + b"\\n")
-    os._exit(0)
+    print(json.dumps([time.time(), 1024 * int(peak.split()[1])]))
+    sys.exit()
 
 pacing.Pacer.run_some = run_some
 hl.train(sys.argv[1], model="mlp", device=sys.argv[2])
@@ -46,7 +46,7 @@ def start_up(path: Path, device: str, cache: str | None = None) -> tuple[float, 
     environment |= {"HOTLOOP_CACHE_DIR": cache} if cache else {}
     began, command = time.time(), [sys.executable, "-c", _START, str(path), device]
     done = subprocess.run(command, env=environment, check=True, capture_output=True)
-    started, peak = json.loads(done.stdout.splitlines()[0])  # each thread may have written one
+    started, peak = json.loads(done.stdout)
     return started - began, peak
 
 
