@@ -21,11 +21,11 @@ from hotloop._model import pacing
 def run_some(self, most, original=pacing.Pacer.run_some):
     original(self, most)
     peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
-    print(json.dumps([time.time(), 1024 * int(peak.split()[1])]))
+    print(json.dumps([time.time(), 1024 * int(peak.split()[1])]), flush=True)
     sys.exit()
 
 pacing.Pacer.run_some = run_some
-hl.train(sys.argv[1], model="mlp", device=sys.argv[2])
+hl.train(sys.argv[1], device=sys.argv[2])
 """
 
 
@@ -46,7 +46,7 @@ def start_up(path: Path, device: str, cache: str | None = None) -> tuple[float, 
     environment |= {"HOTLOOP_CACHE_DIR": cache} if cache else {}
     began, command = time.time(), [sys.executable, "-c", _START, str(path), device]
     done = subprocess.run(command, env=environment, check=True, capture_output=True)
-    started, peak = json.loads(done.stdout)
+    started, peak = json.JSONDecoder().raw_decode(done.stdout.decode())[0]  # the first thread's
     return started - began, peak
 
 

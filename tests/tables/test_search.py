@@ -198,6 +198,34 @@ def test_by_time_scores_come_from_the_past_and_the_model_sees_the_latest_rows():
     assert hl.train(table, time="day", device="cpu", model="mlp:8").validation["rmse"] > 2
 
 
+@pytest.mark.parametrize("diverging", [1, 5])
+def test_a_network_that_diverges_on_all_rows_is_left_out(diverging, monkeypatch):
+    def failing(spec, members, backend, executor, report, train=search_module.train_members):
+        lost = [each.number for each in members if not each.rows.validation][:diverging]
+
+        def spoiled(new, under_way):
+            empty = {n: new[n]._replace(weights={}, best_epoch=0) for n in lost if n in new}
+            report(new | empty, under_way)
+
+        train(spec, members, backend, executor, spoiled)
+
+    day = np.arange(1500)
+    table = {"day": day, "y": np.random.default_rng(0).normal(size=1500) + 4 * (day >= 1400)}
+    monkeypatch.setattr(search_module, "train_members", failing)
+    if diverging == 5:
+        with pytest.raises(hl.DivergenceError, match="latest rows"):
+            hl.train(table, time="day", device="cpu", effort=1)
+    else:
+        assert hl.train(table, time="day", device="cpu", effort=1).predict({"day": 1480})[0] > 2
+
+
+def test_validation_rows_that_all_weigh_nothing_are_refused():
+    day = np.arange(300)
+    table = {"day": day, "y": np.where(day < 200, np.array(["a", "b"])[day % 2], "c")}
+    with pytest.raises(hl.InputError, match="class_weight is 0 for all 60 rows"):
+        hl.train(table, time="day", class_weight={"c": 0}, model="mlp:4", device="cpu")
+
+
 def test_by_time_a_trends_score_is_that_of_the_rows_to_come():
     t = np.arange(1100.0)
     y = t + np.random.default_rng(0).normal(0, 5, 1100)

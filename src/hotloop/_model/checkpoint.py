@@ -4,7 +4,7 @@ import functools
 import json
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -49,8 +49,43 @@ class Stored(NamedTuple):
     averages: Arrays
 
 
-class Checkpoint:
+class RunFiles:
     """A finished run at `path` stays until this one, which is kept beside it, has finished."""
+
+    def __init__(self, path: PathLike, existing: FileStatus, resume: bool, pause: float) -> None:
+        """Writing is due after at least `pause` seconds, and takes a small part of the time."""
+        require_usable(path, existing, resume)
+        beside = unfinished_beside(path)
+        has_begun_beside = identify(beside) is not FileStatus.NOTHING
+        self._working = beside if existing is FileStatus.FINISHED or has_begun_beside else path
+        self.path, self.latest = path, beside if has_begun_beside else path
+        self._pause, self._due = pause, time.monotonic() + pause
+
+    def read(self) -> Contents | None:
+        """None if a run was killed before it could write one."""
+        if is_vacant(self.latest):
+            warn(f"there is no {self.latest}, so the run starts anew")
+            return None
+        return model_file.read(self.latest)
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def write(self, contents: Callable[[], Contents], status: FileStatus) -> None:
+        began, is_finished = time.monotonic(), status is FileStatus.FINISHED
+        try:
+            model_file.write(self.path if is_finished else self._working, contents())
+            if is_finished and self._working != self.path:
+                with accessing(self._working, "remove") as superseded:
+                    superseded.unlink(missing_ok=True)
+        finally:
+            pause = (time.monotonic() - began) / _MOST_FRACTION_OF_TIME
+            self._due = time.monotonic() + max(self._pause, pause)
+
+
+class Checkpoint:
+    """Of one network's run."""
 
     def __init__(
         self,
@@ -61,9 +96,9 @@ class Checkpoint:
         resume: bool,
     ) -> None:
         writable_target(path)
-        self._path, self._learner, self._encoder = path, learner, encoder
+        self._learner, self._encoder = learner, encoder
         self._averages = config.average is not None
-        existing, beside = identify(path), unfinished_beside(path)
+        existing = identify(path)
         if (
             existing is FileStatus.RUNNING
             and (header := model_file.read_header(path))
@@ -73,9 +108,7 @@ class Checkpoint:
                 header.run, config.steps, config.patience
             )
             existing = FileStatus.FINISHED if is_over else existing
-        require_usable(path, existing, resume)
-        has_begun_beside = identify(beside) is not FileStatus.NOTHING
-        self._working = beside if existing is FileStatus.FINISHED or has_begun_beside else path
+        self._files = RunFiles(path, existing, resume, _LEAST_SECONDS_BETWEEN)
         self._holds_finished, backend = existing is FileStatus.FINISHED, learner.engine.backend
         self._finished_steps: int | None = None  # of the finished run that is resumed
         self._start = learner.snapshot()
@@ -96,7 +129,6 @@ class Checkpoint:
             "monitor": [config.monitor, config.maximize],
             "average": config.average,
         }
-        self._due = time.monotonic() + _LEAST_SECONDS_BETWEEN
 
     @property
     def patience(self) -> int | None:
@@ -105,12 +137,9 @@ class Checkpoint:
         return patience
 
     def read(self) -> Stored | None:
-        """None if a run was killed before it could write one."""
-        path = self._path if identify(self._working) is FileStatus.NOTHING else self._working
-        if is_vacant(path):
-            warn(f"there is no {path}, so the run starts anew")
+        path, contents = self._files.latest, self._files.read()
+        if contents is None:
             return None
-        contents = model_file.read(path)
         if "search" in (contents.run or {}):
             raise mismatch(path, "that run was a table's search, and this one trains one network")
         with model_file.damage_reported(path):
@@ -131,7 +160,7 @@ class Checkpoint:
                 then, now = (None if v == ENDLESS_PATIENCE else v for v in (stored[name], value))
                 change = "" if is_opaque or then == now else f" ({then}, and now {now})"
                 raise mismatch(path, f"that run's {name} was different{change}")
-        if self._holds_finished and path == self._path:
+        if self._holds_finished and path == self._files.path:
             self._finished_steps = train_state.steps
         train_state.best_parameters = (
             self._learner.engine.state.packed_weights(best) if best else None
@@ -145,21 +174,10 @@ class Checkpoint:
 
     @property
     def is_due(self) -> bool:
-        return time.monotonic() >= self._due
+        return self._files.is_due
 
     def write(self, train_state: TrainState, status: FileStatus = FileStatus.RUNNING) -> None:
-        began = time.monotonic()
-        try:
-            contents = self._contents(train_state, status)
-            model_file.write(
-                self._path if status is FileStatus.FINISHED else self._working, contents
-            )
-            if status is FileStatus.FINISHED and self._working != self._path:
-                with accessing(self._working, "remove") as superseded:
-                    superseded.unlink(missing_ok=True)
-        finally:
-            pause = (time.monotonic() - began) / _MOST_FRACTION_OF_TIME
-            self._due = time.monotonic() + max(_LEAST_SECONDS_BETWEEN, pause)
+        self._files.write(lambda: self._contents(train_state, status), status)
 
     def try_to_write(
         self, train_state: TrainState, status: FileStatus = FileStatus.RUNNING

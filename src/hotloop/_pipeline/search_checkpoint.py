@@ -1,21 +1,19 @@
 """A table's search that is under way, in a pipeline's file. docs/file-format.md has the format."""
 
-import time
 import zlib
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from hotloop import _checks as checks
 from hotloop._errors import FileError, InputError
-from hotloop._files import PathLike, accessing, is_vacant, writable_target
+from hotloop._files import PathLike, writable_target
 from hotloop._model import model_file
 from hotloop._model.arrays import Array
-from hotloop._model.checkpoint import json_digest, mismatch, require_usable
+from hotloop._model.checkpoint import RunFiles, json_digest, mismatch
 from hotloop._model.model_file import Contents
-from hotloop._model.overwriting import FileStatus, identify, unfinished_beside
+from hotloop._model.overwriting import FileStatus, identify
 from hotloop._model.state import Arrays
 from hotloop._tables.train.epochs import Outcome
 from hotloop._tables.train.search import Search
@@ -23,7 +21,6 @@ from hotloop._tables.train.settings import MOST_EFFORT, Overrides, Setting, rest
 from hotloop._terminal import warn
 
 _LEAST_SECONDS_BETWEEN = 5.0
-_MOST_FRACTION_OF_TIME = 0.05
 _WEIGHTS = "weights."
 
 
@@ -45,10 +42,7 @@ def recipe_of(search: Search, effort: int | None, fixed: Overrides) -> dict[str,
 
 
 class SearchCheckpoint:
-    """A finished run at `path` stays until this one, which is kept beside it, has finished.
-
-    `describe` gives the pipeline's encoder.
-    """
+    """`describe` gives the pipeline's encoder."""
 
     def __init__(
         self,
@@ -59,22 +53,13 @@ class SearchCheckpoint:
         resume: bool,
     ) -> None:
         writable_target(path)
-        existing, beside = identify(path), unfinished_beside(path)
-        require_usable(path, existing, resume)
-        has_begun_beside = identify(beside) is not FileStatus.NOTHING
-        self._working = beside if existing is FileStatus.FINISHED or has_begun_beside else path
-        self._path, self._search, self._describe = path, search, describe
-        self._recipe = recipe
-        if resume:
-            self._read(beside if has_begun_beside else path)
+        self._files = RunFiles(path, identify(path), resume, _LEAST_SECONDS_BETWEEN)
+        self._search, self._recipe, self._describe = search, recipe, describe
+        if resume and (contents := self._files.read()):
+            self._restore(self._files.latest, contents)
         self._kept = len(search.outcomes)
-        self._due = time.monotonic() + _LEAST_SECONDS_BETWEEN
 
-    def _read(self, path: PathLike) -> None:
-        if is_vacant(path):
-            warn(f"there is no {path}, so the run starts anew")
-            return
-        contents = model_file.read(path)
+    def _restore(self, path: PathLike, contents: Contents) -> None:
         if not isinstance(stored := (contents.run or {}).get("search"), dict):
             raise mismatch(path, "that run trained one network, and this one is a search")
         for name, value in self._recipe.items():
@@ -112,38 +97,33 @@ class SearchCheckpoint:
         return Outcome(weights, epoch, deviations, history)
 
     def write_if_due(self) -> None:
-        if time.monotonic() >= self._due:
+        if self._files.is_due:
             self.write_unfinished()
 
     def write_unfinished(self) -> None:
         if len(self._search.outcomes) > self._kept and self._search.shares():
-            self._write(self._working, FileStatus.RUNNING, set(self._search.outcomes))
+            self._write(FileStatus.RUNNING, set(self._search.outcomes))
 
     def finish(self) -> None:
         """Only the chosen members' weights are still needed."""
         search = self._search
         in_folds = (search.in_fold(index) for index in range(len(search.spec.folds.folds)))
         chosen = {member.number for shares in (search.shares(), *in_folds) for member, _ in shares}
-        if self._write(self._path, FileStatus.FINISHED, chosen) and self._working != self._path:
-            with accessing(self._working, "remove") as superseded:
-                superseded.unlink(missing_ok=True)
+        self._write(FileStatus.FINISHED, chosen)
 
-    def _write(self, path: PathLike, status: FileStatus, with_weights: set[int]) -> bool:
+    def _write(self, status: FileStatus, with_weights: set[int]) -> None:
         """A disk that is full should neither end the run nor lose its result."""
-        began, search, arrays = time.monotonic(), self._search, dict[str, Array]()
+        try:
+            self._files.write(lambda: self._contents(status, with_weights), status)
+            self._kept = len(self._search.outcomes)
+        except FileError as error:
+            warn(f"{error}; the last checkpoint stays")
+
+    def _contents(self, status: FileStatus, with_weights: set[int]) -> Contents:
+        search, arrays = self._search, dict[str, Array]()
         for number, (weights, best_epoch, deviations, history) in search.outcomes.items():
             own = {"best_epoch": np.array([best_epoch]), "deviations": deviations}
             own |= {_WEIGHTS + n: array for n, array in weights.items() if number in with_weights}
             arrays |= {f"{number}.{n}": a for n, a in (own | {"history": history}).items()}
         run = {"search": self._recipe, "settings": search.settings, "status": status.value}
-        contents = Contents(search.snapshot(search.shares()), self._describe())
-        try:
-            model_file.write(path, replace(contents, run=run, run_arrays=arrays))
-        except FileError as error:
-            warn(f"{error}; the last checkpoint stays")
-            return False
-        finally:
-            pause = (time.monotonic() - began) / _MOST_FRACTION_OF_TIME
-            self._due = time.monotonic() + max(_LEAST_SECONDS_BETWEEN, pause)
-        self._kept = len(search.outcomes)
-        return True
+        return Contents(search.snapshot(search.shares()), self._describe(), run, arrays)

@@ -8,7 +8,6 @@ import numpy as np
 from hotloop import _checks as checks
 from hotloop import nn
 from hotloop._backends.memory import require_host_memory
-from hotloop._data.dataset import Part
 from hotloop._data.scaling import Scaling
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
@@ -22,7 +21,9 @@ from hotloop._pipeline.training import TableSource
 from hotloop._sweep.dispatch import checked_executor
 from hotloop._tables import split
 from hotloop._tables.describe.training_table import TrainingTable
+from hotloop._tables.encode.encoder import TableEncoder
 from hotloop._tables.read.options import Reading
+from hotloop._tables.read.table import Indices
 from hotloop._tables.sources import tables_to_score
 from hotloop._tables.split import Folds
 from hotloop._tables.train.features import Inputs
@@ -87,18 +88,17 @@ class SearchRecipe:
         trained, held = split.held_out(whole, split.by_content(whole), fraction, self.seed, True)
         folds = split.in_folds(whole, trained, options.folds, self.seed)
         table, ordered = whole.fit(np.sort(trained), embeds=True), folds.order[: folds.count]
-        rows, held_out = whole.parts(table, (ordered, held), real, keeps_table)
-        held_out, scored_table = held_out and held_out.take(np.arange(len(held))), whole.table
+        x, held_x = _encoded(whole, table, folds, held, real, keeps_table)
+        rows, scored_table = whole.part(ordered, x[: folds.count]), whole.table
+        held_out = whole.part(held, held_x) if len(held) else None
         if not is_fraction(validation):
             scored_table, targets = tables_to_score(validation, table, reading)
             held_out, held = table.rows_to_score(scored_table, targets, reading, classes, real)
-        x = _in_fold_order(rows.x, folds)
-        rows = Part(rows.name, x[: folds.count], rows.y)
         encoder = ArrayEncoder(None, classes, None if classes else Scaling.fit(rows.targets))
         y = whole.y[ordered, None].astype(real) if classes else encoder.targets(rows.targets, real)
         weights = whole.weights_of(ordered, self._class_weight(metric))
 
-        inputs = Inputs.of([code for code, _ in table.starts], rows.x, BINS)
+        inputs = Inputs.of(table.starts, rows.x, BINS)
         outputs = Outputs.of(y, len(classes or ()), weights, folds)
         settings = chosen_settings(inputs, outputs, folds.count, probe.device, effort, self.fixed)
         spec = SearchSpec(
@@ -138,7 +138,24 @@ class SearchRecipe:
         return "balanced" if is_implied else self.class_weight
 
 
+def _encoded(
+    whole: TrainingTable,
+    encoder: TableEncoder,
+    folds: Folds,
+    held: Indices,
+    real: Any,
+    keeps_table: bool,
+) -> tuple[Array, Array]:
+    """The inputs of `folds.order`, and of the `held` rows. A copy would set the peak of memory."""
+    count, length = folds.count, len(folds.order)
+    require_host_memory(length * encoder.width * np.dtype(real).itemsize, "the rows of the folds")
+    rows = np.concatenate([folds.order[:count], held])
+    x = whole.inputs(encoder, rows, real, keeps_table, room=max(0, length - len(rows)))
+    held_x = x[count : len(rows)].copy()
+    x[count:length] = x[: length - count]
+    return x[:length], held_x
+
+
 def _in_fold_order(array: Array, folds: Folds) -> Array:
     """From the rows that differ, to all of `folds.order`."""
-    require_host_memory(array[0].nbytes * len(folds.order), "the rows of the folds")
     return np.concatenate([array, array[: len(folds.order) - folds.count]])

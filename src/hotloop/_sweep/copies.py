@@ -31,11 +31,10 @@ def copy_groups(inputs: Values, targets: Values) -> Array:
     Values are compared by their bits, so NaNs differ by their payloads, but -0.0 equals 0.0.
     """
     input_hashes, by_chance = _scan(inputs, counts_values=True)
-    hashes = _scan(targets, counts_values=False)[0]
+    hashes = _with_targets(input_hashes, targets)
     own = np.arange(rows := len(hashes))
     if not len(input_hashes):  # without a column, nothing shows a row to be a copy
         return own
-    hashes += _mix(input_hashes, _key(0))
     ordered = np.sort(hashes)
     distinct = 1 + np.count_nonzero(ordered[1:] != ordered[:-1])
     if distinct >= rows or distinct**2 < rows:
@@ -53,8 +52,14 @@ def copy_groups(inputs: Values, targets: Values) -> Array:
 
 def example_hashes(inputs: Values, targets: Values) -> Array:
     """64 bits for each row, which follow from its values alone."""
-    input_hashes, hashes = (_scan(each, counts_values=False)[0] for each in (inputs, targets))
-    return hashes + _mix(input_hashes, _key(0)) if len(input_hashes) else hashes
+    return _with_targets(_scan(inputs, counts_values=False)[0], targets)
+
+
+def _with_targets(input_hashes: Array, targets: Values) -> Array:
+    hashes = _scan(targets, counts_values=False)[0]
+    if len(input_hashes):
+        hashes += _mix(input_hashes, _key(0))
+    return hashes
 
 
 def _equal_rows(hashes: Array) -> tuple[Array, Array]:

@@ -16,7 +16,6 @@ from hotloop._model.arrays import Array
 from hotloop._model.model import real_of
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._tables.encode.encoder import TableEncoder
-from hotloop._tables.encode.new_rows import check_columns, warn_of_unseen
 from hotloop._tables.encode.plain_rows import MOST_ROWS, plain_inputs
 from hotloop._tables.read.few_rows import few_rows
 from hotloop._tables.read.options import Reading
@@ -42,9 +41,6 @@ def encoded_parts(pipeline: Pipeline, x: Any, reading: Reading) -> Iterator[Part
 
 def _inputs(encoder: TableEncoder, used: dict[str, Any], reading: Reading, real: Any) -> Array:
     table = read_frame("X", list(used), list(used.values()), reading)
-    table = replace(table, lines=(rows := np.arange(len(table))))
-    cells = encoder._cells(table, dict(zip(used, table.columns, strict=True)), reading, None)
-    check_columns([code for code, _ in encoder.starts], cells, rows, refuses=False)
-    inputs, unseen = encoder.inputs(cells, rows, real, keeps_table=False)
-    warn_of_unseen(unseen)
-    return inputs
+    table = replace(table, lines=np.arange(len(table)))
+    columns = dict(zip(used, table.columns, strict=True))
+    return encoder.columns_to_predict(table, columns, reading, real, refuses=False).x

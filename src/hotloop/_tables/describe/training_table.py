@@ -12,6 +12,7 @@ from hotloop._data.dataset import Part
 from hotloop._data.scaling import Scaling
 from hotloop._data.wording import abridged, quoted
 from hotloop._errors import InputError
+from hotloop._model.arrays import Array
 from hotloop._sweep.copies import copy_groups, example_hashes
 from hotloop._tables.describe import decisions, row_roles
 from hotloop._tables.describe.matching import find_columns
@@ -71,14 +72,14 @@ class Roles:
                 found[role] = places[0]
         return found
 
-    def by_column(self, table: Table) -> dict[int, str]:
+    def by_column(self, table: Table, of_rows: dict[str, int]) -> dict[int, str]:
         found: dict[int, str] = {}
         for role in (role for role in vars(self) if role not in _ROW_ROLES):
             for place in find_columns(table, f"--{role}", vars(self)[role]):
                 if found.setdefault(place, role) != role:
                     name = quoted(table.columns[place].name)
                     raise InputError(f"{name} is given to both --{found[place]} and --{role}")
-        for role, place in (of_rows := self.of_rows(table)).items():
+        for role, place in of_rows.items():
             if found.setdefault(place, role) == "target":
                 name = quoted(table.columns[place].name)
                 raise InputError(f"{name} is given to both --target and --{role}")
@@ -108,7 +109,7 @@ class TrainingTable:
         has_only_samples |= as_format_1
         table = table if has_only_samples else without_footer(table)
         self.table, self._reading, self._is_bounded = table, reading, not as_format_1
-        self._roles = roles.by_column(table)
+        self._roles = roles.by_column(table, of_rows := roles.of_rows(table))
         if len(table.columns) - sum(role in _LEFT_OUT for role in self._roles.values()) < 2:
             hint = "; if it has more, pass --separator" if len(table.columns) == 1 else ""
             raise InputError(f"{table.name} needs a column of inputs besides the target{hint}")
@@ -123,7 +124,7 @@ class TrainingTable:
         targets = [self._cells[p] for p in sorted(self._roles) if self._roles[p] == "target"]
         self.classes = find_table_classes(targets, task)
         self.y, self.rows = target_values(targets, self.classes)
-        self._read_row_roles(roles.of_rows(table))
+        self._read_row_roles(of_rows)
         if not (self.classes or has_only_samples):
             refuse_outliers(targets, self.y, self.rows)
 
@@ -177,6 +178,11 @@ class TrainingTable:
         weights = weights / weights.max()
         if class_weight is not None:
             weights *= self.class_weights(class_weight)[self.y[rows]]
+        if not weights.any():
+            raise InputError(
+                f"class_weight is 0 for all {len(rows):,} rows on one side of the split between "
+                "training and validation; give their classes a weight above 0"
+            )
         return weights / weights.mean() if np.ptp(weights) else None
 
     def class_weights(self, given: Any) -> Floats:
@@ -223,18 +229,20 @@ class TrainingTable:
             return replace(code, mean=scaling.mean[0], std=scaling.std[0], unit=cells.unit)
         return decisions.decide(cells, rows, cells.wanted, self._is_bounded)
 
+    def inputs(
+        self, encoder: TableEncoder, rows: Indices, real: Any, keeps_table: bool, room: int = 0
+    ) -> Array:
+        cells = {each.column.name: each for each in self._cells.values()}
+        return encoder.inputs(cells, rows, real, keeps_table, room)[0]
+
+    def part(self, rows: Indices, x: Array) -> Part:
+        y = self.y[rows]
+        return Part(self.table.name, x, np.array(self.classes)[y] if self.classes else y)
+
     def parts(
         self, encoder: TableEncoder, split: Sequence[Indices], real: Any, keeps_table: bool
     ) -> tuple[Part, Part | None]:
         """The rows to train on, and those held out, if there are any."""
-        cells, rows = (
-            {each.column.name: each for each in self._cells.values()},
-            np.concatenate(split),
-        )
-        x, y = encoder.inputs(cells, rows, real, keeps_table)[0], self.y[rows]
-        y, name, cut = (
-            np.array(self.classes)[y] if self.classes else y,
-            self.table.name,
-            len(split[0]),
-        )
-        return Part(name, x[:cut], y[:cut]), Part(name, x[cut:], y[cut:]) if cut < len(x) else None
+        trained, held = split
+        x, cut = self.inputs(encoder, np.concatenate(split), real, keeps_table), len(trained)
+        return self.part(trained, x[:cut]), self.part(held, x[cut:]) if len(held) else None

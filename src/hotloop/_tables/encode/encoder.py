@@ -70,11 +70,12 @@ class TableEncoder:
         return expected
 
     def inputs(
-        self, cells: Mapping[str, Cells], rows: Indices, real: Any, keeps_table: bool
+        self, cells: Mapping[str, Cells], rows: Indices, real: Any, keeps_table: bool, room: int = 0
     ) -> tuple[Array, dict[str, int]]:
         """And for each column, how many rows were of no known category.
 
-        It goes column by column, so that each can be let go as soon as it is encoded.
+        It goes column by column, so that each can be let go as soon as it is encoded. The array
+        ends with `room` for so many more rows, which takes no memory until it is written.
         """
         what = f"{len(rows):,} rows of {self.width:,} inputs"
         require_host_memory(2 * len(rows) * self.width * np.dtype(real).itemsize, what)
@@ -84,14 +85,26 @@ class TableEncoder:
             unknown[code.name] = code.write(cells[code.name], rows, out)
             if not keeps_table:
                 cells[code.name].column.release()
-        x = np.empty(by_input.shape[::-1], real)
+        x = np.empty((len(rows) + room, self.width), real)
         for first in range(0, len(rows), _ROWS_AT_ONCE):
-            x[first : first + _ROWS_AT_ONCE] = by_input[:, first : first + _ROWS_AT_ONCE].T
+            some = slice(first, min(first + _ROWS_AT_ONCE, len(rows)))
+            x[some] = by_input[:, some].T
         return x, unknown
 
     def rows_to_predict(self, table: Table, reading: Reading, real: Any) -> Part:
-        cells = self._cells(table, self._columns(table, needs_targets=False), reading, None)
-        return Part(table.name, self._new_inputs(cells, np.arange(len(table)), real, False), None)
+        return self.columns_to_predict(table, self._columns(table, False), reading, real)
+
+    def columns_to_predict(
+        self,
+        table: Table,
+        columns: Mapping[str, Column],
+        reading: Reading,
+        real: Any,
+        refuses: bool = True,
+    ) -> Part:
+        """`columns` go by the names of training. It `refuses` one in another unit or coding."""
+        cells, rows = self._cells(table, columns, reading, None), np.arange(len(table))
+        return Part(table.name, self._new_inputs(cells, rows, real, False, refuses), None)
 
     def rows_to_score(
         self,
@@ -107,7 +120,7 @@ class TableEncoder:
             columns = dict(zip(self.target_names, targets.columns, strict=True))
             cells |= self._cells(targets, columns, reading, classes)
         y, rows = target_values([cells[name] for name in self.target_names], classes)
-        x = self._new_inputs(cells, rows, real, True)
+        x = self._new_inputs(cells, rows, real, keeps_table=True, refuses=True)
         return Part(table.name, x, np.array(classes)[y[rows]] if classes else y[rows]), rows
 
     def _columns(self, table: Table, needs_targets: bool) -> dict[str, Column]:
@@ -141,9 +154,9 @@ class TableEncoder:
         return cells
 
     def _new_inputs(
-        self, cells: Mapping[str, Cells], rows: Indices, real: Any, keeps_table: bool
+        self, cells: Mapping[str, Cells], rows: Indices, real: Any, keeps_table: bool, refuses: bool
     ) -> Array:
-        check_columns([code for code in self.columns if code.width], cells, rows)
+        check_columns([code for code, _ in self.starts], cells, rows, refuses)
         x, unknown = self.inputs(cells, rows, real, keeps_table)
         warn_of_unseen(unknown)
         return x

@@ -40,14 +40,13 @@ class Inputs:
     ramps: dict[int, Ramps]  # by the bins that were asked for
 
     @classmethod
-    def of(cls, codes: Sequence[ColumnCode], x: Array, bins: Set[int]) -> Self:
-        starts = np.cumsum([0, *(code.width for code in codes)]).tolist()
-        placed = list(zip(starts, codes, strict=False))
-        ids = {start: len(code.categories) + 1 for start, code in placed if code.is_embedded}
+    def of(cls, placed: Sequence[tuple[ColumnCode, int]], x: Array, bins: Set[int]) -> Self:
+        """`placed` has each column with the place of its first input."""
+        ids = {start: len(code.categories) + 1 for code, start in placed if code.is_embedded}
         rows = max(_FEWEST_SAMPLED_ROWS, _SAMPLED_VALUES // x.shape[1])
         sample = x[:: -(-len(x) // rows)].T.astype(np.float64, order="C")
         centres, scales, numbers = np.zeros(len(sample)), np.ones(len(sample)), {}
-        for place in (start for start, code in placed if code.kind in MEASURED):
+        for place in (start for code, start in placed if code.kind in MEASURED):
             distinct, counts = np.unique(sample[place], return_counts=True)
             if len(distinct) > 2:
                 low, centres[place], high = np.quantile(sample[place], [0.25, 0.5, 0.75])

@@ -25,6 +25,9 @@ from hotloop._tables.train.settings import Setting, weight_count
 
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that the members of neighbouring seeds differ
 _NEEDS_LOWER_RATE = "every setting of the search diverged; try a lower learning rate"
+_DIVERGED_ON_ALL_ROWS = (
+    "every chosen network diverged on the latest rows; try a lower rate"
+)
 
 # Members, each with its weight in an ensemble.
 Shares = Sequence[tuple[Member, float]]
@@ -82,6 +85,8 @@ class Search:
         if self.spec.folds.is_by_time:
             again = [member for member, _ in self._on_all_rows()]
             train(again, len(self.members) + len(again))
+            if not any(map(self._has_weights, again)):
+                raise DivergenceError(_DIVERGED_ON_ALL_ROWS)
 
     def _has_weights(self, member: Member) -> bool:
         return member.number in self.outcomes and bool(self.outcomes[member.number].best_epoch)
@@ -134,8 +139,11 @@ class Search:
     def shares(self) -> Shares:
         """Of the model so far. It has none before a first member is finished."""
         again = self._on_all_rows() if self.spec.folds.is_by_time else []
-        if again and all(self._has_weights(member) for member, _ in again):
-            return again
+        kept = [(member, weight) for member, weight in again if self._has_weights(member)]
+        if kept and all(member.number in self.outcomes for member, _ in again):
+            # The shares of any that diverged go to the others.
+            scale = sum(weight for _, weight in again) / sum(weight for _, weight in kept)
+            return [(member, scale * weight) for member, weight in kept]
         first = list(filter(self._has_weights, self.members))[: len(self._folds)]
         return self._in_all_folds() or [(member, 1 / len(first)) for member in first]
 
