@@ -4,6 +4,7 @@ import functools
 import gc
 import itertools
 import pickle
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -219,6 +220,25 @@ def test_an_executor_and_a_pickle_need_none_of_the_values():
             for row in originals
         ]
     np.testing.assert_array_equal(copy.ensemble.predict(X), expected.ensemble.predict(X))
+
+
+def test_an_executor_gets_several_models_at_once():
+    class Waiting(ThreadPoolExecutor):
+        """No group trains until three are out."""
+
+        def submit(self, work, *arguments):
+            def waiting():
+                if arguments[-1]:
+                    barrier.wait(timeout=30)
+                return work(*arguments)
+
+            return super().submit(waiting)
+
+    barrier, grid = threading.Barrier(3), {"widths": [[2], [3], [4]]}
+    options = {"epochs": 1, "batch_size": 16, "validation": (X, Y), "grid": grid}
+    with Waiting(3) as threads:
+        members = hl.sweep(mlp, X, Y, executor=threads, **options).members
+    assert members == hl.sweep(mlp, X, Y, **options).members
 
 
 def test_an_interrupted_sweep_resumes(tmp_path, monkeypatch):

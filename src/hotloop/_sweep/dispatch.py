@@ -7,9 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError, Executor, Future
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from hotloop._errors import DeviceError, HotloopError, InputError
@@ -21,6 +22,7 @@ from hotloop._sweep.worker import Job, Reply, SweepJob
 from hotloop._version import __version__
 
 _MOST_GROUPS = 1000
+_MOST_JOBS, _MOST_BYTES_OF_JOBS = 64, 1 << 30  # that are out together, each with a copy of the data
 _MOST_SENDINGS = 4  # of a group whose worker lacked the data
 
 
@@ -136,51 +138,68 @@ class _DaskTransport(_Transport):
             return None
 
 
+class Work(NamedTuple):
+    job: Job
+    members: int
+    groups: Callable[[int], list[list[int]]]  # cuts their numbers into those of at most some size
+
+
 def train_remotely(
     executor: Any,
-    spec: SweepSpec,
-    members: Sequence[Member],
+    models: Sequence[tuple[SweepSpec, Sequence[Member]]],
     report: Callable[[float], None],
     keep: Callable[[Sequence[Member]], None],
 ) -> None:
-    """As `Trainer.train`."""
-    by_number, done = {member.number: member for member in members}, 0
+    """As `Trainer.train`. Several models go out together, since one may not fill the workers."""
+    nbytes = sum(split.config.examples.nbytes for split in models[0][0].splits)
+    together, done = min(_MOST_JOBS, max(1, _MOST_BYTES_OF_JOBS // max(1, nbytes))), 0
+    for some in (models[start : start + together] for start in range(0, len(models), together)):
+        by_number = [{member.number: member for member in members} for _, members in some]
+        works = [Work(SweepJob(spec), len(own), partial(_numbers, own)) for spec, own in some]
+        with closing(remote_outcomes(executor, works)) as answers:
+            for index, outcomes in answers:
+                for number, outcome in outcomes.items():
+                    by_number[index][number].take(outcome)
+                keep([by_number[index][number] for number in outcomes])
+                report(done := done + len(outcomes))
 
-    def groups(size: int) -> list[list[int]]:
-        return [[member.number for member in group] for group in grouped(members, size)]
 
-    with closing(remote_outcomes(executor, SweepJob(spec), len(members), groups)) as answers:
-        for outcomes in answers:
-            for number, outcome in outcomes.items():
-                by_number[number].take(outcome)
-            keep([by_number[number] for number in outcomes])
-            report(done := done + len(outcomes))
+def _numbers(members: Sequence[Member], size: int) -> list[list[int]]:
+    return [[member.number for member in group] for group in grouped(members, size)]
+
+
+class _Group(NamedTuple):
+    work: int
+    transport: _Transport
+    numbers: list[int]
 
 
 def remote_outcomes(
-    executor: Any, job: Job, members: int, groups: Callable[[int], list[list[int]]]
-) -> Generator[dict[int, Any], None, None]:
-    """By number, group after group. `groups` cuts the numbers into those of at most some size."""
+    executor: Any, works: Sequence[Work]
+) -> Generator[tuple[int, dict[int, Any]], None, None]:
+    """Group after group: the index of its work, and the outcomes by number."""
     with ExitStack() as stack:
         kind = _DaskTransport if _dask_client(executor) else _FileTransport
-        transport = kind(executor, job, stack)
-        ((_, at_once, _),) = _answers(transport, [[]])
-        size = at_once * math.ceil(members / (at_once * _MOST_GROUPS))
-        for group, _, outcomes in stack.enter_context(closing(_answers(transport, groups(size)))):
-            yield dict(zip(group, outcomes, strict=True))
+        groups, at_once = list[_Group](), 0
+        for index, work in enumerate(works):
+            transport = kind(executor, work.job, stack)
+            if work.members > at_once:  # asking takes a worker's turn, so few members do not
+                ((_, at_once, _),) = _answers([_Group(index, transport, [])])
+            size = at_once * math.ceil(work.members / (at_once * _MOST_GROUPS))
+            groups += [_Group(index, transport, numbers) for numbers in work.groups(size)]
+        for group, _, outcomes in stack.enter_context(closing(_answers(groups))):
+            yield group.work, dict(zip(group.numbers, outcomes, strict=True))
 
 
-def _answers(
-    transport: _Transport, groups: list[list[int]]
-) -> Generator[tuple[list[int], int, list[Any]], None, None]:
+def _answers(groups: Sequence[_Group]) -> Generator[tuple[_Group, int, list[Any]], None, None]:
     """Each group with its `Reply`, as they come. What is left at the end is cancelled."""
-    pending: dict[Future[Any], tuple[list[int], int]] = {}
+    pending: dict[Future[Any], tuple[_Group, int]] = {}
     finished: SimpleQueue[Future[Any]] = SimpleQueue()
 
-    def send(group: list[int], sendings: int) -> None:
+    def send(group: _Group, sendings: int) -> None:
         if sendings == _MOST_SENDINGS:
             raise DeviceError("the sweep's workers keep losing its data")
-        future = transport.send(group, is_again=sendings > 0)
+        future = group.transport.send(group.numbers, is_again=sendings > 0)
         pending[future] = group, sendings + 1
         future.add_done_callback(finished.put)
 
@@ -189,7 +208,7 @@ def _answers(
             send(group, 0)
         while pending:
             group, sendings = pending.pop(future := finished.get())
-            if (answer := transport.answer(future)) is None:
+            if (answer := group.transport.answer(future)) is None:
                 send(group, sendings)
             else:
                 yield group, *answer

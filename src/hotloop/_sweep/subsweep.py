@@ -59,9 +59,10 @@ def train(
         def report(done: float) -> None:
             bar.show(round((finished + done) / count * epochs * rows), {})
 
-        for each, members in zip(subsweeps, left, strict=True):
-            if members and executor is None:
-                Trainer(each.backend(), each.spec).train(members, report, keep)
-            elif members:
-                train_remotely(executor, each.spec, members, report, keep)
+        unfinished = [(each, own) for each, own in zip(subsweeps, left, strict=True) if own]
+        if executor is not None:
+            train_remotely(executor, [(each.spec, own) for each, own in unfinished], report, keep)
+            return
+        for each, members in unfinished:
+            Trainer(each.backend(), each.spec).train(members, report, keep)
             finished += len(members)

@@ -10,7 +10,7 @@ from typing import Any
 from hotloop._backends.interface import Backend
 from hotloop._backends.selection import open_backend
 from hotloop._backends.sharing import own_device
-from hotloop._sweep.dispatch import remote_outcomes
+from hotloop._sweep.dispatch import Work, remote_outcomes
 from hotloop._sweep.threads import run_workers
 from hotloop._tables.train.epochs import Outcome
 from hotloop._tables.train.members import Member, SearchSpec, alike
@@ -36,8 +36,9 @@ def train_members(
         numbers = [member.number for member in members]
         return [numbers[start : start + size] for start in range(0, len(numbers), size)]
 
-    with closing(remote_outcomes(executor, _Job(spec, members), len(members), groups)) as answers:
-        for outcomes in answers:
+    work = Work(_Job(spec, members), len(members), groups)
+    with closing(remote_outcomes(executor, [work])) as answers:
+        for _, outcomes in answers:
             report(outcomes, 0)
 
 
