@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop import nn
+from hotloop import losses, nn
 from hotloop._model.network import Network, traced_network
 from hotloop._tables.train.features import Features, Inputs
 from hotloop._tables.train.outputs import Outputs
@@ -20,7 +20,7 @@ class Perceptron(nn.Module):
     """From `Features`. The ramps' weights start at zero, so it starts out smooth."""
 
     def __init__(self, architecture: Architecture, inputs: Inputs, outputs: int) -> None:
-        width, depth, bins, dropout, input_dropout, _ = architecture
+        width, depth, bins, dropout, input_dropout, *_ = architecture
         if inputs.ids:
             count = sum(inputs.id_counts)
             self.categories = nn.Embedding(count, EMBEDDING_WIDTH, init=nn.init.Normal(0.02))
@@ -54,7 +54,9 @@ class Single(nn.Module):
 
 
 def member_network(architecture: Architecture, inputs: Inputs, outputs: Outputs) -> Network:
-    loss = outputs.poisson_deviance if architecture.is_exponential else _usual_loss(outputs)
+    loss: Any = outputs.poisson_deviance if architecture.is_exponential else _usual_loss(outputs)
+    if architecture.smoothing:
+        loss = losses.CrossEntropy(label_smoothing=architecture.smoothing)
     return traced_network(Single(architecture, inputs, outputs), inputs.width, loss)
 
 

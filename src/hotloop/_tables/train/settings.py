@@ -27,12 +27,14 @@ class Architecture(NamedTuple):
     dropout: float = 0
     input_dropout: float = 0
     is_exponential: bool = False  # if the target is skewed
+    smoothing: float = 0  # of labels. The ensemble's calibration makes up for it
 
     def __str__(self) -> str:
         parts = [f"{self.depth} layers of {self.width}"]
         parts += [f"{self.bins} bins"] * bool(self.bins)
         parts += [f"dropout {self.dropout}"] * bool(self.dropout)
         parts += [f"input dropout {self.input_dropout}"] * bool(self.input_dropout)
+        parts += [f"label smoothing {self.smoothing}"] * bool(self.smoothing)
         return ", ".join(parts + ["Poisson loss"] * self.is_exponential)
 
 
@@ -56,7 +58,7 @@ class Setting(NamedTuple):
 
 def restored_setting(stored: Any) -> Setting:
     """From the nested lists that JSON makes of one."""
-    (width, depth, bins, *dropouts, is_exponential), epochs, *rates, batch_size = stored
+    (width, depth, bins, *dropouts, is_exponential, smoothing), epochs, *rates, batch_size = stored
     dropout, input_dropout = (checks.fraction("a dropout", each) for each in dropouts)
     architecture = Architecture(
         checks.integer("a width", width, high=_WIDEST),
@@ -65,6 +67,7 @@ def restored_setting(stored: Any) -> Setting:
         dropout,
         input_dropout,
         checks.flag("is_exponential", is_exponential),
+        checks.fraction("a smoothing", smoothing),
     )
     lr, decay, ramps, ramp_decay, scale, embedding = checks.vector("the rates", rates, low=0)
     if not (ramps and embedding):
@@ -81,14 +84,14 @@ class Overrides(NamedTuple):
     lr: float | None
 
 
-_SHALLOW = Architecture(64, 2, 24)
+_SHALLOW = Architecture(64, 2, 24, smoothing=0.02)
 _MIDDLE = Architecture(96, 3, 24, is_exponential=True)
-_WIDE = Architecture(256, 3, 24, is_exponential=True)
+_WIDE = Architecture(256, 3, 24, is_exponential=True, smoothing=0.05)
 _DEEP = Architecture(128, 4, 48, dropout=0.05)
 _NOISY = Architecture(64, 3, 24, dropout=0.1, input_dropout=0.1, is_exponential=True)
 # Drawn settings that did well together, the best alone first: see "Tables" in docs/benchmarks.md.
 _ON_CPU = [
-    Setting(_MIDDLE, 28, 0.01, 0.3, 0.08, 1.3, 3.7, 1.8),
+    Setting(_MIDDLE._replace(smoothing=0.05), 28, 0.01, 0.3, 0.08, 1.3, 3.7, 1.8),
     Setting(_MIDDLE, 28, 0.0087, 0.1, 0.57, 0.73, 2.7, 0.28),
     Setting(_SHALLOW, 24, 0.0092, 0.74, 0.25, 1.7, 3.0, 0.18),
 ]
@@ -120,9 +123,9 @@ def chosen_settings(
     """By default the device's own, as far as the table's size allows. More are drawn at random."""
     kind = "cuda" if device.startswith("cuda") else "cpu"
     listed = _ON_GPU if kind == "cuda" else _ON_CPU
-    is_skewed, width = outputs.floor is not None, len(outputs.baseline)
+    width = len(outputs.baseline)
     drawn = (_drawn(listed, number) for number in range(len(listed), effort or 0))
-    settings = [_for_table(each, inputs, is_skewed, rows, fixed) for each in (*listed, *drawn)]
+    settings = [_for_table(each, inputs, outputs, rows, fixed) for each in (*listed, *drawn)]
     if effort is None:
         totals = itertools.accumulate(_flops(each, inputs, width, rows) for each in settings)
         effort = max(1, sum(total <= _MOST_FLOPS[kind] for total in totals))
@@ -142,7 +145,7 @@ def _drawn(listed: Sequence[Setting], number: int) -> Setting:
 
 
 def _for_table(
-    setting: Setting, inputs: Inputs, is_skewed: bool, rows: int, fixed: Overrides
+    setting: Setting, inputs: Inputs, outputs: Outputs, rows: int, fixed: Overrides
 ) -> Setting:
     own = setting.architecture
     bins = own.bins if inputs.ramp_count(own.bins) else 0
@@ -151,7 +154,11 @@ def _for_table(
     epochs, batch_size = fixed.epochs or epochs, min(fixed.batch_size or batch_size, rows)
     relief = min(1, _MOST_DECAYING_STEPS / (epochs * rows / batch_size))
     return setting._replace(
-        architecture=own._replace(bins=bins, is_exponential=own.is_exponential and is_skewed),
+        architecture=own._replace(
+            bins=bins,
+            is_exponential=own.is_exponential and outputs.floor is not None,
+            smoothing=own.smoothing if outputs.are_classes else 0,
+        ),
         lr=setting.lr if fixed.lr is None else fixed.lr,
         weight_decay=setting.weight_decay * relief,
         ramp_decay=setting.ramp_decay * relief,
