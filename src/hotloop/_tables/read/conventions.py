@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -48,7 +48,41 @@ class Trained:
         return fitting[0] if len(fitting) == 1 else None
 
 
-def usual_mark(forms: set[str], texts: Sequence[str], separator: str | None) -> str | None:
+def settled_mark(
+    forms: set[str],
+    texts: Sequence[str],
+    shown: set[str],
+    separator: str | None,
+    trained: Trained | None,
+    doubtful: Callable[[], Sequence[str]],
+) -> str | None:
+    """For a column whose own numbers leave it open. The other columns have `shown` their marks.
+
+    `doubtful` gives the numbers in question, without their units.
+    """
+    if shown and separator == "," and not trained:  # there, "38,40" may well be a list
+        return "." if "." in shown else None
+    if len(shown) == 1:
+        return next(iter(shown))
+    if trained and (mark := _remembered_mark(forms, separator, trained, doubtful)):
+        return mark
+    return None if shown else _usual_mark(forms, texts, separator)
+
+
+def _remembered_mark(
+    forms: set[str], separator: str | None, trained: Trained, doubtful: Callable[[], Sequence[str]]
+) -> str | None:
+    """Unless this file would use it in a way that the column's training rows speak against."""
+    mark = trained.decimal or trained.table_decimal
+    grouped = numerals.COMMA_OR_THOUSANDS if mark == "." else numerals.POINT_OR_THOUSANDS
+    if mark is None or trained.has_thousands or grouped not in forms:
+        return trained.decimal
+    if mark == "," == separator:
+        return None
+    return mark if trained.could_have(doubtful(), mark) else None
+
+
+def _usual_mark(forms: set[str], texts: Sequence[str], separator: str | None) -> str | None:
     """5.250 is a fraction, unless something hints at a country where it is not."""
     if numerals.COMMA_OR_THOUSANDS in forms or any("€" in text for text in texts):
         return None
@@ -87,11 +121,13 @@ def open_date(telling: DateReadings, orders: Sequence[str]) -> str | None:
     )
 
 
-def narrowed_orders(
-    telling: DateReadings, orders: list[str], shown: set[str], remembered: str | None
+def possible_orders(
+    telling: DateReadings, shown: Callable[[], set[str]], remembered: str | None
 ) -> list[str]:
-    """By what the table's other dates have `shown`, and then by the training's order."""
-    orders = [order for order in orders if order in shown] or orders
+    """By the dates themselves, then by what the table's others have `shown`, then by training."""
+    if len(orders := fitting_orders(telling)) == 1:
+        return orders
+    orders = [order for order in orders if order in shown()] or orders
     if "dmy" in orders and all(map(dates.has_points, telling)):
         # These have the day first, unless the model makes that doubtful.
         return orders if remembered == "mdy" else ["dmy"]

@@ -18,7 +18,6 @@ from hotloop._tables.read.options import DATE_ORDERS, Reading
 from hotloop._tables.read.table import Column, Floats, Indices, Table, folded, number_text
 
 _MANY_TEXTS = 1000
-_SHAPE = str.maketrans("13456789", "22222222")  # 2 may still end a unit, as in m2
 
 
 @dataclass
@@ -93,7 +92,7 @@ class Cells:
     @property
     def _shapes(self) -> dict[str, str]:
         """The texts with most digits made alike, of which there are few; and one text of each."""
-        return {text.translate(_SHAPE): text for text in reversed(self._texts)}
+        return {text.translate(numerals.SHAPE): text for text in reversed(self._texts)}
 
     def _converted(
         self,
@@ -215,26 +214,13 @@ class Cells:
             return self.reading.decimal or own.pop()
         if own or not self.forms & numerals.DOUBTFUL:
             return self.column.mark
-        shown = self.neighbours.marks
-        if shown and separator == "," and not self.trained:  # there, "38,40" may well be a list
-            return "." if "." in shown else None
-        if len(shown) == 1:
-            return next(iter(shown))
-        if self.trained and (mark := self._remembered_mark(self.trained)):
-            return mark
-        return None if shown else conventions.usual_mark(self.forms, self.column.texts, separator)
 
-    def _remembered_mark(self, trained: Trained) -> str | None:
-        """Unless this file would use it in a way that the column's training rows speak against."""
-        mark = trained.decimal or trained.table_decimal
-        grouped = numerals.COMMA_OR_THOUSANDS if mark == "." else numerals.POINT_OR_THOUSANDS
-        if mark is None or trained.has_thousands or grouped not in self.forms:
-            return trained.decimal
-        if mark == "," == self.table.separator:
-            return None
-        self.table.spell_out(self.column)
-        return (
-            mark if trained.could_have([*map(self._bare, self._doubtful_texts())], mark) else None
+        def doubtful() -> list[str]:
+            self.table.spell_out(self.column)
+            return list(map(self._bare, self._doubtful_texts()))
+
+        return conventions.settled_mark(
+            self.forms, self.column.texts, self.neighbours.marks, separator, self.trained, doubtful
         )
 
     def _use_mark(self, mark: str) -> None:
@@ -290,11 +276,14 @@ class Cells:
         """The year goes first in two digits only where nothing else fits."""
         if not telling:
             return DATE_ORDERS[0]
-        orders = [self.reading.dates] if self.reading.dates else conventions.fitting_orders(telling)
-        if len(orders) > 1:
-            shown = self.neighbours.date_orders
-            remembered = self.trained.date_order if self.trained else None
-            orders = conventions.narrowed_orders(telling, orders, shown, remembered)
+        remembered = self.trained.date_order if self.trained else None
+        orders = (
+            [self.reading.dates]
+            if self.reading.dates
+            else conventions.possible_orders(
+                telling, lambda: self.neighbours.date_orders, remembered
+            )
+        )
         if text := conventions.open_date(telling, orders):
             raise self._fault(
                 text,

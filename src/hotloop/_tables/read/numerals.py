@@ -18,6 +18,8 @@ UNCALCULATED = "=formula"  # stands for one whose value a workbook does not hold
 BARE, POINT_OR_THOUSANDS, COMMA_OR_THOUSANDS = "950", "1.234", "1,234"
 MARKS = frozenset(".,")
 DOUBTFUL = frozenset([POINT_OR_THOUSANDS, COMMA_OR_THOUSANDS])
+# Makes most digits alike, and keeps the form. 2 may still end a unit, as in m2.
+SHAPE = str.maketrans("13456789", "22222222")
 
 _SYMBOL = r"(?:[A-Z]{1,3}\$|[$£¥€฿\u20a0-\u20c0])"
 _CURRENCY = f"{_SYMBOL}?"
