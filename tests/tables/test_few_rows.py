@@ -2,8 +2,10 @@
 
 import datetime
 import decimal
+import itertools
 import random
 import warnings
+from dataclasses import replace
 
 import duckdb
 import numpy as np
@@ -17,9 +19,10 @@ from mixed_table import START, mixed_pipeline, mixed_table, with_embedding
 
 import hotloop as hl
 from hotloop._tables import sources
-from hotloop._tables.read import cells, keys
+from hotloop._tables.read import cells, keys, typed
 from hotloop._tables.read.engine import database
-from hotloop._tables.read.options import Reading
+from hotloop._tables.read.options import DATE_ORDERS, Reading
+from hotloop._tables.sources import table_to_predict
 
 TABLE = mixed_table()
 ROW = {name: next(filter(None, column)) for name, column in TABLE.items()} | {"rate": None}
@@ -67,11 +70,13 @@ ODD_CELLS = [
     *(datetime.timedelta(-1, 5), ["Ayr"]),
 ]
 TYPES = ["category", "float32", "Int64", "Float32", "int16", "string", "boolean", "M8[s]", "object"]
+TYPES += ["uint8", "string[pyarrow]", "double[pyarrow]", "Sparse[float]"]
 
 
 def retyped(columns, generator):
-    frame, name = pd.DataFrame(columns), generator.choice(list(columns))
-    return frame.astype({name: generator.choice(TYPES)}, errors="ignore")
+    names = generator.choices(list(columns), k=2)
+    types = {name: generator.choice(TYPES) for name in names}
+    return pd.DataFrame(columns).astype(types, errors="ignore")
 
 
 CONTAINERS = {
@@ -107,6 +112,9 @@ def drawn_case(generator, encoder):
     if generator.random() < 0.1:
         name = generator.choice(["other", "", 0, f" {codes[0].name}", codes[0].name.upper()])
         columns = {name: [7] * generator.choice([rows, rows, 2]), **columns}
+    if generator.random() < 0.1:
+        spell = generator.choice([str.upper, " {} ".format, "# {}".format])
+        columns = {spell(str(name)): column for name, column in columns.items()}
     return type(encoder)(tuple(codes), True, missing, encoder.decimal, width, None), columns
 
 
@@ -120,10 +128,30 @@ def outcome(encode):
     return result, [str(each.message) for each in caught]
 
 
+@pytest.fixture
+def reads(monkeypatch):
+    """Grows with each table that the direct path leaves to the general one."""
+    found = []
+    monkeypatch.setattr(
+        sources, "table_to_predict", lambda *a: found.append(1) or table_to_predict(*a)
+    )
+    return found
+
+
+def assert_paths_agree(data, encoder):
+    """Returns whether the data is taken."""
+    arguments = data, encoder, Reading()
+    direct = outcome(lambda: sources.part_to_predict(*arguments, float))
+    general = outcome(
+        lambda: encoder.rows_to_predict(table_to_predict(*arguments), Reading(), float)
+    )
+    assert direct == general, (data, encoder)
+    return not isinstance(general[0], str)
+
+
 @pytest.mark.parametrize("container", CONTAINERS)
-def test_the_direct_path_is_the_general_one(pipeline, container, monkeypatch):
-    generator, general, reads = random.Random(container), sources.table_to_predict, []
-    monkeypatch.setattr(sources, "table_to_predict", lambda *a: reads.append(1) or general(*a))
+def test_the_direct_path_is_the_general_one(pipeline, container, reads):
+    generator = random.Random(container)
     encoders, count = [pipeline._table, with_embedding(pipeline)._table], 0
     while count < 250:
         encoder, columns = drawn_case(generator, generator.choice(encoders))
@@ -132,11 +160,101 @@ def test_the_direct_path_is_the_general_one(pipeline, container, monkeypatch):
                 data = CONTAINERS[container](columns, generator)
         except (ValueError, TypeError, OverflowError, pa.ArrowException, pl.exceptions.PolarsError):
             continue  # these cells do not go into one typed column
-        arguments, count = (data, encoder, Reading()), count + 1
-        direct = outcome(lambda a=arguments: sources.part_to_predict(*a, float))
-        expected = outcome(lambda a=arguments: a[1].rows_to_predict(general(*a), a[2], float))
-        assert direct == expected, data
+        assert_paths_agree(data, encoder)
+        count += 1
     assert 50 < len(reads) < 200, "both paths must be taken often"
+
+
+def only(encoder, *codes, **changes):
+    return replace(encoder, columns=codes, width=sum(code.width for code in codes), **changes)
+
+
+def test_any_lone_cell_that_is_taken_stays_on_the_direct_path(pipeline, reads):
+    for (code, _), cell in itertools.product(pipeline._table.starts, ODD_CELLS):
+        for _ in range(2):  # the second time from memory
+            reads.clear()
+            is_taken = assert_paths_agree({code.name: [cell]}, only(pipeline._table, code))
+            assert is_taken != bool(reads), (code.name, cell)
+
+
+NUMERALS = [
+    *("1.234", "1,234", "-1.250", "0.125", "01.234", "-01.234", "12.", ".5", "1.2e1", "1.5e-3"),
+    *("12.5", "12,5", "1,234.5", "1.234,5", "1.234.567", "1 234", "950", "0", "-9.5", "(1.234)"),
+    *("1\uff0e234", "1,50", "1.2.3", "?", "", 1.234, 7),
+]
+DATES = [
+    *("03/04/2021", "3/4/21", "25/04/2021", "04/25/2021", "4/4/2021", "21/04/25", "99/04/25"),
+    *("03.04.2021", "04.25.2021", "03/04/2021 05:06", "03/04/2021 5:06 UTC", "31/02/2021"),
+    *("2021-03-04", "4 March 21", "01/13/1900", 20210304, None),
+]
+
+
+def drawn_neighbour(generator, name, code):
+    """A column like `code` but of another training, and cells for it."""
+    if code.kind == "date":
+        order, zone = generator.choice([None, *DATE_ORDERS]), generator.choice(["", "local", None])
+        return replace(code, name=name, date_order=order, unit=zone), DATES
+    decimal = generator.choice([None, ".", ","])
+    if code.kind == "category":
+        return replace(code, name=name, decimal=decimal), NUMERALS
+    unit, spelling = generator.choice(
+        [("", "{}"), (None, "{}"), ("$", "${}"), ("€", "{} €"), ("%", "{}%"), ("kg", "{} kg")]
+    )
+    own = {"mean": generator.choice([1, 1200]), "has_thousands": generator.random() < 0.3}
+    cells = [*NUMERALS, *map(spelling.format, NUMERALS), "$1.234"]
+    return replace(code, name=name, decimal=decimal, unit=unit, **own), cells
+
+
+@pytest.mark.parametrize("names", [("area", "area", "size"), ("built",)], ids=["marks", "orders"])
+def test_a_rows_cells_settle_each_others_doubts(pipeline, names, reads):
+    generator, taken = random.Random(0), 0
+    codes = [code for name in names for code in pipeline._table.columns if code.name == name]
+    for _ in range(60):
+        drawn = [drawn_neighbour(generator, name, generator.choice(codes)) for name in "abc"]
+        missing = generator.choice([(), ("-9.5", "1,50", "01/13/1900")])
+        decimal = generator.choice([None, ".", ","])
+        encoder = only(pipeline._table, *(c for c, _ in drawn), missing=missing, decimal=decimal)
+        few = {code.name: generator.sample(cells, 3) for code, cells in drawn}
+        for row in itertools.product(*few.values()):  # so each meets other neighbours later
+            reads.clear()
+            is_taken = assert_paths_agree(dict(zip(few, row, strict=True)), encoder)
+            assert is_taken != bool(reads), row
+            taken += is_taken
+    assert 300 < taken < 1300, "rows must be both taken and refused"
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_usual_spellings_are_not_read_as_tables_and_others_only_once(pipeline, monkeypatch):
+    built = next(code for code in pipeline._table.columns if code.name == "built")
+    codes = [replace(c, date_order="dmy") if c is built else c for c in pipeline._table.columns]
+    encoder, odd = only(pipeline._table, *codes), {"town": "New\xa0 Ross", "size": 1.5}
+
+    def row(n):
+        return ROW | odd | {"area": f"5{n}.125", "rate": f"{n}.5%", "built": f"{n}/4/2001"}
+
+    expected = [sources.part_to_predict(row(1), encoder, Reading(), float).x]
+    tables = (table_to_predict(row(n), encoder, Reading()) for n in range(2, 6))
+    expected += [encoder.rows_to_predict(table, Reading(), float).x for table in tables]
+    monkeypatch.setattr(typed, "make_table", None)
+    for n, x in enumerate(expected, 1):
+        np.testing.assert_array_equal(
+            sources.part_to_predict(row(n), encoder, Reading(), float).x, x
+        )
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_ever_new_cells_take_bounded_memory(pipeline):
+    town = next(code for code in pipeline._table.columns if code.name == "town")
+    for n in range(1000):
+        pipeline.encode(ROW | {"town": f"town {n}" + "x" * n * (n % 2)})
+    assert 0 < len(town.memo) <= 256 and len(repr(town.memo)) < 50_000
+
+
+def test_an_integer_that_pandas_rounds_in_its_row_keeps_its_category(pipeline):
+    codes = {code.name: code for code in pipeline._table.columns}
+    ids = replace(codes["grade"], categories=tuple(str(2**53 + n) for n in range(3)))
+    row = pd.DataFrame({"grade": [2**53 + 1], "area": [50.5]})
+    assert assert_paths_agree(row, only(pipeline._table, ids, codes["area"]))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

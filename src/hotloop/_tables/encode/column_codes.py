@@ -54,6 +54,11 @@ class ColumnCode:
         return KnownKeys(self.categories)
 
     @cached_property
+    def memo(self) -> dict[Any, Any]:
+        """What the cells of single rows have meant: see `lone_row.py`."""
+        return {}
+
+    @cached_property
     def width(self) -> int:
         is_one_value = self.kind in MEASURED or self.is_embedded
         values = 1 + 2 * len(self.periods) if is_one_value else len(self.categories)

@@ -24,8 +24,9 @@ def check_columns(
     for code, own in ((code, cells[code.name]) for code in codes):
 
         def counted(some: Indices, own: Cells = own) -> list[str]:
-            where = own.table.where(int(some[0])) if len(some) else ""
-            return [f"{len(some):,} in {quoted(own.column.name)} from {where}"] * bool(where)
+            if not len(some):
+                return []
+            return [count_text(len(some), own.column.name, own.table.where(int(some[0])))]
 
         if code.kind == "category":
             if refuses:
@@ -40,6 +41,15 @@ def check_columns(
                     raise own.table.fault(own.column, row, f"{problem}; {cure}")
                 clipped += counted(rows[code.bounds.beyond(values)])
         gaps += [] if code.has_flag else counted(rows[is_missing])
+    warn_of_cells(clipped, gaps)
+
+
+def count_text(count: int, name: str, first: str) -> str:
+    return f"{count:,} in {quoted(name)} from {first}"
+
+
+def warn_of_cells(clipped: list[str], gaps: list[str]) -> None:
+    """Each has a `count_text` for every column with such cells."""
     warn_of_clipping(clipped)
     if gaps:
         problem = "missing values, of which training had none, are taken as average"

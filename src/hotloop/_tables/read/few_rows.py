@@ -4,12 +4,15 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from hotloop._tables.read.table import MOST_COLUMNS
 from hotloop._tables.read.typed import as_array, columns_of_dicts, frame_columns, texts_of
 
 # Types of pandas and Polars whose values are the same in a list as in a NumPy array.
-_TEXT_TYPES = frozenset(["object", "str", "string"])
+_TEXT_TYPES = frozenset(["object", "str", "string", "string[pyarrow]"])
 _PLAIN_TYPES = _TEXT_TYPES | {"bool", "boolean", "float64", "int8", "int16", "int32", "int64"}
+_OBJECTS = np.dtype(object)
 
 
 def few_rows(data: Any, most: int) -> dict[str, Sequence[Any]] | None:
@@ -18,9 +21,9 @@ def few_rows(data: Any, most: int) -> dict[str, Sequence[Any]] | None:
     if not 0 < len(named) <= MOST_COLUMNS:
         return None
     rows, found = operator.length_hint(named[0][1]), dict[str, Sequence[Any]]()
-    for name, column in named:
-        is_tidy = type(name) is str and name and name == " ".join(name.split())
-        if not (is_tidy and name not in found and 0 < operator.length_hint(column) == rows <= most):
+    for given, column in named:
+        name = " ".join(str(given).split())  # as `make_table` has it
+        if not (name and name not in found and 0 < operator.length_hint(column) == rows <= most):
             return None
         if (cells := _cells(column)) is None:
             return None
@@ -43,18 +46,32 @@ def _named_columns(data: Any, most: int) -> list[tuple[Any, Any]]:
 
 def _row_of_pandas(frame: Any) -> list[tuple[Any, Any]]:
     """pandas gives a row far sooner than its columns. Without text, it casts them to one type."""
-    types = [dtype.name for dtype in frame.dtypes.tolist()]
-    if _TEXT_TYPES.isdisjoint(types) and not _PLAIN_TYPES.issuperset(types):
+    types = frame.dtypes.tolist()
+    if not (any(map(_holds_text, types)) or all(dtype.kind in "biuf" for dtype in types)):
         return frame_columns(frame)
-    cells = zip(frame.columns.tolist(), frame.iloc[0].tolist(), types, strict=True)
-    return [
-        (name, [cell] if kind in _PLAIN_TYPES else frame.iloc[:, place])
-        for place, (name, cell, kind) in enumerate(cells)
-    ]
+    named = list[tuple[Any, Any]]()
+    for name, cell, dtype in zip(
+        frame.columns.tolist(), frame.iloc[0].tolist(), types, strict=True
+    ):
+        column: Any = [cell]
+        if type(cell) is str or dtype is _OBJECTS:
+            pass
+        elif isinstance(cell, np.generic) and dtype.kind in "biuf":
+            column = [cell.item()]
+        elif not (dtype.kind in "biuf" or _holds_text(dtype)):
+            column = frame.iloc[:, len(named)]
+        named.append((name, column))
+    return named
+
+
+def _holds_text(dtype: Any) -> bool:
+    if dtype.kind not in "OU":  # a NumPy type's name is slow
+        return False
+    return (dtype.categories.dtype if dtype.name == "category" else dtype).name in _TEXT_TYPES
 
 
 def _cells(column: Any) -> Sequence[Any] | None:
-    if isinstance(column, list | tuple):
+    if isinstance(column, (list, tuple)):
         return column
     if hasattr(column, "to_list") and str(getattr(column, "dtype", "")).lower() in _PLAIN_TYPES:
         return list(column.to_list())
