@@ -381,6 +381,22 @@ def test_a_real_table_that_has_lost_a_field(tmp_path):
     )
 
 
+@pytest.mark.parametrize("target", ["sold", "rooms"])
+def test_evaluate_has_the_scores_by_class(target, monkeypatch):
+    metrics = pytest.importorskip("sklearn.metrics")
+    monkeypatch.setattr("hotloop._pipeline.pipeline._OUTPUTS_AT_ONCE", 100)
+    pipeline, y = trained(FRAME, target), FRAME[target]
+    predicted, scores = pipeline.predict(FRAME), pipeline.evaluate(FRAME)
+    expected = {"balanced_accuracy": metrics.balanced_accuracy_score(y, predicted)}
+    if target == "sold":
+        expected["auc"] = metrics.roc_auc_score(y, pipeline.predict_proba(FRAME)[:, 1])
+    assert list(scores) == list(pipeline.validation) == ["loss", "accuracy", *expected]
+    assert {name: scores[name] for name in expected} == pytest.approx(expected)
+    of_one_class = pipeline.evaluate(FRAME[y == y.max()])
+    assert "auc" not in of_one_class
+    assert of_one_class["balanced_accuracy"] == pytest.approx(of_one_class["accuracy"])
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_memory_for_a_row_is_under_four_times_its_float32_values(tmp_path):
     peaks = []

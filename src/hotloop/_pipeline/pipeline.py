@@ -32,6 +32,7 @@ from hotloop._tables.encode.encoder import TableEncoder
 from hotloop._tables.importance import importances
 from hotloop._tables.read.options import Reading, ReadingOptions
 from hotloop._tables.sources import part_to_predict, tables_to_score
+from hotloop._tables.train.scores import scores_of
 
 NO_TABLE = "a model that was not trained on a table"
 _OUTPUTS_AT_ONCE = 1 << 23
@@ -144,12 +145,14 @@ class Pipeline:
     def _predict(self, data: Part | Images | Array) -> Array:
         x = self._inputs(data)
         if self._encoder.target_scaling is None:
-            # In blocks, since rows times classes may not fit in memory.
-            blocks = np.array_split(x, 1 + len(x) * self.model.output_shape[0] // _OUTPUTS_AT_ONCE)
-            numbers = np.concatenate([self.model.predict_classes(block) for block in blocks])
-            return np.asarray(np.array(self.classes)[numbers])
+            return np.asarray(np.array(self.classes)[self._class_numbers(x)])
         values = self._encoder.target_scaling.undo(self.model.predict(x))
         return values[:, 0] if values.shape[1] == 1 else values
+
+    def _class_numbers(self, x: Array) -> Array:
+        """In blocks, since rows times classes may not fit in memory."""
+        blocks = np.array_split(x, 1 + len(x) * self.model.output_shape[0] // _OUTPUTS_AT_ONCE)
+        return np.concatenate([self.model.predict_classes(block) for block in blocks])
 
     def predict_proba(self, data: Any, **reading: Unpack[ReadingOptions]) -> Array:
         """(rows, classes)"""
@@ -216,17 +219,29 @@ class Pipeline:
     def evaluate(
         self, data: Any, y: Any = None, **reading: Unpack[ReadingOptions]
     ) -> dict[str, float]:
-        """As `Model.evaluate`, with a regression's scores in the target's own units."""
+        """As `Model.evaluate`, with a regression's scores in the target's own units.
+
+        A table's classes also get `balanced_accuracy`, and `auc` if there are two and both occur.
+        """
         return self._evaluate(self._to_score(data if y is None else (data, y), Reading.of(reading)))
 
     def _evaluate(self, data: Part | Images) -> dict[str, float]:
         part = self._decoded(data)
         x, y = self._encode(part)
         if self._encoder.target_scaling is None:
-            return self.model.evaluate(x, y)
+            scores = self.model.evaluate(x, y)
+            return scores | self._scores_by_class(x, y) if self._table else scores
         predictions = self._encoder.target_scaling.undo(self.model.predict(x))
         scores = regression_scores(predictions, real_targets(part.targets))
         return {"loss": scores["rmse"] ** 2, **scores}
+
+    def _scores_by_class(self, x: Array, y: Array) -> dict[str, float]:
+        if self.model.output_shape == (2,):
+            scores = scores_of(self.model.predict(x), y, None, True)
+            return {name: scores[name] for name in ("balanced_accuracy", "auc") if name in scores}
+        # `scores_of` would need every row's logits at once.
+        totals, hits = np.bincount(y), np.bincount(y, self._class_numbers(x) == y)
+        return {"balanced_accuracy": float(np.mean(hits[totals > 0] / totals[totals > 0]))}
 
     def to(self, device: str) -> Self:
         self.model.to(device)
