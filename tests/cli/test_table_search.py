@@ -60,6 +60,8 @@ def test_ctrl_c_leaves_a_model_and_resume_finishes_the_search(folder):
         process.send_signal(signal.SIGINT)
         assert "add --resume" in "".join(lines) and process.wait() == 130
     assert hl.load(folder / "n", "cpu").evaluate(folder / "sales.csv")["r2"] > 0.8
+    scoring = python_command("-m", "hotloop", "eval", "n", "sales.csv")
+    assert "n holds an unfinished run" in subprocess.run(**scoring, cwd=folder).stderr
     hotloop(*command, "--resume", folder=folder)
     expected = hl.train(folder / "sales.csv", effort=2, epochs=400, device="cpu")
     assert_same_bits(hl.load(folder / "n", "cpu").model.weights(), expected.model.weights())

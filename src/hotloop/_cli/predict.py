@@ -18,6 +18,7 @@ from hotloop._files import check_destinations, require_kind, write_atomically
 from hotloop._model import arrays
 from hotloop._model.arrays import Array
 from hotloop._model.model import Model, classified, learner_of, real_of
+from hotloop._model.overwriting import FileStatus, identify
 from hotloop._pipeline.pipeline import NO_TABLE, Pipeline, load
 from hotloop._pipeline.raw_data import as_rows
 from hotloop._tables.describe.matching import find_columns
@@ -30,6 +31,12 @@ _DATA_HELP = (
     " a folder of IDX files, CIFAR-10's binary batches, or images in "
     "a folder or zip. Its test part, if it has one."
 )
+_UNFINISHED = "holds an unfinished run, so this is its model so far. Train with --resume to finish."
+_CAVEATS = {
+    FileStatus.NOTHING: _UNFINISHED,  # before its first step
+    FileStatus.RUNNING: _UNFINISHED,
+    FileStatus.DIVERGED: "holds the best epoch of a run that diverged.",
+}
 
 
 @reads_tables
@@ -168,6 +175,8 @@ def _load(path: Path, device: str) -> Any:
                 f"{path} has several inputs or outputs, and this command is for models with one "
                 "of each; open it in Python, with hotloop.load"
             )
+    if caveat := _CAVEATS.get(identify(path)):
+        say(f"{path} {caveat}")
     return loaded
 
 

@@ -19,6 +19,7 @@ from hotloop._tables.describe.training_table import Roles
 from hotloop._tables.read.options import Reading
 
 _INTERRUPTED = 130
+_TIME_HINT = "To predict the future, add --time COLUMN, which validates on later rows."
 
 
 @reads_tables
@@ -119,6 +120,9 @@ def train(
         pipeline = training.pipeline
         if files.has_finished(training, patience, as_json):
             return
+        # --group excludes --time, and a validation file is a split of the user's own.
+        if _has_dates(training) and not (time_column or group or isinstance(held_out, Path)):
+            training.notes = [*training.notes, _TIME_HINT]
         options.announce(training, data)
         files.prepare_checkpoint()
         _run(training, files, patience, resume)
@@ -150,6 +154,11 @@ def train(
     if report:
         say(f"The report is in {report}.")
     say(f"Saved to {out}." if out else "To keep the model, add --out model.safetensors.")
+
+
+def _has_dates(training: Training) -> bool:
+    table = training.pipeline._table
+    return table is not None and any(code.kind == "date" for code in table.columns)
 
 
 def _run(training: Training, files: Destinations, patience: int | None, resume: bool) -> None:
