@@ -361,7 +361,7 @@ def test_the_command_line(device, tmp_path):
     ],
 )
 def test_real_tables(device, name, target, metric, least):
-    pipeline = hl.train(TABLES / f"{name}.csv", target, effort=1, device=device)
+    pipeline = hl.train(TABLES / f"{name}.csv", target, device=device)
     assert pipeline.validation[metric] >= least
 
 

@@ -61,30 +61,40 @@ def id_checks(
 def counts_by_column(all_checks: Iterable[IdChecks]) -> dict[int, NDArray[Any]] | None:
     """For each input with ids, how many each column may name: infinity for other columns.
 
-    None if some ids on the host are more than values of the data.
+    None if some ids on the host are more than values of the data, each with a constant offset.
     """
     moves = op.Input | op.Reshape | op.Slice | op.Transpose | op.Concat | op.Broadcast | op.Index
     found: dict[int, NDArray[Any]] = {}
     for checks in all_checks:
         starts = np.cumsum([0, *(each.size for each in checks.inputs)])
         for node in (node for node in checks.on_host if node.has_batch):
-            if not all(isinstance(each.operation, moves) for each in reachable([node])):
+            ids, limits = _without_offsets(node)
+            if not all(isinstance(each.operation, moves) for each in reachable([ids])):
                 return None
-            assert isinstance(node.operation, op.Index)
             numbered = {
                 each: np.arange(start, start + each.size, dtype=float).reshape(1, *each.sizes)
                 for each, start in zip(checks.inputs, starts, strict=False)
             }
-            numbers = evaluate(node, numbered).ravel().astype(np.intp)
+            numbers = evaluate(ids, numbered).ravel().astype(np.intp)
             for index, each in enumerate(checks.inputs):
-                own = numbers[(numbers >= starts[index]) & (numbers < starts[index + 1])]
-                if own.size:
-                    counts, own = (
-                        found.setdefault(index, np.full(each.size, np.inf)),
-                        own - starts[index],
-                    )
-                    counts[own] = np.minimum(counts[own], node.operation.count)
+                is_own = (numbers >= starts[index]) & (numbers < starts[index + 1])
+                if is_own.any():
+                    counts = found.setdefault(index, np.full(each.size, np.inf))
+                    np.minimum.at(counts, numbers[is_own] - starts[index], limits[is_own])
     return found
+
+
+def _without_offsets(node: Node) -> tuple[Node, NDArray[Any]]:
+    """Of `ids + offsets`, as where columns share a table: the ids, and how many each may name."""
+    assert isinstance(node.operation, op.Index)
+    count, (total,) = node.operation.count, node.operands
+    if total.operation == op.Map("add") and count <= _LARGEST_EXACT:
+        ids, constant = total.operands
+        if isinstance(constant.operation, op.Constant) and ids.shape == total.shape:
+            offsets = np.broadcast_to(constant.operation.values.array, (1, *ids.sizes)).ravel()
+            if not are_bad_indices(offsets, count).any():
+                return ids, count - offsets
+    return node, np.full(node.size, count)
 
 
 def check_constant_ids(function: Function) -> None:

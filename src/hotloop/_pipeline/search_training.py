@@ -109,13 +109,9 @@ class SearchTraining(Training):
             self.search.run(learner.engine.backend, self.executor, report)
 
     def scores(self) -> dict[str, float]:
-        if not self.held_out:
-            return self._scores_of(self._out_of_fold, self.search.spec.folds.scored)
-        scores, pipeline = self.pipeline._evaluate(self.held_out), self.pipeline
-        if not pipeline.classes:
-            return scores
-        logits, y = self.outputs(pipeline, slice(None)), pipeline._targets(self.held_out)
-        return scores_of(logits, y, None, True) | scores
+        if self.held_out:
+            return super().scores()
+        return self._scores_of(self._out_of_fold, self.search.spec.folds.scored)
 
     def _scores_of(self, outputs: Array, rows: slice) -> dict[str, float]:
         weights = None if self.row_weights is None else self.row_weights[rows]
