@@ -95,8 +95,8 @@ class _Pass:
                     dimension_numbers=("NHWC", "HWIO", "NHWC"),
                 )
                 return y + parameter("bias") if bias else y
-            case layers.MaxPool(kernel, stride):
-                return _max_pool(x, kernel, stride)
+            case layers.MaxPool(kernel, stride, padding):
+                return _max_pool(x, kernel, stride, padding)
             case layers.AvgPool(kernel, stride):
                 return _reduce_windows(x, 0.0, jax.lax.add, kernel, stride) / kernel**2
             case layers.GlobalAvgPool():
@@ -132,15 +132,18 @@ class _Pass:
         return ((wide - mean) * scale + self.parameters[f"{name}.bias"]).astype(x.dtype)
 
 
-def _max_pool(x: Any, kernel: int, stride: int) -> Any:
+def _max_pool(x: Any, kernel: int, stride: int, padding: int) -> Any:
     rows, height, width, channels = x.shape
-    if stride != kernel or height % kernel or width % kernel:
-        return _reduce_windows(x, -np.inf, jax.lax.max, kernel, stride)
+    if padding or stride != kernel or height % kernel or width % kernel:
+        return _reduce_windows(x, -np.inf, jax.lax.max, kernel, stride, padding)
     # The gradient of a plain reduction fuses with its neighbours, and that of windows scatters.
     tiles = x.reshape(rows, height // kernel, kernel, width // kernel, kernel, channels)
     return tiles.max((2, 4))
 
 
-def _reduce_windows(x: Any, identity: float, operation: Any, kernel: int, stride: int) -> Any:
+def _reduce_windows(
+    x: Any, identity: float, operation: Any, kernel: int, stride: int, padding: int = 0
+) -> Any:
     window, strides = (1, kernel, kernel, 1), (1, stride, stride, 1)
-    return jax.lax.reduce_window(x, identity, operation, window, strides, "VALID")
+    margins = [(side, side) for side in (0, padding, padding, 0)]
+    return jax.lax.reduce_window(x, identity, operation, window, strides, margins)

@@ -30,6 +30,7 @@ class Conv:
 class MaxPool:
     kernel: int
     stride: int
+    padding: int = 0
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,9 @@ class Placed:
                 return (units,)
             case Conv(channels, kernel, stride, padding):
                 return channels, *((side + 2 * padding - kernel) // stride + 1 for side in sides)
-            case MaxPool(kernel, stride) | AvgPool(kernel, stride):
+            case MaxPool(kernel, stride, padding):
+                return channels, *((side + 2 * padding - kernel) // stride + 1 for side in sides)
+            case AvgPool(kernel, stride):
                 return channels, *((side - kernel) // stride + 1 for side in sides)
             case GlobalAvgPool():
                 return (channels,)

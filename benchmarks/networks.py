@@ -118,6 +118,17 @@ VGG16 = Network(
         Dense(1000),
     ),
 )
+RESNET18 = Network(
+    (3, 224, 224),
+    (
+        *(*_normalized(64, 7, stride=2), ReLU(), MaxPool(3, 2, padding=1)),
+        *(*_basic_block(64, stride=1), *_basic_block(64, stride=1)),
+        *(*_basic_block(128, stride=2), *_basic_block(128, stride=1)),
+        *(*_basic_block(256, stride=2), *_basic_block(256, stride=1)),
+        *(*_basic_block(512, stride=2), *_basic_block(512, stride=1)),
+        *(GlobalAvgPool(), Dense(1000)),
+    ),
+)
 SPEECH = Network(
     (1, 40, 98),  # a second's spectrogram
     (

@@ -29,6 +29,7 @@ _CHARTED = {
     "lenet": "LeNet",
     "resnet9": "ResNet-9",
     "vgg16": "VGG-16",
+    "resnet18": "ResNet-18",
 }
 
 

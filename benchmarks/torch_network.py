@@ -41,8 +41,8 @@ def _module(placed: Placed, shares_input: bool) -> torch.nn.Module:
             return torch.nn.Linear(inputs, units)
         case layers.Conv(channels, kernel, stride, padding, bias):
             return torch.nn.Conv2d(inputs, channels, kernel, stride, padding, bias=bias)
-        case layers.MaxPool(kernel, stride):
-            return torch.nn.MaxPool2d(kernel, stride)
+        case layers.MaxPool(kernel, stride, padding):
+            return torch.nn.MaxPool2d(kernel, stride, padding)
         case layers.AvgPool(kernel, stride):
             return torch.nn.AvgPool2d(kernel, stride)
         case layers.GlobalAvgPool():

@@ -109,8 +109,8 @@ def _layer(layer: layers.Layer) -> Callable[[Any], Any]:
             return hl.nn.Dense(units)
         case layers.Conv(channels, kernel, stride, padding, bias):
             return hl.nn.Conv2d(channels, kernel, stride=stride, padding=padding, bias=bias)
-        case layers.MaxPool(kernel, stride):
-            return hl.nn.MaxPool2d(kernel, stride=stride)
+        case layers.MaxPool(kernel, stride, padding):
+            return hl.nn.MaxPool2d(kernel, stride=stride, padding=padding)
         case layers.AvgPool(kernel, stride):
             return hl.nn.AvgPool2d(kernel, stride=stride)
         case layers.GlobalAvgPool():

@@ -141,6 +141,7 @@ _TUNED_FOR = [
     Workload("vgg", networks.VGG, "cross_entropy", 512, "bfloat16", largest_cpu_batch=64),
     Workload("resnet9", networks.RESNET9, "cross_entropy", 512, "bfloat16", gpu_only=True),
     Workload("vgg16", networks.VGG16, "cross_entropy", 32, "bfloat16", gpu_only=True),
+    Workload("resnet18", networks.RESNET18, "cross_entropy", 64, "bfloat16", gpu_only=True),
     Workload("vgg-tf32", networks.VGG, "cross_entropy", 512, "tf32", gpu_only=True),
 ]
 # Chosen before any timing. A shape that the planner is tuned for belongs in the list above.

@@ -48,7 +48,7 @@ EVERY_KIND = Workload(
                 (layers.Conv(16, 3, 2, 1, bias=False), layers.BatchNorm()), (layers.Conv(16, 1, 2),)
             ),
             layers.Residual((layers.ReLU(), layers.Conv(16, 1))),
-            *(layers.MaxPool(3, 1), layers.AvgPool(2, 1), layers.Flatten(), layers.Dropout(0.0)),
+            *(layers.MaxPool(3, 1, 1), layers.AvgPool(2, 1), layers.Flatten(), layers.Dropout(0.0)),
             *(layers.Dense(7), layers.ReLU(), layers.Dense(3)),
         ),
     ),
@@ -167,7 +167,7 @@ def test_the_tables_of_a_whole_run_on_a_gpu():
         rows_of, tables
     )
     assert len(formulas["hotloop"]) == 7
-    assert convolutional["jax unrolled"] == ["80.0", *["-"] * 5]
+    assert convolutional["jax unrolled"] == ["80.0", *["-"] * 6]
     assert len(held_out_convolutional["hotloop"]) == 2
     assert main["microseconds a step"][:3] == ["`tiny`", "`sweep`", "`mlp`"]
     assert main["hotloop layered"][:3] == ["20.0", "-", "20.0"] and main["jax scan"][0] == "failed"
@@ -287,9 +287,12 @@ def test_the_counts_of_convolutional_networks():
     assert lenet.least_bytes == 4 * 128 * (28 * 28 + 1)
     # The published count is for 224x224, where the last pool leaves 7x7 and not 8x8.
     assert vgg16.parameter_count == 138_357_544 + 512 * (64 - 49) * 4096
+    assert workloads("cuda")["resnet18"].parameter_count == 11_689_512
 
 
-@pytest.mark.parametrize("name", ["cifar", "vgg", "resnet9", "vgg16", "speech", "strided"])
+@pytest.mark.parametrize(
+    "name", ["cifar", "vgg", "resnet9", "vgg16", "resnet18", "speech", "strided"]
+)
 def test_pytorch_counts_the_same_operations_and_parameters(name):
     workload = workloads("cuda")[name]
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
