@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop._data.dataset import Part
-from hotloop._data.reading import read_dataset
+from hotloop._reading import read_dataset
 
 _MNIST_EPOCHS = 10
 

@@ -20,17 +20,8 @@ _SHARED_RUN_SECONDS = 1.0
 
 def startup_seconds(mnist: Path, device: str) -> tuple[float, float]:
     """From process start to exit, for five epochs of `mlp`: with empty caches, and after."""
-    command = [
-        sys.executable,
-        "-m",
-        "hotloop",
-        "train",
-        str(mnist),
-        "--epochs",
-        "5",
-        "--device",
-        device,
-    ]
+    options = "--model", "mlp", "--epochs", "5", "--device", device
+    command = [sys.executable, "-m", "hotloop", "train", str(mnist), *options]
 
     def run(folder: str) -> float:
         caches = {"HOTLOOP_CACHE_DIR": folder, "CUDA_CACHE_PATH": folder}

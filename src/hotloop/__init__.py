@@ -13,6 +13,7 @@ from hotloop._errors import (
     OutOfMemoryError,
 )
 from hotloop._graph.traced.tensor import Tensor
+from hotloop._images.pretrained.models import pretrained
 from hotloop._matrix.matrix import Matrix
 from hotloop._matrix.queue import release_memory, synchronize
 from hotloop._matrix.recording import Recording, capture
@@ -55,6 +56,7 @@ __all__ = [
     "nn",
     "ops",
     "optim",
+    "pretrained",
     "random",
     "release_memory",
     "sweep",

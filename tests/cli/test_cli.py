@@ -10,7 +10,7 @@ from pictures import CLASSES, encoded, stripes, write_classes, write_files
 from support import ROOT, blobs, classifier, refusal, run_python
 
 import hotloop as hl
-from hotloop._data.reading import DIGITS, read_dataset
+from hotloop._reading import DIGITS, read_dataset
 
 pytestmark = pytest.mark.variants("cpu", "cuda")
 CIFAR_SAMPLE = MNIST.parent / "cifar10-sample.zip"

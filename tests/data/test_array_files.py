@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hotloop as hl
-from hotloop._data.reading import read_dataset
+from hotloop._reading import read_dataset
 
 IMAGES = np.arange(6 * 3 * 4, dtype=np.uint8).reshape(6, 3, 4)
 LABELS = np.array([0, 1, 2, 0, 1, 2], np.uint8)

@@ -147,10 +147,10 @@ def require_free(nbytes: int, what: str, free_bytes: Callable[[], int], place: s
 
 def require_host_memory(nbytes: int, what: str) -> None:
     """Refuse now: Linux grants more than it has, and later kills the process."""
-    require_free(nbytes, what, _free_host_bytes, "this machine")
+    require_free(nbytes, what, free_host_bytes, "this machine")
 
 
-def _free_host_bytes() -> int:
+def free_host_bytes() -> int:
     import psutil
 
     return int(min(psutil.virtual_memory().available, cgroups.free_bytes()))

@@ -12,6 +12,7 @@ from hotloop._cli.output import say
 from hotloop._errors import InputError
 from hotloop._extras import require_extra
 from hotloop._graph.random import AUGMENTATIONS
+from hotloop._images.pretrained.checkpoint import is_local
 from hotloop._pipeline.network_file import is_network_file
 from hotloop._pipeline.training import Training
 from hotloop._terminal import printable
@@ -32,19 +33,25 @@ Model = Annotated[
     typer.Option(
         metavar="NAME|FILE",
         help="mlp (256, 128), widths as in mlp:64,64,64, lenet, cifar, vgg, resnet9, or a .toml "
-        "file of layers. Default: an ensemble for tables (in a sweep, mlp); mlp for arrays; "
-        "cifar or lenet for images.",
+        "file of layers; or to fine-tune, resnet18, resnet34, resnet50 or a saved model. Default: "
+        "an ensemble for tables, a pretrained ResNet for photographs, a convolutional network for "
+        "small images, and else mlp. A sweep trains single networks from scratch.",
     ),
 ]
 ImageSize = Annotated[
     str | None,
     typer.Option(
         metavar="SIDE|HEIGHTxWIDTH",
-        help="What image files are stretched to. Default: their usual size, up to 64 a side.",
+        help="What image files are brought to. Default: a pretrained network's own size; else "
+        "their usual size, up to 64 a side.",
     ),
 ]
 Augment = Annotated[
-    str, typer.Option(help="For images: flip, crop or flip,crop.", show_default=False)
+    str | None,
+    typer.Option(
+        help="For images: flip, crop or resized_crop, as in flip,crop; or none. "
+        "Default: what suits them, unless --model names a network to train from scratch."
+    ),
 ]
 Length = Annotated[int | None, typer.Option(help="Default: to suit the data's size.")]
 Schedule = Annotated[
@@ -106,13 +113,15 @@ def image_size(text: str | None) -> tuple[int, int] | None:
     return int(match[1]), int(match[2] or match[1])
 
 
-def augmentations(text: str) -> list[str]:
-    names = text.lower().replace(",", " ").split()
+def augmentations(text: str | None) -> list[str] | None:
+    if text is None:
+        return None
+    names = [] if text.strip().lower() == "none" else text.lower().replace(",", " ").split()
     return [checks.choice("each name in --augment", name, AUGMENTATIONS) for name in names]
 
 
 def files_read(data: Path | None, validation: float | Path | None, model: str | None) -> list[Path]:
-    network = Path(model) if model and is_network_file(model) else None
+    network = Path(model) if model and (is_network_file(model) or is_local(model)) else None
     return [path for path in (data, validation, network) if isinstance(path, Path)]
 
 

@@ -41,7 +41,7 @@ def sweep(
     task: options.Task = None,
     model: options.Model = None,
     image_size: options.ImageSize = None,
-    augment: options.Augment = "",
+    augment: options.Augment = None,
     epochs: options.Length = None,
     batch_size: options.Length = None,
     schedule: options.Schedule = None,

@@ -47,7 +47,10 @@ def train(
     ] = None,
     effort: Annotated[
         int | None,
-        typer.Option(help="How many settings a table's search tries. Default: to suit the device."),
+        typer.Option(
+            help="How many settings a table's search tries; or how deep fine-tuning goes, from 1 "
+            "(the head) to 4 (all layers). Default: to suit the device."
+        ),
     ] = None,
     folds: Annotated[
         int | None, typer.Option(help="In how many folds each setting trains. Default: 5.")
@@ -60,12 +63,12 @@ def train(
     task: options.Task = None,
     model: options.Model = None,
     image_size: options.ImageSize = None,
-    augment: options.Augment = "",
+    augment: options.Augment = None,
     epochs: options.Length = None,
     batch_size: options.Length = None,
     lr: Annotated[
         float | None,
-        typer.Option(help="Adam's learning rate, at its peak. Default: searched, or else 1e-3."),
+        typer.Option(help="Adam's learning rate, at its peak. Default: to suit the data."),
     ] = None,
     schedule: options.Schedule = None,
     validation: options.Validation = None,

@@ -6,6 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from hotloop._data.large_arrays import large_array
 from hotloop._errors import InputError
 
 # What a file may unpack to. Its header is checked against this before anything is allocated.
@@ -38,7 +39,11 @@ class Part:
         return self.y
 
     def take(self, rows: NDArray[np.intp]) -> "Part":
-        return Part(self.name, self.x[rows], self.targets[rows])
+        if self.x.ndim < 3 or not self.x.flags.c_contiguous:
+            return Part(self.name, self.x[rows], self.targets[rows])
+        x = large_array((len(rows), *self.x.shape[1:]), self.x.dtype, f"the images of {self.name}")
+        # Any mode but "raise" writes straight into `out`.
+        return Part(self.name, np.take(self.x, rows, 0, x, mode="clip"), self.targets[rows])
 
 
 class _MayHaveTargets(Protocol):

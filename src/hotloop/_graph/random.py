@@ -24,8 +24,11 @@ MATRIX_STREAM = 0xFFFD
 # Samples count up from 0 in training, and from here in evaluation.
 EVALUATION_STREAM = 0x8000
 
-AUGMENTATIONS = ("flip", "crop")
+AUGMENTATIONS = ("flip", "crop", "resized_crop")
 CROP_MARGIN = 4
+# A resized crop's places are whole numbers of these parts, and its blends' weights of 256ths.
+WHOLE_PIXEL = 1 << 16
+LEAST_SIDE = WHOLE_PIXEL * 5 // 8
 
 
 def philox(seed: int, *counter: ArrayLike) -> list[Words]:
@@ -67,16 +70,30 @@ def matrix_words(size: int, seed: int, time: int) -> Words:
 
 
 def augmented(images: NDArray[Any], kinds: tuple[str, ...], seed: int, draws: int) -> NDArray[Any]:
-    """A batch of (rows, C, H, W), each cut from its zero-padded self and then perhaps mirrored."""
+    """A batch of (rows, C, H, W), each cropped in one of two ways, and then perhaps mirrored."""
     words = _draw(seed, AUGMENT_STREAM, draws, np.arange(len(images)), 0)
     margin, (height, width) = CROP_MARGIN * ("crop" in kinds), images.shape[2:]
     padded = np.pad(images, [(0, 0), (0, 0), (margin, margin), (margin, margin)])
-    result = np.empty_like(images)
-    for row, (flip, *corner, _) in enumerate(words.tolist()):
+    result = np.empty(images.shape)
+    for row, (flip, *corner, size) in enumerate(words.tolist()):
         top, left = (word * (2 * margin + 1) >> 32 for word in corner)
-        step = -1 if "flip" in kinds and flip >> 31 else 1
-        result[row] = padded[row, :, top : top + height, left : left + width][..., ::step]
+        view = padded[row, :, top : top + height, left : left + width]
+        view = _resized_crop(view, corner, size) if "resized_crop" in kinds else view
+        result[row] = view[..., :: -1 if "flip" in kinds and flip >> 31 else 1]
     return result
+
+
+def _resized_crop(image: NDArray[Any], corner: list[int], size: int) -> NDArray[Any]:
+    """Bilinearly. Both sides are 5/8 or more, before one gives up to an eighth to the other."""
+    side = LEAST_SIDE + ((size >> 16) * (WHOLE_PIXEL - LEAST_SIDE) >> 16)
+    skew = ((size & 0xFFFF) * side >> 18) - (side >> 3)
+    for axis, word, wanted in ((2, corner[1], side - skew), (1, corner[0], side + skew)):
+        count, step = image.shape[axis], min(wanted, WHOLE_PIXEL)
+        places = ((word >> 16) * (count - 1) * (WHOLE_PIXEL - step) >> 16) + np.arange(count) * step
+        low, fraction = places >> 16, np.expand_dims((places >> 8 & 255) / 256, 2 - axis)
+        first, second = (image.take(each, axis, mode="clip") for each in (low, low + 1))
+        image = first * (1 - fraction) + second * fraction
+    return image
 
 
 def _scramble(value: Words, key: int) -> Words:

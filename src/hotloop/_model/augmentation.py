@@ -30,6 +30,8 @@ def checked_augmentations(augment: Any, objective: Objective) -> tuple[str, ...]
     if not isinstance(names, Iterable):
         raise InputError(f'augment must be a list such as ["flip", "crop"], not {augment!r}')
     wanted = {checks.choice("an augmentation", name, random.AUGMENTATIONS) for name in names}
+    if {"crop", "resized_crop"} <= wanted:
+        raise InputError("augment takes either crop or resized_crop")
     if wanted:
         _require_movable(objective)
     return tuple(sorted(wanted))

@@ -229,8 +229,9 @@ class Model(Final):
     ) -> History:
         """Train for `epochs` more epochs on every row, the short last batch too.
 
-        `augment` may name "flip" (left to right, half of the time) and "crop" (pad by 4 zeros, then
-        a random crop). `patience` stops after so many epochs without a better validation score, and
+        `augment` may name "flip" (left to right, half of the time), and "crop" (pad by 4 zeros,
+        then a random crop) or "resized_crop" (a random part, enlarged to the whole size).
+        `patience` stops after so many epochs without a better validation score, and
         restores the best weights. `monitor` names that score, and `maximize` says that higher is
         better, as it is for "accuracy". `average` is the decay of a moving average of the weights,
         which is what is validated and what the run ends with. The run is kept in the file

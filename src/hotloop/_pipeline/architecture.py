@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hotloop import nn
+from hotloop._errors import InputError
 from hotloop._model.comparison import RowShape
 
 
@@ -16,3 +17,10 @@ class Architecture:
     takes_images: bool = False
     input_shape: RowShape | None = None  # if it is not the data's to decide
     takes_ids: bool = False  # which must not be scaled
+
+
+def lacks_ids(architecture: Architecture, reason: str) -> InputError:
+    return InputError(
+        f"{architecture.name} has an Embedding, which takes ids, but {reason}; "
+        "give it arrays of whole numbers, such as x and y in an .npz file"
+    )

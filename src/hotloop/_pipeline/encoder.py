@@ -11,8 +11,8 @@ from hotloop._data.outliers import Bounds
 from hotloop._data.scaling import Scaling, exported_type
 from hotloop._data.targets import FEW_CLASSES, labels, real_targets
 from hotloop._errors import InputError
+from hotloop._images.encode.pixels import Pixels
 from hotloop._model.arrays import Array
-from hotloop._pipeline.pixels import Pixels
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from hotloop import _checks as checks
-from hotloop._data.pixel_format import WHITE
 from hotloop._data.scaling import exported_type
 from hotloop._errors import InputError
 from hotloop._exchange import to_onnx
 from hotloop._exchange.onnx_file import OnnxFile
 from hotloop._files import PathLike
+from hotloop._images.read.pixel_format import WHITE
 from hotloop._model.snapshot import Snapshot
 from hotloop._pipeline.encoder import ArrayEncoder
 from hotloop._pipeline.export_columns import column_inputs, encoded_columns

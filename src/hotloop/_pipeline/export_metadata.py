@@ -20,6 +20,10 @@ _COLUMNS = (
 _ONE_HOT = "1 for this category, 0 for the column's others, and if_missing for any that is new"
 _EMBEDDED = "The category's position in `categories` from 1, and if_missing for any that is new"
 _PIXELS = "Pixels from 0 to {}, not scaled. Colours are red, green and blue."
+_CROPPED = (
+    " Of the largest part in a picture's centre that has this aspect, take {:g} of each side, "
+    "and resize that bicubically."
+)
 _ARRAYS = "Values as in the training data, not scaled."
 _WITH_OUTLIERS = (
     "(clip(x, low, high) + margin (log1p(max(x - high, 0) / margin) "
@@ -40,6 +44,7 @@ def metadata_of(
     if table is None:
         format = encoder.pixels.format if encoder.pixels and len(shape) > 1 else None
         metadata = {"input": _PIXELS.format(format.white) if format else _ARRAYS}
+        metadata["input"] += _CROPPED.format(format.crop) if format and format.crop else ""
     elif inputs:
         described = [_input(n, code) for n, (code, _) in zip(inputs, table.starts, strict=True)]
         metadata = {"input": _COLUMNS, "inputs": json.dumps(described)}

@@ -7,8 +7,8 @@ import numpy as np
 
 from hotloop import _checks as checks
 from hotloop._data.dataset import Dataset, Part
-from hotloop._data.images import Images
 from hotloop._data.targets import labels, real_targets
+from hotloop._images.read.images import Images
 from hotloop._pipeline.raw_data import as_dataset
 from hotloop._sweep.splits import copy_groups, holdout_rows
 
@@ -35,6 +35,7 @@ def split_dataset(
     seed: int,
     is_stratified: bool,
     as_format_1: bool,
+    chooses_epoch: bool = True,
 ) -> tuple[Part, Part | Images | None, Part | Images | None]:
     """The training, validation and test rows. `whole` is the main part, decoded."""
     if not is_fraction(validation):
@@ -44,6 +45,8 @@ def split_dataset(
     if validation is None and (test := dataset.to_validate):
         if test is dataset.validation or as_format_1:
             return whole, test, None
+        if not chooses_epoch:
+            return whole, None, test
         wanted = min(max(_CHOOSING_FRACTION * rows, _FEWEST_CHOOSING_ROWS), _MOST_CHOOSING_ROWS)
         fraction = min(fraction, wanted / rows)
     if not fraction:

@@ -5,12 +5,14 @@ import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from hotloop import _checks as checks
 from hotloop import nn
 from hotloop._errors import FileError, InputError
 from hotloop._files import PathLike, read_within
+from hotloop._images.pretrained.checkpoint import holds_weights
 from hotloop._model.comparison import RowShape
 from hotloop._model.network import checked_shape, traced_network
 from hotloop._pipeline.architecture import Architecture
@@ -24,7 +26,9 @@ _FOR_IMAGES = ("Conv2d", "MaxPool2d", "AvgPool2d", "GlobalAvgPool2d")
 
 
 def is_network_file(model: object) -> bool:
-    return isinstance(model, os.PathLike) or str(model).lower().endswith(".toml")
+    """A path may have any name, unless that is one of weights."""
+    is_path = isinstance(model, os.PathLike) and not holds_weights(Path(model))
+    return is_path or str(model).lower().endswith(".toml")
 
 
 def read_architecture(path: PathLike) -> Architecture:

@@ -10,11 +10,12 @@ import numpy as np
 from hotloop import _checks as checks
 from hotloop import losses
 from hotloop._data.dataset import Part
-from hotloop._data.images import Images
 from hotloop._data.targets import real_targets
 from hotloop._errors import InputError
 from hotloop._extras import require_extra
 from hotloop._files import PathLike
+from hotloop._images.encode.inputs import arranged, decoded_for_model
+from hotloop._images.read.images import Images
 from hotloop._model import arrays, model_file
 from hotloop._model.arrays import Array
 from hotloop._model.inference import regression_scores
@@ -25,7 +26,6 @@ from hotloop._model.overwriting import check_onnx_target
 from hotloop._model.scores import History
 from hotloop._pipeline.encoder import ArrayEncoder
 from hotloop._pipeline.export import write_onnx
-from hotloop._pipeline.image_inputs import arranged, decoded_for_model
 from hotloop._pipeline.intervals import MOST_TARGETS, Errors
 from hotloop._pipeline.raw_data import as_dataset, as_inputs, as_rows
 from hotloop._tables.encode.encoder import TableEncoder

@@ -2,15 +2,17 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from hotloop._data.dataset import Dataset, Part
-from hotloop._data.images import Images
-from hotloop._data.reading import read_dataset, read_several
 from hotloop._errors import InputError
+from hotloop._files import accessing
 from hotloop._foreign_arrays import as_numpy
+from hotloop._images.read.images import Images
 from hotloop._model import arrays
 from hotloop._model.arrays import Array
+from hotloop._reading import holds_other_data, read_dataset, read_several
 
 
 def as_dataset(data: Any, name: str = "the data") -> Dataset[Part | Images]:
@@ -24,6 +26,17 @@ def as_dataset(data: Any, name: str = "the data") -> Dataset[Part | Images]:
     raise InputError(
         f"{name} must be a path, a DataFrame or a pair (x, y), not {type(data).__name__}"
     )
+
+
+def may_be_table(data: Any) -> bool:
+    """Unless it is plainly images, or a file or folder of another kind."""
+    if _is_path(data):
+        with accessing(data, "read") as path:
+            return not (path.exists() and holds_other_data(path))
+    x = data[0] if isinstance(data, tuple) and len(data) == 2 else None
+    if isinstance(x, list | tuple) and x:
+        return not (_is_image(x[0]) or (_is_path(x[0]) and Path(x[0]).suffix[1:].isalpha()))
+    return getattr(x, "ndim", 0) <= 2
 
 
 def as_inputs(data: Any) -> Part | Images | Array:

@@ -1,43 +1,41 @@
 """Every decision between a data set and its training."""
 
-import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
-import numpy as np
-
 from hotloop import _checks as checks
-from hotloop import nn, optim
-from hotloop._data.dataset import Dataset, Part
-from hotloop._data.images import Images
+from hotloop._backends.selection import full_name
+from hotloop._data.dataset import Part
 from hotloop._data.outliers import outlying_targets
-from hotloop._data.pixel_format import WHITE, PixelFormat
-from hotloop._data.reading import DIGITS
-from hotloop._data.scaling import Scaling
 from hotloop._data.targets import TASKS, find_classes, guess_task, real_targets
 from hotloop._errors import InputError
 from hotloop._files import PathLike
-from hotloop._model import arrays, model_file
-from hotloop._model.arrays import Array
-from hotloop._model.augmentation import checked_augmentations
+from hotloop._images.encode import inputs
+from hotloop._images.pretrained.checkpoint import Pretrained, is_local, read_pretrained
+from hotloop._images.pretrained.hub import repository_of
+from hotloop._images.read.images import Images
+from hotloop._images.train import defaults
+from hotloop._model import model_file
 from hotloop._model.comparison import RowShape
 from hotloop._model.learner import Where
-from hotloop._model.model import Model, learner_of, real_of
+from hotloop._model.model import Model, real_of
 from hotloop._model.overwriting import FileStatus, identify, unfinished_beside
 from hotloop._model.snapshot import LARGEST_SEED
-from hotloop._pipeline import image_files, image_inputs
-from hotloop._pipeline.architecture import Architecture
-from hotloop._pipeline.encoder import ArrayEncoder, largest_bytes
-from hotloop._pipeline.holdout import held_fraction, is_fraction, split_dataset
+from hotloop._pipeline.architecture import Architecture, lacks_ids
+from hotloop._pipeline.array_recipe import prepare_from_scratch
+from hotloop._pipeline.continuing import Start, prepare_continued, start_from
+from hotloop._pipeline.fine_tuning import prepare_fine_tuning
+from hotloop._pipeline.holdout import held_fraction, is_fraction
 from hotloop._pipeline.network_file import is_network_file, read_architecture
+from hotloop._pipeline.network_recipe import NetworkRecipe
 from hotloop._pipeline.pipeline import Pipeline
-from hotloop._pipeline.pixels import Pixels
-from hotloop._pipeline.presets import preset, preset_for_images
-from hotloop._pipeline.raw_data import as_dataset, as_rows
+from hotloop._pipeline.presets import preset
+from hotloop._pipeline.raw_data import as_dataset, may_be_table
 from hotloop._pipeline.search_recipe import SearchOptions, SearchRecipe
-from hotloop._pipeline.training import TableSource, Training
+from hotloop._pipeline.training import DEFAULTS_FOR, TableSource, Training
+from hotloop._reading import DIGITS
 from hotloop._sweep.checkpoint import member_headers
 from hotloop._tables import split
 from hotloop._tables.describe.training_table import Roles, TrainingTable
@@ -47,15 +45,11 @@ from hotloop._tables.read.typed import is_categorical
 from hotloop._tables.sources import reading_for, table_to_train_on, tables_to_score
 from hotloop._tables.train.settings import Overrides
 
-SCHEDULES = ("cosine", "constant", "plateau")
-_USUAL_STEPS = 4000
-_USUAL_RATE = 1e-3
-
 
 @dataclass(frozen=True)
 class Recipe:
     task: str | None
-    model: PathLike | None
+    model: Any
     epochs: int | None
     batch_size: int | None
     lr: float | None
@@ -64,70 +58,126 @@ class Recipe:
     precision: str
     seed: int
     image_size: int | tuple[int, int] | None = None
-    augment: Sequence[str] = ()
+    augment: Sequence[str] | None = None
     roles: Roles = field(default_factory=Roles)
     reading: Reading = field(default_factory=Reading)
     class_weight: Any = None
     threads: int | None = None
     search: SearchOptions | None = None  # None where a table gets one network, as in a sweep
     as_format_1: bool = False
+    defaults_for: str | None = None  # the kind of device on which a resumed run began
 
     def resuming(self, checkpoint: PathLike | None) -> "Recipe":
-        """A run that an earlier release began goes on by that release's rules."""
+        """A run goes on with the defaults of the release and of the device that began it."""
         if checkpoint is None:
             return self
         beside = unfinished_beside(checkpoint)
         run = checkpoint if identify(beside) is FileStatus.NOTHING else beside
         headers = model_file.read_header(run), *member_headers(checkpoint)
         if not any(header and header.as_format_1 for header in headers):
-            return self
+            marks = (headers[0] and headers[0].encoder) or {}
+            return replace(self, defaults_for=marks.get(DEFAULTS_FOR))
         if self.search:
             self.search.refuse(f"{checkpoint} holds a run of one network")
         return replace(self, as_format_1=True, search=None)
 
     def prepare(self, data: Any, validation: Any, keeps_table: bool = False) -> Training:
         """With `keeps_table`, the result has a table's `source`."""
-        architecture, size = self._architecture(), image_inputs.checked_size(self.image_size)
-        self._rate()
-        checks.integer("seed", self.seed, 0, LARGEST_SEED)
+        recipe, network = self._network_recipe(), self._network()
         if self.task is not None:
             checks.choice("task", self.task, TASKS)
         search = self.search or SearchOptions()
-        if architecture:
-            search.refuse(f"--model names one network, {architecture.name}")
+        effort = None if may_be_table(data) else search.effort  # then it is for fine-tuning
+        search = search if effort is None else replace(search, effort=None)
+        if network:
+            search.refuse(f"--model names one network, {network.name}")
         is_asked = bool(search.given) or self.class_weight is not None
         own_reading = reading_for(data, validation, self.reading)
-        if found := table_to_train_on(data, own_reading, self.roles, is_asked):
-            whole = TrainingTable(found[0], self.reading, found[1], self.task, self.as_format_1)
-            reading = reading_for(validation, data, self.reading)
-            if self.augment or self.image_size:
-                raise InputError(f"that option is for images, and {whole.table.name} is a table")
-            if self.search and not architecture:
-                return self._searching(self.search).prepare(whole, validation, reading, keeps_table)
-            return self._on_table(
-                whole, architecture or preset("mlp"), validation, reading, keeps_table
+        if not (found := table_to_train_on(data, own_reading, self.roles, is_asked)):
+            return self._on_arrays(recipe, data, network, validation, effort)
+        whole = TrainingTable(found[0], self.reading, found[1], self.task, self.as_format_1)
+        reading, name = reading_for(validation, data, self.reading), whole.table.name
+        if self.augment or self.image_size:
+            raise InputError(f"that option is for images, and {name} is a table")
+        if isinstance(network, Pretrained | Start):
+            raise InputError(f"{network.name} can train on images or arrays, and {name} is a table")
+        if self.search and not network:
+            fixed = Overrides(recipe.epochs, recipe.batch_size, recipe.lr)
+            how = self.class_weight, self.schedule, recipe.where, self.precision, recipe.seed
+            return SearchRecipe(search, fixed, *how).prepare(
+                whole, validation, reading, keeps_table
             )
+        architecture = network or preset("mlp")
+        return self._on_table(recipe, whole, architecture, validation, reading, keeps_table)
+
+    def _network_recipe(self) -> NetworkRecipe:
+        return NetworkRecipe(
+            self.epochs,
+            self.batch_size,
+            self.lr,
+            self.schedule,
+            self.augment,
+            inputs.checked_size(self.image_size),
+            Where(self.device, self.threads),
+            self.precision,
+            checks.integer("seed", self.seed, 0, LARGEST_SEED),
+            self.as_format_1,
+        )
+
+    def _network(self) -> Architecture | Pretrained | Start | None:
+        if (given := self.model) is None:
+            return None
+        if is_named := isinstance(given, str | os.PathLike):
+            if is_network_file(given):
+                return read_architecture(given)
+            if not (is_local(given) or repository_of(str(given))):
+                return preset(str(given))
+        if self.search is None:
+            raise InputError(f"a sweep trains from scratch, and cannot start from {given}")
+        if start := start_from(given):
+            return start
+        if not is_named:
+            raise InputError(
+                f"model is a name, a file, a Model or a Pipeline, not {type(given).__name__}"
+            )
+        return read_pretrained(given)
+
+    def _on_arrays(
+        self,
+        recipe: NetworkRecipe,
+        data: Any,
+        network: Architecture | Pretrained | Start | None,
+        validation: Any,
+        effort: int | None,
+    ) -> Training:
         is_pair = isinstance(data, tuple) and len(data) == 2
         task = self.task or ("classification" if is_pair and is_categorical(data[1]) else None)
         dataset = as_dataset(DIGITS if data is None else data)
         classes = _classes(dataset.main, task)
         if is_pair and not (classes or self.as_format_1):
             _refuse_outlying_targets(dataset.main)
-        return self._on_arrays(dataset, classes, architecture, size, validation)
-
-    def _searching(self, options: SearchOptions) -> SearchRecipe:
-        epochs, batch_size = (
-            None if value is None else checks.integer(name, value)
-            for name, value in (("epochs", self.epochs), ("batch_size", self.batch_size))
-        )
-        fixed = Overrides(epochs, batch_size, None if self.lr is None else float(self.lr))
-        where, precision = Where(self.device, self.threads), self.precision
-        return SearchRecipe(
-            options, fixed, self.class_weight, self.schedule, where, precision, int(self.seed)
-        )
+        kind = self.defaults_for or full_name(self.device).partition(":")[0]
+        on_gpu = kind == "cuda"
+        if not network and self.search and _are_photographs(dataset.main, recipe.image_size):
+            network = read_pretrained(defaults.pretrained_name(on_gpu))
+        how = recipe, dataset, classes
+        if isinstance(network, Pretrained):
+            training = prepare_fine_tuning(*how, network, validation, effort, on_gpu)
+        elif effort is not None:
+            raise InputError(
+                "--effort is for a table's ensemble or for fine-tuning a pretrained ResNet, and "
+                "this is neither. Leave it out, or add --model resnet18"
+            )
+        elif isinstance(network, Start):
+            training = prepare_continued(*how, network, validation)
+        else:
+            training = prepare_from_scratch(*how, network, validation, on_gpu, not self.search)
+        training.marks[DEFAULTS_FOR] = kind
+        return training
 
     def _on_table(
         self,
+        recipe: NetworkRecipe,
         whole: TrainingTable,
         architecture: Architecture,
         validation: Any,
@@ -139,12 +189,17 @@ class Recipe:
             name = architecture.name
             raise InputError(f"{name} is for images, and {whole.table.name} is a table")
         if architecture.takes_ids:
-            raise _lacks_ids(architecture, f"the columns of {whole.table.name} are standardised")
+            raise lacks_ids(architecture, f"the columns of {whole.table.name} are standardised")
         classes, fraction = whole.classes, held_fraction(validation)
         trained, held = split.held_out(whole, whole.rows, fraction, self.seed, not self.as_format_1)
         groups = whole.groups(whole.rows) if keeps_table and not self.as_format_1 else None
         encoder = whole.fit(trained)
-        new_model = partial(self._model, [], architecture, classes, whole.y[0].size)
+        outputs = len(classes) if classes else whole.y[0].size
+
+        def new_model(shape: RowShape) -> Model:
+            layers = architecture.layers(shape, outputs)
+            return recipe.model(layers, shape, classes, recipe.optimizer())
+
         if architecture.input_shape not in (None, (encoder.width,)):
             raise InputError(
                 f"{architecture.name} has the input_shape {list(architecture.input_shape or ())}, "
@@ -157,7 +212,7 @@ class Recipe:
             held_out, held = encoder.rows_to_score(
                 scored_table, targets, reading, classes, real_of(model)
             )
-        pipeline = Pipeline._of(self._encoder(rows, classes, scales_inputs=False), model, encoder)
+        pipeline = Pipeline._of(recipe.encoder(rows, classes), model, encoder)
         held_out_weights = None
         if held_out and is_fraction(validation):
             held_out_weights = whole.weights_of(held, self.class_weight)
@@ -167,11 +222,9 @@ class Recipe:
             pipeline,
             rows,
             held_out,
-            *self._length(len(trained)),
+            *recipe.length(len(trained)),
             architecture.name,
-            lambda some: Pipeline._of(
-                self._encoder(some, classes, False), new_model(some.x.shape[1:])
-            ),
+            lambda some: Pipeline._of(recipe.encoder(some, classes), new_model(some.x.shape[1:])),
             notes=whole.table.notes,
             source=TableSource(whole, scored_table, held if held_out else trained, groups)
             if keeps_table
@@ -180,125 +233,6 @@ class Recipe:
             weights=whole.weights_of(trained, self.class_weight),
             held_out_weights=held_out_weights,
         )
-
-    def _on_arrays(
-        self,
-        dataset: Dataset[Part | Images],
-        classes: tuple[Any, ...] | None,
-        architecture: Architecture | None,
-        size: tuple[int, int] | None,
-        validation: Any,
-    ) -> Training:
-        if architecture and architecture.takes_ids and isinstance(dataset.main, Images):
-            raise _lacks_ids(architecture, "image files are scaled")
-        whole, format = _training_rows(dataset.main, architecture, size, self.as_format_1)
-        if architecture is None:
-            architecture = (
-                preset_for_images(whole.x.shape[1:]) if dataset.holds_pixels else preset("mlp")
-            )
-        are_images = dataset.holds_pixels or architecture.takes_images or bool(self.augment)
-        if not isinstance(dataset.main, Images):
-            whole = _arranged(whole, architecture, size, are_images)
-        rows, held_out, test = split_dataset(
-            dataset, whole, validation, self.seed, bool(classes), self.as_format_1
-        )
-
-        if self.augment and sum(size > 1 for size in rows.targets.shape[1:]) > 1:
-            raise InputError(
-                "augment moves the images but not their targets, and those of shape "
-                f"{rows.targets.shape[1:]} may hold positions; leave augment out, and add flipped "
-                "or cropped copies to the data"
-            )
-
-        def fit_pipeline(some: Part) -> Pipeline:
-            x, targets = as_rows(some.x), math.prod(some.targets.shape[1:])
-            if architecture.takes_ids:
-                model = self._model([], architecture, classes, targets, x.shape[1:])
-                return Pipeline._of(self._encoder(some, classes, scales_inputs=False), model)
-            pixels = Pixels.of(x, format, are_images, may_stretch=not self.as_format_1)
-            are_pixels = dataset.holds_pixels or bool(pixels and pixels.span)
-            scaling = _scaling_layers(x, are_pixels, are_images)
-            model = self._model(scaling, architecture, classes, targets, x.shape[1:])
-            encoder = self._encoder(some, classes, scales_inputs=not scaling)
-            return Pipeline._of(replace(encoder, pixels=pixels), model)
-
-        pipeline, notes = fit_pipeline(rows), []
-        if format and (pixels := pipeline._encoder.pixels):
-            channels, height, width = pipeline.model.input_shape
-            colours = "greyscale" if channels == 1 else "colour"
-            notes = [
-                f"Images are read in {colours} at {height}x{width}; --image-size sets the size.",
-                *image_files.describe(pixels),
-            ]
-        if tested := pipeline._decoded(test) if test else None:
-            pipeline._encode(tested)  # a fault in it must show before the training, not after
-        return Training(
-            pipeline,
-            rows,
-            pipeline._decoded(held_out) if held_out else None,
-            *self._length(len(rows.x)),
-            architecture.name,
-            fit_pipeline,
-            checked_augmentations(self.augment, learner_of(pipeline.model).network.objective()),
-            notes,
-            test=tested,
-            as_format_1=self.as_format_1,
-        )
-
-    def _encoder(
-        self, rows: Part, classes: tuple[Any, ...] | None, scales_inputs: bool
-    ) -> ArrayEncoder:
-        x = as_rows(rows.x)
-        fit = Scaling.fit_bounded if x.ndim == 2 and not self.as_format_1 else Scaling.fit
-        target_scaling = None if classes else Scaling.fit(real_targets(rows.targets))
-        return ArrayEncoder(fit(x) if scales_inputs else None, classes, target_scaling)
-
-    def _model(
-        self,
-        scaling: list[nn.Layer],
-        architecture: Architecture,
-        classes: tuple[Any, ...] | None,
-        targets: int,
-        shape: RowShape,
-    ) -> Model:
-        return Model(
-            [*scaling, *architecture.layers(shape, len(classes) if classes else targets)],
-            shape,
-            loss="cross_entropy" if classes else "mse",
-            optimizer=optim.Adam(self._rate()),
-            device=self.device,
-            precision=self.precision,
-            seed=self.seed,
-            threads=self.threads,
-        )
-
-    def _architecture(self) -> Architecture | None:
-        if self.model is None:
-            return None
-        is_file = is_network_file(self.model)
-        return read_architecture(self.model) if is_file else preset(str(self.model))
-
-    def _rate(self) -> float | optim.Schedule:
-        lr = _USUAL_RATE if self.lr is None else checks.number("lr", self.lr, low=0)
-        if self.schedule is None or checks.choice("schedule", self.schedule, SCHEDULES) == "cosine":
-            return optim.Cosine(lr)
-        return lr if self.schedule == "constant" else optim.Plateau(lr, 0.5, patience=2)
-
-    def _length(self, rows: int) -> tuple[int, int]:
-        """(epochs, batch size). A small data set gets small batches and many epochs."""
-        batch_size = min(128, max(16, 1 << (rows // 64).bit_length()))
-        if self.batch_size is not None:
-            batch_size = checks.integer("batch_size", self.batch_size)
-        if self.epochs is not None:
-            return checks.integer("epochs", self.epochs), batch_size
-        return min(200, max(10, round(_USUAL_STEPS / math.ceil(rows / batch_size)))), batch_size
-
-
-def _lacks_ids(architecture: Architecture, reason: str) -> InputError:
-    return InputError(
-        f"{architecture.name} has an Embedding, which takes ids, but {reason}; "
-        "give it arrays of whole numbers, such as x and y in an .npz file"
-    )
 
 
 def _classes(part: Part | Images, task: str | None) -> tuple[Any, ...] | None:
@@ -322,50 +256,10 @@ def _refuse_outlying_targets(part: Part | Images) -> None:
             )
 
 
-def _training_rows(
-    part: Part | Images,
-    architecture: Architecture | None,
-    size: tuple[int, int] | None,
-    as_format_1: bool,
-) -> tuple[Part, PixelFormat | None]:
-    if isinstance(part, Images):
-        return image_inputs.decoded_for_training(
-            part.with_targets(), architecture, size, as_format_1
-        )
-    arrays.require_finite(part.name, part.x)
-    return part, None
-
-
-def _arranged(
-    part: Part, architecture: Architecture, size: tuple[int, int] | None, are_images: bool
-) -> Part:
-    """Arrays in the shape that the model will take. They are never resized."""
-    shape: RowShape = as_rows(part.x).shape[1:]
-    if architecture.input_shape:
-        shape = architecture.input_shape
-    elif are_images or size:
-        wanted_by = "augmentation" if are_images else "an image size"
-        shape = image_inputs.shape_of_arrays(
-            part, architecture.name if architecture.takes_images else wanted_by
-        )
-    x = image_inputs.arranged(as_rows(part.x), shape)
-    if x.shape[1:] != shape:
-        raise InputError(
-            f"{architecture.name} has the input_shape {list(shape)}, "
-            f"but the rows of {part.name} have shape {x.shape[1:]}"
-        )
-    if size and size != shape[1:]:
-        raise InputError(
-            f"only image files are resized, and {part.name} holds arrays of shape {shape}; "
-            "leave the image size out"
-        )
-    return Part(part.name, x, part.y)
-
-
-def _scaling_layers(x: Array, are_pixels: bool, are_images: bool) -> list[nn.Layer]:
-    """The model's first layer, or none where it is the encoder that scales."""
-    if are_pixels:
-        return [nn.Normalize(0, WHITE)]
-    if x.dtype == np.uint8:
-        return [nn.Normalize(0, largest_bytes(x))]
-    return [image_inputs.to_unit_range(x)] if are_images and x.ndim == 4 else []
+def _are_photographs(main: Part | Images, size: tuple[int, int] | None) -> bool:
+    if isinstance(main, Images):
+        return defaults.are_photographs(size or inputs.rough_size(main))
+    if not inputs.are_pictures(main.x, main.targets):
+        return False
+    channels, *sides = inputs.shape_of_arrays(main, "")
+    return channels in inputs.FILE_CHANNELS and defaults.are_photographs(tuple(sides))

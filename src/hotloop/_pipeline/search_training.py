@@ -2,6 +2,7 @@
 
 import time
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -159,9 +160,9 @@ class SearchTraining(Training):
         held_out = f" and {len(self.held_out.x):,} validation rows" if self.held_out else ""
         return f"rows in {len(own.folds)} folds{' by time' * own.is_by_time}{held_out}"
 
-    def _model_line(self) -> str:
+    def _model_lines(self) -> Iterator[str]:
         search, model = self.search, self.pipeline.model
-        return (
+        yield (
             f"Model: an ensemble, by {search.metric}, from {len(search.members):,} networks on "
             f"{model.device} in {model.precision}; effort {len(search.settings):,}, "
             f"up to {self.epochs:,} epochs, batch size {self.batch_size:,}"

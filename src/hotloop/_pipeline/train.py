@@ -9,6 +9,7 @@ from hotloop import _checks as checks
 from hotloop._errors import DivergenceError, HotloopError
 from hotloop._files import PathLike, check_destinations
 from hotloop._model.checkpoint import checked_resume, make_usable
+from hotloop._model.model import Model
 from hotloop._model.progress import is_wanted
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.recipe import Recipe
@@ -38,9 +39,9 @@ def train(
     metric: str | None = None,
     executor: Any = None,
     task: str | None = None,
-    model: PathLike | None = None,
+    model: PathLike | Model | Pipeline | None = None,
     image_size: int | tuple[int, int] | None = None,
-    augment: Sequence[str] = (),
+    augment: Sequence[str] | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
     lr: float | None = None,
@@ -69,9 +70,12 @@ def train(
     workers of an `executor`, and the best by `metric` are kept. Its scores are out of fold, unless
     `validation` is more data or a fraction to hold out.
 
+    Photographs fine-tune a pretrained ResNet, which is downloaded once: with an `effort` of 1 its
+    head alone, and with 4 all layers. `model` may name it, or be a `Model` or a saved file.
+
     Other data gets one network, as does a table if `model` is a preset's name or a TOML file. The
     epoch that is best on `validation` is then kept; by default that is the data set's own part, or
-    else a fifth. Image files are stretched to `image_size`, which is one side or (height, width).
+    else a fifth. Image files are brought to `image_size`, which is one side or (height, width).
 
     `report` names an HTML file to write. `overwrite` lets it, or `checkpoint`, replace a file of
     another kind or an unfinished run. With `progress`, what was decided is shown first.

@@ -23,6 +23,7 @@ from hotloop._tables.encode.encoder import TableEncoder
 from hotloop._tables.read.table import Indices, Table
 from hotloop._tables.train.scores import scores_of
 
+DEFAULTS_FOR = "defaults_for"  # in a checkpoint, the kind of device that began it
 _MOST_LISTED_COLUMNS = 60
 _LONGEST_LISTED_NAME = 32
 
@@ -45,9 +46,8 @@ class Training:
     epochs: int
     batch_size: int
     model_name: str = ""
-    fit_pipeline: Callable[[Part], Pipeline] | None = (
-        None  # an untrained one, scaled for those rows
-    )
+    # For a sweep's folds: an untrained pipeline, scaled for those rows.
+    fit_pipeline: Callable[[Part], Pipeline] | None = None
     augment: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
     source: TableSource | None = None
@@ -55,6 +55,8 @@ class Training:
     as_format_1: bool = False
     weights: Array | None = None  # of `rows`
     held_out_weights: Array | None = None  # for choosing the epoch
+    keeps_best_epoch: bool = True
+    marks: dict[str, object] = field(default_factory=dict)  # that a checkpoint keeps
     seconds: float = 0.0  # that `run` took
 
     @property
@@ -69,6 +71,10 @@ class Training:
     def has_unseen_rows(self) -> bool:
         """Whether `scored` is such."""
         return bool(self.test or self.held_out)
+
+    @property
+    def _chooses_epoch(self) -> bool:
+        return bool(self.held_out) and self.keeps_best_epoch and not self.as_format_1
 
     def outputs(self, pipeline: Pipeline, rows: slice) -> Array:
         """The model's, for some of `scored`."""
@@ -113,9 +119,9 @@ class Training:
         resume: bool = False,
     ) -> Pipeline:
         pipeline, model, began = self.pipeline, self.pipeline.model, time.perf_counter()
-        if self.held_out and patience is None and not self.as_format_1:
+        if patience is None and self._chooses_epoch:
             patience = ENDLESS_PATIENCE  # keeps the best epoch, and never stops for it
-        marks = {BEGUN_IN_FORMAT_1: True} if self.as_format_1 else {}
+        marks = {BEGUN_IN_FORMAT_1: True} if self.as_format_1 else self.marks
         learner_of(model).encoder = pipeline._describe() | marks if checkpoint else None
         try:
             pipeline.history = model.fit(
@@ -143,7 +149,7 @@ class Training:
     def outcome(self, patience: int | None) -> str | None:
         """What `run` has kept."""
         history = self.pipeline.history
-        if not (history and (patience or (self.held_out and not self.as_format_1))):
+        if not (history and (patience or self._chooses_epoch)):
             return None
         watched = history.val_loss or history.loss
         return f"Kept epoch {watched.index(min(watched)) + 1:,} of {len(watched):,}, the best."
@@ -175,14 +181,14 @@ class Training:
         task += f" of {quoted_list(table.target_names)}" if table else ""
         task += f", {len(classes):,} classes" if classes else ""
         yield f"Task:  {task}" + (f": {quoted_list(classes)}" if table and classes else "")
-        yield self._model_line()
+        yield from self._model_lines()
 
-    def _model_line(self) -> str:
+    def _model_lines(self) -> Iterator[str]:
         model = self.pipeline.model
-        return (
+        yield (
             f"Model: {self.model_name}, {learner_of(model).network.parameter_count:,} parameters, "
-            f"on {model.device} in {model.precision}; "
-            f"epochs {self.epochs:,}, batch size {self.batch_size:,}"
+            f"on {model.device} in {model.precision}"
+            + f"; epochs {self.epochs:,}, batch size {self.batch_size:,}" * bool(self.epochs)
             + (f", with {' and '.join(self.augment)}" if self.augment else "")
         )
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from hotloop._data.dataset import Part
-from hotloop._data.reading import holds_other_data
 from hotloop._data.table_names import is_table_name
 from hotloop._data.wording import quoted, quoted_list
 from hotloop._errors import FileError, InputError
 from hotloop._files import accessing
+from hotloop._reading import holds_other_data
 from hotloop._tables.describe.matching import Names
 from hotloop._tables.describe.training_table import Roles
 from hotloop._tables.encode.encoder import TableEncoder

@@ -1,5 +1,6 @@
 """Kernels that move values between PyTorch's order, channel by channel, and pixel by pixel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from hotloop._backends.cpu.code import INT8, INT32, INT64, Code, Pointer, Value, Variable
@@ -37,30 +38,53 @@ class GatherImages(Kernel):
         down, across = code.argument("down"), code.argument("across")
         with code.loop(0, code.rows) as row:
             image = data + indices[row] * code.argument("pixels") * code.argument("width")
-            top, left, step = self._view(code, row)
+            stream = code.integer(random.AUGMENT_STREAM)
+            drawn = draw(code, stream, code.chunk("batch_row")[0] + row, code.constant(0, INT32))
+            flip, *words = (word.cast("zext", INT64) for word in drawn)
+            flip = flip >> 31 if "flip" in self.augment else code.integer(0)
             with code.loop(0, down) as y, code.loop(0, across) as x, code.each_vector() as column:
-                from_y, from_x = top + y, left + step * x
-                is_inside = (from_y >= 0) & (from_y < down) & (from_x >= 0) & (from_x < across)
-                offset = from_y * across + from_x
-                if "crop" in self.augment:
-                    values = _channels(code, image + code.where(is_inside, offset, 0), column)
-                    values = code.where(is_inside, values, 0)
+                place = y, x + flip * (across - 1 - 2 * x)
+                if "resized_crop" in self.augment:
+                    values = _resized_crop(code, image, words, place, column)
+                elif "crop" in self.augment:
+                    values = _shifted(code, image, words, place, column)
                 else:
-                    values = _channels(code, image + offset, column)
+                    values = _channels(code, image + y * across + place[1], column)
                 self.epilogue.apply(code, row, column, values, y * across + x)
 
-    def _view(self, code: Code, row: Value) -> tuple[Value, Value, Value]:
-        """Where an image's first pixel comes from, and the direction of its rows."""
-        top, left, step = code.integer(0), code.integer(0), code.integer(1)
-        stream = code.integer(random.AUGMENT_STREAM)
-        words = draw(code, stream, code.chunk("batch_row")[0] + row, code.constant(0, INT32))
-        flip, *corner, _ = (word.cast("zext", INT64) for word in words)
-        if "crop" in self.augment:
-            margin = random.CROP_MARGIN
-            top, left = ((word * (2 * margin + 1) >> 32) - margin for word in corner)
-        if "flip" in self.augment:
-            left, step = left + (flip >> 31) * (code.argument("across") - 1), 1 - 2 * (flip >> 31)
-        return top, left, step
+
+Place = tuple[Value, Value]
+
+
+def _shifted(code: Code, image: Pointer, words: list[Value], place: Place, column: Value) -> Value:
+    down, across, margin = code.argument("down"), code.argument("across"), random.CROP_MARGIN
+    y, x = (at + (w * (2 * margin + 1) >> 32) - margin for at, w in zip(place, words, strict=False))
+    is_inside = (y >= 0) & (y < down) & (x >= 0) & (x < across)
+    values = _channels(code, image + code.where(is_inside, y * across + x, 0), column)
+    return code.where(is_inside, values, 0)
+
+
+def _resized_crop(
+    code: Code, image: Pointer, words: list[Value], place: Place, column: Value
+) -> Value:
+    whole, least, across = random.WHOLE_PIXEL, random.LEAST_SIDE, code.argument("across")
+    side = ((words[2] >> 16) * (whole - least) >> 16) + least
+    skew = ((words[2] & 0xFFFF) * side >> 18) - (side >> 3)
+
+    def blend(axis: int, count: Value, wanted: Value, read: Callable[[Value], Value]) -> Value:
+        step = code.intrinsic("smin", wanted, whole)
+        at = ((words[axis] >> 16) * (count - 1) * (whole - step) >> 16) + place[axis] * step
+        low, fraction = at >> 16, (at >> 8 & 255).to_float(code.real) / 256
+        return (
+            read(low) * (1 - fraction) + read(code.intrinsic("smin", low + 1, count - 1)) * fraction
+        )
+
+    def in_row(y: Value) -> Value:
+        return blend(
+            1, across, side - skew, lambda x: _channels(code, image + y * across + x, column)
+        )
+
+    return blend(0, code.argument("down"), side + skew, in_row)
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,8 @@ _RANDOM_CONSTANTS = {
     "kShuffleStream": random.SHUFFLE_STREAM,
     "kAugmentStream": random.AUGMENT_STREAM,
     "kMatrixStream": random.MATRIX_STREAM,
+    "kWholePixel": random.WHOLE_PIXEL,
+    "kLeastSide": random.LEAST_SIDE,
 }
 
 

@@ -25,9 +25,7 @@ from hotloop._tables.train.settings import Setting, weight_count
 
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that the members of neighbouring seeds differ
 _NEEDS_LOWER_RATE = "every setting of the search diverged; try a lower learning rate"
-_DIVERGED_ON_ALL_ROWS = (
-    "every chosen network diverged on the latest rows; try a lower rate"
-)
+_DIVERGED_ON_ALL_ROWS = "every chosen network diverged on the latest rows; try a lower rate"
 
 # Members, each with its weight in an ensemble.
 Shares = Sequence[tuple[Member, float]]

@@ -125,26 +125,3 @@ INLINE auto image_to_flat(Image input) {
     });
   });
 }
-
-// From a data set in PyTorch's order, as `augmented` in hotloop/_graph/random.py defines it.
-template <int kDown, int kAcross, bool kFlips, int kMargin, class Source>
-INLINE auto gather_images(const Run* run, const Counters* counters, Source source) {
-  constexpr int kPixels = kDown * kAcross;
-  return producing([source, order = BatchOrder(run, counters), seed = run->seed,
-                    draws = counters->draws](uint32 row, int column) {
-    const int sample = row / kPixels;
-    const Vec4<uint32> words = draw(seed, kAugmentStream, draws, sample, 0);
-    uint32 y = row / kAcross % kDown;
-    uint32 x = row % kAcross;
-    x = kFlips && words[0] >> 31 ? kAcross - 1 - x : x;
-    if constexpr (kMargin > 0) {
-      y += __umulhi(words[1], 2 * kMargin + 1) - kMargin;
-      x += __umulhi(words[2], 2 * kMargin + 1) - kMargin;
-    }
-    const auto* image = source.row(order[sample]);
-    return make_vec4([&](int i) {
-      const bool is_inside = column + i < Source::kWidth / kPixels && y < kDown && x < kAcross;
-      return is_inside ? Real(image[(column + i) * kPixels + y * kAcross + x]) : 0;
-    });
-  });
-}

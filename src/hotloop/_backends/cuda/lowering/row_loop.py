@@ -173,7 +173,7 @@ def map_by_rows(context: Context, op: ops.Map) -> Job:
 
 def image_job(context: Context, op: ops.Fused) -> Job:
     """For a gather, a reorder or a pooling."""
-    job = job_for(op, "pooling.cuh")
+    job = job_for(op, "augment.cuh" if isinstance(op.producer, ops.Gather) else "pooling.cuh")
     producer, loads = _producer(InMemory(context, job), op.producer)
     return loop_over_rows(context, job, op.epilogue, producer.partition("<")[0], producer, loads)
 
@@ -183,7 +183,8 @@ def _producer(name: InMemory, op: ops.Producer) -> tuple[str, int]:
     if isinstance(op, ops.Gather):
         across = op.output.shape[-1] if op.output.pixels > 1 else 1
         margin = random.CROP_MARGIN * ("crop" in op.augment)
-        view = [op.output.pixels // across, across, "flip" in op.augment, margin]
+        flips, resizes = "flip" in op.augment, "resized_crop" in op.augment
+        view = [op.output.pixels // across, across, flips, margin, resizes]
         source = gathered(name.context, op, "run")
         return emitter.call("gather_images", view, "run", "counters", source), 8
     source = name(op.tensors[0])

@@ -23,9 +23,9 @@ from pictures import (
 from PIL import Image
 
 import hotloop as hl
-from hotloop._data.images import Images
-from hotloop._data.pixel_format import PixelFormat
-from hotloop._data.reading import read_dataset
+from hotloop._images.read.images import Images
+from hotloop._images.read.pixel_format import PixelFormat
+from hotloop._reading import read_dataset
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from hotloop._data import cifar, idx, image_folders, image_formats, listing, npz
+from hotloop._data import idx, npz
 from hotloop._data.dataset import Dataset, Part
-from hotloop._data.image_formats import FORMATS
-from hotloop._data.images import Images
 from hotloop._data.table_names import is_table_name
 from hotloop._data.wording import abridged
 from hotloop._errors import FileError
 from hotloop._files import PathLike, accessing
+from hotloop._images.read import cifar, folders, formats, listing
+from hotloop._images.read.formats import FORMATS
+from hotloop._images.read.images import Images
 
 # 1,797 handwritten digits of 8x8 pixels, by E. Alpaydin and C. Kaynak: see digits.md beside it.
-DIGITS = Path(__file__).with_name("digits.npz")
+DIGITS = Path(__file__).parent / "_data" / "digits.npz"
 
 
 def read_dataset(path: PathLike) -> Dataset[Part | Images]:
@@ -46,7 +47,7 @@ def _reader_for(path: Path) -> Callable[[Path], Dataset[Part | Images]] | None:
         return lambda folder: _read_files(folder, listing.list_files(folder))
     if path.suffix.lower() in (".npz", ".npy"):
         return npz.read_archive if path.suffix.lower() == ".npz" else npz.read_single
-    if not is_table_name(path) and image_formats.is_image(listing.single_file(path)):
+    if not is_table_name(path) and formats.is_image(listing.single_file(path)):
         return _read_image
     if cifar.is_batch_name(path.name):
         return cifar.read_file
@@ -71,8 +72,8 @@ def read_several(paths: Sequence[PathLike]) -> Images:
 def _read_files(path: Path, files: Sequence[listing.File]) -> Dataset[Part | Images]:
     if any(cifar.is_batch_name(file.place[-1]) for file in files):
         return cifar.read_batches(path, files)
-    if images := image_folders.images_among(files):
-        return image_folders.read_images(path, images)
+    if images := folders.images_among(files):
+        return folders.read_images(path, images)
     found = abridged(["/".join(file.place) for file in files]) or "no files"
     raise FileError(
         f"{path} has no data that hotloop reads: it looked for images ({FORMATS}), for CIFAR-10's "

@@ -22,8 +22,8 @@ from pictures import (
 )
 
 import hotloop as hl
-from hotloop._data import listing
-from hotloop._data.reading import read_dataset
+from hotloop._images.read import listing
+from hotloop._reading import read_dataset
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

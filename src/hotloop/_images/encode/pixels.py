@@ -7,8 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from hotloop import _checks as checks
-from hotloop._data.pixel_format import WHITE, WHITE_16, PixelFormat
+from hotloop._data.large_arrays import large_array
 from hotloop._errors import InputError
+from hotloop._images.read.pixel_format import WHITE, WHITE_16, PixelFormat
 from hotloop._model.arrays import Array
 
 _FEWEST_FLAT_VALUES = 64  # an 8x8 image
@@ -63,7 +64,7 @@ class Pixels:
         if not self.span:
             return x
         by_channel = x.reshape(len(x), len(self.span), math.prod(x.shape[1:]) // len(self.span))
-        scaled = np.empty(by_channel.shape, real)
+        scaled = large_array(by_channel.shape, real, "the scaled images")
         with np.errstate(over="ignore"):  # the model refuses what is not finite
             np.subtract(by_channel, np.array(self.median)[:, None], out=scaled, casting="same_kind")
             scaled /= np.array(self.span)[:, None]
@@ -133,7 +134,9 @@ class Pixels:
             flags = [checks.flag(key, stored[key]) for key in ("is_float", "is_version_1")]
             if white not in (WHITE, WHITE_16 if flags[0] else WHITE) or len(background) != 3:
                 raise InputError("the format of its pixels is not one that hotloop writes")
-            format = PixelFormat(white, tuple(background), *flags)
+            crop = stored.get("crop")
+            crop = None if crop is None else checks.number("crop", crop, 0.1, 1)
+            format = PixelFormat(white, tuple(background), flags[0], flags[1], crop)
         low, high, peak = (checks.number(key, description[key]) for key in ("low", "high", "peak"))
         median = tuple(checks.number("median", value) for value in description["median"])
         span = tuple(checks.number("span", value, math.ulp(0)) for value in description["span"])

@@ -14,6 +14,7 @@ class PixelFormat:
     background: tuple[int, ...] = BACKGROUNDS[0]  # behind transparent pixels, from 0 to 255
     is_float: bool = False  # bytes would round a narrow range of values away
     is_version_1: bool = False  # as the models in files of that format version were trained
+    crop: float | None = None  # how much of the centre is kept. Without it, all is stretched
 
 
 # For 8-bit images that are opaque, or that show well on white.

@@ -8,8 +8,8 @@ import numpy as np
 
 from hotloop._backends.memory import require_host_memory
 from hotloop._data.dataset import Dataset, Part
-from hotloop._data.listing import File, single_file
 from hotloop._errors import FileError
+from hotloop._images.read.listing import File, single_file
 
 _SHAPE = (3, 32, 32)
 _RECORD = np.dtype([("label", np.uint8), ("pixels", np.uint8, _SHAPE)])

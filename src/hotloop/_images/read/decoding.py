@@ -4,6 +4,7 @@ This module imports Pillow, and is itself imported when first needed.
 """
 
 import io
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,9 +15,9 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from hotloop._backends.memory import require_host_memory
-from hotloop._data import deep_images, image_formats, orientation
-from hotloop._data.listing import File
-from hotloop._data.pixel_format import BACKGROUNDS, WHITE, WHITE_16, PixelFormat
+from hotloop._images.read import deep_images, formats, orientation
+from hotloop._images.read.listing import File
+from hotloop._images.read.pixel_format import BACKGROUNDS, WHITE, WHITE_16, PixelFormat
 
 MOST_PIXELS = 80_000_000
 # The contents decide among these. Pillow knows more, but some of those run other programs.
@@ -38,10 +39,11 @@ class Decoded(NamedTuple):
 
 
 def decode(source: File | Image.Image, shape: tuple[int, ...], format: PixelFormat) -> Decoded:
-    """The image stretched to `shape`, which has 1 or 3 channels."""
-    image = _opened(source, None if format.is_float else max(shape[1:]))
+    """The image stretched or cropped to `shape`, which has 1 or 3 channels."""
+    side = math.ceil(max(shape[1:]) / format.crop) if format.crop else 2 * max(shape[1:])
+    image = _opened(source, None if format.is_float else side)
     if format.is_version_1:
-        return Decoded(_resized(_as_version_1(image), shape))
+        return Decoded(_pixels(_as_version_1(image), shape, None))
     if deep := deep_images.read(image):
         samples, transpose = deep[0], _transpose(deep[1])
         peak = int(samples[..., : 3 if samples.shape[2] > 2 else 1].max())
@@ -53,12 +55,13 @@ def decode(source: File | Image.Image, shape: tuple[int, ...], format: PixelForm
     if image.mode == "RGBA":
         hidden, is_invisible = _visibility(np.asarray(image), format.background)
         image = _laid_on(image, format.background)
-    return Decoded(_resized(_transposed(image, transpose), shape), None, hidden, is_invisible)
+    pixels = _pixels(_transposed(image, transpose), shape, format.crop)
+    return Decoded(pixels, None, hidden, is_invisible)
 
 
 def size_within(source: File | Image.Image, longest: int) -> tuple[int, int]:
     """(height, width), scaled down so that neither is above `longest`."""
-    image = _opened(source, longest)
+    image = _opened(source, 2 * longest)
     if deep := deep_images.read(image):
         image = deep[1]
     transpose = _transpose(image)
@@ -79,7 +82,7 @@ def _opened(source: File | Image.Image, side_needed: int | None) -> Image.Image:
     if isinstance(source, File):
         source = _opened_file(source)
         if side_needed:  # JPEG can decode straight to a half, a quarter or an eighth of its size
-            source.draft(None, (2 * side_needed, 2 * side_needed))
+            source.draft(None, (side_needed, side_needed))
     require_host_memory(source.width * source.height * _WORKING_BYTES_A_PIXEL, "decoding it")
     # A PGM of 16 bits opens as 32.
     if source.mode == "F" or (source.mode == "I" and source.format != "PPM"):
@@ -92,15 +95,15 @@ def _opened(source: File | Image.Image, side_needed: int | None) -> Image.Image:
 
 def _opened_file(file: File) -> Image.Image:
     contents, too_large = file.read(), f"it has more than the limit of {MOST_PIXELS:,} pixels"
-    unsupported = f"its format is not supported; convert it to {image_formats.FORMATS}"
-    if file.name.lower().endswith(image_formats.CAMERA_RAW_ENDINGS):
+    unsupported = f"its format is not supported; convert it to {formats.FORMATS}"
+    if file.name.lower().endswith(formats.CAMERA_RAW_ENDINGS):
         raise ValueError(unsupported)
     try:
         image = _identified(contents)
     except UnidentifiedImageError:
         if not contents:
             raise ValueError("it is empty") from None
-        if image_formats.is_unsupported(file.name, contents):
+        if formats.is_unsupported(file.name, contents):
             raise ValueError(unsupported) from None
         if contents.startswith((b"II*\0", b"MM\0*")):
             raise ValueError("it is damaged, or is a kind of TIFF that Pillow lacks") from None
@@ -152,12 +155,22 @@ def _laid_on(image: Image.Image, background: tuple[int, ...]) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, background), image)
 
 
-def _resized(image: Image.Image, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+def _pixels(image: Image.Image, shape: tuple[int, ...], crop: float | None) -> NDArray[np.uint8]:
     channels, height, width = shape
     mode = "L" if channels == 1 else "RGB"
-    image = image if image.mode == mode else image.convert(mode)
-    resized = image.resize((width, height), Image.Resampling.BILINEAR)
+    resized = _resized(image if image.mode == mode else image.convert(mode), height, width, crop)
     return np.asarray(resized).reshape(height, width, channels).transpose(2, 0, 1)
+
+
+def _resized(image: Image.Image, height: int, width: int, crop: float | None) -> Image.Image:
+    if crop is None:
+        return image.resize((width, height), Image.Resampling.BILINEAR)
+    scale = crop * min(image.width / width, image.height / height)
+    left, top = (
+        max(0, each / 2) for each in np.subtract(image.size, (scale * width, scale * height))
+    )
+    box = left, top, image.width - left, image.height - top
+    return image.resize((width, height), Image.Resampling.BICUBIC, box)
 
 
 def _from_samples(
@@ -179,13 +192,13 @@ def _from_samples(
     if channels == 1 and colours.shape[2] == 3:
         colours = (colours @ _LUMINANCE)[..., None]
     planes = [
-        _transposed(Image.fromarray(plane), transpose).resize(
-            (width, height), Image.Resampling.BILINEAR
-        )
+        _resized(_transposed(Image.fromarray(plane), transpose), height, width, format.crop)
         for plane in np.moveaxis(colours, 2, 0)
     ]
     pixels = np.broadcast_to(np.stack([np.asarray(plane) for plane in planes]), shape)
-    return Decoded(pixels if format.is_float else np.rint(pixels), None, hidden, is_invisible)
+    return Decoded(
+        pixels if format.is_float else np.rint(pixels).clip(0, WHITE), None, hidden, is_invisible
+    )
 
 
 def _visibility(

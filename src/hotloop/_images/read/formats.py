@@ -3,7 +3,7 @@
 import contextlib
 import re
 
-from hotloop._data.listing import File
+from hotloop._images.read.listing import File
 
 FORMATS = "JPEG, PNG, BMP, GIF, TIFF, WebP, AVIF, PBM, PGM or PPM"
 _ENDINGS = (

@@ -8,18 +8,18 @@ import numpy as np
 from hotloop import _checks as checks
 from hotloop import nn
 from hotloop._data.dataset import Part
-from hotloop._data.images import Images
-from hotloop._data.pixel_format import WHITE, PixelFormat
+from hotloop._data.large_arrays import large_array
 from hotloop._errors import InputError
+from hotloop._images.encode.files import decode_as_trained, decode_for_training
+from hotloop._images.encode.pixels import Pixels
+from hotloop._images.read.images import Images
+from hotloop._images.read.pixel_format import WHITE, PixelFormat
 from hotloop._model.arrays import Array
 from hotloop._model.comparison import RowShape
-from hotloop._pipeline.architecture import Architecture
-from hotloop._pipeline.image_files import decode_as_trained, decode_for_training
-from hotloop._pipeline.pixels import Pixels
 
-_LONGEST_USUAL_SIDE = 64
+LONGEST_SMALL_SIDE = 64
 _LONGEST_SIDE = 2048  # in colour, the most that a row can hold
-_FILE_CHANNELS = (1, 3)
+FILE_CHANNELS = (1, 3)
 _MOST_TRAILING_CHANNELS = 4
 
 
@@ -33,22 +33,34 @@ def checked_size(size: Any) -> tuple[int, int] | None:
 
 
 def decoded_for_training(
-    images: Images,
-    architecture: Architecture | None,
-    size: tuple[int, int] | None,
-    as_format_1: bool,
+    images: Images, size: tuple[int, int] | None, as_format_1: bool
 ) -> tuple[Part, PixelFormat]:
-    if architecture and (stated := architecture.input_shape):
-        if len(stated) != 3 or stated[0] not in _FILE_CHANNELS:
-            raise InputError(
-                f"{architecture.name} has the input_shape {list(stated)}, but image files need "
-                "[1, height, width] or [3, height, width]"
-            )
-        return decode_for_training(images, (stated[0], *(size or stated[1:])), as_format_1)
-    shape = (3, *(size or images.usual_size(_LONGEST_USUAL_SIDE)))
+    """In grey if they all are."""
+    shape = (3, *(size or images.usual_size(LONGEST_SMALL_SIDE)))
     part, format = decode_for_training(images, shape, as_format_1)
-    is_grey = all((image == image[0]).all() for image in part.x)
-    return Part(part.name, part.x[:, :1].copy(), part.y) if is_grey else part, format
+    if not all((image == image[0]).all() for image in part.x):
+        return part, format
+    grey = large_array(part.x[:, :1].shape, part.x.dtype, f"the images of {part.name}")
+    grey[...] = part.x[:, :1]
+    return Part(part.name, grey, part.y), format
+
+
+def rough_size(images: Images) -> tuple[int, int]:
+    """Their usual aspect, and their size as far as it tells small images from photographs."""
+    return images.usual_size(2 * LONGEST_SMALL_SIDE)
+
+
+def are_pictures(x: Array, y: Array) -> bool:
+    """By their shape and type, if their targets are no images too.
+
+    A matrix of floats that is not square is more often a series.
+    """
+    row = x.shape[1:]
+    if sum(size > 1 for size in y.shape[1:]) > 1 or math.prod(y.shape[1:]) >= math.prod(row[-2:]):
+        return False
+    if len(row) == 2:
+        return x.dtype == np.uint8 or row[0] == row[1]
+    return len(row) == 3 and min(row[0], row[2]) <= _MOST_TRAILING_CHANNELS
 
 
 def shape_of_arrays(part: Part, wanted_by: str) -> RowShape:
@@ -91,9 +103,9 @@ def decoded_for_model(images: Images, shape: RowShape, pixels: Pixels | None) ->
         )
     if len(shape) == 2:
         return decode_as_trained(images, (1, *shape), pixels)
-    if len(shape) == 3 and shape[0] in _FILE_CHANNELS:
+    if len(shape) == 3 and shape[0] in FILE_CHANNELS:
         return decode_as_trained(images, shape, pixels)
-    if len(shape) == 3 and shape[2] in _FILE_CHANNELS:
+    if len(shape) == 3 and shape[2] in FILE_CHANNELS:
         part = decode_as_trained(images, (shape[2], *shape[:2]), pixels)
         return Part(part.name, np.moveaxis(part.x, 1, -1), part.y)
     raise InputError(

@@ -5,7 +5,7 @@ import pytest
 from pictures import packed, prepared, write_files
 
 import hotloop as hl
-from hotloop._data.reading import read_dataset
+from hotloop._reading import read_dataset
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

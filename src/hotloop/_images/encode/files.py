@@ -1,35 +1,44 @@
 """Chooses the format in which a data set's files are decoded, and holds new files to it."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from hotloop._data.dataset import Part
-from hotloop._data.images import Images, Survey
-from hotloop._data.pixel_format import BACKGROUNDS, USUAL, VERSION_1, WHITE, WHITE_16, PixelFormat
 from hotloop._data.wording import abridged
 from hotloop._errors import InputError
+from hotloop._images.encode.pixels import Pixels, is_narrow
+from hotloop._images.read.images import Images, Survey
+from hotloop._images.read.pixel_format import (
+    BACKGROUNDS,
+    USUAL,
+    VERSION_1,
+    WHITE,
+    WHITE_16,
+    PixelFormat,
+)
 from hotloop._model.arrays import Array
 from hotloop._model.comparison import RowShape
-from hotloop._pipeline.pixels import Pixels, is_narrow
 
 _LARGEST_OF_14_BITS = (1 << 14) - 1
 _MOST_HIDDEN_ON_AVERAGE, _MOST_HIDDEN_OF_AN_IMAGE = 0.2, 0.9
 
 
 def decode_for_training(
-    images: Images, shape: RowShape, as_format_1: bool
+    images: Images, shape: RowShape, as_format_1: bool, crop: float | None = None
 ) -> tuple[Part, PixelFormat]:
     """Most data sets are decoded once. Others again, in a format that keeps their pictures."""
     if as_format_1:
         return images.decode(shape, VERSION_1), VERSION_1
-    part, survey = images.decode_and_survey(shape, USUAL)
-    format = PixelFormat(background=_background(survey))
+    part, survey = images.decode_and_survey(shape, usual := PixelFormat(crop=crop))
+    format = replace(usual, background=_background(survey))
     if survey.peaks_16:
         _require_comparable(images, survey, _peak_of_8_bits(part.x, survey) / WHITE)
-        format = PixelFormat(WHITE_16, format.background, is_float=True)
+        format = replace(format, white=WHITE_16, is_float=True)
     else:
-        if format != USUAL:
+        if format != usual:
             part = images.decode(shape, format)
-        format = PixelFormat(WHITE, format.background, is_narrow(part.x))
+        format = replace(format, is_float=is_narrow(part.x))
     return images.decode(shape, format) if format.is_float else part, format
 
 
@@ -65,10 +74,13 @@ def _have_training_depth(survey: Survey, pixels: Pixels) -> bool:
     return min(pixels.high, max(survey.peaks_16.values(), default=0)) > _LARGEST_OF_14_BITS
 
 
-def describe(pixels: Pixels) -> list[str]:
-    """For the summary: what is unusual about the way that the files are read."""
+def describe(pixels: Pixels, shape: RowShape) -> list[str]:
+    """For the summary: the way that the files are read."""
     assert pixels.format
-    notes = []
+    channels, height, width = shape
+    how = "greyscale" if channels == 1 else "colour"
+    how += ", from their centres," if pixels.format.crop else ""
+    notes = [f"Images are read in {how} at {height}x{width}; --image-size sets the size."]
     if pixels.span:
         notes.append(f"They are scaled to their range of {pixels.low:.0f} to {pixels.high:.0f}.")
     if pixels.format.background != USUAL.background:

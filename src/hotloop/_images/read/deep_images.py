@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile
 
-from hotloop._data.pixel_format import WHITE, WHITE_16
+from hotloop._images.read.pixel_format import WHITE, WHITE_16
 
 Samples = NDArray[np.uint16]
 _TAGS = ExifTags.Base

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from hotloop._data import image_formats
 from hotloop._data.dataset import Dataset
-from hotloop._data.images import Images
-from hotloop._data.listing import File, warn_of_unused
 from hotloop._data.wording import abridged
 from hotloop._errors import FileError
+from hotloop._images.read import formats
+from hotloop._images.read.images import Images
+from hotloop._images.read.listing import File, warn_of_unused
 
 # train, Validation, test_set, seg_train, val2017, ...
 _PART = re.compile(
@@ -31,13 +31,13 @@ _OPPOSITE = re.compile(r"(in|un|non|not)[-_ ]?(valid|test)|controls?", re.IGNORE
 
 def images_among(files: Sequence[File]) -> list[File]:
     """With a warning of the other files, if there are any images."""
-    converted = {_stem(file) for file in files if image_formats.is_supported_name(file.place[-1])}
+    converted = {_stem(file) for file in files if formats.is_supported_name(file.place[-1])}
 
     def is_used(file: File) -> bool:
         if any(step.startswith(".") for step in file.place):
             return False
-        is_original = image_formats.is_unsupported(file.place[-1], b"") and _stem(file) in converted
-        return not is_original and image_formats.is_image(file)
+        is_original = formats.is_unsupported(file.place[-1], b"") and _stem(file) in converted
+        return not is_original and formats.is_image(file)
 
     uses = list(map(is_used, files))
     if any(uses):

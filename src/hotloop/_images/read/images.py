@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop._backends.cpu.machine import usable_cores
-from hotloop._backends.memory import require_host_memory
 from hotloop._backends.workers import workers
 from hotloop._data.dataset import Part
-from hotloop._data.listing import File, warn_of_unused
-from hotloop._data.pixel_format import USUAL, PixelFormat
+from hotloop._data.large_arrays import large_array
 from hotloop._data.wording import abridged
 from hotloop._errors import FileError, InputError
+from hotloop._images.read.listing import File, warn_of_unused
+from hotloop._images.read.pixel_format import USUAL, PixelFormat
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -78,7 +78,7 @@ class Images:
 
     def usual_size(self, longest: int) -> tuple[int, int]:
         """The median height and width of a sample, each image scaled down to `longest` first."""
-        from hotloop._data import decoding
+        from hotloop._images.read import decoding
 
         sizes = []
         sample = range(0, len(self.sources), math.ceil(len(self.sources) / _SIZES_SAMPLED))
@@ -95,13 +95,11 @@ class Images:
         return self.decode_and_survey(shape, format)[0]
 
     def decode_and_survey(self, shape: tuple[int, ...], format: PixelFormat) -> tuple[Part, Survey]:
-        from hotloop._data import decoding
+        from hotloop._images.read import decoding
 
         count, survey = len(self.sources), Survey()
         what = f"the {count:,} images of {self.name} at {shape[1]}x{shape[2]}"
-        # Floats are copied once more, as they are scaled.
-        require_host_memory(count * math.prod(shape) * (8 if format.is_float else 1), what)
-        x = np.empty((count, *shape), np.float32 if format.is_float else np.uint8)
+        x = large_array((count, *shape), np.float32 if format.is_float else np.uint8, what)
 
         def decode_one(index: int) -> None:
             decoded = decoding.decode(self.sources[index], shape, format)
@@ -119,7 +117,7 @@ class Images:
 
     def _each(self, indices: range, work: Callable[[int], None]) -> dict[int, str]:
         """Work on these images in parallel. Returns what is wrong with those that failed."""
-        from hotloop._data import decoding
+        from hotloop._images.read import decoding
 
         faults = {}
 

@@ -1,0 +1,1 @@
+"""Images: read, encode, and train from a pretrained network or from scratch."""

@@ -1,0 +1,1 @@
+"""ResNets with timm's ImageNet weights."""

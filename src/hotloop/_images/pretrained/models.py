@@ -1,0 +1,68 @@
+"""`hotloop.pretrained`, and from a model back to the ResNet that it holds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hotloop import _checks as checks
+from hotloop import nn
+from hotloop._errors import InputError
+from hotloop._files import PathLike
+from hotloop._graph.traced.operations import MOST_FEATURES
+from hotloop._images.pretrained.checkpoint import (
+    Preparation,
+    Pretrained,
+    layout_of,
+    read_pretrained,
+)
+from hotloop._images.pretrained.resnet import HEAD, ResNet
+from hotloop._images.read.pixel_format import WHITE
+from hotloop._model.model import Model, learner_of
+from hotloop._model.network import traced_network
+
+
+def pretrained(
+    name: PathLike = "resnet18",
+    outputs: int | None = None,
+    *,
+    input_shape: Sequence[int] | None = None,
+    **model_options: Any,
+) -> Model:
+    """A ResNet with timm's ImageNet weights and names, and with `outputs` a new head.
+
+    `name` is "resnet18", "resnet34", "resnet50", another ResNet on the Hugging Face hub, or a local
+    safetensors file. As in timm, it takes images that are already normalised; `hotloop.train` takes
+    files. `model_options` are `Model`'s, and the loss is "cross_entropy" unless it has one output.
+    """
+    if outputs is not None:
+        outputs = checks.integer("outputs", outputs, high=MOST_FEATURES)
+    source = read_pretrained(name)
+    if not (count := outputs or source.outputs):
+        raise InputError(f"{source.name} has no head; say how many outputs= a new one has")
+    network = ResNet(source.layout, count)
+    network.preparation = source.preparation
+    model_options.setdefault("loss", "cross_entropy" if count > 1 else "mse")
+    model = Model(network, input_shape or (3, *source.preparation.size), **model_options)
+    model.set_weights(source.weights_for(learner_of(model).network, with_head=outputs is None))
+    return model
+
+
+def pretrained_in(model: Model, name: str, crop: float | None) -> Pretrained | None:
+    """None unless it computes just what a `ResNet` does. `crop` is that of its pipeline."""
+    network = learner_of(model).network
+    layout, root = layout_of(network.weights), network.tree.root
+    if layout is None or network.has_several_inputs or f"{HEAD}.bias" not in network.weights:
+        return None
+    shape, normalize = network.input_shapes[0], network.tree.members.get("normalize")
+    normalize = normalize if type(normalize) is nn.Normalize else None
+    rebuilt = ResNet(layout, network.weights[f"{HEAD}.bias"].shape[0], normalize)
+    if len(shape) != 3 or (
+        traced_network(rebuilt, shape, "mse").forward[False].digest != network.forward[False].digest
+    ):
+        return None
+    preparation = vars(root).get("preparation", Preparation())._replace(size=shape[1:])
+    if crop and normalize and np.size(normalize.std) == 3:  # of 8-bit files
+        mean, std = (tuple(np.divide(each, WHITE)) for each in (normalize.mean, normalize.std))
+        preparation = Preparation(shape[1:], crop, mean, std)
+    return Pretrained(name, layout, model.weights(), preparation)

@@ -1,0 +1,1 @@
+"""The default recipes, and their networks."""

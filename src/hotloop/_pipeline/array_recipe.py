@@ -1,0 +1,173 @@
+"""Every decision between arrays or small images and a network that trains from scratch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hotloop import nn
+from hotloop._data.dataset import Dataset, Part
+from hotloop._errors import InputError
+from hotloop._images.encode import files, inputs
+from hotloop._images.encode.pixels import Pixels
+from hotloop._images.read.images import Images
+from hotloop._images.read.pixel_format import WHITE, PixelFormat
+from hotloop._images.train import defaults
+from hotloop._model import arrays
+from hotloop._model.arrays import Array
+from hotloop._model.augmentation import checked_augmentations
+from hotloop._model.comparison import RowShape
+from hotloop._model.model import learner_of
+from hotloop._pipeline.architecture import Architecture, lacks_ids
+from hotloop._pipeline.encoder import largest_bytes
+from hotloop._pipeline.holdout import split_dataset
+from hotloop._pipeline.network_recipe import USUAL, Classes, NetworkRecipe, output_count
+from hotloop._pipeline.pipeline import Pipeline
+from hotloop._pipeline.presets import preset
+from hotloop._pipeline.raw_data import as_rows
+from hotloop._pipeline.training import Training
+
+
+def prepare_from_scratch(
+    recipe: NetworkRecipe,
+    dataset: Dataset[Part | Images],
+    classes: Classes,
+    named: Architecture | None,
+    validation: Any,
+    on_gpu: bool,
+    is_plain: bool,
+) -> Training:
+    """If it `is_plain`, as in a sweep, a default network trains just as one that is named."""
+    if named and named.takes_ids and isinstance(dataset.main, Images):
+        raise lacks_ids(named, "image files are scaled")
+    whole, format = _training_rows(dataset.main, named, recipe)
+    architecture, usual = named or preset("mlp"), USUAL
+    if not named and (shape := _picture_shape(whole, dataset.holds_pixels, recipe)):
+        name, usual = defaults.from_scratch(shape, on_gpu and not is_plain)
+        architecture, usual = preset(name), USUAL if is_plain else usual
+    are_images = dataset.holds_pixels or architecture.takes_images or bool(recipe.augment)
+    if not isinstance(dataset.main, Images):
+        whole = arranged(whole, architecture, recipe.image_size, are_images)
+    rows, held_out, test = split_dataset(
+        dataset, whole, validation, recipe.seed, bool(classes), recipe.as_format_1
+    )
+    optimizer = recipe.optimizer(len(rows.x), usual)
+
+    def fit_pipeline(some: Part) -> Pipeline:
+        x, pixels, scaling = as_rows(some.x), None, []
+        if not architecture.takes_ids:
+            pixels = Pixels.of(x, format, are_images, may_stretch=not recipe.as_format_1)
+            are_pixels = dataset.holds_pixels or bool(pixels and pixels.span)
+            scaling = scaling_layers(x, are_pixels, are_images)
+        layers = [*scaling, *architecture.layers(x.shape[1:], output_count(some, classes))]
+        encoder = recipe.encoder(some, classes, not (scaling or architecture.takes_ids))
+        model = recipe.model(layers, x.shape[1:], classes, optimizer)
+        return Pipeline._of(replace(encoder, pixels=pixels), model)
+
+    pipeline = fit_pipeline(rows)
+    augment = recipe.augment
+    if augment is None and usual != USUAL:
+        augment = defaults.fitting_augmentations(rows.x, labels_of(pipeline, rows), False)
+    return Training(
+        pipeline,
+        rows,
+        decoded(pipeline, held_out),
+        *recipe.length(len(rows.x), usual),
+        architecture.name,
+        fit_pipeline,
+        augmentations(pipeline, rows, augment),
+        reading_notes(pipeline) if format else [],
+        test=decoded(pipeline, test),
+        as_format_1=recipe.as_format_1,
+    )
+
+
+def decoded(pipeline: Pipeline, data: Part | Images | None) -> Part | None:
+    if data is None:
+        return None
+    part = pipeline._decoded(data)
+    pipeline._encode(part)  # a fault in it must show before the training, not after
+    return part
+
+
+def labels_of(pipeline: Pipeline, rows: Part) -> Array | None:
+    return pipeline._targets(rows) if pipeline.classes else None
+
+
+def augmentations(pipeline: Pipeline, rows: Part, wanted: Sequence[str] | None) -> tuple[str, ...]:
+    if wanted and sum(size > 1 for size in rows.targets.shape[1:]) > 1:
+        raise InputError(
+            "augment moves the images but not their targets, and those of shape "
+            f"{rows.targets.shape[1:]} may hold positions; leave augment out, and add flipped "
+            "or cropped copies to the data"
+        )
+    objective = learner_of(pipeline.model).network.objective()
+    return checked_augmentations(() if wanted is None else wanted, objective)
+
+
+def reading_notes(pipeline: Pipeline) -> list[str]:
+    """Of one that was trained on image files."""
+    assert pipeline._encoder.pixels
+    return files.describe(pipeline._encoder.pixels, pipeline.model.input_shape)
+
+
+def _picture_shape(whole: Part, holds_pixels: bool, recipe: NetworkRecipe) -> RowShape | None:
+    """None unless its rows are images that a convolutional network can sum up."""
+    if holds_pixels:
+        return whole.x.shape[1:]
+    is_picture = inputs.are_pictures(whole.x, whole.targets) and not recipe.as_format_1
+    return inputs.shape_of_arrays(whole, "") if is_picture else None
+
+
+def _training_rows(
+    part: Part | Images, architecture: Architecture | None, recipe: NetworkRecipe
+) -> tuple[Part, PixelFormat | None]:
+    if not isinstance(part, Images):
+        arrays.require_finite(part.name, part.x)
+        return part, None
+    images, size = part.with_targets(), recipe.image_size
+    if not (architecture and (stated := architecture.input_shape)):
+        return inputs.decoded_for_training(images, size, recipe.as_format_1)
+    if len(stated) != 3 or stated[0] not in inputs.FILE_CHANNELS:
+        raise InputError(
+            f"{architecture.name} has the input_shape {list(stated)}, but image files need "
+            "[1, height, width] or [3, height, width]"
+        )
+    shape = (stated[0], *(size or stated[1:]))
+    return files.decode_for_training(images, shape, recipe.as_format_1)
+
+
+def arranged(
+    part: Part, architecture: Architecture, size: tuple[int, int] | None, are_images: bool
+) -> Part:
+    """Arrays in the shape that the model will take. They are never resized."""
+    shape: RowShape = as_rows(part.x).shape[1:]
+    if architecture.input_shape:
+        shape = architecture.input_shape
+    elif are_images or size:
+        wanted_by = "augmentation" if are_images else "an image size"
+        shape = inputs.shape_of_arrays(
+            part, architecture.name if architecture.takes_images else wanted_by
+        )
+    x = inputs.arranged(as_rows(part.x), shape)
+    if x.shape[1:] != shape:
+        raise InputError(
+            f"{architecture.name} has the input_shape {list(shape)}, "
+            f"but the rows of {part.name} have shape {x.shape[1:]}"
+        )
+    if size and size != shape[1:]:
+        raise InputError(
+            f"only image files are resized, and {part.name} holds arrays of shape {shape}; "
+            "leave the image size out"
+        )
+    return Part(part.name, x, part.y)
+
+
+def scaling_layers(x: Array, are_pixels: bool, are_images: bool) -> list[nn.Layer]:
+    """The model's first layer, or none where it is the encoder that scales."""
+    if are_pixels:
+        return [nn.Normalize(0, WHITE)]
+    if x.dtype == np.uint8:
+        return [nn.Normalize(0, largest_bytes(x))]
+    return [inputs.to_unit_range(x)] if are_images and x.ndim == 4 else []

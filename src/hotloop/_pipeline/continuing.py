@@ -1,0 +1,125 @@
+"""Trains on from a model of the user's: a `Model`, a `Pipeline`, or the file of either."""
+
+import os
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hotloop import nn
+from hotloop._data.dataset import Dataset, Part
+from hotloop._errors import InputError
+from hotloop._images.encode.inputs import decoded_for_model
+from hotloop._images.encode.pixels import Pixels
+from hotloop._images.pretrained.checkpoint import Pretrained
+from hotloop._images.pretrained.models import pretrained_in
+from hotloop._images.read.images import Images
+from hotloop._images.read.pixel_format import USUAL, WHITE
+from hotloop._model import model_file
+from hotloop._model.examples import scalings_of
+from hotloop._model.model import Model, learner_of
+from hotloop._pipeline import array_recipe
+from hotloop._pipeline.encoder import ArrayEncoder
+from hotloop._pipeline.holdout import split_dataset
+from hotloop._pipeline.network_recipe import Classes, NetworkRecipe, output_count
+from hotloop._pipeline.pipeline import Pipeline, load
+from hotloop._pipeline.training import Training
+
+
+class Start(NamedTuple):
+    name: str
+    model: Model
+    encoder: ArrayEncoder | None  # of a pipeline
+
+
+def start_from(given: Any) -> Start | Pretrained | None:
+    """None if it is no model of hotloop's. A ResNet is fine-tuned as one from the hub is."""
+    name = "your model"
+    if isinstance(given, str | os.PathLike) and model_file.read_header(given):
+        name, given = str(given), load(given, "reference")
+    if isinstance(given, Pipeline):
+        if given._table:
+            raise InputError(f"{name} was trained on a table, and train cannot go on from that")
+        start = Start(name, given.model, given._encoder)
+    elif isinstance(given, Model):
+        start = Start(name, given, None)
+    else:
+        return None
+    pixels = start.encoder and start.encoder.pixels
+    crop = pixels.format.crop if pixels and pixels.format else None
+    return pretrained_in(start.model, name, crop) or start
+
+
+def prepare_continued(
+    recipe: NetworkRecipe,
+    dataset: Dataset[Part | Images],
+    classes: Classes,
+    start: Start,
+    validation: Any,
+) -> Training:
+    """All its weights that are not frozen train, on inputs that are scaled as before."""
+    network, main = learner_of(start.model).network, dataset.main
+    if network.has_several_inputs or network.packing is not None:
+        raise InputError(f"{start.name} has several inputs or outputs; train it with its own fit")
+    shape = network.input_shapes[0]
+    if recipe.image_size and recipe.image_size != shape[1:]:
+        raise InputError(f"{start.name} takes rows of shape {shape}; leave the image size out")
+    inputs = start.encoder or ArrayEncoder(None, None, None, _pixels_for(start, main))
+    if isinstance(main, Images):
+        main = decoded_for_model(main.with_targets(), shape, inputs.pixels)
+    rows, held_out, test = split_dataset(
+        dataset, main, validation, recipe.seed, bool(classes), as_format_1=False
+    )
+    own = recipe.encoder(rows, classes)
+    encoder = replace(inputs, classes=classes, target_scaling=own.target_scaling)
+    outputs = output_count(rows, classes)
+    keeps_head = network.output_shapes[0] == (outputs,) and (
+        start.encoder is None or start.encoder.classes == classes
+    )
+    if keeps_head and start.encoder:
+        encoder = start.encoder
+    layers, weights = (
+        (network.tree.root, start.model.weights()) if keeps_head else _new_head(start, outputs)
+    )
+    model = recipe.model(layers, shape, classes, recipe.optimizer())
+    model.set_weights(weights)
+    if frozen := [name for name in start.model.frozen if name in weights]:
+        model.freeze(*frozen)
+    pipeline = Pipeline._of(encoder, model)
+    rows = Part(rows.name, pipeline._arranged(rows), rows.y)
+    return Training(
+        pipeline,
+        rows,
+        array_recipe.decoded(pipeline, held_out),
+        *recipe.length(len(rows.x)),
+        start.name if keeps_head else f"{start.name} with a new last layer",
+        augment=array_recipe.augmentations(pipeline, rows, recipe.augment),
+        test=array_recipe.decoded(pipeline, test),
+    )
+
+
+def _pixels_for(start: Start, main: Part | Images) -> Pixels | None:
+    """A plain model takes arrays as they are. Only its first layer can say what files are to it."""
+    if not isinstance(main, Images):
+        return None
+    network = learner_of(start.model).network
+    (first,) = scalings_of(network, network.forward[False])
+    if first is None or np.min(first.std) <= 1:
+        raise InputError(
+            f"image files give pixels from 0 to {WHITE}, and {start.name} does not say how it "
+            f"takes those; begin it with a layer such as nn.Normalize(0, {WHITE})"
+        )
+    return Pixels(USUAL)
+
+
+def _new_head(start: Start, outputs: int) -> tuple[list[Any], dict[str, Any]]:
+    """The layers, and the weights that stay."""
+    root = learner_of(start.model).network.tree.root
+    if not (type(root) is nn.Sequential and type(last := root[-1]) is nn.Dense):
+        raise InputError(
+            f"the data needs {outputs:,} new outputs, and {start.name} is no list that ends in a "
+            "Dense layer, which could be replaced; give a Model that has those outputs"
+        )
+    weights = start.model.weights().items()
+    kept = {name: each for name, each in weights if not name.startswith(f"{len(root) - 1}.")}
+    return [*list(root)[:-1], replace(last, units=outputs)], kept
