@@ -38,6 +38,8 @@ def parameters_from(network: Network, weights: Mapping[str, Array]) -> dict[str,
         match placed.layer:
             case layers.Conv():
                 parameters[name] = weights[name].transpose(2, 3, 1, 0)
+            case layers.UpConv():  # flipped, as `conv_transpose` takes it
+                parameters[name] = weights[name].transpose(2, 3, 0, 1)[::-1, ::-1]
             case layers.Flatten():
                 flattened = placed.input_shape
             case layers.Dense(units):
@@ -86,15 +88,25 @@ class _Pass:
         match placed.layer:
             case layers.Dense():
                 return x @ parameter("weight") + parameter("bias")
-            case layers.Conv(stride=stride, padding=padding, bias=bias):
+            case layers.Conv(stride=stride, padding=padding, bias=bias, groups=groups):
                 y = jax.lax.conv_general_dilated(
                     x,
                     parameter("weight"),
                     (stride, stride),
                     [(padding, padding)] * 2,
                     dimension_numbers=("NHWC", "HWIO", "NHWC"),
+                    feature_group_count=groups,
                 )
                 return y + parameter("bias") if bias else y
+            case layers.UpConv():
+                y = jax.lax.conv_transpose(x, parameter("weight"), (2, 2), "VALID")
+                return y + parameter("bias")
+            case layers.GroupNorm(groups):
+                wide = x.astype(jnp.float32).reshape(len(x), -1, groups, x.shape[-1] // groups)
+                normal = jax.nn.standardize(wide, (1, 3), epsilon=_EPSILON).reshape(x.shape)
+                return normal.astype(x.dtype) * parameter("weight") + parameter("bias")
+            case layers.Skip():
+                return jnp.concatenate([x, self.through(placed.branches[0], x)], -1)
             case layers.MaxPool(kernel, stride, padding):
                 return _max_pool(x, kernel, stride, padding)
             case layers.AvgPool(kernel, stride):

@@ -24,6 +24,14 @@ class Conv:
     stride: int = 1
     padding: int = 0
     bias: bool = True
+    groups: int = 1
+
+
+@dataclass(frozen=True)
+class UpConv:
+    """A transposed convolution whose kernel and stride are 2."""
+
+    channels: int
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,11 @@ class GlobalAvgPool:
 @dataclass(frozen=True)
 class BatchNorm:
     """With PyTorch's defaults."""
+
+
+@dataclass(frozen=True)
+class GroupNorm:
+    groups: int
 
 
 @dataclass(frozen=True)
@@ -82,19 +95,29 @@ class Residual:
     shortcut: "Layers" = ()
 
 
+@dataclass(frozen=True)
+class Skip:
+    """The channels of its input, and then those of its body's result."""
+
+    body: "Layers"
+
+
 Layer = (
     Dense
     | Conv
+    | UpConv
     | MaxPool
     | AvgPool
     | GlobalAvgPool
     | BatchNorm
+    | GroupNorm
     | LayerNorm
     | Activation
     | ReLU
     | Flatten
     | Dropout
     | Residual
+    | Skip
 )
 Layers = tuple[Layer, ...]
 
@@ -119,18 +142,24 @@ class Placed:
                 return channels, *((side + 2 * padding - kernel) // stride + 1 for side in sides)
             case AvgPool(kernel, stride):
                 return channels, *((side - kernel) // stride + 1 for side in sides)
+            case UpConv(channels):
+                return channels, *(2 * side for side in sides)
+            case Skip():
+                return channels + self.branches[0][-1].output_shape[0], *sides
             case GlobalAvgPool():
                 return (channels,)
             case Flatten():
                 return (math.prod(self.input_shape),)
             case Residual():
                 return self.branches[0][-1].output_shape
-            case BatchNorm() | LayerNorm() | Activation() | ReLU() | Dropout():
+            case BatchNorm() | GroupNorm() | LayerNorm() | Activation() | ReLU() | Dropout():
                 return self.input_shape
 
     @property
     def branches(self) -> "list[list[Placed]]":
-        """A residual block's body and shortcut. Other layers have none."""
+        """A residual block's body and shortcut, or a skip's body. Other layers have none."""
+        if isinstance(self.layer, Skip):
+            return [place(self.layer.body, self.input_shape, f"{self.name}.body.")]
         if not isinstance(self.layer, Residual):
             return []
         return [
@@ -144,16 +173,20 @@ class Placed:
         match self.layer:
             case Dense(units):
                 return {"weight": (units, inputs), "bias": (units,)}
-            case Conv(channels, kernel, bias=bias):
-                weight: dict[str, Shape] = {"weight": (channels, inputs, kernel, kernel)}
+            case Conv(channels, kernel, bias=bias, groups=groups):
+                weight: dict[str, Shape] = {"weight": (channels, inputs // groups, kernel, kernel)}
                 return weight | {"bias": (channels,)} if bias else weight
-            case BatchNorm() | LayerNorm():
+            case UpConv(channels):
+                return {"weight": (inputs, channels, 2, 2), "bias": (channels,)}
+            case BatchNorm() | GroupNorm() | LayerNorm():
                 return {"weight": (inputs,), "bias": (inputs,)}
         return {}
 
     @property
     def fan_in(self) -> int:
         """The products that are summed into one output."""
+        if isinstance(self.layer, UpConv):
+            return self.input_shape[0]
         has_matmul = isinstance(self.layer, Dense | Conv)
         return math.prod(self.parameter_shapes["weight"][1:]) if has_matmul else 0
 
@@ -167,7 +200,7 @@ def place(layers: Layers, shape: Shape, prefix: str = "") -> list[Placed]:
 
 
 def walk(sequence: list[Placed]) -> Iterator[Placed]:
-    """Every layer, with those inside residual blocks."""
+    """Every layer, with those inside blocks."""
     for placed in sequence:
         yield placed
         for branch in placed.branches:

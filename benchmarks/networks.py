@@ -11,12 +11,15 @@ from benchmarks.layers import (
     Dropout,
     Flatten,
     GlobalAvgPool,
+    GroupNorm,
     Layers,
     MaxPool,
     Placed,
     ReLU,
     Residual,
     Shape,
+    Skip,
+    UpConv,
     place,
 )
 
@@ -33,6 +36,11 @@ class Network:
     @property
     def outputs(self) -> int:
         return self.sequence[-1].output_shape[0]
+
+    @property
+    def label_shape(self) -> Shape:
+        """Of a row's labels, for a cross-entropy."""
+        return self.sequence[-1].output_shape[1:]
 
 
 def mlp(inputs: int, *widths: int) -> Network:
@@ -65,6 +73,23 @@ def _basic_block(channels: int, stride: int) -> Layers:
     """ResNet-18's."""
     body = *_normalized(channels, 3, stride), ReLU(), *_normalized(channels, 3)
     return Residual(body, _normalized(channels, 1, stride) if stride > 1 else ()), ReLU()
+
+
+def _u(width: int, *deeper: int) -> Layers:
+    """A level of a U-Net, with those below it."""
+    if not deeper:
+        return _blocks(width, width)
+    return (
+        *_blocks(width, width),
+        Skip((_POOL, *_u(*deeper), UpConv(width))),
+        *_blocks(width, width),
+    )
+
+
+def _separable(before: int, channels: int, stride: int = 1) -> Layers:
+    """MobileNet's block: a depthwise convolution, and then one across the channels."""
+    depthwise = Conv(before, 3, stride, padding=1, bias=False, groups=before)
+    return depthwise, BatchNorm(), ReLU(), *_normalized(channels, 1), ReLU()
 
 
 _POOL = MaxPool(2, 2)
@@ -128,6 +153,20 @@ RESNET18 = Network(
         *(*_basic_block(512, stride=2), *_basic_block(512, stride=1)),
         *(GlobalAvgPool(), Dense(1000)),
     ),
+)
+UNET = Network((3, 128, 128), (*_u(32, 64, 128, 256, 512), Conv(8, 1)))
+MOBILE = Network(
+    (3, 128, 128),
+    (
+        *(*_normalized(32, 3, stride=2), ReLU(), *_separable(32, 64)),
+        *(*_separable(64, 128, stride=2), *_separable(128, 128)),
+        *(*_separable(128, 256, stride=2), *_separable(256, 256)),
+        *(*_separable(256, 512, stride=2), *_separable(512, 512)),
+        *(GlobalAvgPool(), Dense(100)),
+    ),
+)
+GROUP_NORMED = Network(
+    VGG.input_shape, tuple(GroupNorm(8) if each == BatchNorm() else each for each in VGG.layers)
 )
 SPEECH = Network(
     (1, 40, 98),  # a second's spectrogram

@@ -30,6 +30,7 @@ _CHARTED = {
     "resnet9": "ResNet-9",
     "vgg16": "VGG-16",
     "resnet18": "ResNet-18",
+    "unet": "U-Net",
 }
 
 

@@ -15,6 +15,15 @@ class _Residual(torch.nn.Module):  # type: ignore[misc]
         return self.body(x) + self.shortcut(x)
 
 
+class _Skip(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, body: list[Placed]) -> None:
+        super().__init__()
+        self.body = sequential(body)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([x, self.body(x)], 1)
+
+
 class _Snake(torch.nn.Module):  # type: ignore[misc]
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x + torch.sin(x) ** 2
@@ -39,8 +48,14 @@ def _module(placed: Placed, shares_input: bool) -> torch.nn.Module:
     match placed.layer:
         case layers.Dense(units):
             return torch.nn.Linear(inputs, units)
-        case layers.Conv(channels, kernel, stride, padding, bias):
-            return torch.nn.Conv2d(inputs, channels, kernel, stride, padding, bias=bias)
+        case layers.Conv(channels, kernel, stride, padding, bias, groups):
+            return torch.nn.Conv2d(inputs, channels, kernel, stride, padding, 1, groups, bias)
+        case layers.UpConv(channels):
+            return torch.nn.ConvTranspose2d(inputs, channels, 2, 2)
+        case layers.GroupNorm(groups):
+            return torch.nn.GroupNorm(groups, inputs)
+        case layers.Skip():
+            return _Skip(*placed.branches)
         case layers.MaxPool(kernel, stride, padding):
             return torch.nn.MaxPool2d(kernel, stride, padding)
         case layers.AvgPool(kernel, stride):

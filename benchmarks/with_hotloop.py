@@ -103,12 +103,28 @@ def compile_ahead(limits: Limits, capability: int, workload: Workload) -> None:
         compile_now(source, capability, keeps_denormals=False)
 
 
+class _Skip(hl.nn.Module):
+    def __init__(self, body: layers.Layers) -> None:
+        self.body = hl.nn.Sequential(*map(_layer, body))
+
+    def forward(self, x: Any) -> Any:
+        return np.concatenate([x, self.body(x)], axis=1)
+
+
 def _layer(layer: layers.Layer) -> Callable[[Any], Any]:
     match layer:
         case layers.Dense(units):
             return hl.nn.Dense(units)
-        case layers.Conv(channels, kernel, stride, padding, bias):
-            return hl.nn.Conv2d(channels, kernel, stride=stride, padding=padding, bias=bias)
+        case layers.Conv(channels, kernel, stride, padding, bias, groups):
+            return hl.nn.Conv2d(
+                channels, kernel, stride=stride, padding=padding, groups=groups, bias=bias
+            )
+        case layers.UpConv(channels):
+            return hl.nn.ConvTranspose2d(channels, 2, stride=2)
+        case layers.GroupNorm(groups):
+            return hl.nn.GroupNorm(groups)
+        case layers.Skip(body):
+            return _Skip(body)
         case layers.MaxPool(kernel, stride, padding):
             return hl.nn.MaxPool2d(kernel, stride=stride, padding=padding)
         case layers.AvgPool(kernel, stride):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks import networks
-from benchmarks.layers import Activation, BatchNorm, Conv, LayerNorm, Placed, walk
+from benchmarks.layers import Activation, BatchNorm, Conv, GroupNorm, LayerNorm, Placed, walk
 from benchmarks.networks import Network, mlp
 
 Array = NDArray[Any]
@@ -73,7 +73,7 @@ class Workload:
     def least_bytes(self) -> int:
         """What a step must move through memory, if the weights stay in a cache: its batch."""
         has_labels = self.loss == "cross_entropy" and self.task != "inference"
-        targets = 1 if has_labels else self.network.outputs
+        targets = math.prod(self.network.label_shape) if has_labels else self.network.outputs
         return 4 * self.batch_size * (math.prod(self.network.input_shape) + targets)
 
     @property
@@ -92,7 +92,9 @@ class Workload:
         generator, rows = np.random.default_rng(0), self.batches * self.batch_size
         x = generator.standard_normal((rows, *self.network.input_shape), np.float32)
         if self.loss == "cross_entropy":
-            return x, generator.integers(self.network.outputs, size=rows)
+            return x, generator.integers(
+                self.network.outputs, size=(rows, *self.network.label_shape)
+            )
         y = generator.standard_normal((rows, self.network.outputs), np.float32)
         return x, (y > 0).astype(np.float32) if self.loss == "binary_cross_entropy" else y
 
@@ -103,7 +105,7 @@ class Workload:
         weights = {}
         for placed in self.layers:
             for kind, shape in placed.parameter_shapes.items():
-                if isinstance(placed.layer, BatchNorm | LayerNorm):
+                if isinstance(placed.layer, BatchNorm | GroupNorm | LayerNorm):
                     array = np.full(stack + shape, kind == "weight", np.float32)
                 else:
                     array = generator.random(stack + shape, np.float32)
@@ -142,6 +144,11 @@ _TUNED_FOR = [
     Workload("resnet9", networks.RESNET9, "cross_entropy", 512, "bfloat16", gpu_only=True),
     Workload("vgg16", networks.VGG16, "cross_entropy", 32, "bfloat16", gpu_only=True),
     Workload("resnet18", networks.RESNET18, "cross_entropy", 64, "bfloat16", gpu_only=True),
+    Workload("unet", networks.UNET, "cross_entropy", 32, "bfloat16", gpu_only=True),
+    Workload("mobile", networks.MOBILE, "cross_entropy", 128, "bfloat16", largest_cpu_batch=16),
+    Workload(
+        "groupnorm", networks.GROUP_NORMED, "cross_entropy", 128, "bfloat16", largest_cpu_batch=32
+    ),
     Workload("vgg-tf32", networks.VGG, "cross_entropy", 512, "tf32", gpu_only=True),
 ]
 # Chosen before any timing. A shape that the planner is tuned for belongs in the list above.

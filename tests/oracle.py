@@ -66,9 +66,24 @@ class Twin:
         match layer:
             case nn.Dense():
                 return torch.nn.Linear(weight.shape[1], layer.units, bias=layer.bias)
-            case nn.Conv2d():
+            case nn.Conv1d() | nn.Conv2d():
                 del options["init"]
-                return torch.nn.Conv2d(weight.shape[1], options.pop("channels"), **options)
+                kind, inputs = (
+                    getattr(torch.nn, type(layer).__name__),
+                    weight.shape[1] * layer.groups,
+                )
+                return kind(inputs, options.pop("channels"), **options)
+            case nn.ConvTranspose2d():
+                del options["init"]
+                return torch.nn.ConvTranspose2d(len(weight), options.pop("channels"), **options)
+            case nn.Upsample():
+                return torch.nn.Upsample(
+                    None, layer.factor, layer.mode, layer.align_corners or None
+                )
+            case nn.GroupNorm():
+                return torch.nn.GroupNorm(layer.groups, len(weight), layer.eps)
+            case nn.GlobalMaxPool2d():
+                return Function(lambda x: functional.adaptive_max_pool2d(x, 1).flatten(1))
             case nn.MaxPool2d() | nn.AvgPool2d():
                 return getattr(torch.nn, type(layer).__name__)(**options)
             case nn.GlobalAvgPool2d():
@@ -135,7 +150,7 @@ class Twin:
         ends_in = type(self.model.layers[-1])
         if isinstance(loss, losses.CrossEntropy):
             labels, classes = (
-                torch.tensor(y),
+                torch.tensor(y).long(),
                 torch.tensor(loss.class_weights or [1] * output.shape[1], dtype=torch.float64),
             )
             # Through the probabilities, so that they get a gradient too.
@@ -143,7 +158,8 @@ class Twin:
             each = functional.nll_loss(logs, labels, classes, reduction="none") * (
                 1 - loss.label_smoothing
             )
-            each -= loss.label_smoothing * (logs * classes).mean(1)
+            each -= loss.label_smoothing * (logs.movedim(1, -1) * classes).mean(-1)
+            rows = rows.reshape(-1, *[1] * (labels.ndim - 1))
             if sample_weight is None:
                 expected = functional.cross_entropy(
                     logs, labels, classes, label_smoothing=loss.label_smoothing

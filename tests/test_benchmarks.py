@@ -61,6 +61,17 @@ GLOBALLY_POOLED = dataclasses.replace(
     EVERY_KIND,
     network=Network((1, 6, 5), (layers.Conv(4, 3), layers.GlobalAvgPool(), layers.Dense(3))),
 )
+SEGMENTING = dataclasses.replace(
+    EVERY_KIND,
+    network=Network(
+        (2, 6, 8),
+        (
+            *(layers.Conv(8, 3, padding=1), layers.GroupNorm(2)),
+            layers.Skip((layers.MaxPool(2, 2), layers.Conv(8, 1, groups=4), layers.UpConv(3))),
+            layers.Conv(4, 1),
+        ),
+    ),
+)
 FORMULAS = [
     Workload(
         name,
@@ -83,7 +94,9 @@ FORMULAS = [
         layers.ACTIVATIONS, itertools.cycle(LOSSES), itertools.cycle([(), (layers.LayerNorm(),)])
     )
 ]
-same_networks = pytest.mark.parametrize("workload", [EVERY_KIND, GLOBALLY_POOLED, TINY, *FORMULAS])
+same_networks = pytest.mark.parametrize(
+    "workload", [EVERY_KIND, GLOBALLY_POOLED, SEGMENTING, TINY, *FORMULAS]
+)
 
 
 def rows_of(table):
@@ -167,7 +180,7 @@ def test_the_tables_of_a_whole_run_on_a_gpu():
         rows_of, tables
     )
     assert len(formulas["hotloop"]) == 7
-    assert convolutional["jax unrolled"] == ["80.0", *["-"] * 6]
+    assert convolutional["jax unrolled"] == ["80.0", *["-"] * 9]
     assert len(held_out_convolutional["hotloop"]) == 2
     assert main["microseconds a step"][:3] == ["`tiny`", "`sweep`", "`mlp`"]
     assert main["hotloop layered"][:3] == ["20.0", "-", "20.0"] and main["jax scan"][0] == "failed"
@@ -291,7 +304,8 @@ def test_the_counts_of_convolutional_networks():
 
 
 @pytest.mark.parametrize(
-    "name", ["cifar", "vgg", "resnet9", "vgg16", "resnet18", "speech", "strided"]
+    "name",
+    ["cifar", "vgg", "resnet9", "vgg16", "resnet18", "unet", "groupnorm", "speech", "strided"],
 )
 def test_pytorch_counts_the_same_operations_and_parameters(name):
     workload = workloads("cuda")[name]

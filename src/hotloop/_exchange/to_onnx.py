@@ -87,8 +87,10 @@ class _Writer:
                 return self._reduce(operation, len(node.shape), *operands)
             case op.Dense():
                 return self._dense(operation, len(node.shape), *operands)
-            case op.Convolution():
+            case op.Convolution() | op.TransposedConvolution():
                 return self._convolution(node)
+            case op.Resize():
+                return self._resize(node, operation, *operands)
             case op.Pool():
                 return self._pool(operation, operation.window(*node.operands), *operands)
             case op.BatchNorm():
@@ -164,10 +166,41 @@ class _Writer:
         return node("Add", y, *bias) if bias else y
 
     def _convolution(self, node: Node, *bias: str) -> str:
-        assert isinstance(node.operation, op.Convolution)
-        operands, window = self.values(node.operands), node.operation.window(*node.operands)
-        dilations = node.operation.dilation
-        return self._file.node("Conv", *operands, *bias, dilations=dilations, **_attributes(window))
+        operation = node.operation
+        assert isinstance(operation, op.Convolution | op.TransposedConvolution)
+        operands, window = self.values(node.operands), operation.window(*node.operands)
+        sizes = _attributes(window) | {"dilations": list(operation.dilation)}
+        if len(node.shape) == 3:
+            sizes = {key: values[1::2] for key, values in sizes.items()}
+        if isinstance(operation, op.Convolution):
+            return self._file.node("Conv", *operands, *bias, group=operation.groups, **sizes)
+        # Runtimes refuse an `output_padding` that is not less than the stride, so it comes off the
+        # padding after the image. What is left of it is a margin of zeros.
+        cuts = [
+            p - extra for p, extra in zip(operation.padding, operation.output_padding, strict=True)
+        ]
+        sizes["pads"] = [*operation.padding, *(max(0, cut) for cut in cuts)]
+        margins = [max(0, -cut) for cut in cuts]
+        if all(margin < step for margin, step in zip(margins, operation.stride, strict=True)):
+            sizes["output_padding"] = margins
+            return self._file.node(
+                "ConvTranspose", *operands, *bias, group=operation.groups, **sizes
+            )
+        y = self._file.node("ConvTranspose", *operands, group=operation.groups, **sizes)
+        y = self._file.node("Pad", y, self._file.integers([*[0] * 6, *margins]))
+        for vector in bias:
+            y = self._file.node(
+                "Add", y, self._file.node("Reshape", vector, self._file.integers([-1, 1, 1]))
+            )
+        return y
+
+    def _resize(self, node: Node, operation: op.Resize, x: str) -> str:
+        if operation.mode == "nearest":  # a new pixel's centre is never near a tie
+            options = {"mode": "nearest", "coordinate_transformation_mode": "half_pixel"}
+        else:
+            rule = "align_corners" if operation.align_corners else "half_pixel"
+            options = {"mode": "linear", "coordinate_transformation_mode": rule}
+        return self._file.node("Resize", x, "", "", self._shape(node.shape), **options)
 
     def _pool(self, operation: op.Pool, window: Window, x: str) -> str:
         """Runtimes disagree on `ceil_mode`, so a window that hangs over the edge gets padding."""
@@ -220,11 +253,12 @@ class _Writer:
 
 def _is_bias(x: Node, term: Node) -> bool:
     """Whether `term` is a stored vector for the channels of a convolution."""
-    if not (isinstance(x.operation, op.Convolution) and isinstance(term.operation, op.Reshape)):
+    is_convolved = isinstance(x.operation, op.Convolution | op.TransposedConvolution)
+    if not (is_convolved and isinstance(term.operation, op.Reshape)):
         return False
     (vector,), channels = term.operands, x.shape[1]
     is_vector = vector.operation.is_stored and vector.shape == (channels,)
-    return is_vector and term.shape == (channels, 1, 1)
+    return is_vector and term.shape == (channels, *[1] * len(x.shape[2:]))
 
 
 def _attributes(window: Window) -> dict[str, list[int]]:

@@ -3,9 +3,11 @@
 All go by their exact types, since a subclass may compute something else.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from hotloop import nn
@@ -15,6 +17,7 @@ from hotloop._graph.window import pair
 
 RowShape = tuple[int, ...]
 
+_MOST_POOLED_TAPS = 256  # a larger window is faster in steps, as its graph takes it
 _POOLING = ("kernel_size", "stride", "padding", "ceil_mode")
 # Each layer's module, and the options that the two share.
 _ALIKE: dict[type[nn.Layer], tuple[type, tuple[str, ...]]] = {
@@ -27,7 +30,17 @@ _ALIKE: dict[type[nn.Layer], tuple[type, tuple[str, ...]]] = {
         for name in ("Flatten", "GELU", "ReLU", "SiLU", "Sigmoid", "Tanh")
     },
 }
-_CONVOLUTION = ("kernel_size", "stride", "padding", "dilation")
+_SLIDING = ("kernel_size", "stride", "padding", "dilation", "groups")
+# Their options, by the name that both libraries give the layer.
+_CONVOLUTIONS = {
+    "Conv1d": _SLIDING,
+    "Conv2d": _SLIDING,
+    "ConvTranspose2d": (*_SLIDING, "output_padding"),
+}
+_GLOBAL_POOLINGS = {
+    nn.GlobalAvgPool2d: torch.nn.AdaptiveAvgPool2d,
+    nn.GlobalMaxPool2d: torch.nn.AdaptiveMaxPool2d,
+}
 # By the number of a row's axes.
 BATCH_NORMS = {rank: getattr(torch.nn, f"BatchNorm{max(1, rank - 1)}d") for rank in (1, 2, 3, 4)}
 # Options that the layers lack, with the values at which they change nothing.
@@ -36,7 +49,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "approximate": ("none",),
     "divisor_override": (None,),
     "elementwise_affine": (True,),
-    "groups": (1,),
     "max_norm": (None,),
     "padding_idx": (None,),
     "padding_mode": ("zeros",),
@@ -56,18 +68,23 @@ def module_like(layer: Any, shape: RowShape) -> torch.nn.Module | None:
     match kind:
         case nn.Dense:
             return torch.nn.Linear(shape[-1], layer.units, options["bias"])
-        case nn.Conv2d:
-            return torch.nn.Conv2d(
-                shape[0], layer.channels, **_picked(options, (*_CONVOLUTION, "bias"))
-            )
+        case nn.Conv1d | nn.Conv2d | nn.ConvTranspose2d:
+            sizes = {name: getattr(layer, name) for name in _CONVOLUTIONS[kind.__name__]}
+            module = getattr(torch.nn, kind.__name__)
+            return module(shape[0], layer.channels, bias=options["bias"], **sizes)
+        case nn.Upsample:
+            factor = layer.factor[0] if layer.factor[0] == layer.factor[1] else layer.factor
+            return torch.nn.Upsample(None, factor, layer.mode, layer.align_corners or None)
+        case nn.GroupNorm:
+            return torch.nn.GroupNorm(layer.groups, shape[0], layer.eps)
         case nn.Embedding:
             return torch.nn.Embedding(layer.count, layer.width)
         case nn.BatchNorm if len(shape) in BATCH_NORMS:
             return BATCH_NORMS[len(shape)](shape[0], layer.eps, layer.momentum)
         case nn.LayerNorm | nn.RMSNorm:
             return getattr(torch.nn, kind.__name__)(shape[-1], layer.eps)
-        case nn.GlobalAvgPool2d:
-            return torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+        case nn.GlobalAvgPool2d | nn.GlobalMaxPool2d:
+            return torch.nn.Sequential(_GLOBAL_POOLINGS[kind](1), torch.nn.Flatten())
         case nn.Normalize:
             return torch_layers.Normalize(layer.mean, layer.std)
         case nn.LeakyReLU:
@@ -102,9 +119,16 @@ def _nearest_layer(module: Any, shape: RowShape | None) -> nn.Layer | None:
     match kind:
         case torch.nn.Linear:
             return nn.Dense(module.out_features, bias=module.bias is not None)
-        case torch.nn.Conv2d:
-            sizes = _picked(options, _CONVOLUTION)
-            return nn.Conv2d(module.out_channels, bias=module.bias is not None, **sizes)
+        case torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.ConvTranspose2d:
+            sizes, ours = _picked(options, _CONVOLUTIONS[kind.__name__]), getattr(nn, kind.__name__)
+            convolution: nn.Layer = ours(module.out_channels, bias=module.bias is not None, **sizes)
+            return convolution
+        case torch.nn.Upsample if module.scale_factor is not None:
+            factors = [int(f) if f == int(f) else f for f in np.ravel(module.scale_factor).tolist()]
+            factor = factors[0] if len(factors) == 1 else factors
+            return nn.Upsample(factor, module.mode, align_corners=bool(module.align_corners))
+        case torch.nn.GroupNorm if module.weight is not None and module.bias is not None:
+            return nn.GroupNorm(module.num_groups, eps=module.eps)
         case torch.nn.Embedding:
             return nn.Embedding(module.num_embeddings, module.embedding_dim)
         # With both of its weights frozen, PyTorch's still follows the batch, and ours does not.
@@ -125,8 +149,10 @@ def _nearest_layer(module: Any, shape: RowShape | None) -> nn.Layer | None:
             return nn.Normalize(module.mean.flatten().tolist(), module.std.flatten().tolist())
         case torch.nn.AdaptiveAvgPool2d if shape and (window := _window(module, shape)):
             return nn.AvgPool2d(window)
-        case torch.nn.Sequential if shape and _is_global_average(module, shape):
-            return nn.GlobalAvgPool2d()
+        case torch.nn.AdaptiveMaxPool2d if shape and (window := _window(module, shape)):
+            return nn.MaxPool2d(window) if math.prod(window) <= _MOST_POOLED_TAPS else None
+        case torch.nn.Sequential if shape:
+            return _global_pooling(module, shape)
     return None
 
 
@@ -150,9 +176,13 @@ def _window(pooling: Any, shape: RowShape) -> tuple[int, int] | None:
     )
 
 
-def _is_global_average(sequential: Any, shape: RowShape) -> bool:
-    return (
-        list(map(type, sequential)) == [torch.nn.AdaptiveAvgPool2d, torch.nn.Flatten]
-        and _window(sequential[0], shape) == shape[1:]
-        and layer_like(sequential[1], shape) is not None
-    )
+def _global_pooling(sequential: Any, shape: RowShape) -> nn.Layer | None:
+    for layer, pooling in _GLOBAL_POOLINGS.items():
+        if (
+            list(map(type, sequential)) == [pooling, torch.nn.Flatten]
+            and _window(sequential[0], shape) == shape[1:]
+            and not getattr(sequential[0], "return_indices", False)
+            and layer_like(sequential[1], shape) is not None
+        ):
+            return layer()
+    return None

@@ -84,8 +84,16 @@ def computed(
         case op.Dense():
             return functional.linear(x, *others) if operation.transposes else x @ others[0]
         case op.Convolution():
-            sizes = operation.stride, operation.padding, operation.dilation
-            return functional.conv2d(x, others[0], None, *sizes)
+            return _convolved(operation, x, others[0])
+        case op.TransposedConvolution():
+            sizes = operation.stride, operation.padding, operation.output_padding
+            groups, dilation = operation.groups, operation.dilation
+            return functional.conv_transpose2d(x, others[0], None, *sizes, groups, dilation)
+        case op.Resize():
+            aligns = operation.align_corners or None
+            return functional.interpolate(
+                x, operation.size, mode=operation.mode, align_corners=aligns
+            )
         case op.Pool():
             return _pool(operation, x)
         case op.BatchNorm():
@@ -119,6 +127,14 @@ def _key(indices: range | tuple[int, ...]) -> slice | list[int]:
     if isinstance(indices, range) and indices.step > 0:
         return slice(indices.start, indices[-1] + 1, indices.step)
     return list(indices)
+
+
+def _convolved(operation: op.Convolution, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    sizes = operation.stride, operation.padding, operation.dilation
+    if weight.ndim == 4:
+        return functional.conv2d(x, weight, None, *sizes, operation.groups)
+    across = (size if isinstance(size, str) else size[1] for size in sizes)
+    return functional.conv1d(x, weight, None, *across, operation.groups)
 
 
 def _pool(pool: op.Pool, x: torch.Tensor) -> torch.Tensor:

@@ -15,6 +15,7 @@ from hotloop.nn._scope import Initial, WeightSpec, joined
 from hotloop.nn.init import Normal, Uniform
 
 _PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
+_LINEAR = torch.nn.Linear | torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.ConvTranspose2d
 _NORMS = (*BATCH_NORMS.values(), torch.nn.LayerNorm, torch.nn.RMSNorm, torch.nn.GroupNorm)
 # A file holds the initial values of a frozen parameter up to this size, beside its present ones.
 _MOST_KEPT_VALUES = 256
@@ -75,7 +76,7 @@ def _problem_with(tensor: torch.Tensor) -> str:
 def _initial(owner: torch.nn.Module, key: str, array: NDArray[Any], trains: bool) -> Initial:
     """For a new seed: as PyTorch starts it, or else values like those that it has."""
     if key in ("weight", "bias") and (weight := owner._parameters.get("weight")) is not None:
-        if isinstance(owner, torch.nn.Linear | torch.nn.Conv2d):
+        if isinstance(owner, _LINEAR):
             return Uniform(1 / math.sqrt(math.prod(weight.shape[1:])))
         if isinstance(owner, torch.nn.Embedding):
             return Normal()

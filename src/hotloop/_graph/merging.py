@@ -50,9 +50,9 @@ def _merge_takes(forward: Sequence[ops.Op], kept: Collection[Tensor]) -> list[op
 
 @dataclass
 class _Group:
-    """A map or a loss, and the maps whose results nothing else reads."""
+    """A map, a loss or a sum over pixels, and the maps whose results nothing else reads."""
 
-    root: ops.Map | ops.PointwiseLoss
+    root: ops.Map | ops.PointwiseLoss | ops.PixelSum
     operands: set[Operand]
     steps: int
     maps: list[ops.Map] = field(default_factory=list)  # the last first
@@ -60,11 +60,18 @@ class _Group:
     def absorb(self, op: ops.Map) -> bool:
         operands = self.operands - {*op.outputs} | {*op.inputs}
         steps = self.steps + len(op.formula.steps)
-        if op.extent != self.root.extent or len(operands) > MOST_OPERANDS or steps > _MOST_STEPS:
+        if not self._suits(op) or len(operands) > MOST_OPERANDS or steps > _MOST_STEPS:
             return False
         self.operands, self.steps = operands, steps
         self.maps.append(op)
         return True
+
+    def _suits(self, op: ops.Map) -> bool:
+        extent = self.root.extent
+        if not isinstance(self.root, ops.PixelSum):
+            return op.extent == extent
+        is_random = any(isinstance(value, Sample) for value in op.inputs)
+        return op.extent in (extent, extent._replace(pixels=1)) and not is_random
 
 
 def _merge_maps(forward: Sequence[ops.Op], kept: Collection[Tensor]) -> list[ops.Op]:
@@ -78,7 +85,7 @@ def _merge_maps(forward: Sequence[ops.Op], kept: Collection[Tensor]) -> list[ops
             if group and is_inside and not is_weights and group.absorb(op):
                 groups[op] = group
                 continue
-        if isinstance(op, ops.Map | ops.PointwiseLoss):
+        if isinstance(op, ops.Map | ops.PointwiseLoss | ops.PixelSum):
             groups[op] = _Group(op, set(op.inputs), len(op.formula.steps))
     roots = (op for op in forward if op not in groups or groups[op].root is op)
     return [_composed(groups[op]) if op in groups else op for op in roots]
@@ -89,7 +96,7 @@ def _composed(group: _Group) -> ops.Op:
     for op in reversed(group.maps):
         composition.apply(op)
     formula, inputs = composition.formula(root.formula(*(composition[v] for v in root.inputs)))
-    if isinstance(root, ops.PointwiseLoss):
+    if not isinstance(root, ops.Map):
         return replace(root, formula=formula, inputs=inputs)
     # What is random is an output too, so that a backward pass that runs later finds the same.
     saved = _random_values(formula, inputs)

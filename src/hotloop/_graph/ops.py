@@ -7,6 +7,7 @@ from typing import Literal
 
 from hotloop._graph.formula import IDENTITY, Formula
 from hotloop._graph.grid import Grid
+from hotloop._graph.resampling import Stencil
 from hotloop._graph.values import (
     Extent,
     FrozenArray,
@@ -77,8 +78,8 @@ class Scatter(Op):
 class Map(Op):
     """A formula applied to each element of the outputs, which have one extent.
 
-    An input has that extent too, or is repeated: a vector for every row and pixel, and an input of
-    width 1 for every column. It may be both. There may be no inputs at all.
+    An input has that extent too, or is repeated: a vector for every row and pixel, a flat row for
+    every pixel of its image, and an input of width 1 also for every column. There may be no inputs.
     """
 
     formula: Formula
@@ -122,6 +123,19 @@ class RowReduce(Op):
     input: Tensor
     output: Tensor
     is_max: bool = False  # NaN wins
+
+
+@dataclass(frozen=True, eq=False)
+class PixelSum(Op):
+    """The sum of each of a formula's results over the pixels of each image, as a flat row.
+
+    The inputs are as those of a `Map` over `extent`, but none is random.
+    """
+
+    formula: Formula
+    inputs: tuple[Operand, ...]
+    extent: Extent
+    outputs: tuple[Tensor, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -249,21 +263,26 @@ class BiasGradient(Op):
 class Convolve(Op):
     """Each window of the input, with zeros outside the image, times the weight.
 
-    With a window of one tap and a weight of two axes, it is a dense layer for each pixel.
+    With a window of one tap and a weight of two axes, it is a dense layer for each pixel. The
+    channels of both images are cut into so many `groups`, each of which reads only its own.
     """
 
     input: Tensor
     weight: Parameter
     window: Window
     output: Tensor
+    groups: int = 1
 
 
 @dataclass(frozen=True, eq=False)
 class ConvolveInputGradient(Op):
+    """In a forward pass, it is a transposed convolution."""
+
     grad: Tensor
     weight: Parameter
     window: Window
     output: Tensor
+    groups: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -272,6 +291,17 @@ class ConvolveWeightGradient(Op):
     grad: Tensor
     window: Window
     output: Gradient
+    groups: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Resample(Op):
+    """Each pixel is a weighted sum of the input's, by a stencil for each axis."""
+
+    input: Tensor
+    y: Stencil
+    x: Stencil
+    output: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -351,7 +381,8 @@ class PointwiseLoss(Op):
 class CrossEntropy(Op):
     """As a `PointwiseLoss` that trains and is a mean. It also counts the rows that are right.
 
-    Apart from a softmax and a logarithm, it is exact for confident rows and takes one pass.
+    Apart from a softmax and a logarithm, it is exact for confident rows and takes one pass. Of
+    an image, each pixel counts as a row, and its label is a column of the flat `target`.
     """
 
     prediction: Tensor
@@ -421,7 +452,16 @@ Windowed = Convolution | ConvolveWeightGradient | Pooling
 Loss = PointwiseLoss | CrossEntropy
 # Maps can follow in its kernel. A `Take` is one only if it writes a tensor.
 Producer = (
-    Gather | Reorder | Take | RowReduce | Lookup | GridLookup | Matmul | Convolution | Pooling
+    Gather
+    | Reorder
+    | Take
+    | RowReduce
+    | Lookup
+    | GridLookup
+    | Matmul
+    | Convolution
+    | Pooling
+    | Resample
 )
 
 

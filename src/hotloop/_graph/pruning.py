@@ -26,7 +26,9 @@ def prune(graph: Graph) -> Graph:
 
 
 def _narrowed(op: ops.Op, needed: Container[object]) -> ops.Op:
-    if not isinstance(op, ops.Map | ops.PointwiseLoss) or all(v in needed for v in op.outputs):
+    if not isinstance(op, ops.Map | ops.PointwiseLoss | ops.PixelSum):
+        return op
+    if all(v in needed for v in op.outputs):
         return op
     composition = Composition()
     results = op.formula(*(composition[operand] for operand in op.inputs))

@@ -187,3 +187,8 @@ Value = Operand | Gradient | PartialSums
 def is_vector(operand: Operand) -> bool:
     """Whether every row and pixel of a map reads the same values from it."""
     return not isinstance(operand, Sample) and operand.extent[:2] == (1, 1)
+
+
+def is_per_image(operand: Operand, extent: Extent) -> bool:
+    """Whether a map over `extent` reads a flat row of it for all the pixels of each image."""
+    return operand.extent.pixels < extent.pixels and not is_vector(operand)

@@ -53,7 +53,7 @@ def verified(graph: Graph) -> Graph:
 
 
 def _fits(operand: Operand, extent: Extent) -> bool:
-    has_rows = operand.extent[:2] == extent[:2] or is_vector(operand)
+    has_rows = operand.extent[:2] in (extent[:2], (extent.rows, 1)) or is_vector(operand)
     return has_rows and operand.width in (1, extent.width)
 
 
@@ -65,6 +65,18 @@ def _verify_op(op: ops.Op) -> None:
             _require(results and sizes == (len(op.inputs), results), op, "has another formula")
             _require(all(_fits(v, op.extent) for v in op.inputs), op, "has a wrong input")
             _require(all(v.extent == op.extent for v in op.outputs), op, "has a wrong output")
+        case ops.PixelSum():
+            sizes, flat = (len(op.inputs), len(op.outputs)), op.extent._replace(pixels=1)
+            has_formula = (op.formula.arity, len(op.formula.results)) == sizes
+            _require(has_formula, op, "has another formula")
+            _require(all(_fits(v, op.extent) for v in op.inputs), op, "has a wrong input")
+            _require(all(v.extent == flat for v in op.outputs), op, "has a wrong output")
+        case ops.Resample():
+            pixels = op.y.sources * op.x.sources, op.y.positions * op.x.positions
+            _require((op.input.pixels, op.output.pixels) == pixels, op, "has a wrong stencil")
+        case ops.CrossEntropy():
+            labels = Extent(op.prediction.rows, 1, op.prediction.pixels)
+            _require(op.target.extent == labels, op, "has wrong labels")
         case ops.Take():
             indices = op.indices.array
             _require(indices.shape[1] == unit_size(op.output, op.unit), op, "has a wrong table")

@@ -14,7 +14,17 @@ from hotloop._graph.emission import Emitter, Reduction, is_max
 from hotloop._graph.expr import Expr, as_number, where
 from hotloop._graph.formula import new_arguments, record, record_used
 from hotloop._graph.takes import table, transposed
-from hotloop._graph.values import Gradient, Operand, Parameter, Sample, Tensor, Value, is_vector
+from hotloop._graph.values import (
+    Extent,
+    Gradient,
+    Operand,
+    Parameter,
+    Sample,
+    Tensor,
+    Value,
+    is_per_image,
+    is_vector,
+)
 
 _LONG_COST = 8  # of a formula
 
@@ -80,6 +90,8 @@ class _Walk(Emitter):
             self.ops.append(ops.BiasGradient(part, Gradient(value)))
         elif value in self.grads:
             self.grads[value] = self.map(lambda a, b: a + b, value.extent, part, self.grads[value])
+        elif part.pixels < value.pixels:
+            self.grads[value] = self.map(lambda part: part, value.extent, part)
         else:
             self.grads[value] = part
 
@@ -103,7 +115,7 @@ class _Walk(Emitter):
     def go_through(self, op: ops.Op) -> None:
         if not any(value in self.grads for value in op.writes):
             return
-        if isinstance(op, ops.Map):
+        if isinstance(op, ops.Map | ops.PixelSum):
             self._through_map(op)
         elif isinstance(op, ops.Moments):
             self._through_moments(op)
@@ -135,9 +147,11 @@ class _Walk(Emitter):
             case ops.DenseInputGradient():
                 return self.emit(ops.Dense(dy, op.weight, dx))
             case ops.Convolve():
-                return self.emit(ops.ConvolveInputGradient(dy, op.weight, op.window, dx))
+                return self.emit(ops.ConvolveInputGradient(dy, op.weight, op.window, dx, op.groups))
             case ops.ConvolveInputGradient():
-                return self.emit(ops.Convolve(dy, op.weight, op.window, dx))
+                return self.emit(ops.Convolve(dy, op.weight, op.window, dx, op.groups))
+            case ops.Resample():
+                return self.emit(ops.Resample(dy, op.y.transposed(), op.x.transposed(), dx))
             case ops.MaxPool(output_choices=Tensor() as choices):
                 return self.emit(ops.MaxPoolGradient(dy, choices, op.window, dx))
             case ops.MaxPoolGradient():
@@ -215,16 +229,40 @@ class _Walk(Emitter):
         options = [self._derivative(op, saved) for saved in (range(len(op.outputs)), saved_random)]
         return min(options, key=lambda option: _tensors_read(*option))
 
-    def _through_map(self, op: ops.Map) -> None:
-        arguments, parts = self._cheapest_derivative(op)
+    def _through_map(self, op: ops.Map | ops.PixelSum) -> None:
+        arguments, parts = (
+            self._cheapest_derivative(op) if isinstance(op, ops.Map) else self._derivative(op, ())
+        )
+        # One pass sums the terms of the operands that each image has a row of, and of any vectors.
+        sums_pixels = any(is_per_image(part.operand, op.extent) for part in parts)
+        summed = [part for part in parts if sums_pixels and part.operand.extent.pixels == 1]
+        self._map_parts(arguments, [p for p in parts if all(p is not s for s in summed)], op.extent)
+        if summed:
+            self._sum_parts(arguments, summed, op.extent)
+
+    def _sum_parts(
+        self, arguments: Mapping[Operand, Expr], parts: Sequence[_Part], extent: Extent
+    ) -> None:
+        terms, positions = _distinct(list(arguments.values()), [part.term for part in parts])
+        formula, inputs = record_used(arguments, terms)
+        sums = tuple(extent._replace(pixels=1).new_tensor() for _ in terms)
+        self.ops.append(ops.PixelSum(formula, tuple(inputs), extent, sums))
+        self._hand_out(parts, [sums[position] for position in positions])
+
+    def _map_parts(
+        self, arguments: Mapping[Operand, Expr], parts: Sequence[_Part], extent: Extent
+    ) -> None:
         terms, positions = _distinct(list(arguments.values()), [part.term for part in parts])
         # A term that is an argument, such as the gradient of a sum, needs no op.
         by_expr = {expr: operand for operand, expr in arguments.items()}
         results: list[Tensor] = []
         computed: dict[Tensor, Expr] = {}
+        usable = [extent]
+        if all(part.operand.extent == extent for part in parts):  # `add` spreads it over pixels
+            usable.append(extent._replace(pixels=1))
         for term in terms:
-            if not isinstance(result := by_expr.get(term), Tensor) or result.extent != op.extent:
-                computed[result := op.extent.new_tensor()] = term
+            if not isinstance(result := by_expr.get(term), Tensor) or result.extent not in usable:
+                computed[result := extent.new_tensor()] = term
             results.append(result)
         if computed:
             formula, inputs = record_used(arguments, list(computed.values()))
@@ -233,7 +271,7 @@ class _Walk(Emitter):
         self._hand_out(parts, [results[position] for position in positions])
 
     def _derivative(
-        self, op: ops.Map, saved: Sequence[int]
+        self, op: ops.Map | ops.PixelSum, saved: Sequence[int]
     ) -> tuple[dict[Operand, Expr], list[_Part]]:
         """In terms of the inputs, the gradients and those of the outputs that are `saved`."""
         outputs = [output for output in op.outputs if isinstance(output, Tensor)]
@@ -303,9 +341,11 @@ def _parameter_gradients(op: ops.Op, dy: Tensor) -> list[ops.GradientOp]:
         case ops.DenseInputGradient():
             return [ops.DenseWeightGradient(dy, op.grad, Gradient(op.weight))]
         case ops.Convolve():
-            return [ops.ConvolveWeightGradient(op.input, dy, op.window, Gradient(op.weight))]
+            output = Gradient(op.weight)
+            return [ops.ConvolveWeightGradient(op.input, dy, op.window, output, op.groups)]
         case ops.ConvolveInputGradient():
-            return [ops.ConvolveWeightGradient(dy, op.grad, op.window, Gradient(op.weight))]
+            output = Gradient(op.weight)
+            return [ops.ConvolveWeightGradient(dy, op.grad, op.window, output, op.groups)]
         case ops.GridLookup():
             return [ops.GridGradient(op.points, dy, op.grid, Gradient(op.table))]
         case ops.Lookup():

@@ -65,6 +65,13 @@ def pair(name: str, value: object, low: int = 1, high: int = _LARGEST_STEP) -> t
     return height, width
 
 
+def single(name: str, value: object, low: int = 1) -> int:
+    """Along one axis. PyTorch keeps it as a tuple of one."""
+    if isinstance(value, tuple | list) and len(value) == 1:
+        (value,) = value
+    return checks.integer(name, value, low, _LARGEST_STEP)
+
+
 def checked_padding(name: str, padding: object, stride: tuple[int, int]) -> tuple[int, int] | str:
     if not isinstance(padding, str):
         return pair(name, padding, low=0)

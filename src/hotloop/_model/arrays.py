@@ -232,13 +232,17 @@ def targets(
     """`rule` is a built-in loss and its output's shape."""
     array = numeric(name, y)
     if rule and array.shape[1:] == rule[1] != shape:
+        unit = "pixel" if rule[1][1:] else "row"
         raise InputError(
-            f"{name} has shape {array.shape}, but the loss takes one label a row; "
+            f"{name} has shape {array.shape}, but the loss takes one label a {unit}; "
             f"for one-hot rows pass {name}.argmax(axis=1)"
         )
-    checked = like_rows(name, array, rows, shape, real)
+    # Masks stay bytes, since as real numbers they would outweigh their images.
+    is_mask = rule and rule[1] != shape and math.prod(shape) > 1
+    is_bytes = is_mask and array.dtype in (np.uint8, np.bool_)
+    checked = like_rows(name, array, rows, shape, np.dtype(np.uint8) if is_bytes else real)
     if rule:
-        rule[0]._check_targets(name, array.reshape(checked.shape), math.prod(rule[1]))
+        rule[0]._check_targets(name, array.reshape(checked.shape), rule[0]._class_count(rule[1]))
     if not (allow_rounding and rule):
         rounding.check_targets(name, array.reshape(checked.shape), real)
     return checked

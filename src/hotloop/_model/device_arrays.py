@@ -76,7 +76,7 @@ def valid_targets(
     if not math.isfinite(_sum(engine, targets)):
         return None
     if rule and (labels := rule[0]._target_rule):
-        bounds = float(labels.largest(math.prod(rule[1]))), float(labels.is_whole)
+        bounds = float(labels.largest(rule[0]._class_count(rule[1]))), float(labels.is_whole)
         if _any(engine, name, _IS_NO_LABEL, targets, *bounds):
             return None
     elif rounding.may_round(view.dtype, real) and _any(engine, name, _IS_FAR_FROM_ZERO, targets):

@@ -101,7 +101,8 @@ class Objective:
     def takes_class_labels(self) -> bool:
         """Whether every term is a cross-entropy with one label a row."""
         return all(
-            isinstance(term.operation, op.CrossEntropy) for term in self.outputs(False).terms
+            isinstance(term.operation, op.CrossEntropy) and term.size == 1
+            for term in self.outputs(False).terms
         )
 
     @cached_property

@@ -83,7 +83,7 @@ def _plan(
         if index >= inputs:
             loss, outputs = objective.built_in_loss, engine.network.output_shapes
             if loss and (rule := loss._target_rule):
-                count = math.prod(outputs[index - inputs])
+                count = loss._class_count(outputs[index - inputs])
                 low, high, is_whole = 0, rule.largest(count), rule.is_whole
                 if small_calls.is_narrowed(array.dtype, real):
                     is_sound = functools.partial(rule.is_met, outputs=count)

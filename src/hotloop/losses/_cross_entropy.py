@@ -9,12 +9,15 @@ from hotloop import nn
 from hotloop._errors import InputError
 from hotloop.losses._loss import ClassifierLoss, TargetRule
 
+_BLOCK_LABELS = 1 << 22
+
 
 @dataclass(frozen=True)
 class CrossEntropy(ClassifierLoss):
     """The mean of -log(softmax(logits)[label]), for labels from 0 to classes - 1.
 
     Smoothing and class weights are as in PyTorch: the mean divides by the labels' total weight.
+    Logits of (C, H, W) or (C, L) take a label for each pixel, in rows of (H, W) or (L,).
     """
 
     _: KW_ONLY
@@ -38,7 +41,10 @@ class CrossEntropy(ClassifierLoss):
             checks.assign(self, class_weights=weights)
 
     def _target_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
-        return (1,)
+        return output_shape[1:] or (1,)
+
+    def _class_count(self, output_shape: tuple[int, ...]) -> int:
+        return output_shape[0]
 
     @property
     def _weighs_rows(self) -> bool:
@@ -47,14 +53,21 @@ class CrossEntropy(ClassifierLoss):
     def _mean_weights(self, targets: NDArray[Any]) -> NDArray[Any] | float:
         if self.class_weights is None:
             return 1.0
-        return np.take(self.class_weights, targets.astype(np.intp))
+        # The mean over a row's pixels. In blocks, since an index takes eight times a mask's memory.
+        blocks = np.array_split(targets, 1 + targets.size // _BLOCK_LABELS)
+        weights = (np.take(self.class_weights, block.astype(np.intp)) for block in blocks)
+        return np.concatenate([each.mean(axis=1, keepdims=True) for each in weights])
 
     def forward(self, output: Any, y: Any) -> Any:
         losses = self._term(output, y)
         if self.class_weights is None:
             return losses
-        chosen = nn.one_hot(y, np.size(self.class_weights)) * np.array(self.class_weights)
-        return losses / chosen.sum(axis=-1).mean()
+        weights = np.array(self.class_weights)
+        if np.ndim(output) == 2:
+            return losses / (nn.one_hot(y, len(weights)) * weights).sum(axis=-1).mean()
+        labels = np.reshape(y, (np.shape(output)[0], 1, -1, np.shape(output)[-1]))
+        chosen = (labels == np.arange(len(weights))[:, None, None]) * weights[:, None, None]
+        return losses / chosen.sum(axis=1, keepdims=True).mean()
 
     def _term(self, output: Any, y: Any) -> Any:
         return nn.cross_entropy(

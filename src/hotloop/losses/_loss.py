@@ -1,3 +1,4 @@
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -55,6 +56,10 @@ class Loss(ABC):
 
     def _target_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
         return output_shape
+
+    def _class_count(self, output_shape: tuple[int, ...]) -> int:
+        """What its `_target_rule` takes as the number of outputs."""
+        return math.prod(output_shape)
 
     def _check_targets(self, name: str, targets: NDArray[Any], outputs: int) -> None:
         if (rule := self._target_rule) and not rule.is_met(targets, outputs):

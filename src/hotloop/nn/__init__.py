@@ -2,7 +2,7 @@
 
 from hotloop.nn import init
 from hotloop.nn._activations import GELU, LeakyReLU, ReLU, Sigmoid, SiLU, Sine, Softmax, Tanh
-from hotloop.nn._convolution import Conv2d
+from hotloop.nn._convolution import Conv1d, Conv2d, ConvTranspose2d
 from hotloop.nn._dense import Dense, Flatten
 from hotloop.nn._dropout import Dropout
 from hotloop.nn._embedding import Embedding
@@ -11,11 +11,15 @@ from hotloop.nn._functions import (
     avg_pool2d,
     batch_norm,
     binary_cross_entropy,
+    conv1d,
     conv2d,
+    conv_transpose2d,
     cross_entropy,
     dense,
     erf,
     gelu,
+    group_norm,
+    interpolate,
     leaky_relu,
     log_softmax,
     logsumexp,
@@ -30,15 +34,18 @@ from hotloop.nn._functions import (
 )
 from hotloop.nn._hash_grid import HashGrid
 from hotloop.nn._module import Layer, Module, Parameter
-from hotloop.nn._normalization import BatchNorm, LayerNorm, Normalize, QuatNorm, RMSNorm
-from hotloop.nn._pooling import AvgPool2d, GlobalAvgPool2d, MaxPool2d
+from hotloop.nn._normalization import BatchNorm, GroupNorm, LayerNorm, Normalize, QuatNorm, RMSNorm
+from hotloop.nn._pooling import AvgPool2d, GlobalAvgPool2d, GlobalMaxPool2d, MaxPool2d
 from hotloop.nn._sequential import Residual, Sequential
+from hotloop.nn._upsampling import Upsample
 
 __all__ = [
     "GELU",
     "AvgPool2d",
     "BatchNorm",
+    "Conv1d",
     "Conv2d",
+    "ConvTranspose2d",
     "Dense",
     "Dropout",
     "Embedding",
@@ -46,6 +53,8 @@ __all__ = [
     "FourierFeatures",
     "Frequencies",
     "GlobalAvgPool2d",
+    "GlobalMaxPool2d",
+    "GroupNorm",
     "HashGrid",
     "Layer",
     "LayerNorm",
@@ -65,15 +74,20 @@ __all__ = [
     "Softmax",
     "SphericalHarmonics",
     "Tanh",
+    "Upsample",
     "avg_pool2d",
     "batch_norm",
     "binary_cross_entropy",
+    "conv1d",
     "conv2d",
+    "conv_transpose2d",
     "cross_entropy",
     "dense",
     "erf",
     "gelu",
+    "group_norm",
     "init",
+    "interpolate",
     "leaky_relu",
     "log_softmax",
     "logsumexp",

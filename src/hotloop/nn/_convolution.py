@@ -2,11 +2,13 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from hotloop import _checks as checks
-from hotloop._graph.traced.operations import MOST_FEATURES
+from hotloop._errors import InputError
+from hotloop._graph.traced.nodes import ShapeError
+from hotloop._graph.traced.operations import MOST_FEATURES, check_output_padding
 from hotloop._graph.traced.tensor import Tensor
-from hotloop._graph.window import Pair, checked_padding, pair
+from hotloop._graph.window import Pair, checked_padding, pair, single
 from hotloop.nn._dense import Init, Linear
-from hotloop.nn._functions import conv2d
+from hotloop.nn._functions import conv1d, conv2d, conv_transpose2d
 
 
 @dataclass(frozen=True)
@@ -14,8 +16,11 @@ class Conv2d(Linear):
     """Cross-correlation over an image padded with zeros, from (C, H, W) to (channels, H', W').
 
     H' = (H + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1. `padding="same"` keeps
-    the size, and `"valid"` is 0. `weight` is (channels, C, *kernel_size). It starts as a `Dense`
-    layer's does, with the values of one window as the features.
+    the size, and `"valid"` is 0. `weight` is (channels, C / groups, *kernel_size). It starts as a
+    `Dense` layer's does, with the values of one window as the features.
+
+    Each of the `groups` makes its share of the channels from its share of C. With groups=C, the
+    convolution is depthwise.
     """
 
     channels: int
@@ -24,14 +29,15 @@ class Conv2d(Linear):
     stride: Pair = (1, 1)
     padding: Pair | str = (0, 0)
     dilation: Pair = (1, 1)
+    groups: int = 1
     bias: bool = True
     init: Init = "uniform"
 
     def __post_init__(self) -> None:
         stride = pair("Conv2d's stride", self.stride)
+        _check_channels(self)
         checks.assign(
             self,
-            channels=checks.integer("Conv2d's channels", self.channels, high=MOST_FEATURES),
             kernel_size=pair("Conv2d's kernel_size", self.kernel_size),
             stride=stride,
             padding=checked_padding("Conv2d's padding", self.padding, stride),
@@ -40,8 +46,97 @@ class Conv2d(Linear):
         self._check_options()
 
     def forward(self, x: Tensor) -> Any:
-        shape = (self.channels, x.shape[1] if x.ndim > 1 else 1, *pair("size", self.kernel_size))
-        weight, bias = self._weight_and_bias(x, shape)
-        return conv2d(
-            x, weight, bias, stride=self.stride, padding=self.padding, dilation=self.dilation
+        shape = (self.channels, _group_size(x, self.groups), *pair("size", self.kernel_size))
+        return conv2d(x, *self._weight_and_bias(x, shape), **_sliding(self))
+
+
+@dataclass(frozen=True)
+class Conv1d(Linear):
+    """As `Conv2d`, from (C, L) to (channels, L'). `weight` is (channels, C / groups, size)."""
+
+    channels: int
+    kernel_size: int
+    _: KW_ONLY
+    stride: int = 1
+    padding: int | str = 0
+    dilation: int = 1
+    groups: int = 1
+    bias: bool = True
+    init: Init = "uniform"
+
+    def __post_init__(self) -> None:
+        stride, padding = single("Conv1d's stride", self.stride), self.padding
+        if isinstance(padding, str):
+            checked_padding("Conv1d's padding", padding, (1, stride))
+        else:
+            padding = single("Conv1d's padding", padding, low=0)
+        _check_channels(self)
+        checks.assign(
+            self,
+            kernel_size=single("Conv1d's kernel_size", self.kernel_size),
+            stride=stride,
+            padding=padding,
+            dilation=single("Conv1d's dilation", self.dilation),
         )
+        self._check_options()
+
+    def forward(self, x: Tensor) -> Any:
+        shape = self.channels, _group_size(x, self.groups), self.kernel_size
+        return conv1d(x, *self._weight_and_bias(x, shape), **_sliding(self))
+
+
+@dataclass(frozen=True)
+class ConvTranspose2d(Linear):
+    """The gradient of a `Conv2d` by its input, as a layer: from (C, H, W) to (channels, H', W').
+
+    H' = (H - 1) * stride - 2 * padding + dilation * (kernel_size - 1) + output_padding + 1.
+    `weight` is (C, channels / groups, *kernel_size). As in PyTorch, it starts with the size of all
+    but its first axis as the number of features.
+    """
+
+    channels: int
+    kernel_size: Pair
+    _: KW_ONLY
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    output_padding: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+    groups: int = 1
+    bias: bool = True
+    init: Init = "uniform"
+
+    def __post_init__(self) -> None:
+        _check_channels(self)
+        lows = {"kernel_size": 1, "stride": 1, "padding": 0, "output_padding": 0, "dilation": 1}
+        sizes = {
+            key: pair(f"ConvTranspose2d's {key}", getattr(self, key), lows[key]) for key in lows
+        }
+        checks.assign(self, **sizes)
+        name = "ConvTranspose2d's output_padding"
+        check_output_padding(name, self.output_padding, self.stride, self.dilation)
+        self._check_options()
+
+    def forward(self, x: Tensor) -> Any:
+        sides = _group_size(x, self.groups) * self.groups, self.channels // self.groups
+        weights = self._weight_and_bias(x, (*sides, *pair("size", self.kernel_size)), self.channels)
+        return conv_transpose2d(x, *weights, output_padding=self.output_padding, **_sliding(self))
+
+
+def _check_channels(layer: Conv1d | Conv2d | ConvTranspose2d) -> None:
+    name = type(layer).__name__
+    channels = checks.integer(f"{name}'s channels", layer.channels, high=MOST_FEATURES)
+    groups = checks.integer(f"{name}'s groups", layer.groups)
+    if channels % groups:
+        raise InputError(f"{name}'s {groups} groups do not divide its {channels} channels")
+    checks.assign(layer, channels=channels, groups=groups)
+
+
+def _group_size(x: Tensor, groups: int) -> int:
+    channels: int = x.shape[1] if x.ndim > 1 else groups
+    if channels % groups:
+        raise ShapeError(f"its {groups} groups do not divide the input's {channels} channels")
+    return channels // groups
+
+
+def _sliding(layer: Linear) -> dict[str, Any]:
+    return {key: getattr(layer, key) for key in ("stride", "padding", "dilation", "groups")}

@@ -16,12 +16,12 @@ from hotloop.nn.init import Uniform
 Init = str | Callable[..., Any]
 INITS = ("uniform", "he", "glorot", "siren")
 SIREN_OMEGA = 30.0
-_MATMULS = op.Dense | op.Convolution
+_MATMULS = op.Dense | op.Convolution | op.TransposedConvolution
 
 
 @dataclass(frozen=True)
 class Linear(Layer):
-    """What `Dense` and `Conv2d` share: the options `bias` and `init`, and their weights."""
+    """What `Dense` and the convolutions share: the options `bias` and `init`, and their weights."""
 
     def __getattribute__(self, name: str) -> Any:
         """In a trace, `bias` is the weight, as in PyTorch. The flag would pass for the number 1."""
@@ -34,7 +34,9 @@ class Linear(Layer):
             checks.choice(f"{name}'s init", init, INITS)
         checks.assign(self, bias=checks.flag(f"{name}'s bias", bias))
 
-    def _weight_and_bias(self, x: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+    def _weight_and_bias(
+        self, x: Tensor, shape: tuple[int, ...], outputs: int | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         fan_in, fan_out = math.prod(shape[1:]), shape[0] * math.prod(shape[2:])
         bounds = {
             "uniform": 1 / math.sqrt(fan_in),
@@ -49,7 +51,7 @@ class Linear(Layer):
             return weight, None
         # These zeros have signs, which count in the digest of a stored sweep's first weights.
         start = Uniform(bounds["uniform"] if self.init in ("uniform", "siren") else 0)
-        return weight, self.parameter("bias", shape[:1], start)
+        return weight, self.parameter("bias", (outputs or shape[0],), start)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ from hotloop.nn import (
     _hash_grid,
     _normalization,
     _pooling,
+    _upsampling,
     init,
 )
 from hotloop.nn._module import Layer, Module, Parameter
@@ -47,6 +48,7 @@ _HOMES = (
     _hash_grid,
     _normalization,
     _pooling,
+    _upsampling,
 )
 _BASES = Layer, _dense.Linear, _pooling.Pooling
 LAYERS: dict[str, type[Layer]] = {
@@ -176,7 +178,11 @@ def describe_tree(tree: ModuleTree) -> Any:
         if isinstance(value, Parameter):
             return {"type": "Parameter"}
         if is_built_in(value):
-            options = {f.name: vars(value)[f.name] for f in dataclasses.fields(value)}
+            options = {
+                f.name: vars(value).get(f.name, f.default) for f in dataclasses.fields(value)
+            }
+            if options.get("groups") == 1 and isinstance(value, _convolution.Conv2d):
+                del options["groups"]  # so that a release without that option opens the file
             if isinstance(value, Residual):
                 options = {
                     name: described(each, joined(path, name)) for name, each in options.items()

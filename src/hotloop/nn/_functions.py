@@ -12,9 +12,10 @@ from hotloop._graph.traced import building as build
 from hotloop._graph.traced import operations as op
 from hotloop._graph.traced.evaluation import are_bad_indices, evaluate
 from hotloop._graph.traced.inlining import new_node
-from hotloop._graph.traced.nodes import Node, reachable
+from hotloop._graph.traced.nodes import Node, ShapeError, reachable, text
 from hotloop._graph.traced.tensor import Tensor, unwrapped
-from hotloop._graph.window import Pair, checked_padding, pair
+from hotloop._graph.window import Pair, checked_padding, pair, single
+from hotloop.nn._group_statistics import normalized_by_groups
 from hotloop.nn._scope import current_scope
 
 _Options = ParamSpec("_Options")
@@ -34,7 +35,7 @@ def _on_tensors(
 
 def _computed(node: Node) -> Any:
     for each in reachable([node]):
-        if isinstance(each.operation, op.Convolution | op.Pool):
+        if isinstance(each.operation, op.OnImages):
             raise InputError("it takes tensors; for plain images, see hotloop.ops")
         index = each.operation
         if isinstance(index, op.Index) and are_bad_indices(evaluate(each, {}), index.count).any():
@@ -133,14 +134,15 @@ def one_hot(labels: Node, count: int) -> Node:
 def cross_entropy(
     logits: Node, labels: Any, *, label_smoothing: float = 0.0, class_weights: Any = None
 ) -> Node:
-    """-log(softmax(logits)[label]) for each row, as PyTorch's with reduction="none".
+    """-log(softmax(logits)[label]) for each label, as PyTorch's with reduction="none".
 
-    Given a softmax, it starts from that one's logits.
+    The classes are axis 1, so logits of (rows, C, H, W) take labels of (rows, H, W). Given the
+    softmax of flat rows, it starts from that one's logits.
     """
     ids = _node(labels)
-    if ids.shape[1:] == (1,):
-        ids = build.reshape(ids, ids.shape[:1])
-    ids = build.checked_index(ids, logits.sizes[-1] if logits.sizes else 1)
+    if ids.shape[1:] == (1, *logits.shape[2:]):
+        ids = build.reshape(ids, (ids.shape[0], *ids.shape[2:]))
+    ids = build.checked_index(ids, (*logits.shape, 1, 1)[1] or 1)
     weights = [] if class_weights is None else [_node(class_weights)]
     smoothing = checks.number("label_smoothing", label_smoothing, 0, 1)
     return new_node(op.CrossEntropy(smoothing), [logits, ids, *weights])
@@ -174,12 +176,86 @@ def conv2d(
     stride: Pair = 1,
     padding: Pair | str = 0,
     dilation: Pair = 1,
+    groups: int = 1,
 ) -> Node:
-    """As `Conv2d`, by a weight or a constant of (channels, C, height, width)."""
+    """As `Conv2d`, by a weight or a constant of (channels, C / groups, height, width)."""
     steps = pair("stride", stride)
     options = steps, checked_padding("padding", padding, steps), pair("dilation", dilation)
-    y = Node(op.Convolution(*options), x, _node(weight))
-    return y if bias is None else build.mapped("add", y, build.reshape(_node(bias), (-1, 1, 1)))
+    operation = op.Convolution(*options, checks.integer("groups", groups))
+    return _with_bias(Node(operation, x, _filters(weight, 4)), bias)
+
+
+@_on_tensors
+def conv1d(
+    x: Node,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: int = 1,
+    padding: int | str = 0,
+    dilation: int = 1,
+    groups: int = 1,
+) -> Node:
+    """As `Conv1d`, by a weight or a constant of (channels, C / groups, length)."""
+    steps = 1, single("stride", stride)
+    margins = padding if isinstance(padding, str) else (0, single("padding", padding, low=0))
+    options = steps, checked_padding("padding", margins, steps), (1, single("dilation", dilation))
+    operation = op.Convolution(*options, checks.integer("groups", groups))
+    return _with_bias(Node(operation, x, _filters(weight, 3)), bias)
+
+
+@_on_tensors
+def conv_transpose2d(
+    x: Node,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    output_padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+) -> Node:
+    """As `ConvTranspose2d`, by a weight or a constant of (C, channels / groups, height, width)."""
+    operation = op.TransposedConvolution(
+        pair("stride", stride),
+        pair("padding", padding, low=0),
+        pair("dilation", dilation),
+        pair("output_padding", output_padding, low=0),
+        checks.integer("groups", groups),
+    )
+    return _with_bias(Node(operation, x, _node(weight)), bias)
+
+
+def _filters(weight: Any, axes: int) -> Node:
+    if len((node := _node(weight)).shape) != axes:
+        raise ShapeError(
+            f"it takes an array of {axes} axes there, not one of shape {text(node.shape)}"
+        )
+    return node
+
+
+def _with_bias(y: Node, bias: Any) -> Node:
+    if bias is None:
+        return y
+    return build.mapped("add", y, build.reshape(_node(bias), (-1, *[1] * len(y.shape[2:]))))
+
+
+@_on_tensors
+def interpolate(x: Node, size: Pair, *, mode: str = "nearest", align_corners: bool = False) -> Node:
+    """As `Upsample`, to a (height, width). "bilinear" takes any size, and does not antialias."""
+    sides = pair("size", size, high=op.MOST_FEATURES)
+    return Node(op.Resize(sides, mode, checks.flag("align_corners", align_corners)), x)
+
+
+@_on_tensors
+def group_norm(
+    x: Node, groups: int, weight: Any = None, bias: Any = None, *, eps: float = 1e-5
+) -> Node:
+    """As `GroupNorm`, with a `weight` and a `bias` of (C,) or without."""
+    vectors = (None if each is None else _node(each) for each in (weight, bias))
+    eps = checks.number("eps", eps, low=0)
+    return normalized_by_groups(x, checks.integer("groups", groups), eps, *vectors)
 
 
 @_on_tensors

@@ -10,7 +10,7 @@ from hotloop._errors import InputError
 from hotloop._graph.traced.nodes import ShapeError
 from hotloop._graph.traced.tensor import Tensor
 from hotloop.nn._dense import last_size, require_features
-from hotloop.nn._functions import batch_norm
+from hotloop.nn._functions import batch_norm, group_norm
 from hotloop.nn._module import Layer
 
 QUATERNION_EPSILON = 1e-8
@@ -87,6 +87,31 @@ class BatchNorm(Layer):
             momentum=self.momentum,
             eps=self.eps,
         )
+
+
+@dataclass(frozen=True)
+class GroupNorm(Layer):
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over each group of a row's channels.
+
+    A group's statistics are of all its channels' pixels, in training and in evaluation alike.
+    `weight` starts at one and `bias` at zero, with a value for each channel.
+    """
+
+    groups: int
+    _: KW_ONLY
+    eps: float = 1e-5
+
+    def __post_init__(self) -> None:
+        checks.assign(
+            self,
+            groups=checks.integer("GroupNorm's groups", self.groups),
+            eps=checks.number("GroupNorm's eps", self.eps, low=1e-30),
+        )
+
+    def forward(self, x: Tensor) -> Any:
+        shape = (x.shape[1] if x.ndim > 1 else last_size(x),)
+        weight, bias = self.parameter("weight", shape, 1), self.parameter("bias", shape, 0)
+        return group_norm(x, self.groups, weight, bias, eps=self.eps)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from hotloop._graph.window import Pair, pair
 from hotloop.nn._functions import avg_pool2d, max_pool2d
 from hotloop.nn._module import Layer
 
+_MOST_TAPS = 64  # that one thread goes through
+
 
 @dataclass(frozen=True)
 class Pooling(Layer):
@@ -82,3 +84,25 @@ class GlobalAvgPool2d(Layer):
         if x.ndim != 4:
             raise ShapeError("it needs an image of shape (channels, height, width)")
         return x.mean(axis=(2, 3))
+
+
+@dataclass(frozen=True)
+class GlobalMaxPool2d(Layer):
+    """The largest value of each channel, from (C, H, W) to (C,).
+
+    NaN wins, and of equal values the first gets the gradient.
+    """
+
+    def forward(self, x: Tensor) -> Any:
+        return global_max_pool2d(x)[:, :, 0, 0]
+
+
+def global_max_pool2d(x: Any) -> Any:
+    """To (C, 1, 1). A large image goes in steps, across and then down, so the first still wins."""
+    if x.ndim != 4:
+        raise ShapeError("it needs an image of shape (channels, height, width)")
+    while (sides := x.shape[2:]) != (1, 1):
+        across = min(sides[1], _MOST_TAPS)
+        down = min(sides[0], _MOST_TAPS // across) if across == sides[1] else 1
+        x = max_pool2d(x, (down, across), ceil_mode=True)
+    return x

@@ -22,6 +22,7 @@ from hotloop._graph.values import (
     Role,
     Sample,
     Tensor,
+    is_per_image,
     is_vector,
 )
 
@@ -133,7 +134,7 @@ class Addresses:
         return gradient in self.plan.gradients.totals
 
     def pointwise(
-        self, op: ops.Map | ops.PointwiseLoss, is_epilogue: bool = False
+        self, op: ops.Map | ops.PointwiseLoss | ops.PixelSum, is_epilogue: bool = False
     ) -> tuple[Pointwise, Arguments]:
         inputs = [_input_kind(value, op.extent) for value in op.inputs]
         outputs: list[OutputKind] = [
@@ -144,6 +145,9 @@ class Addresses:
         if is_epilogue:
             inputs[0] = "produced"
         arguments = self.operands(op.extent, **operands) | self.numbered("output", op.outputs)
+        if op.extent.pixels > 1:
+            stride = self.plan.target.stride
+            arguments |= {"flat_stride": stride(op.extent.width), "flat_scalar_stride": stride(1)}
         return Pointwise(op.formula, tuple(inputs), tuple(outputs)), arguments
 
     @property
@@ -167,6 +171,8 @@ class Addresses:
 
 
 def _input_kind(operand: Operand, extent: Extent) -> InputKind:
+    if is_per_image(operand, extent):
+        return "flat row" if operand.width == extent.width else "flat scalar"
     if operand.width == extent.width:
         return "vector" if is_vector(operand) else "tensor"
     return "scalar" if is_vector(operand) else "column"

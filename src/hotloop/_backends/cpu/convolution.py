@@ -147,12 +147,12 @@ class ConvolveWeightGradient(Kernel):
                 for offset in range(0, height * self.panel, CACHE_LINE // code.itemsize):
                     (gradients + offset).prefetch(to_write=True)
 
-                top, bottom = _outputs_inside(code, "y", down)
+                top, bottom = outputs_inside(code, "y", down)
                 top = code.intrinsic("smax", top, first_y)
                 bottom = code.intrinsic("smin", bottom, first_y + block_height)
                 left = _images(code, self.is_packed) + channel + code.argument("input_corner")
                 left += down * code.argument("y_tap_step") + across * code.argument("x_tap_step")
-                ranges = {"row": rows, "y": (top, bottom), "x": _outputs_inside(code, "x", across)}
+                ranges = {"row": rows, "y": (top, bottom), "x": outputs_inside(code, "x", across)}
                 tile = Tile(code, height, self.panel, self.has_long_pixel_rows)
                 with self._each_run(code, left, code.tensor("grad") + output, ranges) as operands:
                     tile.add(operands)
@@ -202,6 +202,6 @@ class ConvolveWeightGradient(Kernel):
             yield Operands(left, 1, left_step, right, right_step, stop - start)
 
 
-def _outputs_inside(code: Code, axis: str, tap: Value) -> tuple[Value, Value]:
+def outputs_inside(code: Code, axis: str, tap: Value) -> tuple[Value, Value]:
     table = code.pointer(f"{axis}_ranges", INT64)
     return table[2 * tap], table[2 * tap + 1]

@@ -26,16 +26,18 @@ class Geometry:
     target: Target
     image: Tensor
     window: Window
+    groups: int = 1
 
     @property
     def is_packed(self) -> bool:
         x = self.window.x
-        return self.image.width <= _MOST_PACKED_CHANNELS and x.kernel > 1 and x.dilation == 1
+        is_narrow = self.image.width <= _MOST_PACKED_CHANNELS and self.groups == 1
+        return is_narrow and x.kernel > 1 and x.dilation == 1
 
     @property
     def depth(self) -> int:
         """The values of one tap."""
-        return self.image.width * (self.window.x.kernel if self.is_packed else 1)
+        return self.image.width // self.groups * (self.window.x.kernel if self.is_packed else 1)
 
     @property
     def _read_window(self) -> Window:
@@ -140,8 +142,8 @@ def geometry_of(op: ops.Op, target: Target) -> Geometry | None:
         return None
     is_input_gradient = isinstance(op, ops.DenseInputGradient | ops.ConvolveInputGradient)
     image = op.tensors[is_input_gradient]
-    if isinstance(op, ops.Windowed):
-        return Geometry(target, image, op.window)
+    if isinstance(op, ops.Convolution | ops.ConvolveWeightGradient):
+        return Geometry(target, image, op.window, op.groups)
     whole = Window(Axis(1, 1, 1), Axis(image.pixels, 1, image.pixels))
     return Geometry(target, image, whole) if image.pixels > 1 else None
 
@@ -149,6 +151,8 @@ def geometry_of(op: ops.Op, target: Target) -> Geometry | None:
 def scratch_size(op: ops.Op, target: Target, rows: int) -> int:
     """The values that a partition needs for a panel of transposed weights, or for packed images."""
     geometry = geometry_of(op, target)
+    if isinstance(op, ops.ConvolveInputGradient) and op.groups > 1:
+        return op.weight.taps * op.grad.width // op.groups * target.padded(op.output.width)
     if isinstance(op, ops.DenseInputGradient | ops.ConvolveInputGradient):
         depth = round_up(op.grad.width, target.lanes)
         columns = target.panel(op.output.width) if geometry else target.tile_width

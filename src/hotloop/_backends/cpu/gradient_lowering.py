@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from hotloop._backends.cpu import gemm, grid, image_lowering, lookup, update
+from hotloop._backends.cpu import gemm, grid, grouped_lowering, image_lowering, lookup, update
 from hotloop._backends.cpu.addresses import Addresses
 from hotloop._backends.cpu.geometry import geometry_of
 from hotloop._backends.cpu.kernel import Arguments, Call
@@ -22,7 +22,10 @@ def gradient(at: Addresses, op: ops.GradientOp) -> Iterator[Call]:
     elif isinstance(op, ops.GridGradient):
         yield _grid_gradient(at, op)
     elif geometry := geometry_of(op, at.plan.target):
-        yield from image_lowering.weight_gradient(at, op, geometry)
+        if isinstance(op, ops.ConvolveWeightGradient) and op.groups > 1:
+            yield from grouped_lowering.weight_gradient(at, op, geometry)
+        else:
+            yield from image_lowering.weight_gradient(at, op, geometry)
     else:
         yield _dense_weight_gradient(at, op)
 

@@ -8,11 +8,13 @@ from functools import singledispatchmethod
 from hotloop._backends.cpu import (
     gradient_lowering,
     grid,
+    grouped_lowering,
     image_lowering,
     lookup,
     pointwise,
     randomness,
     reduction,
+    resampling,
     rowwise,
     schedule,
     take,
@@ -89,6 +91,9 @@ class Lowering:
         op = self._shared.with_bias[op]
         yield from self._prepare(op.epilogue)
         epilogue, arguments = self._at.pointwise(op.epilogue, is_epilogue=True)
+        if isinstance(op.producer, ops.Convolution) and op.producer.groups > 1:
+            yield from grouped_lowering.convolve(self._at, op.producer, epilogue, arguments)
+            return
         geometry = geometry_of(op.producer, self._target)
         if isinstance(op.producer, ops.Matmul) and not geometry:
             yield self._matmul(op.producer, epilogue, arguments)
@@ -106,6 +111,8 @@ class Lowering:
             return image_lowering.reorder(at, op, epilogue)
         if isinstance(op, ops.Pooling):
             return image_lowering.pool(at, op, epilogue)
+        if isinstance(op, ops.Resample):
+            return resampling.resample(at, op, epilogue)
         if isinstance(op, ops.Take):
             reader, arguments = self._take_reader(op)
             return take.Take(reader, epilogue), arguments
@@ -168,6 +175,11 @@ class Lowering:
         yield from self._prepare(op)
         formula, arguments = self._at.pointwise(op)
         yield pointwise.Map(formula), arguments
+
+    @_lower.register
+    def _pixel_sum(self, op: ops.PixelSum) -> Iterator[Call]:
+        formula, arguments = self._at.pointwise(op)
+        yield pointwise.PixelSum(formula, is_long(op.extent.pixels, self._target)), arguments
 
     def _columns(self, width: int, *partials: PartialSums) -> Arguments:
         """The arguments of a kernel that combines the partitions' partial sums."""
@@ -234,6 +246,8 @@ class Lowering:
             class_weights=op.class_weights,
             output=op.output,
         )
+        arguments["target_stride"] = self._target.row_stride(op.target)
+        arguments["scalar_stride"] = self._target.stride(1)  # a weight is a whole row's
         arguments |= {"slot": op.slot, "hits_slot": op.hits_slot, "scale": float_argument(op.scale)}
         yield rowwise.CrossEntropy(*options, self._has_long_rows(op.prediction)), arguments
 

@@ -1,18 +1,19 @@
-"""Kernels that treat each element alone: gather, map, scatter."""
+"""Kernels that treat each element alone: gather, map, scatter; and a map's sums over pixels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from hotloop._backends.cpu.code import INT8, INT64, Code, Value
+from hotloop._backends.cpu.code import INT8, INT64, Code, Pointer, Value
 from hotloop._backends.cpu.emitter import emit, is_long
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.machine import CACHE_LINE
 from hotloop._backends.cpu.records import TILE_FIELDS
 from hotloop._backends.cpu.reduction import add_to_partial_sums
+from hotloop._backends.cpu.sums import RunningSum
 from hotloop._graph.formula import Formula
 
-InputKind = Literal["produced", "tensor", "vector", "column", "scalar"]
+InputKind = Literal["produced", "tensor", "vector", "column", "scalar", "flat row", "flat scalar"]
 OutputKind = Literal["tensor", "sums", "moments"]
 
 
@@ -21,7 +22,8 @@ class Pointwise:
     """A `Map`, on the arguments `input0`, ... and `output0`, ...
 
     An input is the value that the kernel has just "produced", or a "tensor". Or it is repeated: a
-    "vector" for each row, a "column" of width 1 for each column, a "scalar" for both.
+    "vector" for each row, a "column" of width 1 for each column, a "scalar" for both; a "flat
+    row" or a "flat scalar" for each pixel of its image.
     An output is a "tensor", or partial "sums" or "moments".
     """
 
@@ -67,6 +69,12 @@ class Pointwise:
                 arguments.append(row_scalar(code, name, row, pixel).spread(code.lanes))
             elif kind == "scalar":
                 arguments.append(code.pointer(name)[0].spread(code.lanes))
+            elif kind == "flat row":
+                arguments.append(_flat_row(code, name, row).vector(column))
+            elif kind == "flat scalar":
+                arguments.append(
+                    _flat_row(code, name, row, "flat_scalar_stride")[0].spread(code.lanes)
+                )
             else:
                 assert produced is not None
                 arguments.append(produced)
@@ -111,6 +119,10 @@ class Pointwise:
                 add_to_partial_sums(code, name, column, result, has_moments=output == "moments")
 
 
+def _flat_row(code: Code, name: str, row: Value, stride: str = "flat_stride") -> Pointer:
+    return code.tensor(name, stride) + row * code.argument(stride)
+
+
 def row_scalar(code: Code, name: str, row: Value, pixel: Value | None = None) -> Value:
     """From a tensor of width 1, which has a vector for each pixel."""
     offset = row * code.argument("scalar_stride")
@@ -124,6 +136,25 @@ class Map(Kernel):
     def emit(self, code: Code) -> None:
         with code.each_pixel() as (row, pixel), code.each_vector() as column:
             self.pointwise.apply(code, row, column, pixel=pixel)
+
+
+@dataclass(frozen=True)
+class PixelSum(Kernel):
+    """Its outputs are flat, and get the sums of the formula's results."""
+
+    pointwise: Pointwise
+    is_long: bool
+
+    def emit(self, code: Code) -> None:
+        with code.loop(0, code.rows) as row, code.each_vector() as column:
+            totals = [RunningSum(code, self.is_long) for _ in self.pointwise.outputs]
+            with code.loop(0, code.argument("pixels")) as pixel:
+                results = self.pointwise.results(code, row, column, None, pixel)
+                for total, result in zip(totals, results, strict=True):
+                    total.add(result)
+            for index, total in enumerate(totals):
+                output = _flat_row(code, f"output{index}", row)
+                output[column] = code.where(code.inside(column), total.value, 0)
 
 
 @dataclass(frozen=True)

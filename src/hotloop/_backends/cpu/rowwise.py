@@ -43,8 +43,8 @@ def _store_row(code: Code, output: Pointer, term: ByColumn) -> None:
         output[column] = code.where(code.inside(column), term(column), 0)
 
 
-def _row(code: Code, name: str, row: Value) -> Pointer:
-    return code.tensor(name) + row * code.argument("stride")
+def _row(code: Code, name: str, row: Value, pixel: Value | None = None) -> Pointer:
+    return code.tensor(name) + code.pixel_offset(row, pixel)
 
 
 def _add_to_total(code: Code, slot: Value | int, value: Value) -> None:
@@ -100,9 +100,10 @@ class CrossEntropy(Kernel):
     def emit(self, code: Code) -> None:
         factor = (code.chunk("inverse_weight_sum")[0] * code.number("scale")).to_float(code.real)
         floor = self.smoothing / code.argument("width").to_float(code.real)
-        with code.loop(0, code.rows) as row:
-            logits = _row(code, "prediction", row)
-            target = row_scalar(code, "target", row)
+        with code.each_pixel() as (row, pixel):
+            logits = _row(code, "prediction", row, pixel)
+            labels = code.tensor("target", "target_stride") + row * code.argument("target_stride")
+            target = labels[pixel]
             # Another op reports a bad label. Converting one would be undefined.
             label = code.where(abs(target) < 2**30, target, -1).cast("fptosi", INT32)
 
@@ -140,7 +141,7 @@ class CrossEntropy(Kernel):
                 scale = _sum_row(code, wanted, self.is_long) / total
                 _store_row(
                     code,
-                    _row(code, "output", row),
+                    _row(code, "output", row, pixel),
                     lambda c: (exp(logits.vector(c) - largest) * scale - wanted(c)) * factor,
                 )
 

@@ -191,7 +191,7 @@ def _gradient_phases(gradient_ops: Sequence[ops.GradientOp], target: Target) -> 
     for op in gradient_ops:
         geometry = geometry_of(op, target)
         levels = op.grid.levels if isinstance(op, ops.GridGradient) else None
-        cut = type(op), levels, geometry and (geometry.depth, geometry.taps)
+        cut = type(op), levels, geometry and (geometry.depth, geometry.taps, geometry.groups)
         if cut not in cuts[op.output]:
             cuts[op.output].append(cut)
         kind = PhaseKind.ONCE if levels else PhaseKind.ALL_ROWS  # a level takes all rows at once

@@ -35,4 +35,4 @@ def stored_width(parameter: Parameter) -> int:
 
 def _is_narrow_filter(parameter: Parameter) -> bool:
     """See `Windows` in convolution.cuh. A matmul may read a weight of two axes, so that is none."""
-    return len(parameter.shape) == 4 and parameter.channels <= 4
+    return len(parameter.shape) > 2 and parameter.channels <= 4

@@ -16,7 +16,18 @@ from hotloop._graph.formula import Formula
 from hotloop._graph.numpy_emitter import evaluate
 from hotloop._graph.takes import unit_size
 from hotloop._graph.traced.evaluation import are_bad_indices
-from hotloop._graph.values import Extent, Form, Gradient, Parameter, Role, Sample, Tensor, Value
+from hotloop._graph.values import (
+    Extent,
+    Form,
+    Gradient,
+    Operand,
+    Parameter,
+    Role,
+    Sample,
+    Tensor,
+    Value,
+    is_per_image,
+)
 
 Array = NDArray[Any]
 
@@ -120,7 +131,27 @@ class Interpreter:
 
     @_apply.register
     def _map(self, op: ops.Map, batch: Batch) -> list[Array]:
-        return self._formula(op.formula, op.inputs, batch)
+        return evaluate(op.formula, *(self._spread(v, op.extent, batch) for v in op.inputs))
+
+    def _spread(self, operand: Operand, extent: Extent, batch: Batch) -> Array:
+        """A copy, in which an image's flat row is repeated for each of its pixels."""
+        copies = extent.pixels if is_per_image(operand, extent) else 1
+        return np.repeat(self._get(operand, batch), copies, axis=0)
+
+    @_apply.register
+    def _pixel_sum(self, op: ops.PixelSum, batch: Batch) -> list[Array]:
+        results = evaluate(op.formula, *(self._spread(v, op.extent, batch) for v in op.inputs))
+        terms = (np.broadcast_to(each, batch.shape_of(op.extent)) for each in results)
+        return [each.reshape(-1, *op.extent[1:]).sum(axis=1) for each in terms]
+
+    @_apply.register
+    def _resample(self, op: ops.Resample, batch: Batch) -> list[Array]:
+        images = self.values[op.input].reshape(-1, op.y.sources, op.x.sources, op.input.width)
+        for stencil in (op.y, op.x):
+            weights = stencil.weights.array[:, :, None, None]
+            terms = np.where(weights == 0, 0, images[:, stencil.places]) * weights
+            images = terms.sum(axis=2).swapaxes(1, 2)
+        return [images.reshape(-1, op.output.width)]
 
     @_apply.register
     def _reorder(self, op: ops.Reorder, batch: Batch) -> list[Array]:
@@ -220,18 +251,22 @@ class Interpreter:
 
     @_apply.register
     def _convolve(self, op: ops.Convolve, batch: Batch) -> list[Array]:
-        taps = windows.cut(self.values[op.input], op.window)
-        return [taps.reshape(len(taps), -1) @ self._get(op.weight, batch).T]
+        images = np.hsplit(self.values[op.input], op.groups)
+        pairs = zip(images, np.vsplit(self._get(op.weight, batch), op.groups), strict=True)
+        return [np.hstack([windows.as_rows(x, op.window) @ weight.T for x, weight in pairs])]
 
     @_apply.register
     def _convolve_input_gradient(self, op: ops.ConvolveInputGradient, batch: Batch) -> list[Array]:
-        taps = self.values[op.grad] @ self._get(op.weight, batch)
-        return [windows.add_back(taps.reshape(len(taps), op.window.taps, -1), op.window)]
+        grads = np.hsplit(self.values[op.grad], op.groups)
+        pairs = zip(grads, np.vsplit(self._get(op.weight, batch), op.groups), strict=True)
+        taps = [(dy @ weight).reshape(len(dy), op.window.taps, -1) for dy, weight in pairs]
+        return [windows.add_back(np.concatenate(taps, axis=2), op.window)]
 
     @_apply.register
     def _convolve_weight_gradient(self, op: ops.ConvolveWeightGradient, _: Batch) -> list[Array]:
-        taps = windows.cut(self.values[op.input], op.window)
-        return [self.values[op.grad].T @ taps.reshape(len(taps), -1)]
+        images, grads = (np.hsplit(self.values[each], op.groups) for each in (op.input, op.grad))
+        pairs = zip(images, grads, strict=True)
+        return [np.vstack([dy.T @ windows.as_rows(x, op.window) for x, dy in pairs])]
 
     def _seen_by(self, op: ops.MaxPool | ops.AveragePool, batch: Batch) -> Array:
         operands = (self._get(value, batch) for value in (op.input, *op.vectors))
@@ -264,13 +299,13 @@ class Interpreter:
 
     @_apply.register
     def _cross_entropy(self, op: ops.CrossEntropy, batch: Batch) -> list[Array]:
-        logits, labels = self.values[op.prediction], self.values[op.target]
+        logits, labels = self.values[op.prediction], self.values[op.target].reshape(-1, 1)
         classes = op.prediction.width
         wanted = (1 - op.smoothing) * (np.arange(classes) == labels) + op.smoothing / classes
         if op.class_weights:
             wanted *= self._get(op.class_weights, batch)
         if op.row_weights:
-            wanted *= self.values[op.row_weights]
+            wanted *= self._spread(op.row_weights, op.prediction.extent, batch)
         shifted = logits - logits.max(axis=1, keepdims=True)
         logs = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
         batch.add(op.slot, -wanted * np.where(wanted == 0, 0, logs), trains=True)

@@ -34,6 +34,11 @@ def cut(pixels: Array, window: Window) -> Array:
     return result.reshape(-1, window.taps, channels)
 
 
+def as_rows(pixels: Array, window: Window) -> Array:
+    """A row for each window, with its values in a weight's order."""
+    return cut(pixels, window).reshape(-1, window.taps * pixels.shape[1])
+
+
 def add_back(taps: Array, window: Window, combine: Any = np.add, start: float = 0.0) -> Array:
     """The adjoint of `cut`, unless it is to `combine` a pixel's taps in another way."""
     taps = taps.reshape(-1, window.y.outputs, window.x.outputs, *taps.shape[1:])

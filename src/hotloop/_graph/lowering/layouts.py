@@ -11,6 +11,8 @@ from hotloop._graph.traced.nodes import Node, Shape
 from hotloop._graph.values import Parameter, Tensor
 
 Indices = NDArray[Any]
+# With fewer pixels, four axes may as well be a flat row, whose tables are small.
+_LEAST_PIXELS = 64
 
 
 class Layout(NamedTuple):
@@ -83,6 +85,10 @@ def planar(node: Node) -> Layout:
     """Of (rows, channels, ...)."""
     pixels = math.prod(size or 1 for size in node.shape[2:])
     return Layout(rows_of(node), pixels, pixels > 1)
+
+
+def is_large_image(node: Node) -> bool:
+    return len(node.shape) == 4 and planar(node).pixels >= _LEAST_PIXELS
 
 
 def varying_axes(node: Node, rank: int) -> frozenset[int]:

@@ -14,8 +14,9 @@ from hotloop._graph.formula import IDENTITY, trace
 from hotloop._graph.lowering.layouts import Held, Layout, Placed, planar, rows_of
 from hotloop._graph.lowering.maps import lower_map
 from hotloop._graph.lowering.placement import Placement
-from hotloop._graph.lowering.reductions import average, is_spatial_mean, lower_move, lower_reduce
+from hotloop._graph.lowering.reductions import average, lower_move, lower_reduce, takes_an_image
 from hotloop._graph.pointwise import ADD
+from hotloop._graph.resampling import stencil_for
 from hotloop._graph.traced import operations as op
 from hotloop._graph.traced.building import in_steps, number_in, sliced_operand
 from hotloop._graph.traced.nodes import Node, reachable
@@ -102,7 +103,8 @@ class Lowering(Placement):
             case op.CrossEntropy() if self.is_dry:  # its steps have an array of all the classes
                 return Placed(Layout(rows_of(node)).new_tensor(node))
             case op.Softmax() | op.CrossEntropy():
-                self.spend(node.operands[0].sizes[-1])
+                axis = -1 if isinstance(operation, op.Softmax) else 1
+                self.spend(node.operands[0].shape[axis] or 1)
                 self.lower([steps := in_steps(node)])
                 return self[steps]
             case op.Sample():
@@ -121,11 +123,10 @@ class Lowering(Placement):
                 return self._grid(node)
             case op.Dense():
                 return self._dense(node, operation)
-            case op.Convolution():
-                x, window = node.operands[0], operation.window(*node.operands)
-                weight = self._weight(node.operands[1], window.taps)
-                output = planar(node).new_tensor(node)
-                return Placed(self.emit(ops.Convolve(self.image(x), weight, window, output)), True)
+            case op.Convolution() | op.TransposedConvolution():
+                return Placed(self._convolution(node, operation), True)
+            case op.Resize():
+                return Placed(self._resize(node, operation), True)
             case op.Pool():
                 return Placed(self._pool(node, operation), True)
         assert isinstance(operation, op.BatchNorm)
@@ -208,6 +209,19 @@ class Lowering(Placement):
         y = self.emit(kind(x, weight, window, layout.new_tensor(node)))
         return Placed(self.emit(ops.Map(ADD, (y, bias), (y.like(),))) if bias else y)
 
+    def _convolution(
+        self, node: Node, operation: op.Convolution | op.TransposedConvolution
+    ) -> Tensor:
+        window = operation.window(*node.operands)
+        weight, x = self._weight(node.operands[1], window.taps), self.image(node.operands[0])
+        kind = ops.Convolve if isinstance(operation, op.Convolution) else ops.ConvolveInputGradient
+        return self.emit(kind(x, weight, window, planar(node).new_tensor(node), operation.groups))
+
+    def _resize(self, node: Node, operation: op.Resize) -> Tensor:
+        (x,), options = node.operands, (operation.mode, operation.align_corners)
+        down, across = (stencil_for(x.sizes[i], operation.size[i], *options) for i in (-2, -1))
+        return self.emit(ops.Resample(self.image(x), down, across, planar(node).new_tensor(node)))
+
     def _pool(self, node: Node, operation: op.Pool) -> Tensor:
         x, window = self.image(node.operands[0]), operation.window(node.operands[0])
         output = planar(node).new_tensor(node)
@@ -253,10 +267,12 @@ def _images_among(nodes: Sequence[Node]) -> set[Node]:
     """The nodes that maps alone lead from to an op that takes an image."""
     images: set[Node] = set()
     for node in reversed(nodes):
-        if isinstance(node.operation, op.Convolution | op.Pool | op.BatchNorm) or is_spatial_mean(
-            node
-        ):
+        is_by_pixel = isinstance(node.operation, op.CrossEntropy) and len(node.shape) > 1
+        is_layer = isinstance(node.operation, op.OnImages | op.BatchNorm)
+        if is_layer or is_by_pixel or takes_an_image(node):
             images.add(node.operands[0])
         elif node in images and isinstance(node.operation, op.Map | op.Reshape):
             images.update(each for each in node.operands if each.shape == node.shape)
+        elif node in images and node.operation == op.Concat(1):
+            images.update(node.operands)
     return images

@@ -7,7 +7,16 @@ import numpy as np
 from hotloop._graph import ops
 from hotloop._graph.expr import Expr, Scalar
 from hotloop._graph.formula import record
-from hotloop._graph.lowering.layouts import Axes, Indices, Layout, Placed, rows_of, varying_axes
+from hotloop._graph.lowering.layouts import (
+    Axes,
+    Indices,
+    Layout,
+    Placed,
+    is_large_image,
+    planar,
+    rows_of,
+    varying_axes,
+)
 from hotloop._graph.lowering.placement import Placement
 from hotloop._graph.traced import operations as op
 from hotloop._graph.traced.building import number_in
@@ -43,12 +52,25 @@ def _layout_for(at: Placement, node: Node, operands: Sequence[Node]) -> tuple[La
         rows = rows_of(node)
     full = [at[each].layout for each in operands if each.shape == node.shape]
     layout = min((each for each in full if each.rows == rows), default=Layout(rows))
+    if rows != 1 and layout == Layout(rows) and _suits_an_image(at, node, operands):
+        layout = planar(node)
     if axes := layout.axes(node):
         # What has no rows can be repeated over pixels too, or else over neither.
         rowless = (v for v in (varying_axes(o, rank) for o in operands) if rows != 1 and 0 not in v)
         if all(axes.pixels.isdisjoint(varying) for varying in rowless):
             return layout, axes
     return Layout(rows), Axes(frozenset(), frozenset(range(rows != 1, rank)))
+
+
+def _suits_an_image(at: Placement, node: Node, operands: Sequence[Node]) -> bool:
+    """Whether, as a flat row, an operand would be repeated by a table of a large image's size."""
+    if not is_large_image(node):
+        return False
+    rows, channels, *sides = node.shape
+    full = [each for each in operands if each.shape == node.shape]
+    repeated = (rows, channels, 1, 1) if full else (rows, 1, *sides)
+    has_images = all(at.has_copy(each, planar(node)) for each in full)
+    return has_images and any(each.shape == repeated for each in operands)
 
 
 def _as_operand(at: Placement, node: Node, operand: Node, layout: Layout, axes: Axes) -> Operand:
@@ -58,7 +80,17 @@ def _as_operand(at: Placement, node: Node, operand: Node, layout: Layout, axes: 
         return _as_vector(at, node, operand, axes)
     if varying in (wanted, wanted - axes.columns):  # in full, or with one value for all columns
         return at.tensor(operand, layout)
+    if layout.is_planar and layout.rows != 1 and 0 in varying and axes.pixels.isdisjoint(varying):
+        return _as_row(at, node, operand, Layout(layout.rows), axes)
     return _repeated(at, node, operand, layout)
+
+
+def _as_row(at: Placement, node: Node, operand: Node, flat: Layout, axes: Axes) -> Operand:
+    """For all the pixels of each image."""
+    shape = tuple(1 if axis in axes.pixels else size for axis, size in enumerate(node.shape))
+    if operand.shape == shape or flat.row_size(operand) == 1:
+        return at.tensor(operand, flat)
+    return _repeated(at, Node(op.Broadcast(shape), operand), operand, flat)
 
 
 def _as_vector(at: Placement, node: Node, operand: Node, axes: Axes) -> Operand:

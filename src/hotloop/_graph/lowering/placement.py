@@ -76,6 +76,9 @@ class Placement:
             self._converted[value, layout] = self._convert(node, placed, layout)
         return self._converted[value, layout]
 
+    def has_copy(self, node: Node, layout: Layout) -> bool:
+        return (self[node].value, layout) in self._converted
+
     def _convert(self, node: Node, placed: Placed, layout: Layout) -> Tensor:
         value, old = placed.value, placed.layout
         if isinstance(value, Parameter) and value.form is Form.VECTOR and layout == old:

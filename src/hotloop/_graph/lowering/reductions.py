@@ -7,8 +7,15 @@ import numpy as np
 
 from hotloop._graph import ops
 from hotloop._graph.emission import vector_like
-from hotloop._graph.formula import trace
-from hotloop._graph.lowering.layouts import Indices, Layout, Placed, planar, varying_axes
+from hotloop._graph.formula import IDENTITY, trace
+from hotloop._graph.lowering.layouts import (
+    Indices,
+    Layout,
+    Placed,
+    is_large_image,
+    planar,
+    varying_axes,
+)
 from hotloop._graph.lowering.placement import Placement
 from hotloop._graph.pointwise import MOST_OPERANDS
 from hotloop._graph.traced import operations as op
@@ -25,9 +32,15 @@ def is_spatial_mean(node: Node) -> bool:
     return node.operation == op.Reduce("mean", (2, 3)) and len(node.shape) == 4
 
 
+def takes_an_image(node: Node) -> bool:
+    """Whether it is a reduction for which its operand should be stored as one."""
+    is_sum = node.operation == op.Reduce("sum", (2, 3))
+    return is_spatial_mean(node) or (is_sum and is_large_image(node.operands[0]))
+
+
 def lower_reduce(at: Placement, node: Node, reduction: op.Reduce) -> Placed:
     (x,), kind = node.operands, reduction.kind
-    layout = planar(x) if is_spatial_mean(node) else at[x].layout
+    layout = planar(x) if takes_an_image(node) else at[x].layout
     varying = varying_axes(x, len(x.shape))
     reduced, axes = varying.intersection(reduction.axes), layout.axes(x)
     if not reduced:
@@ -47,6 +60,9 @@ def lower_reduce(at: Placement, node: Node, reduction: op.Reduce) -> Placed:
         at.placed[inner] = lower_reduce(at, inner, op.Reduce(kind, reduction.axes[1:]))
         return Placed(_over_rows(at, at.flat(inner), kind))
     count = x.size // node.size
+    if reduced == pixels and kind == "sum" and layout.is_planar and layout.rows != 1:
+        image, sums = at.tensor(x, layout), Layout(layout.rows).new_tensor(node)
+        return Placed(at.emit(ops.PixelSum(IDENTITY, (image,), image.extent, (sums,))))
     if reduced == pixels and kind != "max":
         sides = [x.shape[axis] or 1 for axis in sorted(axes.pixels)]
         window = Window(*(Axis(n, 1, n, n) for n in (math.prod(sides[:-1]), sides[-1])))

@@ -141,9 +141,9 @@ class Totals:
         lowering, (node, factor, is_mean), slot = self._lowering, part, self._slot()
         if isinstance(node.operation, op.CrossEntropy) and is_mean and trains:
             lowering.lower(node.operands)
-            logits, labels = map(lowering.flat, node.operands[:2])
+            logits, labels = lowering.image(node.operands[0]), lowering.flat(node.operands[1])
             class_weights = lowering.parameter(node.operands[2]) if node.operands[2:] else None
-            self.hits.append(Summand(self._slot(), 1, "rows"))
+            self.hits.append(Summand(self._slot(), 1 / node.size, "rows"))
             options = class_weights, node.operation.smoothing, slot, self.hits[-1].slot, factor
             lowering.ops.append(ops.CrossEntropy(logits, labels, self._weighted(), *options))
             return Summand(slot, factor, "weight")

@@ -269,18 +269,28 @@ def one_hot(labels: Node, count: int) -> Node:
     return boolean(mapped("equal", expand_dims(labels, -1), np.arange(count)), False)
 
 
+def as_image(x: Node) -> Node:
+    """From (rows, channels, ...) to four axes, which moves nothing."""
+    sides = [size or 1 for size in x.shape[2:]] or [1]
+    return in_shape(x, (*x.shape[:2], math.prod(sides[:-1]), sides[-1]))
+
+
 def in_steps(node: Node) -> Node:
     """A softmax or a cross-entropy, of simpler operations."""
     if isinstance(node.operation, op.Softmax):
         return softmax_in_steps(node.operands[0], -1)
     assert isinstance(node.operation, op.CrossEntropy)
     (logits, labels, *class_weights), smoothing = node.operands, node.operation.smoothing
-    classes = logits.sizes[-1]
-    wanted = mapped(
-        "where", one_hot(labels, classes), 1 - smoothing + smoothing / classes, smoothing / classes
-    )
+    classes = logits.shape[1] or 1
+    numbers = np.arange(classes)
+    if logits.shape[2:]:
+        logits, numbers = as_image(logits), numbers[:, None, None]
+    labels = reshape(labels, (logits.shape[0], 1, *logits.shape[2:]))
+    is_label = mapped("equal", labels, numbers)
+    wanted = mapped("where", is_label, 1 - smoothing + smoothing / classes, smoothing / classes)
     for weights in class_weights:
-        wanted = mapped("multiply", wanted, weights)
+        wanted = mapped("multiply", wanted, in_shape(weights, numbers.shape))
     # A class that is ruled out by a logit of minus infinity adds nothing.
-    logs = mapped("where", wanted, log_softmax(logits, -1), 0)
-    return mapped("negate", reduce("sum", mapped("multiply", wanted, logs), -1))
+    logs = mapped("where", wanted, log_softmax(logits, 1), 0)
+    total = reduce("sum", mapped("multiply", wanted, logs), 1)
+    return mapped("negate", in_shape(total, node.shape))

@@ -17,7 +17,7 @@ from hotloop._graph.traced.nodes import Node, Shape, reachable
 
 Array = NDArray[Any]
 
-_ON_THE_DEVICE = op.Weight | op.Sample | op.BatchSize | op.Convolution | op.Pool | op.BatchNorm
+_ON_THE_DEVICE = op.Weight | op.Sample | op.BatchSize | op.OnImages | op.BatchNorm
 _REDUCTIONS: dict[str, Any] = {"sum": np.sum, "mean": np.mean, "max": np.max}
 
 

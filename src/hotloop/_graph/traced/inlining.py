@@ -49,5 +49,5 @@ def new_node(operation: Operation, operands: Sequence[Node]) -> Node:
 
 def is_folded(output: Node, loss: Operation) -> bool:
     if isinstance(loss, op.CrossEntropy):
-        return isinstance(output.operation, op.Softmax)
+        return isinstance(output.operation, op.Softmax) and len(output.shape) == 2
     return loss == op.Map("binary_cross_entropy") and output.operation == op.Map("sigmoid")

@@ -4,7 +4,7 @@ A model file names them and their fields, so each keeps its meaning for good.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 import numpy as np
@@ -13,13 +13,15 @@ from hotloop import _checks as checks
 from hotloop._errors import InputError
 from hotloop._graph import grid as grids
 from hotloop._graph.primitives import PRIMITIVES
+from hotloop._graph.resampling import MODES
 from hotloop._graph.traced.nodes import Node, Operation, Shape, ShapeError, text
 from hotloop._graph.values import FrozenArray
-from hotloop._graph.window import Window, checked_padding, pair, slide
+from hotloop._graph.window import Axis, Pair, Window, checked_padding, pair, slide
 
 # Ids and labels travel as float32, which counts exactly this far.
 MOST_FEATURES = 2**24
 _MOST_PIXELS = 2**24
+_LARGEST_FACTOR = 4096
 
 
 @dataclass(frozen=True)
@@ -200,26 +202,115 @@ class Dense(Operation):
 
 @dataclass(frozen=True)
 class Convolution(Operation):
-    """Of (rows, C, H, W), by a weight of (channels, C, height, width)."""
+    """Of (rows, C, H, W), by a weight of (channels, C / groups, height, width).
+
+    With a weight of three axes it takes (rows, C, L), as an image of height 1.
+    """
 
     stride: tuple[int, int]
     padding: tuple[int, int] | str
     dilation: tuple[int, int]
+    groups: int = 1
 
     def window(self, x: Node, weight: Node) -> Window:
         padding = checked_padding("padding", self.padding, self.stride)
-        return slide(_image_size(x), weight.sizes[2:], self.stride, padding, self.dilation)
+        if len(weight.shape) == 4:
+            return slide(_image_size(x), weight.sizes[2:], self.stride, padding, self.dilation)
+        if len(x.shape) != 3:
+            hint = f", such as {(1, *x.shape[1:])}" * (len(x.shape) == 2)
+            raise ShapeError(f"it needs rows of shape (channels, length){hint}")
+        if (self.stride[0], self.dilation[0]) != (1, 1) or not (
+            isinstance(padding, str) or padding[0] == 0
+        ):
+            raise InputError("along a length, it has no stride, padding or dilation downwards")
+        return slide((1, x.sizes[-1]), (1, weight.sizes[2]), self.stride, padding, self.dilation)
 
     def result_shape(self, *operands: Node) -> Shape:
         _require_count(self, operands, 2)
         x, weight = operands
-        channels, *taps = _stored_shape(weight, 4)
+        channels, *taps = _stored_shape(weight, 3 if len(weight.shape) == 3 else 4)
         window = self.window(x, weight)
-        if x.shape[1] != taps[0]:
-            raise ShapeError(f"the weight takes {taps[0]} channels, not shape {text(x.shape)}")
-        if math.prod(taps) > MOST_FEATURES:
-            raise InputError(f"a window of {tuple(taps)} has more than {MOST_FEATURES:,} values")
-        return _windows_of(x, channels, window)
+        _check_filters(weight, self.groups)
+        if x.shape[1] != (wanted := taps[0] * self.groups):
+            raise ShapeError(f"the weight takes {wanted} channels, not shape {text(x.shape)}")
+        shape = _windows_of(x, channels, window)
+        return shape if len(x.shape) == 4 else (*shape[:2], shape[3])
+
+
+@dataclass(frozen=True)
+class TransposedConvolution(Operation):
+    """The gradient of a `Convolution` by its input. The weight is (C, channels / groups, h, w)."""
+
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
+    output_padding: tuple[int, int]
+    groups: int = 1
+
+    def window(self, x: Node, weight: Node) -> Window:
+        """That convolution's, which has an output for each pixel of `x`."""
+        check_output_padding("output_padding", self.output_padding, self.stride, self.dilation)
+        kernel, padding = pair("size", weight.sizes[2:]), pair("padding", self.padding, low=0)
+        axes = []
+        for i, outputs in enumerate(_image_size(x)):
+            axis = Axis(0, outputs, kernel[i], self.stride[i], padding[i], self.dilation[i])
+            size = axis.place(outputs - 1, 0) + axis.span - padding[i] + self.output_padding[i]
+            if size < 1:
+                raise ShapeError(f"its padding {padding} leaves no output of {text(x.shape)}")
+            axes.append(replace(axis, size=size))
+        return Window(*axes)
+
+    def result_shape(self, *operands: Node) -> Shape:
+        _require_count(self, operands, 2)
+        x, weight = operands
+        wanted, channels, *_ = _stored_shape(weight, 4)
+        window = self.window(x, weight)
+        _check_filters(weight, self.groups)
+        if x.shape[1] != wanted:
+            raise ShapeError(f"the weight takes {wanted} channels, not shape {text(x.shape)}")
+        return _image_shape(x, channels * self.groups, window.y.size, window.x.size)
+
+
+def check_output_padding(name: str, padding: Pair, stride: Pair, dilation: Pair) -> None:
+    limits = map(max, pair("stride", stride), pair("dilation", dilation))
+    if any(each >= limit for each, limit in zip(pair(name, padding, low=0), limits, strict=True)):
+        raise InputError(f"{name} {padding} must be less than the stride or the dilation")
+
+
+def _check_filters(weight: Node, groups: int) -> None:
+    count, *taps = weight.sizes
+    if count % checks.integer("groups", groups):
+        raise ShapeError(
+            f"{groups} groups do not divide the first axis of a weight of {weight.shape}"
+        )
+    if math.prod(taps) > MOST_FEATURES:
+        raise InputError(f"a window of {tuple(taps)} has more than {MOST_FEATURES:,} values")
+
+
+@dataclass(frozen=True)
+class Resize(Operation):
+    """An image in another `size`, as by PyTorch's `interpolate`."""
+
+    size: tuple[int, int]
+    mode: str
+    align_corners: bool = False
+
+    def result_shape(self, *operands: Node) -> Shape:
+        _require_count(self, operands, 1)
+        (x,), (height, width) = operands, pair("size", self.size, high=_MOST_PIXELS)
+        check_resize_mode("mode", self.mode, self.align_corners)
+        old = _image_size(x)
+        # Otherwise the nearest pixel would depend on how each library rounds.
+        if self.mode == "nearest" and (height % old[0] or width % old[1]):
+            raise ShapeError(f'for "nearest", the sides {old} must divide the sides {self.size}')
+        if max(height // old[0], width // old[1]) > _LARGEST_FACTOR:
+            raise ShapeError(f"{self.size} is over {_LARGEST_FACTOR:,} times {old}")
+        return _image_shape(x, x.sizes[-3], height, width)
+
+
+def check_resize_mode(name: str, mode: str, align_corners: bool) -> None:
+    if checks.choice(name, mode, MODES) == "nearest" and align_corners:
+        raise InputError('align_corners is for mode="bilinear"')
 
 
 @dataclass(frozen=True)
@@ -351,7 +442,10 @@ class Softmax(Operation):
 
 @dataclass(frozen=True)
 class CrossEntropy(Operation):
-    """For each row of (logits, labels), and perhaps constant class weights."""
+    """For each label, of (logits, labels) and perhaps constant class weights.
+
+    The classes are axis 1 of the logits. The labels have all the other axes.
+    """
 
     smoothing: float
 
@@ -359,15 +453,21 @@ class CrossEntropy(Operation):
         _require_count(self, operands, 2, 3)
         logits, labels, *weights = operands
         checks.number("label_smoothing", self.smoothing, 0, 1)
-        if len(logits.shape) != 2 or logits.sizes[-1] < 2:
+        if len(logits.shape) < 2 or logits.shape[1] == 1:
             raise ShapeError(
                 "cross_entropy needs one output for each of at least 2 classes, but the model's "
                 f"output has shape {logits.shape[1:]}; for one output use binary_cross_entropy"
             )
-        if labels.shape != logits.shape[:1]:
-            raise ShapeError(f"cross_entropy takes one label a row, not shape {text(labels.shape)}")
+        if logits.shape[2:] and isinstance(logits.operation, Softmax):
+            raise InputError(
+                f"cross_entropy takes the logits of the classes on axis 1 of {text(logits.shape)}, "
+                "and a Softmax goes along the last axis; leave it out, and use predict_proba"
+            )
+        if labels.shape != (wanted := (logits.shape[0], *logits.shape[2:])):
+            rule = f"labels of shape {text(wanted)}" if wanted[1:] else "one label a row"
+            raise ShapeError(f"cross_entropy takes {rule}, not shape {text(labels.shape)}")
         for each in weights:
-            if not isinstance(each.operation, Constant) or each.shape != logits.shape[1:]:
+            if not isinstance(each.operation, Constant) or each.shape != logits.shape[1:2]:
                 raise InputError(
                     f"there are {each.size} class_weights, "
                     f"but the model has {logits.shape[1]} outputs"
@@ -375,6 +475,8 @@ class CrossEntropy(Operation):
         return labels.shape
 
 
+# They slide over an image, or resize it.
+OnImages = Convolution | TransposedConvolution | Pool | Resize
 OPERATIONS: dict[str, type[Operation]] = {
     kind.__name__: kind for kind in Operation.__subclasses__()
 }
@@ -424,7 +526,11 @@ def _image_size(x: Node) -> tuple[int, int]:
 
 
 def _windows_of(x: Node, channels: int, window: Window) -> Shape:
-    shape = (channels, window.y.outputs, window.x.outputs)
-    if window.outputs > _MOST_PIXELS:
+    return _image_shape(x, channels, window.y.outputs, window.x.outputs)
+
+
+def _image_shape(x: Node, channels: int, height: int, width: int) -> Shape:
+    shape = channels, height, width
+    if height * width > _MOST_PIXELS:
         raise InputError(f"its output of shape {shape} has more than {_MOST_PIXELS:,} pixels")
     return (x.shape[0], *shape)

@@ -15,6 +15,28 @@ struct Absent {
   INLINE void store(int, int, const Vec4<Real>&) const {}
 };
 
+// An operand of width 1 whose value for a row is first(row).
+template <class First>
+struct ComputedColumn {
+  First first;
+};
+
+// From flat rows with a column for each pixel.
+template <class Labels>
+INLINE auto pixel_labels(Labels labels) {
+  const auto first = [=](uint32 pixel) {
+    return labels.value(pixel / Labels::kWidth, pixel % Labels::kWidth);
+  };
+  return ComputedColumn<decltype(first)>{first};
+}
+
+// From a value for each image.
+template <int kPixels, class Column>
+INLINE auto for_all_pixels(Column column) {
+  const auto first = [=](uint32 pixel) { return column.first(pixel / kPixels); };
+  return ComputedColumn<decltype(first)>{first};
+}
+
 template <int kWidth, int kLanes, class Visit>
 INLINE void for_own_columns(int /* row */, Visit visit) {
   for (int column = threadIdx.x % kLanes * 4; column < Rows<Real, kWidth>::kStride;

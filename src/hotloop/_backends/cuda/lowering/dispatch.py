@@ -9,12 +9,16 @@ from hotloop._backends.cuda.lowering import (
     grid,
     grid_gradient,
     lookup,
+    narrow_groups,
+    pixel_sums,
     pointwise,
     reduction,
+    resampling,
     row_loop,
     rowwise,
     take,
     update,
+    wide_groups,
 )
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._graph import ops
@@ -36,6 +40,9 @@ def lower_op(
             return [dense.weight_gradient(context, op)]
         case ops.BiasGradient():
             return [dense.bias_gradient(context, op)]
+        case ops.ConvolveWeightGradient() if op.groups > 1:
+            groups = wide_groups if wide_groups.suit(op) else narrow_groups
+            return [groups.weight_gradient(context, op)]
         case ops.ConvolveWeightGradient():
             return [convolution.weight_gradient(context, op)]
         case ops.LookupGradient():
@@ -46,6 +53,8 @@ def lower_op(
             return [take.take_gradient(context, op)]
         case ops.Reduce():
             return [reduction.reduce(context, op, partial_sums)]
+        case ops.PixelSum():
+            return pixel_sums.sum_pixels(context, op)
         case ops.ColumnMax():
             return reduction.column_max(context, op)
         case ops.SumWeights():
@@ -61,8 +70,13 @@ def _lower_fused(context: Context, op: ops.Fused) -> list[Job]:
     match op.producer:
         case ops.Dense() | ops.DenseInputGradient():
             return [dense.matmul(context, op)]
+        case ops.Convolve() | ops.ConvolveInputGradient() if op.producer.groups > 1:
+            groups = wide_groups if wide_groups.suit(op.producer) else narrow_groups
+            return [groups.convolve(context, op)]
         case ops.Convolve() | ops.ConvolveInputGradient():
             return [convolution.convolve(context, op)]
+        case ops.Resample():
+            return [resampling.resample(context, op)]
         case ops.RowReduce():
             return rowwise.row_reduce(context, op)
         case ops.Take():

@@ -9,7 +9,16 @@ from hotloop._backends.cuda.job import Job, Stored
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.rows import flat_width, stored_width
 from hotloop._graph import random
-from hotloop._graph.values import Extent, Operand, Parameter, Role, Sample, Tensor, is_vector
+from hotloop._graph.values import (
+    Extent,
+    Operand,
+    Parameter,
+    Role,
+    Sample,
+    Tensor,
+    is_per_image,
+    is_vector,
+)
 
 # Gives an expression with `load(row, column)` and `first(row)`, and for a tensor `store`.
 Namer = Callable[[Operand | None], str]
@@ -68,6 +77,8 @@ class InMemory:
 def loaded(name: Namer, value: Operand, extent: Extent) -> str:
     """Its vec4 at the `row` and `column` of a map over `extent`, which may repeat it."""
     row = "0" if is_vector(value) else "row"
+    if is_per_image(value, extent):
+        row = f"uint32(row) / {extent.pixels}"
     if value.width < extent.width:
         return f"repeated({name(value)}.first({row}))"
     return f"{name(value)}.load({row}, column)"

@@ -12,7 +12,9 @@ from hotloop._graph.graph import Graph
 from hotloop._graph.values import Parameter, Role, Tensor, Value
 
 _Multiplying = ops.Matmul | ops.Convolution | ops.WeightGradient
-_Moving = ops.Map | ops.Take | ops.Reorder | ops.RowReduce | ops.ColumnMax
+_Moving = (
+    ops.Map | ops.Take | ops.Reorder | ops.RowReduce | ops.ColumnMax | ops.Resample | ops.PixelSum
+)
 _ZERO = Step("constant", (), 0.0)
 
 
@@ -44,7 +46,7 @@ def _read_exactly(op: ops.Op) -> Iterator[Value]:
         yield op.points
     elif isinstance(op, ops.CrossEntropy):
         yield op.target
-    elif isinstance(op, ops.Map | ops.PointwiseLoss):
+    elif isinstance(op, ops.Map | ops.PointwiseLoss | ops.PixelSum):
         # As a one-hot row, an id's check and the gradient of a maximum do. Zero survives rounding.
         steps, arity = op.formula.steps, op.formula.arity
         for step in (step for step in steps if step.operation in ("equal", "floor")):
@@ -111,6 +113,8 @@ def rounded_tensors(graph: Graph, exact: Collection[Tensor]) -> frozenset[Tensor
             multiplied |= {value for value in producer.reads if isinstance(value, Tensor)}
         elif isinstance(producer, ops.Reorder):
             spared.add(producer.input)
+        elif isinstance(producer, ops.CrossEntropy):  # so that it scores what `predict` gives
+            spared.add(producer.prediction)
         elif isinstance(producer, ops.Gather):
             spared.update(op.tensors)
         elif isinstance(producer, ops.MaxPool) and producer.output_choices:

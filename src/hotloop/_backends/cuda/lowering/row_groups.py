@@ -18,7 +18,7 @@ from hotloop._backends.cuda.lowering.operands import InMemory, row_count
 from hotloop._backends.cuda.rows import stride
 from hotloop._graph import ops
 from hotloop._graph.pointwise import apart_from_epilogue
-from hotloop._graph.values import Extent, Operand, PartialSums, Tensor, is_vector
+from hotloop._graph.values import Extent, Operand, PartialSums, Tensor, is_per_image, is_vector
 
 _WIDEST = 4096
 _LEAST_ROUNDED_WIDTH = 128
@@ -36,6 +36,7 @@ def _extent(op: ops.Op) -> Extent | None:
         return None
     extent = producer.extent if isinstance(producer, ops.Map) else producer.input.extent
     is_plain = all(isinstance(value, Tensor) for value in op.writes) and extent[:2] != (1, 1)
+    is_plain = is_plain and not any(is_per_image(each, extent) for each in op.tensors)
     is_too_narrow = extent.width == 1 and isinstance(producer, ops.RowReduce)
     return extent if is_plain and extent.width <= _WIDEST and not is_too_narrow else None
 

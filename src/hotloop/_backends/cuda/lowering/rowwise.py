@@ -69,9 +69,11 @@ def loss_call(
     if needs_weight_sum(op):
         scale += " * inverse_weight_sum(weight_sum)"
     if isinstance(op, ops.CrossEntropy):
-        operands = map(
-            name, (op.prediction, op.target, op.row_weights, op.class_weights, op.output)
-        )
+        labels, weights = name(op.target), name(op.row_weights)
+        if (pixels := op.prediction.pixels) > 1:
+            labels = emitter.call("pixel_labels", [], labels)
+            weights = emitter.call("for_all_pixels", [pixels], weights)
+        operands = name(op.prediction), labels, weights, name(op.class_weights), name(op.output)
         arguments = [scale, *operands, emitter.literal(op.smoothing)]
         return emitter.call("cross_entropy", [lanes], worker, rows, *arguments)
     lines = pointwise.load_inputs(name, enumerate(op.inputs), op.extent)
@@ -90,7 +92,7 @@ def needs_weight_sum(op: ops.Loss) -> bool:
 def loss(context: Context, op: ops.Loss) -> Job:
     if isinstance(op, ops.CrossEntropy):
         extent, lanes = op.prediction.extent, _lanes(op.prediction.width)
-        job = job_for(op, _HEADER, context.blocks_for(context.matrix_rows(extent.rows) * lanes))
+        job = job_for(op, _HEADER, context.blocks_for(context.matrix_rows(*extent[:2]) * lanes))
     else:
         extent, lanes = op.extent, 1
         job = pointwise.vec4_job(context, op, _HEADER, extent)

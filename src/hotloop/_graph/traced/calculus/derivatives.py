@@ -55,7 +55,7 @@ class Derivatives:
         links = self._paths.to(y)
         is_nested = any(link.node in self._results for link in links)
         few = _FEW_NESTED_DIRECTIONS if is_nested else _FEW_DIRECTIONS
-        on_images = any(isinstance(k.node.operation, op.Convolution | op.Pool) for k in links)
+        on_images = any(isinstance(k.node.operation, op.OnImages) for k in links)
         if on_images or self._directions <= few:
             tangents = self._all_tangents(links, "through a convolution or a pooling")
             parts = [build.in_shape(_or_zeros(each.get(y), y), (rows, 1)) for each in tangents]

@@ -72,7 +72,8 @@ class Paths:
         for node, operands, is_alias in path:
             operation = node.operation
             takes_weight = isinstance(
-                operation, op.Dense | op.Convolution | op.BatchNorm | op.HashGrid
+                operation,
+                op.Dense | op.Convolution | op.TransposedConvolution | op.BatchNorm | op.HashGrid,
             )
             if isinstance(operation, op.Lookup) or (takes_weight and any(operands)):
                 raise InputError("x is a layer's weight, which all rows share; see Model.gradients")
