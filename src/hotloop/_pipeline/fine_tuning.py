@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hotloop import _checks as checks
-from hotloop import nn
+from hotloop import nn, optim
 from hotloop._data.dataset import Dataset, Part
 from hotloop._data.large_arrays import large_array
 from hotloop._errors import InputError
@@ -37,6 +37,7 @@ from hotloop._pipeline.training import Training
 from hotloop._tables.train.scores import scores_of
 
 _PIXELS_AT_ONCE = {"cpu": 32 * 224 * 224, "cuda": 256 * 224 * 224}
+_STATELESS = optim.SGD(1e-3)  # since Adam's state would triple the file
 _DEVIATION_OF_STRETCHED = WHITE / 4  # of pixels that are scaled to their own range
 
 
@@ -64,12 +65,13 @@ def prepare_fine_tuning(
     pixels = Pixels.of(rows.x, format, are_images=True, may_stretch=True)
     normalize = _normalization(rows.x, pixels, source.preparation)
     network = ResNet(source.layout, output_count(rows, classes), normalize)
-    model = recipe.model(network, rows.x.shape[1:], classes, recipe.optimizer(count, usual))
+    augment, has_epochs = recipe.augment, effort > 1 or wants_epochs
+    optimizer = recipe.optimizer(count, usual) if has_epochs else _STATELESS
+    model = recipe.model(network, rows.x.shape[1:], classes, optimizer)
     model.set_weights(source.weights_for(learner_of(model).network, with_head=False))
     model.freeze(*defaults.DEPTHS[effort - 1].frozen)
     pipeline = Pipeline._of(replace(recipe.encoder(rows, classes), pixels=pixels), model)
 
-    augment, has_epochs = recipe.augment, effort > 1 or wants_epochs
     if augment is None and has_epochs:
         labels = array_recipe.labels_of(pipeline, rows)
         augment = defaults.fitting_augmentations(rows.x, labels, are_large=True)
@@ -136,7 +138,9 @@ class FineTuning(Training):
         if not self.epochs or all(identify(each) is FileStatus.NOTHING for each in files):
             scores = self._solve_head(is_wanted(progress))
         pipeline = super().run(progress if self.epochs else False, patience, checkpoint, resume)
-        if not self.epochs:
+        if self.epochs:
+            pipeline.model.optimizer = _STATELESS
+        else:
             validation = pipeline.validation if self.held_out else None
             pipeline.history = self._one_epoch(scores, validation or {})
         self.seconds = time.perf_counter() - began

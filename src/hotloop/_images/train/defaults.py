@@ -32,7 +32,7 @@ class Depth(NamedTuple):
     frozen: tuple[str, ...]
 
 
-FINE_TUNING = Hyperparameters(3e-4, 0.01, 0.1, 300, (5, 20), (16, 32))
+FINE_TUNING = Hyperparameters(1e-4, 0.01, 0.1, 300, (5, 20), (16, 32))
 _ON_CPU = {
     "lenet": Hyperparameters(4e-3, 0.01, 0.05, 8000, (20, 200)),
     "cifar": Hyperparameters(2e-3, 0.05, 0.1),
