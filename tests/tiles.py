@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from hotloop._backends.cuda import direct, halos, tiling
+from hotloop._backends.cuda import direct, halos, stem, tiling
 
 WARPGROUP_TILES = [
     (precision, tile)
@@ -22,8 +22,14 @@ def require_hopper():
 
 
 def keep_to_implicit_gemm(monkeypatch):
-    for plan in (halos.HaloPlan, direct.DirectPlan):
+    for plan in (halos.HaloPlan, direct.DirectPlan, stem.StemPlan):
         monkeypatch.setattr(plan, "beats", lambda *arguments: False)
+
+
+def keep_to_pairs_of_pixels(monkeypatch):
+    monkeypatch.setattr(stem.StemPlan, "beats", lambda *arguments: True)
+    for planner in ("plan_matmul", "plan_weight_gradient"):
+        monkeypatch.setattr(direct, planner, lambda *arguments: None)
 
 
 def keep_to_clusters(cluster, monkeypatch):

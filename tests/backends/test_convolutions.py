@@ -3,7 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from tiles import every_warpgroup_tile, keep_to_bands, keep_to_implicit_gemm, keep_to_warpgroups
+from tiles import (
+    every_warpgroup_tile,
+    keep_to_bands,
+    keep_to_implicit_gemm,
+    keep_to_pairs_of_pixels,
+    keep_to_warpgroups,
+)
 
 import hotloop as hl
 from hotloop import nn
@@ -44,6 +50,14 @@ DIRECT_SHAPES = {
     "many runs": (300, (8, 45, 37), nn.Conv2d(7, (3, 2), padding=(2, 0), dilation=(2, 3))),
     "strided": (5, (3, 56, 51), nn.Conv2d(24, 5, stride=(2, 3), padding=2)),
     "24 channels": (4, (20, 7, 9), nn.Conv2d(30, 3, padding=1)),
+}
+# Odd and even kernels and strides, ragged bands, and each way to divide a gradient's warps.
+STEM_SHAPES = {
+    "resnet": (3, (3, 75, 70), nn.Conv2d(64, 7, stride=2, padding=3)),
+    "vgg": (300, (3, 40, 33), nn.Conv2d(30, 3, padding=1)),
+    "wide": (2, (4, 39, 35), nn.Conv2d(32, 9, stride=4, padding=2)),
+    "even taps": (5, (3, 20, 31), nn.Conv2d(128, (3, 2), stride=(1, 3), dilation=(2, 1))),
+    "ragged outputs": (4, (3, 9, 9), nn.Conv2d(70, (1, 5), padding=(0, 4))),
 }
 
 
@@ -90,6 +104,25 @@ def test_directly(device, precision, name, monkeypatch):
     monkeypatch.setattr(direct.DirectPlan, "beats", lambda *arguments: True)
     rows, shape, layer = DIRECT_SHAPES[name]
     assert "directly" in check_exactly(device, precision, rows, shape, layer).explain(rows)
+
+
+@pytest.mark.variants("cuda")
+@pytest.mark.parametrize("name", STEM_SHAPES)
+def test_on_pairs_of_pixels(device, name, monkeypatch):
+    from hotloop._backends.cuda.driver import Gpu
+
+    if name in ("resnet", "wide") and Gpu(0).limits.shared_bytes < 200 << 10:
+        pytest.skip("needs more shared memory")
+    keep_to_pairs_of_pixels(monkeypatch)
+    rows, shape, layer = STEM_SHAPES[name]
+    plan = check_exactly(device, "bfloat16", rows, shape, layer).explain(rows)
+    assert plan.count("on pairs of pixels") == 1 + (name != "ragged outputs")
+
+
+@pytest.mark.variants("cuda-halos")
+@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+def test_halos_in_blocks_that_share_a_multiprocessor(device, precision):
+    check_exactly(device, precision, 300, *HALO_SHAPES["8x8"][1:])
 
 
 @pytest.mark.variants("cuda-halos")

@@ -21,6 +21,7 @@ from cuda_planning import (
     prediction_graph,
     training_graph,
 )
+from tiles import keep_to_pairs_of_pixels
 
 from hotloop import nn
 from hotloop._backends.cuda import direct, tiling
@@ -107,6 +108,17 @@ def test_direct_convolutions_compile(gpu, precision, monkeypatch):
     titles = [job.title for each in made.launches for job in each.jobs if "Convolve" in job.title]
     assert len(titles) == 5 and all("directly" in title for title in titles)
     assert_compile([source for source in made.sources if "direct" in source], GPUS[gpu])
+
+
+@pytest.mark.parametrize("gpu", ["sm89", "sm120"])
+def test_a_first_layer_on_pairs_of_pixels_compiles(gpu, monkeypatch):
+    keep_to_pairs_of_pixels(monkeypatch)
+    network = traced_network([nn.Conv2d(32, 5, stride=2, padding=2)], (3, 64, 64), "mse")
+    graph = training_graph(network, "uint8", augment=("flip", "resized_crop"))
+    sources = plan(network, 64, "bfloat16", GPUS[gpu], graph=graph).sources
+    sources = [source for source in sources if "stem.cuh" in source or "augment.cuh" in source]
+    assert len(sources) == 3
+    assert_compile(sources, GPUS[gpu])
 
 
 @pytest.mark.parametrize(("gpu", "precision"), DISTINCT)

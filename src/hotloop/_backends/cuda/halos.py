@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hotloop._backends.cuda.limits import SLOT_BYTES, Limits, enough_parts
 from hotloop._backends.memory import round_up
@@ -11,6 +11,7 @@ from hotloop._graph.window import Window
 TILE_CHANNELS = 64
 WARPGROUP = 128
 _GROUP_POSITIONS = 128
+_STAGES_OF_A_LONE_BLOCK = 8
 _WEIGHT_BYTES = TILE_CHANNELS * SLOT_BYTES
 _SUM_BYTES = 2 * _GROUP_POSITIONS * (TILE_CHANNELS + 4) * 4
 # A rough model in cycles, on the scale of `tiling`'s. A step is a group's tap on one slot.
@@ -55,6 +56,7 @@ class HaloPlan:
     parts: int  # of a weight gradient
     block_cycles: float
     cycles: float
+    halos: int = 1  # of a group, in shared memory at once
 
     def beats(self, other_cycles: float) -> bool:
         """Tests replace this, to use halos wherever they fit."""
@@ -94,9 +96,19 @@ def plan_matmul(
         working = math.ceil(depth_bytes / SLOT_BYTES) * (window.taps + 1) * 2 * _STEP_CYCLES
         block_cycles = working + _BLOCK_CYCLES
         cycles = math.ceil(blocks / limits.multiprocessors) * block_cycles
-        if stages >= 3:
-            plans.append(HaloPlan(spatial_tiles, stages, shared_bytes, 1, block_cycles, cycles))
+        plan = HaloPlan(spatial_tiles, stages, shared_bytes, 1, block_cycles, cycles)
+        if stages >= 3 and blocks <= limits.multiprocessors and depth_bytes > SLOT_BYTES:
+            plan = _with_second_halo(plan, limits)
+        plans += [plan] * (stages >= 3)
     return _best(plans, rows)
+
+
+def _with_second_halo(plan: HaloPlan, limits: Limits) -> HaloPlan:
+    """For a block that has a multiprocessor to itself."""
+    stages = min(_STAGES_OF_A_LONE_BLOCK, plan.spatial_tiles.window.taps + 1)
+    nbytes = max(_SUM_BYTES, 4 * plan.spatial_tiles.nbytes + stages * _WEIGHT_BYTES)
+    fits = stages >= 4 and nbytes <= limits.shared_bytes
+    return replace(plan, stages=stages, shared_bytes=nbytes, halos=2) if fits else plan
 
 
 def plan_weight_gradient(

@@ -110,8 +110,9 @@ struct TapWeights<float, kForward> {
 // A block computes 64 channels of two groups, one for each warpgroup.
 //
 // Each slot of the depth has one halo, and the weights of its taps stream through a ring. While a
-// block waits for a halo or runs its epilogue, a second one has the multiprocessor.
-template <class C, int kStages, bool kForward, int kOutputs, int kChannels, class Place,
+// block waits for a halo or runs its epilogue, a second one has the multiprocessor. If there is
+// none, the block has two `kHalos`, and copies the next while it multiplies.
+template <class C, int kStages, int kHalos, bool kForward, int kOutputs, int kChannels, class Place,
           class Image, class Weight, class Epilogue>
 INLINE void convolve_halos(Place place, int rows, Image image, Weight weight, Epilogue epilogue) {
   using Weights = TapWeights<typename Image::Element, kForward>;
@@ -123,9 +124,14 @@ INLINE void convolve_halos(Place place, int rows, Image image, Weight weight, Ep
     return;
   }
   const int side = threadIdx.x / kWarpgroup;
-  const int halo = side * C::kBytes;
+  const auto halo = [&](uint32 chunk) -> int { return (chunk % kHalos * 2 + side) * C::kBytes; };
+  const auto start_halo = [&](int chunk) {
+    start_slots<C::kSlots, kWarpgroup>(
+        halo(chunk), image, chunk * kSlotChannels, Image::kStride,
+        [&](int slot) { return C::halo_pixel(rows, first_group + side, slot); });
+  };
   const auto ring = [](uint32 step) -> int {
-    return 2 * C::kBytes + step % kStages * kWeightBytes;
+    return 2 * kHalos * C::kBytes + step % kStages * kWeightBytes;
   };
   const auto start_weights = [&](uint32 step) {
     if (step < kChunks * C::kTaps) {
@@ -139,18 +145,26 @@ INLINE void convolve_halos(Place place, int rows, Image image, Weight weight, Ep
   };
 
   float sums[kGroupPositions / 2] = {};
+  const auto finish_multiplying = [&] {
+    wgmma_wait<0>();
+    pin(sums);
+    __syncthreads();
+  };
 #pragma unroll
   for (int step = 0; step < kAhead; ++step) {
     start_weights(step);
   }
 #pragma unroll 1
   for (int chunk = 0; chunk < kChunks; ++chunk) {
-    start_slots<C::kSlots, kWarpgroup>(
-        halo, image, chunk * kSlotChannels, Image::kStride,
-        [&](int slot) { return C::halo_pixel(rows, first_group + side, slot); });
-    close_copy_group();
-    wait_for_copies<0>();
-    Weights::template prepare_halo<C::kSlots>(halo);
+    if (kHalos == 1 || chunk == 0) {
+      start_halo(chunk);
+      close_copy_group();
+      wait_for_copies<0>();
+    } else {
+      static_assert(kHalos == 1 || kAhead < C::kTaps);
+      wait_for_copies<kAhead - 1>();
+    }
+    Weights::template prepare_halo<C::kSlots>(halo(chunk));
 #pragma unroll 1
     for (uint32 tap = 0; tap < C::kTaps; ++tap) {
       const int step = chunk * C::kTaps + tap;
@@ -158,13 +172,21 @@ INLINE void convolve_halos(Place place, int rows, Image image, Weight weight, Ep
       publish_to_warpgroups();
       // This step's weights have arrived for all, and all have finished the step before last.
       __syncthreads();
-      const int shifted = halo + C::tap_bytes(tap / C::X::kKernel, tap % C::X::kKernel);
+      const int shifted = halo(chunk) + C::tap_bytes(tap / C::X::kKernel, tap % C::X::kKernel);
       Weights::multiply(sums, ring(step), describe_slots(on_chip<char>(shifted), C::kRunBytes),
-                        [&] { start_weights(step + kAhead); });
+                        [&] {
+                          if (kHalos == 2 && tap == 1 && chunk + 1 < kChunks) {
+                            start_halo(chunk + 1);
+                          }
+                          start_weights(step + kAhead);
+                        });
     }
-    wgmma_wait<0>();
-    pin(sums);
-    __syncthreads();
+    if constexpr (kHalos == 1) {
+      finish_multiplying();
+    }
+  }
+  if constexpr (kHalos == 2) {
+    finish_multiplying();
   }
 
   constexpr int kSumStride = kTileChannels + 4;

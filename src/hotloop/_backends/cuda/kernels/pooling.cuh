@@ -27,16 +27,18 @@ INLINE int nearest(int index, int size) {
   return min(max(index, 0), size - 1);
 }
 
-// Calls visit(pixel, tap, is_inside) for each tap of a window.
+// Calls visit(pixel, tap, is_inside) for each tap of a window. One outside is the nearest inside.
 template <class W, class Visit>
 INLINE void for_each_tap(typename W::Position window, Visit visit) {
   using Y = typename W::Y;
   using X = typename W::X;
+  const int top = Y::origin(window.y);
+  const int left = X::origin(window.x);
   for_each_in_grid<Y::kKernel, X::kKernel>([&](int down, int across) {
-    const int y = Y::origin(window.y) + down;
-    const int x = X::origin(window.x) + across;
-    visit(W::source_pixel(window.row, nearest(y, Y::kSize), nearest(x, X::kSize)),
-          down * X::kKernel + across, Y::has_source(y) && X::has_source(x));
+    const int y = Y::may_be_outside(down) ? nearest(top + down, Y::kSize) : top + down;
+    const int x = X::may_be_outside(across) ? nearest(left + across, X::kSize) : left + across;
+    visit(W::source_pixel(window.row, y, x), (y - top) * X::kKernel + x - left,
+          y == top + down && x == left + across);
   });
 }
 
@@ -93,7 +95,8 @@ INLINE void store_choices(Choices choices, int pixel, int column, const Vec4<int
       {Tap(taps[0]), Tap(taps[1]), Tap(taps[2]), Tap(taps[3])}};
 }
 
-// formula(column)(vec4) gives what is compared. `choices` may be nullptr.
+// formula(column)(vec4) gives what is compared. `choices` may be nullptr. A tap outside repeats its
+// neighbour, which changes neither the first of equals nor the last NaN.
 template <class W, class Input, class Choices, class Formula>
 INLINE auto max_pool(Input input, Choices choices, Formula formula) {
   return [=](int column) {
@@ -102,17 +105,17 @@ INLINE auto max_pool(Input input, Choices choices, Formula formula) {
       Vec4<Real> chosen{};
       Vec4<int> taps{};
       bool is_first = true;
-      for_each_tap<W>(W::position(pixel), [&](int source, int tap, bool is_inside) {
+      for_each_tap<W>(W::position(pixel), [&](int source, int tap, bool) {
         const Vec4<Real> values = input.load(source, column);
         const Vec4<Real> keys = key_of(values);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const bool wins = is_inside & (is_first | (keys[i] > largest[i]) | (keys[i] != keys[i]));
+          const bool wins = is_first || beats(keys[i], largest[i]);
           largest[i] = wins ? keys[i] : largest[i];
           chosen[i] = wins ? values[i] : chosen[i];
           taps[i] = wins ? tap : taps[i];
         }
-        is_first &= !is_inside;
+        is_first = false;
       });
       return [=] {
         store_choices(choices, pixel, column, taps);

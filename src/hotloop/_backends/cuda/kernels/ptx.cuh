@@ -215,6 +215,19 @@ INLINE double sqrt_approx(double x) {
   return sqrt(x);
 }
 
+// x > best, or x is NaN. The compiler would join the two in a register instead of a predicate.
+INLINE bool beats(float x, float best) {
+  uint32 result;
+  asm("{.reg .pred p; setp.nan.f32 p, %1, %1; setp.gt.or.f32 p, %1, %2, p; selp.b32 %0, 1, 0, p;}"
+      : "=r"(result)
+      : "f"(x), "f"(best));
+  return result;
+}
+
+INLINE bool beats(double x, double best) {
+  return x > best || x != x;
+}
+
 // max(x, 0), which keeps NaN.
 template <class T>
 INLINE T rectify(T x) {

@@ -13,6 +13,11 @@ struct Axis {
   static constexpr int kDilation = kDilation_;
   static constexpr int kSpan = (kKernel - 1) * kDilation + 1;
 
+  static constexpr bool may_be_outside(int tap) {
+    return tap * kDilation < kPadding ||
+           (kOutputs - 1) * kStride - kPadding + tap * kDilation >= kSize;
+  }
+
   template <bool kCountsPadding>
   static INLINE int divisor(int output) {
     constexpr int kMargin = kCountsPadding ? kPadding : 0;

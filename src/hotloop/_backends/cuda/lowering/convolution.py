@@ -1,9 +1,9 @@
-"""A convolution's jobs: implicit GEMM, with halos or direct, whichever should be fastest."""
+"""A convolution's jobs: implicit GEMM, with halos, direct or a stem, whichever seems fastest."""
 
 import math
 from dataclasses import replace
 
-from hotloop._backends.cuda import direct, halos, tiling
+from hotloop._backends.cuda import direct, halos, stem, tiling
 from hotloop._backends.cuda.job import Job, job_for
 from hotloop._backends.cuda.limits import most_terms
 from hotloop._backends.cuda.lowering.context import Context
@@ -49,6 +49,18 @@ def _may_be_direct(context: Context) -> bool:
 def _direct_job(op: ops.Op, plan: direct.DirectPlan, tile: tiling.Tiling) -> Job:
     job = job_for(op, _DIRECT_HEADER)
     job.title += f" directly, {plan.pixels} pixels at a time"
+    job.shared_bytes, job.block_cycles, job.tiling = plan.shared_bytes, plan.block_cycles, tile
+    return job
+
+
+def _may_be_stem(context: Context, channels: int) -> bool:
+    """A layer that is small enough to be direct is faster so."""
+    return context.precision == "bfloat16" and not context.wanted_tile and channels == stem.CHANNELS
+
+
+def _stem_job(op: ops.Op, plan: stem.StemPlan, tile: tiling.Tiling) -> Job:
+    job = job_for(op, "stem.cuh", plan.blocks)
+    job.title += f" on pairs of pixels, {plan.rows} rows at a time"
     job.shared_bytes, job.block_cycles, job.tiling = plan.shared_bytes, plan.block_cycles, tile
     return job
 
@@ -100,8 +112,15 @@ def convolve(context: Context, op: ops.Fused) -> Job:
         direct_plan = direct.plan_matmul(
             window, not is_forward, rows, channels, weight.outputs, limits
         )
+    stem_plan = None
+    if is_forward and not direct_plan and _may_be_stem(context, channels):
+        stem_plan = stem.plan_forward(window, rows, columns, limits)
     template: list[object]
-    if direct_plan and direct_plan.beats(min(cycles, halo_plan.cycles) if halo_plan else cycles):
+    if stem_plan and stem_plan.beats(cycles):
+        job = _stem_job(op, stem_plan, tile)
+        place = Place(stem_plan.columns // 4, columns // 4, most_rows * stem_plan.bands)
+        function, template = "convolve_stem", [walk_type(window, False), stem_plan.rows]
+    elif direct_plan and direct_plan.beats(min(cycles, halo_plan.cycles) if halo_plan else cycles):
         job = _direct_job(op, direct_plan, tile)
         place = Place(columns // 4, columns // 4, most_rows * direct_plan.runs)
         function, tiles = "convolve_directly", direct_plan.pixels // direct.TILE_PIXELS
@@ -111,7 +130,8 @@ def convolve(context: Context, op: ops.Fused) -> Job:
         parts = math.ceil(halo_plan.spatial_tiles.groups(most_rows) / 2)
         place = Place(halos.TILE_CHANNELS // 4, columns // 4, parts)
         job.tiling = tile  # which `tune` starts from
-        function, template = "convolve_halos", [spatial_tiles, halo_plan.stages, is_forward]
+        function = "convolve_halos"
+        template = [spatial_tiles, halo_plan.stages, halo_plan.halos, is_forward]
     else:
         job = tiled_job(op, _HEADER, tile, shape, part_depth)
         place = tile_place(tile, most_rows * positions, columns)
@@ -141,13 +161,18 @@ def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> Job:
     if _may_use_halos(context, weight):
         sizes = op.input.width, op.grad.width, context.precision
         halo_plan = halos.plan_weight_gradient(op.window, rows, *sizes, context.limits)
+    direct_plan, stem_plan = None, None
     if _may_be_direct(context):
         widths = placement.channels, op.grad.width
         direct_plan = direct.plan_weight_gradient(op.window, rows, *widths, context.limits)
-        if direct_plan and direct_plan.beats(
-            min(cycles, halo_plan.cycles) if halo_plan else cycles
-        ):
-            return _direct_weight_gradient(context, op, direct_plan, tile)
+    if not direct_plan and _may_be_stem(context, placement.channels):
+        stem_plan = stem.plan_weight_gradient(
+            op.window, rows, stride(op.grad.width), context.limits
+        )
+    if stem_plan and stem_plan.beats(cycles):
+        return _stem_weight_gradient(context, op, stem_plan, tile)
+    if direct_plan and direct_plan.beats(min(cycles, halo_plan.cycles) if halo_plan else cycles):
+        return _direct_weight_gradient(context, op, direct_plan, tile)
     if halo_plan and halo_plan.beats(cycles):
         return replace(_halo_weight_gradient(context, op, halo_plan), tiling=tile)
     job, parts = tiled_job(op, _HEADER, tile, shape, part_pixels), math.ceil(pixels / part_pixels)
@@ -171,6 +196,16 @@ def _direct_weight_gradient(
     template = [walk_type(op.window, is_gradient=False), plan.pixels, plan.groups, channels]
     arguments = "block", row_count(op.grad.rows), name(op.input), name(op.grad), parts
     return job.calling("direct_weight_gradient", template, *arguments)
+
+
+def _stem_weight_gradient(
+    context: Context, op: ops.ConvolveWeightGradient, plan: stem.StemPlan, tile: tiling.Tiling
+) -> Job:
+    job = _stem_job(op, plan, tile)
+    parts = gradient_parts(context, job, op.output, plan.blocks * plan.planes)
+    name, walk = InMemory(context, job), walk_type(op.window, is_gradient=False)
+    arguments = "block", row_count(op.grad.rows), name(op.input), name(op.grad), parts
+    return job.calling("stem_weight_gradient", [walk, plan.rows, plan.groups], *arguments)
 
 
 def _halo_weight_gradient(

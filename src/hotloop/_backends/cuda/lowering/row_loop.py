@@ -186,7 +186,7 @@ def _producer(name: InMemory, op: ops.Producer) -> tuple[str, int]:
         flips, resizes = "flip" in op.augment, "resized_crop" in op.augment
         view = [op.output.pixels // across, across, flips, margin, resizes]
         source = gathered(name.context, op, "run")
-        return emitter.call("gather_images", view, "run", "counters", source), 8
+        return emitter.call("gather_images", view, "run", "counters", source), 4
     source = name(op.tensors[0])
     if isinstance(op, ops.Reorder):
         function = "image_to_flat" if op.output.pixels == 1 else "flat_to_image"
@@ -197,7 +197,8 @@ def _producer(name: InMemory, op: ops.Producer) -> tuple[str, int]:
     walk, taps = walk_type(op.window, is_gradient), op.window.taps
     covers = math.prod(math.ceil(a.kernel / a.stride) for a in (op.window.y, op.window.x))
     if isinstance(op, ops.MaxPoolGradient):
-        return emitter.call("max_pool_gradient", [walk], source, name(op.choices)), covers
+        loads = min(covers, 3)  # most hit the L1 cache, and too few others would be in flight
+        return emitter.call("max_pool_gradient", [walk], source, name(op.choices)), loads
     if isinstance(op, ops.AveragePoolGradient):
         return emitter.call("average_pool_gradient", [walk, op.counts_padding], source), covers
     formula = _column_function(name, op)
