@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from resnets import skip_if_offline
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -12,6 +13,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_a_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(), {"__name__": "__main__"}
+    if "hl.pretrained(" in text:
+        skip_if_offline()
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, names)
     for link in re.findall(r"\]\((?!http|#)([^)#]+)", text):
