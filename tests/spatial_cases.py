@@ -32,7 +32,8 @@ NETWORKS = {
         [
             *(nn.Conv2d(64, 3, padding=1, groups=2, bias=False), nn.BatchNorm(), nn.Tanh()),
             *(nn.Conv2d(96, 3, stride=2, padding=1, groups=4), nn.Tanh()),
-            nn.ConvTranspose2d(24, 2, stride=2, groups=3),
+            nn.ConvTranspose2d(48, 2, stride=2, groups=6),
+            nn.Conv2d(48, (1, 3), padding="same", groups=6),
         ],
         losses.MSE(),
     ),
@@ -57,7 +58,7 @@ NETWORKS = {
     "group norms": (
         (6, 9, 8),
         [
-            *(nn.GroupNorm(6), nn.Conv2d(36, 3, padding=1), nn.GroupNorm(9), nn.SiLU()),
+            *(nn.GroupNorm(6), nn.Conv2d(36, 3, padding=1), nn.GroupNorm(3), nn.SiLU()),
             *(
                 nn.AvgPool2d(3),
                 nn.GroupNorm(2, eps=0.1),

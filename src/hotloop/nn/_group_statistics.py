@@ -8,8 +8,9 @@ from hotloop._graph.traced import building as build
 from hotloop._graph.traced.nodes import Node, ShapeError, text
 from hotloop._graph.traced.tensor import Tensor, unwrapped
 
-# Up to this, each channel sums its whole group itself, which is one op and not two.
-_SMALL_GROUP = 16
+# Up to this, each channel sums its group itself, which spreads the work over more threads. It sums
+# channels that are `_RUN` apart first, since a GPU loads so many neighbours at once.
+_LARGEST_SUMMED_GROUP, _RUN = 64, 4
 
 
 def normalized_by_groups(
@@ -48,8 +49,16 @@ def _group_means(x: Any, groups: int) -> Any:
     rows, channels = x.shape[:2]
     if (size := channels // groups) == 1:
         return x
-    if size <= _SMALL_GROUP:
-        members = np.arange(channels)[:, None] // size * size + np.arange(size)
-        return x[:, members.ravel()].reshape(rows, channels, size, 1).mean(axis=2, keepdims=True)
+    if size % _RUN == 0 and _RUN < size <= _LARGEST_SUMMED_GROUP:
+        return _means_within(_means_within(x, size, _RUN), _RUN, 1)
+    if size <= _LARGEST_SUMMED_GROUP // _RUN:
+        return _means_within(x, size, 1)
     means = x.reshape(rows, groups, size, 1).mean(axis=2, keepdims=True)
     return means[:, np.arange(channels) // size]
+
+
+def _means_within(x: Any, size: int, step: int) -> Any:
+    """For each channel, the mean of those in its run of `size` that lie whole steps from it."""
+    own = np.arange(x.shape[1])[:, None]
+    members = own // size * size + own % step + np.arange(0, size, step)
+    return x[:, members.ravel()].reshape(x.shape[0], *members.shape, 1).mean(axis=2, keepdims=True)

@@ -100,7 +100,7 @@ INLINE void convolve_narrow_groups(Block block, Place place, int rows, Source so
 #pragma unroll(kUnrolledDown)
     for (int down = 0; down < Y::kKernel; ++down) {
       const int y = Y::origin(at.y) + Y::shift(down);
-      if (Y::kSpacing > 1 && !Y::has_source(y)) {
+      if ((Y::kSpacing > 1 || kUnrolledDown < Y::kKernel) && !Y::has_source(y)) {
         continue;
       }
 #pragma unroll 1
