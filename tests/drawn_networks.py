@@ -21,6 +21,8 @@ WIDTHS = (1, 2, 3, 4, 5, 8, 12, 16, 17, 24, 32, 33, 48)
 IDS = 11
 # "rows" treats each row alone, so a GPU can fuse it. "batch" adds sums over the batch.
 STYLES = ("rows", "rows", "batch", "positions", "images")
+# Only on request, so that no seed's network changes: images, with the steps of `Drawer.spatial`.
+SPATIAL = "spatial"
 
 # Each keeps values of about 1 so, and has no pole. The first form is NumPy's, and then PyTorch's.
 UNARY = {
@@ -130,15 +132,17 @@ class Network(nn.Module):
 class Drawer:
     """Runs each step in PyTorch as it is drawn, for its shape."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, style=None):
         self.rng = np.random.default_rng(seed)
-        self.style = STYLES[seed % len(STYLES)]
+        self.style = style or STYLES[seed % len(STYLES)]
         self.steps, self.parts, self.weights = [], {}, {}
         self.dense_layers, self.has_sample, self.unused = [], False, set()
         first = {
             "images": (self.pick((1, 3, 8)), *self.rng.integers(3, 8, 2).tolist()),
             "positions": (self.pick((2, 3, 5)), self.pick((2, 4, 9, 16))),
         }
+        if style == SPATIAL:
+            first[style] = self.pick((2, 4, 6, 16)), *self.rng.integers(2, 11, 2).tolist()
         self.input_shapes = [first.get(self.style) or (self.pick(WIDTHS),)]
         self.input_shapes += [(self.pick(WIDTHS),)] * self.chance(0.25)
         self.ids = len(self.input_shapes) if self.chance(0.4) else None
@@ -414,6 +418,98 @@ class Drawer:
         )
         return self.plain("average pool", [x], ours, theirs)
 
+    def spatial(self, x):
+        choices = self.grouped, self.grouped, self.resize, self.group_norm, self.gate, self.skip
+        return self.pick((*choices, self.pixel_losses, self.global_max))(x)
+
+    def divisor(self, number):
+        return self.pick([each for each in range(1, number + 1) if number % each == 0])
+
+    def grouped(self, x):
+        before, *sides = self.shapes[x]
+        groups, size, share = self.divisor(before), self.pick((1, 2, 3)), self.pick((1, 2, 4, 8))
+        options = {"stride": self.pick((1, 2)), "padding": size // 2, "groups": groups}
+        shape = groups * share, before // groups, *[size] * len(sides)
+        kind, theirs = (nn.Conv2d, F.conv2d) if sides[1:] else (nn.Conv1d, F.conv1d)
+        if sides[1:] and self.chance(0.4):
+            kind, theirs, shape = (
+                nn.ConvTranspose2d,
+                F.conv_transpose2d,
+                (before, share, size, size),
+            )
+            options["padding"] = (size - 1) // 2
+        weights = {
+            "weight": self.normal(*shape, scale=(before // groups * size ** len(sides)) ** -0.5),
+            "bias": self.normal(groups * share, scale=0.3),
+        }
+        name, path = self.part(layer := kind(groups * share, size, **options), **weights)
+        return self.layer(
+            repr(layer),
+            x,
+            name,
+            lambda t, x: theirs(x, *(t[f"{path}.{k}"] for k in weights), **options),
+        )
+
+    def resize(self, x, size=None):
+        if len(sides := self.shapes[x][1:]) == 1:
+            return self.plain("upsample", [x], nn.Upsample(2), lambda x: F.interpolate(x, None, 2))
+        options = {"mode": "bilinear", "align_corners": self.chance(0.5)}
+        if not size and self.chance(0.4):
+            size, options = (sides[0] * self.pick((1, 2)), sides[1] * self.pick((2, 3))), {}
+        size = size or tuple(self.rng.integers(1, 13, 2).tolist())
+        ours, theirs = (
+            lambda x, f=f: f(x, size, **options) for f in (nn.interpolate, F.interpolate)
+        )
+        return self.plain(f"resize to {size} {options}", [x], ours, theirs)
+
+    def group_norm(self, x):
+        groups = self.divisor(width := self.shapes[x][0])
+        weights = {
+            "weight": 1 + self.normal(width, scale=0.2),
+            "bias": self.normal(width, scale=0.2),
+        }
+        name, path = self.part(nn.GroupNorm(groups, eps=0.1), **weights)
+        theirs = lambda t, x: F.group_norm(x, groups, *(t[f"{path}.{k}"] for k in weights), 0.1)  # noqa: E731
+        return self.layer(f"GroupNorm({groups})", x, name, theirs)
+
+    def gate(self, x):
+        """By a value for each channel of an image, or one for all."""
+        axes, name = tuple(range(2, len(self.shapes[x]) + 1)), self.pick(list(BINARY))
+        squares = self.plain("square", [self.formula(x)], lambda x: 0.02 * x * x)
+        sums = self.plain("sum pixels", [squares], lambda x: x.sum(axes, keepdims=True))
+        if self.chance(0.3):
+            sums = self.plain("first channel", [sums], lambda x: x[:, :1])
+        gated = self.plain(name, [x, self.plain("tanh", [sums], *UNARY["tanh"])], *BINARY[name])
+        self.usable = [each for each in self.usable if each not in (squares, sums)]
+        return gated
+
+    def skip(self, x):
+        if len(self.shapes[x]) == 2:
+            return self.joined([x, self.formula(x)])
+        return self.joined([x, self.resize(self.grouped(x), self.shapes[x][1:])])
+
+    def pixel_losses(self, x):
+        classes, *sides = self.shapes[x]
+        if classes == 1:
+            return self.formula(x)
+        labels, weights = self.rng.integers(classes, size=sides), 1 + abs(self.normal(classes))
+
+        def ours(x):
+            y = 0 * nn.stop_gradient(x[:, 0]) + labels
+            return nn.cross_entropy(x, y, label_smoothing=0.1, class_weights=weights)
+
+        def theirs(x):
+            y = torch.tensor(labels).expand(len(x), *sides)
+            return F.cross_entropy(x, y, tensor(weights), reduction="none", label_smoothing=0.1)
+
+        return self.plain("pixel losses", [x], lambda x: ours(x) / 4, lambda x: theirs(x) / 4)
+
+    def global_max(self, x):
+        if len(self.shapes[x]) == 2:
+            return self.grouped(x)
+        theirs = lambda x: F.adaptive_max_pool2d(x, 1).flatten(1)  # noqa: E731
+        return self.plain("global max", [self.convolve(x)], nn.GlobalMaxPool2d(), theirs)
+
     def flat(self, x):
         shape = self.shapes[x]
         if len(shape) == 1:
@@ -426,6 +522,10 @@ class Drawer:
     def grow(self):
         x = self.usable[-1] if self.chance(0.7) else self.pick(self.usable)
         rank = len(self.shapes[x])
+        is_small = math.prod(self.shapes[x]) < 3000
+        if self.style == SPATIAL and rank > 1 and is_small and self.chance(0.75):
+            self.spatial(x)
+            return
         common = [
             self.formula,
             self.formula,
@@ -531,8 +631,8 @@ class Drawn:
         return model.fit(self.given(self.x), self.given(self.y), **options)
 
 
-def draw(seed):
-    drawer = Drawer(seed)
+def draw(seed, style=None):
+    drawer = Drawer(seed, style)
     rng, pick, chance = drawer.rng, drawer.pick, drawer.chance
     if drawer.ids is not None:
         drawer.embedding()

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 from cases import Case
-from free_networks import Family, FreeDice, NetworkDice
+from free_networks import Family, FreeDice, NetworkDice, SpatialDice
 from image_cases import output_shape
 
 from hotloop import losses, nn, optim
@@ -21,6 +21,7 @@ WIDE_DENSE = Family(has_images=False, narrowest=64, widest=1100, most_blocks=2)
 IMAGES = Family(has_images=True, narrowest=1, widest=70, most_blocks=2)
 DEEP_IMAGES = Family(has_images=True, narrowest=1, widest=210, most_blocks=4)
 WIDE_IMAGES = Family(has_images=True, narrowest=64, widest=330, most_blocks=2)
+SPATIAL = Family(has_images=True, narrowest=1, widest=70, most_blocks=2, is_spatial=True)
 # How often each is drawn. Deep networks are left to the CPU, since each layer costs a GPU kernels.
 CPU_FAMILIES = {SMALL: 2, DENSE: 4, WIDE_DENSE: 1, IMAGES: 4, DEEP_IMAGES: 3, WIDE_IMAGES: 1}
 GPU_FAMILIES = {
@@ -68,10 +69,13 @@ class Draw:
         )
 
 
-def draw(seed, device):
-    """For "cpu" or "cuda". It does not depend on the machine."""
+def draw(seed, device, family=None):
+    """For "cpu" or "cuda", and any family unless one is given. It does not depend on the machine."""
     dice = _dice(seed, device)
-    family, options, hardware = (_gpu_setting if device == "cuda" else _cpu_setting)(dice)
+    drawn_family, options, hardware = (_gpu_setting if device == "cuda" else _cpu_setting)(dice)
+    if family and "plan" in options:
+        options["plan"] = "auto"
+    family = family or drawn_family
     is_rounded = device == "cuda" and options["precision"] in ("tf32", "bfloat16")
     calls = {"fit": 14, "sweep": 2, "train_step": 2, "backward": 3}
     if options.get("plan") in ("fused", "resident"):
@@ -143,7 +147,8 @@ def _network(dice, family, options, is_rounded, is_bytes):
     plan = options.get("plan")
     has_kinks = dice.chance(0.5 if is_rounded else 0.85)
     has_norms = dice.chance({"resident": 0.03, "fused": 0.15}.get(plan, 0.4))
-    dice = NetworkDice(dice.generator, family, has_kinks, has_norms)
+    kind = SpatialDice if family.is_spatial else NetworkDice
+    dice = kind(dice.generator, family, has_kinks, has_norms)
     while True:
         input_shape = dice.input_shape()
         layers = [dice.normalize(input_shape, 128, 70)] * is_bytes
@@ -203,7 +208,8 @@ def _examples(dice, network, rows, is_bytes):
     else:
         x = generator.standard_normal(shape, np.float32)
     if isinstance(network.loss.function, losses.CrossEntropy):
-        return x, generator.integers(network.output_shapes[0][0], size=rows)
+        classes, *sides = network.output_shapes[0]
+        return x, generator.integers(classes, size=(rows, *sides))
     y = generator.random((rows, *network.output_shapes[0]), np.float32)
     if isinstance(network.loss.function, losses.BinaryCrossEntropy):
         return x, dice.pick(y, y.round())

@@ -21,6 +21,7 @@ class Family:
     narrowest: int
     widest: int
     most_blocks: int
+    is_spatial: bool = False  # with the layers of `SpatialDice`
 
     @property
     def is_wide(self):
@@ -205,3 +206,40 @@ class NetworkDice(FreeDice):
             return losses.BinaryCrossEntropy(), [nn.Sigmoid()] * self.chance(0.4)
         smooth = losses.MSE(), losses.SumOfSquares(), losses.Huber(self.between(0.1, 2))
         return self.pick(*smooth, *[losses.MAE()] * self.has_kinks), []
+
+
+class SpatialDice(NetworkDice):
+    """Also groups, transposed convolutions, upsampling, and a label for each pixel."""
+
+    def channels(self):
+        return self.pick(super().channels(), self.pick(4, 8, 16) * self.pick(1, 2, 3, 4))
+
+    def linear(self, shape, width=None):
+        if len(shape) == 1 or width or self.chance(0.2):
+            return super().linear(shape, width)
+        return self.grouped(shape[0])
+
+    def trimmings(self, pools):
+        makers = super().trimmings(pools)
+        if self.chance(0.4):
+            makers.insert(0, self.normalize_groups)
+        return makers + [lambda shape: self.upsampling()] * self.chance(0.25 * pools)
+
+    def normalize_groups(self, shape):
+        """Of a few values, the variance is often so small that it blows up rounding."""
+        return self.group_norm(shape[0]) if math.prod(shape[1:]) > 8 else nn.Tanh()
+
+    def layers(self, input_shape, most_outputs):
+        if self.chance(0.3):
+            return super().layers(input_shape, most_outputs)
+        makers = self.blocks(2, pools=1)
+        makers += [lambda shape: nn.GlobalMaxPool2d()] * self.chance(0.3 * self.has_kinks)
+        return self.stack(
+            [*makers, lambda shape: self.linear(shape, self.size(2, 24))], input_shape
+        )
+
+    def head(self, shape):
+        if len(shape) == 1 or shape[0] == 1 or self.chance(0.3):
+            return super().head(shape)
+        weights = [self.between(0.2, 2) for _ in range(shape[0])] if self.chance(0.4) else None
+        return losses.CrossEntropy(label_smoothing=self.pick(0, 0.1), class_weights=weights), []

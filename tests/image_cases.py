@@ -1,5 +1,7 @@
 """Randomly drawn convolutional networks with their data, for every backend."""
 
+import dataclasses
+
 import numpy as np
 from cases import Case
 
@@ -66,6 +68,30 @@ class Dice:
 
     def norm(self):
         return nn.BatchNorm(eps=self.pick(1e-5, 1e-3), momentum=self.pick(0.1, 0.4))
+
+    def groups(self, channels):
+        divisors = [count for count in range(1, channels + 1) if channels % count == 0]
+        return self.pick(channels, divisors[1 % len(divisors)], self.pick(*divisors))
+
+    def grouped(self, channels):
+        """A convolution of either direction, for so many channels."""
+        groups, plain = self.groups(channels), self.convolution()
+        share = self.pick(*[channels // groups] * 3, 1, 2, max(1, plain.channels // groups), 8)
+        layer = dataclasses.replace(plain, channels=groups * share, groups=groups)
+        if self.pick(True, True, False):
+            return layer
+        extra = [
+            self.pick(0, max(pair) - 1) for pair in zip(plain.stride, plain.dilation, strict=True)
+        ]
+        return nn.ConvTranspose2d(**vars(layer), output_padding=extra)
+
+    def upsampling(self):
+        mode = self.pick("nearest", "bilinear")
+        aligns = mode == "bilinear" and self.pick(True, False)
+        return nn.Upsample(self.pair(1, 2, 2, 3), mode, align_corners=aligns)
+
+    def group_norm(self, channels):
+        return nn.GroupNorm(self.groups(channels), eps=self.pick(1e-3, 0.1))
 
 
 def draw(seed):

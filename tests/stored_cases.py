@@ -363,6 +363,25 @@ def use_field(path, device):
     return "float64", actual | {"loss": history.loss}
 
 
+def write_spatial(path):
+    layers = [
+        nn.Conv2d(4, 2, groups=2),
+        nn.GroupNorm(2),
+        nn.Upsample(2, "bilinear", align_corners=True),
+    ]
+    layers += [nn.ConvTranspose2d(6, 2, stride=2, output_padding=1, groups=2), nn.GlobalMaxPool2d()]
+    layers += [lambda x: x.reshape(-1, 2, 3), nn.Conv1d(3, 2)]
+    model = hl.Model(
+        layers, IMAGES.shape[1:], loss="cross_entropy", device="cpu", precision="float64"
+    )
+    model.save(path)
+
+
+def use_spatial(path, device):
+    model, masks = hl.load(path, device), np.stack([LABELS, LABELS[::-1]], axis=1)
+    return "float64", {"outputs": model.predict(IMAGES[:2]), **model.evaluate(IMAGES, masks)}
+
+
 def write_pickled_model(path):
     model = hl.Model([nn.Dense(2), np.sin], 3, device="cpu", precision="float64")
     model.fit(ROWS, ROWS[:, :2], epochs=1, batch_size=6)
@@ -403,6 +422,7 @@ FILES = IN_FORMAT_1 | {
     "model.pickle": (write_pickled_model, use_pickled_model),
     "pipeline.pickle": (write_pickled_pipeline, use_pickled_pipeline),
     "field.safetensors": (write_field, use_field),
+    "spatial.safetensors": (write_spatial, use_spatial),
     "search.checkpoint": (write_search_checkpoint, lambda *where: _search(*where, resume=True)),
     "table-regressor.pickle": (write_table_estimator, use_table_estimator),
 }

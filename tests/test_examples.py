@@ -106,6 +106,14 @@ def test_recommending_films(device, tmp_path):
         assert np.argwhere(np.all(picture == colour, axis=2)).std(axis=0).max() < 40
 
 
+def test_segmenting_shapes(device, tmp_path):
+    shortened = ("--side", 16, "--width", 8, "--images", 1024, "--epochs", 4)
+    output, picture = drawn("segment_shapes.py", device, tmp_path, shortened)
+    assert figure(output, "over union") > 0.85
+    _, true, found = np.vsplit(picture, 3)
+    assert np.all(true == found, axis=2).mean() > 0.95
+
+
 def test_solving_burgers(device, tmp_path):
     shortened = ("--points", 512, "--width", 16, "--adam-steps", 3000, "--lbfgs-steps", 300)
     output, picture = drawn("solve_burgers.py", device, tmp_path, shortened)

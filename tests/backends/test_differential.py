@@ -17,7 +17,7 @@ from support import assert_same_bits
 import hotloop as hl
 from hotloop._backends.cuda import emulation
 
-QUICK_DRAWS = {"cpu_seed": 9, "gpu_seed": 24}
+QUICK_DRAWS = {"cpu_seed": 9, "gpu_seed": 24, "spatial_cpu_seed": 2, "spatial_gpu_seed": 12}
 
 
 def pytest_generate_tests(metafunc):
@@ -128,16 +128,33 @@ def described(drawn):
 
 
 def test_cpu(cpu_seed, monkeypatch, augments_any_network):
-    with described(draws.draw(cpu_seed, "cpu")) as drawn:
+    check_on_cpu(draws.draw(cpu_seed, "cpu"), monkeypatch)
+
+
+def test_spatial_layers_on_cpu(spatial_cpu_seed, monkeypatch, augments_any_network):
+    check_on_cpu(draws.draw(spatial_cpu_seed, "cpu", draws.SPATIAL), monkeypatch)
+
+
+def check_on_cpu(drawn, monkeypatch):
+    with described(drawn):
         force_vectors(monkeypatch, drawn.hardware)
         check(drawn, "cpu")
 
 
 @pytest.mark.gpu
 def test_cuda(gpu_seed, monkeypatch, augments_any_network):
+    check_on_gpu(draws.draw(gpu_seed, "cuda"), monkeypatch)
+
+
+@pytest.mark.gpu
+def test_spatial_layers_on_cuda(spatial_gpu_seed, monkeypatch, augments_any_network):
+    check_on_gpu(draws.draw(spatial_gpu_seed, "cuda", draws.SPATIAL), monkeypatch)
+
+
+def check_on_gpu(drawn, monkeypatch):
     from hotloop._backends.cuda.driver import Gpu
 
-    with described(draws.draw(gpu_seed, "cuda")) as drawn:
+    with described(drawn):
         drawn.hardware = os.environ.get(emulation.VARIABLE) or drawn.hardware
         if drawn.hardware and not os.environ.get(emulation.VARIABLE):
             own = Gpu(0).limits

@@ -9,13 +9,19 @@ import contextlib
 import numpy as np
 import pytest
 from conftest import VECTORS, force_vectors
-from drawn_networks import Twin, draw, tensor
+from drawn_networks import SPATIAL, Twin, draw, tensor
 from rounding import assert_within_rounding
 from support import assert_close
 
 import hotloop as hl
 
-QUICK_DRAWS = {"seed": 40, "cpu_seed": 10, "gpu_seed": 30}
+QUICK_DRAWS = {
+    "seed": 40,
+    "cpu_seed": 10,
+    "gpu_seed": 30,
+    "spatial_seed": 12,
+    "spatial_cpu_seed": 2,
+}
 PLANS = ("resident", "fused", "layered")
 
 
@@ -25,8 +31,8 @@ def pytest_generate_tests(metafunc):
 
 
 @contextlib.contextmanager
-def described(seed):
-    drawn = draw(seed)
+def described(seed, style=None):
+    drawn = draw(seed, style)
     try:
         yield drawn
     except Exception as error:
@@ -115,6 +121,22 @@ def test_cpu_against_pytorch(cpu_seed, monkeypatch):
     with described(cpu_seed) as drawn:
         check_one_pass(drawn, drawn.model("cpu", threads=threads))
         check_training(drawn, drawn.model("cpu", threads=threads))
+
+
+def check_spatial(seed, device, **options):
+    with described(seed, SPATIAL) as drawn:
+        check_one_pass(drawn, drawn.model(device, **options))
+        check_training(drawn, drawn.model(device, **options))
+
+
+@pytest.mark.variants("reference", "cuda")
+def test_spatial_layers_against_pytorch(spatial_seed, device):
+    check_spatial(spatial_seed, device)
+
+
+def test_spatial_layers_on_cpu_against_pytorch(spatial_cpu_seed, monkeypatch):
+    force_vectors(monkeypatch, list(VECTORS)[spatial_cpu_seed % len(VECTORS)])
+    check_spatial(spatial_cpu_seed, "cpu", threads=1 + spatial_cpu_seed // 3 % 3)
 
 
 def test_cpu_in_float32(cpu_seed):

@@ -436,7 +436,7 @@ def tied():
 @pytest.mark.parametrize(
     ("modules", "message"),
     [
-        ([T.ReLU(), T.Sequential(T.Conv2d(4, 4, 1, groups=2))], "module 1.0, Conv2d, .* groups=2"),
+        ([T.ReLU(), T.Sequential(T.MaxPool2d(2, dilation=2))], "module 1.0, MaxPool2d, "),
         ([T.MaxPool2d(2, dilation=2)], r"dilation=\[2, 2\]"),
         ([T.BatchNorm2d(4, momentum=None)], "momentum"),
         ([T.Flatten(), T.Linear(60, 2)], "module 1, Linear, .*60"),
