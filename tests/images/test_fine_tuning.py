@@ -124,9 +124,12 @@ def test_a_resnet_is_the_same_as_a_model_a_pipeline_or_a_file(weights, folder, t
 def test_another_network_trains_on_and_gets_a_new_head_for_new_classes(folder, tmp_path):
     first = hl.train(folder, model="lenet", epochs=12, lr=1e-2, device="cpu")
     first.save(tmp_path / "first.safetensors")
-    kept = hl.train(folder, model=tmp_path / "first.safetensors", lr=0, epochs=1, device="cpu")
+    with pytest.warns(match="already trained"):
+        kept = hl.train(folder, model=tmp_path / "first.safetensors", lr=0, epochs=1, device="cpu")
     assert_same_bits(kept.model.weights(), first.model.weights())
-    other = hl.train((X, np.arange(40) % 4), model=first, lr=0, epochs=1, device="cpu")
+    other = hl.train(
+        (X, np.arange(40) % 4), model=first, lr=0, epochs=1, validation=0, device="cpu"
+    )
     assert other.classes == [0, 1, 2, 3] and first.classes == CLASSES
     assert_same_bits(*({"w": each.model.weights()["1.weight"]} for each in (first, other)))
 
@@ -135,6 +138,23 @@ def test_another_network_trains_on_and_gets_a_new_head_for_new_classes(folder, t
     assert hl.train(folder, model=own, lr=0.03, device="cpu").validation["accuracy"] == 1
     with pytest.raises(hl.InputError, match=r"nn.Normalize\(0, 255\)"):
         hl.train(folder, model=hl.Model(layers, (3, 16, 16), device="cpu"))
+
+
+def test_a_plain_regression_trains_on_in_its_own_units():
+    x = np.random.default_rng(0).normal(size=(100, 1))
+    model = hl.Model([nn.Dense(1)], 1, device="cpu")
+    model.set_weights({"0.weight": [[70]], "0.bias": [500]})
+    assert hl.train((x, 70 * x + 500), model=model, epochs=1, device="cpu").validation["r2"] > 0.999
+
+
+def test_a_users_frozen_layers_stay_and_patience_gets_rows_to_watch(weights, tmp_path):
+    for part in ("train", "test"):
+        write_classes(tmp_path / part, 10)
+    start = hl.pretrained(weights, 2, device="cpu").freeze("layer4.0.*")
+    pipeline = hl.train(tmp_path, model=start, patience=1, **QUICK)
+    trained, before = pipeline.model.weights(), drawn_weights()
+    moved = [(trained[n] != before[n]).any() for n in (f"layer4.{i}.conv1.weight" for i in "01")]
+    assert moved == [False, True] and 1 < len(pipeline.history.val_loss) <= 20
 
 
 def test_a_stopped_run_goes_on_to_the_same_bits(weights, folder, tmp_path, monkeypatch):
@@ -169,6 +189,9 @@ def test_a_head_alone_is_kept_in_its_checkpoint_and_exports(weights, folder, tmp
 def test_what_cannot_be_fine_tuned_is_refused(weights, folder):
     for data, options, message in (
         (folder, {"model": weights, "effort": 5}, "effort, in fine-tuning"),
+        (folder, {"folds": 2}, "--folds is for the ensemble"),
+        (folder, {"class_weight": "balanced"}, "--class-weight is for a table"),
+        ((list(X), Y), {"effort": 2}, "this is neither"),
         (folder, {"effort": 2}, "this is neither"),
         ((X[..., :2], Y), {"model": weights}, "have 2 channels"),
         ({"a": Y, "y": Y}, {"model": weights}, "is a table"),
@@ -189,6 +212,22 @@ def test_the_head_is_calibrated_and_near_the_best_possible(rows):
     accuracy = np.mean((chances > 0.5) == y[rows:])
     assert accuracy > (0.96 if rows > 40 else 0.87)  # at best 0.967
     assert abs(np.maximum(chances, 1 - chances).mean() - accuracy) < (0.01 if rows > 40 else 0.06)
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_a_head_on_a_few_rows_of_noise_is_not_confident(copies):
+    x, y = np.random.default_rng(0).normal(size=(1020, 512)), np.arange(20) % 2
+    weight, bias = solved_head(x[:20].repeat(copies, 0), y.repeat(copies), 2)
+    assert np.abs((x[20:] @ weight.T + bias) @ [1, -1]).mean() < 0.5
+
+
+def test_the_head_finds_rare_classes_among_thousands_of_rows():
+    generator = np.random.default_rng(0)
+    centres, y = generator.normal(size=(30, 64)), np.repeat(np.arange(30), [500] * 10 + [4] * 20)
+    weight, bias = solved_head(centres[y] + generator.normal(size=(len(y), 64)), y, 30)
+    rare = np.arange(1000) % 20 + 10
+    x = centres[rare] + generator.normal(size=(1000, 64))
+    assert np.mean((x @ weight.T + bias).argmax(axis=1) == rare) > 0.8
 
 
 def test_the_head_of_features_that_say_nothing_gives_the_classes_shares():

@@ -41,6 +41,13 @@ def decided(x, y=LABELS, model=None, **options):
         (noise(32, 32, 3), {"model": "mlp"}, ("mlp", ())),
         (noise(32, 32, 3), {"y": np.linspace(0, 1, 200)}, ("cifar", ())),
         (noise(16, 16), {}, ("lenet", ())),
+        (noise(30, 30, dtype=float).cumsum(axis=1) / 7, {}, ("mlp", ())),
+        (
+            noise(30, 30, dtype=float).cumsum(axis=1).cumsum(axis=2) / 7,
+            {"augment": []},
+            ("lenet", ()),
+        ),
+        (noise(1, 22, 200, dtype=float), {}, ("mlp", ())),
         (noise(8, 8), {}, ("mlp", ())),
         (noise(50, 20, dtype=float), {}, ("mlp", ())),
         (noise(28, 28), {"y": noise(28, 28, dtype=float) / 255}, ("mlp", ())),

@@ -118,6 +118,7 @@ def train(
             _class_weight(class_weight),
             threads,
             SearchOptions(effort, folds, metric, client),
+            patience,
         ).resuming(files.checkpoint if resume else None)
         training = recipe.prepare(data, held_out, keeps_table=bool(report))
         pipeline = training.pipeline

@@ -1,6 +1,5 @@
 """Every decision between arrays or small images and a network that trains from scratch."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,12 +15,11 @@ from hotloop._images.read.pixel_format import WHITE, PixelFormat
 from hotloop._images.train import defaults
 from hotloop._model import arrays
 from hotloop._model.arrays import Array
-from hotloop._model.augmentation import checked_augmentations
 from hotloop._model.comparison import RowShape
-from hotloop._model.model import learner_of
 from hotloop._pipeline.architecture import Architecture, lacks_ids
 from hotloop._pipeline.encoder import largest_bytes
 from hotloop._pipeline.holdout import split_dataset
+from hotloop._pipeline.image_steps import augmentations, decoded, labels_of, reading_notes
 from hotloop._pipeline.network_recipe import USUAL, Classes, NetworkRecipe, output_count
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.presets import preset
@@ -48,7 +46,10 @@ def prepare_from_scratch(
         architecture, usual = preset(name), USUAL if is_plain else usual
     are_images = dataset.holds_pixels or architecture.takes_images or bool(recipe.augment)
     if not isinstance(dataset.main, Images):
-        whole = arranged(whole, architecture, recipe.image_size, are_images)
+        name, size = architecture.name, recipe.image_size
+        wanted_by = "augmentation" if are_images else "an image size" * bool(size)
+        wanted_by = name if architecture.takes_images else wanted_by
+        whole = inputs.as_model_rows(whole, name, architecture.input_shape, size, wanted_by)
     rows, held_out, test = split_dataset(
         dataset, whole, validation, recipe.seed, bool(classes), recipe.as_format_1
     )
@@ -59,7 +60,7 @@ def prepare_from_scratch(
         if not architecture.takes_ids:
             pixels = Pixels.of(x, format, are_images, may_stretch=not recipe.as_format_1)
             are_pixels = dataset.holds_pixels or bool(pixels and pixels.span)
-            scaling = scaling_layers(x, are_pixels, are_images)
+            scaling = _scaling_layers(x, are_pixels, are_images)
         layers = [*scaling, *architecture.layers(x.shape[1:], output_count(some, classes))]
         encoder = recipe.encoder(some, classes, not (scaling or architecture.takes_ids))
         model = recipe.model(layers, x.shape[1:], classes, optimizer)
@@ -83,35 +84,6 @@ def prepare_from_scratch(
     )
 
 
-def decoded(pipeline: Pipeline, data: Part | Images | None) -> Part | None:
-    if data is None:
-        return None
-    part = pipeline._decoded(data)
-    pipeline._encode(part)  # a fault in it must show before the training, not after
-    return part
-
-
-def labels_of(pipeline: Pipeline, rows: Part) -> Array | None:
-    return pipeline._targets(rows) if pipeline.classes else None
-
-
-def augmentations(pipeline: Pipeline, rows: Part, wanted: Sequence[str] | None) -> tuple[str, ...]:
-    if wanted and sum(size > 1 for size in rows.targets.shape[1:]) > 1:
-        raise InputError(
-            "augment moves the images but not their targets, and those of shape "
-            f"{rows.targets.shape[1:]} may hold positions; leave augment out, and add flipped "
-            "or cropped copies to the data"
-        )
-    objective = learner_of(pipeline.model).network.objective()
-    return checked_augmentations(() if wanted is None else wanted, objective)
-
-
-def reading_notes(pipeline: Pipeline) -> list[str]:
-    """Of one that was trained on image files."""
-    assert pipeline._encoder.pixels
-    return files.describe(pipeline._encoder.pixels, pipeline.model.input_shape)
-
-
 def _picture_shape(whole: Part, holds_pixels: bool, recipe: NetworkRecipe) -> RowShape | None:
     """None unless its rows are images that a convolutional network can sum up."""
     if holds_pixels:
@@ -128,7 +100,7 @@ def _training_rows(
         return part, None
     images, size = part.with_targets(), recipe.image_size
     if not (architecture and (stated := architecture.input_shape)):
-        return inputs.decoded_for_training(images, size, recipe.as_format_1)
+        return inputs.decoded_small(images, size, recipe.as_format_1)
     if len(stated) != 3 or stated[0] not in inputs.FILE_CHANNELS:
         raise InputError(
             f"{architecture.name} has the input_shape {list(stated)}, but image files need "
@@ -138,33 +110,7 @@ def _training_rows(
     return files.decode_for_training(images, shape, recipe.as_format_1)
 
 
-def arranged(
-    part: Part, architecture: Architecture, size: tuple[int, int] | None, are_images: bool
-) -> Part:
-    """Arrays in the shape that the model will take. They are never resized."""
-    shape: RowShape = as_rows(part.x).shape[1:]
-    if architecture.input_shape:
-        shape = architecture.input_shape
-    elif are_images or size:
-        wanted_by = "augmentation" if are_images else "an image size"
-        shape = inputs.shape_of_arrays(
-            part, architecture.name if architecture.takes_images else wanted_by
-        )
-    x = inputs.arranged(as_rows(part.x), shape)
-    if x.shape[1:] != shape:
-        raise InputError(
-            f"{architecture.name} has the input_shape {list(shape)}, "
-            f"but the rows of {part.name} have shape {x.shape[1:]}"
-        )
-    if size and size != shape[1:]:
-        raise InputError(
-            f"only image files are resized, and {part.name} holds arrays of shape {shape}; "
-            "leave the image size out"
-        )
-    return Part(part.name, x, part.y)
-
-
-def scaling_layers(x: Array, are_pixels: bool, are_images: bool) -> list[nn.Layer]:
+def _scaling_layers(x: Array, are_pixels: bool, are_images: bool) -> list[nn.Layer]:
     """The model's first layer, or none where it is the encoder that scales."""
     if are_pixels:
         return [nn.Normalize(0, WHITE)]

@@ -8,6 +8,7 @@ import numpy as np
 
 from hotloop import nn
 from hotloop._data.dataset import Dataset, Part
+from hotloop._data.scaling import Scaling
 from hotloop._errors import InputError
 from hotloop._images.encode.inputs import decoded_for_model
 from hotloop._images.encode.pixels import Pixels
@@ -18,12 +19,13 @@ from hotloop._images.read.pixel_format import USUAL, WHITE
 from hotloop._model import model_file
 from hotloop._model.examples import scalings_of
 from hotloop._model.model import Model, learner_of
-from hotloop._pipeline import array_recipe
+from hotloop._pipeline import image_steps
 from hotloop._pipeline.encoder import ArrayEncoder
 from hotloop._pipeline.holdout import split_dataset
 from hotloop._pipeline.network_recipe import Classes, NetworkRecipe, output_count
 from hotloop._pipeline.pipeline import Pipeline, load
 from hotloop._pipeline.training import Training
+from hotloop._terminal import warn
 
 
 class Start(NamedTuple):
@@ -32,8 +34,11 @@ class Start(NamedTuple):
     encoder: ArrayEncoder | None  # of a pipeline
 
 
-def start_from(given: Any) -> Start | Pretrained | None:
-    """None if it is no model of hotloop's. A ResNet is fine-tuned as one from the hub is."""
+def start_from(given: Any, is_split: bool) -> Start | Pretrained | None:
+    """None if it is no model of hotloop's. A ResNet is fine-tuned as one from the hub is.
+
+    The data `is_split` unless the user has given rows to validate on, or wants none.
+    """
     name = "your model"
     if isinstance(given, str | os.PathLike) and model_file.read_header(given):
         name, given = str(given), load(given, "reference")
@@ -45,6 +50,11 @@ def start_from(given: Any) -> Start | Pretrained | None:
         start = Start(name, given, None)
     else:
         return None
+    if is_split and (start.encoder or learner_of(start.model).step):
+        warn(
+            f"{name} is already trained. If that was on any of these rows, it may now be validated "
+            "on them, and score too well; give others with --validation (validation=)"
+        )
     pixels = start.encoder and start.encoder.pixels
     crop = pixels.format.crop if pixels and pixels.format else None
     return pretrained_in(start.model, name, crop) or start
@@ -78,6 +88,8 @@ def prepare_continued(
     )
     if keeps_head and start.encoder:
         encoder = start.encoder
+    elif keeps_head and not classes:  # a plain model answers in the targets' own units
+        encoder = replace(encoder, target_scaling=Scaling((0.0,) * outputs, (1.0,) * outputs))
     layers, weights = (
         (network.tree.root, start.model.weights()) if keeps_head else _new_head(start, outputs)
     )
@@ -90,11 +102,11 @@ def prepare_continued(
     return Training(
         pipeline,
         rows,
-        array_recipe.decoded(pipeline, held_out),
+        image_steps.decoded(pipeline, held_out),
         *recipe.length(len(rows.x)),
         start.name if keeps_head else f"{start.name} with a new last layer",
-        augment=array_recipe.augmentations(pipeline, rows, recipe.augment),
-        test=array_recipe.decoded(pipeline, test),
+        augment=image_steps.augmentations(pipeline, rows, recipe.augment),
+        test=image_steps.decoded(pipeline, test),
     )
 
 

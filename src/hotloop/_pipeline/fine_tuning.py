@@ -28,8 +28,7 @@ from hotloop._model.model import learner_of
 from hotloop._model.overwriting import FileStatus, identify, unfinished_beside
 from hotloop._model.progress import CountingBar, is_wanted
 from hotloop._model.scores import History
-from hotloop._pipeline import array_recipe
-from hotloop._pipeline.architecture import Architecture
+from hotloop._pipeline import image_steps
 from hotloop._pipeline.holdout import split_dataset
 from hotloop._pipeline.network_recipe import Classes, NetworkRecipe, output_count
 from hotloop._pipeline.pipeline import Pipeline
@@ -54,11 +53,11 @@ def prepare_fine_tuning(
         effort = checks.integer("effort, in fine-tuning,", effort, high=len(defaults.DEPTHS))
     whole, format = _training_rows(dataset.main, source, recipe.image_size)
     rows, held_out, test = split_dataset(
-        dataset, whole, validation, recipe.seed, bool(classes), False, chooses_epoch=False
+        dataset, whole, validation, recipe.seed, bool(classes), False, bool(recipe.patience)
     )
     count, usual = len(rows.x), defaults.FINE_TUNING
     given = recipe.epochs, recipe.batch_size, recipe.lr, recipe.schedule, recipe.augment or None
-    wants_epochs = any(each is not None for each in given)
+    wants_epochs = any(each is not None for each in (*given, recipe.patience))
     effort = effort or defaults.usual_effort(on_gpu, wants_epochs, count, len(classes or ()))
     epochs, batch_size = recipe.length(count, usual)
 
@@ -69,22 +68,22 @@ def prepare_fine_tuning(
     optimizer = recipe.optimizer(count, usual) if has_epochs else _STATELESS
     model = recipe.model(network, rows.x.shape[1:], classes, optimizer)
     model.set_weights(source.weights_for(learner_of(model).network, with_head=False))
-    model.freeze(*defaults.DEPTHS[effort - 1].frozen)
+    model.freeze(*defaults.DEPTHS[effort - 1].frozen, *source.frozen)
     pipeline = Pipeline._of(replace(recipe.encoder(rows, classes), pixels=pixels), model)
 
     if augment is None and has_epochs:
-        labels = array_recipe.labels_of(pipeline, rows)
+        labels = image_steps.labels_of(pipeline, rows)
         augment = defaults.fitting_augmentations(rows.x, labels, are_large=True)
     return FineTuning(
         pipeline,
         rows,
-        array_recipe.decoded(pipeline, held_out),
+        image_steps.decoded(pipeline, held_out),
         epochs if has_epochs else 0,
         batch_size,
         source.name,
-        augment=array_recipe.augmentations(pipeline, rows, augment),
-        notes=array_recipe.reading_notes(pipeline) if format else [],
-        test=array_recipe.decoded(pipeline, test),
+        augment=image_steps.augmentations(pipeline, rows, augment),
+        notes=image_steps.reading_notes(pipeline) if format else [],
+        test=image_steps.decoded(pipeline, test),
         keeps_best_epoch=False,
         effort=effort,
     )
@@ -98,8 +97,7 @@ def _training_rows(
         shape = (3, *(size or defaults.size_for(inputs.rough_size(images), wanted.size)))
         return files.decode_for_training(images, shape, False, wanted.crop)
     arrays.require_finite(part.name, part.x)
-    architecture = Architecture(source.name, lambda shape, outputs: [], takes_images=True)
-    part = array_recipe.arranged(part, architecture, size, are_images=True)
+    part = inputs.as_model_rows(part, source.name, None, size, source.name)
     if part.x.shape[1] not in inputs.FILE_CHANNELS:
         raise InputError(
             f"{source.name} is for grey or colour images, and those in {part.name} have "
@@ -134,8 +132,8 @@ class FineTuning(Training):
         resume: bool = False,
     ) -> Pipeline:
         began, scores = time.perf_counter(), {}
-        files = (checkpoint, unfinished_beside(checkpoint)) if checkpoint and resume else ()
-        if not self.epochs or all(identify(each) is FileStatus.NOTHING for each in files):
+        kept = (checkpoint, unfinished_beside(checkpoint)) if checkpoint and resume else ()
+        if not self.epochs or all(identify(each) is FileStatus.NOTHING for each in kept):
             scores = self._solve_head(is_wanted(progress))
         pipeline = super().run(progress if self.epochs else False, patience, checkpoint, resume)
         if self.epochs:

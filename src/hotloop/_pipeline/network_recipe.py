@@ -28,6 +28,7 @@ class NetworkRecipe:
     batch_size: int | None
     lr: float | None
     schedule: str | None
+    patience: int | None
     augment: Sequence[str] | None
     image_size: tuple[int, int] | None
     where: Where

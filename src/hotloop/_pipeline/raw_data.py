@@ -35,7 +35,8 @@ def may_be_table(data: Any) -> bool:
             return not (path.exists() and holds_other_data(path))
     x = data[0] if isinstance(data, tuple) and len(data) == 2 else None
     if isinstance(x, list | tuple) and x:
-        return not (_is_image(x[0]) or (_is_path(x[0]) and Path(x[0]).suffix[1:].isalpha()))
+        is_file = _is_path(x[0]) and Path(x[0]).suffix[1:].isalpha()
+        return not (is_file or _is_image(x[0]) or getattr(x[0], "ndim", 0) >= 2)
     return getattr(x, "ndim", 0) <= 2
 
 

@@ -64,6 +64,7 @@ class Recipe:
     class_weight: Any = None
     threads: int | None = None
     search: SearchOptions | None = None  # None where a table gets one network, as in a sweep
+    patience: int | None = None
     as_format_1: bool = False
     defaults_for: str | None = None  # the kind of device on which a resumed run began
 
@@ -83,11 +84,13 @@ class Recipe:
 
     def prepare(self, data: Any, validation: Any, keeps_table: bool = False) -> Training:
         """With `keeps_table`, the result has a table's `source`."""
-        recipe, network = self._network_recipe(), self._network()
+        recipe, network = self._network_recipe(), self._network(validation)
         if self.task is not None:
             checks.choice("task", self.task, TASKS)
         search = self.search or SearchOptions()
         effort = None if may_be_table(data) else search.effort  # then it is for fine-tuning
+        if not may_be_table(data):
+            _refuse_options_for_tables(search, self.class_weight)
         search = search if effort is None else replace(search, effort=None)
         if network:
             search.refuse(f"--model names one network, {network.name}")
@@ -116,6 +119,7 @@ class Recipe:
             self.batch_size,
             self.lr,
             self.schedule,
+            self.patience,
             self.augment,
             inputs.checked_size(self.image_size),
             Where(self.device, self.threads),
@@ -124,7 +128,7 @@ class Recipe:
             self.as_format_1,
         )
 
-    def _network(self) -> Architecture | Pretrained | Start | None:
+    def _network(self, validation: Any) -> Architecture | Pretrained | Start | None:
         if (given := self.model) is None:
             return None
         if is_named := isinstance(given, str | os.PathLike):
@@ -134,7 +138,7 @@ class Recipe:
                 return preset(str(given))
         if self.search is None:
             raise InputError(f"a sweep trains from scratch, and cannot start from {given}")
-        if start := start_from(given):
+        if start := start_from(given, is_split=is_fraction(validation) and validation != 0):
             return start
         if not is_named:
             raise InputError(
@@ -172,7 +176,10 @@ class Recipe:
             training = prepare_continued(*how, network, validation)
         else:
             training = prepare_from_scratch(*how, network, validation, on_gpu, not self.search)
-        training.marks[DEFAULTS_FOR] = kind
+        if self.model is None and len(training.pipeline.model.input_shape) == 3:
+            training.marks[DEFAULTS_FOR] = kind
+            if not (dataset.holds_pixels or training.model_name == "mlp"):
+                training.notes.append("They are taken as images; for other data, pass --model mlp.")
         return training
 
     def _on_table(
@@ -233,6 +240,12 @@ class Recipe:
             weights=whole.weights_of(trained, self.class_weight),
             held_out_weights=held_out_weights,
         )
+
+
+def _refuse_options_for_tables(search: SearchOptions, class_weight: Any) -> None:
+    replace(search, effort=None).refuse("this is no table")
+    if class_weight is not None:
+        raise InputError("--class-weight is for a table, and this is none")
 
 
 def _classes(part: Part | Images, task: str | None) -> tuple[Any, ...] | None:

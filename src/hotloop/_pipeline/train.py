@@ -103,6 +103,7 @@ def train(
         class_weight,
         threads,
         SearchOptions(effort, folds, metric, executor),
+        patience,
     ).resuming(checkpoint if resume else None)
     training = recipe.prepare(data, validation, keeps_table=report is not None)
     if is_wanted(progress):

@@ -21,6 +21,9 @@ LONGEST_SMALL_SIDE = 64
 _LONGEST_SIDE = 2048  # in colour, the most that a row can hold
 FILE_CHANNELS = (1, 3)
 _MOST_TRAILING_CHANNELS = 4
+_MOST_ASPECT = 4
+_SAMPLED_VALUES = 1 << 20
+_LEAST_CORRELATION = 0.3  # of neighbouring pixels
 
 
 def checked_size(size: Any) -> tuple[int, int] | None:
@@ -32,10 +35,10 @@ def checked_size(size: Any) -> tuple[int, int] | None:
     return height, width
 
 
-def decoded_for_training(
+def decoded_small(
     images: Images, size: tuple[int, int] | None, as_format_1: bool
 ) -> tuple[Part, PixelFormat]:
-    """In grey if they all are."""
+    """For training from scratch: in grey if they all are."""
     shape = (3, *(size or images.usual_size(LONGEST_SMALL_SIDE)))
     part, format = decode_for_training(images, shape, as_format_1)
     if not all((image == image[0]).all() for image in part.x):
@@ -51,16 +54,29 @@ def rough_size(images: Images) -> tuple[int, int]:
 
 
 def are_pictures(x: Array, y: Array) -> bool:
-    """By their shape and type, if their targets are no images too.
-
-    A matrix of floats that is not square is more often a series.
-    """
+    """By their shape and their values, if their targets are no images too."""
     row = x.shape[1:]
     if sum(size > 1 for size in y.shape[1:]) > 1 or math.prod(y.shape[1:]) >= math.prod(row[-2:]):
         return False
-    if len(row) == 2:
-        return x.dtype == np.uint8 or row[0] == row[1]
-    return len(row) == 3 and min(row[0], row[2]) <= _MOST_TRAILING_CHANNELS
+    if len(row) == 2 and x.dtype != np.uint8 and row[0] != row[1]:  # more often a series
+        return False
+    if len(row) != 2 and (len(row) != 3 or min(row[0], row[2]) > _MOST_TRAILING_CHANNELS):
+        return False
+    rows = np.linspace(0, len(x) - 1, min(len(x), 2 + _SAMPLED_VALUES // x[0].size)).astype(np.intp)
+    sample = arranged(x[rows], shape_of_arrays(Part("x", x, None), "")).astype(np.float64)
+    if min(sample.shape[2:]) < 2 or max(sample.shape[2:]) > _MOST_ASPECT * min(sample.shape[2:]):
+        return False
+    are_bytes = sample.min() >= 0 and sample.max() <= WHITE and not (sample % 1).any()
+    return bool(are_bytes or 0 <= sample.min() <= sample.max() <= 1 or _are_smooth(sample))
+
+
+def _are_smooth(images: Array) -> bool:
+    """Both down and across, where a series of several quantities is so only in time."""
+    deviations = images - images.mean(axis=0)
+    deviations /= np.maximum(deviations.std(axis=0), 1e-30)
+    down = np.mean(deviations[:, :, 1:] * deviations[:, :, :-1])
+    across = np.mean(deviations[..., 1:] * deviations[..., :-1])
+    return bool(min(down, across) > _LEAST_CORRELATION)
 
 
 def shape_of_arrays(part: Part, wanted_by: str) -> RowShape:
@@ -85,6 +101,29 @@ def arranged(x: Array, shape: RowShape) -> Array:
     if len(shape) == 3 and x.shape[1:] == (*shape[1:], shape[0]) != shape:
         return np.moveaxis(x, -1, 1)
     return x
+
+
+def as_model_rows(
+    part: Part, name: str, stated: RowShape | None, size: tuple[int, int] | None, wanted_by: str
+) -> Part:
+    """Arrays in the shape that the model `name` will take. They are never resized.
+
+    Unless its shape is `stated`, they are images if that is `wanted_by` anything.
+    """
+    rows = part.x[:, None] if part.x.ndim == 1 else part.x
+    shape = stated or (shape_of_arrays(part, wanted_by) if wanted_by else rows.shape[1:])
+    x = arranged(rows, shape)
+    if x.shape[1:] != shape:
+        raise InputError(
+            f"{name} has the input_shape {list(shape)}, "
+            f"but the rows of {part.name} have shape {x.shape[1:]}"
+        )
+    if size and size != shape[1:]:
+        raise InputError(
+            f"only image files are resized, and {part.name} holds arrays of shape {shape}; "
+            "leave the image size out"
+        )
+    return Part(part.name, x, part.y)
 
 
 def to_unit_range(x: Array) -> nn.Normalize:

@@ -43,6 +43,7 @@ class Pretrained:
     layout: Layout
     weights: Arrays
     preparation: Preparation
+    frozen: tuple[str, ...] = ()  # by its user
 
     @property
     def outputs(self) -> int | None:

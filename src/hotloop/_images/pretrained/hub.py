@@ -45,7 +45,7 @@ def hub_file(repository: str, name: str) -> Path:
     except errors.OfflineModeIsEnabled:
         cause = "HF_HUB_OFFLINE is set, and it is not in the cache"
     except errors.RepositoryNotFoundError:
-        cause = "the hub has no such model, or it needs a token"
+        cause = "it has no such model, or that needs a token, and nor is there such a local file"
     except errors.RemoteEntryNotFoundError:
         cause = f"it has no {name}, as timm's checkpoints do"
     except Exception as error:  # the hub's client lets its HTTP library's errors through

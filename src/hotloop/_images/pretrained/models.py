@@ -65,4 +65,6 @@ def pretrained_in(model: Model, name: str, crop: float | None) -> Pretrained | N
     if crop and normalize and np.size(normalize.std) == 3:  # of 8-bit files
         mean, std = (tuple(np.divide(each, WHITE)) for each in (normalize.mean, normalize.std))
         preparation = Preparation(shape[1:], crop, mean, std)
-    return Pretrained(name, layout, model.weights(), preparation)
+    # What is frozen in a pipeline's own network is only the effort that it was trained with.
+    frozen = () if normalize else (n for n in model.frozen if not n.startswith(f"{HEAD}."))
+    return Pretrained(name, layout, model.weights(), preparation, tuple(frozen))

@@ -9,7 +9,6 @@ from hotloop._images.train.symmetry import mirrors_keep_classes
 from hotloop._model.arrays import Array
 from hotloop._model.comparison import RowShape
 
-_SHORTEST_PHOTOGRAPH_SIDE = 16
 _LARGEST_SIDE_FOR_LENET = 32
 _SHORTEST_SHIFTED_SIDE = 24
 _MOST_CROPPED_ASPECT = 1.6
@@ -52,7 +51,7 @@ DEPTHS = (  # by effort
 
 
 def are_photographs(size: RowShape) -> bool:
-    return max(size) > LONGEST_SMALL_SIDE and min(size) >= _SHORTEST_PHOTOGRAPH_SIDE
+    return max(size) > LONGEST_SMALL_SIDE
 
 
 def pretrained_name(on_gpu: bool) -> str:

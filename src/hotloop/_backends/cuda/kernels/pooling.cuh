@@ -1,7 +1,7 @@
 // Poolings and their gradients, as producers for row_loop.cuh.
 //
 // A gradient's thread owns a pixel and visits the windows that cover it, so overlapping windows
-// need no atomics. A tap outside the image loads the nearest pixel and ignores it: without
+// need no atomics. A tap outside the image loads the nearest pixel: without
 // branches, all of a window's loads are in flight together.
 #pragma once
 
