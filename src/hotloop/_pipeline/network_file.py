@@ -22,7 +22,10 @@ from hotloop.nn._sequential import MOST_LAYERS, MOST_RESIDUAL_NESTING
 MOST_BYTES = 256 << 10
 _SIZES = ("units", "channels")  # which may be "outputs"
 _BRANCHES = ("body", "shortcut")
-_FOR_IMAGES = ("Conv2d", "MaxPool2d", "AvgPool2d", "GlobalAvgPool2d")
+_FOR_IMAGES = (
+    *("Conv2d", "ConvTranspose2d", "MaxPool2d", "AvgPool2d"),
+    *("GlobalAvgPool2d", "GlobalMaxPool2d", "Upsample"),
+)
 
 
 def is_network_file(model: object) -> bool:
