@@ -70,7 +70,7 @@ class Draw:
 
 
 def draw(seed, device, family=None):
-    """For "cpu" or "cuda", and any family unless one is given. It does not depend on the machine."""
+    """For "cpu" or "cuda", and of any family by default. It does not depend on the machine."""
     dice = _dice(seed, device)
     drawn_family, options, hardware = (_gpu_setting if device == "cuda" else _cpu_setting)(dice)
     if family and "plan" in options:

@@ -6,73 +6,81 @@ those are its outputs and its input's channels, and for the input gradient the o
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
-from hotloop._backends.cpu.code import INT64, Code, Pointer, Value
+from hotloop._backends.cpu.code import INT32, Code, Pointer, Value
 from hotloop._backends.cpu.convolution import outputs_inside
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.pointwise import Pointwise
 from hotloop._backends.cpu.sums import RunningSum, accumulates, write_or_add
-from hotloop._backends.cpu.windows import each_position, source_offset
+from hotloop._backends.cpu.windows import Position, each_position, source_offset
 
 
 @dataclass(frozen=True)
-class Reader:
-    """How a vector gets a source channel for each lane.
+class Tile:
+    """Sums of `height` rows by so many `vectors` of columns, in registers.
 
-    Its lanes lie in one group ("repeat"), in two ("pair"), or in any ("gather"). Or it holds whole
-    groups of `sizes` = (share, depth), whose channels are one load and a "shuffle".
+    If a vector holds whole groups, `shuffled` is their (share, depth): one load and a shuffle then
+    give each lane a channel of its own group. Otherwise each group that the columns reach has a
+    pass of its own, in which all lanes read its channels and only its own keep their sums.
     """
 
-    access: Literal["repeat", "pair", "shuffle", "gather"]
-    sizes: tuple[int, int] = (1, 1)
+    height: int
+    vectors: int
+    shuffled: tuple[int, int] | None
+    is_long: bool
 
-    @staticmethod
-    def suited_to(share: int, depth: int, lanes: int) -> "Reader":
-        if share % lanes == 0:
-            return Reader("repeat")
-        if lanes % share == 0 and share % depth == 0:
-            return Reader("shuffle", (share, depth))
-        return Reader("pair" if share > lanes else "gather")
+    def each_pass(self, code: Code, column: Value, totals: Pointer) -> Iterator["Pass"]:
+        """Afterwards `totals` has the sums, as [row][vector]."""
+        if self.shuffled:
+            yield (only := Pass(code, self, column, None))
+            only.store(totals)
+            return
+        share = code.argument("share")
+        end = code.intrinsic("smin", column + self.vectors * code.lanes, code.argument("width"))
+        with code.loop(column // share, (end + share - 1) // share) as group:
+            yield (one := Pass(code, self, column, group))
+            one.store(totals)
 
-    @property
-    def unrolled_depth(self) -> int | None:
-        return self.sizes[1] if self.access == "shuffle" else None
+    def new_totals(self, code: Code) -> Pointer:
+        """A column in the padding may keep what it had, so it needs some value."""
+        totals = code.stack(code.real, size := self.height * self.vectors * code.lanes)
+        with code.loop(0, size, code.lanes) as offset:
+            totals[offset] = code.real_vector(0)
+        return totals
 
 
-class Lanes:
-    """The vector of the result at `column`. Lanes in the padding read what the last column does."""
+class Pass:
+    def __init__(self, code: Code, tile: Tile, column: Value, group: Value | None) -> None:
+        self._code, self._shuffled, self._group = code, tile.shuffled, group
+        self.columns = [column + index * code.lanes for index in range(tile.vectors)]
+        self.sums = [
+            [RunningSum(code, tile.is_long) for _ in self.columns] for _ in range(tile.height)
+        ]
 
-    def __init__(self, code: Code, reader: Reader, column: Value) -> None:
-        self._code, self._reader = code, reader
-        share, depth = code.argument("share"), code.argument("depth")
-        last = code.argument("width") - 1
-        columns = code.columns(column).cast("zext", INT64)
-        if reader.access == "shuffle":
-            own = code.intrinsic("smin", column, last // code.lanes * code.lanes)
-            self._first = own // reader.sizes[0] * reader.sizes[1]
-        elif reader.access == "gather":
-            self._offsets = code.intrinsic("smin", columns, last) // share * depth
-        else:
-            group = code.intrinsic("smin", column, last) // share
-            self._first = group * depth
-            self._second = code.intrinsic("smin", group + 1, last // share) * depth
-            self._is_first = columns < (group + 1) * share
+    def read(self, pixel: Pointer, channel: Value | int) -> list[Value]:
+        """For each vector, that channel of its groups. For a shuffle, `channel` is a number."""
+        code, lanes = self._code, self._code.lanes
+        if self._group is not None:
+            value = pixel[self._group * code.argument("depth") + channel].spread(lanes)
+            return [value] * len(self.columns)
+        assert self._shuffled and isinstance(channel, int)
+        share, depth = self._shuffled
+        last = (code.argument("width") - 1) // lanes * lanes  # which the padding reads too
+        firsts = (code.intrinsic("smin", column, last) // share * depth for column in self.columns)
+        loads = (pixel.vector(first, lanes // share * depth) for first in firsts)
+        picks = [lane // share * depth + channel for lane in range(lanes)]
+        return [values.shuffle(values, picks) for values in loads]
 
-    def read(self, pixel: Pointer, index: Value | int) -> Value:
-        """Channel `index` of each lane's group. For a shuffle, that is a number."""
-        code, access = self._code, self._reader.access
-        if access == "shuffle":
-            assert isinstance(index, int)
-            share, depth = self._reader.sizes
-            values = pixel.vector(self._first, code.lanes // share * depth)
-            return values.shuffle(values, [i // share * depth + index for i in range(code.lanes)])
-        if access == "gather":
-            return (pixel + index).gathered(self._offsets, self._offsets >= 0)
-        first = pixel[self._first + index].spread(code.lanes)
-        if access == "repeat":
-            return first
-        return code.where(self._is_first, first, pixel[self._second + index])
+    def store(self, totals: Pointer) -> None:
+        """Groups go in order, so a later one overwrites the lanes that are its own."""
+        code = self._code
+        for row, sums in enumerate(self.sums):
+            for index, (column, total) in enumerate(zip(self.columns, sums, strict=True)):
+                offset, value = (row * len(sums) + index) * code.lanes, total.value
+                if self._group is not None:
+                    first = (self._group * code.argument("share")).cast("trunc", INT32)
+                    value = code.where(code.columns(column) < first, totals.vector(offset), value)
+                totals[offset] = value
 
 
 def _stored_at(code: Code, output: Value) -> Value:
@@ -85,70 +93,70 @@ def _stored_at(code: Code, output: Value) -> Value:
 class TransposeGroups(Kernel):
     """Leaves in `scratch` the weights that make the input gradient a forward pass.
 
-    They are in panels of one vector, with `transposed_inputs` rows each.
+    They are in panels of `transposed_panel` columns, a power of two.
     """
 
     def emit(self, code: Code) -> None:
         share, depth, panel = (code.argument(name) for name in ("share", "depth", "panel"))
+        taps, new_panel = code.argument("taps"), code.argument("transposed_panel")
         with (
             code.loop(0, code.argument("groups")) as group,
-            code.loop(0, code.argument("taps")) as tap,
+            code.loop(0, taps) as tap,
             code.loop(0, depth) as output,
             code.loop(0, share) as channel,
         ):
             weights = code.pointer("weight") + _stored_at(code, group * depth + output)
             column = group * share + channel
-            row = column // code.lanes * code.argument("transposed_inputs") + tap * depth + output
-            place = row * code.lanes + column % code.lanes
+            within = column & (new_panel - 1)
+            place = (column - within) * taps * depth + (tap * depth + output) * new_panel + within
             code.pointer("scratch")[place] = weights[(tap * share + channel) * panel]
 
 
 @dataclass(frozen=True)
 class Convolve(Kernel):
-    """One pixel of `height` images at a time, so that they share each vector of weights.
+    """A tile's rows are one pixel of several images, which share each vector of weights.
 
     The columns go in runs of `span`, whose weights stay in the nearest cache.
     """
 
-    reader: Reader
-    height: int
+    tile: Tile
     epilogue: Pointwise
-    is_long: bool
 
     def emit(self, code: Code) -> None:
         padded, span = code.argument("padded"), code.argument("span")
-        totals = code.stack(code.real, self.height * code.lanes)
-        with code.loop(0, code.rows, self.height) as top, code.loop(0, padded, span) as first:
-            count = code.intrinsic("smin", code.rows - top, self.height)
-            stride = code.argument("input_stride")
-            images = [  # past the chunk, its last again
-                code.tensor("input", "input_stride")
-                + (top + code.intrinsic("smin", count - 1, index)) * stride
-                for index in range(self.height)
-            ]
+        height, width = self.tile.height, self.tile.vectors * code.lanes
+        totals, stride = self.tile.new_totals(code), code.argument("input_stride")
+        with code.loop(0, code.rows, height) as top, code.loop(0, padded, span) as first:
+            count = code.intrinsic("smin", code.rows - top, height)
+            rows = (top + code.intrinsic("smin", count - 1, index) for index in range(height))
+            images = [code.tensor("input", "input_stride") + row * stride for row in rows]
             last = code.intrinsic("smin", first + span, padded)
-            with each_position(code) as position, code.loop(first, last, code.lanes) as column:
-                lanes, sums = Lanes(code, self.reader, column), self._new_sums(code)
-                weights = code.pointer("weight") + _stored_at(code, column)
-                for y, x, tap in position.each_tap():
-                    offset = source_offset(code, y, x)
-                    for index in self._each_channel(code):
-                        row = tap * code.argument("depth") + index
-                        weight = weights.vector(row * code.argument("panel"))
-                        for total, image in zip(sums, images, strict=True):
-                            total.add(lanes.read(image + offset, index) * weight)
-                for number, total in enumerate(sums):
-                    totals[number * code.lanes] = total.value
-                with code.loop(0, count) as each:
-                    produced = totals.vector(each * code.lanes)
-                    self.epilogue.apply(code, top + each, column, produced, position.pixel)
+            with each_position(code) as position, code.loop(first, last, width) as column:
+                for current in self.tile.each_pass(code, column, totals):
+                    self._add_taps(code, current, position, images)
+                with code.loop(0, count) as row, code.loop(0, width, code.lanes) as offset:
+                    produced = totals.vector(row * width + offset)
+                    self.epilogue.apply(code, top + row, column + offset, produced, position.pixel)
 
-    def _new_sums(self, code: Code) -> list[RunningSum]:
-        return [RunningSum(code, self.is_long) for _ in range(self.height)]
+    def _add_taps(
+        self, code: Code, current: Pass, position: Position, images: list[Pointer]
+    ) -> None:
+        first_weights = code.pointer("weight") + _stored_at(code, current.columns[0])
+        for y, x, tap in position.each_tap():
+            offset = source_offset(code, y, x)
+            for channel in self._each_channel(code):
+                row = first_weights + (tap * code.argument("depth") + channel) * code.argument(
+                    "panel"
+                )
+                weights = [row.vector(index * code.lanes) for index in range(self.tile.vectors)]
+                for sums, image in zip(current.sums, images, strict=True):
+                    values = current.read(image + offset, channel)
+                    for total, value, weight in zip(sums, values, weights, strict=True):
+                        total.add(value * weight)
 
     def _each_channel(self, code: Code) -> Iterator[Value | int]:
-        if self.reader.unrolled_depth:
-            yield from range(self.reader.unrolled_depth)
+        if self.tile.shuffled:
+            yield from range(self.tile.shuffled[1])
             return
         with code.loop(0, code.argument("depth")) as index:
             yield index
@@ -156,65 +164,59 @@ class Convolve(Kernel):
 
 @dataclass(frozen=True)
 class WeightGradient(Kernel):
-    """As `convolution.ConvolveWeightGradient`. A tile is `height` channels by `vectors`."""
+    """As `convolution.ConvolveWeightGradient`. A tile's rows are channels of one tap."""
 
-    reader: Reader
-    height: int
-    vectors: int
-    has_long_pixel_rows: bool
+    tile: Tile
     is_long: bool
 
     def emit(self, code: Code) -> None:
         block_rows, block_height = code.argument("block_rows"), code.argument("block_height")
+        height, width = self.tile.height, self.tile.vectors * code.lanes
+        inputs = code.argument("y_kernel") * code.argument("x_kernel") * code.argument("depth")
+        totals = self.tile.new_totals(code)
         # A partition without rows still clears its gradients.
         with (
             code.loop(0, code.intrinsic("smax", code.rows, 1), block_rows) as row,
             code.loop(0, code.argument("y_outputs"), block_height) as y,
-            code.loop(code.argument("first_tile"), code.argument("last_tile")) as tile,
+            code.loop(code.argument("first_tile"), code.argument("last_tile")) as number,
         ):
+            column, first_input = number * height // inputs * width, number * height % inputs
             rows = row, code.intrinsic("smin", row + block_rows, code.rows)
-            self._tile(code, tile, rows, (y, y + block_height), accumulates(code) | (row + y > 0))
+            for current in self.tile.each_pass(code, column, totals):
+                self._add_pixels(code, current, first_input, rows, (y, y + block_height))
+            adds = accumulates(code) | (row + y > 0)
+            with code.loop(0, height) as index, code.loop(0, width, code.lanes) as offset:
+                place = _stored_at(code, column) + (first_input + index) * code.argument("panel")
+                total = code.where(
+                    code.inside(column + offset), totals.vector(index * width + offset), 0
+                )
+                write_or_add(code, place + offset, total, adds, self.is_long)
 
-    def _tile(
+    def _add_pixels(
         self,
         code: Code,
-        tile: Value,
+        current: Pass,
+        first_input: Value,
         rows: tuple[Value, Value],
         ys: tuple[Value, Value],
-        adds: Value,
     ) -> None:
-        depth, x_kernel = code.argument("depth"), code.argument("x_kernel")
-        inputs = code.argument("y_kernel") * x_kernel * depth
-        output = tile * self.height // inputs * (self.vectors * code.lanes)
-        first_input = tile * self.height % inputs
-        tap, channel = first_input // depth, first_input % depth
-        down, across = tap // x_kernel, tap % x_kernel
-        columns = [output + index * code.lanes for index in range(self.vectors)]
-        lanes = [Lanes(code, self.reader, column) for column in columns]
-        sums = [
-            [RunningSum(code, self.has_long_pixel_rows) for _ in range(self.height)] for _ in lanes
-        ]
+        tap, channel = first_input // code.argument("depth"), first_input % code.argument("depth")
+        down, across = tap // code.argument("x_kernel"), tap % code.argument("x_kernel")
         top, bottom = outputs_inside(code, "y", down)
+        top, bottom = code.intrinsic("smax", top, ys[0]), code.intrinsic("smin", bottom, ys[1])
         image = code.tensor("input", "input_stride") + code.argument("input_corner")
         image += down * code.argument("y_tap_step") + across * code.argument("x_tap_step")
         with (
             code.loop(*rows) as row,
-            code.loop(
-                code.intrinsic("smax", top, ys[0]), code.intrinsic("smin", bottom, ys[1])
-            ) as y,
+            code.loop(top, bottom) as y,
             code.loop(*outputs_inside(code, "x", across)) as x,
         ):
             pixel, grad = image, code.tensor("grad")
             for name, index in (("row", row), ("y", y), ("x", x)):
                 pixel += index * code.argument(f"{name}_input_step")
                 grad += index * code.argument(f"{name}_grad_step")
-            for column, own, totals in zip(columns, lanes, sums, strict=True):
-                dy = grad.vector(column)
-                for number, total in enumerate(totals):
-                    own_channel = number if self.reader.unrolled_depth else channel + number
-                    total.add(own.read(pixel, own_channel) * dy)
-        for column, totals in zip(columns, sums, strict=True):
-            for number, total in enumerate(totals):
-                offset = _stored_at(code, column) + (first_input + number) * code.argument("panel")
-                value = code.where(code.inside(column), total.value, 0)
-                write_or_add(code, offset, value, adds, self.is_long)
+            grads = [grad.vector(column) for column in current.columns]
+            for number, sums in enumerate(current.sums):
+                values = current.read(pixel, number if self.tile.shuffled else channel + number)
+                for total, value, dy in zip(sums, values, grads, strict=True):
+                    total.add(value * dy)

@@ -7,13 +7,31 @@ from hotloop._backends.cpu import grouped
 from hotloop._backends.cpu.addresses import Addresses
 from hotloop._backends.cpu.geometry import Geometry
 from hotloop._backends.cpu.kernel import Arguments, Call
+from hotloop._backends.cpu.machine import Target
 from hotloop._backends.cpu.pointwise import Pointwise
 from hotloop._backends.cpu.sums import is_long
 from hotloop._backends.cpu.windows import most_taps, walk_arguments
 from hotloop._graph import ops
 
-_MOST_SUMS = 8  # in registers, which is enough to hide the latency of an FMA
 _SPAN_BYTES = 16 << 10
+_TILES_AN_ODD_GROUP = 3  # at least, since a tile that two groups share is computed twice
+
+
+def _shuffled(share: int, depth: int, target: Target) -> tuple[int, int] | None:
+    fits = share < target.lanes and target.lanes % share == 0 and share % depth == 0
+    return (share, depth) if fits else None
+
+
+def _vectors(width: int, share: int, target: Target) -> int:
+    """Of a tile that is not shuffled."""
+    sizes = (size for size in target.tile_widths if size <= target.panel(width))
+    fitting = (size for size in sizes if share % size == 0 or share >= _TILES_AN_ODD_GROUP * size)
+    return next(fitting, target.lanes) // target.lanes
+
+
+def _most_rows(vectors: int) -> int:
+    """Of a tile, as the registers allow."""
+    return 8 if vectors == 1 else 6
 
 
 def convolve(
@@ -24,39 +42,37 @@ def convolve(
     is_gradient = isinstance(op, ops.ConvolveInputGradient)
     weight = at.weight(op.weight) | {"share": share, "depth": depth}
     if is_gradient and (share, depth) != (1, 1):
-        sizes = {"groups": op.groups, "taps": taps, "transposed_inputs": taps * depth}
+        panel = target.panel(result.width)
+        sizes = {"groups": op.groups, "taps": taps, "transposed_panel": panel}
         yield grouped.TransposeGroups(), weight | sizes
-        weight |= {
-            "weight": weight["scratch"],
-            "weight_inputs": taps * depth,
-            "panel": target.lanes,
-        }
+        weight |= {"weight": weight["scratch"], "weight_inputs": taps * depth, "panel": panel}
     arguments = its_arguments | at.input(source) | weight | walk_arguments(op.window, is_gradient)
-    arguments["span"] = target.lanes * max(
-        1, _SPAN_BYTES // (taps * depth * target.lanes * target.itemsize)
-    )
+    shuffled = _shuffled(share, depth, target)
+    vectors = 1 if shuffled else _vectors(result.width, share, target)
+    columns = vectors * target.lanes
+    arguments["span"] = columns * max(1, _SPAN_BYTES // (taps * depth * columns * target.itemsize))
     rows = min(at.rows(op).chunk_rows, math.ceil(at.rows(op).capacity / at.plan.partitions))
-    height = math.ceil(rows / math.ceil(rows / _MOST_SUMS))
-    reader = grouped.Reader.suited_to(share, depth, target.lanes)
-    long = is_long(most_taps(arguments) * depth, target)
-    yield grouped.Convolve(reader, height, epilogue, long), arguments
+    height = math.ceil(rows / math.ceil(rows / _most_rows(vectors)))
+    tile = grouped.Tile(height, vectors, shuffled, is_long(most_taps(arguments) * depth, target))
+    yield grouped.Convolve(tile, epilogue), arguments
 
 
 def weight_gradient(
     at: Addresses, op: ops.ConvolveWeightGradient, geometry: Geometry
 ) -> Iterator[Call]:
-    target, share, depth = at.plan.target, op.grad.width // op.groups, geometry.depth
-    reader = grouped.Reader.suited_to(share, depth, target.lanes)
-    height = reader.unrolled_depth or max(n for n in range(1, _MOST_SUMS + 1) if depth % n == 0)
-    vectors = target.panel(op.grad.width) // target.lanes if height <= 2 else 1
-    count = (
-        target.padded(op.grad.width) // (vectors * target.lanes) * geometry.taps * depth // height
-    )
+    target, width = at.plan.target, op.grad.width
+    share, depth = width // op.groups, geometry.depth
+    if shuffled := _shuffled(share, depth, target):
+        height, vectors = depth, target.panel(width) // target.lanes if depth <= 2 else 1
+    else:
+        vectors = _vectors(width, share, target)
+        height = max(n for n in range(1, _most_rows(vectors) + 1) if depth % n == 0)
+    count = target.padded(width) // (vectors * target.lanes) * geometry.taps * depth // height
     tiles = at.own(range(count), 1) if at.rows(op).is_whole else range(count)
     arguments = at.operands(op.grad, grad=op.grad) | at.input(op.input)
     arguments |= at.weight(op.output.parameter) | geometry.weight_gradient(op.grad)
     arguments |= {"share": share, "first_tile": tiles.start, "last_tile": tiles.stop}
-    lengths = is_long(op.window.x.outputs, target), at.is_long(op.output)
     if tiles:
-        kernel = grouped.WeightGradient(reader, height, vectors, *lengths)
+        tile = grouped.Tile(height, vectors, shuffled, is_long(op.window.x.outputs, target))
+        kernel = grouped.WeightGradient(tile, at.is_long(op.output))
         yield kernel, arguments | at.gradient(op, op.output)
