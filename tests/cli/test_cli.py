@@ -129,7 +129,10 @@ def test_info():
         ("train --model mlp:9999999,9999999", "not enough memory"),
         ("train --model missing.toml", "cannot read missing.toml"),
         ("train --model lenet", "smaller than 12x12"),
-        ("train --augment flip,blur", "--augment must be one of flip, crop, resized_crop, not 'blur'"),
+        (
+            "train --augment flip,blur",
+            "--augment must be one of flip, crop, resized_crop, not 'blur'",
+        ),
         ("train --image-size big", "--image-size takes a side or HEIGHTxWIDTH"),
         ("train --model net.toml --out net.toml", "which this command reads"),
         ("predict plain a.png", "does not know how its images were scaled"),

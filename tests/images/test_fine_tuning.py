@@ -78,6 +78,14 @@ def test_effort_says_which_layers_train(device, effort, stages, weights, folder)
     assert pipeline.validation["accuracy"] == 1
 
 
+def test_the_report_names_the_network_and_the_files_that_it_gets_wrong(weights, tmp_path):
+    write_classes(tmp_path / "train", 10)
+    write_classes(tmp_path / "val", 2, CLASSES[::-1])
+    hl.train(tmp_path, model=weights, report=tmp_path / "r.html", **QUICK)
+    page = (tmp_path / "r.html").read_text()
+    assert "<td>down/1.png</td>" in page and "the head alone" in page and "epochs" not in page
+
+
 def test_a_picture_keeps_its_aspect(weights, folder):
     pipeline = hl.train(folder, model=weights, **QUICK)
     for size in ((300, 100), (100, 300)):

@@ -1,5 +1,6 @@
 """What the readers return."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -20,6 +21,7 @@ class Part:
     name: str
     x: NDArray[Any]
     y: NDArray[Any] | None
+    files: Sequence[str] = ()  # that the rows were decoded from, if they were
 
     def __post_init__(self) -> None:
         if self.x.ndim == 0 or self.x.size == 0:
@@ -39,11 +41,12 @@ class Part:
         return self.y
 
     def take(self, rows: NDArray[np.intp]) -> "Part":
+        files = [self.files[row] for row in rows] if self.files else ()
         if self.x.ndim < 3 or not self.x.flags.c_contiguous:
-            return Part(self.name, self.x[rows], self.targets[rows])
+            return Part(self.name, self.x[rows], self.targets[rows], files)
         x = large_array((len(rows), *self.x.shape[1:]), self.x.dtype, f"the images of {self.name}")
-        # Any mode but "raise" writes straight into `out`.
-        return Part(self.name, np.take(self.x, rows, 0, x, mode="clip"), self.targets[rows])
+        np.take(self.x, rows, 0, x, mode="clip")  # any mode but "raise" writes straight into it
+        return Part(self.name, x, self.targets[rows], files)
 
 
 class _MayHaveTargets(Protocol):

@@ -99,7 +99,13 @@ def _pixels(model: Description) -> Description | None:
     low, high = min(first["mean"]), float(np.add(first["mean"], first["std"]).max())
     # Arrays of pixels need not reach white, but values up to 1, or 16, are something else.
     are_pixels = low >= 0 and _WHITE / 2 < high <= _WHITE
-    format = {"white": _WHITE, "background": [_WHITE] * 3, "is_float": False, "is_version_1": True}
+    format = {
+        "white": _WHITE,
+        "background": [_WHITE] * 3,
+        "is_float": False,
+        "is_version_1": True,
+        "crop": None,
+    }
     return {
         "format": format if are_pixels else None,
         "low": low,

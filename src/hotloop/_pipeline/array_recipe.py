@@ -26,6 +26,8 @@ from hotloop._pipeline.presets import preset
 from hotloop._pipeline.raw_data import as_rows
 from hotloop._pipeline.training import Training
 
+_STEPS_THAT_GAIN = 1000  # from augmentation, which slows a shorter run down
+
 
 def prepare_from_scratch(
     recipe: NetworkRecipe,
@@ -67,14 +69,16 @@ def prepare_from_scratch(
         return Pipeline._of(replace(encoder, pixels=pixels), model)
 
     pipeline = fit_pipeline(rows)
-    augment = recipe.augment
-    if augment is None and usual != USUAL:
+    augment, (epochs, batch_size) = recipe.augment, recipe.length(len(rows.x), usual)
+    is_long = not recipe.epochs or epochs * len(rows.x) >= _STEPS_THAT_GAIN * batch_size
+    if augment is None and usual != USUAL and is_long:
         augment = defaults.fitting_augmentations(rows.x, labels_of(pipeline, rows), False)
     return Training(
         pipeline,
         rows,
         decoded(pipeline, held_out),
-        *recipe.length(len(rows.x), usual),
+        epochs,
+        batch_size,
         architecture.name,
         fit_pipeline,
         augmentations(pipeline, rows, augment),

@@ -98,7 +98,7 @@ def prepare_continued(
     if frozen := [name for name in start.model.frozen if name in weights]:
         model.freeze(*frozen)
     pipeline = Pipeline._of(encoder, model)
-    rows = Part(rows.name, pipeline._arranged(rows), rows.y)
+    rows = replace(rows, x=pipeline._arranged(rows))
     return Training(
         pipeline,
         rows,

@@ -22,7 +22,7 @@ _EMBEDDED = "The category's position in `categories` from 1, and if_missing for 
 _PIXELS = "Pixels from 0 to {}, not scaled. Colours are red, green and blue."
 _CROPPED = (
     " Of the largest part in a picture's centre that has this aspect, take {:g} of each side, "
-    "and resize that bicubically."
+    "and resize that bicubically, as Pillow's resize does with a box of fractions."
 )
 _ARRAYS = "Values as in the training data, not scaled."
 _WITH_OUTLIERS = (

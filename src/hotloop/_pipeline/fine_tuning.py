@@ -178,5 +178,9 @@ class FineTuning(Training):
 
     def _model_lines(self) -> Iterator[str]:
         yield from super()._model_lines()
+        yield f"       {self.depth_text}"
+
+    @property
+    def depth_text(self) -> str:
         trained, most = defaults.DEPTHS[self.effort - 1].text, len(defaults.DEPTHS)
-        yield f"       Fine-tuning {trained}, which is --effort {self.effort} of {most}."
+        return f"Fine-tuning {trained}, which is --effort {self.effort} of {most}."

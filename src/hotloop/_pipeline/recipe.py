@@ -271,7 +271,7 @@ def _refuse_outlying_targets(part: Part | Images) -> None:
 
 def _are_photographs(main: Part | Images, size: tuple[int, int] | None) -> bool:
     if isinstance(main, Images):
-        return defaults.are_photographs(size or inputs.rough_size(main))
+        return defaults.are_photographs((*(size or ()), *inputs.rough_size(main)))
     if not inputs.are_pictures(main.x, main.targets):
         return False
     channels, *sides = inputs.shape_of_arrays(main, "")

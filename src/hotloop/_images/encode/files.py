@@ -79,7 +79,7 @@ def describe(pixels: Pixels, shape: RowShape) -> list[str]:
     assert pixels.format
     channels, height, width = shape
     how = "greyscale" if channels == 1 else "colour"
-    how += ", from their centres," if pixels.format.crop else ""
+    how += f", from the central {pixels.format.crop:.1%}," if pixels.format.crop else ""
     notes = [f"Images are read in {how} at {height}x{width}; --image-size sets the size."]
     if pixels.span:
         notes.append(f"They are scaled to their range of {pixels.low:.0f} to {pixels.high:.0f}.")

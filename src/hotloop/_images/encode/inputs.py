@@ -1,6 +1,7 @@
 """The size, the layout and the scale in which a model gets its images."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ def decoded_small(
         return part, format
     grey = large_array(part.x[:, :1].shape, part.x.dtype, f"the images of {part.name}")
     grey[...] = part.x[:, :1]
-    return Part(part.name, grey, part.y), format
+    return replace(part, x=grey), format
 
 
 def rough_size(images: Images) -> tuple[int, int]:
@@ -146,7 +147,7 @@ def decoded_for_model(images: Images, shape: RowShape, pixels: Pixels | None) ->
         return decode_as_trained(images, shape, pixels)
     if len(shape) == 3 and shape[2] in FILE_CHANNELS:
         part = decode_as_trained(images, (shape[2], *shape[:2]), pixels)
-        return Part(part.name, np.moveaxis(part.x, 1, -1), part.y)
+        return replace(part, x=np.moveaxis(part.x, 1, -1))
     raise InputError(
         f"this model takes rows of shape {shape}, which are not greyscale or colour images, "
         f"so it cannot take image files such as {images.names[0]}"

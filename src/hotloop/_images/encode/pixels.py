@@ -134,7 +134,7 @@ class Pixels:
             flags = [checks.flag(key, stored[key]) for key in ("is_float", "is_version_1")]
             if white not in (WHITE, WHITE_16 if flags[0] else WHITE) or len(background) != 3:
                 raise InputError("the format of its pixels is not one that hotloop writes")
-            crop = stored.get("crop")
+            crop = stored["crop"]
             crop = None if crop is None else checks.number("crop", crop, 0.1, 1)
             format = PixelFormat(white, tuple(background), flags[0], flags[1], crop)
         low, high, peak = (checks.number(key, description[key]) for key in ("low", "high", "peak"))

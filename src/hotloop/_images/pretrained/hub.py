@@ -11,10 +11,6 @@ WEIGHTS_FILE, CONFIG_FILE = "model.safetensors", "config.json"
 _USUAL_OWNER, _USUAL_TAG = "timm", "a1_in1k"
 _NAME = re.compile(r"(?:([\w][\w.-]*)/|(?=resnet(?!9$)[0-9]))([\w][\w.-]*)", re.IGNORECASE)
 _SECONDS_TO_ANSWER = 5
-_WAYS_OUT = (
-    "Either give a local file, as in --model model.safetensors (model=), or train from scratch "
-    "with --model cifar"
-)
 
 
 def repository_of(name: str) -> str | None:
@@ -50,4 +46,9 @@ def hub_file(repository: str, name: str) -> Path:
         cause = f"it has no {name}, as timm's checkpoints do"
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    raise FileError(f"cannot download {repository} from the Hugging Face hub: {cause}. {_WAYS_OUT}")
+    raise FileError(
+        f"cannot download {repository} from the Hugging Face hub: {cause}. Either give a local "
+        f"file: put {WEIGHTS_FILE} and {CONFIG_FILE} from {hub.constants.ENDPOINT}/{repository} in "
+        "a folder, and pass its path as --model (model=). Or train from scratch, with --model "
+        "cifar --augment flip,crop"
+    )

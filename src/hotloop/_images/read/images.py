@@ -113,7 +113,7 @@ class Images:
 
         if faults := self._each(range(count), decode_one):
             raise self._unreadable(faults)
-        return Part(self.name, x, None if self.strays else self.y), survey
+        return Part(self.name, x, None if self.strays else self.y, self.names), survey
 
     def _each(self, indices: range, work: Callable[[int], None]) -> dict[int, str]:
         """Work on these images in parallel. Returns what is wrong with those that failed."""

@@ -9,7 +9,7 @@ from hotloop._pipeline.training import Training
 
 _ROWS_A_BIN, _MOST_BINS = 30, 10
 _MOST_COLUMNS, _SHOWN_COLUMNS = 1000, 30
-_LONGEST_BAR = 240  # pixels
+_LONGEST_BAR = 30  # percent of the window's width
 
 
 def calibration(stated: Array, happened: Array, what: str) -> list[Markup]:
@@ -20,7 +20,7 @@ def calibration(stated: Array, happened: Array, what: str) -> list[Markup]:
     gap = np.abs(np.subtract(means, shares)).mean()
     caption = f"The probability of {what}, in bins of equally many rows. The mean gap is {gap:.1%}."
     series = {"observed": (means, shares), "ideal": ((0, 1), (0, 1))}
-    chart = line_chart(caption, ("probability", "share of rows"), series, (False, False))
+    chart = line_chart(caption, ("probability", "share"), series, (False, False))
     return [tag("h2", "Calibration"), tag("div", chart, class_="row")]
 
 
@@ -37,7 +37,7 @@ def importance(training: Training) -> list[Markup]:
 
     def bar(rise: float) -> Markup:
         width = _LONGEST_BAR * max(rise, 0) / most
-        return tag("div", style=f"background:#e8500a;height:.7em;width:{width:.0f}px")
+        return tag("div", style=f"background:#e8500a;height:.7em;width:{width:.1f}vw")
 
     error = "cross-entropy" if training.pipeline.classes else "RMSE"
     remark = f"What the {error} rises by when a column's cells are shuffled among the rows."

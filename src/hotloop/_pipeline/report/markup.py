@@ -19,7 +19,10 @@ svg { width: 100%; font-size: 12px; } svg text { fill: currentColor; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .25em .7em; border-bottom: 1px solid var(--line); text-align: left; }
 td { white-space: nowrap; } .confusion td { text-align: right; }
-img { width: 56px; image-rendering: pixelated; display: block; }
+img { width: 96px; image-rendering: pixelated; display: block; }
+@media (max-width: 600px) {
+  table { font-size: 12px; } th, td { padding: .25em .35em; } svg { font-size: 15px; }
+}
 """
 
 

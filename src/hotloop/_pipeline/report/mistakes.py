@@ -2,6 +2,7 @@
 
 import base64
 import io
+from pathlib import PurePath
 
 import numpy as np
 
@@ -20,7 +21,7 @@ _WORST_ROWS = 15
 _MOST_CLASSES = 25
 _MOST_COLUMNS = 20
 _MOST_TARGETS = 6
-_THUMBNAIL_SIDE = 64
+_THUMBNAIL_SIDE = 96
 _PROBABILITIES_AT_ONCE = 1 << 21
 
 
@@ -116,22 +117,26 @@ def _worst(
     heading = tag("h2", "The worst mistakes")
     if not len(rows):
         return [heading, tag("p", "There are none.")]
-    head: list[object]
     if source := training.source:
         origin, places = source.scored_table, source.scored_rows[rows].tolist()
         targets = training.pipeline._table.target_names if training.pipeline._table else []
         columns = [each for each in origin.columns if each.name not in targets][:_MOST_COLUMNS]
-        head, where = [each.name for each in columns], list(map(origin.where, places))
-        details: list[list[object]] = [[each.shown(row) for each in columns] for row in places]
-    else:
-        x, part = (
-            training.scored.x,
-            f"{training.scored_name} " * bool(training.test or training.held_out),
+        lines = (
+            [origin.where(place), *own, *(each.shown(place) for each in columns)]
+            for place, own in zip(places, answers, strict=True)
         )
-        where = [f"{part}row {row + 1}" for row in rows]
-        head, details = ["input"], [[_picture(x[row], x[rows]) or _values(x[row])] for row in rows]
-    lines = ([w, *a, *d] for w, a, d in zip(where, answers, details, strict=True))
-    return [heading, table(["", *titles, *head], lines)]
+        return [heading, table(["", *titles, *(each.name for each in columns)], lines)]
+    x, files = training.scored.x, training.scored.files
+    part = f"{training.scored_name} " * training.has_unseen_rows
+
+    def where(row: int) -> str:
+        return "/".join(PurePath(files[row]).parts[-2:]) if files else f"{part}row {row + 1}"
+
+    if pictures := [each for row in rows if (each := _picture(x[row], x[rows]))]:
+        lines = ([p, *own, where(row)] for p, own, row in zip(pictures, answers, rows, strict=True))
+        return [heading, table(["input", *titles, ""], lines)]
+    lines = ([where(row), *own, _values(x[row])] for row, own in zip(rows, answers, strict=True))
+    return [heading, table(["", *titles, "input"], lines)]
 
 
 def _values(row: Array) -> str:

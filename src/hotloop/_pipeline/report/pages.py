@@ -6,6 +6,7 @@ from typing import Any
 
 from hotloop._files import PathLike, write_atomically
 from hotloop._model.scores import History
+from hotloop._pipeline.fine_tuning import FineTuning
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.report.charts import line_chart
 from hotloop._pipeline.report.diagnostics import importance
@@ -30,17 +31,19 @@ def write_training_report(path: PathLike, training: Training, is_resumed: bool) 
         members, settings = training.search.members, _settings(training)
         speed = f"{len(members):,} networks, of {rows:,} rows. {training.outcome(None)} "
         work = sum(member.setting.epochs * len(member.rows.training) for member in members)
+    if isinstance(training, FineTuning):
+        speed = f"From {training.model_name}. {training.depth_text} {speed * bool(training.epochs)}"
     if is_resumed:
         speed += f"Since it was resumed, it took {training.seconds:.2f} s"
     else:
         speed += (
             f"It took {training.seconds:.2f} s, or {work / training.seconds:,.0f} rows a second"
         )
+    curves = tag("h2", "Training"), tag("div", *_curves(history, pipeline), class_="row")
     body = [
         *_scores(training, pipeline.validation or training.scores()),
         *importance(training),
-        tag("h2", "Training"),
-        tag("div", *_curves(history, pipeline), class_="row"),
+        *(curves if training.epochs else ()),
         *settings,
         *mistakes(pipeline, training),
         *_model(pipeline, f"{speed}, with any compiling."),
@@ -109,6 +112,7 @@ def _settings(training: SearchTraining) -> list[Markup]:
         )
     ]
     remark = "The curves are of the setting with the largest share, as the mean of its folds."
+    remark += " A setting's own score is before calibration."
     return [tag("p", remark), table(["share", f"{name}, alone", "setting"], rows[:_MOST_LISTED])]
 
 
