@@ -123,10 +123,43 @@ def test_bad_labels(labels, message, device):
 
 
 def test_what_does_not_go_with_a_label_for_each_pixel():
-    model = hl.Model([nn.Softmax()], (2, 5), loss="cross_entropy", device="reference")
-    with pytest.raises(hl.InputError, match="Softmax goes along the last axis"):
-        model.evaluate(X[:, :, 0], MASKS[:, 0] % 2)
     with pytest.raises(hl.InputError, match="2 class_weights, but the model has 3"):
         segmenter(loss=losses.CrossEntropy(class_weights=[1, 2]))
     with pytest.raises(hl.InputError, match="moves the images but not their targets"):
         segmenter().fit(X, MASKS, epochs=1, batch_size=4, augment="flip")
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "message"),
+    [
+        ([nn.Conv2d(3, 1), lambda x: nn.softmax(x, axis=1)], (2, 4, 5), "not a Softmax"),
+        ([nn.Softmax()], (2, 5), "not a Softmax"),
+        ([nn.Embedding(9, 4), nn.Dense(5)], (5,), r"transpose\(0, 2, 1\)"),
+    ],
+)
+def test_logits_that_would_be_misread_are_refused(layers, shape, message):
+    with pytest.raises(hl.InputError, match=message):
+        hl.Model(layers, shape, loss="cross_entropy", device="reference")
+
+
+def test_masks_behind_a_channel_gate_are_not_parted_from_their_images():
+    def gate(h):
+        return h * nn.sigmoid(h.mean(axis=(2, 3), keepdims=True))
+
+    layers = [nn.Conv2d(4, 2, stride=2), gate, nn.Conv2d(3, 1)]
+    model = hl.Model(layers, X.shape[1:], loss="cross_entropy", device="reference")
+    with pytest.raises(hl.InputError, match="augment moves the images"):
+        model.fit(X, MASKS[:, :2, :2], epochs=1, batch_size=9, augment=["flip"])
+    with pytest.raises(hl.InputError, match="own fit"):
+        hl.train((X, MASKS[:, :2, :2]), model=model)
+
+
+def test_pytorchs_pools_along_a_length():
+    pools = torch.nn.MaxPool1d(3, 2, 1), torch.nn.AvgPool1d(2), torch.nn.AdaptiveAvgPool1d(1)
+    for count in (1, 2, 3):
+        module, x = (
+            torch.nn.Sequential(torch.nn.Conv1d(2, 3, 2), *pools[:count]),
+            X.reshape(9, 2, -1),
+        )
+        actual = hl.from_torch(module, x.shape[1:], device="reference").predict(x)
+        assert_close(actual, module(torch.tensor(x)).detach().numpy(), "float32")

@@ -24,7 +24,13 @@ __all__ = ["ON_IMAGES", "ON_MATRICES", "RULES"]
 # They take their axes as they come, so the batch must be the first.
 ON_IMAGES = {
     *("conv1d", "conv2d", "conv_transpose2d", "max_pool2d", "avg_pool2d"),
-    *("adaptive_avg_pool2d", "adaptive_max_pool2d"),
+    *(
+        "max_pool1d",
+        "avg_pool1d",
+        "adaptive_avg_pool1d",
+        "adaptive_avg_pool2d",
+        "adaptive_max_pool2d",
+    ),
     *("upsample_nearest1d", "upsample_nearest2d", "upsample_bilinear2d"),
     *("batch_norm", "group_norm", "feature_dropout", "prelu", "index", "einsum"),
     "cross_entropy_loss",
@@ -374,6 +380,25 @@ def _avg_pool2d(
 ) -> Any:
     flags = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
     return _pool(nn.avg_pool2d, x, kernel_size, stride, padding, **flags)
+
+
+@implements("max_pool1d")
+def _max_pool1d(x: Any, kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool) -> Any:
+    sizes = (1, *kernel_size), stride and (1, *stride), (0, *padding)
+    return _max_pool2d(x[:, :, None], *sizes, ceil_mode)[:, :, 0]
+
+
+@implements("avg_pool1d")
+def _avg_pool1d(
+    x: Any, kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool, count_include_pad: bool
+) -> Any:
+    sizes = (1, *kernel_size), stride and (1, *stride), (0, *padding)
+    return _avg_pool2d(x[:, :, None], *sizes, ceil_mode, count_include_pad)[:, :, 0]
+
+
+@implements("adaptive_avg_pool1d")
+def _adaptive_avg_pool1d(x: Any, output_size: Any, shape: Any) -> Any:
+    return _adaptive_avg_pool2d(x[:, :, None], None, (1, shape[-1]))[:, :, 0]
 
 
 @implements("adaptive_avg_pool2d")

@@ -68,6 +68,8 @@ def _left_behind(objective: Objective, moved: list[str]) -> list[tuple[int, ...]
 
 def _has_positions(output: Node, image: tuple[int, ...]) -> bool:
     """An image, flattened or not; or a Dense layer's value for each of the input's pixels."""
+    if len(output.shape) == 4 and math.prod(output.sizes[1:]) > 1:
+        return True
     nodes = reachable([output])
     if any(map(is_spatial_mean, nodes)):
         return False

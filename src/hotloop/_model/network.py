@@ -140,6 +140,8 @@ class Network:
             self.loss.traced(
                 self.forward[False], *self.loss.usual_targets(self.forward[False]), self.scope
             )
+        if isinstance(self.classifier, losses.CrossEntropy) and len(self.output_shapes[0]) > 1:
+            supervised(self.forward, next(iter(self.loss.traces.values())), {}, self.classifier)
         for each in (self.loss, *self.metrics.values()):
             each.trace_likely_targets(self.forward[False], self.scope)
 

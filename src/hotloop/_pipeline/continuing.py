@@ -71,6 +71,11 @@ def prepare_continued(
     network, main = learner_of(start.model).network, dataset.main
     if network.has_several_inputs or network.packing is not None:
         raise InputError(f"{start.name} has several inputs or outputs; train it with its own fit")
+    if len(network.output_shapes[0]) > 1:
+        raise InputError(
+            f"{start.name} has outputs of shape {network.output_shapes[0]}, and train takes a "
+            "label or a few numbers for each row; for masks or images, use the model's own fit"
+        )
     shape = network.input_shapes[0]
     if recipe.image_size and recipe.image_size != shape[1:]:
         raise InputError(f"{start.name} takes rows of shape {shape}; leave the image size out")

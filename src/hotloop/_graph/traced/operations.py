@@ -458,11 +458,8 @@ class CrossEntropy(Operation):
                 "cross_entropy needs one output for each of at least 2 classes, but the model's "
                 f"output has shape {logits.shape[1:]}; for one output use binary_cross_entropy"
             )
-        if logits.shape[2:] and isinstance(logits.operation, Softmax):
-            raise InputError(
-                f"cross_entropy takes the logits of the classes on axis 1 of {text(logits.shape)}, "
-                "and a Softmax goes along the last axis; leave it out, and use predict_proba"
-            )
+        if logits.shape[2:]:
+            _require_logits_on_axis_1(logits)
         if labels.shape != (wanted := (logits.shape[0], *logits.shape[2:])):
             rule = f"labels of shape {text(wanted)}" if wanted[1:] else "one label a row"
             raise ShapeError(f"cross_entropy takes {rule}, not shape {text(labels.shape)}")
@@ -473,6 +470,18 @@ class CrossEntropy(Operation):
                     f"but the model has {logits.shape[1]} outputs"
                 )
         return labels.shape
+
+
+def _require_logits_on_axis_1(logits: Node) -> None:
+    rule = f"cross_entropy takes the logits of the classes on axis 1 of {text(logits.shape)}"
+    if isinstance(logits.operation, Dense):
+        raise InputError(
+            f"{rule}, and a Dense layer's units are the last axis; move them there, as "
+            "x.transpose(0, 2, 1) does"
+        )
+    steps = [logits.operation, *(each.operation for each in logits.operands)]
+    if steps in ([Map("divide"), Map("exp"), Reduce("sum", (1,))], [Softmax(), steps[-1]]):
+        raise InputError(f"{rule}, not a Softmax of them; leave it out, and use predict_proba")
 
 
 # They slide over an image, or resize it.

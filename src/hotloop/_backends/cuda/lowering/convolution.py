@@ -20,7 +20,7 @@ _HEADER = "convolution.cuh"
 _DIRECT_HEADER = "direct_convolution.cuh"
 
 
-def _phases(window: Window) -> tuple[int, int]:
+def phases_of(window: Window) -> tuple[int, int]:
     """An input gradient's `Phase::kPhases` and `Phase::kPositions`."""
     axes = window.y, window.x
     phases = math.prod(min(axis.stride, axis.size) for axis in axes)
@@ -86,7 +86,7 @@ def convolve(context: Context, op: ops.Fused) -> Job:
     )
     source, result = producer.tensors
     channels, columns = context.layout.placements[weight].channels, stride(result.width)
-    phases, positions = (1, result.pixels) if is_forward else _phases(window)
+    phases, positions = (1, result.pixels) if is_forward else phases_of(window)
     taps = window.taps / phases  # on average
     depth = stride(math.ceil(taps * (channels if is_forward else stride(source.width))))
     pixels = context.tiled_matrix_rows(result.rows, result.pixels)

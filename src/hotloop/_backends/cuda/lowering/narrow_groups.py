@@ -7,7 +7,12 @@ from hotloop._backends.cuda.limits import THREADS, enough_parts
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.gradients import gradient_parts
 from hotloop._backends.cuda.lowering.operands import InMemory, row_count
-from hotloop._backends.cuda.lowering.row_loop import Place, call_with_epilogue, walk_type
+from hotloop._backends.cuda.lowering.row_loop import (
+    CANCELLATION,
+    Place,
+    call_with_epilogue,
+    walk_type,
+)
 from hotloop._backends.cuda.rows import stride
 from hotloop._graph import ops
 from hotloop._graph.values import PartialSums, Tensor
@@ -17,7 +22,6 @@ _WIDEST = 16  # of a block, in vec4s
 _STRIP = 4
 _MOST_STAGED_BYTES = 32 << 10
 _MOST_SUM_BYTES = 192  # of a thread, in a weight gradient
-_CANCELLATION = 64  # as in row_loop.py
 
 
 def convolve(context: Context, op: ops.Fused) -> Job:
@@ -31,7 +35,7 @@ def convolve(context: Context, op: ops.Fused) -> Job:
     widest = min(_WIDEST, _MOST_STAGED_BYTES // vec4_bytes)
     stages = widest >= 2
     has_moments = any(isinstance(v, PartialSums) and v.has_moments for v in op.writes)
-    term_count = _CANCELLATION if has_moments else 1
+    term_count = CANCELLATION if has_moments else 1
     place = _place(context, result, positions, strip, widest if stages else _WIDEST, 1, term_count)
     job.shared_bytes = max(job.shared_bytes, stages * vec4_bytes * place.across)
     grouping = f"Grouping<{producer.groups}, {result.width // producer.groups}, {depth}>"

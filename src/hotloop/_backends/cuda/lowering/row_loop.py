@@ -21,7 +21,7 @@ _LOADS_IN_FLIGHT = 8  # of a thread
 _MOST_UNROLLED_COST = 600  # of a formula's copies, which only add to the time to compile
 # If a thread's first value is an outlier, its variance cancels by as much as it has terms. So for
 # moments it takes this many times fewer: 64.
-_CANCELLATION = 64
+CANCELLATION = 64
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ def loop_over_rows(
     place = loop_place(context, extent, together)
     if all_sums := [value for value in epilogue.outputs if isinstance(value, PartialSums)]:
         terms = math.ceil(context.matrix_rows(rows, pixels) / (THREADS // place.across))
-        terms *= _CANCELLATION if any(sums.has_moments for sums in all_sums) else 1
+        terms *= CANCELLATION if any(sums.has_moments for sums in all_sums) else 1
         place = replace(place, parts=enough_parts(place.parts, terms, "float32"))
     arguments = "block", "place", row_count(rows, pixels), producer
     call_with_epilogue(context, job, place, epilogue, "loop_over_rows", [together], *arguments)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from hotloop._backends.cuda import tiling
 from hotloop._backends.cuda.job import Job
 from hotloop._backends.cuda.lowering.context import Context
+from hotloop._backends.cuda.lowering.convolution import phases_of
 from hotloop._backends.cuda.lowering.dense import tiled_job
 from hotloop._backends.cuda.lowering.gradients import gradient_sink
 from hotloop._backends.cuda.lowering.operands import InMemory, row_count
@@ -48,10 +49,7 @@ def convolve(context: Context, op: ops.Fused) -> Job:
     assert isinstance(producer, ops.Convolution)
     (source, result), window = producer.tensors, producer.window
     is_forward, weight = isinstance(producer, ops.Convolve), producer.weight
-    phases, positions = 1, result.pixels
-    if not is_forward:  # as `Phase` counts them
-        phases = math.prod(min(a.stride, a.size) for a in (window.y, window.x))
-        positions = math.prod(math.ceil(a.size / a.stride) for a in (window.y, window.x))
+    phases, positions = (1, result.pixels) if is_forward else phases_of(window)
     bundles, bundle = _bundles(context, weight, producer.groups)
     depth = source.width // bundles
     # The bundles fill the GPU as more rows would.
