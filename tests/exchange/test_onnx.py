@@ -10,8 +10,8 @@ import every_operation
 import image_cases
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
+from onnx_files import outputs_of
 from support import assert_close, blobs, refusal, regressor, run_python
 
 import hotloop as hl
@@ -28,16 +28,6 @@ CASES = [
     *(cases.draw(seed) for seed in cases.SEEDS),
     *(image_cases.draw(seed) for seed in image_cases.SEEDS),
 ]
-
-
-def outputs_of(path, *arrays):
-    onnx.checker.check_model(path, full_check=True)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    pairs = zip(session.get_inputs(), arrays, strict=True)
-    outputs = session.run(None, {end.name: np.asarray(x, np.float32) for end, x in pairs})
-    return {end.name: y for end, y in zip(session.get_outputs(), outputs, strict=True)}
 
 
 def run_onnx(path, *arrays):

@@ -2,11 +2,10 @@
 
 import drawn_networks
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 import spatial_cases
 import torch
+from onnx_files import outputs_of
 from spatial_cases import NETWORKS, model_of
 from support import assert_close, assert_same_bits
 from torch.nn import functional as F  # noqa: N812
@@ -24,12 +23,7 @@ every_network = pytest.mark.parametrize("name", NETWORKS)
 
 def assert_exported(model, inputs, path):
     model.export_onnx(path)
-    onnx.checker.check_model(path, full_check=True)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    names = (end.name for end in session.get_inputs())
-    outputs = session.run(None, dict(zip(names, as_list(inputs), strict=True)))
+    outputs = outputs_of(path, *as_list(inputs)).values()
     for actual, expected in zip(outputs, as_list(model.predict(inputs)), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
 
