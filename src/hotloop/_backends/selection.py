@@ -14,7 +14,7 @@ from hotloop._errors import DeviceError, HotloopError, InputError
 from hotloop._extras import how_to_install
 from hotloop._terminal import warn
 
-PRECISIONS = ("auto", "float64", "float32", "tf32", "bfloat16")
+PRECISIONS = ("auto", "float64", "float32", "tf32", "bfloat16", "float16")
 PLANS = ("auto", "layered", "fused", "resident")
 _NAME = re.compile(r"auto|cpu|reference|cuda(:[0-9]{1,4})?")
 _NO_DRIVER = "no NVIDIA driver was found; install one if this machine has an NVIDIA GPU"

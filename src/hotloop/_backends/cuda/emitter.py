@@ -122,6 +122,7 @@ def preamble(
         [
             f"#define CAPABILITY {limits.capability}",  # less than the target's, in an emulation
             f"using Real = {'double' if precision == 'float64' else 'float'};",
+            f'#define HALF_TYPE "{"f16" if precision == "float16" else "bf16"}"',
             f"constexpr int kThreads = {threads};",
             f"constexpr int kHistoryLength = {HISTORY_LENGTH};",
             f"constexpr int kTotals = {step.totals};",

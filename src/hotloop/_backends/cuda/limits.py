@@ -7,9 +7,11 @@ THREADS = 256
 WARP = 32
 SLOT_BYTES = 128  # a row of a warpgroup's operand
 # In one running sum, where rounding builds up: 4,096 equal terms drift by up to 8e-5. In tf32 and
-# bfloat16 there may be more, while that stays below the rounding of the operands themselves.
+# half precision there may be more, while that stays below the rounding of the operands themselves.
 MOST_TERMS = 1 << 17
-_MOST_TERMS_IN = {"float32": 1 << 12, "tf32": 1 << 14}
+_MOST_TERMS_IN = {"float32": 1 << 12, "tf32": 1 << 14, "float16": 1 << 14}
+HALF_PRECISIONS = ("bfloat16", "float16")
+ROUNDED_PRECISIONS = ("tf32", *HALF_PRECISIONS)
 _SHARED_GRAIN = 256  # shared memory is handed out in multiples of this, or of half of it
 
 
@@ -21,7 +23,7 @@ class Limits:
 
     @property
     def has_tensor_unit(self) -> bool:
-        """For tf32, bfloat16 and float64."""
+        """For tf32, half precision and float64."""
         return self.capability >= 80
 
     @property

@@ -152,6 +152,8 @@ class CudaProgram(Program):
         matrix = self.backend.download(
             buffer.view(shape, np.uint16 if is_rounded else self.backend.real)
         )
-        if is_rounded:  # a bfloat16 is the upper half of a float32
+        if is_rounded and self.backend.precision == "float16":
+            matrix = matrix.view(np.float16).astype(np.float32)
+        elif is_rounded:  # a bfloat16 is the upper half of a float32
             matrix = (matrix.astype(np.uint32) << 16).view(np.float32)
         return tensor.from_matrix(matrix)

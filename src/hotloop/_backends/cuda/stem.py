@@ -1,4 +1,4 @@
-"""Whether a first layer in bfloat16 runs on pairs of pixels (stem.cuh), and in which bands."""
+"""Whether a half-precision first layer runs on pairs of pixels (stem.cuh), and in which bands."""
 
 import math
 from dataclasses import dataclass
@@ -72,7 +72,7 @@ def plan_forward(window: Window, images: int, outputs: int, limits: Limits) -> S
 
 
 def plan_weight_gradient(
-    window: Window, images: int, outputs: int, limits: Limits
+    window: Window, images: int, outputs: int, precision: str, limits: Limits
 ) -> StemPlan | None:
     """`outputs` has its padding."""
     groups = 1 << (math.ceil(_pairs(window) / _MOST_PAIRS_A_WARP) - 1).bit_length()
@@ -83,7 +83,7 @@ def plan_weight_gradient(
         pixels, bands = round_up(rows * window.x.outputs, 16), math.ceil(window.y.outputs / rows)
         copied = _band_bytes(window, rows) + pixels * (2 * outputs + 16)
         blocks = min(images * bands, 2 * limits.multiprocessors)
-        blocks = enough_parts(blocks, images * bands * pixels // planes, "bfloat16")
+        blocks = enough_parts(blocks, images * bands * pixels // planes, precision)
         loads = pixels // 16 * in_plane * (8 + 2 * round_up(math.ceil(_pairs(window) / groups), 2))
         working = max(loads, copied / _COPIED_BYTES_A_CYCLE) + _WAITING_CYCLES / 2
         cycles = math.ceil(images * bands / limits.multiprocessors) * working + 6 * _WAITING_CYCLES

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from hotloop._backends.cuda.limits import (
+    HALF_PRECISIONS,
     SLOT_BYTES,
     THREADS,
     WARP,
@@ -39,10 +40,13 @@ class Unit:
 
 _FLOAT32 = Unit("PlainUnit", "float32", 4, 4, 80)
 _TF32 = Unit("TensorUnit<float>", "tf32", 4, 8, 350, can_swizzle=True)
-_BFLOAT16 = Unit("TensorUnit<Bfloat16>", "bfloat16", 2, 16, 800, can_swizzle=True)
+_HALVES = {p: Unit("TensorUnit<Half>", p, 2, 16, 800, can_swizzle=True) for p in HALF_PRECISIONS}
 _WARPGROUP_UNITS = {
     _TF32: Unit("WarpgroupUnit<float>", "tf32", 4, 8, 700, is_warpgroups=True),
-    _BFLOAT16: Unit("WarpgroupUnit<Bfloat16>", "bfloat16", 2, 16, 1700, is_warpgroups=True),
+    **{
+        unit: Unit("WarpgroupUnit<Half>", precision, 2, 16, 1700, is_warpgroups=True)
+        for precision, unit in _HALVES.items()
+    },
 }
 
 
@@ -50,7 +54,7 @@ def unit_for(precision: str, limits: Limits) -> Unit:
     if precision == "float64":
         name = "Float64TensorUnit" if limits.has_tensor_unit else "PlainUnit"
         return Unit(name, precision, 8, 4, 50)
-    return {"float32": _FLOAT32, "tf32": _TF32, "bfloat16": _BFLOAT16}[precision]
+    return {"float32": _FLOAT32, "tf32": _TF32, **_HALVES}[precision]
 
 
 @dataclass(frozen=True)

@@ -214,7 +214,7 @@ class Dataflow:
 
     @cached_property
     def rounded_in_stash(self) -> set[Tensor]:
-        """In bfloat16, as under autocast: also what matmuls leave for each other's epilogues."""
+        """In half precision, as under autocast: also what matmuls leave for epilogues."""
         exact = {tensor for node in self.nodes if not node.matmul for tensor in node.reloaded}
         exact |= self._context.exact_tensors
         rounded = self._context.rounded_tensors

@@ -18,7 +18,7 @@ from hotloop._backends.cuda.fused.dataflow import (
     weight_fragments,
 )
 from hotloop._backends.cuda.fused.structure import row_tensors
-from hotloop._backends.cuda.limits import WARP, Limits
+from hotloop._backends.cuda.limits import HALF_PRECISIONS, WARP, Limits
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.memory import round_up
 from hotloop._graph import ops
@@ -45,9 +45,9 @@ class FragmentUnit(NamedTuple):
     bias: str = VECTOR
 
 
-WARPGROUPS = FragmentUnit("WarpgroupFragments", "Bfloat16", 23, 1, "WarpgroupFragments::Bias")
+WARPGROUPS = FragmentUnit("WarpgroupFragments", "Half", 23, 1, "WarpgroupFragments::Bias")
 _UNITS = {
-    "bfloat16": FragmentUnit("TensorFragments", "Bfloat16", 25, 3),
+    **dict.fromkeys(HALF_PRECISIONS, FragmentUnit("TensorFragments", "Half", 25, 3)),
     "tf32": FragmentUnit("TensorFragments", "ExactTf32", 76, 15),
     "float32": FragmentUnit("PlainFragments", "Real", 390, 38),
     "float64": FragmentUnit("PlainFragments", "Real", 880, 44),
@@ -61,7 +61,7 @@ _UNITS_ON_STASH = _UNITS | {
 
 def unit_for(precision: str, limits: Limits, warps_together: int, on_stash: bool) -> FragmentUnit:
     has_warpgroups = limits.has_warpgroups and warps_together % _WARPGROUP == 0
-    if has_warpgroups and precision == "bfloat16":
+    if has_warpgroups and precision in HALF_PRECISIONS:
         return WARPGROUPS
     return (_UNITS_ON_STASH if on_stash else _UNITS)[precision]
 
@@ -198,12 +198,12 @@ class Elements:
         return "Tf32" if is_tf32 and not self._flow.needs_digits(tile) else self._element
 
     def in_registers(self, tile: Tile) -> str:
-        is_bfloat16 = self._element == "Bfloat16"
-        is_rounded = tile in (self._rounded if is_bfloat16 else self._multiplied)
+        is_half = self._element == "Half"
+        is_rounded = tile in (self._rounded if is_half else self._multiplied)
         return self.for_matmuls(tile) if is_rounded else "Real"
 
     def for_reloading(self, tensor: Tensor) -> str:
-        is_exact = self._element == "Bfloat16" and tensor not in self._flow.rounded_in_stash
+        is_exact = self._element == "Half" and tensor not in self._flow.rounded_in_stash
         return "Real" if is_exact else self.for_matmuls(tensor)
 
 
@@ -370,7 +370,7 @@ class Layouts:
         )
 
     def _bytes(self, slot: Slot, count: int) -> int:
-        itemsize = {"Bfloat16": 2, WARPGROUPS.bias: 16}.get(slot.kind, self._real_size)
+        itemsize = {"Half": 2, WARPGROUPS.bias: 16}.get(slot.kind, self._real_size)
         return round_up(count * itemsize, BANK_BYTES)
 
     def _stash_bytes(self, slot: Slot, block_shape: BlockShape) -> int:
@@ -399,7 +399,7 @@ class Layouts:
             for slot in for_sums
             if slot.value in written
             and fragments(slot.value.width) == fragments(own.value.width)
-            and (slot.kind == "Bfloat16") == (own.kind == "Bfloat16")
+            and (slot.kind == "Half") == (own.kind == "Half")
         ]
         return min(fitting, key=lambda slot: written.index(slot.value), default=None)
 

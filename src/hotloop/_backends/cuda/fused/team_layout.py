@@ -109,7 +109,7 @@ class TeamLayouts(Layouts):
 
         def exact_slot(tensor: Tensor) -> Slot:
             slot = Slot(tensor, elements.for_reloading(tensor))
-            is_rounded = slot.kind == "Bfloat16" or elements.in_registers(tensor) != "Real"
+            is_rounded = slot.kind == "Half" or elements.in_registers(tensor) != "Real"
             is_plain = not is_rounded and slot not in last_reads
             return exact_slots.setdefault(tensor, Slot(tensor, "Real") if is_plain else slot)
 

@@ -1,4 +1,4 @@
-// Functions for the formulas between two matmuls in tf32 or bfloat16. They keep NaN.
+// Functions for the formulas between two matmuls in tf32 or half precision. They keep NaN.
 //
 // The relative errors are 6e-5 at most, but for an absolute one of about 1e-6 * |x| in sin and
 // cos, and of 4e-7 in log near 1. Of tanh, and so erf, PTX promises only tf32's own 2^-11.

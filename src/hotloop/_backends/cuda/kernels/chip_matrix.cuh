@@ -83,8 +83,8 @@ struct ChipMatrix {
 // Each word of a fragment, over the lanes, is a piece of 8 by 8 values in 128 bytes. `ldmatrix` and
 // the warpgroup's matmuls read such pieces either way, without bank conflicts.
 template <int kWidth_>
-struct ChipMatrix<Bfloat16, kWidth_> {
-  using Element = Bfloat16;
+struct ChipMatrix<Half, kWidth_> {
+  using Element = Half;
   static constexpr int kWidth = kWidth_;
   static constexpr int kBytesAcross = 128;
   static constexpr int kBytesDown = 2 * fragments_for(kWidth) * kBytesAcross;
@@ -101,7 +101,7 @@ struct ChipMatrix<Bfloat16, kWidth_> {
 
   // A right operand wants each row's two words in neighbouring registers.
   template <bool kTransposed, bool kIsRightOperand = false>
-  INLINE Fragment<Bfloat16> load(int down, int across) const {
+  INLINE Fragment<Half> load(int down, int across) const {
     const int low = threadIdx.x / 8 % 2;
     const int high = threadIdx.x / 16 % 2;
     const char* row = pieces + threadIdx.x % 8 * 16 +
@@ -117,7 +117,7 @@ struct ChipMatrix<Bfloat16, kWidth_> {
     return {{words[0], words[kIsRightOperand ? 2 : 1], words[kIsRightOperand ? 1 : 2], words[3]}};
   }
 
-  INLINE void store(int down, int across, const Fragment<Bfloat16>& fragment) const {
+  INLINE void store(int down, int across, const Fragment<Half>& fragment) const {
     char* corner = pieces + piece_offset<false>(2 * down, 2 * across);
     if constexpr (kHasWarpgroups) {
       store_matrices(corner + piece_offset<false>(threadIdx.x / 8 % 2, threadIdx.x / 16 % 2) +

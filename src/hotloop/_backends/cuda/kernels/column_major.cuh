@@ -8,12 +8,12 @@ INLINE void store_value(Real* destination, Real value) {
 }
 
 #if CAPABILITY >= 80
-INLINE void store_value(Bfloat16* destination, Real value) {
-  destination->bits = round_to_bfloat16_pair(value, 0);
+INLINE void store_value(Half* destination, Real value) {
+  destination->bits = round_to_half_pair(value, 0);
 }
 
-INLINE void store_pair(Bfloat16* destination, Real first, Real second) {
-  *reinterpret_cast<uint32*>(destination) = round_to_bfloat16_pair(first, second);
+INLINE void store_pair(Half* destination, Real first, Real second) {
+  *reinterpret_cast<uint32*>(destination) = round_to_half_pair(first, second);
 }
 #endif
 

@@ -159,26 +159,24 @@ INLINE Real widened(T value) {
   return value;
 }
 
-INLINE Real widened(Bfloat16 value) {
-  return __uint_as_float(uint32{value.bits} << 16);
+INLINE Real widened(Half value) {
+  return low_half(value.bits);
 }
 
 #if CAPABILITY >= 80
-INLINE Vec4<Real> load_vec4(const Bfloat16* source) {
+INLINE Vec4<Real> load_vec4(const Half* source) {
   const uint2 pairs = *reinterpret_cast<const uint2*>(source);
-  return {{__uint_as_float(pairs.x << 16), __uint_as_float(pairs.x & 0xffff0000),
-           __uint_as_float(pairs.y << 16), __uint_as_float(pairs.y & 0xffff0000)}};
+  return {{low_half(pairs.x), high_half(pairs.x), low_half(pairs.y), high_half(pairs.y)}};
 }
 
-INLINE void store_vec4(Bfloat16* destination, const Vec4<Real>& vec4) {
-  *reinterpret_cast<uint2*>(destination) = {round_to_bfloat16_pair(vec4[0], vec4[1]),
-                                            round_to_bfloat16_pair(vec4[2], vec4[3])};
+INLINE void store_vec4(Half* destination, const Vec4<Real>& vec4) {
+  *reinterpret_cast<uint2*>(destination) = {round_to_half_pair(vec4[0], vec4[1]),
+                                            round_to_half_pair(vec4[2], vec4[3])};
 }
 
-// As it would be after a store in bfloat16.
+// As it would be after a store in half precision.
 INLINE Vec4<Real> rounded(const Vec4<Real>& vec4) {
-  return make_vec4(
-      [&](int i) { return Real(__uint_as_float(round_to_bfloat16_pair(0, vec4[i]))); });
+  return make_vec4([&](int i) { return Real(high_half(round_to_half_pair(0, vec4[i]))); });
 }
 #endif
 

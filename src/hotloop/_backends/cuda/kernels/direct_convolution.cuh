@@ -2,7 +2,7 @@
 // every tap, a few bytes at a time. Here a block copies the rows that a run of one image's pixels
 // needs to shared memory once, and the tf32 MMAs' operands are read from there by offsets.
 //
-// bfloat16 is exact in tf32, so it takes the same way.
+// Half precision is exact in tf32, so it takes the same way.
 #pragma once
 
 #include "row_loop.cuh"

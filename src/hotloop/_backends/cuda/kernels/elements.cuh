@@ -65,7 +65,7 @@ INLINE Real to_real(T value) {
 }
 
 INLINE Real to_real(Bfloat16 value) {
-  return widened(value);
+  return __uint_as_float(uint32{value.bits} << 16);
 }
 
 INLINE Real to_real(Float16 value) {

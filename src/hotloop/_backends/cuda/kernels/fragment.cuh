@@ -75,24 +75,24 @@ struct Fragment {
 
 #if CAPABILITY >= 80
 template <>
-struct Fragment<Bfloat16> {
+struct Fragment<Half> {
   uint32 words[4];  // each row's even columns, then each row's odd ones
 
   INLINE Vec4<Real> load(int row) const {
     return make_vec4([&](int column) {
       const uint32 word = words[row + column % 2 * 2];
-      return __uint_as_float(column < 2 ? word << 16 : word & 0xffff0000);
+      return column < 2 ? low_half(word) : high_half(word);
     });
   }
 
   INLINE void store(int row, const Vec4<Real>& vec4) {
-    words[row] = round_to_bfloat16_pair(vec4[0], vec4[2]);
-    words[row + 2] = round_to_bfloat16_pair(vec4[1], vec4[3]);
+    words[row] = round_to_half_pair(vec4[0], vec4[2]);
+    words[row + 2] = round_to_half_pair(vec4[1], vec4[3]);
   }
 
   INLINE void store_rectified(int row, const Vec4<Real>& vec4) {
-    words[row] = rectify_to_bfloat16_pair(vec4[0], vec4[2]);
-    words[row + 2] = rectify_to_bfloat16_pair(vec4[1], vec4[3]);
+    words[row] = rectify_to_half_pair(vec4[0], vec4[2]);
+    words[row + 2] = rectify_to_half_pair(vec4[1], vec4[3]);
   }
 };
 #endif
@@ -196,7 +196,7 @@ struct RowTile {
   }
 };
 
-// Between a vec4 in memory and a row of a fragment. bfloat16 only has to be put in order.
+// Between a vec4 in memory and a row of a fragment. Half precision only has to be put in order.
 template <class T, class Stored>
 INLINE void read_vec4(Fragment<T>& fragment, int row, const Stored* source, bool is_inside) {
   fragment.store(row, is_inside ? load_vec4(source) : Vec4<Real>{});
@@ -211,14 +211,13 @@ INLINE void write_vec4(const Fragment<T>& fragment, int row, Stored* destination
 constexpr uint32 kLowHalves = 0x5410;
 constexpr uint32 kHighHalves = 0x7632;
 
-INLINE void read_vec4(Fragment<Bfloat16>& fragment, int row, const Bfloat16* source,
-                      bool is_inside) {
+INLINE void read_vec4(Fragment<Half>& fragment, int row, const Half* source, bool is_inside) {
   const uint2 pairs = is_inside ? *reinterpret_cast<const uint2*>(source) : uint2{};
   fragment.words[row] = __byte_perm(pairs.x, pairs.y, kLowHalves);
   fragment.words[row + 2] = __byte_perm(pairs.x, pairs.y, kHighHalves);
 }
 
-INLINE void write_vec4(const Fragment<Bfloat16>& fragment, int row, Bfloat16* destination) {
+INLINE void write_vec4(const Fragment<Half>& fragment, int row, Half* destination) {
   *reinterpret_cast<uint2*>(destination) = {
       __byte_perm(fragment.words[row], fragment.words[row + 2], kLowHalves),
       __byte_perm(fragment.words[row], fragment.words[row + 2], kHighHalves)};

@@ -90,15 +90,15 @@ INLINE void add_rows(Real (&sums)[2], const Fragment<T>& fragment) {
 #if CAPABILITY >= 80
 
 // One MMA with a matrix of 0.25 is cheaper than unpacking.
-INLINE void add_rows(float (&sums)[2], const Fragment<Bfloat16>& fragment) {
-  constexpr uint32 kQuarters = 0x3e803e80;
+INLINE void add_rows(float (&sums)[2], const Fragment<Half>& fragment) {
+  constexpr uint32 kQuarters = kHalfIsBfloat16 ? 0x3e803e80 : 0x34003400;
   float results[4] = {sums[0], 0, sums[1], 0};
-  multiply_bfloat16(results, fragment.words, kQuarters, kQuarters);
+  multiply_half(results, fragment.words, kQuarters, kQuarters);
   sums[0] = results[0];
   sums[1] = results[2];
 }
 
-// `mma.sync`, on tf32 or bfloat16.
+// `mma.sync`, in tf32 or half precision.
 struct TensorFragments {
   template <int kDepth, bool kTransposed, int kCount, class Start, class Left, class Right>
   static INLINE void multiply(Fragment<Real> (&sums)[kCount], Start start, Left left, Right right,
@@ -131,20 +131,20 @@ struct TensorFragments {
   }
 
   template <class Sums>
-  static INLINE void mma(Sums& sums, const Fragment<Bfloat16>& a, const Fragment<Bfloat16>& b) {
+  static INLINE void mma(Sums& sums, const Fragment<Half>& a, const Fragment<Half>& b) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      multiply_bfloat16(sums.values[row], a.words, b.words[row], b.words[row + 2]);
+      multiply_half(sums.values[row], a.words, b.words[row], b.words[row + 2]);
     }
   }
 };
 
-// `wgmma`, on bfloat16. Four neighbouring warps must call it together, with the same `right`,
+// `wgmma`, in half precision. Four neighbouring warps must call it together, with the same `right`,
 // which they then read from shared memory once.
 struct WarpgroupFragments {
   // Loading a bias into every lane would take more of shared memory's time than the matmul does.
-  // So it is one more step of the depth: three bfloat16 hold each value exactly, and are multiplied
-  // by ones.
+  // So it is one more step of the depth, in either half precision: three bfloat16 hold each value
+  // exactly, and are multiplied by ones.
   struct Bias {
     uint4* rows;
 
@@ -174,7 +174,7 @@ struct WarpgroupFragments {
   template <int kDepth, bool kTransposed, int kCount, class Start, class Left, class Right>
   static INLINE void multiply(Fragment<Real> (&sums)[kCount], Start start, Left left, Right right,
                               int first) {
-    Fragment<Bfloat16> a[kDepth];
+    Fragment<Half> a[kDepth];
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
       a[k] = left(k);
@@ -213,19 +213,20 @@ struct WarpgroupFragments {
     // Both halves of the depth read the same pieces, and so the second is multiplied by zeros.
     constexpr uint32 kOnes = 0x3f803f80;
     constexpr int kPieceBytes = 128;
-    Fragment<Bfloat16> ones{{kOnes, kOnes, 0, 0}};
+    Fragment<Half> ones{{kOnes, kOnes, 0, 0}};
     pin(ones.words);
     wgmma_fence();
-    step<false>(sums, ones, describe_operand(bias.rows, kPieceBytes, 0), 2 * kPieceBytes, false);
+    step<false, true>(sums, ones, describe_operand(bias.rows, kPieceBytes, 0), 2 * kPieceBytes,
+                      false);
     return true;
   }
 
-  template <bool kTransposed, class Sums, int kCount>
-  static INLINE void step(Sums (&sums)[kCount], const Fragment<Bfloat16>& a, uint64 b,
+  template <bool kTransposed, bool kIsBfloat16 = kHalfIsBfloat16, class Sums, int kCount>
+  static INLINE void step(Sums (&sums)[kCount], const Fragment<Half>& a, uint64 b,
                           int fragment_bytes, bool accumulates) {
     const auto start = [&](auto columns, int n) {
-      start_wgmma<kTransposed>(columns, sums[n].values[0], a.words, b + n * fragment_bytes / 16,
-                               accumulates);
+      start_wgmma<kTransposed, kIsBfloat16>(columns, sums[n].values[0], a.words,
+                                            b + n * fragment_bytes / 16, accumulates);
     };
 #pragma unroll
     for (int n = 0; n + 4 <= kCount; n += 4) {

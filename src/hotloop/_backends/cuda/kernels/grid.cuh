@@ -194,19 +194,19 @@ struct GridRun {
 
 #if CAPABILITY >= 80
 template <int kRun>
-struct GridRun<Bfloat16, kRun> {
+struct GridRun<Half, kRun> {
   uint32 pairs[kRun / 2];
 
   INLINE explicit GridRun(const Real* source) {
     const GridRun<Real, kRun> exact(source);
 #pragma unroll
     for (int i = 0; i < kRun; i += 2) {
-      pairs[i / 2] = round_to_bfloat16_pair(exact[i], exact[i + 1]);
+      pairs[i / 2] = round_to_half_pair(exact[i], exact[i + 1]);
     }
   }
 
   INLINE Real operator[](int i) const {
-    return __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+    return i % 2 ? high_half(pairs[i / 2]) : low_half(pairs[i / 2]);
   }
 };
 #endif

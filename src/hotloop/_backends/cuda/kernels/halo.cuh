@@ -12,7 +12,7 @@ template <class Element, bool kForward>
 struct TapWeights;
 
 template <bool kForward>
-struct TapWeights<Bfloat16, kForward> {
+struct TapWeights<Half, kForward> {
   template <class Weight, class RowOf>
   static INLINE void start(int offset, Weight tap, int channel, int channels, RowOf row_of) {
     start_slots<kTileChannels, kThreads>(offset, tap, channel, channels, row_of);

@@ -37,11 +37,11 @@ struct GradientTile {
   }
 };
 
-// In bfloat16, both operands are read transposed from their slots. A row's three taps are one
+// In half precision, both operands are read transposed from their slots. A row's three taps are one
 // operand, whose tiles of channels start a pixel apart.
 template <class C, int kStages, int kChannels, int kOutputs>
-INLINE void halo_weight_gradient(Block block, int rows, Rows<Bfloat16, kChannels> image,
-                                 Rows<Bfloat16, kOutputs> grad, Real* copies) {
+INLINE void halo_weight_gradient(Block block, int rows, Rows<Half, kChannels> image,
+                                 Rows<Half, kOutputs> grad, Real* copies) {
   constexpr int kGradBytes = kGroupPositions * kSlotBytes;
   constexpr int kAhead = kStages - 2;
   const GradientTile<C, decltype(image), decltype(grad)> tile(block, rows);

@@ -4,22 +4,41 @@
 #define INLINE __device__ __forceinline__
 
 using uint8 = unsigned char;
+using uint16 = unsigned short;
 using uint32 = unsigned int;
 using int64 = long long;
 using uint64 = unsigned long long;
 
+// What matmuls round to in half precision: bfloat16 or float16, as the preamble's `HALF_TYPE` has
+// it.
+struct Half {
+  uint16 bits;
+};
+
+#define HALF_OPERANDS HALF_TYPE "." HALF_TYPE
+constexpr bool kHalfIsBfloat16 = HALF_TYPE[0] == 'b';
+
+// Of the arrays that other libraries pass.
 struct Bfloat16 {
-  unsigned short bits;
+  uint16 bits;
 };
 
 struct Float16 {
-  unsigned short bits;
+  uint16 bits;
 };
 
 INLINE float widen_float16(Float16 value) {
   float widened;
   asm("cvt.f32.f16 %0, %1;" : "=f"(widened) : "h"(value.bits));
   return widened;
+}
+
+INLINE float low_half(uint32 pair) {
+  return kHalfIsBfloat16 ? __uint_as_float(pair << 16) : widen_float16({uint16(pair)});
+}
+
+INLINE float high_half(uint32 pair) {
+  return kHalfIsBfloat16 ? __uint_as_float(pair & 0xffff0000) : widen_float16({uint16(pair >> 16)});
 }
 
 // A kernel may start once the one before has called `admit_next_kernel`, which hides most of a
@@ -241,16 +260,16 @@ INLINE float rectify(float x) {
   return x;
 }
 
-INLINE uint32 rectify_to_bfloat16_pair(float low, float high) {
+INLINE uint32 rectify_to_half_pair(float low, float high) {
   uint32 pair;
-  asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  asm("cvt.rn.relu." HALF_TYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
 // Both round to nearest, and keep NaN. `low` lands in the low half.
-INLINE uint32 round_to_bfloat16_pair(float low, float high) {
+INLINE uint32 round_to_half_pair(float low, float high) {
   uint32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  asm("cvt.rn." HALF_TYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
@@ -302,8 +321,9 @@ INLINE void multiply_tf32(float (&sums)[4], const uint32 (&a)[4], uint32 b0, uin
 }
 
 // sums[16, 8] += a[16, 16] * b[16, 8]
-INLINE void multiply_bfloat16(float (&sums)[4], const uint32 (&a)[4], uint32 b0, uint32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+INLINE void multiply_half(float (&sums)[4], const uint32 (&a)[4], uint32 b0, uint32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF_OPERANDS
+      ".f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));

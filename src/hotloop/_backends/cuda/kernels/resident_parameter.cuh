@@ -23,7 +23,7 @@ INLINE Fragment<Real> exact_weight(const Fragment<T>& weight, const Fragment<Rea
 }
 
 #if CAPABILITY >= 80
-INLINE Fragment<Real> exact_weight(const Fragment<Bfloat16>&, const Fragment<Real>& kept) {
+INLINE Fragment<Real> exact_weight(const Fragment<Half>&, const Fragment<Real>& kept) {
   return kept;
 }
 #endif
@@ -120,7 +120,7 @@ class ResidentWeight {
   }
 
   Chip chip_;
-  Fragment<Real> kept_[Gradient::kDown][Gradient::kAcross] = {};  // only bfloat16 ever reads it
+  Fragment<Real> kept_[Gradient::kDown][Gradient::kAcross] = {};  // only half precision reads it
   Fragment<Real> state_[Gradient::kDown][Gradient::kAcross][kStateSize + 1] = {};
 };
 

@@ -1,4 +1,4 @@
-// A first layer in bfloat16, on an image of three or four channels.
+// A first layer in half precision, on an image of three or four channels.
 //
 // Two neighbouring pixels are the 16 bytes that `load_matrices` takes as a row. So a block copies
 // some rows of an image to shared memory as such pairs, and the MMAs read their windows in place.
@@ -130,8 +130,8 @@ INLINE void convolve_stem(Place place, int rows, Image image, Weight weight, Epi
         load_matrices(right, own_filter + 8 * n * kFilterBytes + 2 * step * kPairBytes);
 #pragma unroll
         for (int m = 0; m < 2; ++m) {
-          multiply_bfloat16(sums[m][n], left[m], right[0], right[1]);
-          multiply_bfloat16(sums[m][n + 1], left[m], right[2], right[3]);
+          multiply_half(sums[m][n], left[m], right[0], right[1]);
+          multiply_half(sums[m][n + 1], left[m], right[2], right[3]);
         }
       }
     }
@@ -199,7 +199,7 @@ INLINE void stem_weight_gradient(Block block, int rows, Image image, Grad grad, 
   const int first_output = own_warp() % kWarpsInPlane / kGroups * 32;
   const int first_pair = own_warp() % kGroups * kN;
   const int own_grad = Band::kBytes + (threadIdx.x % 8 + lane_matrix() / 2 * 8) * kGradBytes +
-                       (first_output + lane_matrix() % 2 * 8) * sizeof(Bfloat16);
+                       (first_output + lane_matrix() % 2 * 8) * sizeof(Half);
   int offsets[divide_up(kN, 2)];
 #pragma unroll
   for (int n = 0; n < kN; n += 2) {
@@ -227,9 +227,9 @@ INLINE void stem_weight_gradient(Block block, int rows, Image image, Grad grad, 
         load_matrices_transposed(right, window + offsets[n / 2]);
 #pragma unroll
         for (int m = 0; m < 2; ++m) {
-          multiply_bfloat16(sums[m][n], left[m], right[0], right[1]);
+          multiply_half(sums[m][n], left[m], right[0], right[1]);
           if (n + 1 < kN) {
-            multiply_bfloat16(sums[m][n + 1], left[m], right[2], right[3]);
+            multiply_half(sums[m][n + 1], left[m], right[2], right[3]);
           }
         }
       }

@@ -32,7 +32,7 @@ INLINE auto read_entry(int unit, int entry, Read read, Inputs... inputs) {
   (inputs.locate(unit, entry, address, is_rounded), ...);
   if constexpr ((Inputs::kIsRounded || ...)) {
     if (is_rounded) {
-      return read(static_cast<const Bfloat16*>(address));
+      return read(static_cast<const Half*>(address));
     }
   }
   return read(static_cast<const Real*>(address));

@@ -78,7 +78,7 @@ INLINE void store_rounded(Rounded* rounded, int64 offset, const Vec4<Real>& vec4
   }
 }
 
-// `rounded` is the weights' bfloat16 copy, or null.
+// `rounded` is the weights' copy in half precision, or null.
 template <int kStateSize, class Rounded, class Rule>
 INLINE auto updating_sink(Run* run, const Coefficients* prepared, Real* weights,
                           Real* optimizer_state, int64 state_stride, Rounded rounded, Rule rule) {

@@ -108,7 +108,7 @@ struct PlainUnit {
 
 #if CAPABILITY >= 80
 
-// Tensor cores on tf32 (T is float) or bfloat16. A fragment is 16 of the outer dimension by 32
+// Tensor cores on tf32 (T is float) or `Half`. A fragment is 16 of the outer dimension by 32
 // bytes of depth, in four quarters of a word each. The instruction wants a's quarters to go along
 // the outer dimension first, and b's along the depth first.
 template <class T>
@@ -163,7 +163,7 @@ struct TensorUnit : TensorLayout {
         if constexpr (kIsTf32) {
           multiply_tf32(sums[m][n], left, right[n / 2][n % 2 * 2], right[n / 2][n % 2 * 2 + 1]);
         } else {
-          multiply_bfloat16(sums[m][n], left, right[n / 2][n % 2 * 2], right[n / 2][n % 2 * 2 + 1]);
+          multiply_half(sums[m][n], left, right[n / 2][n % 2 * 2], right[n / 2][n % 2 * 2 + 1]);
         }
       }
     }

@@ -80,95 +80,91 @@ struct Columns {};
 #define EIGHT_SUMS(i)                                                                        \
   "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), "+f"(sums[i + 4]), \
       "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
-#define OPERANDS \
-  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulates}), "n"(int{kTransposed})
+#define WGMMA_OF_TYPE(type, shape, predicate, operands, ...)                                      \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " predicate                                         \
+               ", 0; wgmma.mma_async.sync.aligned." shape ".f32." type "." type " " operands ";}" \
+               : __VA_ARGS__                                                                      \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulates}),       \
+                 "n"(int{kTransposed}))
+#define WGMMA(...)                      \
+  if constexpr (kIsBfloat16) {          \
+    WGMMA_OF_TYPE("bf16", __VA_ARGS__); \
+  } else {                              \
+    WGMMA_OF_TYPE("f16", __VA_ARGS__);  \
+  }
 
 // sums[64, n] = a[64, 16] * b[16, n], plus the old sums if it `accumulates`. Each warp has 16 rows
-// of a and of the sums, laid out as for `multiply_bfloat16`.
-template <bool kTransposed>
+// of a and of the sums, laid out as for `multiply_half`.
+template <bool kTransposed, bool kIsBfloat16>
 INLINE void start_wgmma(Columns<16>, float* sums, const uint32 (&a)[4], uint64 b,
                         bool accumulates) {
-  asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %13, 0;"
-      "wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7}, "
-      "{%8, %9, %10, %11}, %12, p, 1, 1, %14;}"
-      : EIGHT_SUMS(0)
-      : OPERANDS);
+  WGMMA("m64n16k16", "%13",
+        "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, p, 1, 1, %14", EIGHT_SUMS(0))
 }
 
-template <bool kTransposed>
+template <bool kTransposed, bool kIsBfloat16>
 INLINE void start_wgmma(Columns<32>, float* sums, const uint32 (&a)[4], uint64 b,
                         bool accumulates) {
-  asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %21, 0;"
-      "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
-      "{%16, %17, %18, %19}, %20, p, 1, 1, %22;}"
-      : EIGHT_SUMS(0), EIGHT_SUMS(8)
-      : OPERANDS);
+  WGMMA("m64n32k16", "%21",
+        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
+        "{%16, %17, %18, %19}, %20, p, 1, 1, %22",
+        EIGHT_SUMS(0), EIGHT_SUMS(8))
 }
 
-template <bool kTransposed>
-INLINE void start_wgmma(Columns<64>, float* sums, const uint32 (&a)[4], uint64 b,
-                        bool accumulates) {
-  asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %37, 0;"
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-      "{%32, %33, %34, %35}, %36, p, 1, 1, %38;}"
-      : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)
-      : OPERANDS);
-}
+template <bool kTransposed, bool kIsBfloat16>
+INLINE void start_wgmma(Columns<64>, float* sums, const uint32 (&a)[4], uint64 b, bool accumulates){
+    WGMMA("m64n64k16", "%37",
+          "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+          "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+          "{%32, %33, %34, %35}, %36, p, 1, 1, %38",
+          EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24))}
+#define HALF_WGMMA(shape) "wgmma.mma_async.sync.aligned." shape ".f32." HALF_OPERANDS " "
 
 // sums[64, n] += a[64, 16] * b[16, n], both from shared memory. In a transposed operand it is not
 // the depth that is contiguous.
 template <bool kTransposedA, bool kTransposedB>
 INLINE void start_shared_wgmma(float (&sums)[64], uint64 a, uint64 b) {
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
-      "%64, %65, 1, 1, 1, %66, %67;"
-      : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24), EIGHT_SUMS(32),
-        EIGHT_SUMS(40), EIGHT_SUMS(48), EIGHT_SUMS(56)
-      : "l"(a), "l"(b), "n"(int{kTransposedA}), "n"(int{kTransposedB}));
+  asm volatile(HALF_WGMMA("m64n128k16")
+               "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+               "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+               "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
+               "%64, %65, 1, 1, 1, %66, %67;"
+               : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24), EIGHT_SUMS(32),
+                 EIGHT_SUMS(40), EIGHT_SUMS(48), EIGHT_SUMS(56)
+               : "l"(a), "l"(b), "n"(int{kTransposedA}), "n"(int{kTransposedB}));
 }
 
 template <bool kTransposedA, bool kTransposedB>
 INLINE void start_shared_wgmma(float (&sums)[96], uint64 a, uint64 b) {
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16 "
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
-      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
-      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95}, "
-      "%96, %97, 1, 1, 1, %98, %99;"
-      : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24), EIGHT_SUMS(32),
-        EIGHT_SUMS(40), EIGHT_SUMS(48), EIGHT_SUMS(56), EIGHT_SUMS(64), EIGHT_SUMS(72),
-        EIGHT_SUMS(80), EIGHT_SUMS(88)
-      : "l"(a), "l"(b), "n"(int{kTransposedA}), "n"(int{kTransposedB}));
+  asm volatile(HALF_WGMMA("m64n192k16")
+               "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+               "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+               "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
+               "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
+               "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95}, "
+               "%96, %97, 1, 1, 1, %98, %99;"
+               : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24), EIGHT_SUMS(32),
+                 EIGHT_SUMS(40), EIGHT_SUMS(48), EIGHT_SUMS(56), EIGHT_SUMS(64), EIGHT_SUMS(72),
+                 EIGHT_SUMS(80), EIGHT_SUMS(88)
+               : "l"(a), "l"(b), "n"(int{kTransposedA}), "n"(int{kTransposedB}));
 }
 
 template <bool kTransposedA, bool kTransposedB>
 INLINE void start_shared_wgmma(float (&sums)[32], uint64 a, uint64 b) {
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-      "%32, %33, 1, 1, 1, %34, %35;"
-      : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)
-      : "l"(a), "l"(b), "n"(int{kTransposedA}), "n"(int{kTransposedB}));
+  asm volatile(HALF_WGMMA("m64n64k16")
+               "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+               "%32, %33, 1, 1, 1, %34, %35;"
+               : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)
+               : "l"(a), "l"(b), "n"(int{kTransposedA}), "n"(int{kTransposedB}));
 }
 
 template <bool kTransposedA, bool kTransposedB>
 INLINE void start_shared_wgmma(float (&sums)[128], uint64 a, uint64 b) {
   asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 "
+      HALF_WGMMA("m64n256k16")
       "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
       "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
       "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
@@ -212,4 +208,6 @@ INLINE void start_tf32_wgmma(float (&sums)[32], const uint32 (&a)[4], uint64 b) 
 }
 
 #undef EIGHT_SUMS
-#undef OPERANDS
+#undef HALF_WGMMA
+#undef WGMMA
+#undef WGMMA_OF_TYPE

@@ -150,11 +150,11 @@ class WarpgroupSums {
 };
 
 template <class T, bool kAIsContiguous, bool kBIsContiguous>
-class MmaStrategy<T, kAIsContiguous, kBIsContiguous, WarpgroupUnit<Bfloat16>>
+class MmaStrategy<T, kAIsContiguous, kBIsContiguous, WarpgroupUnit<Half>>
     : public WarpgroupSums<T, false> {
  public:
-  using TileA = SlotTile<Bfloat16, T::kRows, kAIsContiguous>;
-  using TileB = SlotTile<Bfloat16, T::kColumns, kBIsContiguous>;
+  using TileA = SlotTile<Half, T::kRows, kAIsContiguous>;
+  using TileB = SlotTile<Half, T::kColumns, kBIsContiguous>;
   using RouteB = DirectRoute;
   static constexpr int kAhead = T::kStages - 2;
 

@@ -1,4 +1,4 @@
-"""Puts the hardware's approximate functions where tf32 or bfloat16 hides their errors.
+"""Puts the hardware's approximate functions where tf32 or half precision hides their errors.
 
 That is between two matmuls: the first has left an error of 2^-11 in a formula's inputs, and the
 second rounds its results as coarsely. Features of the raw data, outputs and losses stay true.

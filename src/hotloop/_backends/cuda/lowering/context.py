@@ -8,7 +8,7 @@ from functools import cached_property
 
 from hotloop._backends.cuda import emitter, tiling
 from hotloop._backends.cuda.job import Scratch
-from hotloop._backends.cuda.limits import THREADS, Limits
+from hotloop._backends.cuda.limits import HALF_PRECISIONS, ROUNDED_PRECISIONS, THREADS, Limits
 from hotloop._backends.cuda.lowering import column_major, rewrites, rounding, writers
 from hotloop._backends.cuda.lowering.rules import Rules
 from hotloop._backends.cuda.rows import stride
@@ -40,13 +40,22 @@ class Context:
     precision: str
     limits: Limits
     exact_tensors: frozenset[Tensor]  # that nothing may round, and no matmul reads
-    rounded_tensors: frozenset[Tensor]  # that are stored in bfloat16
+    rounded_tensors: frozenset[Tensor]  # that are stored in half precision
     wanted_tile: Setting | None = None
     fused_ops: frozenset[ops.Op] = frozenset()  # that regions and row groups run, once chosen
 
     @cached_property
     def unit(self) -> tiling.Unit:
         return tiling.unit_for(self.precision, self.limits)
+
+    @property
+    def is_half(self) -> bool:
+        return self.precision in HALF_PRECISIONS
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether matmuls round their operands for the tensor cores."""
+        return self.precision in ROUNDED_PRECISIONS
 
     @cached_property
     def users(self) -> Mapping[Tensor, list[ops.Op]]:
@@ -110,9 +119,9 @@ class Context:
 
     @cached_property
     def rounded_weights(self) -> Mapping[Parameter, tuple[rounding.RoundedCopy, int]]:
-        """The bfloat16 copy that the layered matmuls read each weight from, and its offset."""
+        """The rounded copy that the layered matmuls read each weight from, and its offset."""
         layered = [op for op in self.graph.ops if op not in self.fused_ops]
-        return rounding.weight_copies(layered, self.layout) if self.precision == "bfloat16" else {}
+        return rounding.weight_copies(layered, self.layout) if self.is_half else {}
 
     @cached_property
     def choose_tile(self) -> Callable[[tiling.MatmulShape], tuple[tiling.Tiling, int]]:
@@ -150,13 +159,13 @@ class Context:
 
     def kind(self, tensor: Tensor) -> str:
         """The type of its elements in memory."""
-        kind = "Bfloat16" if tensor in self.rounded_tensors else "Real"
+        kind = "Half" if tensor in self.rounded_tensors else "Real"
         return self._choice_kinds.get(tensor, kind)
 
     def nbytes(self, value: Tensor | Scratch) -> int:
         if isinstance(value, Scratch):
             return value.nbytes
-        itemsizes = {"uint8": 1, "Bfloat16": 2, "int": 4, "Real": self.unit.sum_itemsize}
+        itemsizes = {"uint8": 1, "Half": 2, "int": 4, "Real": self.unit.sum_itemsize}
         rows, width = self.matrix_rows(value.rows, value.pixels), stride(value.width)
         if value in self.column_major:
             rows, width = round_up(rows, column_major.BAND_ROWS), value.width
@@ -195,6 +204,6 @@ def make_context(
     layout = layout.including(graph.constants)
     graph, exact = rewrites.for_kernels(graph, precision)
     rounded: frozenset[Tensor] = frozenset()
-    if precision == "bfloat16":
+    if precision in HALF_PRECISIONS:
         rounded = column_major.with_rounded(graph, rounding.rounded_tensors(graph, exact))
     return Context(graph, capacity, layout, precision, limits, exact, rounded, tile)

@@ -38,12 +38,12 @@ def _has_whole_pieces(context: Context, weight: Parameter) -> bool:
 
 
 def _may_use_halos(context: Context, weight: Parameter) -> bool:
-    has_unit = context.limits.has_warpgroups and context.precision in ("tf32", "bfloat16")
+    has_unit = context.limits.has_warpgroups and context.is_rounded
     return has_unit and _has_whole_pieces(context, weight)
 
 
 def _may_be_direct(context: Context) -> bool:
-    return context.precision in ("tf32", "bfloat16") and context.wanted_tile is None
+    return context.is_rounded and context.wanted_tile is None
 
 
 def _direct_job(op: ops.Op, plan: direct.DirectPlan, tile: tiling.Tiling) -> Job:
@@ -55,7 +55,7 @@ def _direct_job(op: ops.Op, plan: direct.DirectPlan, tile: tiling.Tiling) -> Job
 
 def _may_be_stem(context: Context, channels: int) -> bool:
     """A layer that is small enough to be direct is faster so."""
-    return context.precision == "bfloat16" and not context.wanted_tile and channels == stem.CHANNELS
+    return context.is_half and not context.wanted_tile and channels == stem.CHANNELS
 
 
 def _stem_job(op: ops.Op, plan: stem.StemPlan, tile: tiling.Tiling) -> Job:
@@ -167,7 +167,7 @@ def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> Job:
         direct_plan = direct.plan_weight_gradient(op.window, rows, *widths, context.limits)
     if not direct_plan and _may_be_stem(context, placement.channels):
         stem_plan = stem.plan_weight_gradient(
-            op.window, rows, stride(op.grad.width), context.limits
+            op.window, rows, stride(op.grad.width), context.precision, context.limits
         )
     if stem_plan and stem_plan.beats(cycles):
         return _stem_weight_gradient(context, op, stem_plan, tile)

@@ -72,7 +72,7 @@ def blend(context: Context, op: ops.Fused) -> Job:
         parts = spread_on_chip(context, job, grid, grid.width, grid.width // run)
     else:
         function, parts = "blend", spread(job, grid.width // run, 2 * rows)
-    template = "Bfloat16" if is_rounded else "Real", run
+    template = "Half" if is_rounded else "Real", run
     operands = name(points), name.pointer(producer.table), name(output)
     count = row_count(points.rows, points.pixels)
     return job.calling(function, template, "block", count, parts, hash_grid(job, grid), *operands)

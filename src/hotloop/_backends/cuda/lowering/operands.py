@@ -59,8 +59,8 @@ class InMemory:
         """As the layered matmuls read it."""
         if weight not in self.context.rounded_weights:
             return self(weight)
-        pointer = self.job.argument("Bfloat16*", *self.context.rounded_weights[weight])
-        return f"Rows<Bfloat16, {stored_width(weight)}>{{{pointer}}}"
+        pointer = self.job.argument("Half*", *self.context.rounded_weights[weight])
+        return f"Rows<Half, {stored_width(weight)}>{{{pointer}}}"
 
     def _sample(self, sample: Sample) -> str:
         words = f"{{run->seed, counters->draws, {self.job.argument('uint32', sample.stream)}}}"

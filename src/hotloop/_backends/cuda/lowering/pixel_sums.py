@@ -15,7 +15,7 @@ from hotloop._graph import ops
 from hotloop._graph.values import Extent
 
 _HEADER = "pixel_sums.cuh"
-_WIDEST, _NARROWEST = 32, 4  # in vec4s; 4 in bfloat16 are one sector of memory
+_WIDEST, _NARROWEST = 32, 4  # in vec4s; 4 in half precision are one sector of memory
 _TERMS_A_THREAD = 32
 
 

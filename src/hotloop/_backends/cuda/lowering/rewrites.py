@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from hotloop._backends.cuda.limits import ROUNDED_PRECISIONS
 from hotloop._backends.cuda.lowering import column_major, rounding
 from hotloop._backends.cuda.lowering.approximations import approximated
 from hotloop._graph import ops
@@ -25,7 +26,7 @@ def for_kernels(graph: Graph, precision: str) -> tuple[Graph, frozenset[Tensor]]
     graph = graph.rewritten(lambda stage: [part for op in stage for part in _short_takes(op)])
     graph = graph.rewritten(column_major.with_copied_operands)
     exact = rounding.exact_tensors(graph)
-    if precision in ("tf32", "bfloat16"):
+    if precision in ROUNDED_PRECISIONS:
         graph = approximated(graph, exact)
         graph = rounding.multiplying_copies(graph, exact) if exact else graph
     return with_epilogues_apart(fuse(graph), _takes_no_epilogue), exact

@@ -20,7 +20,7 @@ _ZERO = Step("constant", (), 0.0)
 
 @dataclass(frozen=True, eq=False)
 class RoundedCopy(Scratch):
-    """In bfloat16, of a span of the model's parameters or of the graph's constants."""
+    """In half precision, of a span of the model's parameters or of the graph's constants."""
 
     buffer: Literal["parameters", "constants"]
     span: range

@@ -119,8 +119,8 @@ def in_memory(context: Context, group: Group) -> list[Tensor]:
 
 
 def with_rounded_rows(context: Context, groups: Sequence[Group]) -> Context:
-    """In bfloat16, also the wide rows that pass between groups and matmuls, but no residual sum."""
-    if context.precision != "bfloat16" or not groups:
+    """In half precision, also the wide rows between groups and matmuls, but no residual sum."""
+    if not context.is_half or not groups:
         return context
     graph = context.graph
     hidden = rounding.rough_values(graph) - rounding.shown_values(graph, context.exact_tensors)

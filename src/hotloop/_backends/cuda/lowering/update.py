@@ -24,7 +24,7 @@ def updating_sink(context: Context, job: Job, parameters: Sequence[Parameter]) -
     job.writes += parameters
     rounded = "nullptr"
     if context.rounded_weights:  # null at run time for a bias, which then shares a weight's code
-        rounded = job.argument("Bfloat16*", *context.rounded_weights.get(first, (0, 0)))
+        rounded = job.argument("Half*", *context.rounded_weights.get(first, (0, 0)))
     return emitter.call(
         "updating_sink",
         [code.state_size],
@@ -111,7 +111,7 @@ def round_weights(context: Context, copy: RoundedCopy) -> Job:
     job = Job("RoundWeights", _HEADER, context.blocks_for(len(copy.span) // 4), writes=[copy])
     arguments = [
         job.argument("Real*", Stored(copy.buffer, copy.span.start)),
-        job.argument("Bfloat16*", copy),
+        job.argument("Half*", copy),
         job.argument("int64", len(copy.span)),
     ]
     return job.calling("round_weights", [], "block", *arguments)

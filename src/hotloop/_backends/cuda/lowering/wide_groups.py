@@ -39,7 +39,7 @@ def suit(op: ops.Convolution | ops.ConvolveWeightGradient) -> bool:
 def _bundles(context: Context, weight: Parameter, groups: int) -> tuple[int, str]:
     """Their number and their type. Only tensor cores have arithmetic to spare for the zeros."""
     sizes = weight.outputs // groups, weight.channels
-    most = _BUNDLE_WIDTH // max(sizes) if context.precision in ("tf32", "bfloat16") else 1
+    most = _BUNDLE_WIDTH // max(sizes) if context.is_rounded else 1
     size = max((each for each in range(1, most + 1) if groups % each == 0), default=1)
     return groups // size, f"Bundle<{size}, {sizes[0]}, {sizes[1]}>"
 

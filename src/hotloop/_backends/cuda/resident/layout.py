@@ -110,7 +110,7 @@ class ResidentStep:
             return 0
         context = self.context
         copies = context.rules[gradient_ops[0].output.parameter].state_size
-        copies += context.precision == "bfloat16"  # the exact weights
+        copies += context.is_half  # the exact weights
         return copies * accumulator.grid.sums * context.unit.sum_itemsize // 4
 
 
