@@ -142,6 +142,21 @@ def test_logits_that_would_be_misread_are_refused(layers, shape, message):
         hl.Model(layers, shape, loss="cross_entropy", device="reference")
 
 
+def test_each_of_several_outputs_meets_its_loss_when_the_model_is_made():
+    with pytest.raises(hl.InputError, match="not a Softmax"):
+        hl.Model([lambda x: (x, nn.softmax(x))], (2, 5), loss="cross_entropy", device="reference")
+
+
+@pytest.mark.variants("cpu", "cuda")
+def test_a_mask_of_bytes_may_come_after_the_forward_pass(device):
+    def gradients(masks):
+        (model := segmenter(device)).forward(X, training=True)
+        model.backward(masks)
+        return model.gradients()
+
+    assert_same_bits(gradients(MASKS), gradients(MASKS.astype(np.int64)))
+
+
 def test_masks_behind_a_channel_gate_are_not_parted_from_their_images():
     def gate(h):
         return h * nn.sigmoid(h.mean(axis=(2, 3), keepdims=True))

@@ -9,7 +9,7 @@ import typer
 from hotloop._cli.common_options import DeviceOption, JsonOption, ModelArgument
 from hotloop._cli.output import print_csv, print_json, say, write_csv
 from hotloop._cli.reading_options import reads_tables
-from hotloop._data.dataset import Part
+from hotloop._data.dataset import Part, as_rows
 from hotloop._data.wording import metrics_text, quoted
 from hotloop._errors import FileError, InputError
 from hotloop._files import check_destinations, require_kind, write_atomically
@@ -19,7 +19,6 @@ from hotloop._model.arrays import Array
 from hotloop._model.model import Model, classified, learner_of, real_of
 from hotloop._model.overwriting import FileStatus, identify
 from hotloop._pipeline.pipeline import NO_TABLE, Pipeline, load
-from hotloop._pipeline.raw_data import as_rows
 from hotloop._reading import read_dataset, read_several
 from hotloop._tables.describe.matching import find_columns
 from hotloop._tables.read.options import Reading

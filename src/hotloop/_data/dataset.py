@@ -49,6 +49,11 @@ class Part:
         return Part(self.name, x, self.targets[rows], files)
 
 
+def as_rows(x: NDArray[Any]) -> NDArray[Any]:
+    """A list of numbers is a column: one feature a row."""
+    return x[:, None] if x.ndim == 1 else x
+
+
 class _MayHaveTargets(Protocol):
     @property
     def y(self) -> NDArray[Any] | None: ...

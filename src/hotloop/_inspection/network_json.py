@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hotloop import _checks as checks
 from hotloop._errors import FileError, InputError
 from hotloop._files import PathLike, read_within
-from hotloop._graph.traced.operations import MOST_FEATURES
+from hotloop._graph.traced.nodes import MOST_FEATURES
 from hotloop.nn._sequential import MOST_LAYERS
 
 MOST_BYTES = 256 << 20

@@ -228,6 +228,7 @@ def targets(
     real: Real,
     rule: tuple[Loss, RowShape] | None,
     allow_rounding: bool,
+    allow_bytes: bool,
 ) -> Array:
     """`rule` is a built-in loss and its output's shape."""
     array = numeric(name, y)
@@ -239,7 +240,7 @@ def targets(
         )
     # Masks stay bytes, since as real numbers they would outweigh their images.
     is_mask = rule and rule[1] != shape and math.prod(shape) > 1
-    is_bytes = is_mask and array.dtype in (np.uint8, np.bool_)
+    is_bytes = allow_bytes and is_mask and array.dtype in (np.uint8, np.bool_)
     checked = like_rows(name, array, rows, shape, np.dtype(np.uint8) if is_bytes else real)
     if rule:
         rule[0]._check_targets(name, array.reshape(checked.shape), rule[0]._class_count(rule[1]))

@@ -68,7 +68,7 @@ def _left_behind(objective: Objective, moved: list[str]) -> list[tuple[int, ...]
 
 def _has_positions(output: Node, image: tuple[int, ...]) -> bool:
     """An image, flattened or not; or a Dense layer's value for each of the input's pixels."""
-    if len(output.shape) == 4 and math.prod(output.sizes[1:]) > 1:
+    if _is_image(output):
         return True
     nodes = reachable([output])
     if any(map(is_spatial_mean, nodes)):
@@ -77,10 +77,12 @@ def _has_positions(output: Node, image: tuple[int, ...]) -> bool:
         return True
     positional: set[Node] = set()
     for node in (node for node in nodes if node.has_batch):
-        if len(node.shape) == 4:
-            positional.update([node] if math.prod(node.sizes[1:]) > 1 else [])
-        elif not isinstance(node.operation, op.Dense | op.Reduce) and positional.intersection(
-            node.operands
-        ):
+        passes_on = len(node.shape) != 4 and not isinstance(node.operation, op.Dense | op.Reduce)
+        if _is_image(node) or (passes_on and positional.intersection(node.operands)):
             positional.add(node)
     return output in positional
+
+
+def _is_image(node: Node) -> bool:
+    """Of more than one pixel."""
+    return len(node.shape) == 4 and math.prod(node.sizes[1:]) > 1

@@ -97,6 +97,7 @@ def with_targets(
     sample_weight: Any = None,
     prefix: str = "",
     allow_rounding: bool = False,
+    allow_bytes: bool = True,
 ) -> Data:
     """Weights of rows, labels that set them, and targets of inputs on the host go to the host."""
     network, real, rows = engine.network, engine.backend.real, arrays.common_rows(inputs)
@@ -113,7 +114,9 @@ def with_targets(
             checked = device_arrays.valid_targets(engine, name, given, rows, shape, rule)
         if checked is None:
             given = device_arrays.on_host(engine, name, given)
-            checked = arrays.targets(name, given, rows, shape, real, rule, allow_rounding)
+            checked = arrays.targets(
+                name, given, rows, shape, real, rule, allow_rounding, allow_bytes
+            )
         targets.append((name, checked))
     others = {f"y{index}": array for index, (_, array) in enumerate(targets)}
     return _completed(engine, objective, inputs, targets, others, sample_weight)

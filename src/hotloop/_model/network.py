@@ -17,7 +17,7 @@ from hotloop._graph import random
 from hotloop._graph.lowering.forms import suited_to
 from hotloop._graph.traced import operations as op
 from hotloop._graph.traced.inlining import is_folded
-from hotloop._graph.traced.nodes import Call, Function, Packing, ShapeError, text
+from hotloop._graph.traced.nodes import MOST_FEATURES, Call, Function, Packing, ShapeError, text
 from hotloop._graph.values import FrozenArray, Parameter, Role
 from hotloop._model.comparison import LOSSES, Comparison, RowShape, checked_metrics
 from hotloop._model.ids import check_constant_ids
@@ -136,12 +136,10 @@ class Network:
 
     def check_loss(self) -> None:
         """So that a fault in a function shows at once, and a file has it even before any `fit`."""
-        if self.loss.built_in:
-            self.loss.traced(
-                self.forward[False], *self.loss.usual_targets(self.forward[False]), self.scope
-            )
-        if isinstance(self.classifier, losses.CrossEntropy) and len(self.output_shapes[0]) > 1:
-            supervised(self.forward, next(iter(self.loss.traces.values())), {}, self.classifier)
+        if built_in := self.loss.built_in:
+            forward = self.forward[False]
+            loss = self.loss.traced(forward, *self.loss.usual_targets(forward), self.scope)
+            supervised(self.forward, loss, {}, built_in)  # only then does it see the last layer
         for each in (self.loss, *self.metrics.values()):
             each.trace_likely_targets(self.forward[False], self.scope)
 
@@ -324,9 +322,9 @@ def checked_input_shapes(input_shape: Any) -> tuple[tuple[RowShape, ...], bool]:
 def checked_shape(shape: Any) -> RowShape:
     sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
     checked = tuple(checks.integer("each size in input_shape", size) for size in sizes)
-    if len(checked) > _MOST_DIMENSIONS or math.prod(checked) > op.MOST_FEATURES:
+    if len(checked) > _MOST_DIMENSIONS or math.prod(checked) > MOST_FEATURES:
         raise InputError(
             f"input_shape is one row's shape, of at most {_MOST_DIMENSIONS} sizes and at most "
-            f"{op.MOST_FEATURES:,} values, not {checked}"
+            f"{MOST_FEATURES:,} values, not {checked}"
         )
     return checked

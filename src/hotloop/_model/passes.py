@@ -13,7 +13,10 @@ from hotloop._model.steps import Staging, Variant
 
 
 class Pass:
-    """`batch` needs only the inputs. Its `variant` may add augmentations."""
+    """`batch` needs only the inputs; targets that come later are real numbers, never bytes.
+
+    Its `variant` may add augmentations.
+    """
 
     def __init__(
         self,
@@ -31,7 +34,6 @@ class Pass:
             (*sources, *map(Source, targets)), is_weighted or bool(loss and loss._weighs_rows)
         )
         self._engine = engine
-        self._real_sources = {each.name for each in variant.sources if each.dtype == "real"}
         self._compiled = engine.compiled(
             ("staged", objective.digest, variant, frozen, staging),
             engine.batch_capacity(batch.rows, objective.widest),
@@ -73,8 +75,6 @@ class Pass:
             for name, array in given.arrays.items()
             if name in step.sources_by_stage[stage]
         }
-        for name in self._real_sources.intersection(read):  # a mask of bytes may come only now
-            read[name] = read[name].astype(self._engine.backend.real, copy=False)
         self._grads = None
         self._engine.run_once(self._compiled, stage, Examples(given.rows, read, given.placed))
         reached = step.gradients_by_stage[stage]

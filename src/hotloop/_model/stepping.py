@@ -163,7 +163,7 @@ class Stepper:
         if y is None:
             given = self._given_gradients(grad, current.rows)
         else:
-            data = examples.with_targets(engine, self._forward.inputs, y)
+            data = examples.with_targets(engine, self._forward.inputs, y, allow_bytes=False)
             given, current = data.examples, self._pass_for(data, self._forward)
         self._gradient_loss = None  # if this is interrupted, the gradients are half summed
         loss = current.backward(given, is_gradient=y is None)

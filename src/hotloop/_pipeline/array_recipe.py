@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hotloop import nn
-from hotloop._data.dataset import Dataset, Part
+from hotloop._data.dataset import Dataset, Part, as_rows
 from hotloop._errors import InputError
 from hotloop._images.encode import files, inputs
 from hotloop._images.encode.pixels import Pixels
@@ -23,7 +23,6 @@ from hotloop._pipeline.image_steps import augmentations, decoded, labels_of, rea
 from hotloop._pipeline.network_recipe import USUAL, Classes, NetworkRecipe, output_count
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.presets import preset
-from hotloop._pipeline.raw_data import as_rows
 from hotloop._pipeline.training import Training
 
 _STEPS_THAT_GAIN = 1000  # from augmentation, which slows a shorter run down

@@ -7,7 +7,7 @@ from typing import Any
 
 from hotloop import _checks as checks
 from hotloop import optim
-from hotloop._data.dataset import Part
+from hotloop._data.dataset import Part, as_rows
 from hotloop._data.scaling import Scaling
 from hotloop._data.targets import real_targets
 from hotloop._images.train.defaults import Hyperparameters
@@ -15,7 +15,6 @@ from hotloop._model.comparison import RowShape
 from hotloop._model.learner import Where
 from hotloop._model.model import Model
 from hotloop._pipeline.encoder import ArrayEncoder
-from hotloop._pipeline.raw_data import as_rows
 
 SCHEDULES = ("cosine", "constant", "plateau")
 USUAL = Hyperparameters()

@@ -9,7 +9,7 @@ import numpy as np
 
 from hotloop import _checks as checks
 from hotloop import losses
-from hotloop._data.dataset import Part
+from hotloop._data.dataset import Part, as_rows
 from hotloop._data.targets import real_targets
 from hotloop._errors import InputError
 from hotloop._extras import require_extra
@@ -27,7 +27,7 @@ from hotloop._model.scores import History
 from hotloop._pipeline.encoder import ArrayEncoder
 from hotloop._pipeline.export import write_onnx
 from hotloop._pipeline.intervals import MOST_TARGETS, Errors
-from hotloop._pipeline.raw_data import as_dataset, as_inputs, as_rows
+from hotloop._pipeline.raw_data import as_dataset, as_inputs
 from hotloop._tables.encode.encoder import TableEncoder
 from hotloop._tables.importance import importances
 from hotloop._tables.read.options import Reading, ReadingOptions

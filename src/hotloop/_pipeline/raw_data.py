@@ -46,11 +46,6 @@ def as_inputs(data: Any) -> Part | Images | Array:
     return _listed_images([data] if _is_image(data) else data) or arrays.numeric("x", data)
 
 
-def as_rows(x: Array) -> Array:
-    """A list of numbers is a column: one feature a row."""
-    return x[:, None] if x.ndim == 1 else x
-
-
 def _listed_images(data: Any) -> Images | None:
     if not isinstance(data, list | tuple) or not data:
         return None

@@ -62,11 +62,11 @@ class CrossEntropy(ClassifierLoss):
         losses = self._term(output, y)
         if self.class_weights is None:
             return losses
-        weights = np.array(self.class_weights)
-        if np.ndim(output) == 2:
-            return losses / (nn.one_hot(y, len(weights)) * weights).sum(axis=-1).mean()
-        labels = np.reshape(y, (np.shape(output)[0], 1, -1, np.shape(output)[-1]))
-        chosen = (labels == np.arange(len(weights))[:, None, None]) * weights[:, None, None]
+        # Any positions become an image's, whose sum over the classes runs along its stored rows.
+        sides = (-1, np.shape(output)[-1]) if np.ndim(output) > 2 else ()
+        labels = np.reshape(y, (np.shape(output)[0], 1, *sides))
+        weights = np.reshape(self.class_weights, (-1, *[1] * len(sides)))
+        chosen = (labels == np.arange(weights.size).reshape(weights.shape)) * weights
         return losses / chosen.sum(axis=1, keepdims=True).mean()
 
     def _term(self, output: Any, y: Any) -> Any:

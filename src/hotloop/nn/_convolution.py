@@ -3,8 +3,8 @@ from typing import Any
 
 from hotloop import _checks as checks
 from hotloop._errors import InputError
-from hotloop._graph.traced.nodes import ShapeError
-from hotloop._graph.traced.operations import MOST_FEATURES, check_output_padding
+from hotloop._graph.traced.geometry import check_output_padding
+from hotloop._graph.traced.nodes import MOST_FEATURES, ShapeError
 from hotloop._graph.traced.tensor import Tensor
 from hotloop._graph.window import Pair, checked_padding, pair, single
 from hotloop.nn._dense import Init, Linear

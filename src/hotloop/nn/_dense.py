@@ -5,8 +5,7 @@ from typing import Any
 
 from hotloop import _checks as checks
 from hotloop._graph.traced import operations as op
-from hotloop._graph.traced.nodes import ShapeError, reachable
-from hotloop._graph.traced.operations import MOST_FEATURES
+from hotloop._graph.traced.nodes import MOST_FEATURES, ShapeError, reachable
 from hotloop._graph.traced.tensor import Tensor, unwrapped
 from hotloop.nn._functions import dense
 from hotloop.nn._module import Layer
@@ -16,7 +15,6 @@ from hotloop.nn.init import Uniform
 Init = str | Callable[..., Any]
 INITS = ("uniform", "he", "glorot", "siren")
 SIREN_OMEGA = 30.0
-_MATMULS = op.Dense | op.Convolution | op.TransposedConvolution
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,7 @@ class Flatten(Layer):
 
 
 def _follows_a_layer(x: Tensor) -> bool:
-    matmuls = (n for n in reachable([unwrapped(x)]) if isinstance(n.operation, _MATMULS))
+    matmuls = (n for n in reachable([unwrapped(x)]) if isinstance(n.operation, op.Matmul))
     return any(isinstance(node.operands[1].operation, op.Weight) for node in matmuls)
 
 

@@ -182,7 +182,7 @@ def describe_tree(tree: ModuleTree) -> Any:
                 f.name: vars(value).get(f.name, f.default) for f in dataclasses.fields(value)
             }
             if options.get("groups") == 1 and isinstance(value, _convolution.Conv2d):
-                del options["groups"]  # so that a release without that option opens the file
+                del options["groups"]  # checkpoints of format 1 hold a digest of this without it
             if isinstance(value, Residual):
                 options = {
                     name: described(each, joined(path, name)) for name, each in options.items()

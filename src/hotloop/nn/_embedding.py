@@ -4,7 +4,7 @@ from typing import Any
 
 from hotloop import _checks as checks
 from hotloop._errors import InputError
-from hotloop._graph.traced.operations import MOST_FEATURES
+from hotloop._graph.traced.nodes import MOST_FEATURES
 from hotloop._graph.traced.tensor import Tensor
 from hotloop.nn._module import Layer
 from hotloop.nn.init import Normal

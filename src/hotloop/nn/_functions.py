@@ -12,7 +12,8 @@ from hotloop._graph.traced import building as build
 from hotloop._graph.traced import operations as op
 from hotloop._graph.traced.evaluation import are_bad_indices, evaluate
 from hotloop._graph.traced.inlining import new_node
-from hotloop._graph.traced.nodes import Node, ShapeError, reachable, text
+from hotloop._graph.traced.nodes import MOST_FEATURES, Node, reachable
+from hotloop._graph.traced.operands import stored_shape
 from hotloop._graph.traced.tensor import Tensor, unwrapped
 from hotloop._graph.window import Pair, checked_padding, pair, single
 from hotloop.nn._group_statistics import normalized_by_groups
@@ -126,7 +127,7 @@ def logsumexp(x: Node, axis: Any = -1, *, keepdims: bool = False) -> Node:
 @_on_tensors
 def one_hot(labels: Node, count: int) -> Node:
     """A new last axis of `count` values, of which the label's is 1 and the others are 0."""
-    count = checks.integer("one_hot's count", count, high=op.MOST_FEATURES)
+    count = checks.integer("one_hot's count", count, high=MOST_FEATURES)
     return build.one_hot(build.checked_index(labels, count), count)
 
 
@@ -228,10 +229,8 @@ def conv_transpose2d(
 
 
 def _filters(weight: Any, axes: int) -> Node:
-    if len((node := _node(weight)).shape) != axes:
-        raise ShapeError(
-            f"it takes an array of {axes} axes there, not one of shape {text(node.shape)}"
-        )
+    """A `Convolution` itself takes three axes or four."""
+    stored_shape(node := _node(weight), axes)
     return node
 
 
@@ -244,7 +243,7 @@ def _with_bias(y: Node, bias: Any) -> Node:
 @_on_tensors
 def interpolate(x: Node, size: Pair, *, mode: str = "nearest", align_corners: bool = False) -> Node:
     """As `Upsample`, to a (height, width). "bilinear" takes any size, and does not antialias."""
-    sides = pair("size", size, high=op.MOST_FEATURES)
+    sides = pair("size", size, high=MOST_FEATURES)
     return Node(op.Resize(sides, mode, checks.flag("align_corners", align_corners)), x)
 
 

@@ -2,8 +2,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from hotloop import _checks as checks
+from hotloop._graph.traced.geometry import check_resize_mode
 from hotloop._graph.traced.nodes import ShapeError
-from hotloop._graph.traced.operations import check_resize_mode
 from hotloop._graph.traced.tensor import Tensor
 from hotloop._graph.window import Pair, pair
 from hotloop.nn._functions import interpolate

@@ -9,7 +9,7 @@ from typing import Any
 from hotloop import nn
 from hotloop._backends.view import Shape, View
 from hotloop._errors import InputError
-from hotloop._graph.traced.operations import MOST_FEATURES
+from hotloop._graph.traced.nodes import MOST_FEATURES
 from hotloop._graph.window import Pair
 from hotloop._matrix import compute
 from hotloop._matrix.layer_programs import run_layer, trace_layer

@@ -129,9 +129,10 @@ class Interpreter:
         results = batch.feed.sources[op.source].on_host
         results.reshape(len(results), -1)[batch.indices] = self.values[op.input]
 
-    @_apply.register
-    def _map(self, op: ops.Map, batch: Batch) -> list[Array]:
+    def _map(self, op: ops.Map | ops.PixelSum, batch: Batch) -> list[Array]:
         return evaluate(op.formula, *(self._spread(v, op.extent, batch) for v in op.inputs))
+
+    _apply.register(ops.Map, _map)
 
     def _spread(self, operand: Operand, extent: Extent, batch: Batch) -> Array:
         """A copy, in which an image's flat row is repeated for each of its pixels."""
@@ -140,8 +141,7 @@ class Interpreter:
 
     @_apply.register
     def _pixel_sum(self, op: ops.PixelSum, batch: Batch) -> list[Array]:
-        results = evaluate(op.formula, *(self._spread(v, op.extent, batch) for v in op.inputs))
-        terms = (np.broadcast_to(each, batch.shape_of(op.extent)) for each in results)
+        terms = (np.broadcast_to(each, batch.shape_of(op.extent)) for each in self._map(op, batch))
         return [each.reshape(-1, *op.extent[1:]).sum(axis=1) for each in terms]
 
     @_apply.register

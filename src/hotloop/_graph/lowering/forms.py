@@ -18,9 +18,7 @@ def suited_to(
         new_matrices = set()
         for node in function.nodes:
             is_lookup = isinstance(node.operation, op.Lookup)
-            if is_lookup or isinstance(
-                node.operation, op.Dense | op.Convolution | op.TransposedConvolution
-            ):
+            if is_lookup or isinstance(node.operation, op.Matmul):
                 weight = node.operands[not is_lookup].operation
                 if isinstance(weight, op.Weight) and suited[weight.name].form is not Form.MATRIX:
                     form = Form.TABLE if is_lookup else Form.MATRIX

@@ -21,6 +21,7 @@ Packing = None | int | tuple[str, ...]
 MOST_NODES = 50_000
 MOST_AXES = 12
 MOST_VALUES = 2**27  # in a row, so that offsets in one, with its padding, fit in 32 bits
+MOST_FEATURES = 2**24  # ids and labels travel as float32, which counts exactly this far
 
 _serial_numbers = itertools.count()
 

@@ -4,7 +4,7 @@ A model file names them and their fields, so each keeps its meaning for good.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import zip_longest
 
 import numpy as np
@@ -13,15 +13,11 @@ from hotloop import _checks as checks
 from hotloop._errors import InputError
 from hotloop._graph import grid as grids
 from hotloop._graph.primitives import PRIMITIVES
-from hotloop._graph.resampling import MODES
-from hotloop._graph.traced.nodes import Node, Operation, Shape, ShapeError, text
+from hotloop._graph.traced import geometry
+from hotloop._graph.traced.nodes import MOST_FEATURES, Node, Operation, Shape, ShapeError, text
+from hotloop._graph.traced.operands import require_count, size_of_axis, stored_shape
 from hotloop._graph.values import FrozenArray
-from hotloop._graph.window import Axis, Pair, Window, checked_padding, pair, slide
-
-# Ids and labels travel as float32, which counts exactly this far.
-MOST_FEATURES = 2**24
-_MOST_PIXELS = 2**24
-_LARGEST_FACTOR = 4096
+from hotloop._graph.window import Window, pair, slide
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class Input(Operation):
     shape: Shape
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 0)
+        require_count(self, operands, 0)
         return self.shape
 
 
@@ -41,7 +37,7 @@ class Weight(Operation):
     is_stored = True
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 0)
+        require_count(self, operands, 0)
         if None in self.shape:
             raise InputError("a weight has no batch")
         return self.shape
@@ -53,14 +49,14 @@ class Constant(Operation):
     is_stored = True
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 0)
+        require_count(self, operands, 0)
         return self.values.array.shape
 
 
 @dataclass(frozen=True)
 class BatchSize(Operation):
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 0)
+        require_count(self, operands, 0)
         return ()
 
 
@@ -75,7 +71,7 @@ class Sample(Operation):
     zero_probability: float | None = None
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 0, 1)
+        require_count(self, operands, 0, 1)
         if self.zero_probability is not None:
             checks.number("a probability", self.zero_probability, 0, 1)
         if any(like.shape != self.shape for like in operands):
@@ -91,7 +87,7 @@ class Map(Operation):
 
     def result_shape(self, *operands: Node) -> Shape:
         name = checks.choice("a primitive", self.primitive, PRIMITIVES)
-        _require_count(self, operands, PRIMITIVES[name].arity)
+        require_count(self, operands, PRIMITIVES[name].arity)
         if name == "leaky_relu":
             slope = operands[1].operation
             if not isinstance(slope, Constant) or not (slope.values.array >= 0).all():
@@ -104,7 +100,7 @@ class Broadcast(Operation):
     shape: Shape
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 1)
+        require_count(self, operands, 1)
         if broadcast_shapes(operands[0].shape, self.shape) != self.shape:
             raise ShapeError(f"{text(operands[0].shape)} does not broadcast to {text(self.shape)}")
         return self.shape
@@ -115,7 +111,7 @@ class Reshape(Operation):
     shape: Shape
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 1)
+        require_count(self, operands, 1)
         (x,) = operands
         if x.has_batch != (None in self.shape) or x.size != math.prod(n or 1 for n in self.shape):
             rule = "; the batch stays the first axis, by itself" * x.has_batch
@@ -128,7 +124,7 @@ class Transpose(Operation):
     axes: tuple[int, ...]
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 1)
+        require_count(self, operands, 1)
         (x,) = operands
         if sorted(self.axes) != list(range(len(x.shape))):
             raise ShapeError(f"{self.axes} is no order of the axes of {text(x.shape)}")
@@ -143,9 +139,9 @@ class Slice(Operation):
     indices: range | tuple[int, ...]
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 1)
+        require_count(self, operands, 1)
         shape, indices = operands[0].shape, self.indices
-        size = _size_of_axis(shape, self.axis, "sliced")
+        size = size_of_axis(shape, self.axis, "sliced")
         for index in (*indices[:1], *indices[-1:]) if isinstance(indices, range) else indices:
             if not 0 <= index < size:
                 raise ShapeError(f"index {index} is outside axis {self.axis} of {text(shape)}")
@@ -161,7 +157,7 @@ class Concat(Operation):
         if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) != 1:
             listed = " and ".join(map(text, shapes)) or "nothing"
             raise ShapeError(f"{listed} cannot be joined along axis {axis}")
-        size = sum(_size_of_axis(shape, axis, "joined along") for shape in shapes)
+        size = sum(size_of_axis(shape, axis, "joined along") for shape in shapes)
         return (*shapes[0][:axis], size, *shapes[0][axis + 1 :])
 
 
@@ -173,7 +169,7 @@ class Reduce(Operation):
     axes: tuple[int, ...]
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 1)
+        require_count(self, operands, 1)
         shape = operands[0].shape
         checks.choice("a reduction", self.kind, ("sum", "mean", "max"))
         if not self.axes or list(self.axes) != [a for a in range(len(shape)) if a in self.axes]:
@@ -188,14 +184,14 @@ class Dense(Operation):
     transposes: bool = True
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 2, 2 + self.transposes)
+        require_count(self, operands, 2, 2 + self.transposes)
         x, weight, *bias = operands
-        units, features = _stored_shape(weight, 2)[:: 1 if self.transposes else -1]
+        units, features = stored_shape(weight, 2)[:: 1 if self.transposes else -1]
         if x.shape[-1:] != (features,):
             raise ShapeError(f"the weight takes {features} features, not shape {text(x.shape)}")
         if max(units, features) > MOST_FEATURES:
             raise InputError(f"a weight of {weight.shape} has a side over {MOST_FEATURES:,}")
-        if any(_stored_shape(each, 1) != (units,) for each in bias):
+        if any(stored_shape(each, 1) != (units,) for each in bias):
             raise ShapeError(f"the bias needs shape ({units},), not {bias[0].shape}")
         return (*x.shape[:-1], units)
 
@@ -213,27 +209,17 @@ class Convolution(Operation):
     groups: int = 1
 
     def window(self, x: Node, weight: Node) -> Window:
-        padding = checked_padding("padding", self.padding, self.stride)
-        if len(weight.shape) == 4:
-            return slide(_image_size(x), weight.sizes[2:], self.stride, padding, self.dilation)
-        if len(x.shape) != 3:
-            hint = f", such as {(1, *x.shape[1:])}" * (len(x.shape) == 2)
-            raise ShapeError(f"it needs rows of shape (channels, length){hint}")
-        if (self.stride[0], self.dilation[0]) != (1, 1) or not (
-            isinstance(padding, str) or padding[0] == 0
-        ):
-            raise InputError("along a length, it has no stride, padding or dilation downwards")
-        return slide((1, x.sizes[-1]), (1, weight.sizes[2]), self.stride, padding, self.dilation)
+        return geometry.convolution_window(x, weight, self.stride, self.padding, self.dilation)
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 2)
+        require_count(self, operands, 2)
         x, weight = operands
-        channels, *taps = _stored_shape(weight, 3 if len(weight.shape) == 3 else 4)
+        channels, *taps = stored_shape(weight, 3 if len(weight.shape) == 3 else 4)
         window = self.window(x, weight)
-        _check_filters(weight, self.groups)
+        geometry.check_filters(weight, self.groups)
         if x.shape[1] != (wanted := taps[0] * self.groups):
             raise ShapeError(f"the weight takes {wanted} channels, not shape {text(x.shape)}")
-        shape = _windows_of(x, channels, window)
+        shape = geometry.windows_of(x, channels, window)
         return shape if len(x.shape) == 4 else (*shape[:2], shape[3])
 
 
@@ -249,42 +235,18 @@ class TransposedConvolution(Operation):
 
     def window(self, x: Node, weight: Node) -> Window:
         """That convolution's, which has an output for each pixel of `x`."""
-        check_output_padding("output_padding", self.output_padding, self.stride, self.dilation)
-        kernel, padding = pair("size", weight.sizes[2:]), pair("padding", self.padding, low=0)
-        axes = []
-        for i, outputs in enumerate(_image_size(x)):
-            axis = Axis(0, outputs, kernel[i], self.stride[i], padding[i], self.dilation[i])
-            size = axis.place(outputs - 1, 0) + axis.span - padding[i] + self.output_padding[i]
-            if size < 1:
-                raise ShapeError(f"its padding {padding} leaves no output of {text(x.shape)}")
-            axes.append(replace(axis, size=size))
-        return Window(*axes)
+        options = self.stride, self.padding, self.dilation, self.output_padding
+        return geometry.transposed_window(x, weight, *options)
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 2)
+        require_count(self, operands, 2)
         x, weight = operands
-        wanted, channels, *_ = _stored_shape(weight, 4)
+        wanted, channels, *_ = stored_shape(weight, 4)
         window = self.window(x, weight)
-        _check_filters(weight, self.groups)
+        geometry.check_filters(weight, self.groups)
         if x.shape[1] != wanted:
             raise ShapeError(f"the weight takes {wanted} channels, not shape {text(x.shape)}")
-        return _image_shape(x, channels * self.groups, window.y.size, window.x.size)
-
-
-def check_output_padding(name: str, padding: Pair, stride: Pair, dilation: Pair) -> None:
-    limits = map(max, pair("stride", stride), pair("dilation", dilation))
-    if any(each >= limit for each, limit in zip(pair(name, padding, low=0), limits, strict=True)):
-        raise InputError(f"{name} {padding} must be less than the stride or the dilation")
-
-
-def _check_filters(weight: Node, groups: int) -> None:
-    count, *taps = weight.sizes
-    if count % checks.integer("groups", groups):
-        raise ShapeError(
-            f"{groups} groups do not divide the first axis of a weight of {weight.shape}"
-        )
-    if math.prod(taps) > MOST_FEATURES:
-        raise InputError(f"a window of {tuple(taps)} has more than {MOST_FEATURES:,} values")
+        return geometry.image_shape(x, channels * self.groups, window.y.size, window.x.size)
 
 
 @dataclass(frozen=True)
@@ -296,21 +258,8 @@ class Resize(Operation):
     align_corners: bool = False
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 1)
-        (x,), (height, width) = operands, pair("size", self.size, high=_MOST_PIXELS)
-        check_resize_mode("mode", self.mode, self.align_corners)
-        old = _image_size(x)
-        # Otherwise the nearest pixel would depend on how each library rounds.
-        if self.mode == "nearest" and (height % old[0] or width % old[1]):
-            raise ShapeError(f'for "nearest", the sides {old} must divide the sides {self.size}')
-        if max(height // old[0], width // old[1]) > _LARGEST_FACTOR:
-            raise ShapeError(f"{self.size} is over {_LARGEST_FACTOR:,} times {old}")
-        return _image_shape(x, x.sizes[-3], height, width)
-
-
-def check_resize_mode(name: str, mode: str, align_corners: bool) -> None:
-    if checks.choice(name, mode, MODES) == "nearest" and align_corners:
-        raise InputError('align_corners is for mode="bilinear"')
+        require_count(self, operands, 1)
+        return geometry.resized_shape(operands[0], self.size, self.mode, self.align_corners)
 
 
 @dataclass(frozen=True)
@@ -323,17 +272,19 @@ class Pool(Operation):
     counts_padding: bool = True
 
     def window(self, x: Node) -> Window:
-        return slide(_image_size(x), self.kernel_size, self.stride, self.padding, 1, self.ceil_mode)
+        return slide(
+            geometry.image_size(x), self.kernel_size, self.stride, self.padding, 1, self.ceil_mode
+        )
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 1)
+        require_count(self, operands, 1)
         checks.choice("a pooling", self.kind, ("max", "mean"))
         padding = pair("padding", self.padding, low=0)
         if any(2 * margin > size for margin, size in zip(padding, self.kernel_size, strict=True)):
             raise InputError(f"padding {padding} is over half the kernel_size {self.kernel_size}")
         (x,) = operands
         window = self.window(x)
-        return _windows_of(x, x.sizes[-3], window)
+        return geometry.windows_of(x, x.sizes[-3], window)
 
 
 @dataclass(frozen=True)
@@ -349,7 +300,7 @@ class BatchNorm(Operation):
     training: bool
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 5)
+        require_count(self, operands, 5)
         x, *vectors = operands
         # Float32 must not round it to zero, or a constant feature would give 0 / 0.
         checks.number("eps", self.eps, low=1e-30)
@@ -369,7 +320,7 @@ class Index(Operation):
     count: int
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 1)
+        require_count(self, operands, 1)
         checks.integer("the count", self.count, high=MOST_FEATURES)
         return operands[0].shape
 
@@ -379,9 +330,9 @@ class Lookup(Operation):
     """table[ids]"""
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 2)
+        require_count(self, operands, 2)
         table, ids = operands
-        count, width = _stored_shape(table, 2)
+        count, width = stored_shape(table, 2)
         if ids.operation != Index(count):
             raise InputError("a look-up's ids must be checked against its table")
         return (*ids.shape, width)
@@ -414,9 +365,9 @@ class HashGrid(Operation):
         return grid
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 2)
+        require_count(self, operands, 2)
         x, table = operands
-        entries, features = _stored_shape(table, 2)
+        entries, features = stored_shape(table, 2)
         grid = self.grid(features)
         if x.shape[-1:] != (grid.dimensions,):
             raise ShapeError(f"it takes {grid.dimensions} coordinates, not shape {text(x.shape)}")
@@ -435,8 +386,8 @@ class Softmax(Operation):
     """Along the last axis. It has a name so that a cross-entropy can start from its operand."""
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 1)
-        _size_of_axis(operands[0].shape, len(operands[0].shape) - 1, "a softmax's axis")
+        require_count(self, operands, 1)
+        size_of_axis(operands[0].shape, len(operands[0].shape) - 1, "a softmax's axis")
         return operands[0].shape
 
 
@@ -450,7 +401,7 @@ class CrossEntropy(Operation):
     smoothing: float
 
     def result_shape(self, *operands: Node) -> Shape:
-        _require_count(self, operands, 2, 3)
+        require_count(self, operands, 2, 3)
         logits, labels, *weights = operands
         checks.number("label_smoothing", self.smoothing, 0, 1)
         if len(logits.shape) < 2 or logits.shape[1] == 1:
@@ -479,11 +430,14 @@ def _require_logits_on_axis_1(logits: Node) -> None:
             f"{rule}, and a Dense layer's units are the last axis; move them there, as "
             "x.transpose(0, 2, 1) does"
         )
-    steps = [logits.operation, *(each.operation for each in logits.operands)]
-    if steps in ([Map("divide"), Map("exp"), Reduce("sum", (1,))], [Softmax(), steps[-1]]):
+    # `Softmax` is along the last axis. One along axis 1 is these steps, as is one written by hand.
+    steps = [node.operation for node in (logits, *logits.operands)]
+    if steps[0] == Softmax() or steps == [Map("divide"), Map("exp"), Reduce("sum", (1,))]:
         raise InputError(f"{rule}, not a Softmax of them; leave it out, and use predict_proba")
 
 
+# They multiply their first operand by their second, which is stored.
+Matmul = Dense | Convolution | TransposedConvolution
 # They slide over an image, or resize it.
 OnImages = Convolution | TransposedConvolution | Pool | Resize
 OPERATIONS: dict[str, type[Operation]] = {
@@ -503,43 +457,3 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             listed = " and ".join(text(shape) for shape in shapes if shape)
             raise ShapeError(f"shapes {listed} do not broadcast together{hint}")
     return tuple(result)
-
-
-def _require_count(operation: Operation, operands: tuple[Node, ...], *counts: int) -> None:
-    if len(operands) not in counts:
-        raise InputError(f"{type(operation).__name__} does not take {len(operands)} operands")
-
-
-def _size_of_axis(shape: Shape, axis: int, verb: str) -> int:
-    if not 0 <= axis < len(shape):
-        raise ShapeError(f"{text(shape)} has no axis {axis}")
-    if (size := shape[axis]) is None:
-        raise ShapeError(f"the first axis of {text(shape)} is the batch, which cannot be {verb}")
-    return size
-
-
-def _stored_shape(node: Node, axes: int) -> tuple[int, ...]:
-    """Kernels read these where they lie, in a layout of their own."""
-    if not node.operation.is_stored:
-        raise InputError("it takes a weight or a constant there, and not a computed tensor")
-    if len(node.shape) != axes:
-        raise ShapeError(f"it takes an array of {axes} axes there, not one of shape {node.shape}")
-    return node.sizes
-
-
-def _image_size(x: Node) -> tuple[int, int]:
-    if len(x.shape) != 4:
-        hint = f", such as {(1, *x.shape[1:])}" if len(x.shape) == 3 else ""
-        raise ShapeError(f"it needs an image of shape (channels, height, width){hint}")
-    return x.sizes[-2], x.sizes[-1]
-
-
-def _windows_of(x: Node, channels: int, window: Window) -> Shape:
-    return _image_shape(x, channels, window.y.outputs, window.x.outputs)
-
-
-def _image_shape(x: Node, channels: int, height: int, width: int) -> Shape:
-    shape = channels, height, width
-    if height * width > _MOST_PIXELS:
-        raise InputError(f"its output of shape {shape} has more than {_MOST_PIXELS:,} pixels")
-    return (x.shape[0], *shape)

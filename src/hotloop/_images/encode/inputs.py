@@ -8,7 +8,7 @@ import numpy as np
 
 from hotloop import _checks as checks
 from hotloop import nn
-from hotloop._data.dataset import Part
+from hotloop._data.dataset import Part, as_rows
 from hotloop._data.large_arrays import large_array
 from hotloop._errors import InputError
 from hotloop._images.encode.files import decode_as_trained, decode_for_training
@@ -111,7 +111,7 @@ def as_model_rows(
 
     Unless its shape is `stated`, they are images if that is `wanted_by` anything.
     """
-    rows = part.x[:, None] if part.x.ndim == 1 else part.x
+    rows = as_rows(part.x)
     shape = stated or (shape_of_arrays(part, wanted_by) if wanted_by else rows.shape[1:])
     x = arranged(rows, shape)
     if x.shape[1:] != shape:

@@ -9,7 +9,7 @@ from hotloop import _checks as checks
 from hotloop import nn
 from hotloop._errors import InputError
 from hotloop._files import PathLike
-from hotloop._graph.traced.operations import MOST_FEATURES
+from hotloop._graph.traced.nodes import MOST_FEATURES
 from hotloop._images.pretrained.checkpoint import (
     Preparation,
     Pretrained,

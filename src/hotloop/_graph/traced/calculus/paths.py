@@ -71,10 +71,7 @@ class Paths:
         origins = {self._x: (last := rows.own_rows(self._x))}
         for node, operands, is_alias in path:
             operation = node.operation
-            takes_weight = isinstance(
-                operation,
-                op.Dense | op.Convolution | op.TransposedConvolution | op.BatchNorm | op.HashGrid,
-            )
+            takes_weight = isinstance(operation, op.Matmul | op.BatchNorm | op.HashGrid)
             if isinstance(operation, op.Lookup) or (takes_weight and any(operands)):
                 raise InputError("x is a layer's weight, which all rows share; see Model.gradients")
             if isinstance(operation, op.Pool) and operation.kind == "max":
