@@ -8,6 +8,7 @@ from hotloop._backends.cuda.lowering import (
     dense,
     grid,
     grid_gradient,
+    images,
     lookup,
     narrow_groups,
     pixel_sums,
@@ -87,4 +88,6 @@ def _lower_fused(context: Context, op: ops.Fused) -> list[Job]:
             return [lookup.lookup(context, op)]
         case ops.Gather(augment=()) if not row_loop.is_by_rows(op.epilogue):
             return [pointwise.gather(context, op)]
+        case ops.Gather():
+            return [images.gather(context, op)]
     return [row_loop.image_job(context, op)]

@@ -9,9 +9,9 @@ from hotloop._backends.cuda.job import SMALL_JOBS, Job, Scratch, job_for
 from hotloop._backends.cuda.limits import THREADS, enough_parts
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.operands import InMemory, row_count
-from hotloop._backends.cuda.lowering.pointwise import gathered, load_inputs, vec4_statements
+from hotloop._backends.cuda.lowering.pointwise import load_inputs, vec4_statements
 from hotloop._backends.cuda.rows import stride
-from hotloop._graph import ops, random
+from hotloop._graph import ops
 from hotloop._graph.formula import new_arguments, record
 from hotloop._graph.values import Extent, PartialSums, Tensor, is_vector
 from hotloop._graph.window import Window
@@ -172,21 +172,14 @@ def map_by_rows(context: Context, op: ops.Map) -> Job:
 
 
 def image_job(context: Context, op: ops.Fused) -> Job:
-    """For a gather, a reorder or a pooling."""
-    job = job_for(op, "augment.cuh" if isinstance(op.producer, ops.Gather) else "pooling.cuh")
+    """For a reorder or a pooling."""
+    job = job_for(op, "pooling.cuh")
     producer, loads = _producer(InMemory(context, job), op.producer)
     return loop_over_rows(context, job, op.epilogue, producer.partition("<")[0], producer, loads)
 
 
 def _producer(name: InMemory, op: ops.Producer) -> tuple[str, int]:
     """The expression, and its loads for each vec4."""
-    if isinstance(op, ops.Gather):
-        across = op.output.shape[-1] if op.output.pixels > 1 else 1
-        margin = random.CROP_MARGIN * ("crop" in op.augment)
-        flips, resizes = "flip" in op.augment, "resized_crop" in op.augment
-        view = [op.output.pixels // across, across, flips, margin, resizes]
-        source = gathered(name.context, op, "run")
-        return emitter.call("gather_images", view, "run", "counters", source), 4
     source = name(op.tensors[0])
     if isinstance(op, ops.Reorder):
         function = "image_to_flat" if op.output.pixels == 1 else "flat_to_image"
