@@ -9,10 +9,11 @@ import pytest
 import safetensors.numpy
 from pictures import PICTURE, encoded, write_files
 from resnets import drawn_weights, logits_by_pytorch, skip_if_offline, write_checkpoint
-from support import refusal
+from support import assert_same_bits, refusal
 
 import hotloop as hl
 from hotloop._images.pretrained.hub import repository_of
+from hotloop._images.pretrained.resnet import LAYOUTS, ResNet
 
 pytestmark = pytest.mark.unguarded
 X = np.random.default_rng(0).normal(size=(2, 3, 224, 224)).astype(np.float32)
@@ -89,6 +90,16 @@ def test_a_bad_file_is_refused_with_the_cause(contents, message, tmp_path):
     (tmp_path / "a.pth").write_bytes(contents())
     with pytest.raises(hl.InputError, match=message):
         hl.pretrained(str(tmp_path / "a.pth"), device="cpu")
+
+
+def test_only_a_new_head_is_drawn_and_the_file_has_each_weight_once(tmp_path):
+    model = hl.pretrained(write_checkpoint(tmp_path / "a.safetensors"), 3, device="cpu", seed=4)
+    expected = hl.Model(ResNet(LAYOUTS["resnet18"], 3), (3, 32, 32), device="cpu", seed=4)
+    expected.set_weights({n: each for n, each in drawn_weights().items() if n[:3] != "fc."})
+    assert_same_bits(model.weights(), expected.weights())
+    for name, each in (("own", model), ("expected", expected)):
+        each.save(tmp_path / name)
+    assert abs((tmp_path / "own").stat().st_size - (tmp_path / "expected").stat().st_size) < 10_000
 
 
 def test_names():

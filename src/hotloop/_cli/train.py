@@ -129,7 +129,7 @@ def train(
             training.notes = [*training.notes, _TIME_HINT]
         options.announce(training, data)
         files.prepare_checkpoint()
-        _run(training, files, patience, resume)
+        _run(training, files, resume)
     seconds = time.perf_counter() - began
     parts = training.rows, training.held_out, training.test
     result = {
@@ -146,7 +146,7 @@ def train(
         with files.reporting():
             write_training_report(report, training, resume)
     files.remove_checkpoint()
-    if outcome := training.outcome(patience):
+    if outcome := training.outcome():
         say(outcome)
     if as_json:
         print_json(result)
@@ -165,9 +165,9 @@ def _has_dates(training: Training) -> bool:
     return table is not None and any(code.kind == "date" for code in table.columns)
 
 
-def _run(training: Training, files: Destinations, patience: int | None, resume: bool) -> None:
+def _run(training: Training, files: Destinations, resume: bool) -> None:
     try:
-        training.run(True, patience, files.checkpoint, resume)
+        training.run(True, files.checkpoint, resume)
     except KeyboardInterrupt:
         say(f"Stopped. {files.keep_unfinished()}".strip())
         raise typer.Exit(_INTERRUPTED) from None

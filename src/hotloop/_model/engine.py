@@ -14,10 +14,10 @@ from hotloop._backends.interface import NO_SETTINGS, Backend, Feed, Program, Set
 from hotloop._backends.memory import Buffer, Programs, frees_on_failure
 from hotloop._backends.records import COUNTERS
 from hotloop._backends.tasks import Operations, operations_of
-from hotloop._model.arrays import Examples
+from hotloop._model.arrays import Examples, named_weights
 from hotloop._model.network import Network
 from hotloop._model.objective import widest_row
-from hotloop._model.state import Learned, State, StateNames
+from hotloop._model.state import Arrays, Learned, State, StateNames
 from hotloop._model.steps import Step
 from hotloop._model.streaming import StreamedProgram
 
@@ -49,13 +49,17 @@ class Engine:
         state_names: StateNames,
         learned: Learned | None,
         averages: bool = False,
+        first_weights: Arrays | None = None,
     ) -> None:
+        """Unless it has `learned`, it starts with `first_weights`, and draws the others."""
         self.network = network
         self.backend = backend
         self.seed = seed
         (state,) = State.allocate(network, backend, state_names, averages=averages)
         self.averages = averages
-        state.load(learned, seed)
+        if first_weights:  # only to load them: a file would store them again, as inits
+            network = network.starting_with(named_weights(first_weights, network, backend.real))
+        replace(state, network=network).load(learned, seed)
         self.state, self.storage = state, state.storage
         self._programs = Programs()
         self.small_calls = Programs()
@@ -125,7 +129,7 @@ class Engine:
             not examples.placed
             and (room := self.backend.room_for(examples.nbytes)) < examples.nbytes
         ):
-            return StreamedProgram(compiled.program, examples, room), {}
+            return StreamedProgram(compiled.program, compiled.step.graph, examples, room), {}
         return compiled.program, self.place(compiled, examples)
 
     def scratch(

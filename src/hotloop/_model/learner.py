@@ -24,7 +24,7 @@ from hotloop._model.network import Network
 from hotloop._model.objective import Objective
 from hotloop._model.quasi_newton import QuasiNewtonProgram
 from hotloop._model.snapshot import Snapshot, state_names_for
-from hotloop._model.state import Learned
+from hotloop._model.state import Arrays, Learned
 from hotloop.optim import _update
 from hotloop.optim._lbfgs import computing_precision
 from hotloop.optim._schedules import Curve, Sampled, ScheduleState, curve_of, peak_of, rate
@@ -111,7 +111,7 @@ def matching(pattern: Any, names: Sequence[str]) -> list[str]:
 
 
 class Learner:
-    def __init__(self, state: Snapshot, where: Where) -> None:
+    def __init__(self, state: Snapshot, where: Where, first_weights: Arrays | None = None) -> None:
         threads = where.threads
         if threads is not None:
             threads = checks.integer("threads", threads, high=_MOST_THREADS)
@@ -119,7 +119,9 @@ class Learner:
         backend = open_backend(where.device, precision, threads, where.plan)
         self.where, self.wanted_precision = where._replace(threads=threads), state.precision
         names = state_names_for(state.network, state.optimizer)
-        self.engine = Engine(state.network, backend, state.seed, names, state.learned)
+        self.engine = Engine(
+            state.network, backend, state.seed, names, state.learned, first_weights=first_weights
+        )
         self.fit_steps: range | None = None
         self.average: Average | None = None  # of the running `fit`
         self.encoder: dict[str, Any] | None = (

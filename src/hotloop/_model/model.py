@@ -1,6 +1,7 @@
 """The public `Model`: checks each call, and keeps the state between calls."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, final
@@ -23,15 +24,17 @@ from hotloop._model.arrays import Array
 from hotloop._model.classification import Classifier
 from hotloop._model.learner import Learner, Where, check_optimizer
 from hotloop._model.model_file import Contents
-from hotloop._model.network import traced_network
+from hotloop._model.network import Network, traced_network
 from hotloop._model.options import Options
 from hotloop._model.running import Run, checked_callbacks, data_to_fit, data_to_minimize
 from hotloop._model.scores import History
 from hotloop._model.snapshot import LARGEST_SEED, Snapshot
+from hotloop._model.state import Arrays
 from hotloop._model.stepping import Inspection, Stepper
 
 Callback = Callable[["Model", History], bool | None]
 _Arguments = ParamSpec("_Arguments")
+FirstWeights = Callable[[Network], Arrays]
 _Result = TypeVar("_Result")
 
 
@@ -88,15 +91,11 @@ class Model(Final):
         plan: str = "auto",
         threads: int | None = None,
     ) -> None:
-        optimizer = optim.Adam() if optimizer is None else optimizer
-        network = traced_network(layers, input_shape, loss, metrics)
-        check_optimizer(network, optimizer)
-        precision = checks.choice("precision", precision, PRECISIONS)
-        new = Snapshot(network, optimizer, precision, checks.integer("seed", seed, 0, LARGEST_SEED))
-        self._start(new, Where(device, threads, checks.choice("plan", plan, PLANS)))
+        options = loss, optimizer, metrics, device, precision, seed, plan, threads
+        self._start(*_new_state(layers, input_shape, *options))
 
-    def _start(self, state: Snapshot, where: Where) -> None:
-        self._learner = Learner(state, where)
+    def _start(self, state: Snapshot, where: Where, first_weights: Arrays | None = None) -> None:
+        self._learner = Learner(state, where, first_weights)
         self._stepper = Stepper(self._learner)
         self._write_lock = Lock()
         self._lock = self._write_lock.inner()
@@ -211,8 +210,9 @@ class Model(Final):
         x: Any,
         y: Any,
         *,
-        epochs: int,
+        epochs: int | None = None,
         batch_size: int,
+        steps: int | None = None,
         validation: tuple[Any, Any] | tuple[Any, Any, Any] | None = None,
         shuffle: bool = True,
         sample_weight: ArrayLike | None = None,
@@ -227,10 +227,12 @@ class Model(Final):
         callbacks: Iterable[Callback] = (),
         progress: bool | None = None,
     ) -> History:
-        """Train for `epochs` more epochs on every row, the short last batch too.
+        """Train for `epochs` more epochs on every row, the short last batch too; or for `steps`.
 
-        `augment` may name "flip" (left to right, half of the time), and "crop" (pad by 4 zeros,
-        then a random crop) or "resized_crop" (a random part, enlarged to the whole size).
+        `augment` may name "flip" (left to right, half of the time) or "alternating_flip" (each
+        image in every second epoch); "crop" (pad by 4 zeros, then a random crop), "shift" (by up
+        to 2 pixels, with a reflected border) or "resized_crop" (a random part, enlarged to the
+        whole size); "brightness" and "contrast". An amount follows a colon, as in "shift:4".
         `patience` stops after so many epochs without a better validation score, and
         restores the best weights. `monitor` names that score, and `maximize` says that higher is
         better, as it is for "accuracy". `average` is the decay of a moving average of the weights,
@@ -241,7 +243,7 @@ class Model(Final):
         """
         self._refuse_inside_fit("fit")
         options = Options(
-            epochs=epochs, batch_size=batch_size, shuffle=shuffle, augment=augment,
+            epochs=epochs, steps=steps, batch_size=batch_size, shuffle=shuffle, augment=augment,
             patience=patience, monitor=monitor, maximize=maximize, average=average,
         )  # fmt: skip
         run = Run(options, self._calling_back(callbacks), checkpoint, resume, overwrite, progress)
@@ -444,6 +446,36 @@ class Model(Final):
 
 # A pickle names only what is public.
 Model.__module__ = "hotloop"
+
+
+def _new_state(
+    layers: Any,
+    input_shape: Any,
+    loss: Any,
+    optimizer: optim.Optimizer | None,
+    metrics: Any,
+    device: str,
+    precision: str,
+    seed: int,
+    plan: str,
+    threads: int | None,
+) -> tuple[Snapshot, Where]:
+    optimizer = optim.Adam() if optimizer is None else optimizer
+    network = traced_network(layers, input_shape, loss, metrics)
+    check_optimizer(network, optimizer)
+    precision = checks.choice("precision", precision, PRECISIONS)
+    new = Snapshot(network, optimizer, precision, checks.integer("seed", seed, 0, LARGEST_SEED))
+    return new, Where(device, threads, checks.choice("plan", plan, PLANS))
+
+
+def model_with(weights: FirstWeights | None, /, *args: Any, **options: Any) -> Model:
+    """As `Model(*args, **options)` and then `set_weights`, but it draws only the other weights."""
+    given = inspect.signature(Model).bind(*args, **options)
+    given.apply_defaults()
+    state, where = _new_state(**given.arguments)
+    model = Model.__new__(Model)
+    model._start(state, where, weights(state.network) if weights else None)
+    return model
 
 
 def model_of(state: Snapshot, where: Where) -> Model:

@@ -209,6 +209,14 @@ class Network:
             else None
         )
 
+    def starting_with(self, arrays: Mapping[str, NDArray[Any]]) -> "Network":
+        """With these in the place of their weights' inits."""
+        specs = {
+            name: self.weights[name]._replace(initial=lambda *_, array=array: array)
+            for name, array in arrays.items()
+        }
+        return replace(self, weights={**self.weights, **specs})
+
     def initial_weights(
         self, seed: int, names: Iterable[str] | None = None
     ) -> dict[str, NDArray[Any]]:

@@ -33,16 +33,22 @@ def prepare_from_scratch(
     dataset: Dataset[Part | Images],
     classes: Classes,
     named: Architecture | None,
+    picture_shape: RowShape | None,
     validation: Any,
     on_gpu: bool,
     is_plain: bool,
 ) -> Training:
-    """If it `is_plain`, as in a sweep, a default network trains just as one that is named."""
+    """If it `is_plain`, as in a sweep, a default network trains just as one that is named.
+
+    `picture_shape` is that of arrays that look like images.
+    """
     if named and named.takes_ids and isinstance(dataset.main, Images):
         raise lacks_ids(named, "image files are scaled")
     whole, format = _training_rows(dataset.main, named, recipe)
     architecture, usual = named or preset("mlp"), USUAL
-    if not named and (shape := _picture_shape(whole, dataset.holds_pixels, recipe)):
+    shape = None if recipe.as_format_1 else picture_shape
+    shape = whole.x.shape[1:] if dataset.holds_pixels else shape
+    if not named and shape:
         name, usual = defaults.from_scratch(shape, on_gpu and not is_plain)
         architecture, usual = preset(name), USUAL if is_plain else usual
     are_images = dataset.holds_pixels or architecture.takes_images or bool(recipe.augment)
@@ -54,7 +60,8 @@ def prepare_from_scratch(
     rows, held_out, test = split_dataset(
         dataset, whole, validation, recipe.seed, bool(classes), recipe.as_format_1
     )
-    optimizer = recipe.optimizer(len(rows.x), usual)
+    epochs, batch_size, warmup = recipe.length(len(rows.x), usual)
+    optimizer = recipe.optimizer(usual, warmup)
 
     def fit_pipeline(some: Part) -> Pipeline:
         x, pixels, scaling = as_rows(some.x), None, []
@@ -67,8 +74,7 @@ def prepare_from_scratch(
         model = recipe.model(layers, x.shape[1:], classes, optimizer)
         return Pipeline._of(replace(encoder, pixels=pixels), model)
 
-    pipeline = fit_pipeline(rows)
-    augment, (epochs, batch_size) = recipe.augment, recipe.length(len(rows.x), usual)
+    pipeline, augment = fit_pipeline(rows), recipe.augment
     is_long = not recipe.epochs or epochs * len(rows.x) >= _STEPS_THAT_GAIN * batch_size
     if augment is None and usual != USUAL and is_long:
         augment = defaults.fitting_augmentations(rows.x, labels_of(pipeline, rows), False)
@@ -85,14 +91,6 @@ def prepare_from_scratch(
         test=decoded(pipeline, test),
         as_format_1=recipe.as_format_1,
     )
-
-
-def _picture_shape(whole: Part, holds_pixels: bool, recipe: NetworkRecipe) -> RowShape | None:
-    """None unless its rows are images that a convolutional network can sum up."""
-    if holds_pixels:
-        return whole.x.shape[1:]
-    is_picture = inputs.are_pictures(whole.x, whole.targets) and not recipe.as_format_1
-    return inputs.shape_of_arrays(whole, "") if is_picture else None
 
 
 def _training_rows(

@@ -98,17 +98,18 @@ def prepare_continued(
     layers, weights = (
         (network.tree.root, start.model.weights()) if keeps_head else _new_head(start, outputs)
     )
-    model = recipe.model(layers, shape, classes, recipe.optimizer())
-    model.set_weights(weights)
+    model = recipe.model(layers, shape, classes, recipe.optimizer(), lambda _: weights)
     if frozen := [name for name in start.model.frozen if name in weights]:
         model.freeze(*frozen)
     pipeline = Pipeline._of(encoder, model)
     rows = replace(rows, x=pipeline._arranged(rows))
+    epochs, batch_size, _ = recipe.length(len(rows.x))
     return Training(
         pipeline,
         rows,
         image_steps.decoded(pipeline, held_out),
-        *recipe.length(len(rows.x)),
+        epochs,
+        batch_size,
         start.name if keeps_head else f"{start.name} with a new last layer",
         augment=image_steps.augmentations(pipeline, rows, recipe.augment),
         test=image_steps.decoded(pipeline, test),

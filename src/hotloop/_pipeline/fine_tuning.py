@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,15 +60,15 @@ def prepare_fine_tuning(
     given = recipe.epochs, recipe.batch_size, recipe.lr, recipe.schedule, recipe.augment or None
     wants_epochs = any(each is not None for each in (*given, recipe.patience))
     effort = effort or defaults.usual_effort(on_gpu, wants_epochs, count, len(classes or ()))
-    epochs, batch_size = recipe.length(count, usual)
+    epochs, batch_size, warmup = recipe.length(count, usual)
 
     pixels = Pixels.of(rows.x, format, are_images=True, may_stretch=True)
     normalize = _normalization(rows.x, pixels, source.preparation)
     network = ResNet(source.layout, output_count(rows, classes), normalize)
     augment, has_epochs = recipe.augment, effort > 1 or wants_epochs
-    optimizer = recipe.optimizer(count, usual) if has_epochs else _STATELESS
-    model = recipe.model(network, rows.x.shape[1:], classes, optimizer)
-    model.set_weights(source.weights_for(learner_of(model).network, with_head=False))
+    optimizer = recipe.optimizer(usual, warmup) if has_epochs else _STATELESS
+    weights = partial(source.weights_for, with_head=False)
+    model = recipe.model(network, rows.x.shape[1:], classes, optimizer, weights)
     model.freeze(*defaults.DEPTHS[effort - 1].frozen, *source.frozen)
     pipeline = Pipeline._of(replace(recipe.encoder(rows, classes), pixels=pixels), model)
 
@@ -125,17 +126,13 @@ class FineTuning(Training):
         return [*super().identity(), self.model_name]
 
     def run(
-        self,
-        progress: bool | None,
-        patience: int | None = None,
-        checkpoint: PathLike | None = None,
-        resume: bool = False,
+        self, progress: bool | None, checkpoint: PathLike | None = None, resume: bool = False
     ) -> Pipeline:
         began, scores = time.perf_counter(), {}
         kept = (checkpoint, unfinished_beside(checkpoint)) if checkpoint and resume else ()
         if not self.epochs or all(identify(each) is FileStatus.NOTHING for each in kept):
             scores = self._solve_head(is_wanted(progress))
-        pipeline = super().run(progress if self.epochs else False, patience, checkpoint, resume)
+        pipeline = super().run(progress if self.epochs else False, checkpoint, resume)
         if self.epochs:
             pipeline.model.optimizer = _STATELESS
         else:
@@ -173,8 +170,8 @@ class FineTuning(Training):
             lists |= {prefix + n: [scores[n]] for n in ("loss", "accuracy") if n in scores}
         return History(**lists)
 
-    def outcome(self, patience: int | None) -> str | None:
-        return super().outcome(patience) if self.epochs else None
+    def outcome(self) -> str | None:
+        return super().outcome() if self.epochs else None
 
     def _model_lines(self) -> Iterator[str]:
         yield from super()._model_lines()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from hotloop import _checks as checks
 from hotloop import optim
@@ -13,12 +13,18 @@ from hotloop._data.targets import real_targets
 from hotloop._images.train.defaults import Hyperparameters
 from hotloop._model.comparison import RowShape
 from hotloop._model.learner import Where
-from hotloop._model.model import Model
+from hotloop._model.model import FirstWeights, Model, model_with
 from hotloop._pipeline.encoder import ArrayEncoder
 
 SCHEDULES = ("cosine", "constant", "plateau")
 USUAL = Hyperparameters()
 Classes = tuple[Any, ...] | None  # None for a regression
+
+
+class Length(NamedTuple):
+    epochs: int
+    batch_size: int
+    warmup: int  # in steps
 
 
 @dataclass(frozen=True)
@@ -44,19 +50,16 @@ class NetworkRecipe:
         if self.schedule is not None:
             checks.choice("schedule", self.schedule, SCHEDULES)
 
-    def length(self, rows: int, usual: Hyperparameters = USUAL) -> tuple[int, int]:
-        """(epochs, batch size). A small data set gets small batches and many epochs."""
+    def length(self, rows: int, usual: Hyperparameters = USUAL) -> Length:
+        """A small data set gets small batches and many epochs."""
         (smallest, largest), (fewest, most) = usual.batch_sizes, usual.epochs
         batch_size = self.batch_size or min(largest, max(smallest, 1 << (rows // 64).bit_length()))
-        epochs = round(usual.steps / math.ceil(rows / batch_size))
-        return self.epochs or min(most, max(fewest, epochs)), batch_size
+        batches = math.ceil(rows / batch_size)
+        epochs = self.epochs or min(most, max(fewest, round(usual.steps / batches)))
+        return Length(epochs, batch_size, int(usual.warmup * epochs * batches))
 
-    def optimizer(self, rows: int = 1, usual: Hyperparameters = USUAL) -> optim.Optimizer:
-        (epochs, batch_size), lr = (
-            self.length(rows, usual),
-            usual.lr if self.lr is None else self.lr,
-        )
-        warmup = int(usual.warmup * epochs * math.ceil(rows / batch_size))
+    def optimizer(self, usual: Hyperparameters = USUAL, warmup: int = 0) -> optim.Optimizer:
+        lr = usual.lr if self.lr is None else self.lr
         rates: dict[str, float | optim.Schedule] = {
             "cosine": optim.Cosine(lr, warmup=warmup),
             "constant": lr,
@@ -68,9 +71,15 @@ class NetworkRecipe:
         return optim.Adam(rate)
 
     def model(
-        self, layers: Any, shape: RowShape, classes: Classes, optimizer: optim.Optimizer
+        self,
+        layers: Any,
+        shape: RowShape,
+        classes: Classes,
+        optimizer: optim.Optimizer,
+        weights: FirstWeights | None = None,
     ) -> Model:
-        return Model(
+        return model_with(
+            weights,
             layers,
             shape,
             loss="cross_entropy" if classes else "mse",

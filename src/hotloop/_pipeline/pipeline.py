@@ -32,7 +32,7 @@ from hotloop._tables.encode.encoder import TableEncoder
 from hotloop._tables.importance import importances
 from hotloop._tables.read.options import Reading, ReadingOptions
 from hotloop._tables.sources import part_to_predict, tables_to_score
-from hotloop._tables.train.scores import scores_of
+from hotloop._tables.train.scores import balanced_accuracy, scores_of
 
 NO_TABLE = "a model that was not trained on a table"
 _OUTPUTS_AT_ONCE = 1 << 23
@@ -240,8 +240,7 @@ class Pipeline:
             scores = scores_of(self.model.predict(x), y, None, True)
             return {name: scores[name] for name in ("balanced_accuracy", "auc") if name in scores}
         # `scores_of` would need every row's logits at once.
-        totals, hits = np.bincount(y), np.bincount(y, self._class_numbers(x) == y)
-        return {"balanced_accuracy": float(np.mean(hits[totals > 0] / totals[totals > 0]))}
+        return {"balanced_accuracy": balanced_accuracy(y, self._class_numbers(x) == y)}
 
     def to(self, device: str) -> Self:
         self.model.to(device)

@@ -84,14 +84,20 @@ class Recipe:
 
     def prepare(self, data: Any, validation: Any, keeps_table: bool = False) -> Training:
         """With `keeps_table`, the result has a table's `source`."""
+        training = self._training(data, validation, keeps_table)
+        training.patience = self.patience
+        return training
+
+    def _training(self, data: Any, validation: Any, keeps_table: bool) -> Training:
         recipe, network = self._network_recipe(), self._network(validation)
         if self.task is not None:
             checks.choice("task", self.task, TASKS)
-        search = self.search or SearchOptions()
-        effort = None if may_be_table(data) else search.effort  # then it is for fine-tuning
-        if not may_be_table(data):
-            _refuse_options_for_tables(search, self.class_weight)
-        search = search if effort is None else replace(search, effort=None)
+        search, effort = self.search or SearchOptions(), None
+        if not may_be_table(data):  # then an effort is for fine-tuning
+            search, effort = replace(search, effort=None), search.effort
+            search.refuse("this is no table")
+            if self.class_weight is not None:
+                raise InputError("--class-weight is for a table, and this is none")
         if network:
             search.refuse(f"--model names one network, {network.name}")
         is_asked = bool(search.given) or self.class_weight is not None
@@ -162,7 +168,8 @@ class Recipe:
             _refuse_outlying_targets(dataset.main)
         kind = self.defaults_for or full_name(self.device).partition(":")[0]
         on_gpu = kind == "cuda"
-        if not network and self.search and _are_photographs(dataset.main, recipe.image_size):
+        shape = None if network else _picture_shape(dataset.main)
+        if not network and self.search and _are_photographs(dataset.main, shape, recipe.image_size):
             network = read_pretrained(defaults.pretrained_name(on_gpu))
         how = recipe, dataset, classes
         if isinstance(network, Pretrained):
@@ -175,7 +182,9 @@ class Recipe:
         elif isinstance(network, Start):
             training = prepare_continued(*how, network, validation)
         else:
-            training = prepare_from_scratch(*how, network, validation, on_gpu, not self.search)
+            training = prepare_from_scratch(
+                *how, network, shape, validation, on_gpu, not self.search
+            )
         if self.model is None and len(training.pipeline.model.input_shape) == 3:
             training.marks[DEFAULTS_FOR] = kind
             if not (dataset.holds_pixels or training.model_name == "mlp"):
@@ -225,11 +234,13 @@ class Recipe:
             held_out_weights = whole.weights_of(held, self.class_weight)
         elif held_out and self.class_weight is not None:
             held_out_weights = whole.class_weights(self.class_weight)[pipeline._targets(held_out)]
+        epochs, batch_size, _ = recipe.length(len(trained))
         return Training(
             pipeline,
             rows,
             held_out,
-            *recipe.length(len(trained)),
+            epochs,
+            batch_size,
             architecture.name,
             lambda some: Pipeline._of(recipe.encoder(some, classes), new_model(some.x.shape[1:])),
             notes=whole.table.notes,
@@ -240,12 +251,6 @@ class Recipe:
             weights=whole.weights_of(trained, self.class_weight),
             held_out_weights=held_out_weights,
         )
-
-
-def _refuse_options_for_tables(search: SearchOptions, class_weight: Any) -> None:
-    replace(search, effort=None).refuse("this is no table")
-    if class_weight is not None:
-        raise InputError("--class-weight is for a table, and this is none")
 
 
 def _classes(part: Part | Images, task: str | None) -> tuple[Any, ...] | None:
@@ -269,10 +274,18 @@ def _refuse_outlying_targets(part: Part | Images) -> None:
             )
 
 
-def _are_photographs(main: Part | Images, size: tuple[int, int] | None) -> bool:
+def _picture_shape(main: Part | Images) -> RowShape | None:
+    """Of arrays that look like images."""
+    if isinstance(main, Part) and inputs.are_pictures(main.x, main.targets):
+        return inputs.shape_of_arrays(main, "")
+    return None
+
+
+def _are_photographs(
+    main: Part | Images, picture_shape: RowShape | None, size: tuple[int, int] | None
+) -> bool:
     if isinstance(main, Images):
         return defaults.are_photographs((*(size or ()), *inputs.rough_size(main)))
-    if not inputs.are_pictures(main.x, main.targets):
+    if picture_shape is None or picture_shape[0] not in inputs.FILE_CHANNELS:
         return False
-    channels, *sides = inputs.shape_of_arrays(main, "")
-    return channels in inputs.FILE_CHANNELS and defaults.are_photographs(tuple(sides))
+    return defaults.are_photographs(picture_shape[1:])

@@ -66,15 +66,11 @@ class SearchTraining(Training):
         return recipe_of(self.search, self.effort, self.fixed)
 
     def run(
-        self,
-        progress: bool | None,
-        patience: int | None = None,
-        checkpoint: PathLike | None = None,
-        resume: bool = False,
+        self, progress: bool | None, checkpoint: PathLike | None = None, resume: bool = False
     ) -> Pipeline:
         pipeline, search, began = self.pipeline, self.search, time.perf_counter()
-        if patience is not None:
-            search.spec = replace(search.spec, patience=checks.integer("patience", patience))
+        if self.patience is not None:
+            search.spec = replace(search.spec, patience=checks.integer("patience", self.patience))
         stored = None
         if checkpoint is not None:
             stored = SearchCheckpoint(
@@ -168,7 +164,7 @@ class SearchTraining(Training):
             f"up to {self.epochs:,} epochs, batch size {self.batch_size:,}"
         )
 
-    def outcome(self, patience: int | None) -> str | None:
+    def outcome(self) -> str | None:
         choice, search = self.search.choice(), self.search
         assert choice is not None
         diverged = len(search.settings) - len(search.finished_settings())

@@ -111,7 +111,7 @@ def train(
     if overwrite and checkpoint is not None:
         make_usable(checkpoint, resume)
     try:
-        pipeline = training.run(progress, patience, checkpoint, resume)
+        pipeline = training.run(progress, checkpoint, resume)
     except DivergenceError as error:
         error.pipeline = training.pipeline
         raise

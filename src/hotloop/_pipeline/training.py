@@ -55,6 +55,7 @@ class Training:
     as_format_1: bool = False
     weights: Array | None = None  # of `rows`
     held_out_weights: Array | None = None  # for choosing the epoch
+    patience: int | None = None
     keeps_best_epoch: bool = True
     marks: dict[str, object] = field(default_factory=dict)  # that a checkpoint keeps
     seconds: float = 0.0  # that `run` took
@@ -112,14 +113,10 @@ class Training:
         ]
 
     def run(
-        self,
-        progress: bool | None,
-        patience: int | None = None,
-        checkpoint: PathLike | None = None,
-        resume: bool = False,
+        self, progress: bool | None, checkpoint: PathLike | None = None, resume: bool = False
     ) -> Pipeline:
         pipeline, model, began = self.pipeline, self.pipeline.model, time.perf_counter()
-        if patience is None and self._chooses_epoch:
+        if (patience := self.patience) is None and self._chooses_epoch:
             patience = ENDLESS_PATIENCE  # keeps the best epoch, and never stops for it
         marks = {BEGUN_IN_FORMAT_1: True} if self.as_format_1 else self.marks
         learner_of(model).encoder = pipeline._describe() | marks if checkpoint else None
@@ -146,10 +143,10 @@ class Training:
             pipeline._errors = errors_of(pipeline._predict(self.scored), self.scored.targets)
         return pipeline
 
-    def outcome(self, patience: int | None) -> str | None:
+    def outcome(self) -> str | None:
         """What `run` has kept."""
         history = self.pipeline.history
-        if not (history and (patience or self._chooses_epoch)):
+        if not (history and (self.patience or self._chooses_epoch)):
             return None
         watched = history.val_loss or history.loss
         return f"Kept epoch {watched.index(min(watched)) + 1:,} of {len(watched):,}, the best."

@@ -12,6 +12,13 @@ from hotloop.losses._loss import ClassifierLoss, TargetRule
 _BLOCK_LABELS = 1 << 22
 
 
+def softmax(logits: NDArray[Any]) -> NDArray[Any]:
+    """Of plain arrays, along axis 1."""
+    powers: NDArray[Any] = np.exp(logits - logits.max(axis=1, keepdims=True))
+    powers /= powers.sum(axis=1, keepdims=True)
+    return powers
+
+
 @dataclass(frozen=True)
 class CrossEntropy(ClassifierLoss):
     """The mean of -log(softmax(logits)[label]), for labels from 0 to classes - 1.
@@ -75,9 +82,7 @@ class CrossEntropy(ClassifierLoss):
         )
 
     def _probabilities(self, logits: NDArray[Any]) -> NDArray[Any]:
-        powers: NDArray[Any] = np.exp(logits - logits.max(axis=1, keepdims=True))
-        powers /= powers.sum(axis=1, keepdims=True)
-        return powers
+        return softmax(logits)
 
     def _classes(self, outputs: NDArray[Any], are_probabilities: bool) -> NDArray[Any]:
         return np.asarray(outputs.argmax(axis=1))

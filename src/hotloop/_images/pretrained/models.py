@@ -1,6 +1,7 @@
 """`hotloop.pretrained`, and from a model back to the ResNet that it holds."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from hotloop._images.pretrained.checkpoint import (
 )
 from hotloop._images.pretrained.resnet import HEAD, ResNet
 from hotloop._images.read.pixel_format import WHITE
-from hotloop._model.model import Model, learner_of
+from hotloop._model.model import Model, learner_of, model_with
 from hotloop._model.network import traced_network
 
 
@@ -43,9 +44,9 @@ def pretrained(
     network = ResNet(source.layout, count)
     network.preparation = source.preparation
     model_options.setdefault("loss", "cross_entropy" if count > 1 else "mse")
-    model = Model(network, input_shape or (3, *source.preparation.size), **model_options)
-    model.set_weights(source.weights_for(learner_of(model).network, with_head=outputs is None))
-    return model
+    weights = partial(source.weights_for, with_head=outputs is None)
+    shape = input_shape or (3, *source.preparation.size)
+    return model_with(weights, network, shape, **model_options)
 
 
 def pretrained_in(model: Model, name: str, crop: float | None) -> Pretrained | None:

@@ -45,6 +45,7 @@ class Images:
     sources: Sequence["File | Image"]
     y: NDArray[Any] | None
     strays: frozenset[int] = frozenset()
+    _usual_sizes: dict[int, tuple[int, int]] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         images = len(self.sources) - len(self.strays)
@@ -72,12 +73,19 @@ class Images:
     def with_targets(self) -> "Images":
         """Those that can be trained on or scored."""
         targets, names = self.targets, self.names
+        if not self.strays:
+            return self
         warn_of_unused([names[i] for i in sorted(self.strays)], "they are in no class's folder")
         kept = [source for i, source in enumerate(self.sources) if i not in self.strays]
         return Images(self.name, kept, targets)
 
     def usual_size(self, longest: int) -> tuple[int, int]:
         """The median height and width of a sample, each image scaled down to `longest` first."""
+        if longest not in self._usual_sizes:
+            self._usual_sizes[longest] = self._median_size(longest)
+        return self._usual_sizes[longest]
+
+    def _median_size(self, longest: int) -> tuple[int, int]:
         from hotloop._images.read import decoding
 
         sizes = []

@@ -6,6 +6,7 @@ import numpy as np
 
 from hotloop._model.arrays import Array
 from hotloop._sweep.copies import example_hashes
+from hotloop.losses._cross_entropy import softmax
 
 _ROWS_AT_ONCE = 4096
 _MOST_TUNING_ROWS = 4000
@@ -86,16 +87,11 @@ def _calibration(values: Array, labels: Array, sizes: Array) -> tuple[float, Arr
     wanted = np.tile(shares / (count + 1), (len(labels), 1))
     wanted[np.arange(len(labels)), labels] += count / (count + 1)
     scale, bias = _LEAST_SCALE, np.log(shares)
-
-    def probabilities() -> Array:
-        logits = scale * values + bias
-        powers = np.exp(logits - logits.max(axis=1, keepdims=True))
-        return np.asarray(powers / powers.sum(axis=1, keepdims=True))
-
     for _ in range(_CALIBRATION_STEPS):
-        p = probabilities()
+        p = softmax(scale * values + bias)
         spreads = values - np.sum(p * values, axis=1, keepdims=True)
         step = np.sum(weights * (wanted - p) * values) / (np.sum(weights * p * spreads**2) + 1e-12)
         scale = max(_LEAST_SCALE, scale + float(np.clip(step, -scale / 2, scale)))
-        bias = bias + np.log(np.sum(weights * wanted, 0) / np.sum(weights * probabilities(), 0))
+        p = softmax(scale * values + bias)
+        bias = bias + np.log(np.sum(weights * wanted, 0) / np.sum(weights * p, 0))
     return scale, bias - bias.mean()

@@ -29,7 +29,7 @@ def write_training_report(path: PathLike, training: Training, is_resumed: bool) 
     work, settings = epochs * rows, []
     if isinstance(training, SearchTraining):
         members, settings = training.search.members, _settings(training)
-        speed = f"{len(members):,} networks, of {rows:,} rows. {training.outcome(None)} "
+        speed = f"{len(members):,} networks, of {rows:,} rows. {training.outcome()} "
         work = sum(member.setting.epochs * len(member.rows.training) for member in members)
     if isinstance(training, FineTuning):
         speed = f"From {training.model_name}. {training.depth_text} {speed * bool(training.epochs)}"

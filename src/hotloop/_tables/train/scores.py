@@ -28,16 +28,20 @@ def _of_classes(logits: Array, labels: Array, shares: Array) -> dict[str, float]
     shifted = logits - logits.max(axis=1, keepdims=True)
     losses = np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(len(labels)), labels]
     hits = shares * (logits.argmax(axis=1) == labels)
-    totals = np.bincount(labels, shares)
-    recalls = np.bincount(labels, hits)[totals > 0] / totals[totals > 0]
     scores = {
         "loss": float(shares @ losses),
         "accuracy": min(1.0, float(hits.sum())),
-        "balanced_accuracy": float(recalls.mean()),
+        "balanced_accuracy": balanced_accuracy(labels, hits, shares),
     }
-    if logits.shape[1] == len(recalls) == 2:
+    if logits.shape[1] == np.count_nonzero(np.bincount(labels, shares)) == 2:
         scores["auc"] = _area_under_curve(logits[:, 1] - logits[:, 0], labels, shares)
     return scores
+
+
+def balanced_accuracy(labels: Array, hits: Array, weights: Array | None = None) -> float:
+    """The mean recall of the classes that occur. A row that is right has its weight in `hits`."""
+    totals = np.bincount(labels, weights)
+    return float(np.mean(np.bincount(labels, hits)[totals > 0] / totals[totals > 0]))
 
 
 def _area_under_curve(margins: Array, labels: Array, shares: Array) -> float:
