@@ -89,7 +89,7 @@ class Twin:
             case nn.GlobalAvgPool2d():
                 return Function(lambda x: x.mean(dim=(2, 3)))
             case nn.BatchNorm():
-                return BatchNorm(len(weight), **options)
+                return BatchNorm(len(weight), options["eps"], options["momentum"])
             case nn.Residual():
                 return Residual(*(self._sequence(options[k], f"{name}{k}.") for k in options))
             case nn.LeakyReLU():
@@ -219,7 +219,9 @@ class Twin:
                 rows = order[start : start + batch_size]
                 batch = x[rows]
                 if augment:
-                    batch = random.augmented(batch, augment, self.model.seed, self.draws)
+                    batch = random.augmented(
+                        batch, augment, self.model.seed, self.draws, rows, epoch
+                    )
                 self.train_step(
                     batch, y[rows], None if sample_weight is None else sample_weight[rows]
                 )

@@ -21,6 +21,7 @@ from hotloop._model.from_torch import from_torch
 from hotloop._model.model import Model
 from hotloop._model.scores import History
 from hotloop._model.stepping import Inspection
+from hotloop._model.views import Views
 from hotloop._pipeline.pipeline import Pipeline, load
 from hotloop._pipeline.train import train
 from hotloop._sweep.result import Ensemble, SweepResult
@@ -45,6 +46,7 @@ __all__ = [
     "Recording",
     "SweepResult",
     "Tensor",
+    "Views",
     "__version__",
     "capture",
     "devices",

@@ -48,6 +48,15 @@ def as_numpy(name: str, value: Any) -> NDArray[Any]:
     return np.asarray(array)
 
 
+def copied_to_host(name: str, value: Any) -> NDArray[Any]:
+    """As `as_numpy`, but it also takes an array on a GPU."""
+    if is_tensor(value):
+        value = value.detach().cpu()
+    elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy's
+        value = value.get()
+    return as_numpy(name, value)
+
+
 def require_unmasked(name: str, value: Any) -> None:
     """Of an array, or of lists of arrays at any depth."""
     masked_array = getattr(sys.modules.get("numpy.ma"), "MaskedArray", None)

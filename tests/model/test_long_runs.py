@@ -299,11 +299,18 @@ def test_streaming_gives_the_same_bits(device, shuffle, room, run_short, monkeyp
     assert streamed.evaluate(x, y) == scores and len(parts) > 80
 
 
-def test_streamed_images_resume_and_diverge(device, run_short, interrupt_after, tmp_path):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"epochs": 3, "augment": ["flip", "crop"]},
+        {"steps": 31, "augment": ["alternating_flip", "shift", "brightness", "contrast"]},
+    ],
+)
+def test_streamed_images_resume_and_diverge(device, run_short, interrupt_after, tmp_path, options):
     x = np.random.default_rng(0).integers(256, size=(70, 3, 8, 8), dtype=np.uint8)
     layers = [nn.Normalize(0, 255), nn.Conv2d(4, 3), nn.BatchNorm(), nn.Flatten(), nn.Dense(1)]
     whole, model = (hl.Model(layers, (3, 8, 8), device=device) for _ in range(2))
-    options = {"epochs": 3, "batch_size": 8, "augment": ["flip", "crop"]}
+    options = {"batch_size": 8, **options}
     expected = whole.fit(x, Y[:70], **options)
     run_short(model, 13_000)
     interrupt_after(12)

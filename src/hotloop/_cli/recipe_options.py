@@ -7,12 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from hotloop import _checks as checks
 from hotloop._cli.output import say
 from hotloop._errors import InputError
 from hotloop._extras import require_extra
-from hotloop._graph.random import AUGMENTATIONS
 from hotloop._images.pretrained.checkpoint import is_local
+from hotloop._model.augmentation import checked_name
 from hotloop._pipeline.network_file import is_network_file
 from hotloop._pipeline.training import Training
 from hotloop._terminal import printable
@@ -49,7 +48,8 @@ ImageSize = Annotated[
 Augment = Annotated[
     str | None,
     typer.Option(
-        help="For images: flip, crop or resized_crop, as in flip,crop; or none. "
+        help="For images: flip or alternating_flip; crop, shift or resized_crop; brightness; "
+        "contrast. As in flip,shift:4,contrast:0.2; or none. "
         "Default: what suits them, unless --model names a network to train from scratch."
     ),
 ]
@@ -117,7 +117,7 @@ def augmentations(text: str | None) -> list[str] | None:
     if text is None:
         return None
     names = [] if text.strip().lower() == "none" else text.lower().replace(",", " ").split()
-    return [checks.choice("each name in --augment", name, AUGMENTATIONS) for name in names]
+    return [checked_name("each name in --augment", name) for name in names]
 
 
 def files_read(data: Path | None, validation: float | Path | None, model: str | None) -> list[Path]:

@@ -80,7 +80,11 @@ def module_like(layer: Any, shape: RowShape) -> torch.nn.Module | None:
         case nn.Embedding:
             return torch.nn.Embedding(layer.count, layer.width)
         case nn.BatchNorm if len(shape) in BATCH_NORMS:
-            return BATCH_NORMS[len(shape)](shape[0], layer.eps, layer.momentum)
+            norm = BATCH_NORMS[len(shape)](shape[0], layer.eps, layer.momentum)
+            if not layer.scale:  # PyTorch's has both weights or neither
+                del norm.weight
+                norm.register_buffer("weight", torch.ones(shape[0]), persistent=False)
+            return norm
         case nn.LayerNorm | nn.RMSNorm:
             return getattr(torch.nn, kind.__name__)(shape[-1], layer.eps)
         case nn.GlobalAvgPool2d | nn.GlobalMaxPool2d:
@@ -135,6 +139,9 @@ def _nearest_layer(module: Any, shape: RowShape | None) -> nn.Layer | None:
         case _ if kind in BATCH_NORMS.values() and (trained := list(module.parameters())):
             if len(trained) == 2 and any(each.requires_grad for each in trained):
                 return nn.BatchNorm(eps=module.eps, momentum=module.momentum)
+            has_ones = "weight" in module._non_persistent_buffers_set and (module.weight == 1).all()
+            if len(trained) == 1 and has_ones:
+                return nn.BatchNorm(eps=module.eps, momentum=module.momentum, scale=False)
         case torch.nn.LayerNorm if len(module.normalized_shape) == 1 and module.bias is not None:
             return nn.LayerNorm(eps=module.eps)
         case torch.nn.RMSNorm if len(module.normalized_shape) == 1 and module.weight is not None:

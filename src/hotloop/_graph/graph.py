@@ -6,6 +6,7 @@ from functools import cached_property
 
 from hotloop._graph import ops
 from hotloop._graph.ops import Op
+from hotloop._graph.random import VIEWS
 from hotloop._graph.values import Gradient, Parameter, Role, Tensor, Value
 
 
@@ -46,9 +47,10 @@ class Graph:
     @cached_property
     def sources(self) -> tuple[str, ...]:
         """The arrays that are bound when it runs. A kernel knows each by its position here."""
-        users = map(ops.unfused, self.ops)
+        users = list(map(ops.unfused, self.ops))
         kinds = ops.Gather | ops.Scatter | ops.SumWeights
-        return tuple(sorted({op.source for op in users if isinstance(op, kinds)}))
+        views = {VIEWS for op in users if isinstance(op, ops.Gather) and VIEWS in op.augment}
+        return tuple(sorted({op.source for op in users if isinstance(op, kinds)} | views))
 
     @cached_property
     def total_count(self) -> int:

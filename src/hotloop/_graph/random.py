@@ -1,7 +1,8 @@
 """Counter-based randomness: the definitions that every backend reproduces bit for bit."""
 
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,14 +22,60 @@ WORD = 0xFFFFFFFF
 SHUFFLE_STREAM = 0xFFFF
 AUGMENT_STREAM = 0xFFFE
 MATRIX_STREAM = 0xFFFD
+MIRROR_STREAM = 0xFFFC
 # Samples count up from 0 in training, and from here in evaluation.
 EVALUATION_STREAM = 0x8000
 
-AUGMENTATIONS = ("flip", "crop", "resized_crop")
-CROP_MARGIN = 4
+AUGMENTATIONS = (
+    *("flip", "crop", "resized_crop"),
+    *("alternating_flip", "shift", "brightness", "contrast"),
+)
+# Of those that take one, as in "shift:3".
+USUAL_AMOUNTS = {"crop": 4, "shift": 2, "brightness": 0.1, "contrast": 0.1}
+# In the place of an augmentation, and the name of the array that `viewed` takes.
+VIEWS = "views"
 # A resized crop's places are whole numbers of these parts, and its blends' weights of 256ths.
 WHOLE_PIXEL = 1 << 16
 LEAST_SIDE = WHOLE_PIXEL * 5 // 8
+
+# The mean and the deviation of each channel, which colours are changed by. Empty for 0 and 1.
+Levels = tuple[tuple[float, ...], ...]
+
+
+class Augmentation(NamedTuple):
+    """What a list of checked names asks for."""
+
+    flip: bool = False
+    alternating_flip: bool = False
+    crop: int = 0
+    shift: int = 0
+    resized_crop: bool = False
+    brightness: float = 0
+    contrast: float = 0
+    views: bool = False
+
+    @classmethod
+    def of(cls, names: Iterable[str]) -> Self:
+        fields: dict[str, Any] = {}
+        for name, _, amount in (each.partition(":") for each in names):
+            usual = USUAL_AMOUNTS.get(name, True)
+            fields[name] = type(usual)(amount) if amount else usual
+        return cls(**fields)
+
+    @property
+    def jitters(self) -> bool:
+        return bool(self.brightness or self.contrast)
+
+    @property
+    def moves(self) -> bool:
+        return any(self._replace(brightness=0, contrast=0))
+
+    def colours(self, levels: Levels, channels: int, padded: int) -> NDArray[np.float64]:
+        """For each channel: the centre, the largest offset, and the largest change of gain."""
+        table, (mean, std) = np.zeros((3, padded)), levels or (0, 1)
+        table[0, :channels], table[1, :channels] = mean, np.multiply(std, self.brightness)
+        table[2, :channels] = self.contrast
+        return table
 
 
 def philox(seed: int, *counter: ArrayLike) -> list[Words]:
@@ -69,18 +116,58 @@ def matrix_words(size: int, seed: int, time: int) -> Words:
     return _draw(seed, MATRIX_STREAM, time, vec4s >> 32, vec4s & WORD).ravel()[:size]
 
 
-def augmented(images: NDArray[Any], kinds: tuple[str, ...], seed: int, draws: int) -> NDArray[Any]:
-    """A batch of (rows, C, H, W), each cropped in one of two ways, and then perhaps mirrored."""
-    words = _draw(seed, AUGMENT_STREAM, draws, np.arange(len(images)), 0)
-    margin, (height, width) = CROP_MARGIN * ("crop" in kinds), images.shape[2:]
-    padded = np.pad(images, [(0, 0), (0, 0), (margin, margin), (margin, margin)])
-    result = np.empty(images.shape)
+def augmented(
+    images: NDArray[Any],
+    names: tuple[str, ...],
+    seed: int,
+    draws: int,
+    indices: ArrayLike = (),
+    epoch: int = 0,
+    levels: Levels = (),
+) -> NDArray[Any]:
+    """A batch of (rows, C, H, W). Alternating flips go by its `indices` in the data set.
+
+    Those come first. Then come a crop or a shift, a random flip, the brightness and the contrast.
+    """
+    how, rows = Augmentation.of(names), np.arange(len(images))
+    if how.alternating_flip:
+        is_mirrored = first_mirrors(indices, seed) ^ bool(epoch % 2)
+        images = np.where(is_mirrored[:, None, None, None], images[..., ::-1], images)
+    margin, (channels, height, width) = how.crop or how.shift, images.shape[1:]
+    margins = [(0, 0), (0, 0), (margin, margin), (margin, margin)]
+    padded = np.pad(images, margins, "reflect") if how.shift else np.pad(images, margins)
+    result, words = np.empty(images.shape), _draw(seed, AUGMENT_STREAM, draws, rows, 0)
     for row, (flip, *corner, size) in enumerate(words.tolist()):
         top, left = (word * (2 * margin + 1) >> 32 for word in corner)
         view = padded[row, :, top : top + height, left : left + width]
-        view = _resized_crop(view, corner, size) if "resized_crop" in kinds else view
-        result[row] = view[..., :: -1 if "flip" in kinds and flip >> 31 else 1]
+        view = _resized_crop(view, corner, size) if how.resized_crop else view
+        result[row] = view[..., :: -1 if how.flip and flip >> 31 else 1]
+    if not how.jitters:
+        return result
+    centred = ((_draw(seed, AUGMENT_STREAM, draws, rows, 1) >> 9) + 0.5) * 2.0**-22 - 1
+    brightness, contrast = centred.T[:2, :, None, None, None]
+    centres, offsets, gains = how.colours(levels, channels, channels)[..., None, None]
+    return np.asarray((result - centres + brightness * offsets) * (1 + contrast * gains) + centres)
+
+
+def first_mirrors(indices: ArrayLike, seed: int) -> NDArray[np.bool_]:
+    """Which of a data set's images alternating flips mirror in even epochs."""
+    return np.asarray(_draw(seed, MIRROR_STREAM, 0, indices, 0)[..., 0] >> 31, bool)
+
+
+def viewed(images: NDArray[Any], views: NDArray[np.int32]) -> NDArray[Any]:
+    """A view is an index among `images`, a shift down, one across, and whether a flip follows."""
+    result = np.empty((len(views), *images.shape[1:]))
+    for row, (index, down, across, flip) in enumerate(views.tolist()):
+        rows, columns = map(shifted_places, images.shape[2:], (down, across))
+        result[row] = images[index][:, rows[:, None], columns[:: -1 if flip else 1]]
     return result
+
+
+def shifted_places(size: int, shift: int) -> NDArray[np.int64]:
+    """What each place along an axis reads, with a reflected border."""
+    places = np.abs(np.arange(size) + shift)
+    return np.asarray(np.minimum(places, 2 * (size - 1) - places))
 
 
 def _resized_crop(image: NDArray[Any], corner: list[int], size: int) -> NDArray[Any]:

@@ -61,6 +61,12 @@ class Examples:
         assert not self.placed
         return Examples(len(rows), {source: array[rows] for source, array in self.arrays.items()})
 
+    def between(self, start: int, stop: int) -> "Examples":
+        """Without a copy."""
+        on_host = {name: array[start:stop] for name, array in self.arrays.items()}
+        placed = {name: buffer.rows(start, stop) for name, buffer in self.placed.items()}
+        return Examples(stop - start, on_host, placed)
+
     @property
     def nbytes(self) -> int:
         """On the host."""

@@ -1,8 +1,10 @@
-"""Which arrays `augment` moves, and when it would part images from their targets."""
+"""What `augment` names, which arrays it moves, and when it would part images from their targets."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from hotloop import _checks as checks
 from hotloop._errors import InputError
@@ -11,7 +13,17 @@ from hotloop._graph.lowering.reductions import is_spatial_mean
 from hotloop._graph.traced import operations as op
 from hotloop._graph.traced.nodes import Node, reachable
 from hotloop._model.comparison import squeezed
+from hotloop._model.examples import scalings_of
+from hotloop._model.network import Network
 from hotloop._model.objective import Objective
+
+_MOST_PIXELS = 1024
+_RIVALS = (
+    ("flip", "alternating_flip"),
+    ("crop", "shift", "resized_crop"),
+    ("brightness",),
+    ("contrast",),
+)
 
 
 def augmented_sources(objective: Objective) -> list[str]:
@@ -25,26 +37,73 @@ def augmented_sources(objective: Objective) -> list[str]:
     return [name for name, shape in images.items() if shape[1:] == size]
 
 
+def checked_name(what: str, given: Any) -> str:
+    """One spelling for each meaning, since checkpoints compare them."""
+    name, colon, text = given.partition(":") if isinstance(given, str) else (given, "", "")
+    name = checks.choice(what, name, random.AUGMENTATIONS)
+    if not colon:
+        return name
+    if (usual := random.USUAL_AMOUNTS.get(name)) is None:
+        raise InputError(f"{name} takes no amount, so write {name!r} for {given!r}")
+    try:
+        amount = type(usual)(text)
+    except ValueError:
+        amount = math.nan
+    if not 0 < amount <= (_MOST_PIXELS if isinstance(usual, int) else 1):
+        wanted = "above 0, up to 1"
+        if isinstance(usual, int):
+            wanted = f"of whole pixels, from 1 to {_MOST_PIXELS:,}"
+        raise InputError(f"{name} takes an amount {wanted}, as in {name}:{usual}, not {given!r}")
+    return name if amount == usual else f"{name}:{amount}"
+
+
 def checked_augmentations(augment: Any, objective: Objective) -> tuple[str, ...]:
     names = [augment] if isinstance(augment, str) else augment
     if not isinstance(names, Iterable):
         raise InputError(f'augment must be a list such as ["flip", "crop"], not {augment!r}')
-    wanted = {checks.choice("an augmentation", name, random.AUGMENTATIONS) for name in names}
-    if {"crop", "resized_crop"} <= wanted:
-        raise InputError("augment takes either crop or resized_crop")
+    wanted = sorted({checked_name("an augmentation", name) for name in names})
+    for rivals in _RIVALS:
+        if len(found := [name for name in wanted if name.partition(":")[0] in rivals]) > 1:
+            raise InputError(f"augment takes either {found[0]} or {found[1]}")
     if wanted:
-        _require_movable(objective)
-    return tuple(sorted(wanted))
+        how = random.Augmentation.of(wanted)
+        require_images("augment", objective.shapes, augmented_sources(objective), how.shift)
+        if how.moves:
+            _require_movable(objective)
+    return tuple(wanted)
+
+
+def require_images(
+    what: str, shapes: Mapping[str, tuple[int, ...]], images: list[str], shift: int
+) -> None:
+    if not images:
+        raise InputError(
+            f"{what} is for images of shape (channels, height, width), "
+            f"and the model's input has shape {shapes.get('x0')}"
+        )
+    if shift >= min(sides := shapes[images[0]][1:]):
+        raise InputError(
+            f"a shift of {shift} pixels needs larger images than {sides[0]}x{sides[1]}, "
+            "since it reflects their border"
+        )
+
+
+def input_levels(network: Network, objective: Objective) -> dict[str, random.Levels]:
+    """For each input that a `Normalize` takes, that layer's mean and deviation by channel."""
+    scalings, levels = scalings_of(network, objective.functions[True]), {}
+    for (name, shape), scaling in zip(objective.shapes.items(), scalings, strict=False):
+        if scaling and len(shape) == 3:
+            levels[name] = tuple(_by_channel(v, shape[0]) for v in (scaling.mean, scaling.std))
+    return levels
+
+
+def _by_channel(values: Any, channels: int) -> tuple[float, ...]:
+    means = np.reshape(values, (min(channels, np.size(values)), -1)).mean(axis=1)
+    return tuple(np.broadcast_to(means, channels).tolist())
 
 
 def _require_movable(objective: Objective) -> None:
-    shapes = objective.shapes
-    if not (moved := augmented_sources(objective)):
-        raise InputError(
-            "augment is for images of shape (channels, height, width), "
-            f"and the model's input has shape {shapes.get('x0')}"
-        )
-    if spatial := _left_behind(objective, moved):
+    if spatial := _left_behind(objective, augmented_sources(objective)):
         raise InputError(
             "augment moves the images but not their targets, and the model's output of shape "
             f"{spatial[-1]} has values for each position in an image; leave augment "
@@ -63,10 +122,10 @@ def _left_behind(objective: Objective, moved: list[str]) -> list[tuple[int, ...]
         or (name[0] == "x" and len(shape) == 3)
     ]
     outputs = () if objective.takes_class_labels else objective.outputs(False).of_network
-    return spatial + [node.sizes for node in outputs if _has_positions(node, image)]
+    return spatial + [node.sizes for node in outputs if has_positions(node, image)]
 
 
-def _has_positions(output: Node, image: tuple[int, ...]) -> bool:
+def has_positions(output: Node, image: tuple[int, ...]) -> bool:
     """An image, flattened or not; or a Dense layer's value for each of the input's pixels."""
     if _is_image(output):
         return True

@@ -89,6 +89,11 @@ class Engine:
         self._programs.by_last_use[key, capacity] = compiled
         return compiled
 
+    def restart_draws(self) -> None:
+        """Those of the programs that leave the model as it is."""
+        for counters in self._own_counters.values():
+            self.backend.fill(counters, 0)
+
     def copy_for(self, network: Network) -> "Engine":
         """For inference, with the weights in that network's layouts. Its draws count as these."""
         copy = Engine(network, self.backend, self.seed, {}, self.state.learned())
@@ -111,6 +116,11 @@ class Engine:
         fewest = min(_FEWEST_INFERENCE_ROWS, rows_in(_LARGEST_TENSOR_BYTES))
         largest = min(max(rows_in(_TENSOR_BYTES), fewest), _LARGEST_INFERENCE_CAPACITY)
         return min(_power_of_two(rows), largest)
+
+    def large_inference_capacity(self, rows: int) -> int:
+        """For passes over many images, whose last layers have few pixels to fill a device with."""
+        largest = _rows_in(self.widest, self.backend.real, _LARGEST_TENSOR_BYTES)
+        return min(_power_of_two(rows), largest, _LARGEST_INFERENCE_CAPACITY)
 
     def place(self, compiled: Compiled, examples: Examples) -> dict[str, Buffer]:
         """The arrays on the device. They are valid until the next call for this program."""

@@ -14,12 +14,16 @@ from hotloop import optim
 from hotloop._errors import DivergenceError, InputError
 from hotloop._graph import random
 from hotloop._model import training
+from hotloop._model.augmentation import augmented_sources
 from hotloop._model.checkpoint import Checkpoint
 from hotloop._model.divergence import FailedStep, NotFiniteError, batch_on_host
 from hotloop._model.examples import Data
+from hotloop._model.inference import evaluating
 from hotloop._model.learner import Learner, observed
 from hotloop._model.overwriting import FileStatus
+from hotloop._model.progress import announce_resumption
 from hotloop._model.scores import History, record, series_of
+from hotloop._model.streaming import keep_mirrors
 from hotloop._model.training import FitConfig, TrainState
 from hotloop._terminal import warn
 from hotloop.optim._update import Average, forget_rates
@@ -62,6 +66,7 @@ class Fitting:
         self._train_state = TrainState(first_step=learner.step)
         averages = learner.engine.state.weights() if config.average is not None else {}
         stored = checkpoint.read() if checkpoint and resume else None
+        self._is_resumed = stored is not None
         if checkpoint and stored:
             learner.take_up(stored.snapshot)
             self._train_state, averages = stored.train_state, stored.averages
@@ -78,6 +83,8 @@ class Fitting:
 
     def run(self, show_progress: bool) -> History:
         learner, config, train_state = self._learner, self._config, self._train_state
+        if self._is_resumed and show_progress and train_state.steps < config.steps:
+            announce_resumption(train_state.steps, config.steps, "steps")
         has_plateau = any(isinstance(m.lr, optim.Plateau) for _, m in learner.optimizer._groups)
         needs_python = self._call_back or has_plateau or config.patience
         hooks = training.Hooks(
@@ -108,13 +115,18 @@ class Fitting:
         if self._is_interrupted:
             raise KeyboardInterrupt
         self._warn_of_surprises()
-        return self._whole_history()
+        if train_state.steps % config.steps_per_epoch:
+            return self._end_inside_epoch()
+        return train_state.history
 
-    def _whole_history(self) -> History:
-        """With the last epoch of a run that ends inside one."""
-        config, train_state = self._config, self._train_state
-        if not (steps := train_state.steps % config.steps_per_epoch):
-            return train_state.history
+    def _end_inside_epoch(self) -> History:
+        """It counts as a whole one, but not in a checkpoint, from which a longer run can go on."""
+        config, train_state, engine = self._config, self._train_state, self._learner.engine
+        steps = train_state.steps % config.steps_per_epoch
+        if config.shuffle:  # or the next call would begin with the same batches
+            counters = engine.backend.download(engine.storage.counters)
+            counters["epoch"] += 1
+            engine.backend.upload(engine.storage.counters, counters)
         history, readout = (
             copy.deepcopy(train_state.history),
             self._learner.gradients(config.objective, config.variant).readout,
@@ -123,6 +135,10 @@ class Fitting:
             history,
             readout.scores(train_state.totals, steps * config.batch_size, config.batch_size),
         )
+        if config.validation:
+            with evaluating(engine, config.validation, "validate") as evaluator:
+                evaluator.queue_pass()
+                record(history, evaluator.scores(range(1))[0], is_validation=True)
         return history
 
     def _warn_of_surprises(self) -> None:
@@ -149,6 +165,10 @@ class Fitting:
                 rows, config.examples.rows, learner.engine.seed, first_epoch + epoch
             )
         examples = batch_on_host(config.examples, rows, learner.engine.backend)
+        if "alternating_flip" in config.augment:
+            for name in augmented_sources(config.objective):
+                width = config.objective.shapes[name][-1]
+                keep_mirrors(examples.arrays[name], width, rows, learner.engine.seed)
         place = failed.replay(Data(config.objective, examples), config.variant_of(examples))
         return failed.error(place, train_state.history, epoch + 1, self._best_epoch)
 

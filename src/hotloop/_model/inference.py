@@ -90,10 +90,8 @@ def _run(engine: Engine, compiled: Compiled, data: Examples, results: Sequence[A
     by_row = {f"result{i}": array for i, (node, array) in enumerate(outputs) if node.has_batch}
     pacer, capacity = Pacer(program), program.capacity
     host_bytes = data.nbytes + sum(a.nbytes for a in by_row.values() if isinstance(a, np.ndarray))
-    for start, stop in _parts(data.rows, capacity, max(1, host_bytes)):
-        on_host = {name: array[start:stop] for name, array in data.arrays.items()}
-        placed = {name: buffer.rows(start, stop) for name, buffer in data.placed.items()}
-        sources = engine.place(compiled, Examples(stop - start, on_host, placed))
+    for start, stop in parts(data.rows, capacity, max(1, host_bytes)):
+        sources = engine.place(compiled, data.between(start, stop))
         for name, array in by_row.items():
             sources[name] = (
                 array.rows(start, stop)
@@ -114,7 +112,8 @@ def _run(engine: Engine, compiled: Compiled, data: Examples, results: Sequence[A
             array[...] = held.values(program.read(held.tensor, held.tensor.rows or 1))
 
 
-def _parts(rows: int, capacity: int, nbytes: int) -> list[tuple[int, int]]:
+def parts(rows: int, capacity: int, nbytes: int) -> list[tuple[int, int]]:
+    """In whole batches. All the rows take `nbytes` on the host."""
     length = capacity * max(1, _PART_BYTES * rows // (nbytes * capacity))
     return [(start, min(start + length, rows)) for start in range(0, rows, length)]
 

@@ -19,7 +19,7 @@ from hotloop._extras import require_extra
 from hotloop._files import PathLike
 from hotloop._final import Final
 from hotloop._graph.traced.nodes import packed
-from hotloop._model import blending, exporting, inference, model_file, report, stepping
+from hotloop._model import blending, exporting, inference, model_file, report, stepping, viewing
 from hotloop._model.arrays import Array
 from hotloop._model.classification import Classifier
 from hotloop._model.learner import Learner, Where, check_optimizer
@@ -31,6 +31,7 @@ from hotloop._model.scores import History
 from hotloop._model.snapshot import LARGEST_SEED, Snapshot
 from hotloop._model.state import Arrays
 from hotloop._model.stepping import Inspection, Stepper
+from hotloop._model.views import Views
 
 Callback = Callable[["Model", History], bool | None]
 _Arguments = ParamSpec("_Arguments")
@@ -205,6 +206,21 @@ class Model(Final):
         return self
 
     @_locked
+    def reset(self, seed: int | None = None) -> Self:
+        """Start anew, as a new model with that seed, or with its own. Returns the model.
+
+        Its compiled programs stay, as do its optimizer and which weights are frozen.
+        """
+        self._refuse_inside_fit("reset")
+        learner = self._learner
+        seed = self.seed if seed is None else checks.integer("seed", seed, 0, LARGEST_SEED)
+        settings = learner.optimizer, learner.wanted_precision, seed
+        learner.take_up(Snapshot(learner.network, *settings, frozen=learner.frozen))
+        learner.engine.restart_draws()
+        self._stepper = Stepper(learner)
+        return self
+
+    @_locked
     def fit(
         self,
         x: Any,
@@ -305,11 +321,14 @@ class Model(Final):
             raise InputError(f"a callback cannot call {call} on the model that is being trained")
 
     @_reading
-    def predict(self, x: Any, out: Any = None) -> Any:
+    def predict(self, x: Any, out: Any = None, *, views: Views | None = None) -> Any:
         """The network's output in evaluation mode: a new NumPy array, or `out`.
 
-        On a GPU, `x` and `out` may be arrays on that GPU, such as PyTorch's or CuPy's.
+        On a GPU, `x` and `out` may be arrays on that GPU, such as PyTorch's or CuPy's. With
+        `views`, it is the mean for mirrored and shifted copies of each image.
         """
+        if views is not None:
+            return viewing.predict(self._learner.engine, x, out, views)
         return inference.predict(self._learner.engine, x, out)
 
     @_reading
@@ -317,17 +336,21 @@ class Model(Final):
         """`function(net, *arrays)` in evaluation mode, as NumPy arrays: one, a tuple or a dict."""
         return inference.apply(self._learner.engine, function, arrays)
 
-    def predict_proba(self, x: Any) -> Array:
+    def predict_proba(self, x: Any, *, views: Views | None = None) -> Array:
         """A probability for each output: by softmax, or by sigmoid for binary_cross_entropy."""
-        return Classifier(self._learner.network, "predict_proba").probabilities(self.predict(x))
+        classifier = Classifier(self._learner.network, "predict_proba")
+        return classifier.probabilities(self.predict(x, views=views))
 
-    def predict_classes(self, x: Any) -> Array:
+    def predict_classes(self, x: Any, *, views: Views | None = None) -> Array:
         """The likeliest label of each row; for several binary outputs, 0 or 1 for each."""
-        return Classifier(self._learner.network, "predict_classes").classes(self.predict(x))
+        classifier = Classifier(self._learner.network, "predict_classes")
+        return classifier.classes(self.predict(x, views=views))
 
     @_reading
-    def evaluate(self, x: Any, y: Any) -> dict[str, float]:
+    def evaluate(self, x: Any, y: Any, *, views: Views | None = None) -> dict[str, float]:
         """`loss` and the metrics, with `accuracy` for a classifier or else `rmse` and `r2`."""
+        if views is not None:
+            return viewing.evaluate(self._learner.engine, x, y, views)
         return inference.evaluate(self._learner.engine, x, y)
 
     @_locked
@@ -510,7 +533,8 @@ def real_of(model: Model) -> np.dtype[Any]:
     return model._learner.engine.backend.real
 
 
-def classified(model: Model, x: Any) -> tuple[Array, Array]:
+def classified(model: Model, x: Any, views: Views | None = None) -> tuple[Array, Array]:
     """The classes and the probabilities, from one pass."""
-    classifier, outputs = Classifier(model._learner.network, "predict_classes"), model.predict(x)
+    classifier = Classifier(model._learner.network, "predict_classes")
+    outputs = model.predict(x, views=views)
     return classifier.classes(outputs), classifier.probabilities(outputs)

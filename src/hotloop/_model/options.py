@@ -5,8 +5,10 @@ from typing import Any
 
 from hotloop import _checks as checks
 from hotloop._errors import InputError
-from hotloop._model.augmentation import checked_augmentations
+from hotloop._graph.random import Augmentation
+from hotloop._model.augmentation import checked_augmentations, input_levels
 from hotloop._model.examples import Data
+from hotloop._model.network import Network
 from hotloop._model.training import FitConfig, steps_for
 from hotloop.optim import LBFGS, Optimizer
 
@@ -25,7 +27,9 @@ class Options:
     maximize: Any
     average: Any
 
-    def config(self, data: Data, validation: Data | None, optimizer: Optimizer) -> FitConfig:
+    def config(
+        self, data: Data, validation: Data | None, network: Network, optimizer: Optimizer
+    ) -> FitConfig:
         objective, examples = data
         if searches := isinstance(optimizer, LBFGS):
             self._check_for_search(data)
@@ -34,18 +38,23 @@ class Options:
             raise InputError("the validation's targets have another shape than the training's")
         monitor = self._monitor(data, validation is not None)
         is_accuracy = monitor == "accuracy"
+        shuffle = checks.flag("shuffle", self.shuffle) and bool(objective.shapes) and not searches
+        how = Augmentation.of(augment := checked_augmentations(self.augment, objective))
+        if how.alternating_flip and not shuffle:
+            raise InputError("alternating_flip counts shuffled epochs; without those, use flip")
         return FitConfig(
             objective,
             examples,
             validation,
             steps,
             batch_size,
-            checks.flag("shuffle", self.shuffle) and bool(objective.shapes) and not searches,
-            checked_augmentations(self.augment, objective),
+            shuffle,
+            augment,
             None if self.patience is None else checks.integer("patience", self.patience),
             monitor,
             is_accuracy if self.maximize is None else checks.flag("maximize", self.maximize),
             None if self.average is None else checks.fraction("average", self.average),
+            input_levels(network, objective) if how.jitters else {},
         )
 
     def _check_for_search(self, data: Data) -> None:
@@ -63,11 +72,18 @@ class Options:
                     "without arrays, minimize takes steps=, and neither epochs nor batch_size"
                 )
             return checks.integer("steps", self.steps, 0, _MOST_STEPS), 1
-        if self.steps is not None:
-            raise InputError("with arrays, minimize takes epochs= and batch_size=, and not steps")
-        epochs = checks.integer("epochs", self.epochs, low=0)
-        batch_size = min(checks.integer("batch_size", self.batch_size), data.examples.rows)
-        return steps_for(epochs, data.examples.rows, batch_size), batch_size
+        if (self.epochs is None) == (self.steps is None):
+            raise InputError("with arrays, pass either epochs= or steps=, and batch_size=")
+        rows = data.examples.rows
+        batch_size = min(checks.integer("batch_size", self.batch_size), rows)
+        if self.steps is None:
+            return steps_for(checks.integer("epochs", self.epochs, 0), rows, batch_size), batch_size
+        steps = checks.integer("steps", self.steps, 0, _MOST_STEPS)
+        if self.patience is not None and steps % (epoch := steps_for(1, rows, batch_size)):
+            raise InputError(
+                f"patience compares whole epochs, so steps must be a multiple of {epoch:,}"
+            )
+        return steps, batch_size
 
     def _monitor(self, data: Data, has_validation: bool) -> str:
         """Without "val_": the validation's score is watched if there is one."""

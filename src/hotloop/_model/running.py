@@ -93,7 +93,7 @@ class Run(NamedTuple):
         if self.call_back:  # they could change the caller's arrays, which are read in place
             data = _copied(learner, data)
             validation = validation and _copied(learner, validation)
-        config = self.options.config(data, validation, learner.optimizer)
+        config = self.options.config(data, validation, network, learner.optimizer)
         show_progress, resume = (
             is_wanted(self.progress),
             checked_resume(self.resume, self.checkpoint),

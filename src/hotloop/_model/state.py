@@ -192,9 +192,11 @@ class State:
         self.backend.upload(self.storage.optimizer_state, stored)
 
     def write(self, buffer: Buffer, arrays: Mapping[str, Array]) -> None:
-        flat = self.backend.download(buffer)
-        self.storage.layout.pack(arrays, flat)
-        self.backend.upload(buffer, flat)
+        """Copies only those parameters."""
+        layout, flat = self.storage.layout, np.zeros(buffer.shape, buffer.dtype)
+        layout.pack(arrays, flat)
+        for span in layout.spans(each for each in layout.placements if each.name in arrays):
+            self.backend.upload(buffer.rows(span.start, span.stop), flat[span.start : span.stop])
 
     def counters(self) -> dict[str, int]:
         return _counter_values(self.backend.download(self.storage.counters)[0])

@@ -14,7 +14,8 @@ from hotloop._backends.interface import Feed, Program
 from hotloop._backends.memory import Buffer
 from hotloop._backends.records import HISTORY_LENGTH
 from hotloop._backends.workers import workers
-from hotloop._graph import random
+from hotloop._graph import ops, random
+from hotloop._graph.graph import Graph
 from hotloop._graph.values import Tensor
 from hotloop._model.arrays import Examples
 
@@ -25,11 +26,26 @@ _FRACTION_OF_ROOM = 0.5
 Place = tuple[int, int]  # the model's count of epochs, and the position in that
 
 
+def keep_mirrors(part: NDArray[Any], width: int, indices: NDArray[Any], seed: int) -> None:
+    """For alternating flips of these images of a data set, in a program that sees only them.
+
+    It goes by their places in `part`. So those are mirrored here that it would get wrong.
+    """
+    wrong = random.first_mirrors(indices, seed) != random.first_mirrors(np.arange(len(part)), seed)
+    lines = part.reshape(len(part), -1, width, copy=False)
+    lines[wrong] = lines[wrong][..., ::-1]
+
+
 class _Slot:
     """Room for a part, with a stream of its own to fill it."""
 
-    def __init__(self, program: Program, examples: Examples, rows: int) -> None:
+    def __init__(self, program: Program, graph: Graph, examples: Examples, rows: int) -> None:
         self._backend, self._examples = program.backend.beside(), examples
+        self._alternating = {  # the images' widths
+            op.source: op.output.shape[-1]
+            for op in map(ops.unfused, graph.ops)
+            if isinstance(op, ops.Gather) and "alternating_flip" in op.augment
+        }
         shapes = {s: ((rows, *a.shape[1:]), a.dtype) for s, a in examples.arrays.items()}
         self.buffers = {source: program.backend.allocate(*each) for source, each in shapes.items()}
         self._gathered = {
@@ -43,6 +59,8 @@ class _Slot:
         for source, array in self._examples.arrays.items():
             # Any mode but "raise" writes straight into `out`.
             part = np.take(array, order, 0, self._gathered[source][:rows], mode="clip")
+            if source in self._alternating:
+                keep_mirrors(part, self._alternating[source], order, feed.seed)
             self._backend.upload(self.buffers[source].rows(0, rows), part)
         return self.buffers
 
@@ -54,7 +72,7 @@ class StreamedProgram(Program):
     part as a data set of its own, while other threads gather and upload the next ones.
     """
 
-    def __init__(self, program: Program, examples: Examples, room: float) -> None:
+    def __init__(self, program: Program, graph: Graph, examples: Examples, room: float) -> None:
         self.backend, self.capacity, self.storage = (
             program.backend,
             program.capacity,
@@ -65,7 +83,7 @@ class StreamedProgram(Program):
         parts = max(_FEWEST_PARTS, min(int(room * _FRACTION_OF_ROOM / batch_bytes), _MOST_PARTS))
         batches = int(min(_MOST_PART_BYTES, room * _FRACTION_OF_ROOM / parts) / batch_bytes)
         self._part_rows = min(max(1, batches) * program.capacity, examples.rows)
-        self._slots = [_Slot(program, examples, self._part_rows) for _ in range(parts)]
+        self._slots = [_Slot(program, graph, examples, self._part_rows) for _ in range(parts)]
         self.backend.synchronize()
         self._coming: list[tuple[Place, Future[Mapping[str, Buffer]]]] = []
 

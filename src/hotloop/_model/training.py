@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hotloop._backends.interface import Feed, Program, Settings
 from hotloop._backends.memory import Buffer
 from hotloop._backends.records import HISTORY_LENGTH
+from hotloop._graph.random import Levels
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.augmentation import augmented_sources
 from hotloop._model.divergence import check_finite
@@ -43,6 +44,7 @@ class FitConfig:
     monitor: str = "loss"
     maximize: bool = False
     average: float | None = None
+    levels: Mapping[str, Levels] = field(default_factory=dict)  # for brightness and contrast
 
     def variant_of(self, examples: Examples) -> Variant:
         """Of its examples, or of some of their rows."""
@@ -51,7 +53,10 @@ class FitConfig:
             augmented_sources(self.objective) if self.augment else (),
         )
         sources = (
-            s._replace(augment=self.augment) if s.name in augmented else s for s in variant.sources
+            s._replace(augment=self.augment, levels=self.levels.get(s.name, ()))
+            if s.name in augmented
+            else s
+            for s in variant.sources
         )
         return variant._replace(sources=tuple(sources))
 
@@ -65,7 +70,7 @@ class FitConfig:
 
     @property
     def epochs(self) -> int:
-        """Only a run without data can end inside one."""
+        """With the last, if the run ends inside it."""
         return math.ceil(self.steps / self.steps_per_epoch)
 
     def feed(self, sources: Mapping[str, Buffer], seed: int, settings: Settings) -> Feed:

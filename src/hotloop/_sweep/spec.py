@@ -36,7 +36,10 @@ def spec_of(
 ) -> SweepSpec:
     state, objective = start.state, folds[0].training.objective
     splits = [
-        Split(options.config(fold.training, fold.validation, state.optimizer), fold.number)
+        Split(
+            options.config(fold.training, fold.validation, state.network, state.optimizer),
+            fold.number,
+        )
         for fold in folds
     ]
     own = ["loss", *["accuracy"] * objective.has_accuracy, *["rmse", "r2"] * start.predicts]

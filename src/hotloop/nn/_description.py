@@ -57,7 +57,7 @@ LAYERS: dict[str, type[Layer]] = {
     for name, kind in vars(home).items()
     if isinstance(kind, type) and issubclass(kind, Layer) and kind not in _BASES
 } | {"Residual": Residual}
-INITS: dict[str, Any] = {name: getattr(init, name) for name in init.__all__}
+INITS: dict[str, Any] = {name: kind for name, kind in vars(init).items() if isinstance(kind, type)}
 
 _WAY_OUT = "make the Model from your class, and call set_weights(loaded.weights())"
 MOST_ENTRIES = 20_000  # modules, parameters, functions and the lists and dicts round them
@@ -183,6 +183,8 @@ def describe_tree(tree: ModuleTree) -> Any:
             }
             if options.get("groups") == 1 and isinstance(value, _convolution.Conv2d):
                 del options["groups"]  # checkpoints of format 1 hold a digest of this without it
+            if isinstance(value, _normalization.BatchNorm) and value.scale:
+                del options["scale"]  # likewise, of older checkpoints
             if isinstance(value, Residual):
                 options = {
                     name: described(each, joined(path, name)) for name, each in options.items()

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop import _checks as checks
+from hotloop._errors import InputError
 
 
 @final
@@ -41,3 +42,32 @@ class Normal:
 
     def __call__(self, shape: tuple[int, ...], generator: np.random.Generator) -> NDArray[Any]:
         return generator.standard_normal(shape, np.float32) * np.float32(self.std)
+
+
+@final
+@dataclass(frozen=True)
+class Identity:
+    """The first outputs copy the inputs, and any others start as a layer's usually do.
+
+    Those are uniform in +-1/sqrt(features). A filter copies its window's centre. `groups` is the
+    convolution's, and each group copies its own channels.
+    """
+
+    groups: int = 1
+
+    def __post_init__(self) -> None:
+        checks.assign(self, groups=checks.integer("Identity's groups", self.groups))
+
+    def __call__(self, shape: tuple[int, ...], generator: np.random.Generator) -> NDArray[Any]:
+        if len(shape) < 2 or shape[0] % self.groups:
+            raise InputError(
+                f"Identity needs a weight of two or more axes, whose first its {self.groups} "
+                f"groups divide, not one of shape {shape}"
+            )
+        values = Uniform(1 / math.sqrt(math.prod(shape[1:])))(shape, generator)
+        grouped = values.reshape(self.groups, -1, *shape[1:])
+        copied = np.arange(min(grouped.shape[1:3]))
+        grouped[:, copied] = 0
+        centres: Any = grouped[..., *((size - 1) // 2 for size in shape[2:])]
+        centres[:, copied, copied] = 1
+        return values

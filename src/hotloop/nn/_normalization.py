@@ -57,12 +57,13 @@ class BatchNorm(Layer):
     In training these are the batch's mean and variance, and `running_mean` and `running_var` move
     by `momentum` towards them, the variance unbiased. Evaluation uses the running ones. A batch
     with a single value for each feature has no variance: its output is `bias`, and it leaves the
-    running statistics alone.
+    running statistics alone. With `scale=False` there is no `weight`.
     """
 
     _: KW_ONLY
     eps: float = 1e-5
     momentum: float = 0.1
+    scale: bool = True
 
     def __post_init__(self) -> None:
         checks.assign(
@@ -70,11 +71,13 @@ class BatchNorm(Layer):
             # Float32 must not round it to zero, or a constant feature would give 0 / 0.
             eps=checks.number("BatchNorm's eps", self.eps, low=1e-30),
             momentum=checks.number("BatchNorm's momentum", self.momentum, 0, 1),
+            scale=checks.flag("BatchNorm's scale", self.scale),
         )
 
     def forward(self, x: Tensor) -> Any:
         shape = (x.shape[1] if x.ndim > 1 else last_size(x),)
-        weight, bias = self.parameter("weight", shape, 1), self.parameter("bias", shape, 0)
+        weight = self.parameter("weight", shape, 1) if self.scale else np.ones(shape)
+        bias = self.parameter("bias", shape, 0)
         mean = self.parameter("running_mean", shape, 0, trainable=False)
         variance = self.parameter("running_var", shape, 1, trainable=False)
         return batch_norm(

@@ -12,14 +12,27 @@ from hotloop._backends.cpu.kernel import Arguments, Call
 from hotloop._backends.cpu.pointwise import Pointwise
 from hotloop._backends.cpu.sums import is_long
 from hotloop._backends.cpu.windows import known_counts, most_taps, walk_arguments
-from hotloop._graph import ops
+from hotloop._backends.records import COUNTERS, field_offset
+from hotloop._graph import ops, random
 
 
 def gather(at: Addresses, op: ops.Gather, epilogue: Pointwise) -> Call:
     across = op.output.shape[-1] if op.augment else op.output.pixels
     sizes: Arguments = {"down": op.output.pixels // across, "across": across}
-    kernel = images.GatherImages(op.dtype == "uint8", op.augment, epilogue)
-    return kernel, at.source(op.source) | sizes
+    how, arguments = random.Augmentation.of(op.augment), at.source(op.source) | sizes
+    if how.views:
+        arguments["views"] = at.source(random.VIEWS)["source"]
+    if how.alternating_flip:
+        arguments["epoch"] = at.storage.counters.address + field_offset(COUNTERS, "epoch")
+    if how.jitters:
+        padded = at.plan.target.padded(op.output.width)
+        table = how.colours(op.levels, op.output.width, padded)
+        arguments |= {
+            "colours": table.astype(at.storage.parameters.dtype),
+            "colours_stride": padded,
+        }
+    how = how._replace(brightness=how.jitters, contrast=0)  # so that any amounts share the code
+    return images.GatherImages(op.dtype == "uint8", how, epilogue), arguments
 
 
 def reorder(at: Addresses, op: ops.Reorder, epilogue: Pointwise) -> Call:

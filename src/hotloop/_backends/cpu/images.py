@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hotloop._backends.cpu.code import INT8, INT32, INT64, Code, Pointer, Value, Variable
 from hotloop._backends.cpu.kernel import Kernel
 from hotloop._backends.cpu.pointwise import Pointwise
-from hotloop._backends.cpu.randomness import draw
+from hotloop._backends.cpu.randomness import draw, philox
 from hotloop._graph import random
 
 
@@ -26,47 +26,95 @@ def _with_lane(code: Code, vector: Value, first: Value, column: Value, value: Va
 
 @dataclass(frozen=True)
 class GatherImages(Kernel):
-    """As `random.augmented`, for images of `down` by `across` pixels."""
+    """As `random.augmented` or `random.viewed`, for images of `down` by `across` pixels."""
 
     from_bytes: bool
-    augment: tuple[str, ...]
+    how: random.Augmentation
     epilogue: Pointwise
 
     def emit(self, code: Code) -> None:
         data = code.pointer(code.pointer("source", INT64)[0], INT8 if self.from_bytes else None)
         indices = code.pointer(code.chunk("indices")[0], INT64)
-        down, across = code.argument("down"), code.argument("across")
+        how, down, across = self.how, code.argument("down"), code.argument("across")
         with code.loop(0, code.rows) as row:
-            image = data + indices[row] * code.argument("pixels") * code.argument("width")
-            stream = code.integer(random.AUGMENT_STREAM)
-            drawn = draw(code, stream, code.chunk("batch_row")[0] + row, code.constant(0, INT32))
-            flip, *words = (word.cast("zext", INT64) for word in drawn)
-            flip = flip >> 31 if "flip" in self.augment else code.integer(0)
+            index, flip, words = self._view(code, row, indices[row])
+            image = data + index * code.argument("pixels") * code.argument("width")
+            mirror = _mirror(code, index) if how.alternating_flip else code.integer(0)
+            jitter = _jitter(code, row) if how.jitters else None
             with code.loop(0, down) as y, code.loop(0, across) as x, code.each_vector() as column:
-                place = y, x + flip * (across - 1 - 2 * x)
-                if "resized_crop" in self.augment:
-                    values = _resized_crop(code, image, words, place, column)
-                elif "crop" in self.augment:
-                    values = _shifted(code, image, words, place, column)
+
+                def read(y: Value, x: Value) -> Value:
+                    return _channels(code, image + y * across + _flipped(x, mirror), column)
+
+                place = y, _flipped(x, flip)
+                if how.resized_crop:
+                    values = _resized_crop(code, read, words, place)
+                elif how.crop:
+                    values = _or_zeros(code, read, (y + words[0], place[1] + words[1]))
+                elif how.shift or how.views:
+                    values = read(*map(_reflected, place, words, (down, across)))
                 else:
-                    values = _channels(code, image + y * across + place[1], column)
+                    values = read(*place)
+                values = jitter(values, column) if jitter else values
                 self.epilogue.apply(code, row, column, values, y * across + x)
+
+    def _view(self, code: Code, row: Value, index: Value) -> tuple[Value, Value, list[Value]]:
+        """The image, whether it is flipped, and the shifts or a resized crop's words."""
+        if self.how.views:
+            view = code.pointer(code.pointer("views", INT64)[0], INT32) + index * 4
+            index, *shifts, flip = (view[field].cast("sext", INT64) for field in range(4))
+            return index, flip, shifts
+        flip, *words = _words(code, row, 0)
+        if margin := self.how.crop or self.how.shift:
+            words = [(word * (2 * margin + 1) >> 32) - margin for word in words[:2]]
+        return index, flip >> 31 if self.how.flip else code.integer(0), words
 
 
 Place = tuple[Value, Value]
+Read = Callable[[Value, Value], Value]
 
 
-def _shifted(code: Code, image: Pointer, words: list[Value], place: Place, column: Value) -> Value:
-    down, across, margin = code.argument("down"), code.argument("across"), random.CROP_MARGIN
-    y, x = (at + (w * (2 * margin + 1) >> 32) - margin for at, w in zip(place, words, strict=False))
-    is_inside = (y >= 0) & (y < down) & (x >= 0) & (x < across)
-    values = _channels(code, image + code.where(is_inside, y * across + x, 0), column)
-    return code.where(is_inside, values, 0)
+def _words(code: Code, row: Value, counter: int) -> list[Value]:
+    stream, batch_row = code.integer(random.AUGMENT_STREAM), code.chunk("batch_row")[0] + row
+    drawn = draw(code, stream, batch_row, code.constant(counter, INT32))
+    return [word.cast("zext", INT64) for word in drawn]
 
 
-def _resized_crop(
-    code: Code, image: Pointer, words: list[Value], place: Place, column: Value
-) -> Value:
+def _mirror(code: Code, index: Value) -> Value:
+    seed, stream = code.chunk("seed")[0], code.integer(random.MIRROR_STREAM)
+    word, *_ = philox(seed, stream, code.integer(0), index, code.constant(0, INT32))
+    return ((word.cast("zext", INT64) >> 31) ^ code.pointer("epoch", INT64)[0]) & 1
+
+
+def _jitter(code: Code, row: Value) -> Callable[[Value, Value], Value]:
+    """A function of a vector of channels, and of its first column."""
+    words, table = _words(code, row, 1)[:2], code.pointer("colours")
+    brightness, contrast = (((w >> 9).to_float(code.real) + 0.5) * 2.0**-22 - 1 for w in words)
+
+    def jittered(values: Value, column: Value) -> Value:
+        padded = code.argument("colours_stride")
+        centres, offsets, gains = (table.vector(padded * each + column) for each in range(3))
+        return (values - centres + offsets * brightness) * (gains * contrast + 1) + centres
+
+    return jittered
+
+
+def _flipped(x: Value, flip: Value) -> Value:
+    return x + flip * (x.code.argument("across") - 1 - 2 * x)
+
+
+def _reflected(place: Value, shift: Value, size: Value) -> Value:
+    place = place.code.intrinsic("smax", place + shift, 0 - place - shift)
+    return place.code.intrinsic("smin", place, 2 * (size - 1) - place)
+
+
+def _or_zeros(code: Code, read: Read, place: Place) -> Value:
+    y, x = place
+    is_inside = (y >= 0) & (y < code.argument("down")) & (x >= 0) & (x < code.argument("across"))
+    return code.where(is_inside, read(*(code.where(is_inside, at, 0) for at in place)), 0)
+
+
+def _resized_crop(code: Code, pixel: Read, words: list[Value], place: Place) -> Value:
     whole, least, across = random.WHOLE_PIXEL, random.LEAST_SIDE, code.argument("across")
     side = ((words[2] >> 16) * (whole - least) >> 16) + least
     skew = ((words[2] & 0xFFFF) * side >> 18) - (side >> 3)
@@ -80,9 +128,7 @@ def _resized_crop(
         )
 
     def in_row(y: Value) -> Value:
-        return blend(
-            1, across, side - skew, lambda x: _channels(code, image + y * across + x, column)
-        )
+        return blend(1, across, side - skew, lambda x: pixel(y, x))
 
     return blend(0, code.argument("down"), side + skew, in_row)
 

@@ -48,6 +48,7 @@ _RANDOM_CONSTANTS = {
     "kHighKeyStep": random.PHILOX_KEY_STEPS[1],
     "kShuffleStream": random.SHUFFLE_STREAM,
     "kAugmentStream": random.AUGMENT_STREAM,
+    "kMirrorStream": random.MIRROR_STREAM,
     "kMatrixStream": random.MATRIX_STREAM,
     "kWholePixel": random.WHOLE_PIXEL,
     "kLeastSide": random.LEAST_SIDE,

@@ -16,6 +16,7 @@ from hotloop._graph.lowering.maps import lower_map
 from hotloop._graph.lowering.placement import Placement
 from hotloop._graph.lowering.reductions import average, lower_move, lower_reduce, takes_an_image
 from hotloop._graph.pointwise import ADD
+from hotloop._graph.random import Levels
 from hotloop._graph.resampling import stencil_for
 from hotloop._graph.traced import operations as op
 from hotloop._graph.traced.building import in_steps, number_in, sliced_operand
@@ -37,6 +38,7 @@ class Source(NamedTuple):
     dtype: str = "real"  # or "uint8"
     is_aligned: bool = True  # a caller's array on the device may not be
     augment: tuple[str, ...] = ()
+    levels: Levels = ()
 
 
 class Lowering(Placement):
@@ -64,9 +66,10 @@ class Lowering(Placement):
     def __getitem__(self, node: Node) -> Placed:
         """An input is gathered when it is first needed."""
         if isinstance(node.operation, op.Input) and node not in self.placed:
-            name, dtype, is_aligned, augment = self._sources[node.operation.index]
+            name, dtype, is_aligned, augment, levels = self._sources[node.operation.index]
             layout = planar(node) if augment or node in self._images else Layout(None)
-            x = self.emit(ops.Gather(name, dtype, layout.new_tensor(node), is_aligned, augment))
+            output = layout.new_tensor(node)
+            x = self.emit(ops.Gather(name, dtype, output, is_aligned, augment, levels))
             self.placed[node] = Placed(x, layout.is_planar)
             if augment and node not in self._images:
                 self.placed[node] = Placed(self.flat(node))
