@@ -7,6 +7,7 @@ from typing import Literal
 
 from hotloop._graph.formula import IDENTITY, Formula
 from hotloop._graph.grid import Grid
+from hotloop._graph.orthogonal import NewtonSchulz
 from hotloop._graph.resampling import Stencil
 from hotloop._graph.values import (
     Extent,
@@ -63,7 +64,8 @@ class Gather(Op):
     dtype: str  # "real" or "uint8"
     output: Tensor
     is_aligned: bool = True  # the array starts at a multiple of `ALIGNMENT` bytes
-    augment: tuple[str, ...] = ()  # of `random.AUGMENTATIONS`
+    augment: tuple[str, ...] = ()  # as `random.Augmentation` reads them
+    levels: tuple[tuple[float, ...], ...] = ()  # `random.Levels`
 
 
 @dataclass(frozen=True, eq=False)
@@ -402,14 +404,19 @@ class Rule:
 
     `formula` maps (weight, gradient, *state, *squared norms, *coefficients) to (overflowed, weight,
     *state). Its state is the first so many of the model's arrays of optimizer state.
+
+    With `orthogonalize`, one more value follows the state. As a result it is a direction; as an
+    argument, that direction after the iteration. A last argument is the weight's `rescaling`. The
+    direction depends on neither.
     """
 
     formula: Formula
     parameters: tuple[Parameter, ...]
+    orthogonalize: NewtonSchulz | None = None
 
     @property
     def state_size(self) -> int:
-        return len(self.formula.results) - 2
+        return len(self.formula.results) - 2 - bool(self.orthogonalize)
 
 
 @dataclass(frozen=True, eq=False)
@@ -429,6 +436,10 @@ class Update(Op):
     @cached_property
     def rule_of(self) -> dict[Parameter, Rule]:
         return {parameter: rule for rule in self.rules for parameter in rule.parameters}
+
+    @cached_property
+    def orthogonalized(self) -> dict[Parameter, NewtonSchulz]:
+        return {p: rule.orthogonalize for p, rule in self.rule_of.items() if rule.orthogonalize}
 
 
 @dataclass(frozen=True, eq=False)

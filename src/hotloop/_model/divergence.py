@@ -14,6 +14,7 @@ from hotloop._errors import DivergenceError, OutOfMemoryError
 from hotloop._graph.numpy_emitter import evaluate
 from hotloop._graph.ops import Update
 from hotloop._graph.traced.nodes import Function
+from hotloop._graph.updating import apply_rule
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.engine import Engine
 from hotloop._model.examples import Data
@@ -155,9 +156,9 @@ class FailedStep:
             weight = self.learned.weights[name]
             state = [self.learned.optimizer_state[each][name] for each in names[name]]
             state = [*state, weight][: rule.state_size]  # the weight stands for any average
-            overflowed, *new = evaluate(
-                rule.formula, weight, gradients[name], *state, *norms, *coefficients
-            )
+            with np.errstate(all="ignore"):
+                own = weight, gradients[name], *state
+                overflowed, *new = apply_rule(rule, parameter, own, [*norms, *coefficients])
             if overflowed.any() or any(
                 np.abs(each).max() > np.finfo(weight.dtype).max for each in new
             ):

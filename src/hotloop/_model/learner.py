@@ -82,12 +82,13 @@ def check_optimizer(network: Network, optimizer: Any) -> None:
         raise InputError(f"optimizer must be an object such as optim.Adam(), not {optimizer!r}")
     coming = (f"{path}.{name}" for path in network.uncalled_layers for name in ("weight", "bias"))
     names, taken = [*network.weights, *coming], set[str]()
-    for pattern, _ in optimizer._groups if isinstance(optimizer, optim.Groups) else ():
+    shapes = {name: weight.shape for name, weight in network.weights.items()}
+    for pattern, method in optimizer._groups if isinstance(optimizer, optim.Groups) else ():
         if taken.issuperset(found := matching(pattern, names)) and pattern != "*":
             raise InputError(
                 f"earlier groups take all the weights that {pattern!r} matches; put it before them"
             )
-        taken.update(found)
+        taken.update(name for name in found if not method._passes_on(shapes.get(name, ())))
 
 
 def observed(

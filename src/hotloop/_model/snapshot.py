@@ -48,7 +48,7 @@ class Snapshot:
 
 
 def state_names_for(network: Network, optimizer: optim.Optimizer) -> StateNames:
-    return {each.name: state_names(optimizer, each.name) for each in network.trained}
+    return {each.name: state_names(optimizer, each) for each in network.trained}
 
 
 def describe(snapshot: Snapshot) -> tuple[dict[str, Any], Arrays]:

@@ -2,6 +2,7 @@
 
 from hotloop.optim._groups import Groups
 from hotloop.optim._lbfgs import LBFGS
+from hotloop.optim._muon import Muon
 from hotloop.optim._optimizers import SGD, Adam, AdamW, Optimizer
 from hotloop.optim._schedules import Cosine, Linear, Plateau, Schedule
 
@@ -13,6 +14,7 @@ __all__ = [
     "Cosine",
     "Groups",
     "Linear",
+    "Muon",
     "Optimizer",
     "Plateau",
     "Schedule",

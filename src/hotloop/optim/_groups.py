@@ -16,6 +16,8 @@ _MOST_GROUPS = 64
 class Groups(Optimizer):
     """An optimizer for each shell-style pattern of weights' names. The first that matches wins.
 
+    But `Muon` leaves weights of one axis to a later pattern that matches them.
+
     Each one's `clip_norm` is for its own weights, and this one's for all. A rate that is set for
     the model is the first group's, and the others keep their ratio to it.
     """

@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from fnmatch import fnmatchcase
 from typing import ClassVar, Self, final
@@ -35,9 +35,12 @@ class Optimizer(Final, ABC):
     @abstractmethod
     def _with_weight_decay(self, weight_decay: float) -> Self: ...
 
-    def _group_of(self, name: str) -> int | None:
-        patterns = enumerate(pattern for pattern, _ in self._groups)
-        return next((index for index, pattern in patterns if fnmatchcase(name, pattern)), None)
+    def _group_of(self, name: str, shape: tuple[int, ...]) -> int | None:
+        found = [
+            (i, m) for i, (pattern, m) in enumerate(self._groups) if fnmatchcase(name, pattern)
+        ]
+        keen = [(index, method) for index, method in found if not method._passes_on(shape)]
+        return next((index for index, _ in keen or found), None)
 
     def _check_clip_norm(self) -> None:
         if self.clip_norm is not None:
@@ -63,10 +66,22 @@ class Method(Optimizer):
     def _with_weight_decay(self, weight_decay: float) -> Self:
         return replace(self, weight_decay=weight_decay)  # type: ignore[type-var]
 
+    def _passes_on(self, shape: tuple[int, ...]) -> bool:
+        """Whether it leaves such a weight to a later group, if there is one for it."""
+        return False
+
+    @property
+    def _structure(self) -> Hashable:
+        """Those of its own options that change its formulas."""
+        return getattr(self, "nesterov", None)
+
     @property
     @abstractmethod
     def _state_names(self) -> tuple[str, ...]:
         """PyTorch's names for the arrays kept for each parameter."""
+
+    def _state_names_for(self, shape: tuple[int, ...]) -> tuple[str, ...]:
+        return self._state_names
 
     @property
     def _rule_state_size(self) -> int:

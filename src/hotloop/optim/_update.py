@@ -11,7 +11,9 @@ from hotloop._errors import InputError
 from hotloop._graph import ops
 from hotloop._graph.expr import Expr, sqrt, where
 from hotloop._graph.formula import new_arguments, record
+from hotloop._graph.orthogonal import NewtonSchulz
 from hotloop._graph.values import Parameter, Role
+from hotloop.optim._muon import Muon
 from hotloop.optim._optimizers import Method, Optimizer
 from hotloop.optim._schedules import Curve, Sampled, rate, table_shift
 
@@ -36,7 +38,7 @@ class Cohort(NamedTuple):
 def structure_of(optimizer: Optimizer) -> tuple[Any, ...]:
     """What of it the op depends on. All else is a run-time value."""
     methods = [
-        (pattern, type(m), m._state_names, getattr(m, "nesterov", None), isinstance(m.lr, Sampled))
+        (pattern, type(m), m._state_names, m._structure, isinstance(m.lr, Sampled))
         for pattern, m in optimizer._groups
     ]
     return *methods, *(each.clip_norm is None for each in _clippers(optimizer))
@@ -46,9 +48,9 @@ def _clippers(optimizer: Optimizer) -> list[Optimizer]:
     return [optimizer, *(method for _, method in optimizer._groups if method is not optimizer)]
 
 
-def state_names(optimizer: Optimizer, name: str) -> tuple[str, ...]:
-    group = optimizer._group_of(name)
-    return () if group is None else optimizer._groups[group][1]._state_names
+def state_names(optimizer: Optimizer, parameter: Parameter) -> tuple[str, ...]:
+    group = optimizer._group_of(parameter.name, parameter.shape)
+    return () if group is None else optimizer._groups[group][1]._state_names_for(parameter.shape)
 
 
 def cohorts_of(
@@ -57,7 +59,7 @@ def cohorts_of(
     """`missed` counts the model's steps that have left each weight alone."""
     cohorts: dict[tuple[int, int], list[Parameter]] = {}
     for parameter in parameters:
-        if (group := optimizer._group_of(parameter.name)) is None:
+        if (group := optimizer._group_of(parameter.name, parameter.shape)) is None:
             raise InputError(
                 f'no pattern of Groups matches {parameter.name}; add "*" as the last, or freeze it'
             )
@@ -138,29 +140,59 @@ def update_op(optimizer: Optimizer, cohorts: Sequence[Cohort], averages: bool) -
         method, (lr, decays, own) = methods[cohort.group], by_group[cohort.group]
         per_step = [shared(c) for c in method._coefficients(step + 1 - next(settings), lr, own)]
         for role, decay in zip((Role.WEIGHT, Role.BIAS), decays, strict=True):
-            if members := tuple(each for each in cohort.parameters if each.role is role):
-                rule = _rule(method, shared(decay), per_step, factors.get(cohort.group), gain)
-                drafts.append((*rule, members))
+            members: dict[bool, list[Parameter]] = {}  # by whether they are orthogonalized
+            for each in (each for each in cohort.parameters if each.role is role):
+                is_matrix = isinstance(method, Muon) and not method._passes_on(each.shape)
+                members.setdefault(is_matrix, []).append(each)
+            for is_matrix, some in members.items():
+                values = shared(decay), per_step, factors.get(cohort.group), gain
+                drafts.append((_rule(method, is_matrix, *values), tuple(some)))
+    common = [*norms, *coefficients.values()]
     rules = (
-        ops.Rule(record([*arguments, *norms, *coefficients.values()], results), members)
-        for arguments, results, members in drafts
+        ops.Rule(record([*d.first, *common, *d.last], d.results), some, d.orthogonalize)
+        for d, some in drafts
     )
     formula = record([step, *rates, *all_settings], list(coefficients))
     return ops.Update(formula, tuple(rules), tuple(norms.values()), len(rates))
 
 
+class _Draft(NamedTuple):
+    """A rule, whose own arguments come before and after those that all rules have."""
+
+    first: list[Expr]
+    results: list[Expr]
+    last: Sequence[Expr] = ()
+    orthogonalize: NewtonSchulz | None = None
+
+
 def _rule(
-    method: Method, decay: Expr, per_step: Sequence[Expr], factor: Expr | None, gain: Expr | None
+    method: Method,
+    is_matrix: bool,
+    decay: Expr,
+    per_step: Sequence[Expr],
+    factor: Expr | None,
+    gain: Expr | None,
+) -> _Draft:
+    weight, gradient, *state = own = new_arguments(3 if is_matrix else 2 + method._rule_state_size)
+    given = weight, gradient if factor is None else gradient * factor, decay, state, per_step
+    if not is_matrix:
+        return _Draft(*_guarded(own, method._rule(*given), gain))
+    assert isinstance(method, Muon)
+    orthogonal, rescaling = new_arguments(2)
+    *new, direction = method._matrix_rule(*given, orthogonal, rescaling)
+    own, results = _guarded(own, new, gain)
+    return _Draft([*own, orthogonal], [*results, direction], [rescaling], method._newton_schulz)
+
+
+def _guarded(
+    arguments: list[Expr], new: Sequence[Expr], gain: Expr | None
 ) -> tuple[list[Expr], list[Expr]]:
-    """Its own arguments, and its results. The average is the last of its state."""
-    weight, gradient, *state = arguments = new_arguments(2 + method._rule_state_size)
-    new = method._rule(
-        weight, gradient if factor is None else gradient * factor, decay, state, per_step
-    )
+    """A rule's own arguments, and its results. The average is the last of its state."""
+    weight, _, *state = arguments
     # A finite loss can still overflow a gradient. Such a weight keeps its old values.
     finite = abs(sum(new[1:], new[0])) < math.inf
     kept = [where(finite, a, b) for a, b in zip(new, (weight, *state), strict=True)]
     if gain is not None:
-        arguments.append(average := Expr("argument"))
+        arguments = [*arguments, average := Expr("argument")]
         kept.append(average + gain * (kept[0] - average))
     return arguments, [where(finite, 0, 1), *kept]

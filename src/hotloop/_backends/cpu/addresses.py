@@ -62,6 +62,11 @@ class Addresses:
         start, offsets = self.workspace.reduction_buffer.address, self.plan.partial_sums[key]
         return range(start + offsets.start, start + offsets.stop, offsets.step)
 
+    def rescaling(self, weight: Parameter) -> int:
+        """This partition's copy, for a weight whose direction is orthogonalized."""
+        sums = self.plan.orthogonal[weight].sums[self.partition]
+        return self.workspace.reduction_buffer.address + sums + 16
+
     def numbered(self, name: str, values: Sequence[Operand | PartialSums]) -> Arguments:
         return {f"{name}{index}": self.of(value) for index, value in enumerate(values)}
 

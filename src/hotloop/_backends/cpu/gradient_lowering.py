@@ -122,12 +122,25 @@ def _rule_operands(at: Addresses, rule: ops.Rule, offset: int) -> Arguments:
     }
 
 
+def matrix_operands(at: Addresses, rule: ops.Rule, weight: Parameter) -> Arguments:
+    """For this partition's part of a weight whose direction is orthogonalized."""
+    ((own, gradients),) = _own_spans(at, [weight])
+    directions = at.workspace.reduction_buffer.address + at.plan.orthogonal[weight].directions
+    arguments = _rule_operands(at, rule, own.start) | gradients
+    skipped = (own.start - at.offset(weight)) * at.plan.target.itemsize
+    arguments[f"state{rule.state_size}"] = directions + skipped
+    last = rule.formula.arity - len(rule.formula.results) - 1
+    if last in (used := update.compacted(rule.formula)[1]):
+        arguments[f"shared{used.index(last)}"] = at.rescaling(weight)
+    return arguments
+
+
 def _update(at: Addresses, rule: ops.Rule, elements: range, gradients: Arguments) -> Call:
     kernel = update.Update(update.compacted(rule.formula)[0])
     return kernel, _rule_operands(at, rule, elements.start) | gradients
 
 
-def _coefficients(at: Addresses, op: ops.Update) -> Call:
+def coefficients(at: Addresses, op: ops.Update) -> Call:
     names = "settings", "rates", "rate_origin", "rate_shift", "rate_rows"
     arguments: Arguments = {name: at.run_field(name) for name in names}
     arguments["coefficients"] = at.workspace.coefficients.address
@@ -143,7 +156,7 @@ def updates(at: Addresses, phase: Phase) -> Iterator[Call]:
     *gradient_ops, op = phase.ops
     assert isinstance(op, ops.Update)
     if op.rules:
-        yield _coefficients(at, op)
+        yield coefficients(at, op)
     for each in gradient_ops:
         assert isinstance(each, ops.DenseWeightGradient | ops.BiasGradient)
         parameter = each.output.parameter
@@ -158,6 +171,9 @@ def updates(at: Addresses, phase: Phase) -> Iterator[Call]:
         place = {"count": len(own), "gradients": scratch + outputs.start * itemsize}
         yield _update(at, op.rule_of[parameter], own, {**place, "parts": 1, "part_stride": 0})
     stored = set(phase.stored)
-    for rule in op.rules:
+    for weight in op.orthogonalized:
+        rule = op.rule_of[weight]
+        yield update.Update(update.compacted(rule.formula)[0]), matrix_operands(at, rule, weight)
+    for rule in (rule for rule in op.rules if not rule.orthogonalize):
         for own, gradients in _own_spans(at, stored.intersection(rule.parameters)):
             yield _update(at, rule, own, gradients)

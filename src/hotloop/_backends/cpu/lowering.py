@@ -11,6 +11,7 @@ from hotloop._backends.cpu import (
     grouped_lowering,
     image_lowering,
     lookup,
+    orthogonal_lowering,
     pointwise,
     randomness,
     reduction,
@@ -221,6 +222,10 @@ class Lowering:
     @_lower.register
     def _squared_norms(self, op: schedule.SquaredNorms) -> Iterator[Call]:
         yield from gradient_lowering.squared_norms(self._at, op.update)
+
+    @_lower.register
+    def _orthogonalizing(self, op: schedule.Orthogonalizing) -> Iterator[Call]:
+        yield from orthogonal_lowering.calls(self._at, op)
 
     @_lower.register
     def _scatter(self, op: ops.Scatter) -> Iterator[Call]:

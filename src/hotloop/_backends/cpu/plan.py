@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from hotloop._backends.cpu import grid, schedule, sparsity
+from hotloop._backends.cpu import grid, orthogonal_layout, schedule, sparsity
 from hotloop._backends.cpu.geometry import geometry_of, scratch_size
 from hotloop._backends.cpu.machine import CACHE_LINE, Target, usable_cores
 from hotloop._backends.cpu.records import PhaseKind
@@ -107,6 +107,7 @@ class Plan:
     gradients: Gradients
     # The offsets of each partition's sums in the reduction buffer, which all partitions read.
     partial_sums: Mapping[PartialSums | ops.Update, range]  # an update's are its squared norms
+    orthogonal: Mapping[Parameter, orthogonal_layout.OrthogonalBuffers]
     reduction_bytes: int
     scratch_bytes: int  # for each partition
     coefficient_count: int  # with the squared norms
@@ -157,6 +158,10 @@ class _Workload:
         self.row_flops = {n: _flops_per_row(some_ops, n) for n, some_ops in self.row_ops.items()}
         updated = (parameter for op in self.updates for parameter in op.rule_of)
         self.other_flops = _UPDATE_FLOPS * _size(layout, updated)
+        self.orthogonalized = dict(
+            each for op in self.updates for each in op.orthogonalized.items()
+        )
+        self.other_flops += sum(each.flops(p) for p, each in self.orthogonalized.items())
         self.other_flops += sum(count * flops for count, flops in self.row_flops.items() if count)
         # The one with the most work that partitions can share.
         self.main = max(self.row_ops, key=lambda n: (n != 1) * (n or capacity) * self.row_flops[n])
@@ -246,6 +251,12 @@ def make_plan(
     }
     partial_sums |= {op: space.take(len(op.norms), partitions) for op in work.updates if op.norms}
     gradients = _gradients(stages.values(), rows, partitions, layout, target, space)
+    orthogonal = {}
+    for weight in work.orthogonalized:
+        orthogonal[weight] = orthogonal_layout.lay_out(
+            weight, space.nbytes, layout, target, partitions
+        )
+        space.nbytes = orthogonal[weight].end
     return Plan(
         target,
         layout,
@@ -256,6 +267,7 @@ def make_plan(
         stages,
         gradients,
         partial_sums,
+        orthogonal,
         space.nbytes,
         round_up(scratch * target.itemsize, CACHE_LINE),
         max((len(op.norms) + len(op.coefficients.results) for op in work.updates), default=0),
@@ -292,7 +304,9 @@ def _direct_ops(
 ) -> list[ops.GradientOp]:
     """The gradient ops on so many rows whose results can go straight into the update."""
     updates = [op for op in stage if isinstance(op, ops.Update)]
-    if not updates or updates[0].norms or (count or capacity) > _SINGLE_PASS_ROWS:
+    if not updates or (count or capacity) > _SINGLE_PASS_ROWS:
+        return []
+    if updates[0].norms or updates[0].orthogonalized:
         return []
     if any(geometry_of(op, target) for op in stage if isinstance(op, ops.WeightGradient)):
         return []  # beside convolutions, the gain is not worth compiling more kernels

@@ -40,6 +40,14 @@ class SquaredNorms(ops.Op):
     update: ops.Update
 
 
+@dataclass(frozen=True, eq=False)
+class Orthogonalizing(ops.Op):
+    """One of the phases that orthogonalize an update's directions, for all its weights."""
+
+    update: ops.Update
+    phase: int
+
+
 @dataclass(frozen=True)
 class Phase:
     kind: PhaseKind
@@ -51,15 +59,17 @@ class Phase:
 
 
 def with_halves(stage: Sequence[ops.Op]) -> list[ops.Op]:
-    """Each op that has a barrier inside it, as two."""
+    """Each op that has a barrier inside it, as several."""
     result: list[ops.Op] = []
     for op in stage:
         if isinstance(op, ops.ColumnMax):
             x = op.input
             partial = PartialSums(x.width, x.pixels, x.rows, has_moments=False)
             result += PartialMaxima(x, partial), CombineMaxima(partial, op.output)
-        elif isinstance(op, ops.Update) and op.norms:
-            result += SquaredNorms(op), op
+        elif isinstance(op, ops.Update):
+            phases = max((3 + 3 * each.steps for each in op.orthogonalized.values()), default=0)
+            result += [SquaredNorms(op)] if op.norms else []
+            result += *(Orthogonalizing(op, phase) for phase in range(phases)), op
         else:
             result.append(op)
     return result
@@ -99,7 +109,7 @@ def computing_phases(stage: Sequence[ops.Op]) -> list[Phase]:
 
     Many rows wait until nothing else can run, so that they are parted into the fewest phases.
     """
-    others = ops.Advance | ops.Update | ops.SumWeights | SquaredNorms
+    others = ops.Advance | ops.Update | ops.SumWeights | SquaredNorms | Orthogonalizing
     work = [op for op in stage if not isinstance(op, others) and not _is_closing(op)]
     places = [_place(op) for op in work]
     writers = {v: index for index, op in enumerate(work) for v in op.writes}
@@ -175,6 +185,7 @@ def all_phases(
         *_gradient_phases([op for op in late if op.output.parameter not in in_registers], target),
         Phase(PhaseKind.ONCE, None, tuple(filter(_is_closing, stage))),
         Phase(PhaseKind.ONCE, None, those(SquaredNorms)),
+        *(Phase(PhaseKind.ONCE, None, (op,)) for op in those(Orthogonalizing)),
     ]
     for update in (op for op in stage if isinstance(op, ops.Update)):
         stored = tuple(parameter for parameter in update.rule_of if parameter not in in_registers)

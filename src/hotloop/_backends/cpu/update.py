@@ -76,12 +76,15 @@ class Updater:
         for array in self._arrays:
             (array + offset).prefetch(to_write=True)
 
-    def apply(self, offset: Value, gradient: Value) -> None:
+    def results(self, offset: Value, gradient: Value) -> list[Value]:
         # Or else "store the new value or the loaded one" becomes a masked store, which AMD's
         # processors take twenty cycles over.
         weight, *state = (array.vector(offset).opaque() for array in self._arrays)
         arguments = [weight, gradient, *state, *self._shared]
-        overflowed, *new = emit(self._code, self._rule, arguments, uses_fma=True)
+        return emit(self._code, self._rule, arguments, uses_fma=True)
+
+    def apply(self, offset: Value, gradient: Value) -> None:
+        overflowed, *new = self.results(offset, gradient)
         self._overflows.value += overflowed
         for array, value in zip(self._arrays, new, strict=True):
             array[offset] = value
@@ -92,7 +95,7 @@ class Updater:
             code.pointer("overflowed", INT64)[0] = code.integer(1)
 
 
-def _gradient(code: Code, offset: Value) -> Value:
+def summed_gradient(code: Code, offset: Value) -> Value:
     """The sum of `parts` arrays, which lie `part_stride` apart from `gradients` on."""
     gradients = code.pointer("gradients")
     total = Variable(code, gradients.vector(offset))
@@ -108,7 +111,7 @@ class SumSquares(Kernel):
     def emit(self, code: Code) -> None:
         squares = Variable(code, code.constant(0, FLOAT64, code.lanes))
         with code.loop(0, code.argument("count"), code.lanes) as offset:
-            gradient = _gradient(code, offset).to_float(FLOAT64)
+            gradient = summed_gradient(code, offset).to_float(FLOAT64)
             squares.value += gradient * gradient
         total = code.pointer("total", FLOAT64)
         before = code.where(code.argument("adds") > 0, total[0], 0)
@@ -132,5 +135,5 @@ class Update(Kernel):
                 with code.loop(0, code.argument("parts")) as part:
                     (gradients + (part * code.argument("part_stride") + offset + ahead)).prefetch()
             with code.when(offset >= 0):
-                updater.apply(offset, _gradient(code, offset))
+                updater.apply(offset, summed_gradient(code, offset))
         updater.finish()

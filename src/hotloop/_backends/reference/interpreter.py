@@ -16,6 +16,7 @@ from hotloop._graph.formula import Formula
 from hotloop._graph.numpy_emitter import evaluate
 from hotloop._graph.takes import unit_size
 from hotloop._graph.traced.evaluation import are_bad_indices
+from hotloop._graph.updating import apply_rule
 from hotloop._graph.values import (
     Extent,
     Form,
@@ -118,10 +119,14 @@ class Interpreter:
 
     @_apply.register
     def _gather(self, op: ops.Gather, batch: Batch) -> list[Array]:
+        if random.VIEWS in op.augment:
+            images, views = (batch.feed.sources[s].on_host for s in (op.source, random.VIEWS))
+            rows = random.viewed(images.reshape(-1, *op.output.shape), views[batch.indices])
+            return [_as_matrix(rows, op.output)]
         rows = batch.rows_of(op.source).reshape(-1, *op.output.shape)
         if op.augment:
-            draws = int(self._counters["draws"])
-            rows = random.augmented(rows, op.augment, batch.feed.seed, draws)
+            seed, (draws, epoch) = batch.feed.seed, self._counters[["draws", "epoch"]].item()
+            rows = random.augmented(rows, op.augment, seed, draws, batch.indices, epoch, op.levels)
         return [_as_matrix(rows, op.output)]
 
     @_apply.register
@@ -332,14 +337,8 @@ class Interpreter:
         for parameter, rule in op.rule_of.items():
             buffers = self._parameters, *self._optimizer_state[: rule.state_size]
             weight, *state = arrays = [self._view(flat, parameter) for flat in buffers]
-            arguments = (
-                weight,
-                self._view(self._gradients, parameter),
-                *state,
-                *norms,
-                *coefficients,
-            )
-            overflowed, *new = evaluate(rule.formula, *arguments)
+            own = weight, self._view(self._gradients, parameter), *state
+            overflowed, *new = apply_rule(rule, parameter, own, [*norms, *coefficients])
             self._run["overflowed"] |= overflowed.any()
             for array, values in zip(arrays, new, strict=True):
                 array[:] = values

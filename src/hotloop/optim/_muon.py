@@ -1,0 +1,131 @@
+from collections.abc import Hashable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import final
+
+from hotloop import _checks as checks
+from hotloop._errors import InputError
+from hotloop._graph.expr import Expr, floor, log1p, where
+from hotloop._graph.orthogonal import GAINS, NewtonSchulz
+from hotloop.optim._optimizers import AdamW, Method
+from hotloop.optim._schedules import Rate
+
+_MOST_STEPS = 99
+_FOR_VECTORS = AdamW()
+# How many of the settings, and of the coefficients, are the matrices'. The vectors' follow.
+_SETTINGS = _COEFFICIENTS = 3
+
+
+@final
+@dataclass(frozen=True)
+class Muon(Method):
+    """Momentum that is orthogonalized (Jordan et al., 2024), as in `torch.optim.Muon`.
+
+    b = momentum * b + (1 - momentum) * g;  w -= lr * (weight_decay * w + r * orthogonal(b))
+
+    With `nesterov`, momentum * b + (1 - momentum) * g is orthogonalized instead. That takes `steps`
+    Newton-Schulz steps with `ns_coefficients`, on a matrix of the weight's first axis by all its
+    others, divided by its norm or at least `eps`. By `adjust_lr`, r is sqrt(max(1, rows / columns))
+    for "original", 0.2 * sqrt(max(rows, columns)) for "match_rms_adamw", and 1 for "none".
+
+    With `rescale_every=n`, every nth update first scales each matrix to the norm sqrt(rows). After
+    t updates, that interval has grown by `rescale_growth * t`.
+
+    A weight of one axis gets `AdamW`, at the same rate and decay. In `Groups` it goes on to a later
+    pattern instead, if one matches it.
+    """
+
+    lr: Rate = 1e-3
+    momentum: float = 0.95
+    steps: int = 5
+    _: KW_ONLY
+    nesterov: bool = True
+    weight_decay: float = 0.1
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    eps: float = 1e-7
+    adjust_lr: str = "original"
+    rescale_every: int | None = None
+    rescale_growth: float = 0.0
+    decay_biases: bool = True
+    clip_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        self._check_common_options()
+        if len(coefficients := checks.vector("ns_coefficients", self.ns_coefficients)) != 3:
+            raise InputError(f"ns_coefficients must be three numbers, not {self.ns_coefficients!r}")
+        checks.assign(
+            self,
+            momentum=checks.fraction("momentum", self.momentum),
+            steps=checks.integer("steps", self.steps, high=_MOST_STEPS),
+            nesterov=checks.flag("nesterov", self.nesterov),
+            ns_coefficients=coefficients,
+            eps=checks.number("eps", self.eps, low=1e-30),
+            adjust_lr=checks.choice("adjust_lr", self.adjust_lr, GAINS),
+            rescale_growth=checks.number("rescale_growth", self.rescale_growth, 0, 1),
+        )
+        if self.rescale_every is not None:
+            checks.assign(self, rescale_every=checks.integer("rescale_every", self.rescale_every))
+        elif self.rescale_growth:
+            raise InputError("rescale_growth needs rescale_every, the first interval")
+
+    def _passes_on(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) < 2
+
+    @property
+    def _newton_schulz(self) -> NewtonSchulz:
+        return NewtonSchulz(self.steps, self.ns_coefficients, self.eps, self.adjust_lr)
+
+    @property
+    def _structure(self) -> Hashable:
+        return self.nesterov, self._newton_schulz, self.rescale_every is None
+
+    @property
+    def _state_names(self) -> tuple[str, ...]:
+        return _FOR_VECTORS._state_names
+
+    def _state_names_for(self, shape: tuple[int, ...]) -> tuple[str, ...]:
+        return self._state_names if self._passes_on(shape) else ("momentum_buffer",)
+
+    @property
+    def _own_settings(self) -> tuple[float, ...]:
+        rescaling = self.rescale_every or 1, self.rescale_growth
+        return self.momentum, *rescaling, *_FOR_VECTORS._own_settings
+
+    def _coefficients(self, step: Expr, lr: Expr, settings: Sequence[Expr]) -> list[Expr]:
+        momentum, interval, growth = settings[:_SETTINGS]
+
+        def rescalings(updates: Expr) -> Expr:
+            """So far: the integral of 1 / (interval + growth * t)."""
+            evenly = updates / interval
+            return floor(where(growth > 0, log1p(growth * evenly) / growth, evenly))
+
+        is_due = rescalings(step) - rescalings(step - 1) if self.rescale_every else lr
+        for_vectors = _FOR_VECTORS._coefficients(step, lr, settings[_SETTINGS:])
+        return [lr, 1 - momentum, is_due, *for_vectors]
+
+    def _rule(
+        self,
+        weight: Expr,
+        gradient: Expr,
+        decay: Expr,
+        state: Sequence[Expr],
+        coefficients: Sequence[Expr],
+    ) -> list[Expr]:
+        return _FOR_VECTORS._rule(weight, gradient, decay, state, coefficients[_COEFFICIENTS:])
+
+    def _matrix_rule(
+        self,
+        weight: Expr,
+        gradient: Expr,
+        decay: Expr,
+        state: Sequence[Expr],
+        coefficients: Sequence[Expr],
+        orthogonal: Expr,
+        rescaling: Expr,
+    ) -> list[Expr]:
+        """As `_rule`, and then the direction, of which the backend makes `orthogonal`."""
+        lr, gain, is_due = coefficients[:_COEFFICIENTS]
+        mean = state[0] + gain * (gradient - state[0])
+        direction = mean + gain * (gradient - mean) if self.nesterov else mean
+        if self.rescale_every:
+            weight = where(is_due > 0, weight * rescaling, weight)
+        return [weight - lr * (decay * weight + orthogonal), mean, direction]
