@@ -85,13 +85,10 @@ def device(request, monkeypatch):
 
         monkeypatch.setattr(choice, "choose_plan", choose)
     elif variant == "halos":
-        from hotloop._backends.cuda import direct, halos
-        from hotloop._backends.cuda.driver import Gpu
+        import tiles
 
-        if not Gpu(0).limits.has_warpgroups:
-            pytest.skip("needs a Hopper GPU")
-        monkeypatch.setattr(halos.HaloPlan, "beats", lambda *arguments: True)
-        monkeypatch.setattr(direct.DirectPlan, "beats", lambda *arguments: False)
+        tiles.require_hopper()
+        tiles.keep_to(monkeypatch, tiles.halos.HaloPlan)
     elif variant:
         from hotloop._backends.cuda.driver import Gpu
 

@@ -4,8 +4,16 @@ import dataclasses
 
 import pytest
 
-from hotloop._backends.cuda import direct, halos, stem, tiling
+from hotloop._backends.cuda import batch_tiles, direct, halos, stem, tiling
 
+CONVOLUTION_PLANS = (
+    halos.HaloPlan,
+    halos.ResidentPlan,
+    halos.NarrowPlan,
+    direct.DirectPlan,
+    stem.StemPlan,
+    batch_tiles.BatchPlan,
+)
 WARPGROUP_TILES = [
     (precision, tile)
     for precision, itemsize in (("tf32", 4), ("bfloat16", 2))
@@ -21,13 +29,25 @@ def require_hopper():
         pytest.skip("needs a Hopper GPU")
 
 
+def keep_to(monkeypatch, *chosen):
+    """A convolution takes these kinds of plan wherever they fit, and else implicit GEMM."""
+    for plan in CONVOLUTION_PLANS:
+        monkeypatch.setattr(plan, "beats", lambda self, cycles: isinstance(self, chosen))
+
+
 def keep_to_implicit_gemm(monkeypatch):
-    for plan in (halos.HaloPlan, direct.DirectPlan, stem.StemPlan):
-        monkeypatch.setattr(plan, "beats", lambda *arguments: False)
+    keep_to(monkeypatch)
+
+
+def keep_to_batch_tiles(boxes, cluster, monkeypatch):
+    keep_to(monkeypatch, batch_tiles.BatchPlan)
+    monkeypatch.setattr(batch_tiles, "_CLUSTERS", (cluster,))
+    monkeypatch.setattr(batch_tiles, "_MATMUL_BOXES", (boxes + boxes % 2,))
+    monkeypatch.setattr(batch_tiles, "_GRADIENT_BOXES", (boxes,))
 
 
 def keep_to_pairs_of_pixels(monkeypatch):
-    monkeypatch.setattr(stem.StemPlan, "beats", lambda *arguments: True)
+    keep_to(monkeypatch, stem.StemPlan)
     for planner in ("plan_matmul", "plan_weight_gradient"):
         monkeypatch.setattr(direct, planner, lambda *arguments: None)
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from tiles import (
     every_warpgroup_tile,
+    keep_to,
     keep_to_bands,
     keep_to_implicit_gemm,
     keep_to_pairs_of_pixels,
@@ -101,7 +102,7 @@ def test_on_tensor_cores(device, precision, name, monkeypatch):
 @pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
 @pytest.mark.parametrize("name", DIRECT_SHAPES)
 def test_directly(device, precision, name, monkeypatch):
-    monkeypatch.setattr(direct.DirectPlan, "beats", lambda *arguments: True)
+    keep_to(monkeypatch, direct.DirectPlan)
     rows, shape, layer = DIRECT_SHAPES[name]
     assert "directly" in check_exactly(device, precision, rows, shape, layer).explain(rows)
 
@@ -170,7 +171,7 @@ def test_warpgroups_round_them_too(monkeypatch):
 
 @pytest.mark.gpu
 def test_a_direct_convolution_rounds_them_too(monkeypatch):
-    monkeypatch.setattr(direct.DirectPlan, "beats", lambda *arguments: True)
+    keep_to(monkeypatch, direct.DirectPlan)
     check_rounding("cuda", channels=8)
 
 

@@ -1,5 +1,6 @@
 """Rewrites poolings, mostly so that the maps before one need no pass over the large image."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,7 +28,30 @@ def pool_before_maps(forward: Sequence[ops.Op], kept: Collection[Tensor] = ()) -
         through, chosen = compose(maps, [op.input], [source]), op.output.like()
         rewritten.append(replace(op, output=chosen, **_looking_through(through)))
         rewritten.append(ops.Map(through.formula, (chosen, *through.inputs[1:]), (op.output,)))
-    return rewritten
+    return _cropped(rewritten, kept)
+
+
+def _cropped(forward: Sequence[ops.Op], kept: Collection[Tensor]) -> list[ops.Op]:
+    """A convolution leaves out the last rows and columns, if its only reader drops them."""
+    readers = Counter([*kept, *(value for op in forward for value in set(op.reads))])
+    convolutions = {op.output: op for op in forward if isinstance(op, ops.Convolve)}
+    changed: dict[ops.Op, ops.Op] = {}
+    for op in forward:
+        if not (
+            isinstance(op, ops.MaxPool) and op.input in convolutions and readers[op.input] == 1
+        ):
+            continue
+        axes, convolution = (op.window.y, op.window.x), convolutions[op.input]
+        height, width = (min(a.size, a.place(a.outputs - 1, a.kernel - 1) + 1) for a in axes)
+        own = convolution.window
+        is_same_image = (own.y.outputs, own.x.outputs) == (axes[0].size, axes[1].size)
+        if is_same_image and 1 < height * width < op.input.pixels:
+            image = Tensor((op.input.width, height, width), height * width, op.input.rows)
+            made = Window(replace(own.y, outputs=height), replace(own.x, outputs=width))
+            read = Window(replace(axes[0], size=height), replace(axes[1], size=width))
+            changed[convolution] = replace(convolution, window=made, output=image)
+            changed[op] = replace(op, input=image, window=read)
+    return [changed.get(op, op) for op in forward]
 
 
 def average_through_maps(graph: Graph) -> Graph:

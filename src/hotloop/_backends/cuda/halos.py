@@ -10,6 +10,7 @@ from hotloop._graph.window import Window
 
 TILE_CHANNELS = 64
 WARPGROUP = 128
+WARPGROUPS = 3  # of a block that has a multiprocessor to itself
 _GROUP_POSITIONS = 128
 _STAGES_OF_A_LONE_BLOCK = 8
 _WEIGHT_BYTES = TILE_CHANNELS * SLOT_BYTES
@@ -18,6 +19,10 @@ _SUM_BYTES = 2 * _GROUP_POSITIONS * (TILE_CHANNELS + 4) * 4
 _STEP_CYCLES = 330
 _TF32_GRADIENT_CYCLES = 750
 _BLOCK_CYCLES = 2500
+_RESIDENT_CYCLES = 75  # for each 16 of the depth
+_LEAST_GROUP_CYCLES = 1200  # which its copies and its epilogue take
+_STAGED_GROUP_BYTES = _GROUP_POSITIONS * (SLOT_BYTES + 16)
+_NARROW_COLUMNS = {8: 32, 16: 64, 24: 72, 32: 96}  # of an instruction, by the channels
 
 
 @dataclass(frozen=True)
@@ -143,3 +148,76 @@ def plan_weight_gradient(
                 )
             )
     return _best(plans, rows)
+
+
+@dataclass(frozen=True)
+class ResidentPlan:
+    """For resident_halos.cuh."""
+
+    spatial_tiles: SpatialTiles
+    shared_bytes: int
+    parts: int
+    cycles: float
+
+    def beats(self, other_cycles: float) -> bool:
+        """Tests replace this, to use resident weights wherever they fit."""
+        return self.cycles < other_cycles
+
+
+def plan_resident(
+    window: Window, is_gradient: bool, rows: int, depth: int, columns: int, limits: Limits
+) -> ResidentPlan | None:
+    parts, plans = limits.multiprocessors // tiles_of(columns), []
+    group_cycles = max(_LEAST_GROUP_CYCLES, window.taps * math.ceil(depth / 16) * _RESIDENT_CYCLES)
+    for tiles in (
+        _all_spatial_tiles(window, is_gradient) if depth <= TILE_CHANNELS and parts else ()
+    ):
+        nbytes = window.taps * _WEIGHT_BYTES + WARPGROUPS * (tiles.nbytes + _STAGED_GROUP_BYTES)
+        cycles = math.ceil(tiles.groups(rows) / parts) * group_cycles + 3 * _BLOCK_CYCLES
+        plans += [ResidentPlan(tiles, nbytes, parts, cycles)] * (nbytes <= limits.shared_bytes)
+    return min(plans, key=lambda plan: (plan.cycles, plan.shared_bytes), default=None)
+
+
+@dataclass(frozen=True)
+class NarrowPlan:
+    """For narrow_gradient.cuh."""
+
+    down: int
+    columns: int
+    shared_bytes: int
+    parts: int
+    cycles: float
+
+    def beats(self, other_cycles: float) -> bool:
+        """Tests replace this, to use that kernel wherever it fits."""
+        return self.cycles < other_cycles
+
+
+def plan_narrow_gradient(
+    window: Window,
+    rows: int,
+    channels: int,
+    outputs: int,
+    precision: str,
+    limits: Limits,
+    is_pooled: bool,
+) -> NarrowPlan | None:
+    is_plain = all((a.kernel, a.stride, a.dilation) == (3, 1, 1) for a in (window.y, window.x))
+    if not (is_plain and (columns := _NARROW_COLUMNS.get(channels))):
+        return None
+    plans = []
+    for down in range(2, 17, 2):
+        # As `NarrowStage` and `add_up_warpgroups` lay it out.
+        grad_bytes = down * 4 * (144 + 80) if is_pooled else down * 16 * 144
+        stage_bytes = (down + 2) * 18 * 2 * channels + grad_bytes
+        nbytes = max(2 * WARPGROUPS * stage_bytes, 6 * columns * WARPGROUP)
+        tiles = rows * math.ceil(window.y.outputs / down) * math.ceil(window.x.outputs / 16)
+        parts = max(1, min(limits.multiprocessors // tiles_of(outputs), tiles // WARPGROUPS))
+        parts = enough_parts(parts, math.ceil(tiles / WARPGROUPS) * down * 16, precision)
+        tile_cycles = (down + 1) * 3 * max(columns, 64) * _RESIDENT_CYCLES / 128
+        waves = math.ceil(parts * tiles_of(outputs) / limits.multiprocessors)
+        cycles = waves * math.ceil(tiles / parts) * tile_cycles + 6 * _BLOCK_CYCLES
+        plans += [NarrowPlan(down, columns, nbytes, parts, cycles)] * (
+            nbytes <= limits.shared_bytes
+        )
+    return min(plans, key=lambda plan: plan.cycles, default=None)

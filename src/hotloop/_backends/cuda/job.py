@@ -40,6 +40,14 @@ class Scratch:
     nbytes: int
 
 
+class TensorMap(NamedTuple):
+    """The sizes of an array in half precision, from the contiguous axis on, for tma.cuh."""
+
+    columns: int
+    pixels: int  # or a weight's taps
+    rows: int
+
+
 @dataclass(frozen=True)
 class Argument:
     """An integer, a `Stored`, a `FrozenArray`, or a tensor or `Scratch` with an offset in bytes."""
@@ -47,6 +55,7 @@ class Argument:
     kind: str
     value: Hashable
     offset: int = 0
+    tensor_map: TensorMap | None = None  # whose address is passed, instead of the array's
 
 
 class GradientParts(NamedTuple):
@@ -103,6 +112,10 @@ class Job:
     def argument(self, kind: str, value: Hashable, offset: int = 0) -> str:
         """Add a run-time argument, and return its name in the source."""
         self.arguments.append(Argument(kind, value, offset))
+        return f"a{len(self.arguments) - 1}"
+
+    def tensor_map(self, shape: TensorMap, value: Hashable, offset: int = 0) -> str:
+        self.arguments.append(Argument("const TensorMap*", value, offset, shape))
         return f"a{len(self.arguments) - 1}"
 
     def reading(self, kind: str, scratch: Scratch) -> str:

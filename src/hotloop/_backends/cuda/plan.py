@@ -152,13 +152,15 @@ def _lower(
     by_first_op = {job.covers[0]: job for job in regions}
     partial_sums = {sums: parts for job in regions for sums, parts in job.partial_sums.items()}
     jobs: list[Job] = []
+    covered: set[ops.Op] = set()
     for op in sorted(stage, key=lambda op: (rank(op), places[op])):
         if op in context.fused_ops:
             jobs += [by_first_op[op]] if op in by_first_op else []
         elif ahead and op is ahead:
             jobs.append(gather_next_batch(context, ahead))
-        elif not isinstance(op, ops.Advance):
+        elif not isinstance(op, ops.Advance) and op not in covered:
             jobs += (new := lower_op(context, op, partial_sums))
+            covered.update(each for job in new for each in job.covers)
             partial_sums.update(each for job in new for each in job.partial_sums.items())
     jobs = with_sums(context, jobs)
     return jobs + [advance(context, op, jobs) for op in stage if isinstance(op, ops.Advance)]

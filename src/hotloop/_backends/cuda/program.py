@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotloop._backends.cuda import compiler
+from hotloop._backends.cuda import compiler, tensor_maps
 from hotloop._backends.cuda.driver import Gpu, is_capturing
 from hotloop._backends.cuda.job import Argument, Launch, Stored
 from hotloop._backends.cuda.launcher import CudaLauncher
@@ -51,8 +51,14 @@ class CudaProgram(Program):
         if plan.stores_gradients:
             storage.get_gradients()  # now, since the first launches are made during a capture
         self._slots = [backend.reserve(nbytes) for nbytes in plan.buffers.slot_bytes]
-        values = {argument.value for launch in plan.launches for argument in launch.arguments}
+        arguments = dict.fromkeys(each for launch in plan.launches for each in launch.arguments)
+        values = {argument.value for argument in arguments}
         self._tables = {v: backend.place(v.array) for v in values if isinstance(v, FrozenArray)}
+        self._tensor_maps = {
+            each: backend.place(tensor_maps.encode(gpu, self._address(each), each.tensor_map))
+            for each in arguments
+            if each.tensor_map
+        }
         self._kernels: dict[str, Any] = {}
         self._graphs: dict[tuple[str, int], Any] = {}  # by stage and steps; 0 for `run_batch`
 
@@ -129,7 +135,12 @@ class CudaProgram(Program):
         if isinstance(value, Stored):
             buffer = getattr(self if value.buffer in _OWN_BUFFERS else self.storage, value.buffer)
             return ctypes.c_uint64(buffer.address + value.offset * buffer.dtype.itemsize)
-        return ctypes.c_uint64(self._buffer(value).address + argument.offset)
+        if argument.tensor_map:
+            return ctypes.c_uint64(self._tensor_maps[argument].address)
+        return ctypes.c_uint64(self._address(argument))
+
+    def _address(self, argument: Argument) -> int:
+        return self._buffer(argument.value).address + argument.offset
 
     def _buffer(self, value: object) -> Buffer:
         slot, start, stop = self.plan.buffers.places[value]

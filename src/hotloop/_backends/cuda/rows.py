@@ -33,6 +33,11 @@ def stored_width(parameter: Parameter) -> int:
     return parameter.channels if is_plain else arrange(parameter)[1]
 
 
+def has_whole_pieces(weight: Parameter) -> bool:
+    """Whether each tap's channels can be copied 16 bytes at a time."""
+    return not _is_narrow_filter(weight)
+
+
 def _is_narrow_filter(parameter: Parameter) -> bool:
     """See `Windows` in convolution.cuh. A matmul may read a weight of two axes, so that is none."""
     return len(parameter.shape) > 2 and parameter.channels <= 4

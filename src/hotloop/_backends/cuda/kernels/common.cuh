@@ -164,9 +164,12 @@ INLINE Real widened(Half value) {
 }
 
 #if CAPABILITY >= 80
-INLINE Vec4<Real> load_vec4(const Half* source) {
-  const uint2 pairs = *reinterpret_cast<const uint2*>(source);
+INLINE Vec4<Real> widened(uint2 pairs) {
   return {{low_half(pairs.x), high_half(pairs.x), low_half(pairs.y), high_half(pairs.y)}};
+}
+
+INLINE Vec4<Real> load_vec4(const Half* source) {
+  return widened(*reinterpret_cast<const uint2*>(source));
 }
 
 INLINE void store_vec4(Half* destination, const Vec4<Real>& vec4) {
@@ -219,11 +222,11 @@ INLINE int lane_column() {
   return threadIdx.x % 4;
 }
 
-// A block's threads as a grid, `kAcross` vec4s wide. Any that are left over lie below it.
-template <int kAcross_>
+// A block's first `kUsed` threads as a grid, `kAcross` vec4s wide. Any others lie below it.
+template <int kAcross_, int kUsed = kThreads>
 struct ThreadGrid {
   static constexpr int kAcross = kAcross_;
-  static constexpr int kDown = kThreads / kAcross;
+  static constexpr int kDown = kUsed / kAcross;
 
   static INLINE int across() { return threadIdx.x % kAcross; }
   static INLINE int down() { return threadIdx.x / kAcross; }

@@ -4,8 +4,6 @@
 #include "row_loop.cuh"
 #include "spatial_tiles.cuh"
 
-constexpr int kWeightBytes = kTileChannels * kSlotBytes;
-
 // One tap's weights, for 64 channels of the result and one slot of the depth. They are the left
 // operand, since the right one is read only once for all four warps.
 template <class Element, bool kForward>

@@ -102,9 +102,9 @@ INLINE Part merge_down(Part part) {
 }
 
 // Which of the partial sums [part][kVec4S] a thread adds to. Its `column` may be past the last.
-template <int kAcross, int kVec4S>
+template <int kAcross, int kVec4S, int kUsed = kThreads>
 struct PartialSumsPlace {
-  using Grid = ThreadGrid<kAcross>;
+  using Grid = ThreadGrid<kAcross, kUsed>;
   static constexpr int kBlocksAcross = divide_up(kVec4S, kAcross);
 
   int part;

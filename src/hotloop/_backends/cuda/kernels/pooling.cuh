@@ -139,6 +139,18 @@ INLINE auto max_pool_gradient(Grad grad, Choices choices) {
   });
 }
 
+// The gradient of a 2x2 max pooling, as a map's output: each value goes to its window's choice.
+template <int kWindowsAcross, class Output>
+INLINE void store_unpooled(Output output, uint32 window, int column, const Vec4<Real>& choices,
+                           const Vec4<Real>& grad) {
+  const int corner = 4 * window - 2 * (window % kWindowsAcross);
+#pragma unroll
+  for (int tap = 0; tap < 4; ++tap) {
+    output.store(corner + tap / 2 * 2 * kWindowsAcross + tap % 2, column,
+                 make_vec4([&](int i) { return choices[i] == tap ? grad[i] : 0; }));
+  }
+}
+
 // formula(column)(vec4) gives what is averaged.
 template <class W, bool kCountsPadding, class Input, class Formula>
 INLINE auto average_pool(Input input, Formula formula) {

@@ -312,6 +312,21 @@ INLINE void store_matrices(void* row, const uint32 (&words)[4]) {
       : "memory");
 }
 
+INLINE void store_matrices_transposed(void* row, const uint32 (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(row)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+// `beats` for each half of two pairs, as all ones or zeros. From sm_90 on.
+INLINE uint32 pair_beats(uint32 pair, uint32 best) {
+  uint32 is_larger, is_nan;
+  asm("set.gt.u32." HALF_TYPE "x2 %0, %1, %2;" : "=r"(is_larger) : "r"(pair), "r"(best));
+  asm("set.nan.u32." HALF_TYPE "x2 %0, %1, %1;" : "=r"(is_nan) : "r"(pair));
+  return is_larger | is_nan;
+}
+
 // sums[16, 8] += a[16, 8] * b[8, 8]
 INLINE void multiply_tf32(float (&sums)[4], const uint32 (&a)[4], uint32 b0, uint32 b1) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "

@@ -12,13 +12,15 @@
 
 constexpr int kTileChannels = 64;
 constexpr int kGroupPositions = 128;
+constexpr int kWeightBytes = kTileChannels * kSlotBytes;  // of a tap
 
-// Partitions the pieces of `kSlots` slots among `kCopyThreads`: visit(slot, piece, its offset).
-template <int kSlots, int kCopyThreads, int kTwist = 1, class Visit>
+// Partitions the first `kPieces` pieces of `kSlots` slots among `kCopyThreads`:
+// visit(slot, piece, its offset).
+template <int kSlots, int kCopyThreads, int kTwist = 1, int kPieces = 8, class Visit>
 INLINE void for_own_pieces(Visit visit) {
-  constexpr int kAtOnce = kCopyThreads / 8;
-  const int own = threadIdx.x % kCopyThreads / 8;
-  const int piece = threadIdx.x % 8;
+  constexpr int kAtOnce = kCopyThreads / kPieces;
+  const int own = threadIdx.x % kCopyThreads / kPieces;
+  const int piece = threadIdx.x % kPieces;
 #pragma unroll
   for (int first = 0; first < kSlots; first += kAtOnce) {
     if (first + kAtOnce <= kSlots || first + own < kSlots) {
@@ -29,10 +31,10 @@ INLINE void for_own_pieces(Visit visit) {
 
 // Slot s gets the channels from `first_channel` of the row row_of(s), or zeros if that is negative
 // or they are past `end_channel`.
-template <int kSlots, int kCopyThreads, int kTwist = 1, class Matrix, class RowOf>
+template <int kSlots, int kCopyThreads, int kTwist = 1, int kPieces = 8, class Matrix, class RowOf>
 INLINE void start_slots(int offset, Matrix matrix, int first_channel, int end_channel,
                         RowOf row_of) {
-  for_own_pieces<kSlots, kCopyThreads, kTwist>([&](int slot, int piece, int place) {
+  for_own_pieces<kSlots, kCopyThreads, kTwist, kPieces>([&](int slot, int piece, int place) {
     const int row = row_of(slot);
     const int channel = first_channel + piece * (16 / sizeof(typename Matrix::Element));
     start_copy(on_chip<char>(offset + place), matrix.at(row, channel),

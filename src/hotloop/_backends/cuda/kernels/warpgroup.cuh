@@ -7,6 +7,14 @@ constexpr int kWarpgroup = 128;
 constexpr int kSlotBytes = 128;
 constexpr int kStepBytes = 32;  // the depth of one instruction
 
+INLINE int own_warpgroup() {
+  return threadIdx.x / kWarpgroup;
+}
+
+INLINE void sync_warpgroup() {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + own_warpgroup()), "n"(kWarpgroup) : "memory");
+}
+
 // Before the barrier after which a warpgroup's MMA reads what this thread has stored.
 INLINE void publish_to_warpgroups() {
   if constexpr (kHasWarpgroups) {
@@ -77,9 +85,8 @@ INLINE void wgmma_commit_and_wait() {
 template <int kCount>
 struct Columns {};
 
-#define EIGHT_SUMS(i)                                                                        \
-  "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), "+f"(sums[i + 4]), \
-      "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
+#define FOUR_SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define EIGHT_SUMS(i) FOUR_SUMS(i), FOUR_SUMS(i + 4)
 #define WGMMA_OF_TYPE(type, shape, predicate, operands, ...)                                      \
   asm volatile("{.reg .pred p; setp.ne.b32 p, " predicate                                         \
                ", 0; wgmma.mma_async.sync.aligned." shape ".f32." type "." type " " operands ";}" \
@@ -112,12 +119,34 @@ INLINE void start_wgmma(Columns<32>, float* sums, const uint32 (&a)[4], uint64 b
 }
 
 template <bool kTransposed, bool kIsBfloat16>
-INLINE void start_wgmma(Columns<64>, float* sums, const uint32 (&a)[4], uint64 b, bool accumulates){
-    WGMMA("m64n64k16", "%37",
+INLINE void start_wgmma(Columns<64>, float* sums, const uint32 (&a)[4], uint64 b,
+                        bool accumulates) {
+  WGMMA("m64n64k16", "%37",
+        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+        "{%32, %33, %34, %35}, %36, p, 1, 1, %38",
+        EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24))
+}
+template <bool kTransposed, bool kIsBfloat16>
+INLINE void start_wgmma(Columns<72>, float* sums, const uint32 (&a)[4], uint64 b,
+                        bool accumulates) {
+  WGMMA("m64n72k16", "%41",
+        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+        "%32, %33, %34, %35}, "
+        "{%36, %37, %38, %39}, %40, p, 1, 1, %42",
+        EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24), FOUR_SUMS(32))
+}
+
+template <bool kTransposed, bool kIsBfloat16>
+INLINE void start_wgmma(Columns<96>, float* sums, const uint32 (&a)[4], uint64 b, bool accumulates){
+    WGMMA("m64n96k16", "%53",
           "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-          "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-          "{%32, %33, %34, %35}, %36, p, 1, 1, %38",
-          EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24))}
+          "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+          "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47}, "
+          "{%48, %49, %50, %51}, %52, p, 1, 1, %54",
+          EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24), EIGHT_SUMS(32),
+          EIGHT_SUMS(40))}
 #define HALF_WGMMA(shape) "wgmma.mma_async.sync.aligned." shape ".f32." HALF_OPERANDS " "
 
 // sums[64, n] += a[64, 16] * b[16, n], both from shared memory. In a transposed operand it is not
@@ -207,6 +236,7 @@ INLINE void start_tf32_wgmma(float (&sums)[32], const uint32 (&a)[4], uint64 b) 
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
+#undef FOUR_SUMS
 #undef EIGHT_SUMS
 #undef HALF_WGMMA
 #undef WGMMA

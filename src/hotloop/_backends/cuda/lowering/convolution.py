@@ -1,4 +1,4 @@
-"""A convolution's jobs: implicit GEMM, with halos, direct or a stem, whichever seems fastest."""
+"""A convolution's jobs: implicit GEMM, or whichever of its other kernels seems faster."""
 
 import math
 from dataclasses import replace
@@ -6,12 +6,13 @@ from dataclasses import replace
 from hotloop._backends.cuda import direct, halos, stem, tiling
 from hotloop._backends.cuda.job import Job, job_for
 from hotloop._backends.cuda.limits import most_terms
+from hotloop._backends.cuda.lowering import persistent
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.dense import tile_place, tiled_job
 from hotloop._backends.cuda.lowering.gradients import gradient_parts, gradient_sink
 from hotloop._backends.cuda.lowering.operands import InMemory, row_count
 from hotloop._backends.cuda.lowering.row_loop import Place, call_with_epilogue, walk_type
-from hotloop._backends.cuda.rows import stride
+from hotloop._backends.cuda.rows import has_whole_pieces, stride
 from hotloop._graph import ops
 from hotloop._graph.values import Parameter
 from hotloop._graph.window import Window
@@ -33,13 +34,9 @@ def _most_taps_a_phase(window: Window) -> int:
     return math.prod(math.ceil(a.kernel * math.gcd(a.stride, a.dilation) / a.stride) for a in axes)
 
 
-def _has_whole_pieces(context: Context, weight: Parameter) -> bool:
-    return context.layout.placements[weight].channels == stride(weight.channels)
-
-
 def _may_use_halos(context: Context, weight: Parameter) -> bool:
     has_unit = context.limits.has_warpgroups and context.is_rounded
-    return has_unit and _has_whole_pieces(context, weight)
+    return has_unit and has_whole_pieces(weight)
 
 
 def _may_be_direct(context: Context) -> bool:
@@ -91,7 +88,7 @@ def convolve(context: Context, op: ops.Fused) -> Job:
     depth = stride(math.ceil(taps * (channels if is_forward else stride(source.width))))
     pixels = context.tiled_matrix_rows(result.rows, result.pixels)
     most_rows = context.matrix_rows(result.rows)
-    is_whole = _has_whole_pieces(context, weight)
+    is_whole = has_whole_pieces(weight)
     shape = tiling.MatmulShape(
         pixels, columns, depth, (True, is_forward), has_whole_pieces=is_whole
     )
@@ -115,6 +112,9 @@ def convolve(context: Context, op: ops.Fused) -> Job:
     stem_plan = None
     if is_forward and not direct_plan and _may_be_stem(context, channels):
         stem_plan = stem.plan_forward(window, rows, columns, limits)
+    least = min([cycles, *(each.cycles for each in (stem_plan, direct_plan, halo_plan) if each)])
+    if job := persistent.convolve(context, op, least):
+        return replace(job, tiling=tile)
     template: list[object]
     if stem_plan and stem_plan.beats(cycles):
         job = _stem_job(op, stem_plan, tile)
@@ -144,7 +144,10 @@ def convolve(context: Context, op: ops.Fused) -> Job:
     return call_with_epilogue(context, job, place, op.epilogue, function, template, *arguments)
 
 
-def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> Job:
+def weight_gradient(
+    context: Context, op: ops.ConvolveWeightGradient, unpool: ops.Fused | None = None
+) -> Job:
+    """It may also cover `unpool`, which writes the output gradient for it alone."""
     weight, rows = op.output.parameter, context.matrix_rows(op.grad.rows)
     pixels = rows * op.grad.pixels
     placement = context.layout.placements[weight]
@@ -154,7 +157,7 @@ def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> Job:
         pixels,
         (False, False),
         can_be_cut=True,
-        has_whole_pieces=_has_whole_pieces(context, weight),
+        has_whole_pieces=has_whole_pieces(weight),
     )
     tile, part_pixels = context.choose_tile(shape)
     cycles, halo_plan = tiling.cycles(tile, part_pixels, shape, context.limits), None
@@ -169,6 +172,9 @@ def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> Job:
         stem_plan = stem.plan_weight_gradient(
             op.window, rows, stride(op.grad.width), context.precision, context.limits
         )
+    least = min([cycles, *(each.cycles for each in (stem_plan, direct_plan, halo_plan) if each)])
+    if job := persistent.weight_gradient(context, op, least, unpool):
+        return replace(job, tiling=tile)
     if stem_plan and stem_plan.beats(cycles):
         return _stem_weight_gradient(context, op, stem_plan, tile)
     if direct_plan and direct_plan.beats(min(cycles, halo_plan.cycles) if halo_plan else cycles):

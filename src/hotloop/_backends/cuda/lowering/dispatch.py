@@ -13,6 +13,7 @@ from hotloop._backends.cuda.lowering import (
     narrow_groups,
     pixel_sums,
     pointwise,
+    pooling,
     reduction,
     resampling,
     row_loop,
@@ -29,7 +30,12 @@ from hotloop._graph.values import PartialSums
 def lower_op(
     context: Context, op: ops.Op, partial_sums: Mapping[PartialSums, Scratch]
 ) -> list[Job]:
-    """`partial_sums` are those that earlier jobs make. An `Advance` is lowered with its stage."""
+    """`partial_sums` are those that earlier jobs make. An `Advance` is lowered with its stage.
+
+    A job may also cover the one op that reads this one's result.
+    """
+    if job := _with_unpooling(context, op):
+        return [job]
     match op:
         case ops.Fused():
             return _lower_fused(context, op)
@@ -65,6 +71,27 @@ def lower_op(
         case ops.Update():
             return update.update(context, op)
     raise NotImplementedError(ops.op_name(op))
+
+
+def _with_unpooling(context: Context, op: ops.Op) -> Job | None:
+    """A 2x2 pooling's gradient runs in a narrow weight gradient, or else in the map before it."""
+    if isinstance(op, ops.Fused) and pooling.plain_unpooling(op):
+        return _unpooling_weight_gradient(context, op) or pooling.unpool(context, op)
+    if isinstance(op, ops.Map):
+        for reader in (pooling.only_reader(context, value) for value in op.writes):
+            if isinstance(reader, ops.Fused) and pooling.plain_unpooling(reader):
+                is_taken = _unpooling_weight_gradient(context, reader)
+                return None if is_taken else pooling.unpool(context, reader, before=op)
+    return None
+
+
+def _unpooling_weight_gradient(context: Context, op: ops.Fused) -> Job | None:
+    (grad,) = op.writes
+    match pooling.only_reader(context, grad):
+        case ops.ConvolveWeightGradient(groups=1) as reader if reader.input is not grad:
+            job = convolution.weight_gradient(context, reader, unpool=op)
+            return job if op in job.covers else None
+    return None
 
 
 def _lower_fused(context: Context, op: ops.Fused) -> list[Job]:

@@ -1,7 +1,7 @@
 """The jobs of row_loop.cuh and pooling.cuh, and helpers for partial sums and images."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hotloop._backends.cuda import emitter
@@ -84,13 +84,20 @@ def call_with_epilogue(
     function: str,
     template: Sequence[object],
     *arguments: str,
+    own_stores: Mapping[Tensor, str] | None = None,
 ) -> Job:
-    """Has the job call `function`, with the epilogue last, and then publish the partial sums."""
+    """Has the job call `function`, with the epilogue last, and then publish the partial sums.
+
+    `own_stores` gives some outputs another statement, in which `y` is the value.
+    """
     before, stores, after = [place.declaration], [], []
     name, extent = InMemory(context, job), epilogue.extent
     results = zip(epilogue.formula.results, epilogue.outputs, strict=True)
     rounded = {result for result, value in results if value in context.rounded_tensors}
     for index, value in enumerate(epilogue.outputs):
+        if own_stores and isinstance(value, Tensor) and value in own_stores:
+            stores.append(emitter.braced("", [f"const auto& y = y{index};", own_stores[value]]))
+            continue
         if not isinstance(value, PartialSums):
             stores.append(f"{name(value)}.store(row, column, y{index});")
             continue
@@ -140,7 +147,13 @@ def loop_place(context: Context, extent: Extent, together: int) -> Place:
 
 
 def loop_over_rows(
-    context: Context, job: Job, epilogue: ops.Map, function: str, producer: str, loads: int
+    context: Context,
+    job: Job,
+    epilogue: ops.Map,
+    function: str,
+    producer: str,
+    loads: int,
+    own_stores: Mapping[Tensor, str] | None = None,
 ) -> Job:
     """`producer` makes so many `loads` for each vec4."""
     rows, pixels, width = extent = epilogue.extent
@@ -158,7 +171,16 @@ def loop_over_rows(
         terms *= CANCELLATION if any(sums.has_moments for sums in all_sums) else 1
         place = replace(place, parts=enough_parts(place.parts, terms, "float32"))
     arguments = "block", "place", row_count(rows, pixels), producer
-    call_with_epilogue(context, job, place, epilogue, "loop_over_rows", [together], *arguments)
+    call_with_epilogue(
+        context,
+        job,
+        place,
+        epilogue,
+        "loop_over_rows",
+        [together],
+        *arguments,
+        own_stores=own_stores,
+    )
     job.function = function
     return job
 
