@@ -24,16 +24,21 @@ DISTINCT = [(gpu, p) for gpu in GPUS for p in PRECISIONS if resolve_precision(p,
 COMPILED = [(gpu, p) for gpu, p in DISTINCT if gpu in ("sm75", "sm90") or not p.startswith("float")]
 
 
+def update_of(parameters, optimizer):
+    return update_op(optimizer, cohorts_of(optimizer, parameters, {}), averages=False)
+
+
 def adam_update(parameters):
-    return update_op(optim.Adam(), cohorts_of(optim.Adam(), parameters, {}), averages=False)
+    return update_of(parameters, optim.Adam())
 
 
-def training_graph(network, dtype="real", weighted=False, augment=()):
+def training_graph(network, dtype="real", weighted=False, augment=(), optimizer=None):
     objective = network.objective()
     first, *others = objective.shapes
     variant = steps.Variant((Source(first, dtype, augment=augment), *map(Source, others)), weighted)
     gradients = steps.gradients(network, objective, variant, frozen=())
-    return gradients.step(adam_update(gradients.parameters), keeps_gradients=False).graph
+    update = update_of(gradients.parameters, optimizer or optim.Adam())
+    return gradients.step(update, keeps_gradients=False).graph
 
 
 def prediction_graph(network):

@@ -35,6 +35,7 @@ COARSE_BITS = {
     "float64": Bits(42, 36, 50),
     "float32": Bits(16, 16, 22),
     "tf32": Bits(9, 16, 22),
+    "float16": Bits(9, 16, 22),
     "bfloat16": Bits(6, 16, 22),
 }
 MARGIN = 3

@@ -12,10 +12,10 @@ from hotloop import nn
 
 ROOT = Path(__file__).parents[1]
 # On |actual - expected| / |expected|, over a whole array.
-TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "tf32": 5e-3, "bfloat16": 6e-2}
+TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "tf32": 5e-3, "float16": 5e-3, "bfloat16": 6e-2}
 # Rounding by u moves a fraction u of the values across a kink such as ReLU's, and each then has a
 # wholly different derivative: an error of about sqrt(u) in a gradient.
-GRADIENT_TOLERANCES = TOLERANCES | {"tf32": 3e-2}
+GRADIENT_TOLERANCES = TOLERANCES | {"tf32": 3e-2, "float16": 3e-2}
 
 
 def assert_close(actual, expected, precision, what="", tolerances=TOLERANCES, floor=0):

@@ -49,7 +49,7 @@ def check_gradients(model, twin):
     assert_close(joined(actual), joined(expected), model.precision, "all", GRADIENT_TOLERANCES)
     largest = max(map(np.linalg.norm, expected.values()))
     for name, gradient in expected.items():
-        if model.precision.startswith("float") and np.linalg.norm(gradient) > 1e-3 * largest:
+        if model.precision in ("float32", "float64") and np.linalg.norm(gradient) > 1e-3 * largest:
             assert_close(actual[name], gradient, model.precision, name)
 
 
@@ -104,7 +104,7 @@ def test_each_vector_width(device, seed):
 
 @every_case
 @pytest.mark.variants("cuda")
-@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+@pytest.mark.parametrize("precision", ["tf32", "bfloat16", "float16"])
 def test_on_tensor_cores(device, precision, seed):
     case, model, _ = start(seed, device, precision)
     clear_the_heads_kinks(case, model)

@@ -183,7 +183,7 @@ def test_the_defaults_are_tiny_cuda_nns():
     assert abs(table).max() == pytest.approx(1e-4, rel=1e-3)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 def test_it_learns_fine_detail_and_repeats_bit_for_bit(device, precision):
     x = points(2048, 2)
     y = np.sin(40 * x[:, :1]) * np.cos(25 * x[:, 1:])

@@ -92,6 +92,11 @@ class Backend(ABC):
         """The type of weights, sums and results."""
         return np.dtype(np.float64 if self.precision == "float64" else np.float32)
 
+    @property
+    def scales_loss(self) -> bool:
+        """Whether its range is so short that its training steps get a loss scale."""
+        return self.precision == "float16"
+
     @abstractmethod
     def arrange(self, parameter: Parameter) -> Arrangement:
         """How this device's kernels want a parameter stored: see `Layout`."""

@@ -14,11 +14,16 @@ HISTORY_LENGTH = 1024
 # A model's counters. With the seed, they are all of its random state.
 COUNTERS = np.dtype(
     [
-        ("step", "i8"),  # optimizer updates
+        ("step", "i8"),  # optimizer updates, with any that were skipped
         ("draws", "i8"),  # forward passes in training mode
         ("epoch", "i8"),  # shuffled passes over a data set
+        # Of the loss scale, which only training in float16 has: see loss_scale.py.
+        ("scale_shift", "i8"),
+        ("scale_streak", "i8"),  # good steps since it changed, or minus the skipped ones in a row
+        ("skipped", "i8"),  # of the steps
     ]
 )
+CLOCK_NAMES, LOSS_SCALE_NAMES = (COUNTERS.names or ())[:3], (COUNTERS.names or ())[3:]
 
 # One program's way through one data set. The host writes it once, and the device advances it.
 RUN = np.dtype(

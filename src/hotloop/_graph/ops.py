@@ -419,19 +419,34 @@ class Rule:
         return len(self.formula.results) - 2 - bool(self.orthogonalize)
 
 
+@dataclass(frozen=True)
+class LossScale:
+    """It starts at 2^min(fixed_exponent, row_exponent + log2(rows)): see loss_scale.py."""
+
+    fixed_exponent: int
+    row_exponent: int
+
+
 @dataclass(frozen=True, eq=False)
 class Update(Op):
     """One optimizer step, unless a loss has not been finite. What no rule names stays as it is.
 
     `coefficients` runs once, in float64, on (step, *rates, *settings). The rates are this step's
     row of the run's table, which has `rate_count` columns. Each of `norms` lists parameters whose
-    gradients' squares are summed before any is updated.
+    gradients' squares are summed before any is updated. The last `lag_count` settings count the
+    steps that have left some weights alone.
+
+    With a `loss_scale`, the stage's losses multiply their gradients by it, and the update divides
+    them again, in the storage too if that keeps them. The first norm then has all the parameters,
+    and the scale adapts to it. `coefficients` gets the count of skipped steps as a last argument.
     """
 
     coefficients: Formula
     rules: tuple[Rule, ...]
     norms: tuple[tuple[Parameter, ...], ...] = ()
     rate_count: int = 0
+    lag_count: int = 0
+    loss_scale: LossScale | None = None
 
     @cached_property
     def rule_of(self) -> dict[Parameter, Rule]:

@@ -55,6 +55,13 @@ def require_finite(engine: Engine, name: str, values: Buffer) -> None:
         arrays.require_finite(name, engine.backend.download(values))
 
 
+def is_surely_finite(engine: Engine, result: Any) -> bool:
+    """Of a model's result, on the host or in the caller's `out` on the device."""
+    if engine.backend.holds(result) and (values := results(engine, result)):
+        return not values.nbytes or math.isfinite(_sum(engine, values))
+    return bool(np.isfinite(np.asarray(result)).all())
+
+
 def valid_targets(
     engine: Engine,
     name: str,

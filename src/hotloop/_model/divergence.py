@@ -15,6 +15,7 @@ from hotloop._graph.numpy_emitter import evaluate
 from hotloop._graph.ops import Update
 from hotloop._graph.traced.nodes import Function
 from hotloop._graph.updating import apply_rule
+from hotloop._model import half_range
 from hotloop._model.arrays import Array, Examples
 from hotloop._model.engine import Engine
 from hotloop._model.examples import Data
@@ -50,6 +51,10 @@ def check_finite(status: Any) -> None:
 class Place:
     layer: int | None
     description: str
+    way_out: str | None = None  # unless it is the usual one
+
+
+_NONE = Place(None, "No layer's gradient or update was found not to be finite")
 
 
 @dataclass(frozen=True)
@@ -61,13 +66,24 @@ class FailedStep:
     real: str
     update: Update
     settings: Settings
+    is_float16: bool
 
     @classmethod
     def of(
         cls, fault: NotFiniteError, learner: Learner, updating: Updating, settings: Settings
     ) -> Self:
-        real = learner.engine.backend.real.name
-        return cls(fault, learner.snapshot(), real, learner.update_op(updating), settings)
+        backend, state, update = (
+            learner.engine.backend,
+            learner.snapshot(),
+            learner.update_op(updating),
+        )
+        assert state.learned
+        was_skipped = backend.scales_loss and state.learned.counters.get("scale_streak", 0) < 0
+        if fault.is_counted and was_skipped:
+            fault = NotFiniteError(
+                "the gradients were not finite even at the least loss scale", True
+            )
+        return cls(fault, state, backend.real.name, update, settings, backend.scales_loss)
 
     @property
     def learned(self) -> Learned:
@@ -96,7 +112,8 @@ class FailedStep:
             f"The weights are those of epoch {best_epoch:,}, the best"
             if best_epoch
             else "The weights keep their last finite values",
-            f"{'Lower the learning rate, or scale' if has_rate else 'Scale'} the inputs and "
+            place.way_out
+            or f"{'Lower the learning rate, or scale' if has_rate else 'Scale'} the inputs and "
             "targets to about 1. A root or a logarithm of 0 also does this.",
         ]
         error = DivergenceError(". ".join(parts))
@@ -138,7 +155,30 @@ class FailedStep:
                 last = self._name(function, len(current.layers) - 1)
                 where += f": the output of layer {last}, reached {largest:.3g}"
             return Place(None, where)
-        return self.place_of_update(engine.state.gradients(current.with_gradients), function)
+        place = self.place_of_update(engine.state.gradients(current.with_gradients), function)
+        return (
+            self._beyond_float16(current, function) if self.is_float16 and place is _NONE else place
+        )
+
+    def _beyond_float16(self, current: Pass, function: Function) -> Place:
+        """Of a step that is finite in float32."""
+        candidates: list[tuple[str, int | None, Iterable[Array]]] = []
+        for index, call in enumerate(current.layers):
+            what = f"The output of layer {self._name(function, index)},"
+            candidates.append((what, index, map(current.values, call.outputs)))
+        candidates.append(("An input", None, map(current.values, current.inputs)))
+        candidates += [(f"The weight {n}", None, [w]) for n, w in self.learned.weights.items()]
+        way_out = f"{half_range.WAY_OUT}. A rate that is too high also does this."
+        for what, layer, arrays in candidates:
+            if (
+                largest := max((np.abs(each).max() for each in arrays), default=0)
+            ) > half_range.LARGEST:
+                return Place(
+                    layer, f"{what} reached {largest:.3g}, beyond {half_range.RANGE}", way_out
+                )
+        return Place(
+            None, f"That step is finite in float32, but not in {half_range.RANGE}", way_out
+        )
 
     def place_of_update(self, gradients: Arrays, function: Function) -> Place:
         update, (settings, rates), step = self.update, self.settings, self.number - 1
@@ -163,7 +203,7 @@ class FailedStep:
                 np.abs(each).max() > np.finfo(weight.dtype).max for each in new
             ):
                 return self._place_of_weight(function, name, "update")
-        return Place(None, "No layer's gradient or update was found not to be finite")
+        return _NONE
 
     def _place_of_weight(self, function: Function, name: str, what: str) -> Place:
         for layer, call in enumerate(top_calls(function)):

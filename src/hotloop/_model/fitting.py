@@ -18,6 +18,7 @@ from hotloop._model.augmentation import augmented_sources
 from hotloop._model.checkpoint import Checkpoint
 from hotloop._model.divergence import FailedStep, NotFiniteError, batch_on_host
 from hotloop._model.examples import Data
+from hotloop._model.half_range import warn_of_skipped_steps
 from hotloop._model.inference import evaluating
 from hotloop._model.learner import Learner, observed
 from hotloop._model.overwriting import FileStatus
@@ -91,7 +92,8 @@ class Fitting:
             self._after_epoch if needs_python else None, self._is_due, self._pause
         )
         # The model's count of shuffled epochs when the run began.
-        first_epoch = learner.engine.state.counters()["epoch"] - len(train_state.history.loss)
+        first_counters = learner.engine.state.counters()
+        first_epoch = first_counters["epoch"] - len(train_state.history.loss)
         with self._deferring_interrupts() if self._checkpoint else nullcontext():
             try:
                 learner.fit_steps = range(
@@ -115,6 +117,8 @@ class Fitting:
         if self._is_interrupted:
             raise KeyboardInterrupt
         self._warn_of_surprises()
+        if learner.engine.backend.scales_loss:
+            warn_of_skipped_steps(first_counters, learner.engine.state.counters())
         if train_state.steps % config.steps_per_epoch:
             return self._end_inside_epoch()
         return train_state.history

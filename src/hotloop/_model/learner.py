@@ -24,7 +24,7 @@ from hotloop._model.network import Network
 from hotloop._model.objective import Objective
 from hotloop._model.quasi_newton import QuasiNewtonProgram
 from hotloop._model.snapshot import Snapshot, state_names_for
-from hotloop._model.state import Arrays, Learned
+from hotloop._model.state import Arrays, Learned, updates_in
 from hotloop.optim import _update
 from hotloop.optim._lbfgs import computing_precision
 from hotloop.optim._schedules import Curve, Sampled, ScheduleState, curve_of, peak_of, rate
@@ -137,9 +137,10 @@ class Learner:
             state.optimizer._groups
         )
         self._missed = dict(state.missed_steps)
-        # The weights that every step since that one has updated.
+        # The weights that every update since that one has changed.
         self._updated: tuple[Parameter, ...] | None = None
-        self._since = state.learned.counters["step"] if state.learned else 0
+        self._since = updates_in(state.learned.counters) if state.learned else 0
+        self._skipped_before = state.learned.counters.get("skipped", 0) if state.learned else 0
         self._updating: Updating | None = None
 
     @property
@@ -152,7 +153,7 @@ class Learner:
 
     def snapshot(self) -> Snapshot:
         learned = self.engine.state.learned()
-        missed = tuple(self._missed_until(learned.counters["step"]).items())
+        missed = tuple(self._missed_until(updates_in(learned.counters)).items())
         settings = self.optimizer, self.wanted_precision, self.engine.seed
         return Snapshot(self.network, *settings, learned, self.schedule_states, self.frozen, missed)
 
@@ -183,7 +184,7 @@ class Learner:
             network, old.backend, old.seed, names, learned, averages or old.averages
         )
         self._drafts.clear()
-        late = ((name, learned.counters["step"]) for name in added if name in names)
+        late = ((name, updates_in(learned.counters)) for name in added if name in names)
         self._take_settings(replace(state, missed_steps=(*state.missed_steps, *late)))
 
     def with_optimizer(self, optimizer: optim.Optimizer) -> "Learner":
@@ -194,7 +195,8 @@ class Learner:
         for weight, names in state_names_for(self.network, optimizer).items():
             for name in names:
                 zeros.setdefault(name, {})[weight] = np.zeros_like(state.learned.weights[weight])
-        learned = Learned(state.learned.weights, zeros, state.learned.counters | {"step": 0})
+        counters = state.learned.counters | {"step": 0, "skipped": 0}
+        learned = Learned(state.learned.weights, zeros, counters)
         anew = replace(
             state, optimizer=optimizer, learned=learned, schedule_states=(), missed_steps=()
         )
@@ -243,7 +245,8 @@ class Learner:
         if parameters != self._updated:
             steps.require_trained(self.network, parameters)
             if self._updated is not None or len(parameters) < len(self.network.trained):
-                self._missed, self._since = self._missed_until(step := self.step), step
+                step = updates_in(self.engine.state.counters())
+                self._missed, self._since = self._missed_until(step), step
             self._updated, self._updating = parameters, None
         if self._updating is None:
             cohorts = _update.cohorts_of(self.optimizer, parameters, self._missed)
@@ -264,12 +267,19 @@ class Learner:
             self.engine.seed,
         )
 
-    def settings(self, updating: Updating, lr: float | None = None) -> Settings:
-        """`lr` replaces the rate for one step."""
+    def settings(
+        self, updating: Updating, lr: float | None = None, is_lone: bool = False
+    ) -> Settings:
+        """`lr` replaces the rate for one step. An update that `is_lone` computes no gradients."""
         optimizer = self.optimizer
         if lr is not None:
             optimizer = optimizer._with_lr(checks.number("lr", lr, low=0))
         states, missed = self.schedule_states, self._missed
+        skipped = self._skipped_before
+        if self.engine.backend.scales_loss:  # a step with a loss scale adds them on the device
+            skipped = self.engine.state.counters().get("skipped", 0) if is_lone else 0
+        if skipped:
+            missed = {each.name: missed.get(each.name, 0) + skipped for each in updating.parameters}
         settings = settings_for(optimizer, updating, states, missed, self.fit_steps, self.average)
         if lr is None:
             return settings

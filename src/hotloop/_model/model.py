@@ -19,7 +19,16 @@ from hotloop._extras import require_extra
 from hotloop._files import PathLike
 from hotloop._final import Final
 from hotloop._graph.traced.nodes import packed
-from hotloop._model import blending, exporting, inference, model_file, report, stepping, viewing
+from hotloop._model import (
+    blending,
+    exporting,
+    half_range,
+    inference,
+    model_file,
+    report,
+    stepping,
+    viewing,
+)
 from hotloop._model.arrays import Array
 from hotloop._model.classification import Classifier
 from hotloop._model.learner import Learner, Where, check_optimizer
@@ -74,8 +83,8 @@ class Model(Final):
     `layers` is an `nn.Module`, or a list of layers and functions. `input_shape` is the shape of one
     row, or a list of shapes for several inputs. `loss` is a name, or any function of (output, y),
     as each of `metrics` is. `device` is "auto", "cpu", "cuda", "cuda:N" or "reference"; `precision`
-    is "auto", "float64", "float32", "tf32" or "bfloat16". `seed` fixes the initial weights, the
-    batch order and all that is drawn at random, the same on every device.
+    is "auto", "float64", "float32", "tf32", "bfloat16" or "float16". `seed` fixes the initial
+    weights, the batch order and all that is drawn at random, the same on every device.
     """
 
     def __init__(
@@ -327,14 +336,20 @@ class Model(Final):
         On a GPU, `x` and `out` may be arrays on that GPU, such as PyTorch's or CuPy's. With
         `views`, it is the mean for mirrored and shifted copies of each image.
         """
-        if views is not None:
-            return viewing.predict(self._learner.engine, x, out, views)
-        return inference.predict(self._learner.engine, x, out)
+        engine = self._learner.engine
+        predict = (
+            inference.predict if views is None else functools.partial(viewing.predict, views=views)
+        )
+        result = predict(engine, x, out)
+        if engine.backend.scales_loss:
+            half_range.check(engine, result, lambda wider: predict(wider, x, None))
+        return result
 
     @_reading
     def apply(self, function: Callable[..., Any], *arrays: Any) -> Any:
         """`function(net, *arrays)` in evaluation mode, as NumPy arrays: one, a tuple or a dict."""
-        return inference.apply(self._learner.engine, function, arrays)
+        apply = functools.partial(inference.apply, function=function, given=arrays)
+        return half_range.computed(self._learner.engine, apply)
 
     def predict_proba(self, x: Any, *, views: Views | None = None) -> Array:
         """A probability for each output: by softmax, or by sigmoid for binary_cross_entropy."""
@@ -349,9 +364,10 @@ class Model(Final):
     @_reading
     def evaluate(self, x: Any, y: Any, *, views: Views | None = None) -> dict[str, float]:
         """`loss` and the metrics, with `accuracy` for a classifier or else `rmse` and `r2`."""
+        evaluate: Callable[..., dict[str, float]] = inference.evaluate
         if views is not None:
-            return viewing.evaluate(self._learner.engine, x, y, views)
-        return inference.evaluate(self._learner.engine, x, y)
+            evaluate = functools.partial(viewing.evaluate, views=views)
+        return half_range.computed(self._learner.engine, lambda engine: evaluate(engine, x, y))
 
     @_locked
     def train_step(self, x: Any, y: Any, lr: float | None = None) -> float:

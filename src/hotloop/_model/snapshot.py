@@ -7,9 +7,10 @@ from typing import Any
 
 from hotloop import _checks as checks
 from hotloop import optim
-from hotloop._backends.records import COUNTERS
+from hotloop._backends.records import CLOCK_NAMES, LOSS_SCALE_NAMES
 from hotloop._backends.selection import PRECISIONS
 from hotloop._errors import InputError
+from hotloop._graph import loss_scale
 from hotloop._graph.traced import stored
 from hotloop._model.arrays import require_valid_weight
 from hotloop._model.network import Network
@@ -95,7 +96,7 @@ def _settings(snapshot: Snapshot, learned: Learned) -> dict[str, Any]:
         "optimizer": describe_optimizer(snapshot.optimizer),
         "precision": snapshot.precision,
         "seed": snapshot.seed,
-        "clock": learned.counters,
+        "clock": {n: count for n, count in learned.counters.items() if n in CLOCK_NAMES or count},
     }
 
 
@@ -128,10 +129,7 @@ def restore(description: dict[str, Any], arrays: Arrays) -> Snapshot:
     for name, kinds in state_names_for(network, optimizer).items():
         for kind in kinds:
             optimizer_state.setdefault(kind, {})[name] = take(f"optimizer.{kind}.", name)
-    clock = stored.checked_object("the clock", description["clock"], COUNTERS.names)
-    counters = {
-        name: checks.integer(name, clock[name], 0, _MOST_STEPS) for name in COUNTERS.names or ()
-    }
+    counters = _counters(description["clock"])
     if len(stored.checked_list("schedules", description["schedules"])) != len(optimizer._groups):
         raise InputError("its schedules do not fit its optimizer")
     frozen = stored.checked_list("frozen", description["frozen"])
@@ -152,6 +150,18 @@ def restore(description: dict[str, Any], arrays: Arrays) -> Snapshot:
             for name, count in missed.items()
         ),
     )
+
+
+def _counters(entry: Any) -> dict[str, int]:
+    given = [name for name in LOSS_SCALE_NAMES if name in stored.checked_object("the clock", entry)]
+    stored.checked_object("the clock", entry, (*CLOCK_NAMES, *given))
+    counters = {name: checks.integer(name, entry[name], 0, _MOST_STEPS) for name in CLOCK_NAMES}
+    bounds = {
+        "scale_shift": (loss_scale.LEAST_SHIFT, loss_scale.MOST_SHIFT),
+        "scale_streak": (-loss_scale.LONGEST_FALL, loss_scale.GROWTH_STEPS - 1),
+        "skipped": (0, counters["step"]),
+    }
+    return counters | {name: checks.integer(name, entry[name], *bounds[name]) for name in given}
 
 
 def _schedule_state(entry: Any) -> ScheduleState:

@@ -12,7 +12,7 @@ import numpy as np
 from hotloop._backends.interface import Backend, Storage
 from hotloop._backends.layout import Layout
 from hotloop._backends.memory import Buffer, require_host_memory
-from hotloop._backends.records import COUNTERS
+from hotloop._backends.records import CLOCK_NAMES, COUNTERS
 from hotloop._graph.values import Parameter
 from hotloop._model.arrays import Array, contiguous, require_finite
 from hotloop._model.network import Network
@@ -29,7 +29,7 @@ class Learned:
 
     weights: Arrays
     optimizer_state: dict[str, Arrays]
-    counters: dict[str, int]
+    counters: dict[str, int]  # the loss scale's only where they are not zero
 
     def unpack(self) -> "Learned":
         """So that it can stand in for a `Packed`."""
@@ -140,7 +140,7 @@ class State:
             self._pack_checked({w: learned.optimizer_state[n][w] for w, n in names.items()}, flat)
         rows[1:] = rows[0]
         backend.upload(optimizer_state, rows)
-        counters = tuple(learned.counters[name] for name in _COUNTER_NAMES)
+        counters = tuple(learned.counters.get(name, 0) for name in _COUNTER_NAMES)
         backend.upload(counter_rows, np.array([[counters]] * len(seeds), COUNTERS))
 
     def _draw_weights(self, rows: Array, seeds: tuple[int, ...]) -> None:
@@ -236,4 +236,9 @@ def of_members(first: Buffer, members: int) -> Buffer:
 
 
 def _counter_values(counters: Any) -> dict[str, int]:
-    return {name: int(counters[name]) for name in _COUNTER_NAMES}
+    return {n: int(counters[n]) for n in _COUNTER_NAMES if n in CLOCK_NAMES or counters[n]}
+
+
+def updates_in(counters: Mapping[str, int]) -> int:
+    """The steps that the loss scale has not skipped."""
+    return counters["step"] - counters.get("skipped", 0)

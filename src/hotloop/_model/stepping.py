@@ -195,7 +195,7 @@ class Stepper:
         updating = learner.updating(
             tuple(p for p in self._with_gradients if p.name not in learner.frozen)
         )
-        settings = learner.settings(updating, lr)
+        settings = learner.settings(updating, lr, is_lone=True)
         try:
             if not math.isfinite(loss):
                 raise NotFiniteError("the loss is NaN or infinite", is_counted=False)

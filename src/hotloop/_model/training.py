@@ -15,6 +15,7 @@ from hotloop._model.augmentation import augmented_sources
 from hotloop._model.divergence import check_finite
 from hotloop._model.engine import bound
 from hotloop._model.examples import Data
+from hotloop._model.half_range import check_validation
 from hotloop._model.inference import Evaluator, evaluating
 from hotloop._model.learner import Learner
 from hotloop._model.objective import Objective
@@ -217,6 +218,7 @@ class _Log:
         for scores in self._evaluator.scores(epochs) if passes and self._evaluator else ():
             record(history, scores, is_validation=True)
         check_finite(status)
+        check_validation(self._program.backend, history.val_loss[-1:])
 
         shown = {name: values[-1] for name, values in series_of(history).items() if values}
         if position := int(status["position"]):

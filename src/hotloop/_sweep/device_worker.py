@@ -96,7 +96,7 @@ class DeviceWorker:
             yield steps
 
     def _keep(self, member: Member, trained: Packed) -> None:
-        member.state = self._step.state_at(member.state, int(trained.counters["step"]))
+        member.state = self._step.state_at(member.state, trained.counters)
         member.trained = trained
 
     def _finish(self, alive: Mapping[int, Member], count: int, observes: bool) -> None:

@@ -1,12 +1,14 @@
 """The training step that all of a sweep's members share, and each one's run-time values."""
 
 from dataclasses import replace
+from typing import Any
 
 from hotloop._backends.interface import Backend, Program, Rates, Settings, Storage
 from hotloop._model import steps
 from hotloop._model.learner import Updating, settings_for
 from hotloop._model.quasi_newton import QuasiNewtonProgram
 from hotloop._model.snapshot import Snapshot
+from hotloop._model.state import updates_in
 from hotloop._sweep.members import Member, common_start
 from hotloop._sweep.spec import SweepSpec
 from hotloop.optim import LBFGS, _update
@@ -23,6 +25,7 @@ class SharedStep:
         gradients = steps.gradients(network, config.objective, config.variant, sample.frozen)
         steps.require_trained(network, gradients.parameters)
         self._first_step = sample.learned.counters["step"] if sample.learned else 0
+        self._first_updates = updates_in(sample.learned.counters) if sample.learned else 0
         self._missed = dict(sample.missed_steps)
         self._cohorts = _update.cohorts_of(optimizer, gradients.parameters, self._missed)
         self._average = (
@@ -61,11 +64,11 @@ class SharedStep:
         values = _update.settings_of(optimizer, self._cohorts, curves, self._missed, self._average)
         return Settings(values, self._rates[count])
 
-    def state_at(self, state: Snapshot, step: int) -> Snapshot:
-        """With the steps since its start that have left some weights alone."""
+    def state_at(self, state: Snapshot, counters: Any) -> Snapshot:
+        """With the updates since its start that have left some weights alone."""
         if not self._left_alone:
             return state
-        since = step - self._first_step
+        since = int(counters["step"] - counters["skipped"]) - self._first_updates
         counts = (
             (name, self._missed.get(name, 0) + since * (name in self._left_alone))
             for name in self._names

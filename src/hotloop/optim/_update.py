@@ -153,7 +153,7 @@ def update_op(optimizer: Optimizer, cohorts: Sequence[Cohort], averages: bool) -
         for d, some in drafts
     )
     formula = record([step, *rates, *all_settings], list(coefficients))
-    return ops.Update(formula, tuple(rules), tuple(norms.values()), len(rates))
+    return ops.Update(formula, tuple(rules), tuple(norms.values()), len(rates), len(cohorts))
 
 
 class _Draft(NamedTuple):

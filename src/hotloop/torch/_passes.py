@@ -89,9 +89,10 @@ class Passes:
                 'NVIDIA GPU; for speed, give the Model precision="bfloat16"'
             )
         self.dtype, self._device, self._network = dtype, device, start.network
+        precision = precision_for(dtype, start.precision)
         self._backend = open_backend(
             str(device),
-            precision_for(dtype, start.precision),
+            "tf32" if precision == "float16" else precision,  # PyTorch's steps have no loss scale
             threads,
             plan if device.type == "cuda" else "auto",
         )

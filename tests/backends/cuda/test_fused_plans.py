@@ -139,6 +139,7 @@ def in_teams(name, block_shape, monkeypatch, precision="tf32", limits=HOPPER):
         ("burgers", "sm75", "float32"),
         ("wide_outputs", "sm89", "tf32"),
         ("grid", "sm90", "bfloat16"),
+        ("burgers", "sm90", "float16"),
     ],
 )
 def test_teams_compile(name, gpu, precision, monkeypatch):

@@ -46,7 +46,7 @@ def check_training(device, precision, case, plan, rows):
     """Shuffled, with a short last batch, and for odd seeds with sample weights."""
     x, y = case.x[:rows], case.y[:rows]
     batch_size, steps = len(x) // 2 + 1, 40
-    if is_rounded := precision in ("tf32", "bfloat16"):
+    if is_rounded := precision in ("tf32", "bfloat16", "float16"):
         # ReLU's flips and Adam part longer runs.
         case, steps = dataclasses.replace(case, optimizer=optim.SGD(1e-3, momentum=0.5)), 2
     epochs = steps // math.ceil(len(x) / batch_size)
@@ -131,6 +131,28 @@ def test_users_networks_in_teams(device, precision, block_shape, name, monkeypat
     check_case(fused_cases.WIDE_CASES[name], device, precision, "fused")
 
 
+@pytest.mark.parametrize(
+    "name", ["gated", "learned vectors", "groups and an average", "random points"]
+)
+@pytest.mark.parametrize("plan", ["fused", "resident"])
+def test_users_networks_in_float16(device, plan, name, monkeypatch):
+    prefer(monkeypatch, "whole")
+    check_case(fused_cases.CASES[name], device, "float16", plan)
+
+
+@pytest.mark.parametrize("name", ["burgers", "wide_outputs", "grid"])
+def test_teams_in_float16(device, name, monkeypatch):
+    prefer(monkeypatch, "whole", search._TEAM_SHAPES[0])
+    check_case(fused_cases.WIDE_CASES[name], device, "float16", "fused")
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("plan", "widest", "rows"), [("resident", 33, 300), ("fused", 100, 1031)])
+def test_random_networks_in_float16(device, plan, widest, rows, seed, monkeypatch):
+    prefer(monkeypatch, "whole")
+    check_training(device, "float16", cases.draw(seed, widest=widest), plan, rows)
+
+
 class Fractions(nn.Module):
     """A row of zeros, after the mean over the batch, gives 0 / 0."""
 
@@ -213,6 +235,14 @@ def test_fused_matmuls_of_whole_numbers_are_exact(
     """Enough rows for each block to take several iterations."""
     prefer(monkeypatch, "whole", block_shape)
     assert "a fused region of" in check_whole_numbers(device, precision, "fused", widths, 40_003)
+
+
+@pytest.mark.parametrize("plan", ["layered", "fused"])
+@pytest.mark.parametrize("widths", [(9, 110, 70, 17), (32, 128, 128, 128, 3)], ids=str)
+def test_matmuls_of_whole_numbers_are_exact_in_float16(device, plan, widths, monkeypatch):
+    """The loss scale is a power of two, so it rounds nothing."""
+    prefer(monkeypatch, "whole")
+    assert f"Plan: {plan}" in check_whole_numbers(device, "float16", plan, widths, 40_003)
 
 
 def test_biases_are_summed_on_chip_where_their_weights_do_not_fit(device, monkeypatch):

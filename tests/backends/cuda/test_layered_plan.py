@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 every_precision = pytest.mark.parametrize("precision", ["float64", "float32", "tf32", "bfloat16"])
 
 
-@every_precision
+@pytest.mark.parametrize("precision", ["float64", "float32", "tf32", "bfloat16", "float16"])
 @pytest.mark.parametrize("name", CASES)
 def test_against_the_reference_and_twice_the_same(name, precision):
     first, again = (CASES[name](device="cuda", precision=precision, plan="layered") for _ in "12")

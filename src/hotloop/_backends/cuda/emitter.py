@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop._backends.cuda.limits import Limits
-from hotloop._backends.records import COUNTERS, HISTORY_LENGTH, RUN
-from hotloop._graph import random
+from hotloop._backends.records import CLOCK_NAMES, COUNTERS, HISTORY_LENGTH, RUN
+from hotloop._graph import loss_scale, random
 from hotloop._graph.formula import Formula
+from hotloop._graph.ops import LossScale
 from hotloop._graph.primitives import APPROXIMATE_COSTS
 
 _PATTERNS = {
@@ -110,6 +111,7 @@ class StepSizes(NamedTuple):
     rules: int = 0
     coefficients: int = 0  # the most that a rule has
     rates: int = 0
+    loss_scale: LossScale | None = None
 
 
 @functools.lru_cache(maxsize=64)
@@ -136,9 +138,23 @@ def preamble(
             *(f"constexpr unsigned {name} = {n:#x};" for name, n in _RANDOM_CONSTANTS.items()),
             _struct("RunState", RUN, RUN.names[:arrays]),
             _struct("Run : RunState", RUN, RUN.names[arrays:]),
-            _struct("Counters", COUNTERS, COUNTERS.names),
+            _struct("Counters", COUNTERS, COUNTERS.names if step.loss_scale else CLOCK_NAMES),
+            f"#define SCALES_LOSS {int(step.loss_scale is not None)}",
+            *(_loss_scale_constants(step.loss_scale) if step.loss_scale else ()),
         ]
     )
+
+
+def _loss_scale_constants(scale: LossScale) -> list[str]:
+    constants = {
+        "kFixedExponent": scale.fixed_exponent,
+        "kRowExponent": scale.row_exponent,
+        "kGrowthSteps": loss_scale.GROWTH_STEPS,
+        "kLongestFall": loss_scale.LONGEST_FALL,
+        "kLeastShift": loss_scale.LEAST_SHIFT,
+        "kMostShift": loss_scale.MOST_SHIFT,
+    }
+    return [f"constexpr int {name} = {value};" for name, value in constants.items()]
 
 
 def _struct(head: str, record: np.dtype[Any], names: Sequence[str]) -> str:

@@ -12,6 +12,7 @@ from hotloop._backends.reference.interpreter import Interpreter
 from hotloop._backends.reference.operations import ReferenceOperations
 from hotloop._backends.view import View
 from hotloop._graph.graph import Graph
+from hotloop._graph.loss_scale import with_loss_scale
 from hotloop._graph.ops import op_name
 from hotloop._graph.values import Parameter, Tensor
 
@@ -45,7 +46,7 @@ class ReferenceProgram(Program):
         self, backend: ReferenceBackend, graph: Graph, capacity: int, storage: Storage
     ) -> None:
         super().__init__(backend, graph, capacity, storage)
-        self._graph = graph
+        self._graph = with_loss_scale(graph) if backend.scales_loss else graph
         self._interpreter = Interpreter(self)
         self._exposed: dict[Tensor, NDArray[Any]] = {}
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hotloop._backends.interface import Feed, Program
 from hotloop._backends.records import HISTORY_LENGTH
 from hotloop._backends.reference import windows
-from hotloop._graph import grid, ops, random
+from hotloop._graph import grid, loss_scale, ops, random
 from hotloop._graph.formula import Formula
 from hotloop._graph.numpy_emitter import evaluate
 from hotloop._graph.takes import unit_size
@@ -39,6 +39,7 @@ class Batch:
     indices: NDArray[np.int64]
     totals: Array
     is_finite: bool = True
+    loss_scale: float = 1.0
     gradients: set[Gradient] = field(default_factory=set)  # that an op has written
 
     def rows_of(self, source: str) -> Array:
@@ -80,6 +81,9 @@ class Interpreter:
             indices = random.shuffled(indices, feed.rows, feed.seed, int(self._counters["epoch"]))
         batch = Batch(feed, indices, np.zeros(self._history.shape[1]))
         batch.totals[ops.WEIGHT_SUM] = len(indices)
+        for op in stage:
+            if isinstance(op, ops.Update) and op.loss_scale:
+                batch.loss_scale = loss_scale.value_of(op.loss_scale, len(indices), self._counters)
         for op in stage:
             for value, result in zip(op.writes, self._apply(op, batch) or (), strict=False):
                 if isinstance(value, Tensor):
@@ -316,14 +320,14 @@ class Interpreter:
         batch.add(op.slot, -wanted * np.where(wanted == 0, 0, logs), trains=True)
         batch.add(op.hits_slot, logits.argmax(axis=1) == labels[:, 0])
         gradient = np.exp(logs) * wanted.sum(axis=1, keepdims=True) - wanted
-        return [gradient * (op.scale * batch.inverse_weight_sum)]
+        return [gradient * (op.scale * batch.loss_scale * batch.inverse_weight_sum)]
 
     @_apply.register
     def _pointwise_loss(self, op: ops.PointwiseLoss, batch: Batch) -> list[Array]:
         loss, *derivatives = self._formula(op.formula, op.inputs, batch)
         weights = self.values[op.row_weights] if op.row_weights else 1.0
         batch.add(op.slot, np.broadcast_to(loss * weights, batch.shape_of(op.extent)), op.trains)
-        scale = op.scale * (batch.inverse_weight_sum if op.is_mean else 1)
+        scale = op.scale * batch.loss_scale * (batch.inverse_weight_sum if op.is_mean else 1)
         return [derivative * weights * scale for derivative in derivatives]
 
     @_apply.register
@@ -332,6 +336,10 @@ class Interpreter:
             return
         step, (settings, rates) = self._counters["step"], batch.feed.settings
         row = rates.row(step) if rates else ()
+        if op.loss_scale:
+            settings = *settings, self._counters["skipped"]
+            for parameter in op.rule_of:
+                self._view(self._gradients, parameter)[...] /= batch.loss_scale
         coefficients = evaluate(op.coefficients, *np.array([step, *row, *settings], np.float64))
         norms = [sum(np.square(self._view(self._gradients, p)).sum() for p in n) for n in op.norms]
         for parameter, rule in op.rule_of.items():
@@ -342,6 +350,8 @@ class Interpreter:
             self._run["overflowed"] |= overflowed.any()
             for array, values in zip(arrays, new, strict=True):
                 array[:] = values
+        if op.loss_scale:
+            self._run["overflowed"] |= loss_scale.adapt(self._counters, np.isfinite(norms[0]))
 
     @_apply.register
     def _advance(self, op: ops.Advance, batch: Batch) -> None:

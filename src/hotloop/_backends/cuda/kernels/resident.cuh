@@ -168,9 +168,10 @@ INLINE void sum_gradients(Network& network, int rows, const uint32* order, doubl
   network.finish_sums(rows);
 }
 
-// Every thread gets each squared norm, summed in a fixed order.
+// Every thread gets each squared norm, summed in a fixed order; and `unscale` after them.
 template <class Network>
-INLINE void sum_norms(const Network& network, ChipRecords<Network>& chip, Real* norms) {
+INLINE void sum_norms(const Network& network, ChipRecords<Network>& chip, double unscale,
+                      Real* norms) {
   double squares[Network::kNorms + 1] = {};
   network.add_squares(squares);
 #pragma unroll
@@ -183,8 +184,9 @@ INLINE void sum_norms(const Network& network, ChipRecords<Network>& chip, Real* 
   __syncthreads();
 #pragma unroll
   for (int norm = 0; norm < Network::kNorms; ++norm) {
-    norms[norm] = sum_lanes<kWarps>(chip.squares[norm][threadIdx.x % kWarps]);
+    norms[norm] = sum_lanes<kWarps>(chip.squares[norm][threadIdx.x % kWarps]) * (unscale * unscale);
   }
+  norms[Network::kNorms] = unscale;
 }
 
 // After a step's last barrier, since the next step needs none of it. A thread keeps each total.
@@ -209,8 +211,13 @@ INLINE bool train_step(Network& network, ChipRecords<Network>& chip, Member memb
   const uint32* order = chip.orders[step % 2];
   uint32* next_order = chip.orders[(step + 1) % 2];
   const double weight_sum = chip_weight_sum<Network>(&chip.run, order);
-  if (step % kPreparedSteps == 0 && thread_from_end() < kPreparedSteps) {
-    compute_coefficients(member.run, chip.counters.step + thread_from_end(),
+  const Real unscale = 1 / loss_scale(&chip.run, &chip.counters);
+  // The coefficients that were prepared before a skipped step would count it.
+  const int done = SCALES_LOSS ? step % kPreparedSteps : 0;
+  const bool is_due =
+      step % kPreparedSteps == 0 || (was_skipped(&chip.counters) && done <= thread_from_end());
+  if (is_due && thread_from_end() < kPreparedSteps) {
+    compute_coefficients(member.run, chip.counters.step + (thread_from_end() - done),
                          chip.table[thread_from_end()], network.coefficients());
   }
   if (thread_from_end() < Network::kRows) {
@@ -240,9 +247,14 @@ INLINE bool train_step(Network& network, ChipRecords<Network>& chip, Member memb
   gather_first_rows(network, next_order);
   Real norms[Network::kNorms + 1];
   if constexpr (Network::kNorms > 0) {
-    sum_norms(network, chip, norms);
+    sum_norms(network, chip, unscale, norms);
   }
   bool overflowed = network.update(chip.table[step % kPreparedSteps], norms);
+#if SCALES_LOSS
+  if (thread_from_end() == 0) {
+    overflowed |= adapt_loss_scale(&chip.counters, norms[0]);
+  }
+#endif
   if constexpr (Network::kUsesWarpgroups) {
     publish_to_warpgroups();
   }

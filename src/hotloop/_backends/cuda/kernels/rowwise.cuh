@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common.cuh"
+#include "loss_scale.cuh"
 #include "pointwise.cuh"
 #include "random.cuh"
 

@@ -3,6 +3,7 @@
 
 #include "common.cuh"
 #include "rowwise.cuh"
+#include "update.cuh"
 
 // Binds a program to one batch, from a kernel's arguments: that needs no copy from the host.
 //
@@ -118,3 +119,12 @@ INLINE void advance(Run* run, Counters* counters, double* history, const double*
     }
   }
 }
+
+#if SCALES_LOSS
+// After `advance`, by the thread that has stored the counters.
+INLINE void advance_loss_scale(Run* run, Counters* counters, Real squared_norm) {
+  if (threadIdx.x == 0 && !run->diverged && adapt_loss_scale(counters, squared_norm)) {
+    run->overflowed = 1;
+  }
+}
+#endif

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "common.cuh"
+#include "loss_scale.cuh"
 
 INLINE auto storing_sink(Real* gradient) {
   return [=](int64 offset) {
@@ -23,7 +24,8 @@ struct alignas(16) Coefficients {
 
 // What the jobs of a step's last launch read instead of the record, which `advance` is changing.
 struct Prepared {
-  int64 rows;  // first, as in `Run`
+  int64 rows;    // first, as in `Run`
+  Real unscale;  // 1 over the loss scale, if there is one
   Coefficients by_rule[kRules];
 };
 
@@ -44,6 +46,9 @@ INLINE void prepare_update(Run* run, const Counters* counters, Prepared* prepare
                            Formula formula) {
   if (threadIdx.x == 0) {
     prepared->rows = run->rows;
+    if constexpr (SCALES_LOSS) {
+      prepared->unscale = 1 / loss_scale(run, counters);
+    }
     compute_coefficients(run, counters->step, prepared->by_rule, formula);
     if (run->overflowed) {
       run->diverged = 1;
@@ -138,6 +143,20 @@ INLINE void update(Block block, const Real* gradients, int64 size, Sink sink) {
   fill_sink(block, size, [&](int64 offset) { return load_vec4(gradients + offset); }, sink);
 }
 
+// The same for gradients that have the loss scale.
+template <bool kStoresGradients, class Sink>
+INLINE void unscale_and_update(Block block, Real* gradients, int64 size, Sink sink, Real unscale) {
+  const auto true_gradient = [&](int64 offset) {
+    const Vec4<Real> scaled = load_vec4(gradients + offset);
+    const Vec4<Real> vec4 = make_vec4([&](int i) { return scaled[i] * unscale; });
+    if constexpr (kStoresGradients) {
+      store_vec4(gradients + offset, vec4);
+    }
+    return vec4;
+  };
+  fill_sink(block, size, true_gradient, sink);
+}
+
 // Leaves a part of a squared norm for each block.
 INLINE void sum_squares(Block block, const Real* gradients, int64 size, double* parts) {
   double own = 0;
@@ -152,8 +171,12 @@ INLINE void sum_squares(Block block, const Real* gradients, int64 size, double* 
   }
 }
 
-INLINE Real squared_norm(const double* parts, int count) {
+INLINE double total_of_parts(const double* parts, int count) {
   return combine_parts(parts, count, 0.0, [](double a, double b) { return a + b; });
+}
+
+INLINE Real squared_norm(const double* parts, int count, double unscale = 1) {
+  return total_of_parts(parts, count) * (unscale * unscale);
 }
 
 template <class Rounded>

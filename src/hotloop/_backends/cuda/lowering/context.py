@@ -18,6 +18,7 @@ from hotloop._backends.tasks import Setting
 from hotloop._errors import InputError
 from hotloop._graph import ops
 from hotloop._graph.graph import Graph, with_gradients
+from hotloop._graph.loss_scale import starts_of_gradients, with_loss_scale
 from hotloop._graph.values import Gradient, Parameter, Tensor
 
 # Pixel indices are 32-bit in the kernels, and have small offsets added to them.
@@ -78,7 +79,18 @@ class Context:
     @property
     def updates_directly(self) -> bool:
         """Whether each gradient goes straight into its parameter's update."""
-        return not (self.update is None or self.graph.keeps_gradients or self.update.norms)
+        if self.update is None or self.graph.keeps_gradients:
+            return False
+        return not (self.update.norms or self.update.orthogonalized)
+
+    @property
+    def loss_scale(self) -> ops.LossScale | None:
+        return self.update.loss_scale if self.update else None
+
+    @property
+    def unscales_stored(self) -> bool:
+        """Whether the update must leave true gradients in the storage."""
+        return self.graph.keeps_gradients and self.loss_scale is not None
 
     @cached_property
     def has_gradients(self) -> bool:
@@ -184,6 +196,7 @@ class Context:
                 rules=len(self.update.rules),
                 coefficients=self.rules.most_coefficients,
                 rates=self.update.rate_count,
+                loss_scale=self.loss_scale,
             )
         return emitter.preamble(self.precision, self.limits, threads, admits_next, step)
 
@@ -202,8 +215,21 @@ def make_context(
             what = "an array" if tensor.rows else "a batch"
             raise InputError(f"on a GPU, {what} of this model has at most {most_rows:,} rows")
     layout = layout.including(graph.constants)
+    if precision == "float16" and _needs_full_range(graph):
+        precision = "tf32"
+    elif precision == "float16":
+        graph = with_loss_scale(graph)
     graph, exact = rewrites.for_kernels(graph, precision)
     rounded: frozenset[Tensor] = frozenset()
     if precision in HALF_PRECISIONS:
         rounded = column_major.with_rounded(graph, rounding.rounded_tensors(graph, exact))
     return Context(graph, capacity, layout, precision, limits, exact, rounded, tile)
+
+
+def _needs_full_range(graph: Graph) -> bool:
+    """Gradients without an update are the caller's, so no step could be skipped if they overflowed.
+
+    tf32 has float16's digits, and float32's range.
+    """
+    goes_back = len(graph.stages) > 1 or starts_of_gradients(graph.ops) or with_gradients(graph.ops)
+    return bool(goes_back) and not any(isinstance(op, ops.Update) for op in graph.ops)

@@ -68,6 +68,8 @@ def loss_call(
     scale = emitter.literal(op.scale)
     if needs_weight_sum(op):
         scale += " * inverse_weight_sum(weight_sum)"
+    if op.writes:
+        scale += " * loss_scale(run, counters)"
     if isinstance(op, ops.CrossEntropy):
         labels, weights = name(op.target), name(op.row_weights)
         if (pixels := op.prediction.pixels) > 1:

@@ -1,13 +1,15 @@
 """An update's formulas as the functions that step.cuh calls."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.job import Scratch
 from hotloop._backends.memory import round_up
 from hotloop._graph import ops
-from hotloop._graph.formula import new_arguments, record
+from hotloop._graph.expr import Scalar
+from hotloop._graph.formula import Formula, new_arguments, record
 from hotloop._graph.values import Parameter
 
 _PREPARED_HEAD_BYTES = 16
@@ -22,6 +24,8 @@ class RuleCode:
     function: str  # for `apply_rule`
     norms: tuple[int, ...]  # of the update's. It needs each as a variable: norm0, norm1, ...
     coefficients: tuple[int, ...]  # of the update's, in the order of its own
+    rescales: bool  # then it needs the variable `rescaling`
+    direction: "RuleCode | None" = None  # which computes only that, if it is orthogonalized
 
 
 class Rules:
@@ -52,6 +56,8 @@ class Rules:
         formula, rate_count = self._update.coefficients, self._update.rate_count
         rates = [f"rates[{index}]" for index in range(rate_count)]
         settings = [f"settings[{index}]" for index in range(formula.arity - 1 - rate_count)]
+        if self._update.loss_scale:
+            settings[-1] = "double(counters->skipped)"
         results = [f"const double c{index}" for index in range(len(formula.results))]
         lines = emitter.statements(formula, ["step", *rates, *settings], results, "double")
         lines += [
@@ -67,28 +73,44 @@ class Rules:
 
 def _code(update: ops.Update, index: int) -> RuleCode:
     rule = update.rules[index]
-    first_norm = 2 + rule.state_size
+    first_norm = len(rule.formula.results)
     first_coefficient = first_norm + len(update.norms)
-    operands = (*(n for step in rule.formula.steps for n in step.operands), *rule.formula.results)
-    used = [number for number in dict.fromkeys(operands) if first_norm <= number]
-    norms = [number for number in used if number < first_coefficient]
-    coefficients = [number for number in used if first_coefficient <= number < rule.formula.arity]
+    end = rule.formula.arity - bool(rule.orthogonalize)
+    used = [number for number in _arguments_read(rule.formula) if first_norm <= number]
+    coefficients = [number for number in used if first_coefficient <= number < end]
     arguments = new_arguments(rule.formula.arity)
-    own = [arguments[number] for number in (*range(first_norm), *norms, *coefficients)]
-    state = [f"state[{slot}]" for slot in range(rule.state_size)]
-    names = ["weight", "gradient", *state, *(f"norm{n}" for n in range(len(norms)))]
-    names += [f"coefficients[{n}]" for n in range(len(coefficients))]
-    results = ["const Real overflowed", "weight", *state]
-    formula = record(own, rule.formula(*arguments))
-    lines = emitter.statements(formula, names, results, is_update=True)
-    function = emitter.function(
-        "Real& weight, Real gradient, Real* state, const Real* coefficients",
-        [*lines, "return overflowed > 0;"],
-    )
-    return RuleCode(
-        index,
-        rule.state_size,
-        function,
-        tuple(number - first_norm for number in norms),
-        tuple(number - first_coefficient for number in coefficients),
-    )
+    state = [f"state[{slot}]" for slot in range(first_norm - 2)]
+
+    def code_for(values: Sequence[Scalar], results: Sequence[str]) -> RuleCode:
+        read = _arguments_read(record(arguments, values))
+        norms = [number for number in read if first_norm <= number < first_coefficient]
+        rescaling = [end] * (end in read)
+        own = [arguments[n] for n in (*range(first_norm), *norms, *coefficients, *rescaling)]
+        names = ["weight", "gradient", *state, *(f"norm{n}" for n in range(len(norms)))]
+        names += [f"coefficients[{n}]" for n in range(len(coefficients))]
+        names += ["rescaling"] * len(rescaling)
+        results = ["const Real overflowed", *results]
+        lines = emitter.statements(record(own, values), names, results, is_update=True)
+        function = emitter.function(
+            "Real& weight, Real gradient, Real* state, const Real* coefficients",
+            [*lines, "return overflowed > 0;"],
+        )
+        return RuleCode(
+            index,
+            rule.state_size,
+            function,
+            tuple(number - first_norm for number in norms),
+            tuple(number - first_coefficient for number in coefficients),
+            bool(rescaling),
+        )
+
+    values = rule.formula(*arguments)
+    code = code_for(values, ["weight", *state])
+    if not rule.orthogonalize:
+        return code
+    return replace(code, direction=code_for([0, values[-1]], state[-1:]))
+
+
+def _arguments_read(formula: Formula) -> list[int]:
+    operands = (*(n for step in formula.steps for n in step.operands), *formula.results)
+    return [number for number in dict.fromkeys(operands) if number < formula.arity]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from hotloop._backends.cuda.job import SMALL_JOBS, Job, Stored, job_for
 from hotloop._backends.cuda.lowering.context import Context
+from hotloop._backends.cuda.lowering.norms import NormParts, declare_norms
 from hotloop._backends.cuda.lowering.rowwise import weight_sums
 from hotloop._graph import ops
 from hotloop._graph.values import Parameter
@@ -27,4 +28,10 @@ def advance(context: Context, op: ops.Advance, others: Sequence[Job]) -> Job:
         hits_slot = loss.hits_slot if isinstance(loss, ops.CrossEntropy) else NO_SLOT
         members = job.reading("double2*", by_warp), job.argument("int", warps)
         arguments.append(f"LossSums<{loss.slot}, {hits_slot}>{{{', '.join(members)}}}")
-    return job.calling("advance", [op.draws], "run", "counters", *arguments)
+    job.calling("advance", [op.draws], "run", "counters", *arguments)
+    if context.loss_scale:
+        written = (value for other in others for value in other.writes)
+        of_all = next(each for each in written if isinstance(each, NormParts) and not each.index)
+        lines = *declare_norms(context, job, [of_all]), f"{job.call};"
+        job.call = "\n".join([*lines, "advance_loss_scale(run, counters, norm0)"])
+    return job

@@ -1,19 +1,23 @@
 """The jobs of update.cuh."""
 
-import bisect
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 from hotloop._backends.cuda import emitter
-from hotloop._backends.cuda.job import DIVERGED, SMALL_JOBS, Job, Scratch, Stored, job_for
-from hotloop._backends.cuda.limits import THREADS
+from hotloop._backends.cuda.job import DIVERGED, SMALL_JOBS, Job, Stored, job_for
 from hotloop._backends.cuda.lowering.context import Context
+from hotloop._backends.cuda.lowering.muon import update_matrices
+from hotloop._backends.cuda.lowering.norms import (
+    NormParts,
+    declare_norms,
+    spans_of,
+    sum_squares,
+    unscale,
+)
 from hotloop._backends.cuda.lowering.rounding import RoundedCopy
 from hotloop._graph import ops
 from hotloop._graph.values import Gradient, Parameter
 
 _HEADER = "update.cuh"
-_SQUARES_A_THREAD = 16
 
 
 def updating_sink(context: Context, job: Job, parameters: Sequence[Parameter]) -> str:
@@ -47,62 +51,31 @@ def update(context: Context, op: ops.Update) -> list[Job]:
     prepare.calling("prepare_update", [], "run", "counters", prepared, rules.coefficient_function)
     if context.updates_directly:
         return [prepare]
-    norms = [_sum_squares(context, parameters) for parameters in op.norms]
-    jobs = [prepare, *(job for _, summing in norms for job in summing)]
-    for rule in op.rules:
+    summed = [sum_squares(context, *each) for each in enumerate(op.norms)]
+    norms, jobs = [parts for parts, _ in summed], [job for _, some in summed for job in some]
+    for rule in (rule for rule in op.rules if not rule.orthogonalize):
         for is_rounded in (True, False):
             some = [p for p in rule.parameters if (p in context.rounded_weights) == is_rounded]
-            jobs += [
-                _update_span(context, span, parameters, [squares for squares, _ in norms])
-                for span, parameters in _spans(context, some)
-            ]
-    return jobs
-
-
-def _spans(
-    context: Context, parameters: Iterable[Parameter]
-) -> Iterator[tuple[range, list[Parameter]]]:
-    placements = context.layout.placements
-    ordered = sorted(parameters, key=lambda parameter: placements[parameter].offset)
-    offsets = [placements[parameter].offset for parameter in ordered]
-    for span in context.layout.spans(ordered):
-        first, end = (bisect.bisect_left(offsets, each) for each in (span.start, span.stop))
-        yield span, ordered[first:end]
-
-
-def _sum_squares(context: Context, parameters: Iterable[Parameter]) -> tuple[Scratch, list[Job]]:
-    """A double for each block of the jobs. Each warp of an update adds those itself."""
-    spans, most = list(_spans(context, parameters)), context.limits.multiprocessors
-    counts = [min(most, math.ceil(len(span) / (THREADS * _SQUARES_A_THREAD))) for span, _ in spans]
-    squares, jobs, first = Scratch(8 * sum(counts)), [], 0
-    for (span, members), blocks in zip(spans, counts, strict=True):
-        job = Job("SumSquares", _HEADER, blocks, blocks_a_multiprocessor=SMALL_JOBS)
-        job.reads, job.writes = [*map(Gradient, members)], [squares]
-        arguments = [
-            job.argument("Real*", Stored("gradients", span.start)),
-            job.argument("int64", len(span)),
-            job.argument("double*", squares, 8 * first),
-        ]
-        jobs.append(job.calling("sum_squares", [], "block", *arguments))
-        first += blocks
-    return squares, jobs
+            jobs += [_update_span(context, *each, norms) for each in spans_of(context, some)]
+    return [prepare, *jobs, *update_matrices(context, op, norms)]
 
 
 def _update_span(
-    context: Context, span: range, parameters: Sequence[Parameter], norms: Sequence[Scratch]
+    context: Context, span: range, parameters: Sequence[Parameter], norms: Sequence[NormParts]
 ) -> Job:
     job = Job("Update", _HEADER, context.blocks_for(len(span) // 4), placement="last")
     job.reads += map(Gradient, parameters)
-    lines = []
-    for own, index in enumerate(context.rules[parameters[0]].norms):
-        parts = job.reading("double*", norms[index]), job.argument("int", norms[index].nbytes // 8)
-        lines.append(f"const Real norm{own} = {emitter.call('squared_norm', [], *parts)};")
+    lines = declare_norms(context, job, [norms[n] for n in context.rules[parameters[0]].norms])
     arguments = [
         job.argument("Real*", Stored("gradients", span.start)),
         job.argument("int64", len(span)),
         updating_sink(context, job, parameters),
     ]
-    job.calling("update", [], "block", *arguments)
+    if context.loss_scale:
+        arguments.append(unscale(context, job))
+        job.calling("unscale_and_update", [context.unscales_stored], "block", *arguments)
+    else:
+        job.calling("update", [], "block", *arguments)
     job.call = "\n".join([*lines, job.call])
     return job
 

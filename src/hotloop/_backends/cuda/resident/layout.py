@@ -19,7 +19,7 @@ from hotloop._backends.cuda.limits import THREADS, WARP
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.resident.vectors import ChipValue, VectorOp, is_vector_op, values_of
 from hotloop._backends.memory import round_up
-from hotloop._backends.records import COUNTERS, RUN, field_offset
+from hotloop._backends.records import CLOCK_NAMES, COUNTERS, RUN, field_offset
 from hotloop._graph import ops
 from hotloop._graph.graph import with_gradients
 from hotloop._graph.values import Parameter
@@ -82,6 +82,11 @@ class ResidentStep:
         return {slot: offset for slot, offset in slots if isinstance(slot.value, Parameter)}
 
     @property
+    def counters_bytes(self) -> int:
+        """Of the kernel's `Counters`, which has the loss scale's fields only if it needs them."""
+        return COUNTERS.itemsize if self.context.loss_scale else 8 * len(CLOCK_NAMES)
+
+    @property
     def records_offset(self) -> int:
         return self._vectors[1]
 
@@ -99,7 +104,7 @@ class ResidentStep:
         doubles = context.graph.total_count * (1 + region.block_shape.row_tiles)
         doubles += (len(self.update.norms) + 1) * WARPS
         records = _PREPARED_STEPS * context.rules.step_bytes + 8 * doubles
-        records += field_offset(RUN, "totals") + COUNTERS.itemsize
+        records += field_offset(RUN, "totals") + self.counters_bytes
         records += 2 * 4 * (self.rows if region.flow.gathers else 1)
         shared_bytes = self.records_offset + round_up(records, 16)
         # The optimizer's state is used only once a step, so the compiler may spill it.
@@ -116,6 +121,8 @@ class ResidentStep:
 
 def resident_parts(context: Context) -> tuple[list[Layouts], list[VectorOp]] | str:
     """The step's region `both_ways`, and its ops on vectors; or why it has more than that."""
+    if context.update and context.update.orthogonalized:
+        return "it updates each value alone, and Muon multiplies whole matrices"
     stage = context.graph.ops
     vector_ops = list(filter(is_vector_op, stage))
     largest = largest_regions(stage)

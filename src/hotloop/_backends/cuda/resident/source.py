@@ -14,6 +14,7 @@ from hotloop._backends.cuda.lowering.operands import InMemory
 from hotloop._backends.cuda.lowering.writers import stops_update
 from hotloop._backends.cuda.resident import vectors
 from hotloop._backends.cuda.resident.layout import LoopOp, ResidentStep
+from hotloop._backends.records import COUNTERS
 from hotloop._graph import ops
 from hotloop._graph.values import Form, Parameter, PartialSums
 from hotloop._graph.verifier import verify_plan
@@ -40,7 +41,7 @@ def resident_source(step: ResidentStep, blocks: int, gathers_ahead: bool) -> tup
     names = [f"number{index}" for index in range(len(numbers))]
     member = [
         "runs + index",
-        "counters + index",
+        f"counters + index * {COUNTERS.itemsize // step.counters_bytes}",
         "history + index * kHistoryLength * kTotals",
         f"parameters + index * {context.layout.size}",
         "optimizer_state + index * state_size",
@@ -209,12 +210,12 @@ def _add_squares(update: ops.Update, trained: Sequence[_Trained]) -> Iterator[st
 def _update(step: ResidentStep, trained: Sequence[_Trained]) -> list[str]:
     """A bias directly follows its weight, whose arithmetic then hides its shuffles."""
     rules, lines = step.context.rules, ["bool overflowed = false;"]
+    gradient = "gradient * norms[kNorms]" if step.context.loss_scale else "gradient"
     for code in (rules[rule.parameters[0]] for rule in step.update.rules):
         body = [f"const Real norm{own} = norms[{index}];" for own, index in enumerate(code.norms)]
-        body.append(f"return {code.function}(arguments...);")
-        lines.append(
-            f"const auto rule{code.index} = {emitter.function('auto&&... arguments', body)};"
-        )
+        body.append(f"return {code.function}(weight, {gradient}, others...);")
+        function = emitter.function("Real& weight, Real gradient, auto&&... others", body)
+        lines.append(f"const auto rule{code.index} = {function};")
         lines.append(f"const Coefficients now{code.index} = by_rule[{code.index}];")
     for each in trained:
         index = rules[each.parameter].index
