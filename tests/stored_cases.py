@@ -382,6 +382,19 @@ def use_spatial(path, device):
     return "float64", {"outputs": model.predict(IMAGES[:2]), **model.evaluate(IMAGES, masks)}
 
 
+def write_muon(path):
+    muon = optim.Muon(0.1, steps=3, rescale_every=2, rescale_growth=0.1)
+    layers = [nn.Dense(5), nn.Tanh(), nn.Dense(2)]
+    model = hl.Model(layers, 3, optimizer=muon, device="cpu", precision="float64")
+    model.fit(ROWS, ROWS[:, :2], epochs=1, batch_size=6)
+    model.save(path)
+
+
+def use_muon(path, device):
+    model = hl.load(path, device)
+    return "float64", {"loss": model.fit(ROWS, ROWS[:, :2], epochs=2, batch_size=6).loss}
+
+
 def write_pickled_model(path):
     model = hl.Model([nn.Dense(2), np.sin], 3, device="cpu", precision="float64")
     model.fit(ROWS, ROWS[:, :2], epochs=1, batch_size=6)
@@ -423,6 +436,7 @@ FILES = IN_FORMAT_1 | {
     "pipeline.pickle": (write_pickled_pipeline, use_pickled_pipeline),
     "field.safetensors": (write_field, use_field),
     "spatial.safetensors": (write_spatial, use_spatial),
+    "muon.safetensors": (write_muon, use_muon),
     "search.checkpoint": (write_search_checkpoint, lambda *where: _search(*where, resume=True)),
     "table-regressor.pickle": (write_table_estimator, use_table_estimator),
 }

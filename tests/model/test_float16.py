@@ -235,7 +235,7 @@ def test_float16_gives_the_caller_true_gradients_of_any_size(device, size):
 
 @pytest.mark.gpu
 def test_float16_gives_pytorch_and_lbfgs_true_gradients():
-    module, expected = Module(regressor("cuda")), exact()
+    module, expected = Module(regressor("cuda")).to("cuda"), exact()
     (
         module(torch.tensor(X, device="cuda")) * torch.tensor(Y, device="cuda") * 1e-12
     ).sum().backward()
