@@ -1,5 +1,7 @@
 """`hl.train` on photographs, and from a model of the user's."""
 
+import json
+import re
 import signal
 import sys
 
@@ -165,7 +167,7 @@ def test_a_users_frozen_layers_stay_and_patience_gets_rows_to_watch(weights, tmp
     assert moved == [False, True] and 1 < len(pipeline.history.val_loss) <= 20
 
 
-def test_a_stopped_run_goes_on_to_the_same_bits(weights, folder, tmp_path, monkeypatch):
+def test_a_stopped_run_goes_on_to_the_same_bits(weights, folder, tmp_path, monkeypatch, capsys):
     options = QUICK | {"model": weights, "epochs": 3}
     expected = hl.train(folder, **options)
 
@@ -180,7 +182,8 @@ def test_a_stopped_run_goes_on_to_the_same_bits(weights, folder, tmp_path, monke
         hl.train(folder, checkpoint=tmp_path / "run", **options)
     assert hl.load(tmp_path / "run", "cpu").classes == CLASSES
     monkeypatch.delattr(FineTuning, "_solve_head")
-    resumed = hl.train(folder, checkpoint=tmp_path / "run", resume=True, **options)
+    resumed = hl.train(folder, checkpoint=tmp_path / "run", resume=True, progress=True, **options)
+    assert re.search(r"Resuming after [1-5] of 6 steps\.", capsys.readouterr().err)
     assert_same_bits(resumed.model.weights(), expected.model.weights())
 
 
@@ -194,11 +197,41 @@ def test_a_head_alone_is_kept_in_its_checkpoint_and_exports(weights, folder, tmp
     assert "centre" in session.get_modelmeta().custom_metadata_map["input"]
 
 
+@pytest.mark.variants("cpu", "cuda")
+@pytest.mark.parametrize("epochs", ["none", "fine-tuning", "from scratch"])
+def test_class_weights_set_the_odds_where_the_images_say_nothing(device, epochs, weights):
+    x, y = X[:1].repeat(40, 0), np.where(np.arange(40) < 10, "rare", "usual")
+    options = {
+        "none": {"model": weights, "effort": 1},
+        "fine-tuning": {"model": weights, "effort": 1, "epochs": 2, "lr": 1e-6},
+        "from scratch": {"model": "mlp:4", "epochs": 100, "lr": 0.1, "batch_size": 40},
+    }[epochs]
+    for class_weight, chance in (("balanced", 0.5), ({"rare": 9}, 0.75)):
+        pipeline = hl.train(
+            (x, y), class_weight=class_weight, validation=(x, y), device=device, **options
+        )
+        assert pipeline.predict_proba(x[:1])[0, 0] == pytest.approx(chance, abs=0.03)
+
+
+def test_a_saved_model_forgets_its_crop_but_its_new_pipeline_reads_as_it_trained(folder, tmp_path):
+    write_checkpoint(tmp_path / "model.safetensors")
+    config = {"input_size": [3, 32, 32], "crop_pct": 0.5, "mean": [0.5] * 3, "std": [0.5] * 3}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"architecture": "resnet18", "pretrained_cfg": config})
+    )
+    hl.pretrained(tmp_path, device="cpu").save(path := tmp_path / "plain.safetensors")
+    trained = hl.train(folder, model=path, validation=folder, device="cpu")
+    trained.save(path)
+    assert hl.load(path, "cpu").evaluate(folder) == trained.validation
+    assert trained.validation["accuracy"] == 1
+
+
 def test_what_cannot_be_fine_tuned_is_refused(weights, folder):
     for data, options, message in (
         (folder, {"model": weights, "effort": 5}, "effort, in fine-tuning"),
         (folder, {"folds": 2}, "--folds is for the ensemble"),
-        (folder, {"class_weight": "balanced"}, "--class-weight is for a table"),
+        (folder, {"class_weight": {"moth": 2}}, "class_weight names 'moth'"),
+        ((X, Y / 3), {"class_weight": "balanced"}, "this is a regression"),
         ((list(X), Y), {"effort": 2}, "this is neither"),
         (folder, {"effort": 2}, "this is neither"),
         ((X[..., :2], Y), {"model": weights}, "have 2 channels"),

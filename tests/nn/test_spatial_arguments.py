@@ -169,6 +169,15 @@ def test_masks_behind_a_channel_gate_are_not_parted_from_their_images():
         hl.train((X, MASKS[:, :2, :2]), model=model)
 
 
+@pytest.mark.parametrize("masks", [MASKS, MASKS[:, None] > 0, MASKS.astype(np.int64) * 100])
+def test_train_takes_masks_as_quantities_only_when_told_to(masks):
+    for model in (None, "mlp:4"):
+        with pytest.raises(hl.InputError, match=r"as a mask's classes are.*--task regression"):
+            hl.train((X, masks), model=model, device="reference")
+    pipeline = hl.train((X, masks), task="regression", model="mlp:4", epochs=1, device="reference")
+    assert pipeline.task == "regression"
+
+
 def test_pytorchs_pools_along_a_length():
     pools = torch.nn.MaxPool1d(3, 2, 1), torch.nn.AvgPool1d(2), torch.nn.AdaptiveAvgPool1d(1)
     for count in (1, 2, 3):

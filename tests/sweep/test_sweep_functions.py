@@ -241,7 +241,7 @@ def test_an_executor_gets_several_models_at_once():
     assert members == hl.sweep(mlp, X, Y, **options).members
 
 
-def test_an_interrupted_sweep_resumes(tmp_path, monkeypatch):
+def test_an_interrupted_sweep_resumes(tmp_path, monkeypatch, capsys):
     def run(quantiles=(0.1, 0.9), **options):
         def build(loss_function):  # the models have other scores
             return with_loss(
@@ -269,7 +269,9 @@ def test_an_interrupted_sweep_resumes(tmp_path, monkeypatch):
     with pytest.raises(hl.InputError, match="objective was different"):
         run((0.9, 0.1), checkpoint=tmp_path, resume=True)
     most = None
-    assert scores(run(checkpoint=tmp_path, resume=True)) == scores(expected) and len(trained) == 12
+    resumed = run(checkpoint=tmp_path, resume=True, progress=True)
+    assert scores(resumed) == scores(expected) and len(trained) == 12
+    assert "Resuming after 7 of 12 models." in capsys.readouterr().err
     for index, model in enumerate(expected.models):
         stored = hl.load(tmp_path / f"member-{index}.safetensors", "reference")
         assert_same_bits(stored.weights(), model.weights())

@@ -301,7 +301,7 @@ def test_the_ensembles_model_trains_on():
 
 
 @pytest.mark.parametrize("options", [{}, {"time": "dice"}])
-def test_a_stopped_search_goes_on_to_the_same_bits(options, tmp_path, monkeypatch):
+def test_a_stopped_search_goes_on_to_the_same_bits(options, tmp_path, monkeypatch, capsys):
     table, path, trained = houses(200), tmp_path / "run", []
     options = QUICK | options | {"threads": 1}
     expected = hl.train(table, **options)
@@ -324,9 +324,10 @@ def test_a_stopped_search_goes_on_to_the_same_bits(options, tmp_path, monkeypatc
     results = []
     while len(results) < 2:  # the second finds it finished
         try:
-            results.append(hl.train(table, checkpoint=path, resume=True, **options))
+            results.append(hl.train(table, checkpoint=path, resume=True, progress=True, **options))
         except KeyboardInterrupt:
             continue
+    assert "Resuming after 3 of " in capsys.readouterr().err
     assert len(trained) == len(set(trained))
     for pipeline in (*results, hl.load(path, "cpu")):
         assert_same_bits(pipeline.model.weights(), expected.model.weights())

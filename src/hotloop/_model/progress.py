@@ -18,6 +18,10 @@ def is_wanted(progress: bool | None) -> bool:
     return checks.flag("progress", progress)
 
 
+def announce_resumption(done: int, total: int, things: str) -> None:
+    print(f"Resuming after {done:,} of {total:,} {things}.", file=sys.stderr)
+
+
 class _Bar:
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled

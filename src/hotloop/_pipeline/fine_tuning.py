@@ -145,7 +145,7 @@ class FineTuning(Training):
         """Returns its scores on the training rows."""
         pipeline, features = self.pipeline, self._features(shows_progress)
         y, classes = pipeline._targets(self.rows), len(pipeline.classes or ())
-        weight, bias = solved_head(features, y, classes)
+        weight, bias = solved_head(features, y, classes, self.weights)
         pipeline.model.set_weights({f"{HEAD}.weight": weight, f"{HEAD}.bias": bias})
         return scores_of(features @ weight.T.astype(features.dtype) + bias, y, None, bool(classes))
 

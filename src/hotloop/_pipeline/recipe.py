@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from hotloop import _checks as checks
 from hotloop._backends.selection import full_name
 from hotloop._data.dataset import Part
@@ -38,12 +40,16 @@ from hotloop._pipeline.training import DEFAULTS_FOR, TableSource, Training
 from hotloop._reading import DIGITS
 from hotloop._sweep.checkpoint import member_headers
 from hotloop._tables import split
+from hotloop._tables.describe.row_roles import NO_CLASSES_TO_WEIGH
 from hotloop._tables.describe.training_table import Roles, TrainingTable
 from hotloop._tables.read.options import Reading
 from hotloop._tables.read.table import number_text
 from hotloop._tables.read.typed import is_categorical
 from hotloop._tables.sources import reading_for, table_to_train_on, tables_to_score
 from hotloop._tables.train.settings import Overrides
+
+_SAMPLED_TARGETS = 1 << 20
+_MOST_CLASSES_OF_MASKS = 64  # a picture of bytes has more values
 
 
 @dataclass(frozen=True)
@@ -93,14 +99,12 @@ class Recipe:
         if self.task is not None:
             checks.choice("task", self.task, TASKS)
         search, effort = self.search or SearchOptions(), None
-        if not may_be_table(data):  # then an effort is for fine-tuning
+        if not (is_table := may_be_table(data)):  # then an effort is for fine-tuning
             search, effort = replace(search, effort=None), search.effort
             search.refuse("this is no table")
-            if self.class_weight is not None:
-                raise InputError("--class-weight is for a table, and this is none")
         if network:
             search.refuse(f"--model names one network, {network.name}")
-        is_asked = bool(search.given) or self.class_weight is not None
+        is_asked = is_table and (bool(search.given) or self.class_weight is not None)
         own_reading = reading_for(data, validation, self.reading)
         if not (found := table_to_train_on(data, own_reading, self.roles, is_asked)):
             return self._on_arrays(recipe, data, network, validation, effort)
@@ -166,6 +170,10 @@ class Recipe:
         classes = _classes(dataset.main, task)
         if is_pair and not (classes or self.as_format_1):
             _refuse_outlying_targets(dataset.main)
+        if not (self.task or self.as_format_1 or isinstance(network, Start)):
+            _refuse_masks(dataset.main)
+        if self.class_weight is not None and not classes:
+            raise InputError(NO_CLASSES_TO_WEIGH)
         kind = self.defaults_for or full_name(self.device).partition(":")[0]
         on_gpu = kind == "cuda"
         shape = None if network else _picture_shape(dataset.main)
@@ -185,6 +193,8 @@ class Recipe:
             training = prepare_from_scratch(
                 *how, network, shape, validation, on_gpu, not self.search
             )
+        if self.class_weight is not None:
+            training.weigh_classes(self.class_weight)
         if self.model is None and len(training.pipeline.model.input_shape) == 3:
             training.marks[DEFAULTS_FOR] = kind
             if not (dataset.holds_pixels or training.model_name == "mlp"):
@@ -271,6 +281,21 @@ def _refuse_outlying_targets(part: Part | Images) -> None:
                 f"y[{row}] is {value}, so far from the other targets that it would outweigh them "
                 f"all. Correct it, or pass missing={value} to leave such rows out, or "
                 f"not_missing={value} if it is right"
+            )
+
+
+def _refuse_masks(part: Part | Images) -> None:
+    """The guess would be a regression, in which class 3 lies between classes 2 and 4."""
+    y = part.targets
+    are_images = isinstance(part, Images) or part.x.ndim > 2
+    if are_images and y.dtype.kind in "biu" and sum(size > 1 for size in y.shape[1:]) > 1:
+        count = len(np.unique(y[:: 1 + y.size // _SAMPLED_TARGETS]))
+        if count <= _MOST_CLASSES_OF_MASKS:
+            raise InputError(
+                f"the targets of shape {y.shape[1:]} are a few whole numbers, as a mask's classes "
+                "are, and train takes one class a row. For a class in each pixel, fit a Model with "
+                'loss="cross_entropy" and outputs of (classes, height, width). If they are '
+                'quantities, add --task regression (task="regression")'
             )
 
 

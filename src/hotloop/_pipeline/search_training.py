@@ -13,7 +13,7 @@ from hotloop._data.dataset import Part
 from hotloop._files import PathLike
 from hotloop._model.arrays import Array
 from hotloop._model.model import borrowed, model_of
-from hotloop._model.progress import CountingBar, is_wanted
+from hotloop._model.progress import CountingBar, announce_resumption, is_wanted
 from hotloop._pipeline.intervals import errors_of
 from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.search_checkpoint import SearchCheckpoint, recipe_of
@@ -99,6 +99,9 @@ class SearchTraining(Training):
             if stored:
                 stored.write_if_due()
 
+        if shows_progress and self.search.outcomes:
+            total = len(self.search.members)  # without those that then train again on all rows
+            announce_resumption(min(len(self.search.outcomes), total), total, "networks")
         with (
             CountingBar("network", shows_progress) as bar,
             borrowed(self.pipeline.model) as learner,

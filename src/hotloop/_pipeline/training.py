@@ -4,6 +4,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from hotloop._model.model import learner_of, snapshot_of
 from hotloop._model.training import ENDLESS_PATIENCE
 from hotloop._pipeline.intervals import errors_of
 from hotloop._pipeline.pipeline import Pipeline
+from hotloop._tables.describe.row_roles import class_weights, with_mean_of_1
 from hotloop._tables.describe.training_table import TrainingTable
 from hotloop._tables.encode.encoder import TableEncoder
 from hotloop._tables.read.table import Indices, Table
@@ -76,6 +78,17 @@ class Training:
     @property
     def _chooses_epoch(self) -> bool:
         return bool(self.held_out) and self.keeps_best_epoch and not self.as_format_1
+
+    def weigh_classes(self, class_weight: Any) -> None:
+        """For rows without weights of their own."""
+        pipeline, classes = self.pipeline, self.pipeline._encoder.classes
+        assert classes
+        y = pipeline._targets(self.rows)
+        totals = np.bincount(y, minlength=len(classes)).astype(float)
+        by_class = class_weights(class_weight, classes, totals)
+        self.weights = with_mean_of_1(by_class[y])
+        if self.held_out:
+            self.held_out_weights = with_mean_of_1(by_class[pipeline._targets(self.held_out)])
 
     def outputs(self, pipeline: Pipeline, rows: slice) -> Array:
         """The model's, for some of `scored`."""

@@ -9,7 +9,7 @@ from hotloop._files import PathLike
 from hotloop._model.checkpoint import checked_resume
 from hotloop._model.fitting import warn_of_short_average
 from hotloop._model.learner import Where
-from hotloop._model.progress import ProgressBar
+from hotloop._model.progress import ProgressBar, announce_resumption
 from hotloop._sweep.checkpoint import Recipe, SweepCheckpoint
 from hotloop._sweep.dispatch import checked_executor, train_remotely
 from hotloop._sweep.members import Member
@@ -51,6 +51,8 @@ def train(
     left = [[member for member in each.members if member.trained is None] for each in subsweeps]
     if not (count := sum(map(len, left))):
         return
+    if show_progress and count < (total := sum(len(each.members) for each in subsweeps)):
+        announce_resumption(total - count, total, "models")
     epochs, finished = configs[0].epochs, 0
     rows = sum(member.split.config.examples.rows for members in left for member in members)
     keep = stored.keep if stored else lambda group: None

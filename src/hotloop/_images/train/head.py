@@ -21,10 +21,13 @@ class Head(NamedTuple):
     bias: Array
 
 
-def solved_head(features: Array, y: Array, classes: int) -> Head:
-    """`y` has class numbers; or without `classes`, a column for each target."""
+def solved_head(features: Array, y: Array, classes: int, weights: Array | None = None) -> Head:
+    """`y` has class numbers; or without `classes`, a column for each target.
 
+    The rows' `weights` follow their classes, and have a mean of 1. They set the calibration.
+    """
     sizes = np.bincount(y, minlength=classes) if classes else np.ones(1)
+    totals = sizes if weights is None else np.bincount(y, weights, classes)
     # A copy would stand in for the row that is left out.
     firsts = np.sort(np.unique(example_hashes(features, y), return_index=True)[1])
     features, y = (features, y) if len(firsts) == len(y) else (features[firsts], y[firsts])
@@ -52,7 +55,7 @@ def solved_head(features: Array, y: Array, classes: int) -> Head:
     penalties = _PENALTIES * (spectrum.sum() / features.shape[1] or 1)
     penalty = min(penalties, key=lambda each: np.square((left_out(each) - wanted) / heights).sum())
     weight = (basis @ (moments / (spectrum + penalty)[:, None])).T
-    scale, bias = _calibration(left_out(penalty), y[tuning], sizes) if classes else (1, usual)
+    scale, bias = _calibration(left_out(penalty), y[tuning], totals) if classes else (1, usual)
     return Head(scale * weight, bias - scale * weight @ mean)
 
 

@@ -13,6 +13,8 @@ from hotloop._tables.encode.column_codes import MEASURED, measured
 from hotloop._tables.read.meaning import Cells
 from hotloop._tables.read.table import Floats, Indices
 
+NO_CLASSES_TO_WEIGH = "class_weight is for classes, and this is a regression"
+
 
 def row_weights(cells: Cells, rows: Indices) -> Floats:
     """Of every row, though only `rows` need one."""
@@ -39,6 +41,16 @@ def row_times(cells: Cells, rows: Indices) -> Floats:
     if len(missing := rows[np.isnan(times[rows])]):
         raise cells.table.fault(cells.column, int(missing[0]), "but each row needs its time")
     return times
+
+
+def with_mean_of_1(weights: Floats) -> Floats | None:
+    """None if all are equal. Only `class_weight` can have made them all zero."""
+    if not weights.any():
+        raise InputError(
+            f"class_weight is 0 for all {len(weights):,} rows on one side of the split between "
+            "training and validation; give their classes a weight above 0"
+        )
+    return weights / weights.mean() if np.ptp(weights) else None
 
 
 def class_weights(given: Any, classes: Classes, totals: Floats) -> Floats:

@@ -178,16 +178,11 @@ class TrainingTable:
         weights = weights / weights.max()
         if class_weight is not None:
             weights *= self.class_weights(class_weight)[self.y[rows]]
-        if not weights.any():
-            raise InputError(
-                f"class_weight is 0 for all {len(rows):,} rows on one side of the split between "
-                "training and validation; give their classes a weight above 0"
-            )
-        return weights / weights.mean() if np.ptp(weights) else None
+        return row_roles.with_mean_of_1(weights)
 
     def class_weights(self, given: Any) -> Floats:
         if not self.classes:
-            raise InputError("class_weight is for classes, and this is a regression")
+            raise InputError(row_roles.NO_CLASSES_TO_WEIGH)
         weights = None if self.weights is None else self.weights[self.rows]
         totals = np.bincount(self.y[self.rows], weights, len(self.classes)).astype(float)
         return row_roles.class_weights(given, self.classes, totals)
