@@ -110,8 +110,14 @@ def computed(
             return x.softmax(-1)
     assert isinstance(operation, op.CrossEntropy)
     weights = others[1] if others[1:] else None
+    ignored: dict[str, Any] = {"ignore_index": op.UNLABELLED} if operation.has_unlabelled else {}
     return functional.cross_entropy(
-        x, others[0].long(), weights, reduction="none", label_smoothing=operation.smoothing
+        x,
+        others[0].long(),
+        weights,
+        **ignored,
+        reduction="none",
+        label_smoothing=operation.smoothing,
     )
 
 

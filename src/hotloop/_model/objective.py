@@ -114,7 +114,8 @@ class Objective:
         checks = {}
         for mode, function in self.functions.items():
             terms = self.outputs(mode).terms if self.built_in_loss else ()
-            labels = [t.operands[1] for t in terms if isinstance(t.operation, op.CrossEntropy)]
+            given = (t.operands[1] for t in terms if isinstance(t.operation, op.CrossEntropy))
+            labels = reachable(given)
             checks[mode] = id_checks(function.inputs, self.roots(mode), exempt=labels)
         return checks
 
@@ -170,7 +171,8 @@ def supervised(
         return Objective(forward, (0, 0, 0), ())
     if built_in and built_in._weighs_rows and forward[False].packing is not None:
         raise InputError(
-            "class_weights are for one output; for several, write the loss as a function"
+            "class_weights and ignore_index are for one output; for several, write the loss as a "
+            "function"
         )
     if both := metrics.keys() & set(_term_names(loss)):
         raise InputError(f"{min(both)!r} names both a metric and a term of the loss")

@@ -56,8 +56,9 @@ def _score(summands: Sequence[Summand], totals: Any, rows: int, steps: int) -> f
     divisors = {"weight": float(totals[WEIGHT_SUM]), "rows": rows, "steps": steps, None: 1}
     score = 0.0
     for slot, factor, divisor in summands:
-        if factor and divisors[divisor]:  # a pass without weight has a loss of zero
-            score += float(totals[slot]) / (divisors[divisor] / factor)
+        by = float(totals[divisor]) if isinstance(divisor, int) else divisors[divisor]
+        if factor and by:  # a pass without weight has a loss of zero
+            score += float(totals[slot]) / (by / factor)
     return score
 
 

@@ -101,6 +101,8 @@ def describe_loss(loss: Comparison) -> dict[str, Any]:
         field.name: getattr(loss.built_in, field.name)
         for field in dataclasses.fields(loss.built_in)
     }
+    if options.get("ignore_index", 0) is None:
+        del options["ignore_index"]  # checkpoints of format 1 hold a digest of this without it
     return {"type": type(loss.built_in).__name__, **options}
 
 

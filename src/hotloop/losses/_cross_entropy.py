@@ -8,6 +8,7 @@ from hotloop import _checks as checks
 from hotloop import nn
 from hotloop._errors import InputError
 from hotloop.losses._loss import ClassifierLoss, TargetRule
+from hotloop.nn._functions import checked_ignore_index
 
 _BLOCK_LABELS = 1 << 22
 
@@ -25,11 +26,13 @@ class CrossEntropy(ClassifierLoss):
 
     Smoothing and class weights are as in PyTorch: the mean divides by the labels' total weight.
     Logits of (C, H, W) or (C, L) take a label for each pixel, in rows of (H, W) or (L,).
+    Labels of `ignore_index` count for nothing, in the loss and in the accuracy.
     """
 
     _: KW_ONLY
     label_smoothing: float = 0.0
     class_weights: ArrayLike | None = None
+    ignore_index: int | None = None
 
     _name = "cross_entropy"
     _target_rule = TargetRule(
@@ -46,6 +49,8 @@ class CrossEntropy(ClassifierLoss):
             if not any(weights):
                 raise InputError("class_weights are all zero")
             checks.assign(self, class_weights=weights)
+        if self.ignore_index is not None:
+            checks.assign(self, ignore_index=checked_ignore_index(self.ignore_index))
 
     def _target_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
         return output_shape[1:] or (1,)
@@ -53,32 +58,49 @@ class CrossEntropy(ClassifierLoss):
     def _class_count(self, output_shape: tuple[int, ...]) -> int:
         return output_shape[0]
 
+    def _check_targets(self, name: str, targets: NDArray[Any], outputs: int) -> None:
+        if self.ignore_index is not None:
+            targets = np.where(targets == self.ignore_index, 0, targets)
+        super()._check_targets(name, targets, outputs)
+
     @property
     def _weighs_rows(self) -> bool:
-        return self.class_weights is not None
+        return self.class_weights is not None or self.ignore_index is not None
+
+    def _label_weights(self, labels: NDArray[Any]) -> NDArray[Any]:
+        counts = np.ones(labels.shape, bool)
+        if self.ignore_index is not None:
+            counts = labels != self.ignore_index
+        if self.class_weights is None:
+            return counts
+        return np.asarray(counts * np.take(self.class_weights, (counts * labels).astype(np.intp)))
 
     def _mean_weights(self, targets: NDArray[Any]) -> NDArray[Any] | float:
-        if self.class_weights is None:
+        if not self._weighs_rows:
             return 1.0
         # The mean over a row's pixels. In blocks, since an index takes eight times a mask's memory.
         blocks = np.array_split(targets, 1 + targets.size // _BLOCK_LABELS)
-        weights = (np.take(self.class_weights, block.astype(np.intp)) for block in blocks)
-        return np.concatenate([each.mean(axis=1, keepdims=True) for each in weights])
+        return np.concatenate([self._label_weights(b).mean(axis=1, keepdims=True) for b in blocks])
 
     def forward(self, output: Any, y: Any) -> Any:
         losses = self._term(output, y)
-        if self.class_weights is None:
+        if not self._weighs_rows:
             return losses
         # Any positions become an image's, whose sum over the classes runs along its stored rows.
         sides = (-1, np.shape(output)[-1]) if np.ndim(output) > 2 else ()
         labels = np.reshape(y, (np.shape(output)[0], 1, *sides))
-        weights = np.reshape(self.class_weights, (-1, *[1] * len(sides)))
-        chosen = (labels == np.arange(weights.size).reshape(weights.shape)) * weights
-        return losses / chosen.sum(axis=1, keepdims=True).mean()
+        classes = np.arange(np.shape(output)[1]).reshape(-1, *[1] * len(sides))
+        chosen = (labels == classes) * self._label_weights(classes).astype(float)
+        mean_weight = chosen.sum(axis=1, keepdims=True).mean()
+        return losses / np.where(mean_weight > 0, mean_weight, 1)
 
     def _term(self, output: Any, y: Any) -> Any:
         return nn.cross_entropy(
-            output, y, label_smoothing=self.label_smoothing, class_weights=self.class_weights
+            output,
+            y,
+            label_smoothing=self.label_smoothing,
+            class_weights=self.class_weights,
+            ignore_index=self.ignore_index,
         )
 
     def _probabilities(self, logits: NDArray[Any]) -> NDArray[Any]:
@@ -92,6 +114,7 @@ class CrossEntropy(ClassifierLoss):
     ) -> NDArray[Any]:
         classes = probabilities.shape[1]
         weights = np.ones(classes) if self.class_weights is None else np.array(self.class_weights)
-        chosen = weights * (np.arange(classes) == targets)
+        counts = targets != self.ignore_index
+        chosen = weights * (np.arange(classes) == targets) * counts
         wanted = (1 - self.label_smoothing) * chosen + self.label_smoothing / classes * weights
-        return np.where(wanted == 0, 0, -wanted / probabilities / chosen.sum())
+        return np.where(wanted * counts == 0, 0, -wanted / probabilities / chosen.sum())

@@ -133,20 +133,35 @@ def one_hot(labels: Node, count: int) -> Node:
 
 @_on_tensors
 def cross_entropy(
-    logits: Node, labels: Any, *, label_smoothing: float = 0.0, class_weights: Any = None
+    logits: Node,
+    labels: Any,
+    *,
+    label_smoothing: float = 0.0,
+    class_weights: Any = None,
+    ignore_index: int | None = None,
 ) -> Node:
     """-log(softmax(logits)[label]) for each label, as PyTorch's with reduction="none".
 
     The classes are axis 1, so logits of (rows, C, H, W) take labels of (rows, H, W). Given the
-    softmax of flat rows, it starts from that one's logits.
+    softmax of flat rows, it starts from that one's logits. A label of `ignore_index` gives 0.
     """
     ids = _node(labels)
     if ids.shape[1:] == (1, *logits.shape[2:]):
         ids = build.reshape(ids, (ids.shape[0], *ids.shape[2:]))
-    ids = build.checked_index(ids, (*logits.shape, 1, 1)[1] or 1)
+    classes = (*logits.shape, 1, 1)[1] or 1
     weights = [] if class_weights is None else [_node(class_weights)]
     smoothing = checks.number("label_smoothing", label_smoothing, 0, 1)
-    return new_node(op.CrossEntropy(smoothing), [logits, ids, *weights])
+    if ignore_index is None:
+        ids = build.checked_index(ids, classes)
+    else:
+        is_ignored = build.mapped("equal", ids, checked_ignore_index(ignore_index))
+        ids = build.checked_index(build.mapped("where", is_ignored, 0, ids), classes)
+        ids = build.mapped("where", is_ignored, op.UNLABELLED, ids)
+    return new_node(op.CrossEntropy(smoothing, ignore_index is not None), [logits, ids, *weights])
+
+
+def checked_ignore_index(value: Any) -> int:
+    return checks.integer("ignore_index", value, -MOST_FEATURES, MOST_FEATURES)
 
 
 @_on_tensors

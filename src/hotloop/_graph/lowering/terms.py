@@ -16,7 +16,7 @@ from hotloop._graph.lowering.layouts import Layout
 from hotloop._graph.lowering.lowering import Lowering
 from hotloop._graph.ops import MOST_TOTALS
 from hotloop._graph.traced import operations as op
-from hotloop._graph.traced.building import number_in
+from hotloop._graph.traced.building import in_steps, number_in
 from hotloop._graph.traced.evaluation import mixes_rows
 from hotloop._graph.traced.nodes import Node, reachable
 from hotloop._graph.values import Tensor
@@ -33,11 +33,14 @@ class Part(NamedTuple):
 
 
 class Summand(NamedTuple):
-    """`factor` times a pass's total, divided by its weight, its rows, its steps or nothing."""
+    """`factor` times a pass's total, divided by its weight, its rows, its steps or nothing.
+
+    A divisor that is a number names the slot of another total.
+    """
 
     slot: int
     factor: float
-    divisor: Literal["weight", "rows", "steps"] | None
+    divisor: Literal["weight", "rows", "steps"] | int | None
 
 
 def parts_of(node: Node) -> list[Part]:
@@ -68,6 +71,13 @@ def _inside(part: Part, room: int) -> list[Part] | None:
         if not (averages and mixes_rows(node) and is_mean):
             factor *= node.size / x.size if averages else 1
             return [Part(x, factor, is_mean or (averages and mixes_rows(node)))]
+    if isinstance(operation, op.CrossEntropy) and operation.has_unlabelled and operation.smoothing:
+        # The kernels give no loss to a label that is no class, but only without smoothing.
+        plain, uniform = (Node(op.CrossEntropy(each, True), *operands) for each in (0.0, 1.0))
+        return [
+            Part(plain, factor * (1 - operation.smoothing), is_mean),
+            Part(in_steps(uniform), factor * operation.smoothing, is_mean),
+        ]
     if not isinstance(operation, op.Map):
         return None
     if scaled := _without_factor(node):
@@ -143,7 +153,10 @@ class Totals:
             lowering.lower(node.operands)
             logits, labels = lowering.image(node.operands[0]), lowering.flat(node.operands[1])
             class_weights = lowering.parameter(node.operands[2]) if node.operands[2:] else None
-            self.hits.append(Summand(self._slot(), 1 / node.size, "rows"))
+            if node.operation.has_unlabelled:
+                self.hits.append(Summand(self._slot(), 1, self._count_labelled(labels)))
+            else:
+                self.hits.append(Summand(self._slot(), 1 / node.size, "rows"))
             options = class_weights, node.operation.smoothing, slot, self.hits[-1].slot, factor
             lowering.ops.append(ops.CrossEntropy(logits, labels, self._weighted(), *options))
             return Summand(slot, factor, "weight")
@@ -155,6 +168,12 @@ class Totals:
         if not node.has_batch:
             return Summand(slot, factor, "steps")
         return Summand(slot, factor, ("weight" if trains else "rows") if is_mean else None)
+
+    def _count_labelled(self, labels: Tensor) -> int:
+        """Returns the count's slot."""
+        formula, slot = trace(lambda label: label > op.UNLABELLED, 1), self._slot()
+        self._lowering.ops.append(ops.PointwiseLoss(formula, (labels,), labels.extent, slot, False))
+        return slot
 
     def check(self, indices: Sequence[Node]) -> Iterator[int]:
         """For each `Index`, a slot that is NaN after a bad one. That also stops the update."""

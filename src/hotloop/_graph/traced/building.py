@@ -292,5 +292,7 @@ def in_steps(node: Node) -> Node:
         wanted = mapped("multiply", wanted, in_shape(weights, numbers.shape))
     # A class that is ruled out by a logit of minus infinity adds nothing.
     logs = mapped("where", wanted, log_softmax(logits, 1), 0)
-    total = reduce("sum", mapped("multiply", wanted, logs), 1)
-    return mapped("negate", in_shape(total, node.shape))
+    total = in_shape(reduce("sum", mapped("multiply", wanted, logs), 1), node.shape)
+    if node.operation.has_unlabelled:
+        total = mapped("where", mapped("equal", node.operands[1], op.UNLABELLED), 0, total)
+    return mapped("negate", total)

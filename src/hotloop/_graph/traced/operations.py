@@ -19,6 +19,8 @@ from hotloop._graph.traced.operands import require_count, size_of_axis, stored_s
 from hotloop._graph.values import FrozenArray
 from hotloop._graph.window import Window, pair, slide
 
+UNLABELLED = -1
+
 
 @dataclass(frozen=True)
 class Input(Operation):
@@ -395,10 +397,12 @@ class Softmax(Operation):
 class CrossEntropy(Operation):
     """For each label, of (logits, labels) and perhaps constant class weights.
 
-    The classes are axis 1 of the logits. The labels have all the other axes.
+    The classes are axis 1 of the logits. The labels have all the other axes. If it
+    `has_unlabelled` ones, those are UNLABELLED, and have no loss and no part in the accuracy.
     """
 
     smoothing: float
+    has_unlabelled: bool = False
 
     def result_shape(self, *operands: Node) -> Shape:
         require_count(self, operands, 2, 3)
