@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -150,7 +151,39 @@ def _max_pool(x: Any, kernel: int, stride: int, padding: int) -> Any:
         return _reduce_windows(x, -np.inf, jax.lax.max, kernel, stride, padding)
     # The gradient of a plain reduction fuses with its neighbours, and that of windows scatters.
     tiles = x.reshape(rows, height // kernel, kernel, width // kernel, kernel, channels)
+    return _max_of_tiles(tiles, kernel)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _max_of_tiles(tiles: Any, kernel: int) -> Any:
+    """Its gradient goes by the winners' indices, as PyTorch's does.
+
+    JAX's own finds them by `tiles == maximum`. XLA computes a normalisation before it again for
+    that, with other FMAs, so some windows have no equal value and lose their gradient.
+    """
     return tiles.max((2, 4))
+
+
+def _tap_indices(kernel: int) -> Any:
+    return jnp.arange(kernel**2, dtype=np.min_scalar_type(kernel**2)).reshape(kernel, 1, kernel, 1)
+
+
+def _max_and_winners(tiles: Any, kernel: int) -> Any:
+    def better(a: Any, b: Any) -> tuple[Any, Any]:
+        wins = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return jnp.where(wins, a[0], b[0]), jnp.where(wins, a[1], b[1])
+
+    taps = jnp.broadcast_to(_tap_indices(kernel), tiles.shape)
+    identities = np.array(-np.inf, tiles.dtype), np.array(0, taps.dtype)
+    return jax.lax.reduce((tiles, taps), identities, better, (2, 4))
+
+
+def _to_winners(kernel: int, winners: Any, grad: Any) -> tuple[Any]:
+    is_winner = winners[:, :, None, :, None] == _tap_indices(kernel)
+    return (jnp.where(is_winner, grad[:, :, None, :, None], 0),)
+
+
+_max_of_tiles.defvjp(_max_and_winners, _to_winners)
 
 
 def _reduce_windows(

@@ -67,8 +67,7 @@ SEGMENTING = dataclasses.replace(
         (2, 6, 8),
         (
             *(layers.Conv(8, 3, padding=1), layers.GroupNorm(2)),
-            # Compiled by JAX 0.10, a max pool by `reshape` gets a wrong gradient after this norm.
-            layers.Skip((layers.AvgPool(2, 2), layers.Conv(8, 1, groups=4), layers.UpConv(3))),
+            layers.Skip((layers.MaxPool(2, 2), layers.Conv(8, 1, groups=4), layers.UpConv(3))),
             layers.Conv(4, 1),
         ),
     ),
