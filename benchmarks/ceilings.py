@@ -44,6 +44,7 @@ def measure(device: str) -> Ceilings:
     if device == "cuda":
         matrix = torch.randn(8192, 8192, device=device)
         rates = {"tf32": matmul_rate(matrix), "bfloat16": matmul_rate(matrix.bfloat16())}
+        rates["float16"] = matmul_rate(matrix.half())
     else:  # the two ship different BLAS libraries, and each is the faster on some processors
         matrix = torch.randn(2048, 2048)
         rates = {"float32": max(matmul_rate(matrix), matmul_rate(matrix.numpy()))}

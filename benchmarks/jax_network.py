@@ -84,11 +84,13 @@ class _Pass:
 
     def _layer(self, placed: Placed, x: Any) -> Any:
         def parameter(kind: str) -> Any:
-            return self.parameters[f"{placed.name}.{kind}"].astype(x.dtype)
+            value = self.parameters[f"{placed.name}.{kind}"].astype(x.dtype)
+            return jax.lax.stop_gradient(value) if placed.is_frozen else value
 
         match placed.layer:
-            case layers.Dense():
-                return x @ parameter("weight") + parameter("bias")
+            case layers.Dense(bias=bias):
+                y = x @ parameter("weight")
+                return y + parameter("bias") if bias else y
             case layers.Conv(stride=stride, padding=padding, bias=bias, groups=groups):
                 y = jax.lax.conv_general_dilated(
                     x,
@@ -141,7 +143,7 @@ class _Pass:
         for kind, value in (("mean", mean), ("var", variance * (count / (count - 1)))):
             running = f"{name}.running_{kind}"
             self.state[running] = (1 - _MOMENTUM) * self.state[running] + _MOMENTUM * value
-        scale = self.parameters[f"{name}.weight"] * jax.lax.rsqrt(variance + _EPSILON)
+        scale = self.parameters.get(f"{name}.weight", 1) * jax.lax.rsqrt(variance + _EPSILON)
         return ((wide - mean) * scale + self.parameters[f"{name}.bias"]).astype(x.dtype)
 
 

@@ -15,6 +15,7 @@ ACTIVATIONS = ("tanh", "sigmoid", "silu", "gelu", "softplus", "snake")
 @dataclass(frozen=True)
 class Dense:
     units: int
+    bias: bool = True
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Conv:
     padding: int = 0
     bias: bool = True
     groups: int = 1
+    frozen: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class GlobalAvgPool:
 @dataclass(frozen=True)
 class BatchNorm:
     """With PyTorch's defaults."""
+
+    scale: bool = True
 
 
 @dataclass(frozen=True)
@@ -171,6 +175,8 @@ class Placed:
     def parameter_shapes(self) -> dict[str, Shape]:
         inputs = self.input_shape[0]
         match self.layer:
+            case Dense(units, bias=False):
+                return {"weight": (units, inputs)}
             case Dense(units):
                 return {"weight": (units, inputs), "bias": (units,)}
             case Conv(channels, kernel, bias=bias, groups=groups):
@@ -178,9 +184,15 @@ class Placed:
                 return weight | {"bias": (channels,)} if bias else weight
             case UpConv(channels):
                 return {"weight": (inputs, channels, 2, 2), "bias": (channels,)}
+            case BatchNorm(scale=False):
+                return {"bias": (inputs,)}
             case BatchNorm() | GroupNorm() | LayerNorm():
                 return {"weight": (inputs,), "bias": (inputs,)}
         return {}
+
+    @property
+    def is_frozen(self) -> bool:
+        return isinstance(self.layer, Conv) and self.layer.frozen
 
     @property
     def fan_in(self) -> int:

@@ -92,6 +92,14 @@ def _separable(before: int, channels: int, stride: int = 1) -> Layers:
     return depthwise, BatchNorm(), ReLU(), *_normalized(channels, 1), ReLU()
 
 
+def _speedrun_group(channels: int) -> Layers:
+    convolution, rest = (
+        Conv(channels, 3, padding=1, bias=False),
+        (BatchNorm(False), Activation("silu")),
+    )
+    return convolution, _POOL, *rest, convolution, *rest
+
+
 _POOL = MaxPool(2, 2)
 
 LENET = Network(
@@ -128,6 +136,15 @@ RESNET9 = Network(
         *(*_blocks(256), _POOL),
         *(*_blocks(512), _POOL, Residual(_blocks(512, 512))),
         *(MaxPool(4, 4), Flatten(), Dense(10)),
+    ),
+)
+# hiverge's, as it is for all but the first steps of its run.
+SPEEDRUN = Network(
+    (3, 32, 32),
+    (
+        *(Conv(24, 2, frozen=True), Activation("gelu")),
+        *(*_speedrun_group(64), *_speedrun_group(256), *_speedrun_group(256)),
+        *(MaxPool(3, 3), Flatten(), Dense(10, bias=False)),
     ),
 )
 VGG16 = Network(

@@ -46,10 +46,11 @@ def sequential(sequence: list[Placed]) -> torch.nn.Sequential:
 def _module(placed: Placed, shares_input: bool) -> torch.nn.Module:
     inputs = placed.input_shape[0]
     match placed.layer:
-        case layers.Dense(units):
-            return torch.nn.Linear(inputs, units)
+        case layers.Dense(units, bias):
+            return torch.nn.Linear(inputs, units, bias)
         case layers.Conv(channels, kernel, stride, padding, bias, groups):
-            return torch.nn.Conv2d(inputs, channels, kernel, stride, padding, 1, groups, bias)
+            module = torch.nn.Conv2d(inputs, channels, kernel, stride, padding, 1, groups, bias)
+            return module.requires_grad_(not placed.is_frozen)
         case layers.UpConv(channels):
             return torch.nn.ConvTranspose2d(inputs, channels, 2, 2)
         case layers.GroupNorm(groups):
@@ -62,11 +63,14 @@ def _module(placed: Placed, shares_input: bool) -> torch.nn.Module:
             return torch.nn.AvgPool2d(kernel, stride)
         case layers.GlobalAvgPool():
             return torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
-        case layers.BatchNorm():
+        case layers.BatchNorm(scale):
             norm = (torch.nn.BatchNorm2d if placed.input_shape[1:] else torch.nn.BatchNorm1d)(
                 inputs
             )
             norm.num_batches_tracked = None  # unused with a momentum, but a kernel to count
+            if not scale:
+                del norm.weight
+                norm.register_buffer("weight", torch.ones(inputs), persistent=False)
             return norm
         case layers.LayerNorm():
             return torch.nn.LayerNorm(inputs)

@@ -65,7 +65,7 @@ def prepare(workload: Workload, device: str, form: str) -> Runner:
 
 
 def build_model(workload: Workload, device: str, plan: str) -> hl.Model:
-    return hl.Model(
+    model = hl.Model(
         [_layer(layer) for layer in workload.network.layers],
         workload.network.input_shape,
         loss=_quantile if workload.loss == "quantile" else workload.loss,
@@ -74,6 +74,8 @@ def build_model(workload: Workload, device: str, plan: str) -> hl.Model:
         precision=workload.precision,
         plan=plan,
     )
+    frozen = [f"{placed.name}.*" for placed in workload.layers if placed.is_frozen]
+    return model.freeze(*frozen) if frozen else model
 
 
 def gpu_target() -> tuple[Limits, int]:
@@ -113,8 +115,8 @@ class _Skip(hl.nn.Module):
 
 def _layer(layer: layers.Layer) -> Callable[[Any], Any]:
     match layer:
-        case layers.Dense(units):
-            return hl.nn.Dense(units)
+        case layers.Dense(units, bias):
+            return hl.nn.Dense(units, bias=bias)
         case layers.Conv(channels, kernel, stride, padding, bias, groups):
             return hl.nn.Conv2d(
                 channels, kernel, stride=stride, padding=padding, groups=groups, bias=bias
@@ -131,8 +133,8 @@ def _layer(layer: layers.Layer) -> Callable[[Any], Any]:
             return hl.nn.AvgPool2d(kernel, stride=stride)
         case layers.GlobalAvgPool():
             return hl.nn.GlobalAvgPool2d()
-        case layers.BatchNorm():
-            return hl.nn.BatchNorm()
+        case layers.BatchNorm(scale):
+            return hl.nn.BatchNorm(scale=scale)
         case layers.LayerNorm():
             return hl.nn.LayerNorm()
         case layers.Activation(name):

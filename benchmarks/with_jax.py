@@ -51,7 +51,7 @@ def loss_and_state(workload: Workload, parameters: Any, state: Any, x: Any, y: A
 
 
 def _dtype(workload: Workload) -> Any:
-    return jnp.bfloat16 if workload.precision == "bfloat16" else jnp.float32
+    return {"bfloat16": jnp.bfloat16, "float16": jnp.float16}.get(workload.precision, jnp.float32)
 
 
 def _descend(parameters: Any, directions: Any, rate: Any) -> Any:

@@ -68,7 +68,9 @@ def _capture(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
 
 
 def _dtype(workload: Workload) -> torch.dtype:
-    return torch.bfloat16 if workload.precision == "bfloat16" else torch.float32
+    """float16 gets no loss scale, which would only slow it down."""
+    halves = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+    return halves.get(workload.precision, torch.float32)
 
 
 def _training_step(
@@ -92,7 +94,8 @@ def _training_step(
         )
     else:
         network = build_network(workload, device)
-        loss, parameters = loss_of(network, workload, device), list(network.parameters())
+        loss = loss_of(network, workload, device)
+        parameters = [each for each in network.parameters() if each.requires_grad]
         update = optimizer_for(workload, parameters, not is_compiled, is_graphed).step
     if device == "cuda" and workload.is_convolutional:
         # cuDNN remembers its choice for each shape, so the others need not wait for the compiler.
@@ -144,12 +147,12 @@ def build_network(workload: Workload, device: str) -> torch.nn.Module:
 def loss_of(
     network: torch.nn.Module, workload: Workload, device: str
 ) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    criterion, is_bfloat16 = _LOSSES[workload.loss], workload.precision == "bfloat16"
-    if not is_bfloat16:  # an autocast that is off still takes microseconds
+    criterion, dtype = _LOSSES[workload.loss], _dtype(workload)
+    if dtype == torch.float32:  # an autocast that is off still takes microseconds
         return lambda x, y: criterion(network(x), y)
 
     def loss(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(device, torch.bfloat16, cache_enabled=False):
+        with torch.autocast(device, dtype, cache_enabled=False):
             output = network(x)
         return criterion(output.float(), y)
 

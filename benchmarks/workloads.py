@@ -60,13 +60,16 @@ class Workload:
 
     @property
     def has_other_formulas(self) -> bool:
-        return any(isinstance(layer, Activation) for layer in self.network.layers)
+        has_some = any(isinstance(layer, Activation) for layer in self.network.layers)
+        return has_some and not self.is_convolutional
 
     @property
     def flops(self) -> int:
-        """Of a step. Training has three matmuls a layer, but no input gradient for the first."""
-        sizes = [each.fan_in * math.prod(each.output_shape) for each in self.layers if each.fan_in]
-        multiplies = sum(sizes) if self.task == "inference" else 3 * sum(sizes) - sizes[0]
+        """Of a step. A trained layer has three matmuls, but the first has no input gradient."""
+        sizes = {each: each.fan_in * math.prod(each.output_shape) for each in self.layers}
+        trained = [size for each, size in sizes.items() if size and not each.is_frozen]
+        multiplies = sum(sizes.values())
+        multiplies += 0 if self.task == "inference" else 2 * sum(trained) - trained[0]
         return 2 * self.members * self.batch_size * multiplies
 
     @property
@@ -142,6 +145,15 @@ _TUNED_FOR = [
     Workload("cifar", networks.CIFAR, "cross_entropy", 100, "tf32"),
     Workload("vgg", networks.VGG, "cross_entropy", 512, "bfloat16", largest_cpu_batch=64),
     Workload("resnet9", networks.RESNET9, "cross_entropy", 512, "bfloat16", gpu_only=True),
+    Workload(
+        "speedrun",
+        networks.SPEEDRUN,
+        "cross_entropy",
+        1536,
+        "float16",
+        gpu_only=True,
+        optimizer="sgd",
+    ),
     Workload("vgg16", networks.VGG16, "cross_entropy", 32, "bfloat16", gpu_only=True),
     Workload("resnet18", networks.RESNET18, "cross_entropy", 64, "bfloat16", gpu_only=True),
     Workload("unet", networks.UNET, "cross_entropy", 32, "bfloat16", gpu_only=True),

@@ -23,6 +23,7 @@ from support import joined
 
 import hotloop as hl
 from hotloop import losses, nn, optim
+from hotloop._images.train.speedrun import Speedrun
 from hotloop._model.pacing import Pacer
 from hotloop._tables.train import search
 
@@ -395,6 +396,20 @@ def use_muon(path, device):
     return "float64", {"loss": model.fit(ROWS, ROWS[:, :2], epochs=2, batch_size=6).loss}
 
 
+PATTERNS = (np.arange(12 * 64).reshape(12, 1, 8, 8) ** 2 % 251).astype(np.uint8)
+
+
+def write_speedrun(path):
+    options = {"device": "cpu", "precision": "float64", "validation": 0, "augment": []}
+    pipeline = hl.train((PATTERNS, np.arange(12) % 3), model=Speedrun((2,), steps=3), **options)
+    pipeline.views = hl.Views(below=0.99)
+    pipeline.save(path)
+
+
+def use_speedrun(path, device):
+    return "float64", {"probabilities": hl.load(path, device).predict_proba(PATTERNS[:3])}
+
+
 def write_pickled_model(path):
     model = hl.Model([nn.Dense(2), np.sin], 3, device="cpu", precision="float64")
     model.fit(ROWS, ROWS[:, :2], epochs=1, batch_size=6)
@@ -437,6 +452,7 @@ FILES = IN_FORMAT_1 | {
     "field.safetensors": (write_field, use_field),
     "spatial.safetensors": (write_spatial, use_spatial),
     "muon.safetensors": (write_muon, use_muon),
+    "speedrun.safetensors": (write_speedrun, use_speedrun),
     "search.checkpoint": (write_search_checkpoint, lambda *where: _search(*where, resume=True)),
     "table-regressor.pickle": (write_table_estimator, use_table_estimator),
 }

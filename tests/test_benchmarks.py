@@ -354,7 +354,7 @@ def pytorch_step(workload):
     network.load_state_dict({n: torch.from_numpy(w) for n, w in weights.items()}, strict=False)
     loss = with_torch.loss_of(network, workload, "cpu")(*map(torch.from_numpy, batch))
     loss.backward()
-    gradients = {name: parameter.grad.numpy() for name, parameter in parameters.items()}
+    gradients = {name: each.grad.numpy() for name, each in parameters.items() if each.requires_grad}
     return weights, batch, (loss.item(), gradients, dict(network.named_buffers()))
 
 
@@ -381,6 +381,22 @@ def jax(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     pytest.importorskip("optax", reason="needs the benchmark's dependency group")
     return pytest.importorskip("jax")
+
+
+def test_the_speedrun_has_the_same_frozen_layer_for_all(jax):
+    from benchmarks.jax_network import channels_last, initial_state, parameters_from
+    from benchmarks.with_jax import loss_and_state
+
+    workload = dataclasses.replace(workloads("cuda")["speedrun"], batch_size=3, precision="float32")
+    weights, (x, y), (loss, gradients, _) = pytorch_step(workload)
+    model, network = with_hotloop.build_model(workload, "reference", "auto"), workload.network
+    model.set_weights(weights)
+    assert model.train_step(x, y) == pytest.approx(loss, rel=1e-5)
+    assert model.gradients().keys() == gradients.keys() == weights.keys() - {"0.weight", "0.bias"}
+    step = jax.value_and_grad(lambda *given: loss_and_state(workload, *given)[0])
+    given = parameters_from(network, weights), initial_state(network), channels_last(x), y
+    actual_loss, actual = jax.jit(step)(*given)
+    assert float(actual_loss) == pytest.approx(loss, rel=1e-5) and not actual["0.weight"].any()
 
 
 @same_networks

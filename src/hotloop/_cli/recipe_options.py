@@ -31,10 +31,11 @@ Model = Annotated[
     str | None,
     typer.Option(
         metavar="NAME|FILE",
-        help="mlp (256, 128), widths as in mlp:64,64,64, lenet, cifar, vgg, resnet9, or a .toml "
-        "file of layers; or to fine-tune, resnet18, resnet34, resnet50 or a saved model. Default: "
-        "an ensemble for tables, a pretrained ResNet for photographs, a convolutional network for "
-        "small images, and else mlp. A sweep trains single networks from scratch.",
+        help="mlp (256, 128), widths as in mlp:64,64,64, lenet, cifar, vgg, resnet9, speedrun, "
+        "or a .toml file of layers; or to fine-tune, resnet18, resnet34, resnet50 or a saved "
+        "model. Default: an ensemble for tables, a pretrained ResNet for photographs, a "
+        "convolutional network for small images, and else mlp. A sweep trains single networks "
+        "from scratch.",
     ),
 ]
 ImageSize = Annotated[

@@ -47,6 +47,8 @@ def evaluate(engine: Engine, x: Any, y: Any, views: Any) -> dict[str, float]:
     network, views = engine.network, checked_views(views, engine.network)
     inputs = examples.checked_inputs(engine, [("x", x)], is_for_training=True)
     outputs = _averaged(engine, inputs, views).astype(np.float64)
+    if engine.backend.scales_loss and not np.isfinite(outputs).all():  # `half_range` says why
+        return dict.fromkeys(inference.evaluate(engine, x, y), math.nan)
     arrays.require_finite("the model's output", outputs)
     last: Any = np.positive
     if network.gives_probabilities:  # its loss starts from the logits

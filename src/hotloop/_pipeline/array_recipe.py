@@ -44,7 +44,7 @@ def prepare_from_scratch(
     """
     if named and named.takes_ids and isinstance(dataset.main, Images):
         raise lacks_ids(named, "image files are scaled")
-    whole, format = _training_rows(dataset.main, named, recipe)
+    whole, format = training_rows(dataset.main, named, recipe)
     architecture, usual = named or preset("mlp"), USUAL
     shape = None if recipe.as_format_1 else picture_shape
     shape = whole.x.shape[1:] if dataset.holds_pixels else shape
@@ -93,7 +93,7 @@ def prepare_from_scratch(
     )
 
 
-def _training_rows(
+def training_rows(
     part: Part | Images, architecture: Architecture | None, recipe: NetworkRecipe
 ) -> tuple[Part, PixelFormat | None]:
     if not isinstance(part, Images):

@@ -12,10 +12,12 @@ from hotloop._exchange.onnx_file import OnnxFile
 from hotloop._files import PathLike
 from hotloop._images.read.pixel_format import WHITE
 from hotloop._model.snapshot import Snapshot
+from hotloop._model.views import Views
 from hotloop._pipeline.encoder import ArrayEncoder
 from hotloop._pipeline.export_columns import column_inputs, encoded_columns
 from hotloop._pipeline.export_metadata import metadata_of
 from hotloop._pipeline.export_steps import InFloat64
+from hotloop._pipeline.export_views import averaged
 from hotloop._tables.encode.encoder import TableEncoder
 
 RAW_NEEDS_A_TABLE = (
@@ -30,6 +32,7 @@ def write_onnx(
     encoder: ArrayEncoder,
     table: TableEncoder | None,
     raw: bool = False,
+    views: Views | None = None,
 ) -> None:
     """With `raw`, the file takes the table's own columns."""
     if checks.flag("raw", raw) and table is None:
@@ -44,7 +47,12 @@ def write_onnx(
     else:
         inputs, x = None, file.input("input", (None, *shape), encoder.exported_input_type)
     x = _encoded(InFloat64(file, shape), x, encoder, None if raw else table)
-    (y,) = to_onnx.call(file, network.forward[False], state.learned.weights, [x])
+    weights = state.learned.weights
+
+    def call(rows: str) -> str:
+        return to_onnx.call(file, network.forward[False], weights, [rows])[0]
+
+    y = averaged(file, x, views, network, call) if views else call(x)
     if scaling:
         y = InFloat64(file, outputs).restored(y, scaling.mean, scaling.std)
         y = file.cast(y, exported_type(scaling))

@@ -20,10 +20,19 @@ from hotloop._model import arrays, model_file
 from hotloop._model.arrays import Array
 from hotloop._model.inference import regression_scores
 from hotloop._model.learner import Where
-from hotloop._model.model import Model, classified, model_of, real_of, snapshot_of, where_of
+from hotloop._model.model import (
+    Model,
+    classified,
+    learner_of,
+    model_of,
+    real_of,
+    snapshot_of,
+    where_of,
+)
 from hotloop._model.model_file import Contents
 from hotloop._model.overwriting import check_onnx_target
 from hotloop._model.scores import History
+from hotloop._model.views import Views, checked_views
 from hotloop._pipeline.encoder import ArrayEncoder
 from hotloop._pipeline.export import write_onnx
 from hotloop._pipeline.intervals import MOST_TARGETS, Errors
@@ -54,6 +63,7 @@ class Pipeline:
     _encoder: ArrayEncoder
     _table: TableEncoder | None  # it comes first, and makes a `Part` of a table
     _errors: tuple[Errors, ...]  # for each target of a regression that was scored
+    _views: Views | None
 
     def __init__(self) -> None:
         raise TypeError("a Pipeline comes from hotloop.train or hotloop.load")
@@ -63,7 +73,7 @@ class Pipeline:
         pipeline = cls.__new__(cls)
         pipeline._encoder, pipeline.model, pipeline._table = encoder, model, table
         pipeline.history = pipeline.validation = None
-        pipeline._errors = ()
+        pipeline._errors, pipeline._views = (), None
         return pipeline
 
     def __getstate__(self) -> dict[str, Any]:
@@ -112,6 +122,19 @@ class Pipeline:
         """In words, what became of each column of the table that it was trained on."""
         return {code.name: str(code) for code in self._table.columns} if self._table else None
 
+    @property
+    def views(self) -> Views | None:
+        """What its predictions and scores average, for images. It can be assigned, and is saved."""
+        return self._views
+
+    @views.setter
+    def views(self, views: Views | None) -> None:
+        network = learner_of(self.model).network
+        self._views = None if views is None else checked_views(views, network)
+
+    def _outputs(self, x: Array) -> Array:
+        return np.asarray(self.model.predict(x, views=self._views))
+
     def _to_predict(self, data: Any, reading: Reading) -> Part | Images | Array:
         if self._table is None:
             reading.refuse(NO_TABLE)
@@ -146,17 +169,20 @@ class Pipeline:
         x = self._inputs(data)
         if self._encoder.target_scaling is None:
             return np.asarray(np.array(self.classes)[self._class_numbers(x)])
-        values = self._encoder.target_scaling.undo(self.model.predict(x))
+        values = self._encoder.target_scaling.undo(self._outputs(x))
         return values[:, 0] if values.shape[1] == 1 else values
 
     def _class_numbers(self, x: Array) -> Array:
         """In blocks, since rows times classes may not fit in memory."""
         blocks = np.array_split(x, 1 + len(x) * self.model.output_shape[0] // _OUTPUTS_AT_ONCE)
-        return np.concatenate([self.model.predict_classes(block) for block in blocks])
+        return np.concatenate(
+            [self.model.predict_classes(block, views=self._views) for block in blocks]
+        )
 
     def predict_proba(self, data: Any, **reading: Unpack[ReadingOptions]) -> Array:
         """(rows, classes)"""
-        return self.model.predict_proba(self._inputs(self._to_predict(data, Reading.of(reading))))
+        x = self._inputs(self._to_predict(data, Reading.of(reading)))
+        return self.model.predict_proba(x, views=self._views)
 
     def predict_interval(
         self, data: Any, coverage: float = 0.9, **reading: Unpack[ReadingOptions]
@@ -213,7 +239,7 @@ class Pipeline:
 
     def _classify(self, data: Part | Images | Array) -> tuple[Array, Array]:
         """The labels and the probabilities, from one pass."""
-        numbers, probabilities = classified(self.model, self._inputs(data))
+        numbers, probabilities = classified(self.model, self._inputs(data), self._views)
         return np.array(self.classes)[numbers], probabilities
 
     def evaluate(
@@ -229,9 +255,9 @@ class Pipeline:
         part = self._decoded(data)
         x, y = self._encode(part)
         if self._encoder.target_scaling is None:
-            scores = self.model.evaluate(x, y)
+            scores = self.model.evaluate(x, y, views=self._views)
             return scores | self._scores_by_class(x, y) if self._table else scores
-        predictions = self._encoder.target_scaling.undo(self.model.predict(x))
+        predictions = self._encoder.target_scaling.undo(self._outputs(x))
         scores = regression_scores(predictions, real_targets(part.targets))
         return {"loss": scores["rmse"] ** 2, **scores}
 
@@ -257,7 +283,7 @@ class Pipeline:
         """
         require_extra("onnx")
         check_onnx_target(path, overwrite)
-        write_onnx(path, snapshot_of(self.model), self._encoder, self._table, raw)
+        write_onnx(path, snapshot_of(self.model), self._encoder, self._table, raw, self._views)
 
     def encode(self, data: Any, **reading: Unpack[ReadingOptions]) -> Array:
         """The array that the file of `export_onnx` takes for this data."""
@@ -272,7 +298,8 @@ class Pipeline:
     def _describe(self) -> dict[str, Any]:
         errors = {"errors": list(map(asdict, self._errors))} if self._errors else {}
         if self._table is None:
-            return {"type": "arrays", **self._encoder.describe(), **errors}
+            views = {"views": asdict(self._views)} if self._views else {}
+            return {"type": "arrays", **self._encoder.describe(), **errors, **views}
         return {"type": "table", **self._encoder.describe(), **self._table.describe(), **errors}
 
     def _decoded(self, data: Part | Images) -> Part:
@@ -337,6 +364,9 @@ def _restored(path: PathLike, contents: Contents, where: Where) -> Pipeline:
         errors = tuple(map(Errors.restore, description.get("errors", ())))
         if errors and (encoder.classes or len(errors) != outputs):
             raise InputError("its intervals do not fit the model")
+        views = None
+        if "views" in description:
+            views = checked_views(Views(**description["views"]), network)
     pipeline = Pipeline._of(encoder, model_of(contents.snapshot, where), table)
-    pipeline._errors = errors
+    pipeline._errors, pipeline._views = errors, views
     return pipeline

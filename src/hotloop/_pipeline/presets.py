@@ -20,7 +20,7 @@ def preset(name: str) -> Architecture:
     if not match:
         raise InputError(
             f"there is no model {name!r}: use mlp, mlp with its widths as in mlp:1000 or "
-            f"mlp:64,64,64, {', '.join(CONVOLUTIONAL)}, resnet18, resnet34, resnet50, "
+            f"mlp:64,64,64, {', '.join(CONVOLUTIONAL)}, speedrun, resnet18, resnet34, resnet50, "
             "a .toml file of layers, or a saved model"
         )
     widths = tuple(map(int, match[1].split(","))) if match[1] else _DEFAULT_WIDTHS

@@ -19,6 +19,7 @@ from hotloop._images.pretrained.checkpoint import Pretrained, is_local, read_pre
 from hotloop._images.pretrained.hub import repository_of
 from hotloop._images.read.images import Images
 from hotloop._images.train import defaults
+from hotloop._images.train.speedrun import Speedrun
 from hotloop._model import model_file
 from hotloop._model.comparison import RowShape
 from hotloop._model.learner import Where
@@ -36,6 +37,7 @@ from hotloop._pipeline.pipeline import Pipeline
 from hotloop._pipeline.presets import preset
 from hotloop._pipeline.raw_data import as_dataset, may_be_table
 from hotloop._pipeline.search_recipe import SearchOptions, SearchRecipe
+from hotloop._pipeline.speedrun import compile_while_reading, prepare_speedrun
 from hotloop._pipeline.training import DEFAULTS_FOR, TableSource, Training
 from hotloop._reading import DIGITS
 from hotloop._sweep.checkpoint import member_headers
@@ -50,6 +52,7 @@ from hotloop._tables.train.settings import Overrides
 
 _SAMPLED_TARGETS = 1 << 20
 _MOST_CLASSES_OF_MASKS = 64  # a picture of bytes has more values
+Chosen = Architecture | Pretrained | Start | Speedrun
 
 
 @dataclass(frozen=True)
@@ -112,7 +115,7 @@ class Recipe:
         reading, name = reading_for(validation, data, self.reading), whole.table.name
         if self.augment or self.image_size:
             raise InputError(f"that option is for images, and {name} is a table")
-        if isinstance(network, Pretrained | Start):
+        if isinstance(network, Pretrained | Start | Speedrun):
             raise InputError(f"{network.name} can train on images or arrays, and {name} is a table")
         if self.search and not network:
             fixed = Overrides(recipe.epochs, recipe.batch_size, recipe.lr)
@@ -138,9 +141,15 @@ class Recipe:
             self.as_format_1,
         )
 
-    def _network(self, validation: Any) -> Architecture | Pretrained | Start | None:
+    def _network(self, validation: Any) -> Chosen | None:
         if (given := self.model) is None:
             return None
+        if isinstance(given, str) and given.strip().lower() == Speedrun.name:
+            given = Speedrun()
+        if isinstance(given, Speedrun):
+            if self.search is None:
+                raise InputError(f"{given.name} has its own rates and length, and is not swept")
+            return given
         if is_named := isinstance(given, str | os.PathLike):
             if is_network_file(given):
                 return read_architecture(given)
@@ -160,12 +169,14 @@ class Recipe:
         self,
         recipe: NetworkRecipe,
         data: Any,
-        network: Architecture | Pretrained | Start | None,
+        network: Chosen | None,
         validation: Any,
         effort: int | None,
     ) -> Training:
         is_pair = isinstance(data, tuple) and len(data) == 2
         task = self.task or ("classification" if is_pair and is_categorical(data[1]) else None)
+        if isinstance(network, Speedrun) and validation is None and self.class_weight is None:
+            compile_while_reading(recipe, network, data)
         dataset = as_dataset(DIGITS if data is None else data)
         classes = _classes(dataset.main, task)
         if is_pair and not (classes or self.as_format_1):
@@ -187,6 +198,8 @@ class Recipe:
                 "--effort is for a table's ensemble or for fine-tuning a pretrained ResNet, and "
                 "this is neither. Leave it out, or add --model resnet18"
             )
+        elif isinstance(network, Speedrun):
+            training = prepare_speedrun(*how, network, validation)
         elif isinstance(network, Start):
             training = prepare_continued(*how, network, validation)
         else:

@@ -79,6 +79,11 @@ class Training:
     def _chooses_epoch(self) -> bool:
         return bool(self.held_out) and self.keeps_best_epoch and not self.as_format_1
 
+    @property
+    def _fit_options(self) -> dict[str, Any]:
+        """The options of `fit` that the recipe has chosen."""
+        return {"epochs": self.epochs, "batch_size": self.batch_size, "augment": self.augment}
+
     def weigh_classes(self, class_weight: Any) -> None:
         """For rows without weights of their own."""
         pipeline, classes = self.pipeline, self.pipeline._encoder.classes
@@ -92,7 +97,7 @@ class Training:
 
     def outputs(self, pipeline: Pipeline, rows: slice) -> Array:
         """The model's, for some of `scored`."""
-        return np.asarray(pipeline.model.predict(pipeline._inputs(self.scored.x[rows])))
+        return pipeline._outputs(pipeline._inputs(self.scored.x[rows]))
 
     def scores(self) -> dict[str, float]:
         return self.pipeline._evaluate(self.scored)
@@ -136,13 +141,11 @@ class Training:
         try:
             pipeline.history = model.fit(
                 *pipeline._encode(self.rows),
-                epochs=self.epochs,
-                batch_size=self.batch_size,
+                **self._fit_options,
                 validation=(*pipeline._encode(self.held_out), self.held_out_weights)
                 if self.held_out
                 else None,
                 sample_weight=self.weights,
-                augment=self.augment,
                 patience=patience,
                 checkpoint=checkpoint,
                 resume=resume,
@@ -199,8 +202,12 @@ class Training:
             f"Model: {self.model_name}, {learner_of(model).network.parameter_count:,} parameters, "
             f"on {model.device} in {model.precision}"
             + f"; epochs {self.epochs:,}, batch size {self.batch_size:,}" * bool(self.epochs)
-            + (f", with {' and '.join(self.augment)}" if self.augment else "")
+            + (f", with {_listed(self.augment)}" if self.augment else "")
         )
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 def _column_lines(table: TableEncoder) -> list[str]:

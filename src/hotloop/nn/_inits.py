@@ -68,6 +68,6 @@ class Identity:
         grouped = values.reshape(self.groups, -1, *shape[1:])
         copied = np.arange(min(grouped.shape[1:3]))
         grouped[:, copied] = 0
-        centres: Any = grouped[..., *((size - 1) // 2 for size in shape[2:])]
-        centres[:, copied, copied] = 1
+        ones: Any = slice(None), copied, copied, *((size - 1) // 2 for size in shape[2:])
+        grouped[ones] = 1
         return values

@@ -9,17 +9,23 @@ import numpy as np
 from hotloop._backends.memory import require_host_memory
 from hotloop._data.dataset import Dataset, Part
 from hotloop._errors import FileError
-from hotloop._images.read.listing import File, single_file
+from hotloop._images.read.listing import File, first_in_tar, single_file
 
-_SHAPE = (3, 32, 32)
-_RECORD = np.dtype([("label", np.uint8), ("pixels", np.uint8, _SHAPE)])
-_CLASSES = 10
+SHAPE = (3, 32, 32)
+_RECORD = np.dtype([("label", np.uint8), ("pixels", np.uint8, SHAPE)])
+CLASSES, TRAINING_ROWS, TEST_ROWS = 10, 50_000, 10_000
+_FOLDER = "cifar-10-batches-bin"
 _CLASS_NAMES = "batches.meta.txt"
 _BATCH = re.compile(r"(data_batch_[0-9]+|test_batch)(\.bin)?", re.IGNORECASE)
 
 
 def is_batch_name(name: str) -> bool:
     return _BATCH.fullmatch(name) is not None
+
+
+def begins_archive(path: Path) -> bool:
+    """Whether it begins as the published one does."""
+    return _FOLDER in first_in_tar(path).split("/")
 
 
 def read_file(path: Path) -> Dataset[Part]:
@@ -69,7 +75,7 @@ def _class_names(files: Sequence[File]) -> list[str] | None:
 
 
 def _part(name: str, files: Sequence[File], names: list[str] | None) -> Part:
-    batches, classes = [], len(names) if names else _CLASSES
+    batches, classes = [], len(names) if names else CLASSES
     for file in files:
         contents = _contents(file)
         if not contents or len(contents) % _RECORD.itemsize:

@@ -10,7 +10,7 @@ import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -64,6 +64,17 @@ def list_files(path: Path) -> list[File]:
         raise FileError(f"{path} has more than {MOST_FILES:,} files, which is the limit")
     kept = (file for file in files if not any(map(_LITTER.fullmatch, file.place)))
     return sorted(kept, key=lambda file: file.place)
+
+
+def first_in_tar(path: Path) -> str:
+    """The first member's name, or "" for all else: `list_files` reports any fault."""
+    if not path.name.lower().endswith(_TAR_ENDINGS):
+        return ""
+    with suppress(OSError, *_DAMAGE):
+        if path.is_file():
+            with tarfile.open(path) as archive:
+                return next((member.name for member in archive), "")
+    return ""
 
 
 def warn_of_unused(names: Sequence[str], reason: str) -> None:

@@ -172,6 +172,7 @@ INLINE void gather_images(Block block, Place place, int rows, Data images, Views
   constexpr int kDown = Place::Grid::kDown;
   constexpr uint32 kTiles = divide_up(Data::kPixels, kTogether * kDown);  // of an image
   constexpr int kSharers = Data::kChannels <= 4 ? 2 : 1;
+  constexpr bool kIsWhole = kSharers == 2 && Data::kPixels % (kTogether * kDown) == 0;
   static_assert(kTogether % 2 == 0 && (kSharers == 1 || Place::Grid::kAcross == 2));
   // Threads without a column stay, since whole warps shuffle.
   const bool has_column = kSharers == 2 || place.has_column();
@@ -191,7 +192,8 @@ INLINE void gather_images(Block block, Place place, int rows, Data images, Views
     Vec4<Real> loaded[kTogether / kSharers];
 #pragma unroll
     for (int n = 0; n < kTogether / kSharers; ++n) {
-      loaded[n] = read(view, min(first + (n * kSharers + sharer) * kDown, Data::kPixels - 1));
+      const uint32 pixel = first + (n * kSharers + sharer) * kDown;
+      loaded[n] = read(view, kIsWhole ? pixel : min(pixel, Data::kPixels - 1));
     }
 #pragma unroll
     for (int n = 0; n < kTogether; ++n) {
@@ -200,7 +202,8 @@ INLINE void gather_images(Block block, Place place, int rows, Data images, Views
         return n % kSharers == 1 && i < Data::kChannels ? __shfl_xor_sync(kAllLanes, own, 1) : own;
       });
       // A store makes the padding zeros, whatever it is given.
-      if (const uint32 pixel = first + n * kDown; has_column && pixel < Data::kPixels) {
+      const uint32 pixel = first + n * kDown;
+      if (kIsWhole || (has_column && pixel < Data::kPixels)) {
         begin(tile / kTiles * Data::kPixels + pixel)(vec4);
       }
     }
