@@ -94,7 +94,7 @@ Overwrite = Annotated[
 Scheduler = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Train on this Dask scheduler's workers.")
 ]
-Precision = Annotated[str, typer.Option(help="auto, float64, float32, tf32 or bfloat16.")]
+Precision = Annotated[str, typer.Option(help="auto, float64, float32, tf32, bfloat16 or float16.")]
 
 
 def fraction_or_path(text: str | None) -> float | Path | None:
