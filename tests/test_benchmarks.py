@@ -42,8 +42,8 @@ EVERY_KIND = Workload(
     Network(
         (2, 20, 28),
         (
-            # With fewer channels, the shortcut's gradient corrupts PyTorch 2.13's heap on AVX2.
-            *(layers.Conv(8, 3, padding=1), layers.ReLU(), layers.MaxPool(2, 2)),
+            # With fewer channels, the shortcut's gradient corrupts PyTorch 2.13's heap in oneDNN.
+            *(layers.Conv(16, 3, padding=1), layers.ReLU(), layers.MaxPool(2, 2)),
             layers.Residual(
                 (layers.Conv(16, 3, 2, 1, bias=False), layers.BatchNorm()), (layers.Conv(16, 1, 2),)
             ),
