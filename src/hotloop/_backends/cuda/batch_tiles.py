@@ -24,10 +24,10 @@ _NO_IMAGE = 1 << 30
 _CLUSTERS = (1, 2)
 _MATMUL_BOXES, _GRADIENT_BOXES = (4, 2), (4, 3, 2)
 # A rough model in cycles, on the scale of `tiling`'s.
-_BOX_CYCLES = 295  # of a slice, for each box of the right operand
-_LOADED_BYTES_A_CYCLE = 36
-_EPILOGUE_CYCLES = 1000  # for each box, as is the next
-_POOLING_CYCLES = 600
+_BOX_CYCLES = 290  # of a slice, for each box of the right operand
+_LOADED_BYTES_A_CYCLE = 44
+_EPILOGUE_CYCLES = 1400  # for each box, as is the next
+_POOLING_CYCLES = 1500
 _START_CYCLES = 4000
 _SUMMED_BYTES_A_CYCLE = 12
 
@@ -247,6 +247,6 @@ def _gradient_plan(
     ]
     copies = max(task[3] for task in tasks)
     summed = 4 * copies * outputs * window.taps * channels / limits.multiprocessors
-    cycles = waves * (length * pipeline.slice_cycles + pipeline.boxes * _EPILOGUE_CYCLES)
-    cycles += 2 * _START_CYCLES + math.ceil(summed / _SUMMED_BYTES_A_CYCLE)
+    cycles = waves * length * pipeline.slice_cycles
+    cycles += _START_CYCLES + math.ceil(summed / _SUMMED_BYTES_A_CYCLE)
     return GradientPlan(pipeline, pipeline.nbytes, cycles, tasks, copies)

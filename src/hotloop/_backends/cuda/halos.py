@@ -19,8 +19,8 @@ _SUM_BYTES = 2 * _GROUP_POSITIONS * (TILE_CHANNELS + 4) * 4
 _STEP_CYCLES = 330
 _TF32_GRADIENT_CYCLES = 750
 _BLOCK_CYCLES = 2500
-_RESIDENT_CYCLES = 75  # for each 16 of the depth
-_LEAST_GROUP_CYCLES = 1200  # which its copies and its epilogue take
+_RESIDENT_CYCLES = 80  # for each 16 of the depth
+_LEAST_GROUP_CYCLES = 1400  # which its copies and its epilogue take
 _STAGED_GROUP_BYTES = _GROUP_POSITIONS * (SLOT_BYTES + 16)
 _NARROW_COLUMNS = {8: 32, 16: 64, 24: 72, 32: 96}  # of an instruction, by the channels
 
@@ -184,6 +184,7 @@ class NarrowPlan:
 
     down: int
     columns: int
+    warpgroups: int
     shared_bytes: int
     parts: int
     cycles: float
@@ -205,19 +206,20 @@ def plan_narrow_gradient(
     is_plain = all((a.kernel, a.stride, a.dilation) == (3, 1, 1) for a in (window.y, window.x))
     if not (is_plain and (columns := _NARROW_COLUMNS.get(channels))):
         return None
+    warpgroups = WARPGROUPS - (channels == max(_NARROW_COLUMNS))  # to leave each enough registers
     plans = []
     for down in range(2, 17, 2):
         # As `NarrowStage` and `add_up_warpgroups` lay it out.
         grad_bytes = down * 4 * (144 + 80) if is_pooled else down * 16 * 144
         stage_bytes = (down + 2) * 18 * 2 * channels + grad_bytes
-        nbytes = max(2 * WARPGROUPS * stage_bytes, 6 * columns * WARPGROUP)
+        nbytes = max(2 * warpgroups * stage_bytes, 6 * columns * WARPGROUP)
         tiles = rows * math.ceil(window.y.outputs / down) * math.ceil(window.x.outputs / 16)
-        parts = max(1, min(limits.multiprocessors // tiles_of(outputs), tiles // WARPGROUPS))
-        parts = enough_parts(parts, math.ceil(tiles / WARPGROUPS) * down * 16, precision)
+        parts = max(1, min(limits.multiprocessors // tiles_of(outputs), tiles // warpgroups))
+        parts = enough_parts(parts, math.ceil(tiles / warpgroups) * down * 16, precision)
         tile_cycles = (down + 1) * 3 * max(columns, 64) * _RESIDENT_CYCLES / 128
         waves = math.ceil(parts * tiles_of(outputs) / limits.multiprocessors)
         cycles = waves * math.ceil(tiles / parts) * tile_cycles + 6 * _BLOCK_CYCLES
-        plans += [NarrowPlan(down, columns, nbytes, parts, cycles)] * (
+        plans += [NarrowPlan(down, columns, warpgroups, nbytes, parts, cycles)] * (
             nbytes <= limits.shared_bytes
         )
     return min(plans, key=lambda plan: plan.cycles, default=None)

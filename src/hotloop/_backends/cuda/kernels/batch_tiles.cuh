@@ -123,10 +123,10 @@ struct StagedBatchTile {
 // `tiles` is [turns + 1][parts][2]. With a `kSide` of 2, the epilogue gets the largest of each 2x2
 // pixels, and `choices`, unless it is nullptr, which one that was.
 template <class Pipeline, bool kStartsEarly, class W, int kSide, int kChunks, bool kForward,
-          int kTogether, class Place, class Choices, class Epilogue>
+          int kTogether, class Place, class Choices, class Prefetch, class Epilogue>
 INLINE void convolve_batch_tiles(Place place, int rows, const BatchTile* tiles, int turns,
                                  int parts, const TensorMap* source, const TensorMap* weight,
-                                 Choices choices, Epilogue epilogue) {
+                                 Choices choices, Prefetch prefetch, Epilogue epilogue) {
   using Staged = StagedBatchTile<Pipeline>;
   constexpr int kPixels = W::Y::kPositions / kSide * (W::X::kPositions / kSide);
   tiles += 2 * place.part + own_warpgroup() % 2;
@@ -152,6 +152,11 @@ INLINE void convolve_batch_tiles(Place place, int rows, const BatchTile* tiles, 
     if (tile.least_image >= rows) {
       continue;
     }
+    const auto row_of = [&](int index) {
+      const int image = tile.first_image + index;
+      return image < rows ? image * kPixels + tile.pixel : -1;
+    };
+    prefetch_rows<kBox>(place, row_of, prefetch);
     typename Staged::Taps taps = {};
 #pragma unroll 1
     for (int within = 0; within < kSide * kSide; ++within) {
@@ -169,10 +174,6 @@ INLINE void convolve_batch_tiles(Place place, int rows, const BatchTile* tiles, 
       Staged::store_taps(taps);
     }
     sync_warpgroup();
-    const auto row_of = [&](int index) {
-      const int image = tile.first_image + index;
-      return image < rows ? image * kPixels + tile.pixel : -1;
-    };
     const int column = Place::Grid::across() * 4;
     const auto total = [&](int index) {
       store_choices(choices, row_of(index), place.column(), Staged::load_taps(index, column));

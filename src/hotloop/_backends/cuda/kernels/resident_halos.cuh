@@ -67,11 +67,12 @@ struct StagedGroup {
 // If it `kPools`, the epilogue gets the largest of each 2x2 pixels, and `choices`, unless it is
 // nullptr, which one that was. With `kStartsEarly`, the previous kernel must not write the weight.
 template <class C, bool kStartsEarly, bool kPools, bool kForward, int kOutputs, int kChannels,
-          class Place, class Image, class Weight, class Choices, class Epilogue>
+          class Place, class Image, class Weight, class Choices, class Prefetch, class Epilogue>
 INLINE void convolve_resident_halos(Place place, int rows, int parts, Image image, Weight weight,
-                                    Choices choices, Epilogue epilogue) {
+                                    Choices choices, Prefetch prefetch, Epilogue epilogue) {
   using Staged = StagedGroup<C>;
   constexpr int kWarpgroups = kThreads / kWarpgroup;
+  constexpr int kRows = kGroupPositions / (kPools ? 4 : 1);
   constexpr int kSteps = divide_up(Image::kStride * sizeof(Half), kStepBytes);
   constexpr int kPieces = kSteps == 3 ? 8 : 2 * kSteps;
   const int halo = C::kTaps * kWeightBytes + own_warpgroup() * (C::kBytes + Staged::kBytes);
@@ -106,6 +107,14 @@ INLINE void convolve_resident_halos(Place place, int rows, int parts, Image imag
     float sums[kGroupPositions / 2] = {};
     const uint64 weights = describe_slots(on_chip<char>(0), 8 * kSlotBytes);
     const uint64 pixels = describe_slots(on_chip<char>(halo), C::kRunBytes);
+    const auto row_of = [&](uint32 index) {
+      return kPools ? Staged::pooled_pixel(rows, group, index) : C::pixel(rows, group, index);
+    };
+    prefetch_rows<kRows>(place, row_of, prefetch);
+    // Warpgroups that multiplied together would also end together, and then all be idle.
+    if (group >= parts) {
+      wait_for_turn();
+    }
     pin(sums);
     wgmma_fence();
 #pragma unroll
@@ -116,7 +125,11 @@ INLINE void convolve_resident_halos(Place place, int rows, int parts, Image imag
           sums, moved(weights, tap * kWeightBytes + (kForward ? depth : depth / 2 * kSlotBytes)),
           moved(pixels, C::tap_bytes(tap / C::X::kKernel, tap % C::X::kKernel) + depth));
     }
-    wgmma_commit_and_wait();
+    wgmma_commit();
+    if (group + parts < C::groups(rows)) {
+      pass_turn<kWarpgroups>();
+    }
+    wgmma_wait<0>();
     pin(sums);
     sync_warpgroup();
     start_halo(group + kWarpgroups * parts);
@@ -124,9 +137,6 @@ INLINE void convolve_resident_halos(Place place, int rows, int parts, Image imag
     sync_warpgroup();
 
     const int column = Place::Grid::across() * 4;
-    const auto row_of = [&](uint32 index) {
-      return kPools ? Staged::pooled_pixel(rows, group, index) : C::pixel(rows, group, index);
-    };
     const auto total = [&](int index) {
       if constexpr (kPools) {
         Vec4<int> taps;
@@ -137,8 +147,7 @@ INLINE void convolve_resident_halos(Place place, int rows, int parts, Image imag
         return load_vec4(staged.at(index, column));
       }
     };
-    finish_rows<kGroupPositions / (kPools ? 4 : 1)>(WarpgroupPlace<Place>{place}, total, row_of,
-                                                    epilogue);
+    finish_rows<kRows>(WarpgroupPlace<Place>{place}, total, row_of, epilogue);
     wait_for_copies<0>();
     publish_to_warpgroups();
     sync_warpgroup();

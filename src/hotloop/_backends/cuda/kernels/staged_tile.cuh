@@ -17,6 +17,20 @@ struct WarpgroupPlace : Place {
   };
 };
 
+// Brings an epilogue's other inputs to the L2 cache while the tile is multiplied. Else all blocks
+// would wait for memory at the same time. prefetch(row, column) asks for 64 columns.
+template <int kRows, class Place, class RowOf, class Prefetch>
+INLINE void prefetch_rows(Place place, RowOf row_of, Prefetch prefetch) {
+  constexpr int kLines = Place::Grid::kAcross / 16;
+#pragma unroll
+  for (int first = 0; first < kRows * kLines; first += kWarpgroup) {
+    const uint32 index = first + threadIdx.x % kWarpgroup;
+    if (const int row = index < kRows * kLines ? row_of(index / kLines) : -1; row >= 0) {
+      prefetch(row, place.first_column + index % kLines * 64);
+    }
+  }
+}
+
 // The `n`th 16 columns of a warp's sums, as four matrices for `store_matrices`.
 INLINE void round_matrices(uint32 (&words)[4], const float* sums, int n) {
 #pragma unroll

@@ -15,6 +15,21 @@ INLINE void sync_warpgroup() {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + own_warpgroup()), "n"(kWarpgroup) : "memory");
 }
 
+// A block's warpgroups take turns at something, in their order.
+constexpr int kFirstTurnBarrier = 8;
+
+INLINE void wait_for_turn() {
+  asm volatile("bar.sync %0, %1;" ::"r"(kFirstTurnBarrier + own_warpgroup()), "n"(2 * kWarpgroup)
+               : "memory");
+}
+
+template <int kWarpgroups>
+INLINE void pass_turn() {
+  const int next = (own_warpgroup() + 1) % kWarpgroups;
+  asm volatile("bar.arrive %0, %1;" ::"r"(kFirstTurnBarrier + next), "n"(2 * kWarpgroup)
+               : "memory");
+}
+
 // Before the barrier after which a warpgroup's MMA reads what this thread has stored.
 INLINE void publish_to_warpgroups() {
   if constexpr (kHasWarpgroups) {

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hotloop._backends.cuda import batch_tiles, halos
+from hotloop._backends.cuda import batch_tiles, emitter, halos
 from hotloop._backends.cuda.job import Job, TensorMap, job_for
 from hotloop._backends.cuda.limits import WARP, enough_parts, most_terms
 from hotloop._backends.cuda.lowering import pooling
@@ -86,6 +86,17 @@ def _choices(name: InMemory, pool: ops.Fused | None) -> str:
     return name(choices) if choices else "nullptr"
 
 
+def _prefetch(name: InMemory, epilogue: ops.Map) -> str:
+    """For `prefetch_rows`."""
+    images = (value for value in epilogue.inputs[1:] if isinstance(value, Tensor))
+    lines = [
+        f"prefetch_to_l2({name(image)}.at(row, min(column, {image.width - 1})));"
+        for image in images
+        if image.extent == epilogue.extent
+    ]
+    return emitter.function("int row, int column", lines)
+
+
 def _has_sums(epilogue: ops.Map) -> bool:
     return any(isinstance(value, PartialSums) for value in epilogue.outputs)
 
@@ -118,7 +129,8 @@ def _along_the_batch(
         job.argument("int", place.parts),
         _image_map(context, job, source),
         job.tensor_map(weight_shape, *context.rounded_weights[weight]),
-        _choices(InMemory(context, job), pool),
+        _choices(name := InMemory(context, job), pool),
+        _prefetch(name, epilogue),
     ]
     leading = "convolve_batch_tiles", template, "place", row_count(result.rows)
     return call_with_epilogue(context, job, place, epilogue, *leading, *arguments)
@@ -142,7 +154,8 @@ def _with_resident_weights(
     name, walk = InMemory(context, job), walk_type(tiles.window, tiles.is_gradient)
     template = [f"SpatialTiles<{walk}, {tiles.down}, {tiles.across}>", "kStartsEarly", bool(pool)]
     template += [not tiles.is_gradient, weight.outputs, stride(weight.channels)]
-    arguments = job.argument("int", parts), name(source), name.weight(weight), _choices(name, pool)
+    arguments = [job.argument("int", parts), name(source), name.weight(weight)]
+    arguments += [_choices(name, pool), _prefetch(name, epilogue)]
     leading = "convolve_resident_halos", template, "place", row_count(result.rows)
     return call_with_epilogue(context, job, place, epilogue, *leading, *arguments)
 
@@ -184,7 +197,7 @@ def _narrow_gradient(
     job = pooling.joint_job(unpool or op, unpool and op, "narrow_gradient.cuh")
     job.title += f" in {plan.down}x16 spatial tiles of few channels"
     job.blocks = plan.parts * halos.tiles_of(op.grad.width)
-    _alone(job, halos.WARPGROUPS * halos.WARPGROUP, plan.shared_bytes, plan.cycles)
+    _alone(job, plan.warpgroups * halos.WARPGROUP, plan.shared_bytes, plan.cycles)
     name, pooled = InMemory(context, job), pooling.plain_unpooling(unpool)
     grads = (name(pooled.grad), name(pooled.choices)) if pooled else (name(op.grad), "nullptr")
     parts = gradient_parts(context, job, op.output, plan.parts)
