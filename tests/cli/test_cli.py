@@ -131,7 +131,8 @@ def test_info():
         ("train --model lenet", "smaller than 12x12"),
         (
             "train --augment flip,blur",
-            "--augment must be one of flip, crop, resized_crop, not 'blur'",
+            "--augment must be one of flip, crop, resized_crop, alternating_flip, shift, "
+            "brightness, contrast, not 'blur'",
         ),
         ("train --image-size big", "--image-size takes a side or HEIGHTxWIDTH"),
         ("train --model net.toml --out net.toml", "which this command reads"),

@@ -311,7 +311,7 @@ def test_bad_calls_of_minimize_are_refused():
     model = autoencoder()
     for call, message in (
         (lambda: model.minimize(X, epochs=1, batch_size=8), "must be a function"),
-        (lambda: model.minimize(vae, X, steps=5), "not steps"),
+        (lambda: model.minimize(vae, X, epochs=1, steps=5), "either epochs= or steps="),
         (lambda: regressor().minimize(surface, epochs=5), "takes steps="),
         (lambda: regressor().minimize(surface, steps=5, validation=X), "neither sample_weight"),
         (lambda: model.minimize(lambda n, x, y: n(x), X, Y[1:], epochs=1, batch_size=8), "89 rows"),
