@@ -24,10 +24,11 @@ _NO_IMAGE = 1 << 30
 _CLUSTERS = (1, 2)
 _MATMUL_BOXES, _GRADIENT_BOXES = (4, 2), (4, 3, 2)
 # A rough model in cycles, on the scale of `tiling`'s.
-_BOX_CYCLES = 290  # of a slice, for each box of the right operand
+_SLICE_CYCLES = 100
+_BOX_CYCLES = 265  # of a slice, for each box of the right operand
 _LOADED_BYTES_A_CYCLE = 44
 _EPILOGUE_CYCLES = 1400  # for each box, as is the next
-_POOLING_CYCLES = 1500
+_POOLING_CYCLES = 2000
 _START_CYCLES = 4000
 _SUMMED_BYTES_A_CYCLE = 12
 
@@ -53,7 +54,8 @@ class Pipeline:
     @property
     def slice_cycles(self) -> int:
         loaded = (2 + self.boxes / self.cluster) * _BOX_BYTES
-        return math.ceil(max(self.boxes * _BOX_CYCLES, loaded / _LOADED_BYTES_A_CYCLE))
+        multiplying = _SLICE_CYCLES + self.boxes * _BOX_CYCLES
+        return math.ceil(max(multiplying, loaded / _LOADED_BYTES_A_CYCLE))
 
 
 @dataclass(frozen=True)
