@@ -21,6 +21,7 @@ from hotloop._backends.cuda import emulation
 from hotloop._backends.cuda.cost import Costs
 from hotloop._backends.cuda.driver import Gpu
 from hotloop._backends.cuda.fused import search, team_layout
+from hotloop._images.train.speedrun import Speedrun
 from hotloop._inspection.network_json import SigmoidNetwork
 from hotloop._inspection.one_pass import run_pass
 from hotloop._matrix import queue
@@ -118,6 +119,20 @@ def images(precision):
         train(model, x, x[:, 0, 0, :3], 129)
 
 
+def speedrun(precision):
+    """Muon and the augmentations; and in bfloat16 on Hopper, the persistent convolutions."""
+    ways = [lambda monkeypatch: None]
+    if precision == "bfloat16" and Gpu(0).limits.has_warpgroups:
+        ways = [tiles.keep_to_few_channels, functools.partial(tiles.keep_to_batch_tiles, 4, 2)]
+    x = np.random.default_rng(0).integers(256, size=(9, 3, 16, 14), dtype=np.uint8)
+    for keep, own in zip(ways, (precision, "float16"), strict=False):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            keep(monkeypatch)
+            settings = Speedrun(widths=(40, 200), precision=own)
+            model = settings.model(x, 3, device="cuda")
+            train(model, x, np.arange(9) % 3, 67, settings.augment)
+
+
 def large_tiles(precision):
     ways = [tiles.keep_to_bands] * (precision != "float64")
     if Gpu(0).limits.has_warpgroups:
@@ -174,7 +189,8 @@ def matrices(precision):
 if __name__ == "__main__":
     # More would hide an overrun.
     emulation.shared_bytes_to_ask = lambda nbytes, emulated, own: nbytes
-    runs = layered, grids, fused, teams, resident, images, large_tiles, clusters, matrices
+    runs = layered, grids, fused, teams, resident, images, speedrun, large_tiles, clusters
+    runs += (matrices,)
     plans = {run.__name__: run for run in runs}
     for plan, precision in itertools.product(sys.argv[1:2] or plans, sys.argv[2:] or PRECISIONS):
         plans[plan](precision)

@@ -384,7 +384,7 @@ def use_spatial(path, device):
 
 
 def write_muon(path):
-    muon = optim.Muon(0.1, steps=3, rescale_every=2, rescale_growth=0.1)
+    muon = optim.Muon(0.1, steps=3, rescale=True)
     layers = [nn.Dense(5), nn.Tanh(), nn.Dense(2)]
     model = hl.Model(layers, 3, optimizer=muon, device="cpu", precision="float64")
     model.fit(ROWS, ROWS[:, :2], epochs=1, batch_size=6)

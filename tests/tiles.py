@@ -4,16 +4,9 @@ import dataclasses
 
 import pytest
 
-from hotloop._backends.cuda import batch_tiles, direct, halos, stem, tiling
+from hotloop._backends.cuda import batch_tiles, direct, halos, narrow_gradient, stem, tiling
+from hotloop._backends.cuda.estimates import KernelPlan
 
-CONVOLUTION_PLANS = (
-    halos.HaloPlan,
-    halos.ResidentPlan,
-    halos.NarrowPlan,
-    direct.DirectPlan,
-    stem.StemPlan,
-    batch_tiles.BatchPlan,
-)
 WARPGROUP_TILES = [
     (precision, tile)
     for precision, itemsize in (("tf32", 4), ("bfloat16", 2))
@@ -31,12 +24,15 @@ def require_hopper():
 
 def keep_to(monkeypatch, *chosen):
     """A convolution takes these kinds of plan wherever they fit, and else implicit GEMM."""
-    for plan in CONVOLUTION_PLANS:
-        monkeypatch.setattr(plan, "beats", lambda self, cycles: isinstance(self, chosen))
+    monkeypatch.setattr(KernelPlan, "beats", lambda self, cycles: isinstance(self, chosen))
 
 
 def keep_to_implicit_gemm(monkeypatch):
     keep_to(monkeypatch)
+
+
+def keep_to_few_channels(monkeypatch):
+    keep_to(monkeypatch, halos.StationaryPlan, narrow_gradient.NarrowPlan)
 
 
 def keep_to_batch_tiles(boxes, cluster, monkeypatch):

@@ -153,6 +153,6 @@ def test_cuda_against_pytorch(gpu_seed, record_property):
 
 @pytest.mark.gpu
 def test_cuda_in_other_precisions(gpu_seed):
-    precision = ("float32", "tf32", "bfloat16")[gpu_seed % 3]
+    precision = ("float32", "tf32", "bfloat16", "float16")[gpu_seed % 4]
     with described(10_000 + gpu_seed) as drawn:
         in_each_plan(drawn, check_rounded, PLANS, precision=precision)

@@ -16,14 +16,16 @@ from hotloop._pipeline.recipe import Recipe
 from hotloop._pipeline.search_recipe import SearchOptions
 
 LABELS = np.arange(200) % 2
+ON_GPU = {"defaults_for": "cuda"}
+SPEEDRUNS = "alternating_flip", "brightness:0.14", "contrast:0.13", "shift"
 
 
 def noise(*shape, dtype=np.uint8):
     return np.random.default_rng(0).integers(256, size=(len(LABELS), *shape)).astype(dtype)
 
 
-def decided(x, y=LABELS, model=None, **options):
-    usual = [None] * 4
+def decided(x, y=LABELS, model=None, lr=None, **options):
+    usual = None, None, lr, None
     recipe = Recipe(None, model, *usual, "cpu", "auto", 0, search=SearchOptions(), **options)
     training = recipe.prepare((x, y), None)
     return training.model_name, training.augment
@@ -35,7 +37,11 @@ def decided(x, y=LABELS, model=None, **options):
         (noise(28, 28), {}, ("lenet", ("crop", "flip"))),
         (noise(28, 28, dtype=float) / 255, {}, ("lenet", ("crop", "flip"))),
         (noise(32, 32, 3), {}, ("cifar", ("crop", "flip"))),
-        (noise(3, 32, 32), {"defaults_for": "cuda"}, ("resnet9", ("crop", "flip"))),
+        (noise(3, 32, 32), ON_GPU, ("speedrun", SPEEDRUNS)),
+        (noise(28, 28), ON_GPU | {"augment": []}, ("speedrun", ())),
+        (noise(3, 32, 32), ON_GPU | {"lr": 1e-3}, ("resnet9", ("crop", "flip"))),
+        (noise(3, 32, 32), ON_GPU | {"y": np.linspace(0, 1, 200)}, ("resnet9", ())),
+        (noise(14, 14), ON_GPU, ("resnet9", ())),
         (noise(32, 32, 3), {"augment": []}, ("cifar", ())),
         (noise(32, 32, 3), {"model": "vgg"}, ("vgg", ())),
         (noise(32, 32, 3), {"model": "mlp"}, ("mlp", ())),

@@ -34,7 +34,7 @@ def test_cifar_10_gets_the_published_recipe():
     settings = replace(Speedrun(), evens_batches=False)
     assert settings.suited_to((50_000, 3, 32, 32), 10) == settings
     even = Speedrun().suited_to((50_000, 3, 32, 32), 10)
-    assert (even.steps, even.batch_size) == (245, 1516)
+    assert (even.steps, even.batch_size) == (280, 1516)
     model = settings.model(stripes(9, (3, 32, 32))[0], 10, device="reference")
     assert learner_of(model).network.parameter_count == 1_971_640
     assert model.frozen == ["1.weight", "1.bias"]
@@ -43,10 +43,10 @@ def test_cifar_10_gets_the_published_recipe():
 @pytest.mark.parametrize(
     ("shape", "classes", "expected"),
     [
-        ((60_000, 1, 28, 28), 10, (294, 1500, 2)),
-        ((100_000, 3, 64, 64), 200, (4510, 384, 4)),
-        ((2000, 3, 32, 32), 2, (245, 125, 2)),
-        ((20, 1, 8, 8), 10, (245, 20, 0)),
+        ((60_000, 1, 28, 28), 10, (336, 1500, 2)),
+        ((100_000, 3, 64, 64), 200, (5154, 384, 4)),
+        ((2000, 3, 32, 32), 2, (280, 125, 2)),
+        ((20, 1, 8, 8), 10, (280, 20, 0)),
     ],
 )
 def test_other_data_gets_its_own_length(shape, classes, expected):

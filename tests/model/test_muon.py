@@ -23,7 +23,7 @@ SPEEDRUN = {
 OPTIONS = {
     "defaults": {},
     "plain momentum": {"nesterov": False, "adjust_lr": "match_rms_adamw", "steps": 1},
-    "speedrun": {**SPEEDRUN, "rescale_every": 2},
+    "speedrun": {**SPEEDRUN, "rescale": True},
 }
 
 
@@ -73,7 +73,7 @@ class Transcription:
             "match_rms_adamw": 0.2 * math.sqrt(max(x.shape)),
             "none": 1,
         }[muon.adjust_lr]
-        if muon.rescale_every and step % muon.rescale_every == 0:
+        if muon.rescale:
             weight = weight * math.sqrt(rows) / np.linalg.norm(weight)
         direction = (u * values @ vt).reshape(weight.shape)
         return weight * (1 - muon.lr * muon.weight_decay) - muon.lr * ratio * direction
@@ -175,28 +175,17 @@ def test_muon_keeps_a_weight_whose_gradient_is_not_finite(device):
     assert_same_bits(model.weights(), before)
 
 
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({"rescale_every": 1}, list(range(1, 25))),
-        ({"rescale_every": 7}, [7, 14, 21]),
-        ({"rescale_every": 2, "rescale_growth": 0.2}, [3, 5, 9, 13, 18, 24]),
-    ],
-)
-def test_muon_rescales_when_it_is_due(device, options, expected):
-    model = hl.Model(
-        [nn.Dense(4, bias=False)], 4, optimizer=optim.Muon(0, **options), device=device
-    )
-    norms = []
-    for _ in range(24):
-        model.set_weights({"0.weight": np.ones((4, 4))})
-        model.train_step(normal(3, 4), normal(3, 4))
-        norms.append(np.linalg.norm(model.weights()["0.weight"]))
-    np.testing.assert_allclose(norms, [2 if n in expected else 4 for n in range(1, 25)], rtol=1e-6)
+@pytest.mark.parametrize(("rescale", "norm"), [(True, 2), (False, 4)])
+def test_muon_rescales_to_the_root_of_the_rows(device, rescale, norm):
+    optimizer = optim.Muon(0, rescale=rescale)
+    model = hl.Model([nn.Dense(4, bias=False)], 4, optimizer=optimizer, device=device)
+    model.set_weights({"0.weight": np.ones((4, 4))})
+    model.train_step(normal(3, 4), normal(3, 4))
+    np.testing.assert_allclose(np.linalg.norm(model.weights()["0.weight"]), norm, rtol=1e-6)
 
 
 def grouped():
-    muon = optim.Muon(optim.Linear(0.05), steps=2, rescale_every=3, clip_norm=0.05)
+    muon = optim.Muon(optim.Linear(0.05), steps=2, rescale=True, clip_norm=0.05)
     others = {"head.*": optim.Muon(0.01, steps=3), "*": optim.SGD(0.1, 0.5)}
     return optim.Groups({"*[dwlt].weight": muon, **others}, clip_norm=0.5)
 
@@ -262,8 +251,7 @@ def test_muon_in_a_sweep(device):
         ({"momentum": 1}, "momentum must be less than 1"),
         ({"ns_coefficients": (1, 2)}, "three numbers"),
         ({"adjust_lr": None}, "original, match_rms_adamw, none"),
-        ({"rescale_every": 0}, "rescale_every must be between"),
-        ({"rescale_growth": 0.1}, "needs rescale_every"),
+        ({"rescale": 2}, "rescale must be"),
     ],
 )
 def test_muon_refuses(options, message):

@@ -44,8 +44,7 @@ def _cropped(forward: Sequence[ops.Op], kept: Collection[Tensor]) -> list[ops.Op
         axes, convolution = (op.window.y, op.window.x), convolutions[op.input]
         height, width = (min(a.size, a.place(a.outputs - 1, a.kernel - 1) + 1) for a in axes)
         own = convolution.window
-        is_same_image = (own.y.outputs, own.x.outputs) == (axes[0].size, axes[1].size)
-        if is_same_image and 1 < height * width < op.input.pixels:
+        if op.window.follows(own) and 1 < height * width < op.input.pixels:
             image = Tensor((op.input.width, height, width), height * width, op.input.rows)
             made = Window(replace(own.y, outputs=height), replace(own.x, outputs=width))
             read = Window(replace(axes[0], size=height), replace(axes[1], size=width))

@@ -56,6 +56,10 @@ class Window:
     def outputs(self) -> int:
         return self.y.outputs * self.x.outputs
 
+    def follows(self, earlier: "Window") -> bool:
+        """Whether its image is that one's result. A reshape between them may leave no op."""
+        return (self.y.size, self.x.size) == (earlier.y.outputs, earlier.x.outputs)
+
 
 def pair(name: str, value: object, low: int = 1, high: int = _LARGEST_STEP) -> tuple[int, int]:
     both = list(value) if isinstance(value, tuple | list | np.ndarray) else [value, value]

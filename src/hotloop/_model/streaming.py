@@ -32,8 +32,8 @@ def keep_mirrors(part: NDArray[Any], width: int, indices: NDArray[Any], seed: in
     It goes by their places in `part`. So those are mirrored here that it would get wrong.
     """
     wrong = random.first_mirrors(indices, seed) != random.first_mirrors(np.arange(len(part)), seed)
-    lines = part.reshape(len(part), -1, width, copy=False)
-    lines[wrong] = lines[wrong][..., ::-1]
+    rows = part.reshape(len(part), -1, width, copy=False)
+    rows[wrong] = rows[wrong][..., ::-1]
 
 
 class _Slot:

@@ -188,8 +188,8 @@ class Recipe:
         kind = self.defaults_for or full_name(self.device).partition(":")[0]
         on_gpu = kind == "cuda"
         shape = None if network else _picture_shape(dataset.main)
-        if not network and self.search and _are_photographs(dataset.main, shape, recipe.image_size):
-            network = read_pretrained(defaults.pretrained_name(on_gpu))
+        if not network and self.search:
+            network = _default_for_images(recipe, dataset.main, shape, bool(classes), on_gpu)
         how = recipe, dataset, classes
         if isinstance(network, Pretrained):
             training = prepare_fine_tuning(*how, network, validation, effort, on_gpu)
@@ -319,11 +319,26 @@ def _picture_shape(main: Part | Images) -> RowShape | None:
     return None
 
 
-def _are_photographs(
-    main: Part | Images, picture_shape: RowShape | None, size: tuple[int, int] | None
-) -> bool:
+def _default_for_images(
+    recipe: NetworkRecipe,
+    main: Part | Images,
+    picture_shape: RowShape | None,
+    has_classes: bool,
+    on_gpu: bool,
+) -> Pretrained | Speedrun | None:
+    """None leaves the choice among the presets."""
+    own: RowShape
+    size: RowShape
     if isinstance(main, Images):
-        return defaults.are_photographs((*(size or ()), *inputs.rough_size(main)))
-    if picture_shape is None or picture_shape[0] not in inputs.FILE_CHANNELS:
-        return False
-    return defaults.are_photographs(picture_shape[1:])
+        own = inputs.rough_size(main)
+        size, may_be_photographs = recipe.image_size or own, True
+    elif picture_shape:
+        own = size = picture_shape[1:]
+        may_be_photographs = picture_shape[0] in inputs.FILE_CHANNELS
+    else:
+        return None
+    if defaults.are_photographs((*size, *own)):
+        return read_pretrained(defaults.pretrained_name(on_gpu)) if may_be_photographs else None
+    # A rate or a schedule that a user gives is meant for Adam.
+    is_free = recipe.lr is None and not (recipe.schedule or recipe.as_format_1)
+    return defaults.longer_speedrun(size) if on_gpu and has_classes and is_free else None

@@ -4,15 +4,14 @@ from typing import final
 
 from hotloop import _checks as checks
 from hotloop._errors import InputError
-from hotloop._graph.expr import Expr, floor, log1p, where
+from hotloop._graph.expr import Expr
 from hotloop._graph.orthogonal import GAINS, NewtonSchulz
 from hotloop.optim._optimizers import AdamW, Method
 from hotloop.optim._schedules import Rate
 
 _MOST_STEPS = 99
 _FOR_VECTORS = AdamW()
-# How many of the settings, and of the coefficients, are the matrices'. The vectors' follow.
-_SETTINGS = _COEFFICIENTS = 3
+_COEFFICIENTS = 2  # of the matrices, which those of the vectors follow
 
 
 @final
@@ -27,8 +26,7 @@ class Muon(Method):
     others, divided by its norm or at least `eps`. By `adjust_lr`, r is sqrt(max(1, rows / columns))
     for "original", 0.2 * sqrt(max(rows, columns)) for "match_rms_adamw", and 1 for "none".
 
-    With `rescale_every=n`, every nth update first scales each matrix to the norm sqrt(rows). After
-    t updates, that interval has grown by `rescale_growth * t`.
+    With `rescale`, each update first scales each matrix to the norm sqrt(rows).
 
     A weight of one axis gets `AdamW`, at the same rate and decay. In `Groups` it goes on to a later
     pattern instead, if one matches it.
@@ -43,8 +41,7 @@ class Muon(Method):
     ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
     eps: float = 1e-7
     adjust_lr: str = "original"
-    rescale_every: int | None = None
-    rescale_growth: float = 0.0
+    rescale: bool = False
     decay_biases: bool = True
     clip_norm: float | None = None
 
@@ -60,12 +57,8 @@ class Muon(Method):
             ns_coefficients=coefficients,
             eps=checks.number("eps", self.eps, low=1e-30),
             adjust_lr=checks.choice("adjust_lr", self.adjust_lr, GAINS),
-            rescale_growth=checks.number("rescale_growth", self.rescale_growth, 0, 1),
+            rescale=checks.flag("rescale", self.rescale),
         )
-        if self.rescale_every is not None:
-            checks.assign(self, rescale_every=checks.integer("rescale_every", self.rescale_every))
-        elif self.rescale_growth:
-            raise InputError("rescale_growth needs rescale_every, the first interval")
 
     def _passes_on(self, shape: tuple[int, ...]) -> bool:
         return len(shape) < 2
@@ -76,7 +69,7 @@ class Muon(Method):
 
     @property
     def _structure(self) -> Hashable:
-        return self.nesterov, self._newton_schulz, self.rescale_every is None
+        return self.nesterov, self._newton_schulz, self.rescale
 
     @property
     def _state_names(self) -> tuple[str, ...]:
@@ -87,20 +80,11 @@ class Muon(Method):
 
     @property
     def _own_settings(self) -> tuple[float, ...]:
-        rescaling = self.rescale_every or 1, self.rescale_growth
-        return self.momentum, *rescaling, *_FOR_VECTORS._own_settings
+        return self.momentum, *_FOR_VECTORS._own_settings
 
     def _coefficients(self, step: Expr, lr: Expr, settings: Sequence[Expr]) -> list[Expr]:
-        momentum, interval, growth = settings[:_SETTINGS]
-
-        def rescalings(updates: Expr) -> Expr:
-            """So far: the integral of 1 / (interval + growth * t)."""
-            evenly = updates / interval
-            return floor(where(growth > 0, log1p(growth * evenly) / growth, evenly))
-
-        is_due = rescalings(step) - rescalings(step - 1) if self.rescale_every else lr
-        for_vectors = _FOR_VECTORS._coefficients(step, lr, settings[_SETTINGS:])
-        return [lr, 1 - momentum, is_due, *for_vectors]
+        momentum, *others = settings
+        return [lr, 1 - momentum, *_FOR_VECTORS._coefficients(step, lr, others)]
 
     def _rule(
         self,
@@ -123,9 +107,8 @@ class Muon(Method):
         rescaling: Expr,
     ) -> list[Expr]:
         """As `_rule`, and then the direction, of which the backend makes `orthogonal`."""
-        lr, gain, is_due = coefficients[:_COEFFICIENTS]
+        lr, gain = coefficients[:_COEFFICIENTS]
         mean = state[0] + gain * (gradient - state[0])
         direction = mean + gain * (gradient - mean) if self.nesterov else mean
-        if self.rescale_every:
-            weight = where(is_due > 0, weight * rescaling, weight)
+        weight = weight * rescaling if self.rescale else weight
         return [weight - lr * (decay * weight + orthogonal), mean, direction]

@@ -21,10 +21,10 @@ from cuda_planning import (
     prediction_graph,
     training_graph,
 )
-from tiles import keep_to_pairs_of_pixels
+from tiles import keep_to, keep_to_pairs_of_pixels
 
 from hotloop import nn
-from hotloop._backends.cuda import direct, tiling
+from hotloop._backends.cuda import direct, halos, tiling
 from hotloop._backends.cuda.limits import resolve_precision
 from hotloop._backends.cuda.lowering.context import make_context
 from hotloop._backends.cuda.plan import make_plan
@@ -89,7 +89,8 @@ def test_every_kernel_family_compiles(gpu, precision):
         ("sm120", "float64"),
     ],
 )
-def test_every_kernel_family_for_images_compiles(gpu, precision):
+def test_every_kernel_family_for_images_compiles(gpu, precision, monkeypatch):
+    keep_to(monkeypatch, halos.HaloPlan)
     network, limits = traced_network(EVERY_IMAGE_KERNEL, (1, 33, 33), "mse"), GPUS[gpu]
     graph = training_graph(network, augment=("crop", "flip"))
     sources = {

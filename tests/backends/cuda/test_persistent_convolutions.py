@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 import torch
 from support import GRADIENT_TOLERANCES, assert_close, joined
-from tiles import keep_to, keep_to_batch_tiles, require_hopper
+from tiles import keep_to, keep_to_batch_tiles, keep_to_few_channels, require_hopper
 
 import hotloop as hl
 from hotloop import nn
-from hotloop._backends.cuda import halos
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Using padding='same'")]
 
@@ -19,7 +18,7 @@ def conv(channels, kernel=3, padding=1, **options):
 
 # (rows, input shape, layer, whether a pooling follows, boxes, cluster)
 BATCH_CASES = {
-    "several turns": (700, (72, 7, 7), conv(250), False, 4, 1),
+    "several iterations": (700, (72, 7, 7), conv(250), False, 4, 1),
     "pooled, in clusters": (200, (136, 7, 6), conv(512), True, 4, 2),
     "pooled, narrow": (70, (24, 5, 9), conv(136, (3, 2), "same"), True, 2, 1),
     "strided, in clusters": (33, (130, 9, 8), conv(200, stride=2), False, 2, 2),
@@ -84,15 +83,15 @@ def test_in_tiles_along_the_batch(name, monkeypatch):
 @pytest.mark.parametrize("name", NARROW_CASES)
 def test_with_few_channels(name, monkeypatch):
     require_hopper()
-    keep_to(monkeypatch, halos.ResidentPlan, halos.NarrowPlan)
+    keep_to_few_channels(monkeypatch)
     _, (channels, _, _), _, pools = case = NARROW_CASES[name]
     plan = check_exactly(*case)
-    assert "with resident weights" in plan and ("Convolve(1.weight)+MaxPool" in plan) == pools
+    assert "with stationary weights" in plan and ("Convolve(1.weight)+MaxPool" in plan) == pools
     assert ("of few channels" in plan) == (channels <= 32)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-@pytest.mark.parametrize("kind", ["batch", "resident"])
+@pytest.mark.parametrize("kind", ["batch", "stationary"])
 def test_partial_sums_and_a_pooled_bias_agree_with_implicit_gemm(kind, precision, monkeypatch):
     require_hopper()
     layers = [nn.Conv2d(24, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
@@ -110,7 +109,7 @@ def test_partial_sums_and_a_pooled_bias_agree_with_implicit_gemm(kind, precision
     if kind == "batch":
         keep_to_batch_tiles(4, 2, monkeypatch)
     else:
-        keep_to(monkeypatch, halos.ResidentPlan, halos.NarrowPlan)
+        keep_to_few_channels(monkeypatch)
     loss, gradients, plan = step()
     assert "weight)+MaxPool" not in plain and plan.count("weight)+MaxPool") == 2
     assert_close(loss, expected_loss, "tf32")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hotloop._backends.cuda.estimates import SUMMED_BYTES_A_CYCLE, KernelPlan
 from hotloop._backends.cuda.limits import SLOT_BYTES, Limits, most_terms
 from hotloop._graph.window import Axis, Window
 
@@ -30,7 +31,6 @@ _LOADED_BYTES_A_CYCLE = 44
 _EPILOGUE_CYCLES = 1400  # for each box, as is the next
 _POOLING_CYCLES = 2000
 _START_CYCLES = 4000
-_SUMMED_BYTES_A_CYCLE = 12
 
 # The taps that lie inside the image, for each of the positions that a pooling's window has.
 Inside = tuple[tuple[int, ...], ...]
@@ -59,14 +59,10 @@ class Pipeline:
 
 
 @dataclass(frozen=True)
-class BatchPlan:
+class BatchPlan(KernelPlan):
     pipeline: Pipeline
     shared_bytes: int
     cycles: float
-
-    def beats(self, other_cycles: float) -> bool:
-        """Tests replace this, to use these tiles wherever they fit."""
-        return self.cycles < other_cycles
 
 
 def _pipelines(boxes: int, other_bytes: int, limits: Limits) -> Iterator[Pipeline]:
@@ -121,8 +117,8 @@ class Matmul:
                 lengths = Counter[int]()
                 for region in self._regions:
                     tiles = len(region.ys) * len(region.xs) * math.ceil(images / BOX)
-                    turns = math.ceil(tiles / (2 * pipeline.cluster))
-                    lengths[self._cycles(region, pipeline)] += turns
+                    iterations = math.ceil(tiles / (2 * pipeline.cluster))
+                    lengths[self._cycles(region, pipeline)] += iterations
                 if clusters := self._clusters(pipeline, limits):
                     cycles = max(map(sum, _packed(lengths, clusters))) + _START_CYCLES
                     plans.append(BatchPlan(pipeline, pipeline.nbytes + staged, cycles))
@@ -138,17 +134,19 @@ class Matmul:
         return sum(region.taps) * self.chunks * pipeline.slice_cycles + pipeline.boxes * finishing
 
     def schedule(
-        self, pipeline: Pipeline, images: int, most_turns: int | None, limits: Limits
+        self, pipeline: Pipeline, images: int, most_iterations: int | None, limits: Limits
     ) -> NDArray[np.int32]:
-        """`BatchTile`s, as [turns + 1][parts][2]. All blocks go through the images together."""
+        """`BatchTile`s, as [iterations + 1][parts][2]. All blocks go through the images together."""
         by_length: dict[int, list[NDArray[np.int32]]] = defaultdict(list)
         for region in self._regions:
-            turns = self._turns(region, images, 2 * pipeline.cluster)
-            by_length[self._cycles(region, pipeline)].append(turns)
+            iterations = self._iterations(region, images, 2 * pipeline.cluster)
+            by_length[self._cycles(region, pipeline)].append(iterations)
         queues = {length: np.concatenate(each) for length, each in by_length.items()}
         lengths = Counter({length: len(queue) for length, queue in queues.items()})
         clusters = self._clusters(pipeline, limits)
-        clusters *= math.ceil(lengths.total() / (clusters * most_turns)) if most_turns else 1
+        clusters *= (
+            math.ceil(lengths.total() / (clusters * most_iterations)) if most_iterations else 1
+        )
         lists = _packed(lengths, clusters)
         order = np.zeros((1 + max(map(len, lists)), len(lists)), int)
         for index, own in enumerate(lists):
@@ -158,16 +156,16 @@ class Matmul:
             table[order == length] = queue[np.argsort(queue[:, 0, 1], kind="stable")]
         return table.reshape(len(table), -1, 2, 4)
 
-    def _turns(self, region: _Region, images: int, tiles_a_turn: int) -> NDArray[np.int32]:
+    def _iterations(self, region: _Region, images: int, tiles_at_once: int) -> NDArray[np.int32]:
         pixels = np.add.outer(np.multiply(region.ys, self._width), region.xs).ravel()
         first_images = np.arange(0, images, BOX)
         count = len(pixels) * len(first_images)
-        tiles = np.empty((count + -count % tiles_a_turn, 4), np.int32)
+        tiles = np.empty((count + -count % tiles_at_once, 4), np.int32)
         tiles[:, 0], tiles[:, 1] = np.resize(pixels, len(tiles)), _NO_IMAGE
         tiles[:count, 1] = np.repeat(first_images, len(pixels))
-        tiles[:, 2] = np.repeat(tiles[::tiles_a_turn, 1], tiles_a_turn)
+        tiles[:, 2] = np.repeat(tiles[::tiles_at_once, 1], tiles_at_once)
         tiles[:, 3] = int.from_bytes(bytes(region.taps), "little", signed=len(region.taps) == 4)
-        return tiles.reshape(-1, tiles_a_turn, 4)
+        return tiles.reshape(-1, tiles_at_once, 4)
 
 
 def _packed(lengths: Mapping[int, int], bins: int) -> list[list[int]]:
@@ -250,5 +248,5 @@ def _gradient_plan(
     copies = max(task[3] for task in tasks)
     summed = 4 * copies * outputs * window.taps * channels / limits.multiprocessors
     cycles = waves * length * pipeline.slice_cycles
-    cycles += _START_CYCLES + math.ceil(summed / _SUMMED_BYTES_A_CYCLE)
+    cycles += _START_CYCLES + math.ceil(summed / SUMMED_BYTES_A_CYCLE)
     return GradientPlan(pipeline, pipeline.nbytes, cycles, tasks, copies)

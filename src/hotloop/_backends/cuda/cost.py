@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Iterable
 
+from hotloop._backends.cuda.estimates import MEMORY_BYTES_A_CYCLE, SUMMED_BYTES_A_CYCLE
 from hotloop._backends.cuda.fused.dataflow import FRAGMENT, fragments, weight_fragments
 from hotloop._backends.cuda.fused.job import spread
 from hotloop._backends.cuda.fused.layout import WARPGROUPS, FusedRegion
@@ -28,9 +29,7 @@ _A_DEPTH = 8.8  # a matmul's block goes through its depth in order
 _A_GRADIENT = 250
 _CUT_GRADIENT = 1800
 _CUT_ROWS = 512
-_MEMORY_BYTES_A_CYCLE = 11  # this and the next two are for each multiprocessor
-_CACHE_BYTES_A_CYCLE = 21
-_SUMMED_BYTES_A_CYCLE = 12
+_CACHE_BYTES_A_CYCLE = 21  # for each multiprocessor
 # Of a fused region.
 _FETCHING_AN_INSTRUCTION = 0.57  # when a kernel first runs it
 _AN_INSTRUCTION = 2
@@ -90,7 +89,7 @@ class Costs:
                 waiting += _A_GRADIENT + _CUT_GRADIENT * (rows >= _CUT_ROWS)
         elif isinstance(producer, ops.Gather):
             nbytes = context.tiled_rows * 4 * producer.output.width
-            moving += nbytes / self._multiprocessors / _MEMORY_BYTES_A_CYCLE
+            moving += nbytes / self._multiprocessors / MEMORY_BYTES_A_CYCLE
         working = max(multiplying, self._computing(op))
         return waiting + max(working, moving) + min(working, moving) / 2
 
@@ -117,7 +116,7 @@ class Costs:
             context.nbytes(tensor) / context.matrix_rows(tensor.rows) * self._rows(tensor.rows)
             for tensor in tensors
         )
-        return nbytes / self._multiprocessors / _MEMORY_BYTES_A_CYCLE
+        return nbytes / self._multiprocessors / MEMORY_BYTES_A_CYCLE
 
     def fused(self, region: FusedRegion) -> float:
         """What the region adds to the layered plan's time: less than zero if it pays."""
@@ -135,7 +134,7 @@ class Costs:
         loading += most_blocks * weights * real_size / _CACHE_BYTES_A_CYCLE
         gradients = sum(math.prod(each.sum.shape) for each in region.sums)
         copies = most_blocks + blocks / multiprocessors  # written, and then read
-        summing = copies * gradients * real_size / _SUMMED_BYTES_A_CYCLE
+        summing = copies * gradients * real_size / SUMMED_BYTES_A_CYCLE
         running = max(working, moving) + min(working, moving) / 3
         return _LAUNCH + loading + running + summing - self.layered(region.ops)
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from hotloop._backends.cuda.estimates import KernelPlan
 from hotloop._backends.cuda.limits import THREADS, WARP, Limits, enough_parts
 from hotloop._backends.cuda.rows import stride
 from hotloop._backends.memory import round_up
@@ -21,7 +22,7 @@ _SUMMING_CYCLES = 3000
 
 
 @dataclass(frozen=True)
-class DirectPlan:
+class DirectPlan(KernelPlan):
     pixels: int  # of a run
     runs: int  # of an image
     shared_bytes: int
@@ -29,10 +30,6 @@ class DirectPlan:
     cycles: float
     groups: int = 1  # this and the next are of a weight gradient
     parts: int = 1
-
-    def beats(self, other_cycles: float) -> bool:
-        """Tests replace this, to convolve directly wherever that fits, or nowhere."""
-        return self.cycles < other_cycles
 
 
 def _for_lane_rows(width: int) -> int:

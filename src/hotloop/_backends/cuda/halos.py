@@ -4,6 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
+from hotloop._backends.cuda.estimates import KernelPlan
 from hotloop._backends.cuda.limits import SLOT_BYTES, Limits, enough_parts
 from hotloop._backends.memory import round_up
 from hotloop._graph.window import Window
@@ -19,10 +20,9 @@ _SUM_BYTES = 2 * _GROUP_POSITIONS * (TILE_CHANNELS + 4) * 4
 _STEP_CYCLES = 330
 _TF32_GRADIENT_CYCLES = 750
 _BLOCK_CYCLES = 2500
-_RESIDENT_CYCLES = 80  # for each 16 of the depth
+_MMA_CYCLES = 80  # for each 16 of the depth
 _LEAST_GROUP_CYCLES = 1400  # which its copies and its epilogue take
 _STAGED_GROUP_BYTES = _GROUP_POSITIONS * (SLOT_BYTES + 16)
-_NARROW_COLUMNS = {8: 32, 16: 64, 24: 72, 32: 96}  # of an instruction, by the channels
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class SpatialTiles:
 
 
 @dataclass(frozen=True)
-class HaloPlan:
+class HaloPlan(KernelPlan):
     spatial_tiles: SpatialTiles
     stages: int
     shared_bytes: int
@@ -62,10 +62,6 @@ class HaloPlan:
     block_cycles: float
     cycles: float
     halos: int = 1  # of a group, in shared memory at once
-
-    def beats(self, other_cycles: float) -> bool:
-        """Tests replace this, to use halos wherever they fit."""
-        return self.cycles < other_cycles
 
 
 def _all_spatial_tiles(window: Window, is_gradient: bool) -> list[SpatialTiles]:
@@ -151,75 +147,24 @@ def plan_weight_gradient(
 
 
 @dataclass(frozen=True)
-class ResidentPlan:
-    """For resident_halos.cuh."""
+class StationaryPlan(KernelPlan):
+    """For stationary_halos.cuh."""
 
     spatial_tiles: SpatialTiles
     shared_bytes: int
     parts: int
     cycles: float
 
-    def beats(self, other_cycles: float) -> bool:
-        """Tests replace this, to use resident weights wherever they fit."""
-        return self.cycles < other_cycles
 
-
-def plan_resident(
+def plan_stationary(
     window: Window, is_gradient: bool, rows: int, depth: int, columns: int, limits: Limits
-) -> ResidentPlan | None:
+) -> StationaryPlan | None:
     parts, plans = limits.multiprocessors // tiles_of(columns), []
-    group_cycles = max(_LEAST_GROUP_CYCLES, window.taps * math.ceil(depth / 16) * _RESIDENT_CYCLES)
+    group_cycles = max(_LEAST_GROUP_CYCLES, window.taps * math.ceil(depth / 16) * _MMA_CYCLES)
     for tiles in (
         _all_spatial_tiles(window, is_gradient) if depth <= TILE_CHANNELS and parts else ()
     ):
         nbytes = window.taps * _WEIGHT_BYTES + WARPGROUPS * (tiles.nbytes + _STAGED_GROUP_BYTES)
         cycles = math.ceil(tiles.groups(rows) / parts) * group_cycles + 3 * _BLOCK_CYCLES
-        plans += [ResidentPlan(tiles, nbytes, parts, cycles)] * (nbytes <= limits.shared_bytes)
+        plans += [StationaryPlan(tiles, nbytes, parts, cycles)] * (nbytes <= limits.shared_bytes)
     return min(plans, key=lambda plan: (plan.cycles, plan.shared_bytes), default=None)
-
-
-@dataclass(frozen=True)
-class NarrowPlan:
-    """For narrow_gradient.cuh."""
-
-    down: int
-    columns: int
-    warpgroups: int
-    shared_bytes: int
-    parts: int
-    cycles: float
-
-    def beats(self, other_cycles: float) -> bool:
-        """Tests replace this, to use that kernel wherever it fits."""
-        return self.cycles < other_cycles
-
-
-def plan_narrow_gradient(
-    window: Window,
-    rows: int,
-    channels: int,
-    outputs: int,
-    precision: str,
-    limits: Limits,
-    is_pooled: bool,
-) -> NarrowPlan | None:
-    is_plain = all((a.kernel, a.stride, a.dilation) == (3, 1, 1) for a in (window.y, window.x))
-    if not (is_plain and (columns := _NARROW_COLUMNS.get(channels))):
-        return None
-    warpgroups = WARPGROUPS - (channels == max(_NARROW_COLUMNS))  # to leave each enough registers
-    plans = []
-    for down in range(2, 17, 2):
-        # As `NarrowStage` and `add_up_warpgroups` lay it out.
-        grad_bytes = down * 4 * (144 + 80) if is_pooled else down * 16 * 144
-        stage_bytes = (down + 2) * 18 * 2 * channels + grad_bytes
-        nbytes = max(2 * warpgroups * stage_bytes, 6 * columns * WARPGROUP)
-        tiles = rows * math.ceil(window.y.outputs / down) * math.ceil(window.x.outputs / 16)
-        parts = max(1, min(limits.multiprocessors // tiles_of(outputs), tiles // warpgroups))
-        parts = enough_parts(parts, math.ceil(tiles / warpgroups) * down * 16, precision)
-        tile_cycles = (down + 1) * 3 * max(columns, 64) * _RESIDENT_CYCLES / 128
-        waves = math.ceil(parts * tiles_of(outputs) / limits.multiprocessors)
-        cycles = waves * math.ceil(tiles / parts) * tile_cycles + 6 * _BLOCK_CYCLES
-        plans += [NarrowPlan(down, columns, warpgroups, nbytes, parts, cycles)] * (
-            nbytes <= limits.shared_bytes
-        )
-    return min(plans, key=lambda plan: plan.cycles, default=None)

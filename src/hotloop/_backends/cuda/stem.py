@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from hotloop._backends.cuda.estimates import KernelPlan
 from hotloop._backends.cuda.limits import THREADS, WARP, Limits, enough_parts
 from hotloop._backends.memory import round_up
 from hotloop._graph.window import Window
@@ -20,7 +21,7 @@ _WAITING_CYCLES = 1000
 
 
 @dataclass(frozen=True)
-class StemPlan:
+class StemPlan(KernelPlan):
     rows: int  # of the result, in a band
     bands: int  # of an image
     shared_bytes: int
@@ -30,10 +31,6 @@ class StemPlan:
     groups: int = 1  # this and the rest are of a weight gradient
     planes: int = 1
     blocks: int = 1
-
-    def beats(self, other_cycles: float) -> bool:
-        """Tests replace this, to use pairs wherever they fit."""
-        return self.cycles < other_cycles
 
 
 def _pairs(window: Window) -> int:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from hotloop._backends.cuda.estimates import LAUNCH_CYCLES
 from hotloop._backends.cuda.limits import (
     HALF_PRECISIONS,
     SLOT_BYTES,
@@ -181,7 +182,6 @@ _CLUSTERS = (2,)  # larger ones leave some of an H100's multiprocessors out
 _LOADED_BYTES_A_CYCLE = 32
 _STORED_BYTES_A_CYCLE = 32
 _BLOCK_CYCLES = 500
-_LAUNCH_CYCLES = 3000
 _CLUSTER_CYCLES = 1000
 _LONE_WARPS_SLOWNESS = 1.2  # no other block fills the waits at their barriers
 
@@ -342,4 +342,4 @@ def cycles(tiling: Tiling, part_depth: int, matmul: MatmulShape, limits: Limits)
     if parts == 1:
         return waves * (_BLOCK_CYCLES + summing + storing)
     # A second block on each multiprocessor covers the first one's waits.
-    return waves * (2 * storing + summing) + (_BLOCK_CYCLES + summing / 8) / waves + _LAUNCH_CYCLES
+    return waves * (2 * storing + summing) + (_BLOCK_CYCLES + summing / 8) / waves + LAUNCH_CYCLES

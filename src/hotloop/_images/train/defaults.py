@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 from hotloop._images.encode.inputs import LONGEST_SMALL_SIDE
 from hotloop._images.train.networks import CONVOLUTIONAL
+from hotloop._images.train.speedrun import Speedrun
 from hotloop._images.train.symmetry import mirrors_keep_classes
 from hotloop._model.arrays import Array
 from hotloop._model.comparison import RowShape
 
 _LARGEST_SIDE_FOR_LENET = 32
+_SHORTEST_SIDE_FOR_SPEEDRUN, _LONGER = 16, 4
 _SHORTEST_SHIFTED_SIDE = 24
 _MOST_CROPPED_ASPECT = 1.6
 _FEWEST_FOR_A_CLASS, _FEWEST_FOR_DEEP_LAYERS = 8, 40
@@ -81,6 +83,12 @@ def from_scratch(shape: RowShape, on_gpu: bool) -> tuple[str, Hyperparameters]:
     if min(sides) < CONVOLUTIONAL[name].shortest_side:
         return "mlp", Hyperparameters()
     return ("resnet9", _ON_GPU[name]) if on_gpu else (name, _ON_CPU[name])
+
+
+def longer_speedrun(size: RowShape) -> Speedrun | None:
+    """What classifies small images on a GPU. The longer run gains up to two points."""
+    is_large_enough = min(size) >= _SHORTEST_SIDE_FOR_SPEEDRUN
+    return Speedrun(steps=_LONGER * Speedrun.steps) if is_large_enough else None
 
 
 def fitting_augmentations(x: Array, labels: Array | None, are_large: bool) -> tuple[str, ...]:

@@ -28,7 +28,7 @@ class Speedrun:
     name: ClassVar[str] = "speedrun"
 
     widths: tuple[int, ...] = (64, 256, 256)
-    steps: int = 245
+    steps: int = 280
     batch_size: int = 1536
     # Lowers the batch size until an epoch's last batch is about as full as the others.
     evens_batches: bool = True
@@ -42,7 +42,6 @@ class Speedrun:
     momentum: float = 0.655
     ns_steps: int = 3
     ns_coefficients: tuple[float, float, float] = (3.4576, -4.7391, 2.0843)
-    rescale_intervals: tuple[int, int] = (2, 17)  # in steps, at the start and at the end
     # SGD, for the biases and the head. These are for a loss that is summed over the batch.
     bias_lr: float = 0.0573
     head_lr: float = 0.5415
@@ -141,7 +140,7 @@ class Speedrun:
             return nn.Conv2d(width, 3, padding=1, bias=False, init=nn.init.Identity())
 
         def activation() -> list[nn.Layer]:
-            return [nn.BatchNorm(eps=1e-12, momentum=self.norm_momentum, scale=False), nn.SiLU()]
+            return [nn.BatchNorm(momentum=self.norm_momentum, scale=False), nn.SiLU()]
 
         layers = [nn.Conv2d(2 * shape[0] * _WHITENED_SIDE**2, _WHITENED_SIDE), nn.GELU()]
         side = min(shape[1:]) - _WHITENED_SIDE + 1
@@ -155,7 +154,7 @@ class Speedrun:
         return [*layers, nn.GlobalMaxPool2d(), nn.Dense(classes, bias=False, init=start)]
 
     def _optimizer(self, head: int) -> optim.Optimizer:
-        decay, (first, last) = self.weight_decay * self.batch_size, self.rescale_intervals
+        decay = self.weight_decay * self.batch_size
 
         def sgd(lr_of_sum: float) -> optim.Optimizer:
             lr = lr_of_sum * self.batch_size
@@ -169,8 +168,7 @@ class Speedrun:
             weight_decay=decay,
             ns_coefficients=self.ns_coefficients,
             adjust_lr="none",
-            rescale_every=first,
-            rescale_growth=min(1, (last - first) / self.steps),
+            rescale=True,
         )
         of_head = sgd(self.head_lr * self._head_scale**2)
         return optim.Groups({f"{head}.*": of_head, "*.bias": sgd(self.bias_lr), "*": muon})

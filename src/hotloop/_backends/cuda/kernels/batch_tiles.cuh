@@ -120,11 +120,11 @@ struct StagedBatchTile {
   }
 };
 
-// `tiles` is [turns + 1][parts][2]. With a `kSide` of 2, the epilogue gets the largest of each 2x2
-// pixels, and `choices`, unless it is nullptr, which one that was.
+// `tiles` is [iterations + 1][parts][2]. With a `kSide` of 2, the epilogue gets the largest of each
+// 2x2 pixels, and `choices`, unless it is nullptr, which one that was.
 template <class Pipeline, bool kStartsEarly, class W, int kSide, int kChunks, bool kForward,
           int kTogether, class Place, class Choices, class Prefetch, class Epilogue>
-INLINE void convolve_batch_tiles(Place place, int rows, const BatchTile* tiles, int turns,
+INLINE void convolve_batch_tiles(Place place, int rows, const BatchTile* tiles, int iterations,
                                  int parts, const TensorMap* source, const TensorMap* weight,
                                  Choices choices, Prefetch prefetch, Epilogue epilogue) {
   using Staged = StagedBatchTile<Pipeline>;
@@ -137,7 +137,7 @@ INLINE void convolve_batch_tiles(Place place, int rows, const BatchTile* tiles, 
   }
   if (Pipeline::is_producer()) {
 #pragma unroll 1
-    for (; turns > 0; --turns, tiles += 2 * parts) {
+    for (; iterations > 0; --iterations, tiles += 2 * parts) {
       const BatchTile both[2] = {tiles[0], tiles[1]};
 #pragma unroll 1
       for (int within = 0; within < kSide * kSide && both[0].least_image < rows; ++within) {
@@ -146,7 +146,7 @@ INLINE void convolve_batch_tiles(Place place, int rows, const BatchTile* tiles, 
     }
   }
 #pragma unroll 1
-  for (turns = Pipeline::is_consumer() ? turns : 0; turns > 0; --turns) {
+  for (iterations = Pipeline::is_consumer() ? iterations : 0; iterations > 0; --iterations) {
     const BatchTile tile = next;
     next = *(tiles += 2 * parts);
     if (tile.least_image >= rows) {

@@ -156,6 +156,7 @@ template <class W, int kDown, int kColumns, bool kIsPooled, class Image, class G
 INLINE void narrow_weight_gradient(Block block, int rows, Image image, Grad grad, Choices choices,
                                    Real* copies) {
   using Stage = NarrowStage<W, kDown, kIsPooled, Image>;
+  static_assert(sizeof(*image.data) == sizeof(Half) && sizeof(*grad.data) == sizeof(Half));
   constexpr int kBlocksAcross = divide_up(Grad::kWidth, Stage::kOutputs);
   const int first_output = block.index % kBlocksAcross * Stage::kOutputs;
   const int part = block.index / kBlocksAcross;

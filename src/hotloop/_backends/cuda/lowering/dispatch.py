@@ -86,11 +86,13 @@ def _with_unpooling(context: Context, op: ops.Op) -> Job | None:
 
 
 def _unpooling_weight_gradient(context: Context, op: ops.Fused) -> Job | None:
-    (grad,) = op.writes
-    match pooling.only_reader(context, grad):
-        case ops.ConvolveWeightGradient(groups=1) as reader if reader.input is not grad:
-            job = convolution.weight_gradient(context, reader, unpool=op)
-            return job if op in job.covers else None
+    unpool = op.producer
+    assert isinstance(unpool, ops.MaxPoolGradient)
+    match pooling.only_reader(context, unpool.output):
+        case ops.ConvolveWeightGradient(groups=1) as reader if reader.input is not unpool.output:
+            if unpool.window.follows(reader.window) and unpool.grad in context.rounded_tensors:
+                job = convolution.weight_gradient(context, reader, unpool=op)
+                return job if op in job.covers else None
     return None
 
 

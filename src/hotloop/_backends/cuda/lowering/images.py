@@ -9,6 +9,7 @@ from hotloop._backends.cuda.limits import THREADS
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.pointwise import gathered
 from hotloop._backends.cuda.lowering.row_loop import (
+    MOST_UNROLLED_COST,
     Place,
     call_with_epilogue,
     loop_over_rows,
@@ -18,7 +19,6 @@ from hotloop._backends.cuda.rows import stride
 from hotloop._graph import ops, random
 from hotloop._graph.values import FrozenArray, PartialSums
 
-_MOST_UNROLLED_COST = 600  # of the epilogue's copies
 _LEAST_FILLED = 0.75  # of a tile
 
 
@@ -67,6 +67,6 @@ def _tiles(context: Context, op: ops.Gather, epilogue: ops.Map) -> tuple[Place, 
     for together in (8, 4, 2):
         tiles = math.ceil(pixels / (together * down))
         is_busy = rows * tiles >= place.parts and pixels >= _LEAST_FILLED * tiles * together * down
-        if is_busy and together <= min(most, _MOST_UNROLLED_COST // (1 + epilogue.formula.cost)):
+        if is_busy and together <= min(most, MOST_UNROLLED_COST // (1 + epilogue.formula.cost)):
             break
     return replace(place, parts=min(place.parts, rows * tiles)), together

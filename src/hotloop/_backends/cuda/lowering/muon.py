@@ -51,13 +51,15 @@ def _element(context: Context) -> str:
     return "Half*" if context.is_half else "Real*"
 
 
-def _multiply_add(context: Context, matmul: _Matmul, share: float) -> Job:
-    """Its tile suits its `share` of the multiprocessors."""
+def _multiply_add(context: Context, matmul: _Matmul, fraction: float) -> Job:
+    """Its tile suits its `fraction` of the multiprocessors."""
     (rows, columns, depth), are_contiguous = matmul.sizes, matmul.depth_is_contiguous
     shape = tiling.MatmulShape(
         rows, stride(columns), depth, are_contiguous, can_span_cluster=are_contiguous[0]
     )
-    own = replace(context.limits, multiprocessors=math.ceil(share * context.limits.multiprocessors))
+    own = replace(
+        context.limits, multiprocessors=math.ceil(fraction * context.limits.multiprocessors)
+    )
     tile, _ = tiling.choose(shape, context.unit, own, None)
     job = Job(
         f"{matmul.title} in {tile.rows}x{tile.columns} tiles",

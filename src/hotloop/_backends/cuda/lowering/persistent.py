@@ -8,20 +8,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hotloop._backends.cuda import batch_tiles, emitter, halos
+from hotloop._backends.cuda import batch_tiles, emitter, halos, narrow_gradient
 from hotloop._backends.cuda.job import Job, TensorMap, job_for
 from hotloop._backends.cuda.limits import WARP, enough_parts, most_terms
 from hotloop._backends.cuda.lowering import pooling
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.gradients import gradient_parts
 from hotloop._backends.cuda.lowering.operands import InMemory, row_count
-from hotloop._backends.cuda.lowering.row_loop import Place, call_with_epilogue, walk_type
+from hotloop._backends.cuda.lowering.row_loop import (
+    MOST_UNROLLED_COST,
+    Place,
+    call_with_epilogue,
+    walk_type,
+)
 from hotloop._backends.cuda.rows import has_whole_pieces, stride
 from hotloop._graph import ops
 from hotloop._graph.values import FrozenArray, Parameter, PartialSums, Tensor, is_vector
 
 _LOADS_IN_FLIGHT = 16  # of a thread's epilogue
-_MOST_UNROLLED_COST = 600
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ def _in_batch_tiles(job: Job, plan: batch_tiles.BatchPlan) -> Job:
 
 
 def _image_map(context: Context, job: Job, image: Tensor) -> str:
+    assert image in context.rounded_tensors
     shape = TensorMap(stride(image.width), image.pixels, context.matrix_rows(image.rows))
     return job.tensor_map(shape, image)
 
@@ -70,14 +75,14 @@ def convolve(context: Context, op: ops.Fused, other_cycles: float) -> Job | None
     images = math.ceil(context.tiled_matrix_rows(result.rows, result.pixels) / result.pixels)
     is_gradient = isinstance(producer, ops.ConvolveInputGradient)
     widths = stride(source.width), stride(result.width)
-    resident = halos.plan_resident(window, is_gradient, images, *widths, context.limits)
+    stationary = halos.plan_stationary(window, is_gradient, images, *widths, context.limits)
     matmul = batch_tiles.Matmul(window, is_gradient, 2 if pool else 1, *widths)
     batch = matmul.plan(images, context.limits)
-    if resident and not resident.beats(other_cycles):
-        resident = None
-    if batch and batch.beats(resident.cycles if resident else other_cycles):
+    if stationary and not stationary.beats(other_cycles):
+        stationary = None
+    if batch and batch.beats(stationary.cycles if stationary else other_cycles):
         return _along_the_batch(context, op, pool, matmul, batch)
-    return _with_resident_weights(context, op, pool, resident) if resident else None
+    return _with_stationary_weights(context, op, pool, stationary) if stationary else None
 
 
 def _choices(name: InMemory, pool: ops.Fused | None) -> str:
@@ -114,11 +119,13 @@ def _along_the_batch(
     job = _in_batch_tiles(pooling.joint_job(op, pool, "batch_tiles.cuh"), plan)
     across = pipeline.boxes * batch_tiles.BOX // 4
     # A thread adds half as many rows of a tile to its partial sums as the tile has vec4s across.
-    most_turns = most_terms("float32") // across if _has_sums(epilogue) else None
-    tiles = matmul.schedule(pipeline, context.matrix_rows(result.rows), most_turns, context.limits)
+    most_iterations = most_terms("float32") // across if _has_sums(epilogue) else None
+    tiles = matmul.schedule(
+        pipeline, context.matrix_rows(result.rows), most_iterations, context.limits
+    )
     place = _BatchTilePlace(across, stride(result.width) // 4, tiles.shape[1], pipeline.cluster)
     loads = sum(not is_vector(value) for value in epilogue.inputs)
-    is_light = loads <= 2 and _LOADS_IN_FLIGHT * epilogue.formula.cost <= _MOST_UNROLLED_COST
+    is_light = loads <= 2 and _LOADS_IN_FLIGHT * epilogue.formula.cost <= MOST_UNROLLED_COST
     is_forward = isinstance(producer, ops.Convolve)
     template = [pipeline, "kStartsEarly", walk_type(producer.window, not is_forward), matmul.side]
     template += [matmul.chunks, is_forward, _LOADS_IN_FLIGHT // (1 if is_light else 2)]
@@ -136,14 +143,14 @@ def _along_the_batch(
     return call_with_epilogue(context, job, place, epilogue, *leading, *arguments)
 
 
-def _with_resident_weights(
-    context: Context, op: ops.Fused, pool: ops.Fused | None, plan: halos.ResidentPlan
+def _with_stationary_weights(
+    context: Context, op: ops.Fused, pool: ops.Fused | None, plan: halos.StationaryPlan
 ) -> Job:
     producer, epilogue, tiles = op.producer, (pool or op).epilogue, plan.spatial_tiles
     assert isinstance(producer, ops.Convolution)
     (source, result), weight = producer.tensors, producer.weight
-    job = pooling.joint_job(op, pool, "resident_halos.cuh")
-    job.title += f" in {tiles.down}x{tiles.across} spatial tiles, with resident weights"
+    job = pooling.joint_job(op, pool, "stationary_halos.cuh")
+    job.title += f" in {tiles.down}x{tiles.across} spatial tiles, with stationary weights"
     job.early_reads = [weight]
     _alone(job, halos.WARPGROUPS * halos.WARPGROUP, plan.shared_bytes, plan.cycles)
     groups = tiles.groups(context.matrix_rows(result.rows))
@@ -156,7 +163,7 @@ def _with_resident_weights(
     template += [not tiles.is_gradient, weight.outputs, stride(weight.channels)]
     arguments = [job.argument("int", parts), name(source), name.weight(weight)]
     arguments += [_choices(name, pool), _prefetch(name, epilogue)]
-    leading = "convolve_resident_halos", template, "place", row_count(result.rows)
+    leading = "convolve_stationary_halos", template, "place", row_count(result.rows)
     return call_with_epilogue(context, job, place, epilogue, *leading, *arguments)
 
 
@@ -168,7 +175,7 @@ def weight_gradient(
         return None
     images, widths = context.matrix_rows(op.grad.rows), (stride(op.input.width), op.grad.width)
     sizes = op.window, images, *widths, context.precision, context.limits
-    narrow = halos.plan_narrow_gradient(*sizes, is_pooled=bool(unpool))
+    narrow = narrow_gradient.plan_weight_gradient(*sizes, is_pooled=bool(unpool))
     saved = pooling.pass_cycles(context, op.grad) if unpool else 0
     if narrow and narrow.beats(other_cycles + saved):
         return _narrow_gradient(context, op, narrow, unpool)
@@ -191,7 +198,7 @@ def weight_gradient(
 def _narrow_gradient(
     context: Context,
     op: ops.ConvolveWeightGradient,
-    plan: halos.NarrowPlan,
+    plan: narrow_gradient.NarrowPlan,
     unpool: ops.Fused | None,
 ) -> Job:
     job = pooling.joint_job(unpool or op, unpool and op, "narrow_gradient.cuh")

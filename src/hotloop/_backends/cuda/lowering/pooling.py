@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from hotloop._backends.cuda.estimates import LAUNCH_CYCLES, MEMORY_BYTES_A_CYCLE
 from hotloop._backends.cuda.job import Job, job_for
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.operands import InMemory
@@ -11,15 +12,13 @@ from hotloop._graph.formula import IDENTITY, Formula, trace
 from hotloop._graph.values import Tensor, Value
 from hotloop._graph.window import Axis, Window
 
-_LAUNCH_CYCLES = 3000
-_MEMORY_BYTES_A_CYCLE = 12  # of a multiprocessor
 _INCREASING = ("add", "relu", "tanh", "sigmoid")
 
 
 def pass_cycles(context: Context, image: Tensor) -> float:
     """Of a job that reads or writes it in half precision, on the scale of `tiling`'s."""
     nbytes = 2 * image.width * context.tiled_matrix_rows(image.rows, image.pixels)
-    return _LAUNCH_CYCLES + nbytes / context.limits.multiprocessors / _MEMORY_BYTES_A_CYCLE
+    return LAUNCH_CYCLES + nbytes / context.limits.multiprocessors / MEMORY_BYTES_A_CYCLE
 
 
 def only_reader(context: Context, value: Value) -> ops.Op | None:
@@ -53,10 +52,12 @@ def pooling_after(context: Context, op: ops.Fused) -> ops.Fused | None:
     """The one that alone reads a convolution's sums."""
     if not (isinstance(op.producer, ops.Convolve) and _stores_as_it_is(op)):
         return None
-    match only_reader(context, op.producer.output):
-        case ops.Fused(producer=ops.MaxPool() as pool) as reader if _halves(pool.window):
+    sums = op.producer.output
+    match only_reader(context, sums):
+        case ops.Fused(producer=ops.MaxPool() as pool) as reader if pool.input is sums:
+            fits = _halves(pool.window) and pool.window.follows(op.producer.window)
             is_plain = _never_decreases(pool.formula) and pool.output.pixels > 1
-            return reader if is_plain and pool.input not in reader.epilogue.inputs else None
+            return reader if fits and is_plain and sums not in reader.epilogue.inputs else None
     return None
 
 

@@ -18,7 +18,7 @@ from hotloop._graph.window import Window
 
 _MOST_VEC4S_ACROSS = 64
 _LOADS_IN_FLIGHT = 8  # of a thread
-_MOST_UNROLLED_COST = 600  # of a formula's copies, which only add to the time to compile
+MOST_UNROLLED_COST = 600  # of a formula's copies, which only add to the time to compile
 # If a thread's first value is an outlier, its variance cancels by as much as it has terms. So for
 # moments it takes this many times fewer: 64.
 CANCELLATION = 64
@@ -161,9 +161,7 @@ def loop_over_rows(
     job.blocks_a_multiprocessor = _blocks_a_multiprocessor(context)
     threads = job.blocks_a_multiprocessor * context.limits.multiprocessors * THREADS
     iterations = context.tiled_matrix_rows(rows, pixels) * (stride(width) // 4) // threads
-    most = min(
-        _LOADS_IN_FLIGHT // max(1, loads), _MOST_UNROLLED_COST // (1 + epilogue.formula.cost)
-    )
+    most = min(_LOADS_IN_FLIGHT // max(1, loads), MOST_UNROLLED_COST // (1 + epilogue.formula.cost))
     together = max(1, min(4, most, iterations + 1))
     place = loop_place(context, extent, together)
     if all_sums := [value for value in epilogue.outputs if isinstance(value, PartialSums)]:

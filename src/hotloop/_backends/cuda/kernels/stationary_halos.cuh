@@ -68,9 +68,10 @@ struct StagedGroup {
 // nullptr, which one that was. With `kStartsEarly`, the previous kernel must not write the weight.
 template <class C, bool kStartsEarly, bool kPools, bool kForward, int kOutputs, int kChannels,
           class Place, class Image, class Weight, class Choices, class Prefetch, class Epilogue>
-INLINE void convolve_resident_halos(Place place, int rows, int parts, Image image, Weight weight,
-                                    Choices choices, Prefetch prefetch, Epilogue epilogue) {
+INLINE void convolve_stationary_halos(Place place, int rows, int parts, Image image, Weight weight,
+                                      Choices choices, Prefetch prefetch, Epilogue epilogue) {
   using Staged = StagedGroup<C>;
+  static_assert(sizeof(*image.data) == sizeof(Half));
   constexpr int kWarpgroups = kThreads / kWarpgroup;
   constexpr int kRows = kGroupPositions / (kPools ? 4 : 1);
   constexpr int kSteps = divide_up(Image::kStride * sizeof(Half), kStepBytes);
