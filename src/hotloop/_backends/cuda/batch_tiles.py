@@ -136,7 +136,7 @@ class Matmul:
     def schedule(
         self, pipeline: Pipeline, images: int, most_iterations: int | None, limits: Limits
     ) -> NDArray[np.int32]:
-        """`BatchTile`s, as [iterations + 1][parts][2]. All blocks go through the images together."""
+        """`BatchTile`s, as [iterations + 1][parts][2]. All blocks take the images in order."""
         by_length: dict[int, list[NDArray[np.int32]]] = defaultdict(list)
         for region in self._regions:
             iterations = self._iterations(region, images, 2 * pipeline.cluster)
