@@ -114,7 +114,8 @@ def measure(
         timed_run(settings, model.reset(), *data)
     results = []
     for seed in seeds:
-        model.reset(seed).weights()  # reading them waits for the reset
+        frozen = model.frozen  # the first layer's bias is drawn anew too
+        model.unfreeze().reset(seed).freeze(*frozen).weights()  # reading them waits for the reset
         predicted, seconds = timed_run(settings, model, *data)
         results.append(result := Result(float(np.mean(predicted == scored.labels)), *seconds))
         print(f"seed {seed}: {result.accuracy:.2%} in {result.seconds:.4f} s", flush=True)

@@ -82,6 +82,13 @@ def trained():
     return pipeline, x
 
 
+def test_training_on_keeps_the_views_and_the_models_rate_is_muons(trained):
+    pipeline = trained[0]
+    assert pipeline.model.optimizer._groups[0][1].lr.peak == SMALL.lr
+    further = hl.train(stripes(20), model=pipeline, epochs=1, device="cpu", validation=0)
+    assert further.views == pipeline.views is not None
+
+
 def test_a_pipeline_keeps_its_views(trained, tmp_path):
     pipeline, x = trained
     expected, y = pipeline.model.predict_proba(x, views=pipeline.views), np.arange(40) % 2

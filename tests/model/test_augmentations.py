@@ -125,8 +125,12 @@ def test_reset_gives_a_new_models_run(device):
     layers = [nn.Normalize(0, 255), nn.Conv2d(3, 3), nn.BatchNorm(), nn.Flatten(), nn.Dense(3)]
     used, new = (hl.Model(layers, (2, 6, 7), device=device, seed=seed) for seed in (1, 2))
     options = {"steps": 4, "batch_size": 8, "augment": ALL}
-    used.freeze("1.bias").fit(x, np.eye(3)[y], **options)
-    histories = [m.fit(x, np.eye(3)[y], **options) for m in (used.reset(2), new.freeze("1.bias"))]
+    used.fit(x, np.eye(3)[y], **options)
+    kept = {name: w for name, w in used.weights().items() if name[0] == "2" or name == "1.bias"}
+    new.set_weights(kept)
+    for model in (used, new):
+        model.freeze("1.bias", "2.weight", "2.bias")
+    histories = [m.fit(x, np.eye(3)[y], **options) for m in (used.reset(2), new)]
     assert histories[0] == histories[1] and used.seed == 2
     assert_same_bits(used.weights(), new.weights())
 
@@ -145,6 +149,8 @@ def test_colours_may_change_under_a_mask():
         ({"augment": ["shift:1.5"]}, "whole pixels"),
         ({"augment": ["shift:6"]}, "larger images than 6x7"),
         ({"augment": ["contrast:nan"]}, "above 0, up to 1"),
+        ({"augment": {"shift": 4}}, "must be a list such as"),
+        ({"augment": "crop, shift"}, "either crop or shift"),
         ({"augment": ["flip:1"]}, "takes no amount"),
         ({"augment": ["crop", "shift"]}, "either crop or shift"),
         ({"augment": ["flip", "alternating_flip"]}, "either alternating_flip or flip"),

@@ -109,3 +109,8 @@ def test_batch_norm_without_a_scale_trains_inside_pytorch():
         gradients.append({name: each.grad.numpy() for name, each in module.named_parameters()})
     assert gradients[0].keys() == {"0.weight", "1.bias"}
     assert_close(*map(joined, gradients), "tf32")
+
+
+def test_whitening_refuses_channels_that_come_last():
+    with pytest.raises(hl.InputError, match="transpose"):
+        nn.init.whitening(np.zeros((9, 16, 16, 3)), 2)

@@ -58,9 +58,9 @@ def checked_name(what: str, given: Any) -> str:
 
 
 def checked_augmentations(augment: Any, objective: Objective) -> tuple[str, ...]:
-    names = [augment] if isinstance(augment, str) else augment
-    if not isinstance(names, Iterable):
-        raise InputError(f'augment must be a list such as ["flip", "crop"], not {augment!r}')
+    names = map(str.strip, augment.split(",")) if isinstance(augment, str) else augment
+    if not isinstance(names, Iterable) or isinstance(names, Mapping):
+        raise InputError(f'augment must be a list such as ["flip", "crop:2"], not {augment!r}')
     wanted = sorted({checked_name("an augmentation", name) for name in names})
     for rivals in _RIVALS:
         if len(found := [name for name in wanted if name.partition(":")[0] in rivals]) > 1:

@@ -79,7 +79,10 @@ def settings_for(
 
 def check_optimizer(network: Network, optimizer: Any) -> None:
     if not isinstance(optimizer, optim.Optimizer):
-        raise InputError(f"optimizer must be an object such as optim.Adam(), not {optimizer!r}")
+        several = "; optim.Groups joins several" * isinstance(optimizer, list | tuple | dict)
+        raise InputError(
+            f"optimizer must be an object such as optim.Adam(), not {optimizer!r}{several}"
+        )
     coming = (f"{path}.{name}" for path in network.uncalled_layers for name in ("weight", "bias"))
     names, taken = [*network.weights, *coming], set[str]()
     shapes = {name: weight.shape for name, weight in network.weights.items()}
@@ -201,6 +204,17 @@ class Learner:
             state, optimizer=optimizer, learned=learned, schedule_states=(), missed_steps=()
         )
         return Learner(anew, self.where)
+
+    def frozen_weights(self) -> Arrays:
+        """With the running statistics of each layer that has frozen weights and no others."""
+
+        def layer(name: str) -> str:
+            return name.rpartition(".")[0]
+
+        trained = {each.name for each in self.network.trained}
+        layers = set(map(layer, self.frozen)) - set(map(layer, trained - self.frozen))
+        weights = self.engine.state.weights() if self.frozen else {}
+        return {n: w for n, w in weights.items() if n in self.frozen or layer(n) in layers}
 
     def set_frozen(self, patterns: Sequence[str], is_frozen: bool) -> None:
         if is_frozen and not patterns:

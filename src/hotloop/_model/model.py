@@ -218,15 +218,18 @@ class Model(Final):
     def reset(self, seed: int | None = None) -> Self:
         """Start anew, as a new model with that seed, or with its own. Returns the model.
 
-        Its compiled programs stay, as do its optimizer and which weights are frozen.
+        Frozen weights keep their values. Its optimizer and its compiled programs stay too.
         """
         self._refuse_inside_fit("reset")
         learner = self._learner
         seed = self.seed if seed is None else checks.integer("seed", seed, 0, LARGEST_SEED)
         settings = learner.optimizer, learner.wanted_precision, seed
+        kept = learner.frozen_weights()
         learner.take_up(Snapshot(learner.network, *settings, frozen=learner.frozen))
         learner.engine.restart_draws()
         self._stepper = Stepper(learner)
+        if kept:
+            self.set_weights(kept)
         return self
 
     @_locked

@@ -19,6 +19,7 @@ from hotloop._images.read.pixel_format import USUAL, WHITE
 from hotloop._model import model_file
 from hotloop._model.examples import scalings_of
 from hotloop._model.model import Model, learner_of
+from hotloop._model.views import Views
 from hotloop._pipeline import image_steps
 from hotloop._pipeline.encoder import ArrayEncoder
 from hotloop._pipeline.holdout import split_dataset
@@ -31,7 +32,8 @@ from hotloop._terminal import warn
 class Start(NamedTuple):
     name: str
     model: Model
-    encoder: ArrayEncoder | None  # of a pipeline
+    encoder: ArrayEncoder | None  # of a pipeline, as is the next
+    views: Views | None = None
 
 
 def start_from(given: Any, is_split: bool) -> Start | Pretrained | None:
@@ -45,7 +47,7 @@ def start_from(given: Any, is_split: bool) -> Start | Pretrained | None:
     if isinstance(given, Pipeline):
         if given._table:
             raise InputError(f"{name} was trained on a table, and train cannot go on from that")
-        start = Start(name, given.model, given._encoder)
+        start = Start(name, given.model, given._encoder, given.views)
     elif isinstance(given, Model):
         start = Start(name, given, None)
     else:
@@ -102,6 +104,7 @@ def prepare_continued(
     if frozen := [name for name in start.model.frozen if name in weights]:
         model.freeze(*frozen)
     pipeline = Pipeline._of(encoder, model)
+    pipeline.views = start.views if classes else None
     rows = replace(rows, x=pipeline._arranged(rows))
     epochs, batch_size, _ = recipe.length(len(rows.x))
     return Training(

@@ -57,7 +57,10 @@ def prepare_speedrun(
 ) -> Training:
     name = settings.name
     if not classes:
-        raise InputError(f"{name} is for classes; for a regression, use a model such as resnet9")
+        raise InputError(
+            f"{name} is for classes. If the targets are labels, add --task classification "
+            '(task="classification"); for a regression, use a model such as resnet9'
+        )
     if recipe.schedule:
         raise InputError(f"{name}'s rates fall in a straight line; leave the schedule out")
     whole, format = training_rows(dataset.main, None, recipe)

@@ -14,6 +14,7 @@ from hotloop._graph.window import Pair, pair
 
 _ENOUGH_PATCHES = 1 << 15
 _PATCHES_FOR_A_VALUE = 256
+_MOST_COLOURS = 4
 
 
 def whitening(
@@ -37,6 +38,11 @@ def whitening(
         raise InputError(
             f"whitening takes real images of shape (N, C, H, W) and at least {size[0]}x{size[1]} "
             f"pixels, not {x.dtype} of shape {x.shape}"
+        )
+    if x.shape[3] <= _MOST_COLOURS < x.shape[1]:
+        raise InputError(
+            f"whitening takes the channels first, and images of shape {x.shape} seem to have them "
+            "last; pass images.transpose(0, 3, 1, 2)"
         )
     channels, taps = x.shape[1], math.prod(size)
     centre, scale = (_by_channel(n, v, channels) for n, v in (("mean", mean), ("std", std)))

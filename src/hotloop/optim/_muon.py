@@ -56,7 +56,7 @@ class Muon(Method):
             nesterov=checks.flag("nesterov", self.nesterov),
             ns_coefficients=coefficients,
             eps=checks.number("eps", self.eps, low=1e-30),
-            adjust_lr=checks.choice("adjust_lr", self.adjust_lr, GAINS),
+            adjust_lr=checks.choice("adjust_lr", self.adjust_lr or "original", GAINS),
             rescale=checks.flag("rescale", self.rescale),
         )
 

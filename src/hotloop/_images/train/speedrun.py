@@ -171,4 +171,5 @@ class Speedrun:
             rescale=True,
         )
         of_head = sgd(self.head_lr * self._head_scale**2)
-        return optim.Groups({f"{head}.*": of_head, "*.bias": sgd(self.bias_lr), "*": muon})
+        others = {f"{head}.*": of_head, "*.bias": sgd(self.bias_lr)}
+        return optim.Groups({"3.weight": muon, **others, "*": muon})  # `model.lr` is the first's
