@@ -30,10 +30,13 @@ benchmark: .venv/installed
 	  $(BIN)/pip install -q --group benchmark $${extra:+"jax[$$extra]" -e ".[$$extra]"}
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Needs a GPU, and compute-sanitizer from the CUDA toolkit.
+# Needs a GPU, and compute-sanitizer from the CUDA toolkit. Where warpgroups have passed different
+# numbers of their own barriers, racecheck reports hazards across a later __syncthreads.
+PERSISTENT := batch_tiles stationary_halos narrow_weight_gradient
 sanitize: .venv/installed-for-tests
 	for tool in memcheck racecheck initcheck synccheck; do \
-	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/python tests/sanitize.py || exit; \
+	  [ $$tool = racecheck ] && but="$(PERSISTENT:%=--kernel-name-exclude kns=%)" || but=; \
+	  compute-sanitizer --tool $$tool $$but --error-exitcode 1 $(BIN)/python tests/sanitize.py || exit; \
 	done
 
 .venv/installed: pyproject.toml

@@ -174,13 +174,13 @@ def test_the_tables_of_a_whole_run_on_a_gpu():
         races.append(Race(workload, forms, seconds, {form: 1e-4 + seconds[form] for form in forms}))
     races[0].failed.add(Form("jax", "scan"))
     del races[0].step_seconds[Form("jax", "scan")]
-    limits = Ceilings({"tf32": SWEEP.flops / 1e-5, "bfloat16": 1e15}, 1e12)
+    limits = Ceilings({"tf32": SWEEP.flops / 1e-5, "bfloat16": 1e15, "float16": 1e15}, 1e12)
     tables = report.tables(races, AUTO, limits).split("\n\n")
     main, held_out, convolutional, held_out_convolutional, inference, formulas = map(
         rows_of, tables
     )
     assert len(formulas["hotloop"]) == 7
-    assert convolutional["jax unrolled"] == ["80.0", *["-"] * 9]
+    assert convolutional["jax unrolled"] == ["80.0", *["-"] * 10]
     assert len(held_out_convolutional["hotloop"]) == 2
     assert main["microseconds a step"][:3] == ["`tiny`", "`sweep`", "`mlp`"]
     assert main["hotloop layered"][:3] == ["20.0", "-", "20.0"] and main["jax scan"][0] == "failed"

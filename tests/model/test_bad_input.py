@@ -113,7 +113,7 @@ DEFINITIONS = {
         [nn.Dense(2)], loss=losses.CrossEntropy(class_weights=[1] * 3)
     ),
     "optimizer must be an object": lambda: build([nn.Dense(2)], optimizer="adam"),
-    "precision must be one of": lambda: build([nn.Dense(2)], precision="float16"),
+    "precision must be one of": lambda: build([nn.Dense(2)], precision="float8"),
     "plan must be one of": lambda: build([nn.Dense(2)], plan="quick"),
     "seed must be between 0": lambda: build([nn.Dense(2)], seed=-1),
     "threads must be between 1": lambda: build([nn.Dense(2)], threads=0),

@@ -250,7 +250,7 @@ def test_muon_in_a_sweep(device):
         ({"steps": 0}, "steps must be between"),
         ({"momentum": 1}, "momentum must be less than 1"),
         ({"ns_coefficients": (1, 2)}, "three numbers"),
-        ({"adjust_lr": None}, "original, match_rms_adamw, none"),
+        ({"adjust_lr": "rms"}, "original, match_rms_adamw, none"),
         ({"rescale": 2}, "rescale must be"),
     ],
 )

@@ -37,8 +37,9 @@ def plan_buffers(
 ) -> BufferPlan:
     """Place each value in `sizes`. `timeline` lists, in order, what is in use together.
 
-    The largest goes first, and each into the tightest gap that is free for all of its life, or
-    else into a new slot. A lasting value shares with nothing, since stages can run in any order.
+    The largest goes first, and of equals the one that lives latest. Each goes into the tightest gap
+    that is free for all of its life, or else into a new slot. A lasting value shares with nothing,
+    since stages can run in any order.
     """
     lives: dict[Hashable, tuple[int, int]] = {}
     always = 0, len(timeline)
@@ -50,7 +51,7 @@ def plan_buffers(
     taken[0], count, bases = (-1, 0, *always), 1, [0]
     slot_bytes: list[int] = []
     places, first_usable = {}, 0
-    for value in sorted(lives, key=lambda value: -sizes[value]):
+    for value in sorted(lives, key=lambda value: (-sizes[value], -lives[value][1])):
         size, (first, last) = sizes[value], lives[value]
         if equal_sizes_only and slot_bytes and size != slot_bytes[-1]:
             first_usable = len(slot_bytes)
