@@ -292,8 +292,43 @@ def test_folds_with_seeds_ask_whether_frozen_weights_have_seen_the_rows():
     member = hl.sweep(model, IMAGES, Y, pretrained=True, **options).models[0]
     np.testing.assert_array_equal(member.weights()["0.weight"], model.weights()["0.weight"])
     model.fit(IMAGES, Y, **CONFIG)
-    with pytest.raises(hl.InputError, match="would replace the pretrained weights"):
+    with pytest.raises(hl.InputError, match=r"would replace the pretrained weights.*model\.reset"):
         hl.sweep(model, IMAGES, Y, pretrained=True, **options)
+    again = hl.sweep(model.reset(), IMAGES, Y, pretrained=True, **options).models[0]
+    np.testing.assert_array_equal(joined(again.weights()), joined(member.weights()))
+
+
+@pytest.mark.parametrize(
+    ("frozen", "is_kept"),
+    [(["1.weight", "1.bias"], True), (["1.running_mean"], True), (["1.weight"], False)],
+)
+def test_seeds_keep_the_statistics_that_a_frozen_batch_norm_normalises_by(frozen, is_kept):
+    """`from_torch` freezes only the parameters, since a buffer has no `requires_grad`."""
+    model = hl.Model([nn.Dense(4), nn.BatchNorm(), nn.Dense(2)], 5, device="reference")
+    model.fit(X, Y, **CONFIG)
+    model.freeze(*frozen)
+    member = hl.sweep(model, X, Y, grid={"seed": [1]}, validation=(X, Y), **CONFIG).best
+    before, after = model.weights(), member.weights()
+    for name in ("1.running_mean", "1.running_var"):
+        assert np.array_equal(before[name], after[name]) == is_kept
+
+
+def test_seeds_keep_statistics_that_training_never_tracks():
+    class Fixed(nn.Module):
+        def __init__(self):
+            self.mean = nn.Parameter(np.zeros(5), trainable=False)
+            self.variance = nn.Parameter(np.ones(5), trainable=False)
+            self.head = nn.Dense(2)
+
+        def forward(self, x):
+            weight, bias = np.ones(5), np.zeros(5)
+            x = nn.batch_norm(x, self.mean, self.variance, weight, bias, training=False)
+            return self.head(x)
+
+    model = hl.Model(Fixed(), 5, device="reference")
+    model.set_weights({"mean": np.full(5, 3.0)})
+    member = hl.sweep(model, X, Y, grid={"seed": [1]}, validation=(X, Y), **CONFIG).best
+    np.testing.assert_array_equal(member.weights()["mean"], 3)
 
 
 def test_folds_do_not_start_from_a_trained_vector():
