@@ -22,8 +22,8 @@ _PARTIAL = re.compile(r"\.hotloop-([0-9a-f]{8})-(?:([0-9a-f]{8})-)?[0-9a-f]{16}\
 # Windows replaces no file that is open, as a virus scanner or another reader has it for a moment.
 _REPLACING_PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6, 1.0) if sys.platform == "win32" else ()
 _DATA_NAME = re.compile(
-    r"\.([ct]sv|xls[xmb]?|ods|parquet|pq|np[yz]|zip|tar|t?gz"
-    r"|jpe?g|png|bmp|gif|tiff?|webp|avif|p[bgp]m)$",
+    r"\.([cpt]sv|tab|txt|data?|test|xls[xmb]?|ods|numbers|parquet|pq|np[yz]|zip|tar|t?gz"
+    r"|jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|p[bgnp]m)$",
     re.IGNORECASE,
 )
 _SAFETENSORS_START = re.compile(rb'.{4}\0{4}\{"', re.DOTALL)  # the header's length, and its JSON

@@ -253,17 +253,21 @@ def test_images_that_outgrow_memory_are_refused_undecoded(tmp_path):
 
 
 @pytest.mark.parametrize("crop", [None, 0.95])
-@pytest.mark.parametrize("orientation", [1, 3, 6])
-@pytest.mark.parametrize("size", [(101, 105), (201, 233), (417, 801)])
-def test_a_jpeg_agrees_with_its_png(tmp_path, size, orientation, crop):
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(
+    ("size", "mode"),
+    [((101, 105), "L"), ((201, 233), "L"), ((201, 233), "CMYK"), ((417, 801), "RGB")],
+)
+def test_a_jpeg_agrees_with_its_png(tmp_path, size, mode, orientation, crop):
     """A reduced decoding may neither alias nor shift, though it rounds the size up."""
     rows, columns = np.indices(size) * 48 / size[0]
     waves = 128 + 60 * np.sin(1.5 * rows) + 60 * np.sin(1.5 * columns)
     exif = Image.Exif()
     exif[0x0112] = orientation
-    Image.fromarray(waves.astype(np.uint8)).save(tmp_path / "a.jpg", quality=95, exif=exif)
+    picture = Image.fromarray(waves.astype(np.uint8)).convert(mode)
+    picture.save(tmp_path / "a.jpg", quality=95, exif=exif)
     with Image.open(tmp_path / "a.jpg") as whole:
-        whole.save(tmp_path / "a.png", exif=exif)
+        whole.convert("RGB").save(tmp_path / "a.png", exif=exif)
     jpeg, png = (
         decode(read_dataset(path).main.sources[0], (3, 40, 48), PixelFormat(crop=crop)).pixels
         for path in (tmp_path / "a.jpg", tmp_path / "a.png")

@@ -9,6 +9,8 @@ from PIL import Image
 from support import refusal
 
 import hotloop as hl
+from hotloop._data import table_names
+from hotloop._images.read import formats
 from hotloop._tables.encode import new_rows
 
 OPTIONS = {"model": "mlp:4", "epochs": 1, "device": "reference"}
@@ -61,10 +63,20 @@ def test_saving_replaces_a_model_but_no_data(pipeline, tmp_path, name):
     assert hl.load(path, "reference").columns == pipeline.columns
 
 
-def test_one_picture_may_be_an_array(tmp_path):
+def test_saving_spares_every_kind_of_table_and_image_that_is_read(pipeline, tmp_path):
+    spreadsheets = *table_names.WORKBOOKS, *table_names.OTHER_SPREADSHEETS
+    for ending in (*table_names._TEXT, *table_names.PARQUET, *spreadsheets, *formats._ENDINGS):
+        (path := tmp_path / f"iris{ending}").write_text("5.1,setosa\n")
+        with pytest.raises(hl.FileError, match="holds data"):
+            pipeline.save(path)
+
+
+@pytest.mark.parametrize("width", [50, 144])  # a row of 144 pixels has as many values as an input
+def test_one_picture_may_be_an_array(tmp_path, width):
     write_classes(tmp_path, 5)
-    pipeline = hl.train(tmp_path, **OPTIONS)
-    image = Image.fromarray(stripes(1, 0)).convert("RGB").resize((50, 70))
+    pipeline = hl.train(tmp_path, image_size=12, **OPTIONS)
+    assert pipeline.model.input_shape == (3, 12, 12)
+    image = Image.fromarray(stripes(1, 0)).convert("RGB").resize((width, 70))
     np.testing.assert_array_equal(pipeline.encode(np.asarray(image)), pipeline.encode(image))
     with pytest.raises(hl.InputError, match="shape"):  # it may be rows of the wrong length
         pipeline.predict(np.asarray(image)[..., 0])

@@ -108,7 +108,7 @@ def is_lone_picture(x: Any, shape: RowShape) -> bool:
     """Bytes of (height, width, RGB or RGBA), which cannot be read as rows of `shape`."""
     if not (isinstance(x, np.ndarray) and x.dtype == np.uint8 and x.ndim == 3 and x.size):
         return False
-    return x.shape[2] in (3, 4) and math.prod(x.shape[1:]) != math.prod(shape)
+    return x.shape[2] in (3, 4) and arranged(x, shape).shape[1:] != shape
 
 
 def as_model_rows(
