@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 import sys
 import threading
 
@@ -16,6 +17,7 @@ from hotloop._backends.reference import ReferenceBackend
 from hotloop._display import live
 from hotloop._model import progress
 from hotloop._model.access import borrowed
+from hotloop._pipeline.overview import KeptEpochs, training_curves
 
 pytestmark = pytest.mark.filterwarnings("error")
 MARKUP = '<script>"x"</script>&amp;'
@@ -119,6 +121,34 @@ def test_a_huge_history_is_abridged():
     assert page.tables[0][-1][0] == "100,000"
 
 
+def vertices(html):
+    (listed,) = re.findall(r'points="([^"]*)"', html)
+    return np.array([point.split(",") for point in listed.split()], float)
+
+
+def test_a_long_curve_keeps_its_ends_and_its_spikes():
+    values = np.linspace(2, 1, 5000)
+    values[[1001, 3002, 3003]] = 3, 0.5, math.nan
+    drawn, whole = (
+        vertices(hl.History(loss=each)._repr_html_()) for each in (values.tolist(), [2, 3, 0.5, 1])
+    )
+    assert len(drawn) < 1000
+    assert [*drawn[[0, -1], 1], drawn[:, 1].min(), drawn[:, 1].max()] == [*whole[[0, 3, 1, 2], 1]]
+
+
+def test_a_list_that_a_callback_keeps_on_a_history_is_no_score():
+    history = hl.History(loss=[1.0])
+    history.notes = ["warm"]
+    assert shown(history).tables[0][0] == ["epoch", "loss"] and list(history.to_frame()) == ["loss"]
+
+
+def test_a_kept_epoch_is_marked_at_its_point_and_beyond_the_shortest_fold():
+    html = training_curves(hl.History(loss=[3.0, 1.0, 2.0]), False, KeptEpochs([2, 5], ""))
+    marks, (first, second, _) = re.findall(r'x1="([^"]*)"', html), vertices(html)[:, 0]
+    assert list(map(float, marks)) == pytest.approx([second, first + 4 * (second - first)], abs=0.5)
+    assert "where the first fold stopped" in html
+
+
 def test_a_pipeline_shows_a_users_text_as_text(pipeline):
     page = shown(pipeline)
     assert f"classification of 'y{MARKUP}'" in page.text and f"2 classes: '{MARKUP}'" in page.text
@@ -147,6 +177,21 @@ def test_a_sweeps_frames_are_its_table_and_its_members():
     assert page.tables[0][0] == ["lr", "weight_decay", "r2", "spread", "loss", "members"]
     assert page.tables[0][1][2] == f"{result.table[0]['score']:.4g}"
     assert page.tags["polyline"] == 3 + 2 and page.tags["circle"] == 2 * 6
+
+
+def test_a_sweeps_chart_spreads_out_decays_that_begin_at_zero():
+    html = sweep(model_of(), {"weight_decay": [1e-2, 0, 1e-4, 1e-3]})._repr_html_()
+    gaps = np.diff(vertices(html)[:, 0])
+    assert gaps == pytest.approx([gaps[0]] * 3, abs=0.5)
+    assert re.findall(r'middle">([^<]*)', html) == ["0", "0.0001", "0.001", "0.01", "weight_decay"]
+
+
+def test_a_sweeps_legend_is_in_order_and_its_spread_in_the_scores_unit():
+    model = model_of(nn.Dense(2), loss="cross_entropy")
+    grid = {"lr": [1e-3, 1e-1, 1e-2], "weight_decay": [0, 0.1]}
+    result = hl.sweep(model, X, (Y > 0) * 1, grid=grid, epochs=2, batch_size=20, folds=2)
+    assert re.findall(r"</tspan>([^<]*)", result._repr_html_())[-3:] == ["0.001", "0.01", "0.1"]
+    assert shown(result).tables[0][1][3] == f"{result.table[0]['spread']:.2%}"
 
 
 @pytest.mark.filterwarnings("ignore")

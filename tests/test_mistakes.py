@@ -62,6 +62,11 @@ MISTAKES = {
         "model.head = nn.Dense(3)": "attribute of an nn.Module",
         "model.named_parameters()": "DistributedDataParallel, wrap the model",
     },
+    ImportError: {
+        "from hotloop.nn import Linear": "nn.Dense(128)",
+        "from hotloop.nn import Dense, functional as F": "nn.relu(x)",
+        "from hotloop import Sequential": "hl.Model([nn.Dense(10)]",
+    },
     TypeError: {
         "nn.Dense(784, 128)": "nn.Dense(128)",
         "nn.Dense(in_features=784, out_features=10, bias=False)": "nn.Dense(10, bias=False)",
@@ -73,6 +78,10 @@ MISTAKES = {
         "nn.Conv2d(3, 32, 5, 2, 1)": "nn.Conv2d(32, 5, stride=2, padding=1)",
         "nn.Conv2d(3, 32, kernel_size=3, padding=1)": "nn.Conv2d(32, 3, padding=1)",
         "nn.Conv2d(filters=8, kernel_size=3, strides=2)": "nn.Conv2d(8, 3, stride=2)",
+        "nn.Conv2d(32, 3, 2)": "(filters, kernel_size, strides): Write `nn.Conv2d(32, 3, stride=2)",
+        "nn.Conv1d(8, 3, 2)": "nn.Conv1d(8, 3, stride=2)",
+        "nn.BatchNorm(momentum=0.99, epsilon=1e-3)": "momentum=0.01",
+        "nn.LayerNorm((3, 8, 8))": "over the last axis alone",
         "nn.MaxPool2d(2, 2)": "nn.MaxPool2d(2, stride=2)",
         "nn.BatchNorm(64)": "nn.BatchNorm()",
         "nn.GroupNorm(4, 64)": "nn.GroupNorm(4)",
@@ -155,6 +164,9 @@ MISTAKES = {
         "traced(lambda x: hl.laplacian(x, [x, x]))": "once for each: `hl.laplacian(",
         "traced(lambda x: torch.autograd.grad(x[:, 0, 0], x))": "Use hl.grad",
         "traced(lambda x: torch.autograd.grad(p := hl.random.uniform((4, 1)), p))": "Use hl.grad",
+        "traced(lambda x: nn.ReLU()(x, training=True))": "takes no training=. Pass only the input",
+        "model.apply(lambda u, p: u(x=p), x)": "as in layer(x)",
+        "hl.Model([model, nn.Dense(2)], 4)": "Another model cannot be a layer",
         "model.apply(lambda u, p: model(p), x)": "lambda net, p: net(p)",
         "model.minimize(lambda u, p: u(p) ** 2, x, steps=3)": "batch_size=100 for all",
         "hl.Model(layers, 4, loss=lambda o, y: F.mse_loss(o[:, 0], y)).train_step(x, y)": "NumPy:",
@@ -371,6 +383,41 @@ def test_an_unknown_argument_gets_the_signature():
         nn.Dense(3, colour=1)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "nn.BatchNorm(1e-3)",
+        "nn.GroupNorm(4, 1e-3)",
+        "nn.ReLU(6)",
+        "optim.LBFGS(20, 1)",
+        "losses.CrossEntropy(0.1)",
+    ],
+)
+def test_a_value_of_another_type_is_not_taken_for_pytorchs_argument(call, names):
+    with pytest.raises(TypeError, match=r"too many positional arguments\. It takes \("):
+        eval(call, names)
+
+
+def test_a_value_that_is_no_literal_is_not_written_out():
+    with pytest.raises(TypeError, match=re.escape("Write `nn.Residual(...)`")):
+        nn.Residual([nn.Dense(1)], name="skip")
+
+
+def test_a_list_of_rates_is_not_taken_for_parameters():
+    with pytest.raises(hl.InputError, match=r"finite number, not \[0.1, 0.2\]$"):
+        optim.SGD([0.1, 0.2])
+
+
+def test_an_error_in_a_modules_property_is_not_hidden():
+    class Misspelt(Net):
+        @property
+        def bias(self):
+            return self.ofset
+
+    with pytest.raises(AttributeError, match=r"no attribute 'ofset'$"):
+        _ = Misspelt().bias
+
+
 def test_a_type_error_in_the_users_code_stays_as_it_is(names):
     with pytest.raises(TypeError, match=r"^object of type 'int' has no len\(\)$"):
         names["model"].fit(X, Y, epochs=1, batch_size=100, callbacks=[lambda *_: len(1)])
@@ -379,6 +426,7 @@ def test_a_type_error_in_the_users_code_stays_as_it_is(names):
 def test_introspection_and_copies_see_no_hints(names):
     assert list(inspect.signature(nn.Dense).parameters) == ["units", "bias", "init"]
     assert list(inspect.signature(hl.Model).parameters)[:2] == ["layers", "input_shape"]
+    assert not hasattr(nn, "Linear") and getattr(hl, "Sequential", None) is None
     assert "compile" not in dir(names["model"]) and "Linear" not in dir(nn)
     for each in (nn.Dense(3), optim.Adam(), names["history"]):
         assert pickle.loads(pickle.dumps(each)) == copy.deepcopy(each) == each

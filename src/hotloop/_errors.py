@@ -36,8 +36,8 @@ class OutOfMemoryError(HotloopError, MemoryError):
 class MissingExtraError(HotloopError, ImportError):
     """A library that only some features need is not installed.
 
-    The extras `sklearn`, `torch`, `onnx` and `dask` install them. The message names the one to
-    take.
+    They are those of the extras `sklearn`, `torch`, `onnx` and `dask`, and pandas for `to_frame`.
+    The message says what to install.
     """
 
 

@@ -4,18 +4,21 @@ import importlib.util
 
 from hotloop._errors import MissingExtraError
 
-_MODULES = {"dask": "distributed", "onnx": "onnx", "sklearn": "sklearn", "torch": "torch"}
+_MODULES = {"dask": "distributed"}  # where it is not the extra's own name
 _PACKAGES = {
     "dask": '"dask[distributed]"',  # cmd.exe knows no single quotes
     "onnx": "onnx",
+    "pandas": "pandas",
     "sklearn": "scikit-learn",
     "torch": "torch",
 }
 
 
 def require_extra(extra: str) -> None:
-    if importlib.util.find_spec(_MODULES[extra]) is None:
-        raise MissingExtraError(f"this needs the extra {extra}: {how_to_install(extra)}")
+    if importlib.util.find_spec(_MODULES.get(extra, extra)) is None:
+        raise MissingExtraError(
+            f"this needs {extra}, which is not installed: {how_to_install(extra)}"
+        )
 
 
 def how_to_install(extra: str) -> str:

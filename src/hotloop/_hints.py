@@ -4,8 +4,15 @@ This is only data for error messages and warnings: no name here is accepted anyw
 between backticks is run by tests/test_mistakes.py.
 """
 
+from collections.abc import Callable, Iterable
+from numbers import Integral
+from types import NoneType
+from typing import Any, TypeVar
 
-def _for_each(hints: dict[str, str]) -> dict[str, str]:
+_Hint = TypeVar("_Hint")
+
+
+def _for_each(hints: dict[str, _Hint]) -> dict[str, _Hint]:
     """From keys that list several names."""
     return {name: hint for names, hint in hints.items() for name in names.split()}
 
@@ -23,7 +30,8 @@ CALLBACKS = (
 CALLED_MODEL = "Write `model.predict(x)`, or before backward `model.forward(x, training=True)`"
 CALLED_MODEL_IN_TRACE = (
     "In an objective, the network is the first argument: "
-    "`model.minimize(lambda net, p: net(p) ** 2, x, epochs=5, batch_size=32)`"
+    "`model.minimize(lambda net, p: net(p) ** 2, x, epochs=5, batch_size=32)`. Another model "
+    "cannot be a layer or run inside one: pass its predictions as data, or copy its weights"
 )
 CHANNELS_LAST = (
     "Images are (channels, height, width), and this shape seems to have its channels last: "
@@ -49,6 +57,7 @@ NO_PARAMETERS = (
     "`hl.Model(layers, (4,), optimizer=optim.Adam(lr=1e-3))`"
 )
 OPTIMIZER = "Write `hl.Model(layers, (4,), optimizer=optim.Adam(lr=1e-3))`"
+ONLY_INPUT = "Pass only the input, by position, as in layer(x). The model sets the training mode"
 PARAMETER_VALUES = "The model has its values, under the attribute's name in `model.weights()`"
 PART_OF_NETWORK = (
     "Make it an attribute of an nn.Module, in __init__, and build the model from that: "
@@ -237,7 +246,8 @@ ATTRIBUTES = {
             "eval train": _MODES,
             "state_dict get_weights coefs_": "Write `model.weights()`",
             "named_parameters": "To read them, write `model.weights()`. For PyTorch's tools, such "
-            "as DistributedDataParallel, wrap the model: `hotloop.torch.Module(model)`",
+            "as DistributedDataParallel, wrap the model: "
+            "`import hotloop.torch; hotloop.torch.Module(model)`",
             "parameters": f"To read them, write `model.weights()`. {NO_PARAMETERS}",
             "load_state_dict": "Write `model.set_weights(net.state_dict())`",
             "load load_weights": "Write `model = hl.load('model.safetensors')`",
@@ -329,6 +339,17 @@ ARGUMENTS = {
             "`lambda x: nn.softmax(x, axis=1)`"
         }
     ),
+    "nn.BatchNorm": {
+        "epsilon": "Keras' momentum is 1 minus this one, so for its defaults write "
+        "`nn.BatchNorm(eps=1e-3, momentum=0.01)`"
+    },
+    **{
+        f"nn.{name}": dict.fromkeys(
+            ("normalized_shape", "*"),
+            f"It is over the last axis alone, whose size is inferred: `nn.{name}(eps=1e-5)`",
+        )
+        for name in ("LayerNorm", "RMSNorm")
+    },
     "nn.MaxPool2d": {"kernel_size": "Write `nn.MaxPool2d(2)`"},
     "nn.init.Normal": _for_each({"mean *": "Its mean is 0: write `nn.init.Normal(std=0.02)`"}),
     "nn.init.Uniform": _for_each(
@@ -393,13 +414,14 @@ ARGUMENTS = {
     "model.forward": _for_each({"training *": CALLED_MODEL}),
 }
 
-# The next three translate a constructor's call. First, the others' positional arguments.
+# The next four translate a constructor's call. First, the others' positional arguments.
 _CONVOLUTION = "in_channels out_channels kernel_size stride padding"
+_KERAS_CONVOLUTION = "filters kernel_size strides padding"
 _ADAM = "params lr betas eps weight_decay"
 POSITIONS = {
     "nn.Dense": ("in_features out_features bias", "units bias", "units activation"),
-    "nn.Conv1d": (f"{_CONVOLUTION} dilation groups bias",),
-    "nn.Conv2d": (f"{_CONVOLUTION} dilation groups bias", "filters kernel_size strides padding"),
+    "nn.Conv1d": (f"{_CONVOLUTION} dilation groups bias", _KERAS_CONVOLUTION),
+    "nn.Conv2d": (f"{_CONVOLUTION} dilation groups bias", _KERAS_CONVOLUTION),
     "nn.ConvTranspose2d": (f"{_CONVOLUTION} output_padding groups bias dilation",),
     "nn.MaxPool2d": ("kernel_size stride padding",),
     "nn.AvgPool2d": ("kernel_size stride padding ceil_mode count_include_pad",),
@@ -418,6 +440,15 @@ POSITIONS = {
     "optim.LBFGS": ("params lr",),
     "losses.CrossEntropy": ("weight",),
 }
+# What a value must be to pass for that argument, where hotloop's constructor would not check it.
+TYPES: dict[str, Any] = _for_each(
+    {
+        "in_features in_channels num_features num_channels normalized_shape": Integral,
+        "inplace": bool,
+        "params weight": Iterable,
+        "activation": (str, Callable, NoneType),
+    }
+)
 # Arguments to leave out, and why.
 NEEDLESS = _for_each(
     {
@@ -478,6 +509,7 @@ IN_TRACES = {
         "PyTorch's functions take only its own tensors. Use NumPy's and hotloop.nn's, "
         "as in `np.concatenate([nn.relu(x), np.tanh(x)], axis=1)`"
     ),
+    r"Sequential\.forward\(\) got an unexpected keyword": ONLY_INPUT,
     r"'Tensor' object is not callable": "For x.size(0), write `x.shape[0]`",
     r"Tensor\.flatten\(\)": "For x.flatten(1), write `x.reshape(x.shape[0], -1)`",
     r"\(\d, \d\) is no order of the axes": "To swap two axes, write `x.swapaxes(1, 2)`",

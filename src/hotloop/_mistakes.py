@@ -4,12 +4,14 @@ It acts only once a lookup or a call has failed, and the errors keep Python's ty
 see none of it, so they still report the mistakes.
 """
 
+import ast
+import dis
 import functools
 import inspect
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import FrozenInstanceError, is_dataclass
 from typing import Any, NoReturn, ParamSpec, TypeVar
@@ -39,6 +41,14 @@ def hint_in_trace(error: Exception, message: str) -> str | None:
     return next(by_function, None) or next(by_message, None)
 
 
+def first_parameter(function: Callable[..., Any]) -> str | None:
+    """Its name, which may show what the user expects to get there."""
+    try:
+        return next(iter(inspect.signature(function).parameters), None)
+    except (TypeError, ValueError):  # a built-in function may have no signature
+        return None
+
+
 def missing_attribute(owner: str, name: str, message: str) -> AttributeError:
     if hint := hints.ATTRIBUTES[owner].get(name):
         return AttributeError(with_hint(message, hint), name=name)  # so Python adds no guess
@@ -49,6 +59,10 @@ def explain_attributes(module: str, *classes: type) -> None:
     """Give the module and those classes a `__getattr__` that raises with a hint."""
 
     def of_module(name: str) -> NoReturn:
+        caller, hint = inspect.currentframe().f_back, hints.ATTRIBUTES[module].get(name)  # type: ignore[union-attr]
+        # `from module import name` would replace an AttributeError, and so lose the hint.
+        if hint and caller and dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM":
+            raise ImportError(f"cannot import name {name!r} from {module!r}. {hint}", name=module)
         raise missing_attribute(module, name, f"module {module!r} has no attribute {name!r}")
 
     def of_object(self: object, owner: str, name: str) -> NoReturn:
@@ -66,7 +80,7 @@ def explain_classes(module: str) -> None:
     for name in names["__all__"]:
         if isinstance(kind := names[name], type) and "__init__" in vars(kind):
             title = f"{module.removeprefix('hotloop.')}.{name}"
-            kind.__init__ = explained(title, kind)(vars(kind)["__init__"])  # type: ignore[misc]
+            kind.__init__ = explained_function(title, kind)(vars(kind)["__init__"])  # type: ignore[misc]
             if is_dataclass(kind):  # they are all frozen
                 kind.__setattr__ = _explained_assignment(kind.__setattr__)  # type: ignore[method-assign]
 
@@ -82,29 +96,10 @@ def _explained_assignment(assign: Callable[..., None]) -> Callable[..., None]:
     return explaining
 
 
-def explained(
+def explained_function(
     title: str, kind: type | None = None
 ) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
-    """A decorator for a method, which `check_call` explains if it fails."""
-
-    def decorate(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-        @functools.wraps(method)
-        def explaining(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-            try:
-                return method(*args, **kwargs)
-            except TypeError:
-                check_call(title, method, args[1:], kwargs, kind)
-                raise
-
-        return explaining
-
-    return decorate
-
-
-def explained_function(
-    title: str,
-) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
-    """As `explained`, for a function without `self`."""
+    """A decorator for a function or a method, which `check_call` explains if it fails."""
 
     def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         @functools.wraps(function)
@@ -112,7 +107,7 @@ def explained_function(
             try:
                 return function(*args, **kwargs)
             except TypeError:
-                _check_arguments(title, inspect.signature(function), args, kwargs)
+                check_call(title, function, args, kwargs, kind)
                 raise
 
         return explaining
@@ -122,27 +117,19 @@ def explained_function(
 
 def check_call(
     title: str,
-    method: Callable[..., Any],
+    function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     kind: type | None = None,
 ) -> None:
-    """Raise a TypeError with a hint, if the arguments after `self` do not fit the method.
+    """Raise a TypeError with a hint, if the arguments do not fit the function.
 
-    `kind` is the class, if the method is a constructor that is cheap enough to try hints with.
+    A method's `args` begin with `self`. `kind` is the class, if the method is a constructor that is
+    cheap enough to try hints with.
     """
-    _, *parameters = inspect.signature(method).parameters.values()
-    _check_arguments(title, inspect.Signature(parameters), args, kwargs, kind)
-
-
-def _check_arguments(
-    title: str,
-    annotated: inspect.Signature,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    kind: type | None = None,
-) -> None:
-    parameters = annotated.parameters.values()
+    parameters = list(inspect.signature(function).parameters.values())
+    if first_parameter(function) == "self":
+        parameters, args = parameters[1:], args[1:]
     signature = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
     try:
         signature.bind(*args, **kwargs)
@@ -150,7 +137,7 @@ def _check_arguments(
         unknown = [name for name in kwargs if name not in signature.parameters]
         fault = f"got an unexpected keyword argument {unknown[0]!r}" if unknown else str(error)
         hint = (
-            (kind and _translation(title, kind, signature, args, kwargs))
+            (kind and _translations(title, kind, signature, args, kwargs))
             or _advice(title, [*unknown, *_other_faults(signature, args, kwargs)])
             or f"It takes {signature}"
         )
@@ -177,50 +164,77 @@ def _advice(title: str, names: Sequence[str]) -> str:
     return ". ".join(hint for hint in found if sum(hint in other for other in found) == 1)
 
 
-def _translation(
+def _translations(
     title: str,
     kind: type,
     signature: inspect.Signature,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-) -> str | None:
-    """The call in hotloop's terms, if it is another library's and the result is valid."""
-    ours = signature.parameters
-    orders = [list(ours), *(order.split() for order in hints.POSITIONS.get(title, ()))]
+) -> str:
+    """The call in hotloop's terms. If it fits several libraries, each reading is named."""
+    found = {
+        translation: ", ".join(list(given)[: len(args)])
+        for given in _readings(title, signature, args, kwargs)
+        if (translation := _translation(title, kind, signature, given))
+    }
+    if len(found) == 1:
+        return next(iter(found))
+    return ". ".join(f"If you mean ({names}): {text}" for text, names in found.items())
+
+
+def _readings(
+    title: str, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """The arguments by name, for each order of positional ones that they fit."""
+    orders = [list(signature.parameters)]
+    orders += (order.split() for order in hints.POSITIONS.get(title, ()))
     if "*" in _other_faults(signature, args, kwargs):  # so the order cannot be ours
         del orders[0]
     for order in orders:
         given = dict(zip(order, args, strict=False)) | dict(kwargs)
-        if len(given) < len(args) + len(kwargs):
-            continue
-        reasons = [hints.NEEDLESS[name] for name in given if name in hints.NEEDLESS]
-        renamed = {
-            hints.RENAMED[name] if hints.RENAMED.get(name) in ours else name: value
-            for name, value in given.items()
-            if name not in hints.NEEDLESS
-        }
-        valid = {name: value for name, value in renamed.items() if name in ours}
-        others = [name for name in renamed if name not in ours]
-        if not all(_advice(title, [name]) for name in others) or _other_faults(
-            signature, (), valid
-        ):
-            continue
-        with suppress(InputError):
-            kind(**valid)
-            call = f"Write `{title}({_written(signature, valid)})`"
-            is_changed = bool(reasons) or valid.keys() - given.keys() or not others
-            parts = *reasons, call if is_changed else "", _advice(title, others)
-            return ". ".join(filter(None, dict.fromkeys(parts)))
-    return None
+        are_typed = all(isinstance(v, hints.TYPES.get(name, object)) for name, v in given.items())
+        if are_typed and len(given) == len(args) + len(kwargs):
+            yield given
+
+
+def _translation(
+    title: str, kind: type, signature: inspect.Signature, given: Mapping[str, Any]
+) -> str | None:
+    """None unless every argument is accounted for, and the result is valid."""
+    ours, advised = signature.parameters, hints.ARGUMENTS.get(title, {})
+    reasons = [hints.NEEDLESS[name] for name in given if name in hints.NEEDLESS]
+    renamed = {
+        hints.RENAMED[name] if hints.RENAMED.get(name) in ours and name not in advised else name: v
+        for name, v in given.items()
+        if name not in hints.NEEDLESS
+    }
+    valid = {name: value for name, value in renamed.items() if name in ours}
+    others = [name for name in renamed if name not in ours]
+    if not all(_advice(title, [name]) for name in others) or _other_faults(signature, (), valid):
+        return None
+    try:
+        kind(**valid)
+    except InputError:
+        return None
+    call = f"Write `{title}({_written(signature, valid)})`"
+    is_changed = bool(reasons) or valid.keys() - given.keys() or not others
+    parts = *reasons, call if is_changed else "", _advice(title, others)
+    return ". ".join(filter(None, dict.fromkeys(parts)))
 
 
 def _written(signature: inspect.Signature, arguments: Mapping[str, Any]) -> str:
-    """The required ones by position, and a value that is no short literal as an ellipsis."""
-    written = []
-    for name, parameter in signature.parameters.items():
-        if name in arguments:
-            text = repr(value := arguments[name])
-            is_literal = isinstance(value, int | float | str | tuple | list | None)
-            text = text if is_literal and len(text) <= _LONGEST_VALUE else "..."
-            written.append(text if parameter.default is parameter.empty else f"{name}={text}")
-    return ", ".join(written)
+    """The required ones by position."""
+    return ", ".join(
+        f"{name}=" * (parameter.default is not parameter.empty) + _literal(arguments[name])
+        for name, parameter in signature.parameters.items()
+        if name in arguments
+    )
+
+
+def _literal(value: object) -> str:
+    """An ellipsis for a value that is no short literal."""
+    with suppress(ValueError, SyntaxError):
+        if len(text := repr(value)) <= _LONGEST_VALUE:
+            ast.literal_eval(text)
+            return text
+    return "..."

@@ -78,6 +78,17 @@ def _pixels(x: Axis, y: Axis, xs: ArrayLike, ys: ArrayLike) -> list[tuple[float,
     return [pair for pair in pairs if math.isfinite(sum(pair))]
 
 
+def _outline(values: NDArray[Any]) -> list[int]:
+    """The indices to draw: of a long curve, its ends and each stretch's lowest and highest."""
+    if len(values) <= _MOST_VERTICES:
+        return list(range(len(values)))
+    kept = {0, len(values) - 1}
+    for stretch in np.array_split(np.arange(len(values)), _MOST_VERTICES // 2):
+        if len(finite := stretch[np.isfinite(values[stretch])]):
+            kept.update(finite[[values[finite].argmin(), values[finite].argmax()]].tolist())
+    return sorted(kept)
+
+
 def _figure(caption: str, x: Axis, y: Axis, marks: Sequence[Markup]) -> Markup:
     parts = []
     for value in x.ticks():
@@ -115,23 +126,21 @@ def line_chart(
 
     With `categories`, each x is an index into them. Each `marked` x gets a dashed line.
     """
-    x, y = (
-        Axis.spanning(titles[i], np.concatenate([each[i] for each in series.values()]), logs[i])
-        for i in (0, 1)
-    )
+    every_x, every_y = (np.concatenate([each[i] for each in series.values()]) for i in (0, 1))
+    x = Axis.spanning(titles[0], np.append(every_x, marked) if marked else every_x, logs[0])
+    y = Axis.spanning(titles[1], every_y, logs[1])
     if categories:
         x = Axis(x.title, -0.5, len(categories) - 0.5, labels=categories)
     lefts = np.round(_LEFT + x.fraction(marked) * (_RIGHT - _LEFT), 1)
     marks = [
         tag("line", x1=at, x2=at, y1=_TOP, y2=_BOTTOM, stroke="#888", stroke_dasharray=4)
         for at in lefts.tolist()
-        if _LEFT <= at <= _RIGHT
     ]
     legend = []
     longest_name = (_CHARACTERS_ACROSS - len(y.title[:_LONGEST_TITLE]) // 2) // len(series) - 1
     for (name, (xs, ys)), colour in zip(series.items(), itertools.cycle(_COLOURS), strict=False):
-        step = math.ceil(len(xs) / _MOST_VERTICES) or 1
-        points = _pixels(x, y, xs[::-step], ys[::-step])
+        drawn = _outline(np.asarray(ys, float))
+        points = _pixels(x, y, np.asarray(xs)[drawn], np.asarray(ys)[drawn])
         listed = " ".join(f"{left},{top}" for left, top in points)
         marks.append(tag("polyline", points=listed, fill="none", stroke=colour, stroke_width=2))
         if len(points) <= _MOST_MARKED:

@@ -2,15 +2,12 @@
 
 from typing import Any
 
-from hotloop._errors import MissingExtraError
+from hotloop._extras import require_extra
 
 
 def data_frame(data: Any, **options: Any) -> Any:
     """`pandas.DataFrame(data, **options)`"""
-    try:
-        import pandas
-    except ModuleNotFoundError as error:
-        if error.name != "pandas":
-            raise
-        raise MissingExtraError("to_frame needs pandas: pip install pandas") from None
+    require_extra("pandas")
+    import pandas
+
     return pandas.DataFrame(data, **options)

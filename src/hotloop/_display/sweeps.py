@@ -39,19 +39,17 @@ def sweep_html(settings: Rows, members: Rows, metric: str, ranked_by: str) -> st
 def score_chart(rows: Rows, key: str, others: Sequence[str], ranked_by: str) -> Markup:
     """Of settings that have a score, best first. If there is one other key, it gives the lines."""
     score = "loss" if ranked_by == "loss" else "score"
-    xs, categories = [row[key] for row in rows], []
-    if not all(map(_is_number, xs)):
-        labels = list(map(_label, xs))
-        categories = list(dict.fromkeys(labels))[:_MOST_CATEGORIES]
-        xs = [categories.index(label) if label in categories else None for label in labels]
+    xs, categories = _positions([row[key] for row in rows])
     lines: dict[str, dict[float, float]] = {}
     for x, row in zip(xs, rows, strict=True):
         if x is not None:
             name = _label(row[others[0]]) if len(others) == 1 else "best" if others else "mean"
             lines.setdefault(name, {}).setdefault(x, row[score])
+    names = list(lines)[:_MOST_LINES]
+    if len(others) == 1 and all(_is_number(row[others[0]]) for row in rows):
+        names.sort(key=float)
     series: dict[str, Any] = {
-        name: tuple(zip(*sorted(lines[name].items()), strict=True))
-        for name in list(lines)[:_MOST_LINES]
+        name: tuple(zip(*sorted(lines[name].items()), strict=True)) for name in names
     }
     caption = "The best setting with each value." if others else ""
     if len(others) == 1:
@@ -63,6 +61,22 @@ def score_chart(rows: Rows, key: str, others: Sequence[str], ranked_by: str) -> 
     )
 
 
+def _positions(values: Sequence[Any]) -> tuple[Sequence[float | None], list[str]]:
+    """Each value's x, or None to leave it out; and the axis's categories, if it has any."""
+    labels = list(map(_label, values))
+    if all(map(_is_number, values)):
+        ordered = sorted(set(values))
+        # As with weight decays: no logarithmic axis has a zero, and a linear one crowds the rest.
+        is_crowded = len(ordered) > 2 and ordered[0] == 0 and ordered[-1] > 8 * ordered[1]
+        if not is_crowded or len(ordered) > _MOST_CATEGORIES:
+            return values, []
+        categories = list(dict.fromkeys(map(_label, ordered)))
+    else:
+        categories = list(dict.fromkeys(labels))[:_MOST_CATEGORIES]
+    places = {label: index for index, label in enumerate(categories)}
+    return list(map(places.get, labels)), categories
+
+
 def _table(rows: Rows, keys: Sequence[str], metric: str) -> Markup:
     def is_shown(column: str) -> bool:
         is_repeated = column == metric  # the score is that
@@ -71,7 +85,7 @@ def _table(rows: Rows, keys: Sequence[str], metric: str) -> Markup:
 
     def cells(row: Mapping[str, Any]) -> list[str]:
         return [
-            score_text(title, row[column])
+            score_text(metric if column == "spread" else title, row[column])
             if column not in keys and not isinstance(row[column], int)
             else _label(row[column])
             for column, title in zip(columns, head, strict=True)

@@ -18,8 +18,7 @@ from hotloop._exchange.torch_changes import in_mode
 from hotloop._exchange.torch_operations import checked_ids
 from hotloop._graph.traced.nodes import Packing
 from hotloop._graph.traced.origins import users_line, users_line_of
-from hotloop._graph.traced.stored import checked_name
-from hotloop.nn._scope import joined
+from hotloop.nn._scope import joined, values_in
 
 # Beyond this, PyTorch picks other kernels on a GPU, which would count as a branch.
 _MOST_ROWS = 65535
@@ -181,7 +180,7 @@ class _Observer(torch.overrides.TorchFunctionMode):
                 hooks.enter_context(each.register_forward_pre_hook(enter, with_kwargs=True))
                 hooks.enter_context(each.register_forward_hook(leave))
             with self:
-                outputs, self.packing = _unpacked(module(*inputs))
+                outputs, self.packing = values_in(module(*inputs))
         if not outputs or not all(isinstance(each, torch.Tensor) for each in outputs):
             raise InputError("it must return a tensor, or a tuple or dict of nothing but tensors")
         if generators != _states_of_generators():
@@ -220,7 +219,7 @@ class _Observer(torch.overrides.TorchFunctionMode):
         self._mark(Mark(*self.running[-1], False, not kwargs), args)
 
     def _leave(self, path: str, module: Any, args: Any, result: Any) -> None:
-        values, packing = _unpacked(result)
+        values, packing = values_in(result)
         self._mark(Mark(*self.running.pop(), True, True, packing), values)
 
     def _mark(self, mark: Mark, values: Sequence[Any]) -> None:
@@ -240,12 +239,6 @@ class _Observer(torch.overrides.TorchFunctionMode):
                 self.replaced += [name] * (new is not old)
             elif new is not old and (is_registered or type(new) is not type(old) or new != old):
                 raise InputError(f"it changes {name} as it runs")
-
-
-def _unpacked(result: Any) -> tuple[list[Any], Packing]:
-    if isinstance(result, Mapping):
-        return list(result.values()), tuple(map(checked_name, result))
-    return (list(result), len(result)) if isinstance(result, tuple | list) else ([result], None)
 
 
 def _attributes(module: torch.nn.Module) -> dict[tuple[str, bool], Any]:

@@ -3,14 +3,13 @@
 Each may also be meant as it is written, so it is only a warning.
 """
 
-import inspect
 from collections.abc import Iterator
-from contextlib import suppress
 
 from hotloop import _hints as hints
 from hotloop import losses, nn
 from hotloop._graph.traced import operations as op
 from hotloop._graph.window import pair
+from hotloop._mistakes import first_parameter
 from hotloop._model.network import Network, has_channels_last
 
 _HUGE_KERNEL = 16
@@ -67,8 +66,6 @@ def _of_last_layer(network: Network) -> Iterator[str]:
 
 def _of_functions(network: Network) -> Iterator[str]:
     for each in (network.loss, *network.metrics.values()):
-        if each.function and each.has_users_code:
-            with suppress(ValueError):  # a built-in function may have no signature
-                first = next(iter(inspect.signature(each.function).parameters), None)
-                if first in _TARGET_NAMES:
-                    yield f"{each.title} gets the output as its {first!r}. {hints.LOSS_ORDER}"
+        first = first_parameter(each.function) if each.function and each.has_users_code else None
+        if first in _TARGET_NAMES:
+            yield f"{each.title} gets the output as its {first!r}. {hints.LOSS_ORDER}"

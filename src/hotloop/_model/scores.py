@@ -13,6 +13,7 @@ from hotloop._graph.traced.nodes import Node
 from hotloop._model.ids import bad_id
 
 _MOST_PRINTED_EPOCHS = 10
+_OWN_SCORES = "loss", "accuracy", "val_loss", "val_accuracy"
 
 
 class Scores(NamedTuple):
@@ -133,5 +134,5 @@ def record(history: History, scores: Scores, is_validation: bool = False) -> Non
 
 def series_of(history: History) -> dict[str, list[float]]:
     """Every list, by the name that `monitor` and the progress bar know it by."""
-    own = {name: values for name, values in vars(history).items() if isinstance(values, list)}
+    own = {name: getattr(history, name) for name in _OWN_SCORES}
     return own | history.terms | history.metrics

@@ -37,7 +37,10 @@ def training_curves(history: History, is_classifier: bool, kept: KeptEpochs | No
     captions = {"loss": loss, "accuracy": "The fraction of rows with the right class."}
     series, marked = series_of(history), kept.epochs if kept else ()
     charts = (curve(series, name, text, marked) for name, text in captions.items() if series[name])
-    return tag("div", tag("div", *charts, class_="row"), cards.remark(kept.caption) if kept else "")
+    remarks = [kept.caption] if kept else []
+    if max(marked, default=0) > len(history.loss):
+        remarks.append("The curves end where the first fold stopped.")
+    return tag("div", tag("div", *charts, class_="row"), *map(cards.remark, remarks))
 
 
 def pipeline_html(

@@ -73,6 +73,8 @@ class Module:
                 return Tensor(scope.weight(path))
             if name in ("weight", "bias"):
                 raise InputError(f"there is no {path}; a layer gets its weights in its first call")
+        if hasattr(type(self), name):  # a property has raised, and Python has dropped its error
+            return object.__getattribute__(self, name)
         raise missing_attribute("Module", name, f"{type(self).__name__} has no attribute {name!r}")
 
     def _member_attributes(self) -> Mapping[str, Any]:
@@ -97,7 +99,9 @@ class Layer(Module):
             return super().__call__(*inputs, **options)
         path = scope.paths.get(id(self))
         name = f"layer {path}, {type(self).__name__}," if path else type(self).__name__
-        if len(inputs) != 1 or options or isinstance(inputs[0], tuple | dict):
+        if options:
+            raise InputError(f"{name} takes no {next(iter(options))}=. {hints.ONLY_INPUT}")
+        if len(inputs) != 1 or isinstance(inputs[0], tuple | dict):
             raise InputError(f"{name} takes one tensor; join several with np.concatenate")
         x = Tensor(node_of(unwrapped(inputs[0])))
         try:

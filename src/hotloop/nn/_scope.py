@@ -127,7 +127,7 @@ class Scope:
             result = function(*args, **kwargs or {})
         finally:
             self.depth -= 1
-        values, packing = _values_in(result)
+        values, packing = values_in(result)
         outputs = tuple(map(unwrapped, values))
         if outputs and all(isinstance(each, Node) for each in outputs):
             are_batches = all(isinstance(each, Node) and each.has_batch for each in inputs)
@@ -136,14 +136,15 @@ class Scope:
         return result
 
 
-def _values_in(result: Any) -> tuple[list[Any], Packing]:
+def values_in(result: Any) -> tuple[list[Any], Packing]:
+    """The items of a dict, a tuple or a list, or else the result alone; and how to pack them."""
     if isinstance(result, Mapping):
         return list(result.values()), tuple(map(checked_name, result))
     return (list(result), len(result)) if isinstance(result, tuple | list) else ([result], None)
 
 
 def unpacked(name: str, result: Any) -> tuple[tuple[Node, ...], Packing]:
-    values, packing = _values_in(result)
+    values, packing = values_in(result)
     if not any(isinstance(value, Tensor) for value in values):
         got = "nothing" if result is None else f"a {type(result).__name__}"
         raise InputError(f"{name} returns {got}, and not a tensor or a tuple or dict of tensors")

@@ -1,10 +1,8 @@
 """Learning rates. A schedule is a `Curve` of run-time values, so a new one compiles nothing."""
 
-import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self, final
 
@@ -16,6 +14,7 @@ from hotloop import _hints as hints
 from hotloop._errors import InputError
 from hotloop._final import Final
 from hotloop._graph.expr import Expr, cos, where
+from hotloop._mistakes import first_parameter
 from hotloop._terminal import warn
 
 _SAMPLES = 1024
@@ -81,20 +80,21 @@ def checked_rate(lr: Any) -> float | Schedule:
     if isinstance(lr, Schedule):
         return lr
     if callable(lr) and not isinstance(lr, type):
-        _warn_if_it_counts(lr)
+        if (name := first_parameter(lr)) in ("epoch", "step"):  # as other libraries would pass
+            warn(f"the function given as lr takes {name!r}, but gets none. {hints.PROGRESS}")
         return Sampled(tuple(_rates_of(lr, np.arange(_SAMPLES) / _SAMPLES).tolist()), function=lr)
-    if not isinstance(lr, float) and isinstance(lr, list | Iterator | Mapping):
+    if not isinstance(lr, float) and _may_be_parameters(lr):
         raise InputError(
             f"lr must be a finite number, not a {type(lr).__name__}. {hints.NO_PARAMETERS}"
         )
     return checks.number("lr", lr, low=0)
 
 
-def _warn_if_it_counts(lr: Callable[..., Any]) -> None:
-    """Other libraries call such a function with the number of an epoch or a step."""
-    with suppress(ValueError):  # a built-in function may have no signature
-        if (name := next(iter(inspect.signature(lr).parameters), None)) in ("epoch", "step"):
-            warn(f"the function given as lr takes {name!r}, but gets none. {hints.PROGRESS}")
+def _may_be_parameters(lr: Any) -> bool:
+    """PyTorch's optimizers take those first. A list of numbers is meant as rates."""
+    if isinstance(lr, list):
+        return not any(isinstance(each, int | float) for each in lr)
+    return isinstance(lr, Iterator | Mapping)
 
 
 def curve_of(lr: Rate, fit_steps: range | None, state: ScheduleState) -> Curve:
