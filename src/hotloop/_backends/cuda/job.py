@@ -138,6 +138,7 @@ class Candidate(NamedTuple):
 
     plan: KernelPlan
     lower: Callable[[], Job]
+    saved_cycles: float = 0  # of a neighbouring op that it runs too
 
 
 def job_for(op: ops.Op, header: str, blocks: int = 1) -> Job:

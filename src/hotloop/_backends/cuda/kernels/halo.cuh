@@ -60,13 +60,15 @@ struct HaloSums {
 //
 // If it `kPools`, the epilogue gets the largest of each 2x2 pixels, and `choices`, unless it is
 // nullptr, which one that was. prefetch(row, column) asks for 64 columns of the epilogue's inputs.
-template <class Mma, int kStages, int kHalos, bool kPools, int kOutputs, int kChannels, class Place,
-          class Image, class Weight, class Choices, class Prefetch, class Epilogue>
+template <class Mma, int kStages, int kHalos, int kSharedBytes, bool kPools, int kOutputs,
+          int kChannels, class Place, class Image, class Weight, class Choices, class Prefetch,
+          class Epilogue>
 INLINE void convolve_halos(Place place, int rows, Image image, Weight weight, Choices choices,
                            Prefetch prefetch, Epilogue epilogue) {
   using C = typename Mma::Tiles;
   constexpr int kChunks = divide_up(Image::kStride, Mma::kSlotChannels);
   constexpr int kAhead = kStages - Mma::kStagesInUse;
+  static_assert(2 * kHalos * Mma::kHaloBytes + kStages * Mma::kStageBytes <= kSharedBytes);
   const int first_group = 2 * place.part;
   if (first_group >= C::groups(rows)) {
     return;

@@ -38,10 +38,11 @@ struct GradientTile {
 
 // In half precision. `Mma` is a strategy that has the sums and the layout of a stage:
 // `WarpgroupGradient` on Hopper, and else `WarpGradient`.
-template <class Mma, int kStages, class Image, class Grad>
+template <class Mma, int kStages, int kSharedBytes, class Image, class Grad>
 INLINE void halo_weight_gradient(Block block, int rows, Image image, Grad grad, Real* copies) {
   using C = typename Mma::Tiles;
   constexpr int kAhead = Mma::ahead(kStages);
+  static_assert(kStages * Mma::kStageBytes <= kSharedBytes);
   const GradientTile<C, Image, Grad> tile(block, rows);
   const auto ring = [](uint32 step) -> int { return step % kStages * Mma::kStageBytes; };
   Mma mma;

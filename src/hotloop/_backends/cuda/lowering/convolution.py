@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from hotloop._backends.cuda import tiling
 from hotloop._backends.cuda.job import Candidate, Job
+from hotloop._backends.cuda.limits import most_terms
 from hotloop._backends.cuda.lowering import few_channels, halos, persistent
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.dense import tile_place, tiled_job
@@ -32,15 +33,13 @@ def _most_taps_a_phase(window: Window) -> int:
     return math.prod(math.ceil(a.kernel * math.gcd(a.stride, a.dilation) / a.stride) for a in axes)
 
 
-def _fastest(
-    candidates: Iterable[Candidate | None], cycles: float
-) -> tuple[Candidate | None, float]:
-    """The one that beats implicit GEMM's `cycles` and the others, if any; and the least cycles."""
+def _fastest(candidates: Iterable[Candidate | None], cycles: float) -> Candidate | None:
+    """The one that beats implicit GEMM's `cycles` and the others, if any."""
     chosen = None
     for each in filter(None, candidates):
-        chosen = each if each.plan.beats(cycles) else chosen
-        cycles = min(cycles, each.plan.cycles)
-    return chosen, cycles
+        chosen = each if each.plan.beats(cycles + each.saved_cycles) else chosen
+        cycles = min(cycles, each.plan.cycles - each.saved_cycles)
+    return chosen
 
 
 def convolve(context: Context, op: ops.Fused) -> Job:
@@ -60,10 +59,11 @@ def convolve(context: Context, op: ops.Fused) -> Job:
     if not is_forward:
         tile = tile.for_depth(_most_taps_a_phase(window) * stride(source.width))
     images = math.ceil(pixels / result.pixels)
-    others = halos.convolve(context, op, images), few_channels.convolve(context, op, images)
-    other, cycles = _fastest(others, tiling.cycles(tile, part_depth, shape, context.limits))
-    if job := persistent.convolve(context, op, cycles) or (other and other.lower()):
-        return replace(job, tiling=tile)
+    others = [few_channels.convolve(context, op, images)]
+    if window.taps * stride(source.width) <= most_terms(context.precision):  # in one running sum
+        others += [halos.convolve(context, op, images), *persistent.convolve(context, op, images)]
+    if other := _fastest(others, tiling.cycles(tile, part_depth, shape, context.limits)):
+        return replace(other.lower(), tiling=tile)
     job = tiled_job(op, _HEADER, tile, shape, part_depth)
     place = tile_place(tile, context.matrix_rows(result.rows) * positions, columns)
     place = replace(place, parts=phases * place.parts)
@@ -83,10 +83,10 @@ def weight_gradient(
         *sizes, (False, False), can_be_cut=True, has_whole_pieces=has_whole_pieces(weight)
     )
     tile, part_pixels = context.choose_tile(shape)
-    others = halos.weight_gradient(context, op), few_channels.weight_gradient(context, op)
-    other, cycles = _fastest(others, tiling.cycles(tile, part_pixels, shape, context.limits))
-    if job := persistent.weight_gradient(context, op, cycles, unpool) or (other and other.lower()):
-        return replace(job, tiling=tile)
+    others = [few_channels.weight_gradient(context, op), halos.weight_gradient(context, op)]
+    others += persistent.weight_gradient(context, op, unpool)
+    if other := _fastest(others, tiling.cycles(tile, part_pixels, shape, context.limits)):
+        return replace(other.lower(), tiling=tile)
     job, parts = tiled_job(op, _HEADER, tile, shape, part_pixels), math.ceil(pixels / part_pixels)
     job.blocks = parts * tile.tiles(shape)
     sink, name = gradient_sink(context, job, op, op.output, parts), InMemory(context, job)

@@ -5,7 +5,6 @@ from functools import partial
 
 from hotloop._backends.cuda import halos, warp_halos
 from hotloop._backends.cuda.job import Candidate, Job, job_for
-from hotloop._backends.cuda.limits import most_terms
 from hotloop._backends.cuda.lowering import pooling
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.gradients import gradient_parts
@@ -24,13 +23,13 @@ def convolve(context: Context, op: ops.Fused, images: int) -> Candidate | None:
     producer = op.producer
     assert isinstance(producer, ops.Convolution)
     (source, result), window, limits = producer.tensors, producer.window, context.limits
-    is_short = window.taps * stride(source.width) <= most_terms(context.precision)
-    if not (context.is_rounded and has_whole_pieces(producer.weight) and is_short):
+    if not (context.is_rounded and has_whole_pieces(producer.weight)):
         return None
     planner = halos if limits.has_warpgroups else warp_halos
     sizes = images, source.width, stride(result.width), context.precision
     plan = planner.plan_matmul(window, not isinstance(producer, ops.Convolve), *sizes, limits)
-    return plan and Candidate(plan, partial(_convolve, context, op, plan))
+    saved = pooling.pass_cycles(context, result) if pooling.pooling_after(context, op) else 0
+    return plan and Candidate(plan, partial(_convolve, context, op, plan), saved)
 
 
 def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> Candidate | None:
@@ -69,7 +68,8 @@ def _convolve(context: Context, op: ops.Fused, plan: halos.HaloPlan) -> Job:
     else:
         strategy = f"WarpHalos<{', '.join(sizes)}, {plan.slot_bytes // 16}, {plan.bands}>"
     channels, name = context.layout.placements[weight].channels, InMemory(context, job)
-    template = [strategy, plan.stages, plan.halos, bool(pool), weight.outputs, channels]
+    template = [strategy, plan.stages, plan.halos, plan.shared_bytes]
+    template += [bool(pool), weight.outputs, channels]
     arguments = ["place", row_count(result.rows), name(source), name.weight(weight)]
     arguments += [pooling.choices_of(name, pool), prefetch_function(name, epilogue)]
     return call_with_epilogue(context, job, place, epilogue, "convolve_halos", template, *arguments)
@@ -85,5 +85,5 @@ def _weight_gradient(context: Context, op: ops.ConvolveWeightGradient, plan: hal
     if not context.is_half:
         return job.calling("tf32_halo_weight_gradient", [spatial_tiles], *arguments)
     strategy = "WarpgroupGradient" if context.limits.has_warpgroups else "WarpGradient"
-    template = [f"{strategy}<{spatial_tiles}>", plan.stages]
+    template = [f"{strategy}<{spatial_tiles}>", plan.stages, plan.shared_bytes]
     return job.calling("halo_weight_gradient", template, *arguments)

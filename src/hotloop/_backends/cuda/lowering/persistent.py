@@ -1,15 +1,14 @@
-"""Convolutions in half precision on Hopper, whose blocks each keep a multiprocessor to the end.
-
-Each function gives None where its kernel does not fit, or would not beat `other_cycles`.
-"""
+"""Convolutions in half precision on Hopper, whose blocks each keep a multiprocessor to the end."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from hotloop._backends.cuda import batch_tiles, halos, narrow_gradient
-from hotloop._backends.cuda.job import Job, TensorMap, job_for
+from hotloop._backends.cuda.job import Candidate, Job, TensorMap, job_for
 from hotloop._backends.cuda.limits import WARP, enough_parts, most_terms
 from hotloop._backends.cuda.lowering import pooling
 from hotloop._backends.cuda.lowering.context import Context
@@ -62,29 +61,23 @@ def _image_map(context: Context, job: Job, image: Tensor) -> str:
     return job.tensor_map(shape, image)
 
 
-def convolve(context: Context, op: ops.Fused, other_cycles: float) -> Job | None:
+def convolve(context: Context, op: ops.Fused, images: int) -> Iterator[Candidate]:
     """With the pooling after it, if it has one. The sums are rounded before the epilogue."""
     producer = op.producer
     assert isinstance(producer, ops.Convolution)
     (source, result), window = producer.tensors, producer.window
     pool = pooling.pooling_after(context, op)
     stored = (value for value in (pool or op).epilogue.outputs if isinstance(value, Tensor))
-    is_short = window.taps * source.width <= most_terms(context.precision)
-    is_rounded = context.rounded_tensors.issuperset(stored)
-    if not (_may_persist(context, producer.weight) and is_rounded and is_short):
-        return None
-    other_cycles += pooling.pass_cycles(context, result) if pool else 0
-    images = math.ceil(context.tiled_matrix_rows(result.rows, result.pixels) / result.pixels)
+    if not (_may_persist(context, producer.weight) and context.rounded_tensors.issuperset(stored)):
+        return
+    saved = pooling.pass_cycles(context, result) if pool else 0
     is_gradient = isinstance(producer, ops.ConvolveInputGradient)
     widths = stride(source.width), stride(result.width)
-    stationary = halos.plan_stationary(window, is_gradient, images, *widths, context.limits)
+    if plan := halos.plan_stationary(window, is_gradient, images, *widths, context.limits):
+        yield Candidate(plan, partial(_with_stationary_weights, context, op, pool, plan), saved)
     matmul = batch_tiles.Matmul(window, is_gradient, 2 if pool else 1, *widths)
-    batch = matmul.plan(images, context.limits)
-    if stationary and not stationary.beats(other_cycles):
-        stationary = None
-    if batch and batch.beats(stationary.cycles if stationary else other_cycles):
-        return _along_the_batch(context, op, pool, matmul, batch)
-    return _with_stationary_weights(context, op, pool, stationary) if stationary else None
+    if batch := matmul.plan(images, context.limits):
+        yield Candidate(batch, partial(_along_the_batch, context, op, pool, matmul, batch), saved)
 
 
 def _along_the_batch(
@@ -149,20 +142,23 @@ def _with_stationary_weights(
 
 
 def weight_gradient(
-    context: Context, op: ops.ConvolveWeightGradient, other_cycles: float, unpool: ops.Fused | None
-) -> Job | None:
-    """It may also cover `unpool`, which writes the output gradient for it alone."""
+    context: Context, op: ops.ConvolveWeightGradient, unpool: ops.Fused | None
+) -> Iterator[Candidate]:
+    """One may also cover `unpool`, which writes the output gradient for it alone."""
     if not _may_persist(context, op.output.parameter):
-        return None
+        return
     images, widths = context.matrix_rows(op.grad.rows), (stride(op.input.width), op.grad.width)
     sizes = op.window, images, *widths, context.precision, context.limits
-    narrow = narrow_gradient.plan_weight_gradient(*sizes, is_pooled=bool(unpool))
-    saved = pooling.pass_cycles(context, op.grad) if unpool else 0
-    if narrow and narrow.beats(other_cycles + saved):
-        return _narrow_gradient(context, op, narrow, unpool)
-    plan = batch_tiles.plan_weight_gradient(*sizes)
-    if not (plan and plan.beats(other_cycles)):
-        return None
+    if plan := batch_tiles.plan_weight_gradient(*sizes):
+        yield Candidate(plan, partial(_gradient_along_the_batch, context, op, plan))
+    if narrow := narrow_gradient.plan_weight_gradient(*sizes, is_pooled=bool(unpool)):
+        saved = pooling.pass_cycles(context, op.grad) if unpool else 0
+        yield Candidate(narrow, partial(_narrow_gradient, context, op, narrow, unpool), saved)
+
+
+def _gradient_along_the_batch(
+    context: Context, op: ops.ConvolveWeightGradient, plan: batch_tiles.GradientPlan
+) -> Job:
     job = _in_batch_tiles(job_for(op, "batch_tiles_gradient.cuh", len(plan.tasks)), plan)
     arguments = [
         job.argument("const GradientTask*", FrozenArray(plan.tasks, np.int32)),
@@ -171,7 +167,8 @@ def weight_gradient(
         job.argument("int", plan.copies),
         gradient_parts(context, job, op.output, plan.copies),
     ]
-    template = [plan.pipeline, "kStartsEarly", walk_type(op.window, False), *reversed(widths)]
+    widths = op.grad.width, stride(op.input.width)
+    template = [plan.pipeline, "kStartsEarly", walk_type(op.window, False), *widths]
     rows = row_count(op.grad.rows)
     return job.calling("batch_tiles_weight_gradient", template, "block", rows, *arguments)
 
