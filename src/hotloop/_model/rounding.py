@@ -87,7 +87,9 @@ def check_inputs(name: str, given: NDArray[Any], mean: Any, std: Any, real: np.d
 
 def check_smallest(name: str, given: NDArray[Any]) -> None:
     """For a matmul in float16. A few tiny rows may be those of a larger data set near its zero."""
-    if len(given) < _FEWEST_ROWS or not given.size or abs(_sample(given)).max() >= _SMALLEST_HALF:
+    if len(given) < _FEWEST_ROWS or not given.size:
+        return
+    if abs(given[:: len(given) // _FEWEST_ROWS]).max() >= _SMALLEST_HALF:  # spares the whole pass
         return
     if 0 < (largest := max(-float(given.min()), float(given.max()))) < _SMALLEST_HALF:
         raise InputError(

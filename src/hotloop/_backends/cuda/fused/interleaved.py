@@ -13,7 +13,7 @@ from typing import NamedTuple
 from hotloop._backends.cuda import emitter
 from hotloop._backends.cuda.fused.dataflow import Node, RowSum, Tile, fragments, terms_of
 from hotloop._backends.cuda.fused.layout import Accumulator, BlockShape, FusedRegion, Layouts, Slot
-from hotloop._backends.cuda.fused.source import RegionWriter, barrier, on_chip
+from hotloop._backends.cuda.fused.source import RegionWriter, accumulating, barrier, on_chip
 from hotloop._graph.values import Tensor
 
 _PARTS = (1, 2, 4)
@@ -26,6 +26,10 @@ class Term(NamedTuple):
     last_node: int  # that makes or reads a factor first
 
 
+def _factors_of(terms: Sequence[Term]) -> list[Tile]:
+    return list(dict.fromkeys(tile for term in terms for tile in term.factors))
+
+
 class Round(NamedTuple):
     terms: Sequence[Term]
     slots: Mapping[Slot, range]  # of bytes
@@ -33,7 +37,7 @@ class Round(NamedTuple):
     @property
     def tiles(self) -> list[Tile]:
         """In the order of their slots."""
-        return list(dict.fromkeys(tile for term in self.terms for tile in term.factors))
+        return _factors_of(self.terms)
 
     @property
     def last_node(self) -> int:
@@ -70,7 +74,7 @@ class InterleavedLayouts(Layouts):
         flow = self.flow
         sums = self._accumulators([*gradients, *flow.partial_sums], block_shape.summing_warps)
         terms = sorted(self._terms(sums), key=lambda term: term.last_node)
-        factors = frozenset(tile for term in terms for tile in term.factors)
+        factors = frozenset(_factors_of(terms))
         plain = super().lay_out([], block_shape, 0)
         offsets, start = self._parameters(plain.unit)
         for parts in _PARTS:
@@ -120,8 +124,7 @@ class InterleavedLayouts(Layouts):
                 yield Term(index, factors, sums_columns, last)
 
     def _round(self, terms: Sequence[Term], part: BlockShape, start: int) -> Round:
-        tiles = dict.fromkeys(tile for term in terms for tile in term.factors)
-        slots = [Slot(tile, self._elements.for_matmuls(tile)) for tile in tiles]
+        slots = [Slot(tile, self._elements.for_matmuls(tile)) for tile in _factors_of(terms)]
         ends = itertools.accumulate((self._stash_bytes(s, part) for s in slots), initial=start)
         spans = itertools.starmap(range, itertools.pairwise(ends))
         return Round(terms, dict(zip(slots, spans, strict=True)))
@@ -181,9 +184,8 @@ class InterleavedWriter(RegionWriter):
         yield barrier(region.uses_warpgroups)
         chips = {slot.value: on_chip(slot, span.start) for slot, span in of.slots.items()}
         for term in of.terms:
-            template = [row_tiles, term.sums_columns][: len(term.factors)]
-            call = emitter.call("accumulate", template, *map(chips.get, term.factors))
-            yield f"sum{term.sum_index}.{call};"
+            factors = [chips[tile] for tile in term.factors]
+            yield accumulating(f"sum{term.sum_index}", factors, row_tiles, term.sums_columns)
 
     def _end_iteration(self) -> list[str]:
         return []

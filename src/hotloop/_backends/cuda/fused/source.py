@@ -155,8 +155,8 @@ class RegionWriter:
         ]
 
     def _adding(self, total: str, factors: Sequence[Tile], sums_columns: bool) -> str:
-        template = [self._region.block_shape.row_tiles, sums_columns][: len(factors)]
-        return f"{total}.{emitter.call('accumulate', template, *map(self._for_sums, factors))};"
+        chips = list(map(self._for_sums, factors))
+        return accumulating(total, chips, self._region.block_shape.row_tiles, sums_columns)
 
     def _clear_rows_past(self, chips: Mapping[Tile, str]) -> list[str]:
         """In those of these stashed factors that need it."""
@@ -341,6 +341,12 @@ class RegionWriter:
             plain = self._row_tiles[tile]
             names[output] = f"Rectifying<decltype({plain})>{{{plain}}}" if is_relu else plain
         return ops.Map(formula, op.inputs, outputs)
+
+
+def accumulating(total: str, factors: Sequence[str], row_tiles: int, sums_columns: bool) -> str:
+    """Adds a term, of one stashed factor or the product of two, to that sum."""
+    template = [row_tiles, sums_columns][: len(factors)]
+    return f"{total}.{emitter.call('accumulate', template, *factors)};"
 
 
 def barrier(for_warpgroups: bool) -> str:

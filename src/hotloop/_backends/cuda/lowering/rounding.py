@@ -86,10 +86,11 @@ def may_hide_overflow(some_ops: Sequence[ops.Op]) -> bool:
         needed.update(() if needed.isdisjoint(op.writes) else op.reads)
     trained = {op.output.parameter for op in some_ops if isinstance(op, ops.WeightGradient)}
     passed_back = {op.weight for op in some_ops if isinstance(op, _InputGradient)}
+    showing = trained & passed_back
     unseen: set[Value] = set()
     for op in (op for op in some_ops if not (losses and needed.isdisjoint(op.writes))):
         if isinstance(op, ops.Matmul | ops.Convolution):
-            unseen.update(() if op.weight in trained & passed_back else op.tensors[-1:])
+            unseen.update(() if op.weight in showing else op.tensors[-1:])
         elif not unseen.isdisjoint(op.reads):
             steps = op.formula.steps if isinstance(op, ops.Map) else ()
             if any(step.operation in _COMPARISONS for step in steps):
