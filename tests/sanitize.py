@@ -82,6 +82,10 @@ def fused(precision):
         model = hl.Model(layers, inputs, device="cuda", precision=precision, plan="fused")
         x = np.random.default_rng(0).normal(size=(100, inputs))
         train(model, x, x[:, :3], batch_size)
+    # With an older GPU's shared memory, its gradients are summed during the pass.
+    layers = [*[nn.Dense(64), nn.ReLU()] * 4, nn.Dense(3)]
+    model = hl.Model(layers, 32, device="cuda", precision=precision, plan="fused")
+    train(model, x[:, :32], x[:, :3], 40_000)
 
 
 def resident(precision):
