@@ -135,6 +135,15 @@ def test_reset_gives_a_new_models_run(device):
     assert_same_bits(used.weights(), new.weights())
 
 
+def test_reset_keeps_both_statistics_of_a_batch_norm_whose_mean_is_frozen():
+    x = 5 * np.random.default_rng(0).normal(size=(16, 3))
+    model = hl.Model([nn.BatchNorm(), nn.Dense(3)], 3, device="reference")
+    model.fit(x, x, epochs=2, batch_size=8)
+    before, after = model.weights(), model.freeze("0.running_mean").reset().weights()
+    kept = {name for name in before if np.array_equal(before[name], after[name])}
+    assert kept == {"0.running_mean", "0.running_var"}
+
+
 def test_colours_may_change_under_a_mask():
     x = images(8, (1, 4, 4))
     model = hl.Model([nn.Normalize(0, 255), nn.Conv2d(1, 1)], (1, 4, 4), device="reference")

@@ -20,6 +20,7 @@ from hotloop._graph.numpy_emitter import evaluate
 from hotloop._graph.ops import Update
 from hotloop._graph.values import Parameter
 from hotloop._model import steps
+from hotloop._model.batch_norms import frozen_statistics
 from hotloop._model.engine import Compiled, Engine
 from hotloop._model.network import Network
 from hotloop._model.objective import Objective
@@ -209,15 +210,10 @@ class Learner:
         return Learner(anew, self.where)
 
     def frozen_weights(self) -> Arrays:
-        """With the running statistics of each layer that has frozen weights and no others."""
-
-        def layer(name: str) -> str:
-            return name.rpartition(".")[0]
-
-        trained = {each.name for each in self.network.trained}
-        layers = set(map(layer, self.frozen)) - set(map(layer, trained - self.frozen))
-        weights = self.engine.state.weights() if self.frozen else {}
-        return {n: w for n, w in weights.items() if n in self.frozen or layer(n) in layers}
+        """With each frozen BatchNorm's running statistics."""
+        names = self.frozen | frozen_statistics(self.network, self.frozen)
+        weights = self.engine.state.weights() if names else {}
+        return {name: values for name, values in weights.items() if name in names}
 
     def set_frozen(self, patterns: Sequence[str], is_frozen: bool) -> None:
         if is_frozen and not patterns:

@@ -7,8 +7,8 @@ import numpy as np
 
 from hotloop._backends.memory import frees_on_failure
 from hotloop._errors import InputError
-from hotloop._graph.traced import operations as op
 from hotloop._graph.values import Role
+from hotloop._model.batch_norms import batch_norms, tracked_statistics
 from hotloop._model.examples import Data
 from hotloop._model.inference import is_regression
 from hotloop._model.learner import Learner, Where
@@ -45,7 +45,7 @@ def check_start(learner: Learner, has_seeds: bool, has_folds: bool, pretrained: 
     weights = state.network.weights
     # A bias or a BatchNorm that was set holds no rows.
     may_hold_rows = {name for name, spec in weights.items() if spec.role is not Role.BIAS}
-    may_hold_rows -= {name for norm in _batch_norms(state.network) for name in norm.names}
+    may_hold_rows -= {name for norm in batch_norms(state.network) for name in norm}
     if not has_seeds:
         if _changed_weights(state, may_hold_rows):
             raise InputError(
@@ -70,27 +70,9 @@ def check_start(learner: Learner, has_seeds: bool, has_folds: bool, pretrained: 
 
 def kept_across_seeds(state: Snapshot) -> Arrays:
     """The weights that a seed does not draw anew: those that never train, and were given values."""
-    weights, frozen = state.network.weights, state.frozen
-    buffers = {name for name, spec in weights.items() if spec.role is Role.RUNNING}
-    for norm in _batch_norms(state.network):
-        weight, bias, mean, variance = norm.names
-        if norm.is_training and not (mean in frozen or {weight, bias} <= frozen):
-            buffers -= {mean, variance}  # training tracks these, so they start anew
-    return _changed_weights(state, frozen | buffers)
-
-
-class _BatchNorm(NamedTuple):
-    names: list[str]  # of its weight, bias, running mean and running variance; "" for a constant
-    is_training: bool
-
-
-def _batch_norms(network: Network) -> list[_BatchNorm]:
-    return [
-        _BatchNorm([getattr(n.operation, "name", "") for n in node.operands[1:]], norm.training)
-        for function in network.functions
-        for node in function.nodes
-        if isinstance(norm := node.operation, op.BatchNorm)
-    ]
+    network, frozen = state.network, state.frozen
+    buffers = {name for name, spec in network.weights.items() if spec.role is Role.RUNNING}
+    return _changed_weights(state, frozen | (buffers - tracked_statistics(network, frozen)))
 
 
 def _changed_weights(state: Snapshot, names: Collection[str]) -> Arrays:
