@@ -182,8 +182,11 @@ class Training:
         return f"{self.scored_name.capitalize()}: {metrics_text(self.pipeline.validation or {})}."
 
     def baseline_text(self) -> str:
-        answer = "the classes' shares" if self.pipeline.classes else "the mean"
-        return f"Always answering {answer}: {metrics_text(self.baseline())}."
+        scores = self.baseline()
+        if self.pipeline.classes:
+            return f"Always answering the classes' shares: {metrics_text(scores)}."
+        del scores["loss"]  # the square of the RMSE, and not on the scale of the training loss
+        return f"Always answering the mean: {metrics_text(scores)}."
 
     def _rows_text(self, folds: int | None) -> str:
         held_out = len(self.held_out.x) if self.held_out else 0
