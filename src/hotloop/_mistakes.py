@@ -80,7 +80,7 @@ def explain_classes(module: str) -> None:
     for name in names["__all__"]:
         if isinstance(kind := names[name], type) and "__init__" in vars(kind):
             title = f"{module.removeprefix('hotloop.')}.{name}"
-            kind.__init__ = explained_function(title, kind)(vars(kind)["__init__"])  # type: ignore[misc]
+            kind.__init__ = explained(title, kind)(vars(kind)["__init__"])  # type: ignore[misc]
             if is_dataclass(kind):  # they are all frozen
                 kind.__setattr__ = _explained_assignment(kind.__setattr__)  # type: ignore[method-assign]
 
@@ -96,7 +96,7 @@ def _explained_assignment(assign: Callable[..., None]) -> Callable[..., None]:
     return explaining
 
 
-def explained_function(
+def explained(
     title: str, kind: type | None = None
 ) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
     """A decorator for a function or a method, which `check_call` explains if it fails."""

@@ -17,7 +17,7 @@ from hotloop._extras import require_extra
 from hotloop._files import PathLike, refuse_to_replace_data
 from hotloop._final import Final
 from hotloop._graph.traced.nodes import packed
-from hotloop._mistakes import check_call, explained_function, missing_attribute
+from hotloop._mistakes import check_call, explained, missing_attribute
 from hotloop._model import (
     blending,
     exporting,
@@ -62,7 +62,7 @@ def _reading(
         try:
             with self._lock:
                 return freeing(self, *args, **kwargs)
-        except TypeError:  # as `explained_function` does, whose extra call `predict` is spared
+        except TypeError:  # as `explained` does, whose extra call `predict` is spared
             check_call(f"model.{method.__name__}", method, (self, *args), kwargs)
             raise
 
@@ -134,7 +134,7 @@ class Model(Final):
             channels are last, or a `Sigmoid` before `"cross_entropy"`.
     """
 
-    @explained_function("hl.Model")
+    @explained("hl.Model")
     def __init__(
         self,
         layers: nn.Module | Iterable[Callable[..., Any]],

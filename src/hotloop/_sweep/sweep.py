@@ -8,7 +8,7 @@ from hotloop import _hints as hints
 from hotloop._backends.memory import require_host_memory
 from hotloop._errors import InputError
 from hotloop._files import PathLike
-from hotloop._mistakes import explained_function
+from hotloop._mistakes import explained
 from hotloop._model.access import borrowed, is_trained_from_scratch, where_of
 from hotloop._model.checkpoint import checked_resume
 from hotloop._model.learner import Learner
@@ -34,7 +34,7 @@ __all__ = ["LOCAL", "Setup", "sweep", "sweep_folds", "training_options"]
 LOCAL = Setup(None, None, False)
 
 
-@explained_function("hl.sweep")
+@explained("hl.sweep")
 def sweep(
     model: Model | Callable[..., Model],
     x: Any = None,

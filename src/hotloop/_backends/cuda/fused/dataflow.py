@@ -128,7 +128,7 @@ class Dataflow:
             held.update(row_tensors(op.writes))
             yield node
 
-    def share(self, width: int) -> int:
+    def own_fragments(self, width: int) -> int:
         """A warp's fragments of such a row."""
         return math.ceil(fragments(width) / self.team)
 
@@ -139,7 +139,9 @@ class Dataflow:
 
     def _vec4s(self, op: RowOp) -> int:
         """That a lane has."""
-        return 2 * (fragments if isinstance(op, ops.Loss) else self.share)(extent_of(op).width)
+        return 2 * (fragments if isinstance(op, ops.Loss) else self.own_fragments)(
+            extent_of(op).width
+        )
 
     def _pointwise_instructions(self, op: RowOp) -> int:
         """A rough count."""
@@ -203,7 +205,8 @@ class Dataflow:
     def fragment_matmuls(self) -> int:
         """How many there are on a warp's way through the region."""
         return sum(
-            fragments(op.tensors[0].width) * self.share(op.output.width) for op in self.matmuls
+            fragments(op.tensors[0].width) * self.own_fragments(op.output.width)
+            for op in self.matmuls
         )
 
     @cached_property

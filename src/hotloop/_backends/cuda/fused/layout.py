@@ -283,7 +283,7 @@ class FusedRegion:
         """On a warp's way: the formulas, and moving fragments to and from memory and the stash."""
         flow, on_chip, in_memory = self.flow, {slot.value for slot in self.offsets}, self.in_memory
         return flow.pointwise_instructions + sum(
-            flow.share(tile.width) * (4 * (tile in on_chip) + 12 * (tile in in_memory))
+            flow.own_fragments(tile.width) * (4 * (tile in on_chip) + 12 * (tile in in_memory))
             for tile in (*flow.writers, *flow.reloads.elements())
         )
 

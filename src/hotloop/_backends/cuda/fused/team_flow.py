@@ -55,7 +55,7 @@ class TeamFlow(Dataflow):
         self, context: Context, region: Sequence[RowOp], team: int, calls: bool = False
     ) -> None:
         self.team = team
-        # The operands of which each warp needs more than its share.
+        # The operands of which each warp needs more than its partition.
         self.exchanged = {op: _exchanged(op) for op in region}
         self.phase_of: dict[RowOp, int] = {}
         self.made_in: dict[Tile, int] = {}  # or read in
@@ -90,8 +90,8 @@ class TeamFlow(Dataflow):
             phases[self.phase_of[node.op]].nodes.append(node)
         return phases
 
-    def shared_out(self, op: RowOp) -> list[Tensor]:
-        """The operands of which each warp needs its share."""
+    def partitioned(self, op: RowOp) -> list[Tensor]:
+        """The operands of which each warp needs its partition."""
         mapped = op.epilogue.inputs[1:] if isinstance(op, ops.Fused) else ()
         return [t for t in row_tensors(op.reads) if t not in self.exchanged[op] or t in mapped]
 

@@ -38,7 +38,7 @@ class TeamRegion(FusedRegion):
 
     flow: TeamFlow
     exact_slots: Mapping[Tensor, Slot]  # from which all but matmuls read
-    held: frozenset[Tensor]  # whose shares stay in the registers from phase to phase
+    held: frozenset[Tensor]  # whose partitions stay in the registers from phase to phase
     shares_code: bool = False  # between equal layers, as functions
 
     @cached_property
@@ -73,11 +73,11 @@ class TeamRegion(FusedRegion):
     def other_instructions(self) -> int:
         flow, count = self.flow, self.flow.pointwise_instructions
         stashed = (slot.value for slot in self.offsets if slot.value in flow.made_in)
-        count += sum(6 * flow.share(tile.width) for tile in stashed)
-        count += sum(12 * flow.share(tensor.width) for tensor in self.in_memory)
+        count += sum(6 * flow.own_fragments(tile.width) for tile in stashed)
+        count += sum(12 * flow.own_fragments(tensor.width) for tensor in self.in_memory)
         for phase in flow.phases:
             reloaded = {t for node in phase.nodes for t in node.reloaded} - self.held
-            count += sum(2 * flow.share(tensor.width) for tensor in reloaded)
+            count += sum(2 * flow.own_fragments(tensor.width) for tensor in reloaded)
         return count + sum(2 * fragments(t.width) for op in flow.ops for t in flow.exchanged[op])
 
 
@@ -183,19 +183,19 @@ class TeamLayouts(Layouts):
 
     @cached_property
     def _last_reloads(self) -> dict[Tensor, int]:
-        """The last phase that needs each share from an earlier one. Short waits go first."""
+        """The last phase that needs each partition from an earlier one. Short waits go first."""
         flow = self.flow
         last = {
             tensor: flow.phase_of[node.op]
             for node in flow.nodes
-            for tensor in flow.shared_out(node.op)
+            for tensor in flow.partitioned(node.op)
             if tensor in node.reloaded
         }
         return dict(sorted(last.items(), key=lambda item: item[1] - flow.made_in[item[0]]))
 
     def _size(self, tensor: Tensor) -> int:
         is_rounded = tensor in self._context.rounded_tensors
-        return 2 * self.flow.share(tensor.width) * (2 if is_rounded else self._real_size)
+        return 2 * self.flow.own_fragments(tensor.width) * (2 if is_rounded else self._real_size)
 
     @cached_property
     def _registers_by_phase(self) -> list[int]:
@@ -206,9 +206,13 @@ class TeamLayouts(Layouts):
         flow, a_fragment = self.flow, 2 * self._real_size
         matmuls = [node for node in phase.nodes if node.matmul]
         results = [
-            flow.share(extent_of(node.op).width) for node in matmuls if flow.exchanged[node.op]
+            flow.own_fragments(extent_of(node.op).width)
+            for node in matmuls
+            if flow.exchanged[node.op]
         ]
-        widest = max((flow.share(extent_of(node.op).width) for node in phase.nodes), default=0)
+        widest = max(
+            (flow.own_fragments(extent_of(node.op).width) for node in phase.nodes), default=0
+        )
         rows = [
             sum(fragments(t.width) for t in node.op.tensors if t.width > FRAGMENT)
             for node in phase.nodes

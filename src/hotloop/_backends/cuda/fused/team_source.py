@@ -111,7 +111,7 @@ class TeamWriter(RegionWriter):
             yield from self._stash(tensor)
         at_hand = set(self._region.held)
         for node in phase.nodes:
-            for tensor in self._flow.shared_out(node.op):
+            for tensor in self._flow.partitioned(node.op):
                 if tensor in node.reloaded and tensor not in at_hand:
                     at_hand.add(tensor)
                     yield self._unstashed("unstash_share", tensor)
@@ -133,14 +133,14 @@ class TeamWriter(RegionWriter):
             yield emitter.call("multiply_stashed", template, unit, "team", weight, *products) + ";"
 
     def _with_whole_rows(self, op: RowOp) -> Iterator[str]:
-        shares = {tensor: self._row_tiles[tensor] for tensor in self._flow.exchanged[op]}
-        yield from (self._unstashed("unstash_whole", tensor) for tensor in shares)
+        partitions = {tensor: self._row_tiles[tensor] for tensor in self._flow.exchanged[op]}
+        yield from (self._unstashed("unstash_whole", tensor) for tensor in partitions)
         yield from self._produce(producer := ops.unfused(op))
         if isinstance(producer, ops.Take):
             yield self._share_of(producer)
-            self._row_tiles.update(shares.items())  # its epilogue may read them too
+            self._row_tiles.update(partitions.items())  # its epilogue may read them too
         yield from self._finish(op)
-        self._row_tiles.update(shares.items())
+        self._row_tiles.update(partitions.items())
 
     def _results(self, op: RowOp, outputs: Sequence[Tile]) -> Iterator[str]:
         if not isinstance(op, ops.Loss) or all(tile.width <= FRAGMENT for tile in outputs):

@@ -1,9 +1,9 @@
 // A fused region in which a team of warps shares each row tile, and each takes some of its columns.
 //
-// So a warp holds, computes and compiles only its share of every tensor. A matmul needs whole rows,
-// which the team exchanges through the stash, with a barrier. The sums over rows follow the same
-// barriers, which frees their terms' places in the stash early. Warps that are in no team compute
-// all of those sums meanwhile, in a loop of their own.
+// So a warp holds, computes and compiles only its partition of every tensor. A matmul needs whole
+// rows, which the team exchanges through the stash, with a barrier. The sums over rows follow the
+// same barriers, which frees their terms' places in the stash early. Warps that are in no team
+// compute all of those sums meanwhile, in a loop of their own.
 #pragma once
 
 #include "fused.cuh"
@@ -20,7 +20,7 @@ INLINE void end_phase() {
 // The fragments of a row that this warp has. The last warps move back inside the row, and so repeat
 // some. All of them have a row of one fragment.
 template <int kWidth, int kTeam>
-struct Share {
+struct Partition {
   static constexpr int kAll = fragments_for(kWidth);
   static constexpr int kFragments = divide_up(kAll, kTeam);
 
@@ -51,18 +51,18 @@ struct TeamRows : WarpRows {
 
 template <int kWidth, int kTeam, class Visit>
 INLINE void for_each_vec4(TeamRows<kTeam> team, int /* rows */, Visit visit) {
-  using Mine = Share<kWidth, kTeam>;
+  using Mine = Partition<kWidth, kTeam>;
 #pragma unroll
   for (int index = 0; index < 2 * Mine::kFragments; ++index) {
     visit(team.row(index % 2), Own{own_column(Mine::first() + index / 2), index / 2});
   }
 }
 
-// A warp's share of a `RowTile`.
+// A warp's partition of a `RowTile`.
 template <class T, int kWidth_, int kTeam>
-struct TeamTile : RowTile<T, kFragmentSize * Share<kWidth_, kTeam>::kFragments> {
+struct TeamTile : RowTile<T, kFragmentSize * Partition<kWidth_, kTeam>::kFragments> {
   static constexpr int kWidth = kWidth_;
-  using Mine = Share<kWidth, kTeam>;
+  using Mine = Partition<kWidth, kTeam>;
 
   // From fragment(across).
   template <class Make>
@@ -102,7 +102,7 @@ struct TeamTile : RowTile<T, kFragmentSize * Share<kWidth_, kTeam>::kFragments> 
 
 template <int kTeam, class T, int kWidth>
 INLINE TeamTile<T, kWidth, kTeam> share_of(TeamRows<kTeam>, const RowTile<T, kWidth>& whole) {
-  using Mine = Share<kWidth, kTeam>;
+  using Mine = Partition<kWidth, kTeam>;
   TeamTile<T, kWidth, kTeam> tile;
 #pragma unroll
   for (int index = 0; index < kTeam * Mine::kFragments; ++index) {
@@ -219,7 +219,7 @@ INLINE void multiply_narrow(PlainFragments, Fragment<Real> (&sums)[kCount], Star
 template <class Unit, bool kForward, int kWidth, int kTeam, class Start, class Left, class Weight>
 INLINE auto team_matmul(TeamRows<kTeam>, Start start, const Left& left, Weight weight) {
   TeamTile<Real, kWidth, kTeam> result;
-  const int first = Share<kWidth, kTeam>::first();
+  const int first = Partition<kWidth, kTeam>::first();
   multiply_narrow<kForward>(Unit{}, result.fragments, moved_to(start, first), left, weight, first);
   return result;
 }
@@ -238,9 +238,9 @@ struct Product {
 template <bool kForward, int kWidth, int kTeam, class Weight, class... Products>
 INLINE void multiply_stashed(TensorFragments, TeamRows<kTeam> team, Weight weight,
                              Products... products) {
-  constexpr int kCount = Share<kWidth, kTeam>::kFragments;
+  constexpr int kCount = Partition<kWidth, kTeam>::kFragments;
   constexpr int kDepth = fragments_for((decltype(products.left)::kWidth, ...));
-  const int first = Share<kWidth, kTeam>::first();
+  const int first = Partition<kWidth, kTeam>::first();
   const auto for_each = [&](auto visit) { (visit(products), ...); };
   for_each([&](auto each) { begin_sums(each.result.fragments, moved_to(each.start, first)); });
 #pragma unroll
@@ -264,9 +264,9 @@ INLINE void multiply_stashed(TensorFragments, TeamRows<kTeam> team, Weight weigh
 template <bool kForward, int kWidth, int kTeam, class Weight, class... Products>
 INLINE void multiply_stashed(PlainFragments, TeamRows<kTeam> team, Weight weight,
                              Products... products) {
-  constexpr int kCount = Share<kWidth, kTeam>::kFragments;
+  constexpr int kCount = Partition<kWidth, kTeam>::kFragments;
   constexpr int kDepth = fragments_for((decltype(products.left)::kWidth, ...));
-  const int first = Share<kWidth, kTeam>::first();
+  const int first = Partition<kWidth, kTeam>::first();
   const auto for_each = [&](auto visit) { (visit(products), ...); };
   for_each([&](auto each) { begin_sums(each.result.fragments, moved_to(each.start, first)); });
 #pragma unroll 1
