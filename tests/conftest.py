@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import signal
 import sys
 from pathlib import Path
 
@@ -50,6 +51,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     global compiles_for_every_gpu
     compiles_for_every_gpu = config.getoption("--every-gpu")
+    # A shell's background job inherits an ignored SIGINT, and some tests raise one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def seed_range(text):
