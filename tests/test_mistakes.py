@@ -55,6 +55,9 @@ MISTAKES = {
         "model.stop_training = True": "lambda model, history: True",
         "history.history['loss']": "history.loss",
         "history.best_epoch": "np.argmin(history.val_loss)",
+        "history.lr": "rates.append(model.lr)",
+        "pipeline.fit(x, y)": "TableRegressor",
+        "pipeline.score(x, y)": "pipeline.evaluate(x, y)",
         "hl.callbacks.EarlyStopping": "patience=3",
         "nn.Softplus()": "nn.softplus]",
         "Scaled().c.item()": "model.weights()",
@@ -115,6 +118,9 @@ MISTAKES = {
         f"{SWEEP}, patience=3)": "no early stopping",
     },
     hl.InputError: {
+        "pipeline.predict(Path().glob('*.jpg'))": "sorted(Path('photos').glob(",
+        "model.fit(iter(x), y, epochs=1, batch_size=8)": "np.stack(list(",
+        "hl.Model(layers, 4, loss=lambda o, y: abs(o - y)).predict_proba(x)": "nn.softmax(x)",
         "nn.Sequential(layers)": "nn.Sequential(*layers)",
         "nn.Dense(3, init='he_normal')": "Did you mean 'he'?",
         "hl.Model(Net, 4)": "write Net(...)",
@@ -218,8 +224,13 @@ def traced(function):
     return hl.Model([function], (2, 2), device="reference")
 
 
+@pytest.fixture(scope="module")
+def pipeline():
+    return hl.train((X, Y), model="mlp:4", epochs=1, device="reference")
+
+
 @pytest.fixture
-def names(tmp_path, monkeypatch):
+def names(tmp_path, monkeypatch, pipeline):
     """What the mistakes and the hints refer to."""
     monkeypatch.chdir(tmp_path)
     layers = [nn.Dense(3)]
@@ -232,7 +243,7 @@ def names(tmp_path, monkeypatch):
         **{"history": hl.History(val_loss=[2.0, 1.0]), "Pair": Pair, "Scaled": Scaled},
         **{"hotloop": hotloop, "F": torch.nn.functional, "copy": copy},
         **{"net": torch.nn.Sequential(torch.nn.Linear(4, 3)), "Net": Net},
-        **{"traced": traced, "Path": Path},
+        **{"traced": traced, "Path": Path, "pipeline": pipeline},
     }
 
 
@@ -290,6 +301,7 @@ def test_no_hinted_name_exists(names):
         "Module": Net(),
         "Optimizer": optim.Adam(),
         "History": names["history"],
+        "Pipeline": names["pipeline"],
         "Parameter": nn.Parameter([1.0]),
         "Tensor": hl.random.uniform((1,)),
     }

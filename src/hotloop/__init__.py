@@ -66,4 +66,4 @@ __all__ = [
     "train",
 ]
 
-_mistakes.explain_attributes(__name__, History)
+_mistakes.explain_attributes(__name__, History, Pipeline)

@@ -46,7 +46,11 @@ EXAMPLE_INPUTS = "For an example batch, write `hl.from_torch(net, input_shape=x.
 FROM_TORCH = "To convert a PyTorch network, write `hl.from_torch(net, input_shape=(4,))`"
 HISTORY = (
     "Its lists are attributes: `history.loss`, `history.val_loss`, and by name in `history.terms` "
-    "and `history.metrics`"
+    "and `history.metrics`. For a DataFrame, write `history.to_frame()`"
+)
+ITERATOR = (
+    "Collect it first, in the order that you want: `np.stack(list(iter(x)))`, "
+    "or for a pipeline's files `sorted(Path('photos').glob('*.jpg'))`"
 )
 METRICS = (
     "A classifier reports its accuracy anyway. For others, write "
@@ -58,6 +62,7 @@ NO_PARAMETERS = (
 )
 OPTIMIZER = "Write `hl.Model(layers, (4,), optimizer=optim.Adam(lr=1e-3))`"
 ONLY_INPUT = "Pass only the input, by position, as in layer(x). The model sets the training mode"
+OWN_CLASSES = "Write `model.predict(x)`, and for the probabilities of logits `nn.softmax(x)`"
 PARAMETER_VALUES = "The model has its values, under the attribute's name in `model.weights()`"
 PART_OF_NETWORK = (
     "Make it an attribute of an nn.Module, in __init__, and build the model from that: "
@@ -284,6 +289,22 @@ ATTRIBUTES = {
         {
             "history": HISTORY,
             "best_epoch": "Counted from 0, it is `np.argmin(history.val_loss)`",
+            "lr learning_rate": "Record it in a callback: `rates = []; model.fit(x, y, epochs=5, "
+            "batch_size=32, callbacks=[lambda model, history: rates.append(model.lr)])`",
+        }
+    ),
+    "Pipeline": _for_each(
+        {
+            "fit partial_fit get_params set_params": "It is already trained, by hl.train. For "
+            "scikit-learn's tools, write "
+            "`from hotloop.sklearn import TableClassifier, TableRegressor`",
+            "score": "Write `pipeline.evaluate(x, y)['accuracy']`, or for a regression its 'r2'",
+            "classes_": "Write `pipeline.classes`",
+            "predict_classes": "The labels are `pipeline.predict(x)`",
+            "feature_importances_": "For a table, pass rows with their targets to "
+            "`pipeline.importance`",
+            "summary weights state_dict parameters": "The network is `pipeline.model`, as in "
+            "`print(pipeline.model.summary())`",
         }
     ),
     # Outside a trace. Inside one, it is a Tensor.

@@ -80,6 +80,8 @@ def test_one_picture_may_be_an_array(tmp_path, width):
     np.testing.assert_array_equal(pipeline.encode(np.asarray(image)), pipeline.encode(image))
     with pytest.raises(hl.InputError, match="shape"):  # it may be rows of the wrong length
         pipeline.predict(np.asarray(image)[..., 0])
+    with pytest.raises(hl.InputError, match="in float64 its scale is unknown"):
+        pipeline.predict(np.asarray(image) / 255)
 
 
 def test_a_report_is_titled_by_the_data_set_and_not_its_part(tmp_path):

@@ -1,7 +1,7 @@
 """Turns what callers pass into checked, C-ordered arrays that the kernels can read."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -143,7 +143,8 @@ def numeric(name: str, value: Any) -> Array:
             array = array.astype(np.float64)
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             message = f"{name} is not an array of numbers: {error}"
-            raise InputError(with_hint(message, _hint_for_text(name))) from error
+            hint = hints.ITERATOR if isinstance(value, Iterator) else _hint_for_text(name)
+            raise InputError(with_hint(message, hint)) from error
     require_real(name, array.dtype)
     return array
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from hotloop import _hints as hints
 from hotloop._errors import InputError
 from hotloop._model.arrays import Array
 from hotloop._model.network import Network
@@ -12,10 +13,10 @@ class Classifier:
 
     def __init__(self, network: Network, call: str) -> None:
         if network.classifier is None:
+            loss = getattr(network.loss.built_in, "_name", network.loss.name)
             raise InputError(
-                f"{call} is for classifiers, and this model's loss is "
-                f"{getattr(network.loss.built_in, '_name', network.loss.name)}"
-                f"{' of several outputs' * (network.packing is not None)}; use predict"
+                f"{call} is for classifiers, and this model's loss is {loss!r}"
+                f"{', of several outputs' * (network.packing is not None)}. {hints.OWN_CLASSES}"
             )
         self._loss, self._gives_probabilities = network.classifier, network.gives_probabilities
 

@@ -15,7 +15,12 @@ from hotloop._display.frames import data_frame
 from hotloop._errors import InputError
 from hotloop._extras import require_extra
 from hotloop._files import PathLike, refuse_to_replace_data
-from hotloop._images.encode.inputs import arranged, decoded_for_model, is_lone_picture
+from hotloop._images.encode.inputs import (
+    arranged,
+    as_pillow_image,
+    decoded_for_model,
+    is_lone_picture,
+)
 from hotloop._images.read.images import Images
 from hotloop._model import arrays, model_file
 from hotloop._model.access import classified, learner_of, model_of, real_of, snapshot_of, where_of
@@ -51,8 +56,9 @@ class Pipeline:
     constructor. It answers in your labels and units.
 
     Its methods take `data` of the kind that it was trained on: a table, a path, an array of inputs,
-    a list of image files, or Pillow's images. Of a data set with its own test part, that part is
-    used. `reading` takes the options for reading a table that `train` does.
+    a list of image files, or Pillow's images. Of a data set with its own split, the test part is
+    used, or else the validation part. `reading` takes the options for reading a table that `train`
+    does.
 
     Attributes:
         model: The network, which takes encoded inputs.
@@ -172,9 +178,7 @@ class Pipeline:
             reading.refuse(NO_TABLE)
             takes_files = bool(self._encoder.pixels and self._encoder.pixels.format)
             if takes_files and is_lone_picture(data, self.model.input_shape):
-                from PIL import Image
-
-                data = Image.fromarray(data)
+                data = as_pillow_image(data)
             return self._checked(as_inputs(data))
         return part_to_predict(data, self._table, reading, real_of(self.model))
 

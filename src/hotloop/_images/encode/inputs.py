@@ -105,10 +105,21 @@ def arranged(x: Array, shape: RowShape) -> Array:
 
 
 def is_lone_picture(x: Any, shape: RowShape) -> bool:
-    """Bytes of (height, width, RGB or RGBA), which cannot be read as rows of `shape`."""
-    if not (isinstance(x, np.ndarray) and x.dtype == np.uint8 and x.ndim == 3 and x.size):
+    """An array of (height, width, RGB or RGBA), which cannot be read as rows of `shape`."""
+    if not (isinstance(x, np.ndarray) and x.ndim == 3 and x.size):
         return False
     return x.shape[2] in (3, 4) and arranged(x, shape).shape[1:] != shape
+
+
+def as_pillow_image(x: Array) -> Any:
+    from PIL import Image
+
+    if x.dtype != np.uint8:
+        raise InputError(
+            f"x seems to be one picture, but in {x.dtype} its scale is unknown. Pass it as uint8 "
+            "from 0 to 255, or as Pillow's image: the pipeline resizes and scales it itself"
+        )
+    return Image.fromarray(x)
 
 
 def as_model_rows(
