@@ -110,12 +110,8 @@ class _Builder:
         return modules[0] if len(set(map(repr, modules))) == 1 else None
 
     def _is_frozen_norm(self, node: Node) -> bool:
-        if not isinstance(node.operation, op.BatchNorm):
-            return False
-        weight, bias, mean, _ = (
-            getattr(each.operation, "name", None) in self._frozen for each in node.operands[1:]
-        )
-        return mean or (weight and bias)
+        norm = node.operation
+        return isinstance(norm, op.BatchNorm) and norm.is_frozen(node, self._frozen)
 
     def _of_lists(self, path: str, sites: Sites) -> torch.nn.Module | None:
         member, calls = self._members.get(path), [site.call for site in sites]

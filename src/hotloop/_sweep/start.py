@@ -8,7 +8,7 @@ import numpy as np
 from hotloop._backends.memory import frees_on_failure
 from hotloop._errors import InputError
 from hotloop._graph.values import Role
-from hotloop._model.batch_norms import batch_norms, tracked_statistics
+from hotloop._model.batch_norms import batch_norm_weights, tracked_statistics
 from hotloop._model.examples import Data
 from hotloop._model.inference import is_regression
 from hotloop._model.learner import Learner, Where
@@ -45,7 +45,7 @@ def check_start(learner: Learner, has_seeds: bool, has_folds: bool, pretrained: 
     weights = state.network.weights
     # A bias or a BatchNorm that was set holds no rows.
     may_hold_rows = {name for name, spec in weights.items() if spec.role is not Role.BIAS}
-    may_hold_rows -= {name for norm in batch_norms(state.network) for name in norm}
+    may_hold_rows -= batch_norm_weights(state.network)
     if not has_seeds:
         if _changed_weights(state, may_hold_rows):
             raise InputError(

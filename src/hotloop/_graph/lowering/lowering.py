@@ -236,9 +236,7 @@ class Lowering(Placement):
         x, eps = self.image(node.operands[0]), operation.eps
         weight, bias, *running = map(self.vector, node.operands[1:])
         mean, variance = running
-        names = [getattr(each.operation, "name", None) for each in node.operands[1:]]
-        is_frozen = names[2] in self._frozen or all(name in self._frozen for name in names[:2])
-        if operation.training and not is_frozen:
+        if operation.training and not operation.is_frozen(node, self._frozen):
             statistics = vector_like(x), vector_like(x), vector_like(x)
             self.emit(ops.Moments(x, *statistics))
             tracked = trace(partial(_tracked, operation.momentum), 6)

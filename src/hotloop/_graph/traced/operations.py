@@ -4,6 +4,7 @@ A model file names them and their fields, so each keeps its meaning for good.
 """
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -313,6 +314,15 @@ class BatchNorm(Operation):
         if not (isinstance(mean, Weight) and isinstance(variance, Weight)) or mean == variance:
             raise InputError("its running statistics must be two parameters that are not trainable")
         return x.shape
+
+    @staticmethod
+    def is_frozen(node: Node, frozen: Container[str]) -> bool:
+        """Then it normalises by its running statistics in training too, and leaves them alone."""
+        weight, bias, mean, _ = (
+            isinstance(each.operation, Weight) and each.operation.name in frozen
+            for each in node.operands[1:]
+        )
+        return mean or (weight and bias)
 
 
 @dataclass(frozen=True)
