@@ -7,7 +7,7 @@ from dataclasses import replace
 from hotloop._backends.cuda import tiling
 from hotloop._backends.cuda.job import Candidate, Job
 from hotloop._backends.cuda.limits import most_terms
-from hotloop._backends.cuda.lowering import few_channels, halos, persistent
+from hotloop._backends.cuda.lowering import few_channels, halos, persistent, pooling
 from hotloop._backends.cuda.lowering.context import Context
 from hotloop._backends.cuda.lowering.dense import tile_place, tiled_job
 from hotloop._backends.cuda.lowering.gradients import gradient_sink
@@ -61,7 +61,11 @@ def convolve(context: Context, op: ops.Fused) -> Job:
     images = math.ceil(pixels / result.pixels)
     others = [few_channels.convolve(context, op, images)]
     if window.taps * stride(source.width) <= most_terms(context.precision):  # in one running sum
-        others += [halos.convolve(context, op, images), *persistent.convolve(context, op, images)]
+        pool = pooling.pooling_after(context, op)  # which these take in, and so save its pass
+        saved = pooling.pass_cycles(context, result) if pool else 0
+        given = context, op, pool, images
+        pooled = filter(None, [halos.convolve(*given), *persistent.convolve(*given)])
+        others += (each._replace(saved_cycles=saved) for each in pooled)
     if other := _fastest(others, tiling.cycles(tile, part_depth, shape, context.limits)):
         return replace(other.lower(), tiling=tile)
     job = tiled_job(op, _HEADER, tile, shape, part_depth)

@@ -19,7 +19,9 @@ from hotloop._backends.cuda.rows import has_whole_pieces, stride
 from hotloop._graph import ops
 
 
-def convolve(context: Context, op: ops.Fused, images: int) -> Candidate | None:
+def convolve(
+    context: Context, op: ops.Fused, pool: ops.Fused | None, images: int
+) -> Candidate | None:
     producer = op.producer
     assert isinstance(producer, ops.Convolution)
     (source, result), window, limits = producer.tensors, producer.window, context.limits
@@ -28,8 +30,7 @@ def convolve(context: Context, op: ops.Fused, images: int) -> Candidate | None:
     planner = halos if limits.has_warpgroups else warp_halos
     sizes = images, source.width, stride(result.width), context.precision
     plan = planner.plan_matmul(window, not isinstance(producer, ops.Convolve), *sizes, limits)
-    saved = pooling.pass_cycles(context, result) if pooling.pooling_after(context, op) else 0
-    return plan and Candidate(plan, partial(_convolve, context, op, plan), saved)
+    return plan and Candidate(plan, partial(_convolve, context, op, pool, plan))
 
 
 def weight_gradient(context: Context, op: ops.ConvolveWeightGradient) -> Candidate | None:
@@ -53,9 +54,8 @@ def _with_halos(job: Job, plan: halos.HaloPlan) -> Job:
     return job
 
 
-def _convolve(context: Context, op: ops.Fused, plan: halos.HaloPlan) -> Job:
-    """With the pooling after it, if it has one."""
-    producer, pool = op.producer, pooling.pooling_after(context, op)
+def _convolve(context: Context, op: ops.Fused, pool: ops.Fused | None, plan: halos.HaloPlan) -> Job:
+    producer = op.producer
     assert isinstance(producer, ops.Convolution)
     (source, result), weight, epilogue = producer.tensors, producer.weight, (pool or op).epilogue
     job = _with_halos(pooling.joint_job(op, pool, _header(context, "halo")), plan)

@@ -61,23 +61,23 @@ def _image_map(context: Context, job: Job, image: Tensor) -> str:
     return job.tensor_map(shape, image)
 
 
-def convolve(context: Context, op: ops.Fused, images: int) -> Iterator[Candidate]:
-    """With the pooling after it, if it has one. The sums are rounded before the epilogue."""
+def convolve(
+    context: Context, op: ops.Fused, pool: ops.Fused | None, images: int
+) -> Iterator[Candidate]:
+    """The sums are rounded before the epilogue."""
     producer = op.producer
     assert isinstance(producer, ops.Convolution)
     (source, result), window = producer.tensors, producer.window
-    pool = pooling.pooling_after(context, op)
     stored = (value for value in (pool or op).epilogue.outputs if isinstance(value, Tensor))
     if not (_may_persist(context, producer.weight) and context.rounded_tensors.issuperset(stored)):
         return
-    saved = pooling.pass_cycles(context, result) if pool else 0
     is_gradient = isinstance(producer, ops.ConvolveInputGradient)
     widths = stride(source.width), stride(result.width)
     if plan := halos.plan_stationary(window, is_gradient, images, *widths, context.limits):
-        yield Candidate(plan, partial(_with_stationary_weights, context, op, pool, plan), saved)
+        yield Candidate(plan, partial(_with_stationary_weights, context, op, pool, plan))
     matmul = batch_tiles.Matmul(window, is_gradient, 2 if pool else 1, *widths)
     if batch := matmul.plan(images, context.limits):
-        yield Candidate(batch, partial(_along_the_batch, context, op, pool, matmul, batch), saved)
+        yield Candidate(batch, partial(_along_the_batch, context, op, pool, matmul, batch))
 
 
 def _along_the_batch(
