@@ -128,7 +128,7 @@ def check_call(
     cheap enough to try hints with.
     """
     parameters = list(inspect.signature(function).parameters.values())
-    if first_parameter(function) == "self":
+    if parameters and parameters[0].name == "self":
         parameters, args = parameters[1:], args[1:]
     signature = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
     try:

@@ -22,6 +22,7 @@ _CHARACTERS_ACROSS = 48
 _LONGEST_TITLE = 18
 # Beyond these, an axis's arithmetic would overflow.
 _SMALLEST, _LARGEST = 1e-300, 1e300
+WIDEST_LINEAR_RATIO = 8  # of the largest value to the smallest; past it, the small ones crowd
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Axis:
         finite = np.asarray(values, float)
         finite = finite[np.abs(finite) < _LARGEST]
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
-        if may_be_log and low > _SMALLEST and high > 8 * low:
+        if may_be_log and low > _SMALLEST and high > WIDEST_LINEAR_RATIO * low:
             return Axis(title, math.log10(low) - 0.05, math.log10(high) + 0.05, is_log=True)
         margin = max(0.03 * (high - low), 1e-9 * abs(low)) if high > low else abs(low) / 10 or 1
         margin, is_whole = max(margin, _SMALLEST), np.asarray(values).dtype.kind == "i"

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hotloop._display.cards import abridged_table, card, counted, folded, remark, score_text
-from hotloop._display.charts import line_chart
+from hotloop._display.charts import WIDEST_LINEAR_RATIO, line_chart
 from hotloop._display.markup import Markup, clipped, tag
 
 Rows = Sequence[Mapping[str, Any]]
@@ -67,7 +67,9 @@ def _positions(values: Sequence[Any]) -> tuple[Sequence[float | None], list[str]
     if all(map(_is_number, values)):
         ordered = sorted(set(values))
         # As with weight decays: no logarithmic axis has a zero, and a linear one crowds the rest.
-        is_crowded = len(ordered) > 2 and ordered[0] == 0 and ordered[-1] > 8 * ordered[1]
+        is_crowded = (
+            len(ordered) > 2 and ordered[0] == 0 and ordered[-1] > WIDEST_LINEAR_RATIO * ordered[1]
+        )
         if not is_crowded or len(ordered) > _MOST_CATEGORIES:
             return values, []
         categories = list(dict.fromkeys(map(_label, ordered)))

@@ -104,7 +104,9 @@ class TeamWriter(RegionWriter):
     def _phase(self, phase: Phase) -> Iterator[str]:
         for tensor in phase.read:
             template = [self._region.elements.in_registers(tensor)]
-            call = emitter.call("read_share", template, "team", self._rows, self._memory(tensor))
+            call = emitter.call(
+                "read_partition", template, "team", self._rows, self._memory(tensor)
+            )
             yield f"const auto {self._new(tensor)} = {call};"
         yield from self._matmuls_from_stash(phase.nodes)
         for tensor in phase.read:
@@ -114,7 +116,7 @@ class TeamWriter(RegionWriter):
             for tensor in self._flow.partitioned(node.op):
                 if tensor in node.reloaded and tensor not in at_hand:
                     at_hand.add(tensor)
-                    yield self._unstashed("unstash_share", tensor)
+                    yield self._unstashed("unstash_partition", tensor)
             if node.matmul and self._flow.exchanged[node.op]:
                 yield from self._finish(node.op)
             else:
@@ -137,7 +139,7 @@ class TeamWriter(RegionWriter):
         yield from (self._unstashed("unstash_whole", tensor) for tensor in partitions)
         yield from self._produce(producer := ops.unfused(op))
         if isinstance(producer, ops.Take):
-            yield self._share_of(producer)
+            yield self._partition_of(producer)
             self._row_tiles.update(partitions.items())  # its epilogue may read them too
         yield from self._finish(op)
         self._row_tiles.update(partitions.items())
@@ -150,11 +152,11 @@ class TeamWriter(RegionWriter):
             kind = super()._tile_type(self._region.elements.in_registers(tile), tile)
             yield f"auto {self._new(tile)} = {kind}::zeros();"
         yield from self._compute(op)
-        yield from map(self._share_of, outputs)
+        yield from map(self._partition_of, outputs)
 
-    def _share_of(self, key: object) -> str:
+    def _partition_of(self, key: object) -> str:
         whole = self._row_tiles[key]
-        return f"const auto {self._new(key)} = share_of(team, {whole});"
+        return f"const auto {self._new(key)} = partition_of(team, {whole});"
 
     def _unstashed(self, function: str, tensor: Tensor) -> str:
         chip = self._on_chip(*self._region.exact_slots[tensor])
@@ -169,17 +171,18 @@ class TeamWriter(RegionWriter):
         for slot in dict.fromkeys((rounded, exact)):
             if slot and slot in region.offsets:
                 end = self._rows if slot == rounded and is_factor and has_rows_past else "kAllRows"
-                yield f"stash_share(team, {end}, {self._on_chip(*slot)}, {self._row_tiles[tile]});"
+                chip, held = self._on_chip(*slot), self._row_tiles[tile]
+                yield f"stash_partition(team, {end}, {chip}, {held});"
 
     def _tile_type(self, element: str, tile: Tile) -> str:
         return f"TeamTile<{element}, {tile.width}, {self._flow.team}>"
 
     def _write(self, tensor: Tensor) -> str:
         arguments = "team", self._rows, self._memory(tensor), self._row_tiles[tensor]
-        return emitter.call("write_share", [], *arguments) + ";"
+        return emitter.call("write_partition", [], *arguments) + ";"
 
     def _gathered(self, op: ops.Gather, index: str) -> str:
-        return f"gather_share<{self._flow.team}>(source{self._gathers.index(op)}, {index})"
+        return f"gather_partition<{self._flow.team}>(source{self._gathers.index(op)}, {index})"
 
     def _matmul(self, template: Sequence[object], *operands: str) -> str:
         return emitter.call("team_matmul", template, "team", *operands)

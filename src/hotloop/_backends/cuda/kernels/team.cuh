@@ -101,7 +101,7 @@ struct TeamTile : RowTile<T, kFragmentSize * Partition<kWidth_, kTeam>::kFragmen
 };
 
 template <int kTeam, class T, int kWidth>
-INLINE TeamTile<T, kWidth, kTeam> share_of(TeamRows<kTeam>, const RowTile<T, kWidth>& whole) {
+INLINE TeamTile<T, kWidth, kTeam> partition_of(TeamRows<kTeam>, const RowTile<T, kWidth>& whole) {
   using Mine = Partition<kWidth, kTeam>;
   TeamTile<T, kWidth, kTeam> tile;
 #pragma unroll
@@ -124,7 +124,7 @@ INLINE void finish(TeamRows<kTeam> team, const TeamTile<Real, kWidth, kTeam>& pr
 
 // As `gather_row_tile`.
 template <int kTeam, class Source>
-INLINE TeamTile<Real, Source::kWidth, kTeam> gather_share(Source source, uint32 index) {
+INLINE TeamTile<Real, Source::kWidth, kTeam> gather_partition(Source source, uint32 index) {
   const uint32 indices[2] = {__shfl_sync(kAllLanes, index, 2 * lane_row()),
                              __shfl_sync(kAllLanes, index, 2 * lane_row() + 1)};
   return TeamTile<Real, Source::kWidth, kTeam>::of([&](int across) {
@@ -136,13 +136,13 @@ INLINE TeamTile<Real, Source::kWidth, kTeam> gather_share(Source source, uint32 
 }
 
 template <class T, int kTeam, class Matrix>
-INLINE auto read_share(TeamRows<kTeam> team, int rows, Matrix matrix) {
+INLINE auto read_partition(TeamRows<kTeam> team, int rows, Matrix matrix) {
   return TeamTile<T, Matrix::kWidth, kTeam>::of(
       [&](int across) { return read_fragment<T>(matrix, rows, team, across); });
 }
 
 template <int kTeam, class Matrix, class Held>
-INLINE void write_share(TeamRows<kTeam> team, int rows, Matrix matrix, const Held& tile) {
+INLINE void write_partition(TeamRows<kTeam> team, int rows, Matrix matrix, const Held& tile) {
   tile.for_own_fragments([&](int across, const auto& fragment) {
     write_fragment(fragment, matrix, rows, team, across);
   });
@@ -150,8 +150,8 @@ INLINE void write_share(TeamRows<kTeam> team, int rows, Matrix matrix, const Hel
 
 // With zeros in the rows from `rows` on, which keeps them out of the sums.
 template <int kTeam, class T, int kWidth, class Held>
-INLINE void stash_share(TeamRows<kTeam> team, int rows, ChipMatrix<T, kWidth> chip,
-                        const Held& tile) {
+INLINE void stash_partition(TeamRows<kTeam> team, int rows, ChipMatrix<T, kWidth> chip,
+                            const Held& tile) {
   tile.for_own_fragments([&](int across, const auto& held) {
     Fragment<T> fragment = converted<T>(held);
 #pragma unroll
@@ -165,7 +165,7 @@ INLINE void stash_share(TeamRows<kTeam> team, int rows, ChipMatrix<T, kWidth> ch
 }
 
 template <int kTeam, class T, int kWidth>
-INLINE auto unstash_share(TeamRows<kTeam> team, ChipMatrix<T, kWidth> chip) {
+INLINE auto unstash_partition(TeamRows<kTeam> team, ChipMatrix<T, kWidth> chip) {
   return TeamTile<T, kWidth, kTeam>::of(
       [&](int across) { return chip.template load<false>(team.row_tile(), across); });
 }
