@@ -3,6 +3,7 @@
 import ast
 import copy
 import inspect
+import io
 import pickle
 import re
 import warnings
@@ -120,7 +121,8 @@ MISTAKES = {
     hl.InputError: {
         "pipeline.predict(Path().glob('*.jpg'))": "sorted(Path('photos').glob(",
         "model.fit(iter(x), y, epochs=1, batch_size=8)": "np.stack(list(",
-        "hl.Model(layers, 4, loss=lambda o, y: abs(o - y)).predict_proba(x)": "nn.softmax(x)",
+        "hl.Model(layers, 4, loss=lambda o, y: abs(o - y)).predict_proba(x)": "softmax(model.",
+        "pipeline.predict(io.BytesIO())": "the file's path",
         "nn.Sequential(layers)": "nn.Sequential(*layers)",
         "nn.Dense(3, init='he_normal')": "Did you mean 'he'?",
         "hl.Model(Net, 4)": "write Net(...)",
@@ -243,7 +245,7 @@ def names(tmp_path, monkeypatch, pipeline):
         **{"history": hl.History(val_loss=[2.0, 1.0]), "Pair": Pair, "Scaled": Scaled},
         **{"hotloop": hotloop, "F": torch.nn.functional, "copy": copy},
         **{"net": torch.nn.Sequential(torch.nn.Linear(4, 3)), "Net": Net},
-        **{"traced": traced, "Path": Path, "pipeline": pipeline},
+        **{"traced": traced, "Path": Path, "pipeline": pipeline, "io": io},
     }
 
 

@@ -48,6 +48,7 @@ HISTORY = (
     "Its lists are attributes: `history.loss`, `history.val_loss`, and by name in `history.terms` "
     "and `history.metrics`. For a DataFrame, write `history.to_frame()`"
 )
+OPEN_FILE = "Pass a pipeline the file's path, and a model an array"
 ITERATOR = (
     "Collect it first, in the order that you want: `np.stack(list(iter(x)))`, "
     "or for a pipeline's files `sorted(Path('photos').glob('*.jpg'))`"
@@ -62,7 +63,10 @@ NO_PARAMETERS = (
 )
 OPTIMIZER = "Write `hl.Model(layers, (4,), optimizer=optim.Adam(lr=1e-3))`"
 ONLY_INPUT = "Pass only the input, by position, as in layer(x). The model sets the training mode"
-OWN_CLASSES = "Write `model.predict(x)`, and for the probabilities of logits `nn.softmax(x)`"
+OWN_CLASSES = (
+    "Use predict. If that gives the logits of several classes, their probabilities are "
+    "`nn.softmax(model.predict(x))`"
+)
 PARAMETER_VALUES = "The model has its values, under the attribute's name in `model.weights()`"
 PART_OF_NETWORK = (
     "Make it an attribute of an nn.Module, in __init__, and build the model from that: "

@@ -1,5 +1,6 @@
 """Turns what callers pass into checked, C-ordered arrays that the kernels can read."""
 
+import io
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -143,8 +144,7 @@ def numeric(name: str, value: Any) -> Array:
             array = array.astype(np.float64)
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             message = f"{name} is not an array of numbers: {error}"
-            hint = hints.ITERATOR if isinstance(value, Iterator) else _hint_for_text(name)
-            raise InputError(with_hint(message, hint)) from error
+            raise InputError(with_hint(message, _hint_for_objects(name, value))) from error
     require_real(name, array.dtype)
     return array
 
@@ -153,6 +153,12 @@ def require_real(name: str, dtype: np.dtype[Any]) -> None:
     if dtype.kind not in "buif" and dtype.name != "bfloat16":
         message = f"{name} must hold real numbers, not {dtype}"
         raise InputError(with_hint(message, _hint_for_text(name) if dtype.kind == "U" else None))
+
+
+def _hint_for_objects(name: str, value: Any) -> str | None:
+    if isinstance(value, io.IOBase):
+        return hints.OPEN_FILE
+    return hints.ITERATOR if isinstance(value, Iterator) else _hint_for_text(name)
 
 
 def _hint_for_text(name: str) -> str | None:
