@@ -69,10 +69,15 @@ class Race:
 
 
 def split_into_heats(races: Sequence[Race], most_processes: int) -> list[list[Race]]:
-    """A workload's contenders stay together, even if they are more than `most_processes`."""
+    """A workload's contenders stay together, even if they are more than `most_processes`.
+
+    Inference has a heat of its own: its calls are too short to be timed among many processes.
+    """
     heats: list[list[Race]] = []
     for race in races:
-        if not heats or sum(each.processes for each in (*heats[-1], race)) > most_processes:
+        joined = [*heats[-1], race] if heats else []
+        is_full = sum(each.processes for each in joined) > most_processes
+        if not heats or is_full or any(each.workload.task == "inference" for each in joined):
             heats.append([])
         heats[-1].append(race)
     return heats

@@ -166,6 +166,12 @@ def test_heats_keep_to_the_number_of_processes():
     assert len(split_into_heats(large, 5)) == 2
 
 
+def test_inference_has_a_heat_of_its_own():
+    names = "tiny", "mlp", "inference", "odd", "wide"
+    heats = split_into_heats([Race(workloads("cuda")[name], [AUTO]) for name in names], 60)
+    assert list(map(len, heats)) == [2, 1, 2]
+
+
 def test_the_tables_of_a_whole_run_on_a_gpu():
     races = []
     for workload in workloads("cuda").values():
